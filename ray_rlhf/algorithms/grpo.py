@@ -1,0 +1,31 @@
+"""GRPO (Shao et al. 2024): a sample against its group's mean, with the KL in the loss."""
+
+import torch
+from torch import Tensor
+
+from ray_rlhf.algorithms.base import Algorithm, Experience, Loss, Targets
+from ray_rlhf.algorithms.losses import k3
+from ray_rlhf.config.algorithms import GRPOSettings
+
+
+class GRPO(Algorithm):
+    settings: GRPOSettings
+    needs_logprobs = False
+
+    def advantages(self, experience: Experience) -> tuple[Tensor, Tensor]:
+        groups = experience.scores.view(-1, experience.group_size)
+        centred = (groups - groups.nanmean(1, keepdim=True)).nan_to_num()
+        if self.settings.scale_advantages:
+            freedom = ((~groups.isnan()).sum(1, keepdim=True) - 1).clamp(min=1)
+            deviation = (centred.square().sum(1, keepdim=True) / freedom).sqrt()
+            centred = centred / (deviation + 1e-4)
+        advantages = centred.view(-1, 1) * experience.mask
+        return advantages, torch.zeros_like(advantages)
+
+    def loss(self, logprobs: Tensor, values: Tensor, targets: Targets) -> Loss:
+        policy = super().loss(logprobs, values, targets)
+        kl = k3(logprobs, targets.reference)
+        return Loss(
+            policy.total + self.kl_coef * kl,
+            policy.metrics | {"loss/policy": policy.total, "loss/kl": kl},
+        )

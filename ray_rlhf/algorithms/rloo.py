@@ -1,0 +1,17 @@
+"""RLOO (Ahmadian et al. 2024): a sample against its group's others, with the KL in the reward."""
+
+import torch
+from torch import Tensor
+
+from ray_rlhf.algorithms.base import Algorithm, Experience
+
+
+class RLOO(Algorithm):
+    def advantages(self, experience: Experience) -> tuple[Tensor, Tensor]:
+        rewards = experience.scores - self.kl_coef * experience.log_ratio.sum(1)
+        groups = rewards.view(-1, experience.group_size)
+        others = (~groups.isnan()).sum(1, keepdim=True) - 1
+        baseline = (groups.nansum(1, keepdim=True) - groups) / others
+        # A sample with no score, or with no others, has NaN here and teaches nothing.
+        advantages = (groups - baseline).nan_to_num().view(-1, 1) * experience.mask
+        return advantages, torch.zeros_like(advantages)

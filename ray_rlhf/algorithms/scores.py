@@ -1,0 +1,29 @@
+"""Shaping of the summed rewards before an algorithm sees them."""
+
+import torch
+from torch import Tensor
+
+from ray_rlhf.config.algorithms import OnlineSettings
+
+
+class ScoreShaper:
+    """Penalises a missing end token, scales by the deviation of all scores so far, then clips."""
+
+    def __init__(self, settings: OnlineSettings) -> None:
+        self.settings = settings
+        self.count, self.mean, self.squares = 0, 0.0, 0.0
+
+    def __call__(self, scores: Tensor, ended: Tensor) -> Tensor:
+        """scores [samples], where NaN stays NaN; ended [samples]."""
+        scores = torch.where(ended, scores, scores - self.settings.missing_eos_penalty)
+        if self.settings.scale_scores:
+            for score in scores[~scores.isnan()].tolist():  # Welford's update
+                self.count += 1
+                gap = score - self.mean
+                self.mean += gap / self.count
+                self.squares += gap * (score - self.mean)
+            if self.squares > 0:
+                scores = scores / (self.squares / (self.count - 1)) ** 0.5
+        if clip := self.settings.score_clip:
+            scores = scores.clamp(-clip, clip)
+        return scores

@@ -1,0 +1,56 @@
+"""The learner under Ray Train."""
+
+import queue
+from typing import Any
+
+import ray
+
+from ray_rlhf.cluster.process import Seat
+from ray_rlhf.errors import RunError
+from ray_rlhf.records import StepResult
+
+
+class Supervisor:
+    """An actor that runs Ray Train and relays the learner's results to the driver.
+
+    `fit` cannot be cancelled, but what it started ends when this actor is killed. And
+    `ray.train.report` may block for seconds, so the results do not go through it.
+    """
+
+    def __init__(self, seat: Seat) -> None:
+        seat.take()
+        self.news: queue.SimpleQueue[StepResult | RunError | None] = queue.SimpleQueue()
+
+    def fit(self, job: dict[str, Any], gpus: float) -> None:
+        from ray.train import RunConfig, ScalingConfig
+        from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+        resources = {"CPU": 1, "GPU": gpus} if gpus else {"CPU": 1}
+        try:
+            DataParallelTrainer(
+                _learn,
+                train_loop_config=job,
+                scaling_config=ScalingConfig(
+                    num_workers=1, use_gpu=gpus > 0, resources_per_worker=resources
+                ),
+                run_config=RunConfig(name="ray_train", storage_path=str(job["folder"].logs)),
+            ).fit()
+        finally:
+            self.news.put(None)
+
+    def put(self, item: StepResult | RunError) -> None:
+        self.news.put(item)
+
+    def take(self) -> StepResult | RunError | None:
+        return self.news.get()
+
+
+def _learn(job: dict[str, Any]) -> None:
+    job["seat"].take()
+    from ray_rlhf.training import loop
+
+    try:
+        for result in loop.run(ray.get(job["plan"]), job["workers"], job["folder"]):
+            ray.get(job["supervisor"].put.remote(result))
+    except RunError as error:  # Train would take it for a crash, and bury its message
+        ray.get(job["supervisor"].put.remote(error))

@@ -1,0 +1,1 @@
+"""Typed settings, and their loading from files and overrides."""

@@ -1,0 +1,129 @@
+"""From a file, a recipe's name or a dictionary, plus overrides, to checked settings."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from ray_rlhf.config.base import suggest
+from ray_rlhf.config.paths import anchor_paths
+from ray_rlhf.config.rewards import FunctionReward
+from ray_rlhf.config.settings import Config
+from ray_rlhf.config.syntax import Raw, apply_override, read_yaml
+from ray_rlhf.errors import InputError
+
+ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# The wheel carries the repository's configs/ as ray_rlhf/recipes.
+RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"
+
+
+def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
+    """Settings from a YAML file, a recipe's name, a dictionary or other settings.
+
+    Each override is `dotted.key=value`. Wrong settings raise `InputError`.
+    """
+    if isinstance(source, Config | Mapping):
+        raw = _plain(source)
+    else:
+        path = _find(os.fspath(source))
+        raw = read_yaml(path)
+        raw.setdefault("output_dir", f"runs/{path.stem}")
+        anchor_paths(raw, path.absolute().parent)
+    for override in overrides:
+        apply_override(raw, override)
+    anchor_paths(raw, Path.cwd())
+    return _validate(raw)
+
+
+def _find(name: str) -> Path:
+    if Path(name).is_file():
+        return Path(name)
+    recipes = {path.stem: path for path in sorted(RECIPES.glob("*.yaml"))}
+    if name in recipes:
+        return recipes[name]
+    if Path(name).suffix or "/" in name:
+        raise InputError(f"there is no config file {name}")
+    raise InputError(f"'{name}' is neither a file nor a recipe; {suggest(name, recipes)}")
+
+
+class _InMemory(dict[str, Any]):
+    """A function reward's settings, keeping hold of its callable while they are overridden."""
+
+    original: FunctionReward
+
+
+def _plain(value: Any) -> Any:
+    """A deep copy of settings, as dictionaries and lists."""
+    if isinstance(value, FunctionReward) and value.function:
+        held = _InMemory(dict(value), args=dict(value.args))
+        held.original = value
+        return held
+    if isinstance(value, BaseModel | Mapping):
+        return {key: _plain(item) for key, item in dict(value).items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _validate(raw: Raw) -> Config:
+    # A section whose lines are all commented out reads as null; only `lora: null` means something.
+    raw = {key: value for key, value in raw.items() if value is not None or key == "lora"}
+    try:
+        config = Config.model_validate(raw)
+    except ValidationError as error:
+        raise InputError(_explain(error, raw)) from None
+    for reward, given in zip(config.rewards, raw.get("rewards", ()), strict=True):
+        if isinstance(given, _InMemory) and given["path"] == given.original.path:
+            reward._function = given.original.function  # type: ignore[union-attr]
+    return config
+
+
+def _explain(error: ValidationError, raw: Raw) -> str:
+    """One line for each wrong setting, under the name that the user knows it by."""
+    wants: dict[str, list[str]] = {}
+    found: dict[str, str] = {}
+    for fault in error.errors():
+        keys, context = _user_keys(fault["loc"], raw), fault.get("ctx", {})
+        tag_key = str(context.get("discriminator")).strip("'")
+        value = ""
+        match fault["type"]:
+            case "missing":
+                keys, text = [*keys, str(fault["loc"][-1])], "is required"
+            case "union_tag_not_found":
+                keys, text = [*keys, tag_key], "is required"
+            case "union_tag_invalid":
+                known = context["expected_tags"].replace("'", "").split(", ")
+                keys = [*keys, tag_key]
+                text = f"'{context['tag']}' is unknown; {suggest(context['tag'], known)}"
+            case "value_error":
+                text = str(context["error"])
+            case "model_type" | "model_attributes_type":
+                text, value = "should be a group of settings", f", not {fault['input']!r}"
+            case _:
+                text = fault["msg"].removeprefix("Input ").partition(", unable")[0]
+                value = f", not {fault['input']!r}"
+        name = ".".join(keys)
+        wants.setdefault(name, []).append(text)
+        found.setdefault(name, value)
+    return "\n".join(
+        f"{name}: ".removeprefix(": ")
+        + " or ".join(texts).replace(" or should be", " or")
+        + found[name]
+        for name, texts in wants.items()
+    )
+
+
+def _user_keys(location: tuple[int | str, ...], node: Any) -> list[str]:
+    """Pydantic's path to a value, less the names of the union members that it tried."""
+    keys = []
+    for part in location:
+        if part in (
+            node if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ()
+        ):
+            keys.append(str(part))
+            node = node[part]
+    return keys

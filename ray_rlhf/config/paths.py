@@ -1,0 +1,75 @@
+"""The settings that name files: making them absolute, and checking that they exist."""
+
+import glob
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ray_rlhf.config.settings import Config
+from ray_rlhf.config.syntax import Raw
+from ray_rlhf.errors import InputError
+
+_PATH_KEYS = re.compile(
+    r"model\.(name|adapter|chat_template)|algorithm\.critic_init"
+    r"|data\.(train|eval)(\.path)?|rewards\.\d+\.(name|path)"
+)
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_FILE_SUFFIX = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|parquet|txt|gz|jinja2?|j2)", re.IGNORECASE)
+
+
+def matching_files(pattern: str) -> list[Path]:
+    """What a path or a glob names, in a fixed order."""
+    if Path(pattern).exists():
+        return [Path(pattern)]
+    return [Path(name) for name in sorted(glob.glob(pattern, recursive=True))]  # noqa: PTH207
+
+
+def anchor_paths(raw: Raw, folder: Path) -> None:
+    """Make relative paths absolute from `folder`, leaving hub ids and module names alone."""
+    for dotted, parent, key in _strings(raw):
+        if local := _local_path(dotted, parent[key], folder):
+            parent[key] = "".join(local)
+
+
+def input_paths(config: Config) -> Iterator[tuple[str, Path]]:
+    """(dotted name, path or glob) of each local input."""
+    in_memory = {
+        f"rewards.{index}.path"
+        for index, reward in enumerate(config.rewards)
+        if getattr(reward, "function", None)
+    }
+    for dotted, parent, key in _strings(config.model_dump()):
+        if dotted not in in_memory and (local := _local_path(dotted, parent[key], Path.cwd())):
+            yield dotted, Path(local[0])
+
+
+def check_paths(config: Config) -> None:
+    for dotted, path in input_paths(config):
+        if not matching_files(str(path)):
+            raise InputError(f"{dotted}: {path} does not exist")
+
+
+def _local_path(dotted: str, value: str, folder: Path) -> tuple[str, str] | None:
+    """The absolute path that a setting names and what follows it, if it names one."""
+    if not _PATH_KEYS.fullmatch(dotted) or not value:
+        return None
+    if dotted.startswith("rewards") and dotted.endswith("path"):
+        file, colon, name = value.rpartition(":")
+        if not file.endswith(".py"):
+            return None
+        return str((folder / Path(file).expanduser()).resolve()), colon + name
+    path = folder / Path(value).expanduser()
+    if not path.exists() and _HUB_ID.fullmatch(value) and not _FILE_SUFFIX.fullmatch(value):
+        return None
+    # A file keeps its own name: that of a link's target, as in the hub's cache, may lack a suffix.
+    return str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name), ""
+
+
+def _strings(node: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """(dotted name, container, key) of every string in nested settings."""
+    for key, value in node.items() if isinstance(node, dict) else enumerate(node):
+        if isinstance(value, str):
+            yield f"{prefix}{key}", node, key
+        elif isinstance(value, dict | list):
+            yield from _strings(value, f"{prefix}{key}.")

@@ -1,0 +1,105 @@
+"""Settings of the rewards, told apart by `type`."""
+
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PrivateAttr, field_validator
+
+from ray_rlhf.config.base import Positive, Settings, Text, Whole
+
+# `reward/<id>` and `eval/<id>` share their prefixes with these metrics.
+RESERVED_IDS = frozenset(
+    {"mean", "std", "missing", "reward", "stderr", "kl", "length", "loss", "accuracy"}
+)
+
+
+class BaseReward(Settings):
+    type: str
+    id: Text | None = None
+    weight: float = 1.0
+    eval_only: bool = False
+    timeout: Positive = 300.0
+
+    def default_id(self) -> str:
+        return self.type
+
+
+class ModelReward(BaseReward):
+    type: Literal["model"] = "model"
+    name: Text
+    label: Text | None = None
+    trust_remote_code: bool = False
+
+
+class FunctionReward(BaseReward):
+    type: Literal["function"] = "function"
+    path: Text
+    args: dict[str, Any] = Field(default_factory=dict)
+    _function: Callable[..., Any] | None = PrivateAttr(default=None)
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], **settings: Any) -> Self:
+        """A reward from a callable in memory; `path` then only records its name."""
+        name = getattr(function, "__name__", type(function).__name__).strip("<>")
+        reward = cls(path=f"{getattr(function, '__module__', 'memory')}:{name}", **settings)
+        reward._function = function
+        return reward
+
+    @property
+    def function(self) -> Callable[..., Any] | None:
+        return self._function
+
+    @field_validator("path")
+    @classmethod
+    def _names_a_function(cls, path: str) -> str:
+        if not re.fullmatch(r".+:\w+", path):
+            raise ValueError(f"should be file.py:name or package.module:name, not '{path}'")
+        return path
+
+    def default_id(self) -> str:
+        return self.path.rpartition(":")[2]
+
+
+class MathReward(BaseReward):
+    type: Literal["math"] = "math"
+    column: Text = "answer"
+    strict: bool = False
+
+
+class HttpReward(BaseReward):
+    type: Literal["http"] = "http"
+    url: Text
+    retries: Whole = 3
+
+    @field_validator("url")
+    @classmethod
+    def _is_http(cls, url: str) -> str:
+        if not re.match(r"https?://[^/\s]", url):
+            raise ValueError(f"should be an http:// or https:// address, not '{url}'")
+        return url
+
+
+RewardSettings = Annotated[
+    ModelReward | FunctionReward | MathReward | HttpReward, Field(discriminator="type")
+]
+
+
+def with_ids(rewards: list[RewardSettings]) -> list[RewardSettings]:
+    """The rewards, each under an id of its own."""
+    given = [reward.id for reward in rewards if reward.id]
+    for name in given:
+        if name in RESERVED_IDS:
+            raise ValueError(f"the id '{name}' is the name of a built-in metric; choose another")
+        if given.count(name) > 1:
+            raise ValueError(f"two rewards have the id '{name}'")
+    taken = {*given, *RESERVED_IDS}
+    named = []
+    for reward in rewards:
+        name, number = reward.id or reward.default_id(), 1
+        while not reward.id and name in taken:
+            number += 1
+            name = f"{reward.default_id()}_{number}"
+        taken.add(name)
+        named.append(reward.model_copy(update={"id": name}))
+    return named

@@ -1,0 +1,100 @@
+"""Reading YAML, and `dotted.key=value` overrides, into plain dictionaries."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ray_rlhf.errors import InputError
+
+Raw = dict[str, Any]
+
+# Values of these keys are taken as typed: "summarize: {article}" is text, not a YAML mapping.
+_TEXT_KEYS = re.compile(
+    r"output_dir|data\.(system_prompt|prompt_template)|model\.eos_token|rewards\.\d+\.(id|label)"
+)
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML as people expect it: 1e-4 is a number, `no` and dates are text, keys are unique."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [entry for entry in entries if not entry[0].endswith((":bool", ":timestamp"))]
+        for first, entries in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(
+                    None, None, f"'{key.value}' is set twice", key.start_mark
+                )
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:bool", re.compile(r"(true|false)$", re.IGNORECASE), "tTfF"
+)
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789"
+)
+
+
+def _parse(text: str | bytes, origin: object) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{origin}{line}: not valid YAML: {error.problem}") from None
+    except yaml.YAMLError:
+        raise InputError(f"{origin} is not UTF-8 text") from None
+
+
+def read_yaml(path: Path) -> Raw:
+    raw = _parse(path.read_bytes(), path)
+    if raw is None:
+        raise InputError(f"{path} is empty")
+    if not isinstance(raw, dict):
+        raise InputError(f"{path} should hold settings, as `key: value` lines")
+    return raw
+
+
+def apply_override(raw: Raw, override: str) -> None:
+    dotted, equals, text = override.partition("=")
+    keys = dotted.split(".")
+    if not equals or not all(keys):
+        raise InputError(f"'{override}' is not an override; write dotted.key=value")
+    as_typed = _TEXT_KEYS.fullmatch(dotted) and text not in ("", "null")
+    value = text if as_typed else _parse(text, f"the override {dotted}")
+
+    node: Any = raw
+    for depth, key in enumerate(keys):
+        slot = _slot(node, key, ".".join(keys[:depth]))
+        if depth == len(keys) - 1:
+            node[slot] = value
+            break
+        if node[slot] is None:
+            node[slot] = [] if keys[depth + 1].isdecimal() else {}
+        elif isinstance(node[slot], str) and keys[: depth + 1] in (
+            ["data", "train"],
+            ["data", "eval"],
+        ):
+            node[slot] = {"path": node[slot]}
+        node = node[slot]
+
+
+def _slot(node: Any, key: str, parent: str) -> str | int:
+    """Where `key` lives in `node`, made if it is new. One past a list's end appends."""
+    if isinstance(node, dict):
+        node.setdefault(key, None)
+        return key
+    if not isinstance(node, list):
+        raise InputError(f"{parent} is a single value, so it has no '{key}'")
+    if not key.isdecimal() or int(key) > len(node):
+        raise InputError(f"{parent} is a list of {len(node)}, numbered from 0; it has no '{key}'")
+    if int(key) == len(node):
+        node.append(None)
+    return int(key)

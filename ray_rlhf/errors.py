@@ -1,0 +1,18 @@
+"""Faults that are explained in one message, with no traceback of our own."""
+
+
+class RunError(Exception):
+    """A run cannot go on, and the message says why."""
+
+
+class InputError(RunError):
+    """The settings, the data or the resources are wrong."""
+
+
+class RewardError(RunError):
+    """A reward raised, hung, or returned something other than scores."""
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error, for quoting in one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

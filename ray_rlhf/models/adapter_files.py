@@ -1,0 +1,152 @@
+"""Adapters on disk, in PEFT's format."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+import transformers as hf
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from ray_rlhf.config.settings import LoraSettings
+from ray_rlhf.errors import InputError
+from ray_rlhf.models.anatomy import is_linear, widths
+from ray_rlhf.models.loading import loading
+from ray_rlhf.models.overlays import Factors
+
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+HEADS = "heads.safetensors"
+_PREFIX = "base_model.model."
+# With these options an adapter is more than a sum of low-rank updates to the original base.
+_VARIANTS = ("use_dora", "alora_invocation_tokens", "layer_replication", "target_parameters")
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+@dataclass
+class StoredAdapter:
+    factors: dict[str, Factors]  # by the name of the layer that they update
+    head: dict[str, Tensor]  # `weight` and perhaps `bias` of a scalar head, if there is one
+
+
+def adapter_folder(source: str) -> Path:
+    """The folder of an adapter that is given as a folder, a run's folder or a hub id."""
+    folder = Path(source)
+    if not folder.exists():
+        with loading("the adapter", source):
+            patterns = [CONFIG, WEIGHTS, HEADS, "*token*", "chat_template*", "vocab*", "merges*"]
+            folder = Path(huggingface_hub.snapshot_download(source, allow_patterns=patterns))
+    if (folder / "adapter" / CONFIG).exists():
+        return folder / "adapter"
+    if (folder / "model" / "config.json").exists():
+        raise InputError(f"{source} holds a whole model; give {folder / 'model'} as model.name")
+    for name in (CONFIG, WEIGHTS):
+        if not (folder / name).exists():
+            raise InputError(f"{source} is neither an adapter nor a finished run: it has no {name}")
+    return folder
+
+
+def read_adapter(source: str, model: hf.PreTrainedModel) -> StoredAdapter:
+    """A LoRA adapter, checked against the shapes of `model`, which may be a skeleton."""
+    folder = adapter_folder(source)
+    with loading("the adapter", str(folder)):
+        config = json.loads((folder / CONFIG).read_bytes())
+        stored = load_file(folder / WEIGHTS)
+        heads = load_file(folder / HEADS) if (folder / HEADS).exists() else {}
+    _check_plain_lora(source, config)
+    tensors = {key.removeprefix(_PREFIX): tensor.float() for key, tensor in stored.items()}
+    layers = dict(model.named_modules())
+
+    factors = {}
+    for key in [key for key in tensors if key.endswith(".lora_A.weight")]:
+        path = key.removesuffix(".lora_A.weight")
+        down, up = tensors.pop(key), tensors.pop(f"{path}.lora_B.weight")
+        shape = (down.shape[1], up.shape[0])
+        if path not in layers or not is_linear(layers[path]) or widths(layers[path]) != shape:
+            raise InputError(
+                f"the adapter {source} does not fit {model.name_or_path}, which has no linear "
+                f"layer {path} of {shape[0]} inputs and {shape[1]} outputs"
+            )
+        factors[path] = Factors(down, up, _scale(config, path, rank=len(down)))
+
+    head = {
+        key.rpartition(".")[2]: tensor
+        for key, tensor in (heads | tensors).items()
+        if re.fullmatch(r"(score|value)\.(weight|bias)", key)
+    }
+    if others := [key for key in tensors if not key.startswith("score.")]:
+        raise InputError(f"the adapter {source} holds more than linear LoRA, such as {others[0]}")
+    return StoredAdapter(factors, head)
+
+
+def write_adapter(
+    folder: Path,
+    model: hf.PreTrainedModel,
+    lora: LoraSettings,
+    trained: dict[str, Factors],
+    start: dict[str, Factors],
+) -> None:
+    """Write `trained`, joined with the adapter that it was trained above."""
+    import peft  # slow to import, and only the learner's last act needs it
+
+    if start:
+        adapter = {
+            path: _join([part[path] for part in (start, trained) if path in part])
+            for path in start | trained
+        }
+        ranks = {path: len(factors.down) for path, factors in adapter.items()}
+        rank = max(ranks.values())
+        others = {path: own for path, own in ranks.items() if own != rank}
+        sizes = dict(r=rank, lora_alpha=rank, rank_pattern=others, alpha_pattern=others)
+    else:
+        adapter = trained
+        sizes = dict(r=lora.rank, lora_alpha=lora.alpha, use_rslora=lora.scaling == "rsqrt")
+    peft.LoraConfig(
+        task_type="SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
+        base_model_name_or_path=model.name_or_path,
+        target_modules=list(adapter),
+        fan_in_fan_out=any(isinstance(module, hf.Conv1D) for module in model.modules()),
+        inference_mode=True,
+        **sizes,
+    ).save_pretrained(str(folder))
+    tensors = {}
+    for path, factors in adapter.items():
+        tensors[f"{_PREFIX}{path}.lora_A.weight"] = factors.down
+        tensors[f"{_PREFIX}{path}.lora_B.weight"] = factors.up
+    write_tensors(folder / WEIGHTS, tensors)
+
+
+def write_tensors(path: Path, tensors: dict[str, Any]) -> None:
+    # Copies, since safetensors refuses views of one buffer, which ZeRO makes of parameters.
+    copies = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+    save_file(copies, path, metadata={"format": "pt"})
+
+
+def _join(parts: list[Factors]) -> Factors:
+    down = torch.cat([part.down.float() for part in parts])
+    up = torch.cat([part.up.float() * part.scale for part in parts], dim=1)
+    return Factors(down.detach(), up.detach(), scale=1.0)
+
+
+def _scale(config: dict[str, Any], path: str, rank: int) -> float:
+    patterns = (config.get("alpha_pattern") or {}).items()
+    matching = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", path))
+    alpha = next(matching, config["lora_alpha"])
+    return alpha / (rank**0.5 if config.get("use_rslora") else rank)
+
+
+def _check_plain_lora(source: str, config: dict[str, Any]) -> None:
+    unsupported = [key for key in _VARIANTS if config.get(key)]
+    if config.get("peft_type") != "LORA":
+        unsupported.append(f"peft_type {config.get('peft_type')}")
+    if config.get("init_lora_weights", True) not in _PLAIN_INITS:
+        unsupported.append(f"init_lora_weights {config['init_lora_weights']}")
+    if unsupported:
+        raise InputError(
+            f"the adapter {source} is not plain LoRA ({unsupported[0]}); merge it into its base "
+            "with PEFT and give the result as model.name"
+        )

@@ -1,0 +1,161 @@
+"""Running any transformers language model in parts: trunk, branch and output head.
+
+The model's own forward always runs, so it builds its masks, rotary tables and ALiBi as ever.
+Parts are skipped by standing something in for them during one call.
+"""
+
+import inspect
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import transformers as hf
+from torch import Tensor, nn
+
+from ray_rlhf.errors import InputError
+from ray_rlhf.models.anatomy import decoder_blocks
+
+logger = logging.getLogger(__name__)
+
+
+class Backbone:
+    def __init__(self, model: hf.PreTrainedModel, unfrozen: int) -> None:
+        self.model = model
+        self.seq2seq: bool = model.config.is_encoder_decoder
+        self.accepts = inspect.signature(model.forward).parameters.keys()
+        self._head = model.get_output_embeddings()
+        self._blocks = list(decoder_blocks(model))
+        self._cut = 0 if unfrozen == -1 else len(self._blocks) - unfrozen
+        with torch.no_grad():
+            self._probe()
+
+    @property
+    def replays(self) -> bool:
+        """Whether a record of the trunk's output saves any work."""
+        return self._live < self._cut
+
+    @property
+    def start_token(self) -> int:
+        """What a seq2seq model's decoder begins with."""
+        token = getattr(self.model.config, "decoder_start_token_id", None)
+        return self.model.generation_config.decoder_start_token_id if token is None else token
+
+    def run(self, **inputs: Any) -> tuple[Tensor, Any]:
+        """What the output head would be given, [rows, positions, width], and the model's output."""
+        seen = []
+
+        def intercept(_: nn.Module, args: tuple[Tensor]) -> Tensor:
+            seen.append(args[0])
+            return args[0][:, :0]
+
+        with self._head.register_forward_pre_hook(intercept):
+            output = self.model(**inputs)
+        if not seen:
+            raise InputError(f"{type(self.model).__name__} does not call its own output head")
+        return seen[0], output
+
+    def encode(self, ids: Tensor, mask: Tensor) -> Tensor:
+        return self.model.get_encoder()(input_ids=ids, attention_mask=mask)[0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[n, width] -> [n, vocabulary], up to a constant in each row."""
+        if not self._plain_head:
+            return self._own_logits(hidden)
+        if self._mean_row is None:
+            return self._head(hidden)
+        # Logits may all lie near -100, where bfloat16 steps by 0.5. Taking their mean off inside
+        # the matmul, before it rounds, leaves the softmax as it is and keeps the digits.
+        mean = hidden.detach() @ self._mean_row
+        return torch.addmm(-mean[:, None], hidden, self._head.weight.T)
+
+    @contextmanager
+    def recording(self) -> Iterator[list[Tensor]]:
+        """Collect the trunk's output of each call."""
+        record: list[Tensor] = []
+        with self._blocks[self._cut - 1].register_forward_hook(
+            lambda _, args, out: record.append(out if self._extras is None else out[0])
+        ):
+            yield record
+
+    @contextmanager
+    def replaying(self, recorded: Tensor) -> Iterator[None]:
+        """Stand `recorded` in for the trunk's blocks."""
+        extras = list(self._extras or ())
+
+        def carry(_: nn.Module, args: Any, out: tuple[Any, ...]) -> None:
+            extras[:] = out[1:]
+
+        with ExitStack() as stack:
+            if self._live and extras:
+                stack.enter_context(self._blocks[self._live - 1].register_forward_hook(carry))
+            stack.enter_context(
+                self._skipping(self._blocks[self._live : self._cut], extras, recorded)
+            )
+            yield
+
+    @contextmanager
+    def _skipping(
+        self, blocks: list[nn.Module], extras: Sequence[Any], result: Tensor | None = None
+    ) -> Iterator[None]:
+        def stand_in(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+            hidden = hidden_states if result is None else result
+            return hidden if self._extras is None else (hidden, *extras)
+
+        for block in blocks:
+            block.forward = stand_in
+        try:
+            yield
+        finally:
+            for block in blocks:
+                del block.forward
+
+    def _own_logits(self, hidden: Tensor) -> Tensor:
+        """Through the model's own forward, for those that cap, scale or shift their logits."""
+        token = torch.zeros(1, 1, dtype=torch.long, device=hidden.device)
+        with (
+            self._skipping(self._blocks, self._extras or ()),
+            self._head.register_forward_pre_hook(lambda _, args: hidden[None]),
+        ):
+            return self.model(**self._probe_inputs(token)).logits[0]
+
+    def _probe_inputs(self, ids: Tensor) -> dict[str, Any]:
+        if self.seq2seq:
+            return dict(decoder_input_ids=ids, encoder_outputs=(self._encoded,), use_cache=False)
+        return dict(input_ids=ids, use_cache=False)
+
+    def _probe(self) -> None:
+        """Find out which shortcuts give exactly what the whole model gives."""
+        ids = torch.arange(1, 5, device=self.model.device)[None]
+        if self.seq2seq:
+            self._encoded = self.encode(ids, torch.ones_like(ids))
+        inputs = self._probe_inputs(ids)
+        outputs: list[Any] = []
+        with self._blocks[self._cut - 1].register_forward_hook(
+            lambda _, a, out: outputs.append(out)
+        ):
+            whole, _ = self.run(**inputs)
+        plain = isinstance(outputs[0], Tensor)
+        self._extras = None if plain else (None,) * (len(outputs[0]) - 1)
+
+        # Where the first block hands position biases up to the others, it has to stay live.
+        for self._live in (0, 1, self._cut):  # noqa: B020
+            trunk = outputs[0] if plain else outputs[0][0]
+            if not self.replays or self._replay_matches(trunk, inputs, whole):
+                break
+
+        loud = whole[0] * 100  # a soft cap leaves small logits as they are
+        self._plain_head = torch.equal(self._head(loud), self._own_logits(loud))
+        self._mean_row = None
+        bare = type(self._head) is nn.Linear and self._head.bias is None
+        if bare and whole.dtype == self._head.weight.dtype == torch.bfloat16:
+            self._mean_row = self._head.weight.mean(0)
+        logger.info("replay: %s; plain head: %s", self.replays, self._plain_head)
+
+    def _replay_matches(self, trunk: Tensor, inputs: dict[str, Any], whole: Tensor) -> bool:
+        try:
+            with self.replaying(trunk):
+                return torch.equal(self.run(**inputs)[0], whole)
+        except (AttributeError, IndexError, KeyError, TypeError):
+            return False  # the branch needs more from the trunk than its hidden states

@@ -1,0 +1,51 @@
+"""Log-probabilities of chosen tokens from hidden states, a chunk of rows at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Head = Callable[[Tensor], Tensor]  # [n, width] -> logits [n, vocabulary]
+
+CHUNK_ROWS = {"cpu": 128, "cuda": 1024}
+
+
+def log_softmax(logits: Tensor, temperature: float) -> Tensor:
+    """In float32, and the same for sampler, policy and reference."""
+    logits = logits.float()
+    return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+
+
+def token_logprobs(head: Head, hidden: Tensor, tokens: Tensor, temperature: float) -> Tensor:
+    """hidden [n, width], tokens [n] -> [n]. Differentiable in `hidden`; the head is frozen."""
+    return _Chunked.apply(hidden, tokens, head, temperature)
+
+
+class _Chunked(torch.autograd.Function):
+    """Each row's gradient is taken while its logits exist, so they are never kept or redone."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, tokens: Tensor, head: Head, temperature: float) -> Tensor:
+        with_gradient = ctx.needs_input_grad[0]
+        rows = CHUNK_ROWS[hidden.device.type]
+        picked, slopes = [], []
+        for chunk, chosen in zip(hidden.split(rows), tokens[:, None].split(rows), strict=True):
+            chunk = chunk.detach().requires_grad_(with_gradient)
+            with torch.set_grad_enabled(with_gradient):
+                logits = head(chunk)
+            logprobs = log_softmax(logits.detach(), temperature)
+            picked.append(logprobs.gather(1, chosen))
+            if with_gradient:
+                # d(-log p[token]) / d(logits) = (p - one_hot(token)) / temperature
+                error = logprobs.exp_().scatter_(1, chosen, picked[-1].expm1())
+                slopes += torch.autograd.grad(logits, chunk, error.to(logits.dtype))
+        if with_gradient:
+            ctx.save_for_backward(torch.cat(slopes))
+            ctx.factor = -1 / temperature
+        return torch.cat(picked)[:, 0]
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
+        (slopes,) = ctx.saved_tensors
+        return (slopes * (ctx.factor * upstream[:, None])).to(slopes.dtype), None, None, None

@@ -1,0 +1,96 @@
+"""The records that pass between the roles."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Messages = list[dict[str, Any]]
+Metrics = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    content: str | Messages  # the user's own, without a chat template's markup
+    ids: list[int]
+    columns: dict[str, Any] = field(default_factory=dict)
+    continued: bool = True  # the response carries this text on, as opposed to answering it
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.content, str):
+            return self.content
+        return "\n".join(message["content"] for message in self.content)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The policy's trainable tensors, as safetensors, after `version` steps."""
+
+    version: int
+    payload: bytes
+
+
+@dataclass(frozen=True)
+class Request:
+    """One chunk of sampling. Its result depends on nothing but itself and the weights."""
+
+    prompts: list[list[int]]
+    seeds: list[tuple[int, ...]]  # one for each prompt
+    temperature: float
+    cache_bytes: int  # how much of the trunk's output may travel back with the responses
+
+
+@dataclass(frozen=True)
+class TrunkOutput:
+    """What the frozen part of the model computed for one sample, without padding."""
+
+    hidden: Tensor | None  # [positions, width], after the last trunk block
+    encoded: Tensor | None  # [prompt length, width], from a seq2seq model's encoder
+
+
+@dataclass(frozen=True)
+class Response:
+    ids: list[int]
+    logprobs: list[float]  # the sampler's, at its temperature
+    text: str
+    ended: bool  # by an end token or a stop string, as opposed to the length limit
+    trunk: TrunkOutput | None = None
+
+
+@dataclass(frozen=True)
+class Sample:
+    prompt: Prompt
+    response: Response
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One chunk's scores. None means that a reward does not apply to that sample."""
+
+    total: list[float | None]
+    by_reward: dict[str, list[float | None]]
+    measures: dict[str, list[float]]  # what the rewards logged beside their scores
+
+
+@dataclass(frozen=True)
+class Example:
+    """A scored sample, as people read it."""
+
+    prompt: str
+    response: str
+    prompt_ids: list[int]
+    response_ids: list[int]
+    logprob: float
+    reward: float | None
+
+
+@dataclass(frozen=True)
+class StepResult:
+    step: int  # 0 is the evaluation before training
+    metrics: Metrics
+    examples: list[Example]
+    eval_examples: list[Example]

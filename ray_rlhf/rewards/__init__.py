@@ -1,0 +1,1 @@
+"""The kinds of reward, and the scorer that runs them."""

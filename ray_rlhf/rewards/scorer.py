@@ -1,0 +1,81 @@
+"""All of a run's rewards: each one called, checked, and summed by weight."""
+
+import math
+import pkgutil
+from collections.abc import Collection
+from typing import Any
+
+from ray_rlhf.config.rewards import BaseReward
+from ray_rlhf.config.settings import Config
+from ray_rlhf.errors import RewardError
+from ray_rlhf.records import Sample, Scores
+from ray_rlhf.rewards.base import Batch, Reward
+from ray_rlhf.rewards.deadline import Overdue, within
+from ray_rlhf.rewards.user_code import blamed_on, user_traceback
+
+# By name, so that a scorer with no model among its rewards never imports torch.
+KINDS = {
+    "model": "ray_rlhf.rewards.model:Classifier",
+    "function": "ray_rlhf.rewards.function:Function",
+    "math": "ray_rlhf.rewards.maths:Maths",
+    "http": "ray_rlhf.rewards.http:Http",
+}
+
+
+def check_rewards(config: Config, columns: Collection[str]) -> None:
+    """Raise whatever can be known to be wrong without loading a model."""
+    for settings in config.rewards:
+        pkgutil.resolve_name(KINDS[settings.type]).check(settings, config, columns)
+
+
+class Scorer:
+    def __init__(self, config: Config) -> None:
+        self.rewards: list[tuple[BaseReward, Reward]] = [
+            (settings, pkgutil.resolve_name(KINDS[settings.type])(settings, config))
+            for settings in config.rewards
+        ]
+
+    def score(self, samples: list[Sample], step: int, evaluating: bool) -> Scores:
+        total: list[float | None] = [None] * len(samples)
+        by_reward, measures = {}, {}
+        for settings, reward in self.rewards:
+            if settings.eval_only and not evaluating:
+                continue
+            batch = Batch(samples, step)
+            by_reward[str(settings.id)] = scores = _call(settings, reward, batch)
+            measures |= {f"{settings.id}/{name}": values for name, values in batch.measures.items()}
+            for index, score in enumerate(scores):
+                if score is not None and not settings.eval_only:
+                    total[index] = (total[index] or 0.0) + settings.weight * score
+        return Scores(total, by_reward, measures)
+
+
+def _call(settings: BaseReward, reward: Reward, batch: Batch) -> list[float | None]:
+    who = f"the reward '{settings.id}'"
+    try:
+        with blamed_on(settings.id):
+            result = within(settings.timeout, lambda: reward(batch))
+    except Overdue as overdue:
+        place = user_traceback(overdue).splitlines()[1:-1][:12]
+        message = f"{who} gave no answer within its `timeout` of {settings.timeout:g} s"
+        raise RewardError("\n".join([message, *place])) from None
+
+    values = result.tolist() if hasattr(result, "tolist") else result
+    if not isinstance(values, list | tuple):
+        raise RewardError(f"{who} should return a score for each sample, not {result!r:.80}")
+    if len(values) != len(batch.samples):
+        raise RewardError(f"{who} returned {len(values)} scores for {len(batch.samples)} samples")
+    for sample, value in zip(batch.samples, values, strict=True):
+        if value is not None and not _is_finite_number(value):
+            raise RewardError(
+                f"{who} returned {value!r:.80} for the response {sample.response.text!r:.80}; "
+                "a score is a finite number, or None where the reward does not apply"
+            )
+    return [None if value is None else float(value) for value in values]
+
+
+def _is_finite_number(value: Any) -> bool:
+    try:
+        return math.isfinite(value)
+    except (TypeError, ValueError, RuntimeError):
+        return False

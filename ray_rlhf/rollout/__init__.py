@@ -1,0 +1,1 @@
+"""The sampler: prompts in, token ids and log-probabilities out."""

@@ -1,0 +1,136 @@
+"""The decode loop. Each distinct prompt is read once, and finished rows leave the batch."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ray_rlhf.config.settings import Config
+from ray_rlhf.errors import RunError
+from ray_rlhf.models.logprobs import log_softmax
+from ray_rlhf.models.policy import Policy
+from ray_rlhf.models.tokenizer import end_tokens, load_tokenizer
+from ray_rlhf.records import Request, Response, TrunkOutput, Weights
+from ray_rlhf.rollout.choice import draw, restrict
+from ray_rlhf.rollout.decoding import Decoding
+from ray_rlhf.rollout.text import Detokenizer
+
+
+@dataclass
+class _Row:
+    """A response as it grows."""
+
+    prompt: list[int]
+    context: list[int]  # what its text carries on from
+    keeps_trunk: bool
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    ended: bool = False
+    trunk: list[Tensor] = field(default_factory=list)  # pieces of [positions, width]
+    encoded: Tensor | None = None
+
+
+class Sampler:
+    def __init__(self, config: Config) -> None:
+        self.settings = config.rollout
+        self.policy = Policy(config, learning=False)
+        self.backbone = self.policy.backbone
+        tokenizer = load_tokenizer(config.model)
+        self.end_tokens = end_tokens(tokenizer, self.policy.model)
+        self.detokenizer = Detokenizer(tokenizer, self.settings.stop)
+        self.version: int | None = None
+
+    @torch.no_grad()
+    def sample(self, weights: Weights, request: Request) -> list[Response]:
+        if weights.version != self.version:
+            self.policy.import_weights(weights.payload)
+            self.version = weights.version
+        rows = self._rows(request)
+        record = self.backbone.replays and rows[0].keeps_trunk
+        with self.backbone.recording() if record else nullcontext([]) as recorded:
+            self._decode(request, rows, recorded)
+        return [self._response(row) for row in rows]
+
+    def _decode(self, request: Request, rows: list[_Row], recorded: list[Tensor]) -> None:
+        device, limit = self.policy.model.device, self.settings.max_new_tokens
+        draws = [np.random.default_rng(seed).random(limit) for seed in request.seeds]
+        uniforms = torch.from_numpy(np.stack(draws)).to(device)
+        places: dict[tuple[int, ...], int] = {}
+        sources = [places.setdefault(tuple(row.prompt), len(places)) for row in rows]
+        state = Decoding(self.backbone, [list(prompt) for prompt in places])
+        self._keep_prompts(rows, sources, recorded.pop() if recorded else None, state.encoded)
+        state.select(torch.tensor(sources, device=device))
+
+        for position in range(limit):
+            tokens, logprobs = self._choose(
+                state.hidden, uniforms[:, position], request.temperature
+            )
+            for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
+                self._append(row, token, logprob)
+            going = [index for index, row in enumerate(rows) if not row.ended]
+            if not going or position == limit - 1:
+                return
+            if len(going) < len(rows):
+                rows, keep = [rows[index] for index in going], torch.tensor(going, device=device)
+                tokens, uniforms = tokens[keep], uniforms[keep]
+                state.select(keep)
+            state.advance(tokens)
+            if recorded:
+                for row, piece in zip(rows, recorded.pop(), strict=True):
+                    if row.keeps_trunk:
+                        row.trunk.append(piece)
+
+    def _choose(
+        self, hidden: Tensor, uniforms: Tensor, temperature: float
+    ) -> tuple[Tensor, Tensor]:
+        """Tokens, and their log-probs before any top-k or top-p, as the learner will see them."""
+        logprobs = log_softmax(self.backbone.logits(hidden), temperature or 1.0)
+        if temperature == 0:
+            tokens = logprobs.argmax(1)
+        else:
+            weights = restrict(logprobs.exp(), self.settings.top_k, self.settings.top_p)
+            tokens = draw(weights, uniforms)
+        return tokens, logprobs.gather(1, tokens[:, None])[:, 0]
+
+    def _append(self, row: _Row, token: int, logprob: float) -> None:
+        if np.isnan(logprob):
+            raise RunError("the policy's logits are not finite; lower train.learning_rate")
+        row.ids.append(token)
+        row.logprobs.append(logprob)
+        row.ended = token in self.end_tokens or (
+            bool(self.settings.stop) and self.detokenizer.stopped(row.context, row.ids)
+        )
+
+    def _rows(self, request: Request) -> list[_Row]:
+        """Rows keep their trunk's output, in order, while even full-length ones would fit."""
+        model, backbone = self.policy.model, self.backbone
+        position_bytes = model.config.get_text_config().hidden_size * model.dtype.itemsize
+        worthwhile = backbone.replays or backbone.seq2seq
+        rows, spent = [], 0
+        for prompt in request.prompts:
+            spent += (len(prompt) + self.settings.max_new_tokens) * position_bytes
+            context = [] if backbone.seq2seq else prompt
+            rows.append(_Row(prompt, context, worthwhile and spent <= request.cache_bytes))
+        return rows
+
+    def _keep_prompts(
+        self, rows: list[_Row], sources: list[int], trunk: Tensor | None, encoded: Tensor | None
+    ) -> None:
+        for row, source in zip(rows, sources, strict=True):
+            if row.keeps_trunk and trunk is not None:
+                row.trunk.append(trunk[source, -len(row.prompt) :])
+            if row.keeps_trunk and encoded is not None:
+                row.encoded = encoded[source, : len(row.prompt)].to("cpu", copy=True)
+
+    def _response(self, row: _Row) -> Response:
+        hidden = torch.cat(row.trunk).cpu() if row.trunk else None
+        words = row.ids[:-1] if row.ids[-1] in self.end_tokens else row.ids
+        return Response(
+            ids=row.ids,
+            logprobs=row.logprobs,
+            text=self.detokenizer.text(row.context, words),
+            ended=row.ended,
+            trunk=TrunkOutput(hidden, row.encoded) if row.keeps_trunk else None,
+        )

@@ -1,0 +1,66 @@
+"""Scored samples, summed up as metrics and as examples to read."""
+
+import math
+from collections.abc import Iterable
+from statistics import fmean, stdev
+
+from ray_rlhf.config.settings import Config
+from ray_rlhf.records import Example, Metrics, Sample, Scores
+
+
+def step_metrics(samples: list[Sample], scores: Scores) -> Metrics:
+    return {
+        "reward/mean": _mean(scores.total),
+        "reward/std": _deviation(scores.total),
+        "reward/missing": scores.total.count(None),
+        **_by_reward("reward", scores),
+        "response/length": fmean(len(sample.response.ids) for sample in samples),
+        "response/ended": fmean(sample.response.ended for sample in samples),
+    }
+
+
+def eval_metrics(config: Config, samples: list[Sample], scores: Scores, kl: float) -> Metrics:
+    scored = len(scores.total) - scores.total.count(None)
+    metrics = {
+        "eval/reward": _mean(scores.total),
+        "eval/stderr": _deviation(scores.total) / math.sqrt(max(scored, 1)),
+        "eval/missing": scores.total.count(None),
+        "eval/kl": kl,
+        "eval/length": fmean(len(sample.response.ids) for sample in samples),
+        **_by_reward("eval", scores),
+    }
+    if maths := [reward.id for reward in config.rewards if reward.type == "math"]:
+        metrics["eval/accuracy"] = metrics[f"eval/{maths[0]}"]
+    return metrics
+
+
+def examples(samples: list[Sample], scores: Scores, count: int) -> list[Example]:
+    """At most `count`, spread evenly so that they show different prompts."""
+    count = min(count, len(samples))
+    rows = [index * len(samples) // count for index in range(count)]
+    return [
+        Example(
+            prompt=samples[row].prompt.text,
+            response=samples[row].response.text,
+            prompt_ids=samples[row].prompt.ids,
+            response_ids=samples[row].response.ids,
+            logprob=sum(samples[row].response.logprobs),
+            reward=scores.total[row],
+        )
+        for row in rows
+    ]
+
+
+def _by_reward(prefix: str, scores: Scores) -> Metrics:
+    named = [*scores.by_reward.items(), *scores.measures.items()]
+    return {f"{prefix}/{name}": _mean(values) for name, values in named}
+
+
+def _mean(values: Iterable[float | None]) -> float:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else math.nan
+
+
+def _deviation(values: Iterable[float | None]) -> float:
+    known = [value for value in values if value is not None]
+    return stdev(known) if len(known) > 1 else math.nan
