@@ -1,5 +1,7 @@
 """What this process computes on."""
 
+import resource
+import sys
 from dataclasses import dataclass
 
 import torch
@@ -23,3 +25,12 @@ def device() -> torch.device:
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
+
+
+def peak_memory() -> dict[str, float]:
+    """The most that this process has held so far, in GiB."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    peaks = {"memory/peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30}
+    if torch.cuda.is_available():
+        peaks["memory/peak_gpu_gb"] = torch.cuda.max_memory_allocated() / 2**30
+    return peaks

@@ -1,5 +1,6 @@
 """The learner under Ray Train."""
 
+import os
 import queue
 from typing import Any
 
@@ -22,11 +23,14 @@ class Supervisor:
         self.news: queue.SimpleQueue[StepResult | RunError | None] = queue.SimpleQueue()
 
     def fit(self, job: dict[str, Any], gpus: float) -> None:
+        # The watcher is one more process to start, and nothing here listens to it.
+        os.environ["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"] = "0"
         from ray.train import RunConfig, ScalingConfig
         from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
         resources = {"CPU": 1, "GPU": gpus} if gpus else {"CPU": 1}
         try:
+            # TorchTrainer would add only a process group, whose store listens on every interface.
             DataParallelTrainer(
                 _learn,
                 train_loop_config=job,

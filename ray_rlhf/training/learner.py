@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ray_rlhf import algorithms
+from ray_rlhf import algorithms, hardware
 from ray_rlhf.algorithms.base import Experience, Targets
 from ray_rlhf.algorithms.scores import ScoreShaper
 from ray_rlhf.config.base import chosen
@@ -69,6 +69,7 @@ class Learner:
             "learning_rate": learning_rate(self.config.train, self.step),
             "updates/applied": len(applied),
             "updates/skipped": len(updates) - len(applied),
+            **hardware.peak_memory(),
         }
         if math.isfinite(metrics["kl/mean"]):
             self.algorithm.adapt_kl_coef(metrics["kl/mean"], len(samples))

@@ -1,0 +1,22 @@
+# GRPO: gpt2 learns to finish reviews on a positive note.
+model:
+  name: openai-community/gpt2
+  num_layers_unfrozen: 2
+lora:
+  rank: 8
+data:
+  train: prompts/reviews_train.jsonl
+  eval: prompts/reviews_eval.jsonl
+algorithm:
+  name: grpo
+  kl_coef: 0.1
+rollout:
+  max_new_tokens: 24
+rewards:
+  - type: model
+    id: sentiment
+    name: distilbert/distilbert-base-uncased-finetuned-sst-2-english
+    label: POSITIVE
+train:
+  steps: 30
+  learning_rate: 1.0e-3
