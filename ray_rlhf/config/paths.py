@@ -1,6 +1,7 @@
 """The settings that name files: making them absolute, and checking that they exist."""
 
 import glob
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -58,12 +59,16 @@ def _local_path(dotted: str, value: str, folder: Path) -> tuple[str, str] | None
         file, colon, name = value.rpartition(":")
         if not file.endswith(".py"):
             return None
-        return str((folder / Path(file).expanduser()).resolve()), colon + name
-    path = folder / Path(value).expanduser()
+        return str((folder / expanded(file)).resolve()), colon + name
+    path = folder / expanded(value)
     if not path.exists() and _HUB_ID.fullmatch(value) and not _FILE_SUFFIX.fullmatch(value):
         return None
     # A file keeps its own name: that of a link's target, as in the hub's cache, may lack a suffix.
     return str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name), ""
+
+
+def expanded(path: str) -> str:
+    return os.path.expanduser(path)  # noqa: PTH111 (pathlib's raises for a ~name of no user)
 
 
 def _strings(node: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:

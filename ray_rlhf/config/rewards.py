@@ -58,7 +58,8 @@ class FunctionReward(BaseReward):
         return path
 
     def default_id(self) -> str:
-        return self.path.rpartition(":")[2]
+        name = self.path.rpartition(":")[2]
+        return self.type if name in RESERVED_IDS else name
 
 
 class MathReward(BaseReward):

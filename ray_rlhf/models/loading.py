@@ -14,6 +14,7 @@ from transformers.activations import FastGELUActivation, NewGELUActivation
 from ray_rlhf.config.base import chosen
 from ray_rlhf.config.settings import ModelSettings
 from ray_rlhf.errors import InputError, first_line
+from ray_rlhf.models.matmul import use_onednn
 
 
 @contextmanager
@@ -53,6 +54,7 @@ def load_frozen(
             f"{name} is not a complete {type(model).__name__}: it lacks {', '.join(missing[:3])}"
         )
     _fuse_activations(model)
+    use_onednn(model)
     return model.eval().requires_grad_(False)
 
 

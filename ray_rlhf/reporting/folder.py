@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from ray_rlhf.config.paths import input_paths
+from ray_rlhf.config.paths import expanded, input_paths
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError
 from ray_rlhf.records import StepResult
@@ -33,7 +33,7 @@ class RunFolder:
     def __init__(self, output_dir: str) -> None:
         if "://" in output_dir:
             raise InputError(f"output_dir should be a folder, not the address {output_dir}")
-        self.path = Path(output_dir).expanduser().resolve()
+        self.path = Path(expanded(output_dir)).resolve()
         self.logs = self.path / "logs"
 
     def check(self, config: Config) -> None:

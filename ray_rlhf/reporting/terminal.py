@@ -54,7 +54,7 @@ def _status(step: int, steps: int, metrics: Metrics, seconds_a_step: float) -> s
     left = timedelta(seconds=round((steps - step) * seconds_a_step))
     status = (
         f"step {step}/{steps}  reward {metrics['reward/mean']:.3f}  "
-        f"KL {metrics['kl/mean']:.2f}  {left} left"
+        f"KL {metrics['kl/mean']:z.2f}  {left} left"
     )
     if missing := metrics["reward/missing"]:
         status += f"  ({missing} samples had no reward)"
@@ -66,7 +66,7 @@ def _status(step: int, steps: int, metrics: Metrics, seconds_a_step: float) -> s
 def _evaluation(step: int, metrics: Metrics) -> str:
     return (
         f"held out at step {step}: reward {metrics['eval/reward']:.3f} "
-        f"± {metrics['eval/stderr']:.3f}  KL {metrics['eval/kl']:.2f}"
+        f"± {metrics['eval/stderr']:.3f}  KL {metrics['eval/kl']:z.2f}"
     )
 
 

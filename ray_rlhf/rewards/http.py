@@ -25,7 +25,8 @@ class Http:
         )
         self.session = requests.Session()
         self.session.headers["Content-Type"] = "application/json"
-        self.session.mount("http", HTTPAdapter(max_retries=retry))
+        for scheme in ("http://", "https://"):
+            self.session.mount(scheme, HTTPAdapter(max_retries=retry))
 
     @staticmethod
     def check(settings: HttpReward, config: Config, columns: Collection[str]) -> None:

@@ -1,0 +1,39 @@
+import math
+
+import pytest
+import torch
+
+import ray_rlhf
+from ray_rlhf import algorithms
+from ray_rlhf.algorithms.base import Experience
+from ray_rlhf.algorithms.losses import clipped_policy_loss, clipped_value_loss, k3
+from tests.kit import assert_close
+
+
+def test_the_policy_loss_clips_only_moves_in_the_advantages_direction():
+    ratios, advantages = torch.tensor([2, 2, 0.5, 0.5]), torch.tensor([1.0, -1, 1, -1])
+    loss, clipped = clipped_policy_loss(ratios.log(), torch.zeros(4), advantages, 0.2, 0.3)
+    assert_close(loss, [-1.3, 2, -0.5, 0.8])
+    assert clipped.tolist() == [True, False, False, True]
+
+
+def test_the_value_loss_is_the_worse_of_clipped_and_plain():
+    loss = clipped_value_loss(torch.tensor([1.0, -1.0]), torch.zeros(2), torch.ones(2), 0.2)
+    assert_close(loss, [0.5 * 0.8**2, 0.5 * 2**2])
+
+
+def test_k3():
+    assert_close(k3(torch.tensor([-1.0, -2.0]), torch.tensor([-1.0, -1.0])), [0, math.e - 2])
+
+
+@pytest.mark.parametrize("name", ["PPO", "GRPO", "RLOO"])
+@pytest.mark.parametrize("old", [-101.0, -201.0])
+def test_a_reference_100_above_the_policy_gives_finite_gradients(name, old):
+    algorithm = algorithms.build(getattr(ray_rlhf, f"{name}Settings")())
+    ones = torch.ones(2, 3)
+    step = Experience(ones == 1, old * ones, -ones, 0 * ones, torch.tensor([0.0, 1.0]), 2)
+    targets = algorithm.targets(step).select([0, 1], step.mask, "cpu")
+    logprobs = torch.full((6,), -101.0, requires_grad=True)
+    loss = algorithm.loss(logprobs, torch.zeros(6), targets).total.sum()
+    loss.backward()
+    assert loss.isfinite() and logprobs.grad.isfinite().all() and logprobs.grad.any()

@@ -1,0 +1,56 @@
+import os
+
+# Before any library reads them: the tests use no GPU, and no address but loopback.
+os.environ |= {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "CUDA_VISIBLE_DEVICES": "",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
+}
+os.environ.pop("RAY_ADDRESS", None)
+
+import json
+
+import pytest
+import yaml
+
+from tests import kit, tiny
+
+
+@pytest.fixture(scope="session")
+def gpt2(tmp_path_factory):
+    return tiny.language_model(tmp_path_factory.mktemp("gpt2"), "gpt2")
+
+
+@pytest.fixture(scope="session")
+def t5(tmp_path_factory):
+    return tiny.language_model(tmp_path_factory.mktemp("t5"), "t5")
+
+
+@pytest.fixture
+def project(tmp_path, gpt2, monkeypatch):
+    """The working directory, holding a user's config, prompts and reward."""
+    folder = tmp_path / "project"
+    folder.mkdir()
+    rows = [json.dumps({"prompt": prompt}) for prompt in kit.PROMPTS]
+    (folder / "prompts.jsonl").write_text("\n".join(rows))
+    (folder / "mine.py").write_text(
+        "def vowels(responses):\n"
+        "    return [sum(map(text.count, 'aeiou')) for text in responses]\n"
+        "def broken(responses):\n"
+        "    return 1 / 0\n"
+    )
+    settings = {
+        "model": {"name": gpt2, "num_layers_unfrozen": 2, "dtype": "float32"},
+        "data": {"train": "prompts.jsonl", "eval": "prompts.jsonl"},
+        "algorithm": {"name": "grpo"},
+        "rollout": {"max_new_tokens": 6, "samples_per_prompt": 4},
+        "rewards": [{"type": "function", "path": "mine.py:vowels"}],
+        "train": {"steps": 3, "batch_size": 16, "learning_rate": 0.01},
+    }
+    (folder / "tiny.yaml").write_text(yaml.safe_dump(settings))
+    monkeypatch.chdir(folder)
+    return folder

@@ -1,0 +1,87 @@
+"""Settings and samples for tests, and log-probs computed the plain way to compare with."""
+
+import json
+from dataclasses import replace
+
+import torch
+
+from ray_rlhf import load_config
+from ray_rlhf.config.resolve import resolve
+from ray_rlhf.records import Prompt, Request, Response, Sample, Weights
+
+PROMPTS = ["the film", "a story of the sea is not", "what", "the food was bad and so"]
+PROMPT_IDS = [[5, 6, 7, 8, 9, 10, 11], [20], [30, 31, 32], [30, 31, 32], [40, 41, 42, 43, 44]]
+
+
+def settings(model="none", *overrides, **sections):
+    """Resolved settings for float32 on a CPU."""
+    base = {
+        "model": {"name": model},
+        "lora": {"rank": 4, "alpha": 12},
+        "algorithm": {"name": "ppo"},
+        "rollout": {"max_new_tokens": 8},
+        "train": {"steps": 10, "batch_size": 8, "learning_rate": 0.01},
+    }
+    config = load_config(base | sections, overrides)
+    return resolve(config, rows=8, cuda=False, native_bfloat16=False, gpus=0)[0]
+
+
+def sample(prompt_ids=(5,), ids=(6,), *, prompt="", text="", ended=True, **columns):
+    response = Response(list(ids), [0.0] * len(ids), text, ended)
+    return Sample(Prompt(prompt, list(prompt_ids), columns), response)
+
+
+def draw(sampler, source=None, prompts=PROMPT_IDS, seeds=None, cache_bytes=2**30, temperature=None):
+    """Samples under the weights of `source`, a policy, or else under the sampler's own."""
+    weights = Weights((sampler.version or 0) + 1, (source or sampler.policy).export_weights())
+    request = Request(
+        prompts,
+        [(seed,) for seed in seeds or range(len(prompts))],
+        sampler.settings.temperature if temperature is None else temperature,
+        cache_bytes,
+    )
+    responses = sampler.sample(weights, request)
+    return [Sample(Prompt("", ids), one) for ids, one in zip(prompts, responses, strict=True)]
+
+
+def uncached(samples):
+    return [replace(s, response=replace(s.response, trunk=None)) for s in samples]
+
+
+def response_ids(samples):
+    return [one.response.ids for one in samples]
+
+
+def sampled_logprobs(samples):
+    return torch.tensor([value for one in samples for value in one.response.logprobs])
+
+
+def disturb(policy):
+    """Move every trainable tensor, as training would."""
+    generator = torch.Generator().manual_seed(3)
+    for tensors in policy.trainable.values():
+        for tensor in tensors.values():
+            tensor.data += 0.03 * torch.randn(tensor.shape, generator=generator)
+
+
+def plain_logprobs(model, samples, temperature=1.0):
+    """From a transformers model's own logits, one unpadded sample at a time."""
+    found = []
+    for one in samples:
+        prompt, response = torch.tensor([one.prompt.ids]), torch.tensor([one.response.ids])
+        if model.config.is_encoder_decoder:
+            logits = model(input_ids=prompt, labels=response).logits
+        else:
+            whole = torch.cat([prompt, response], dim=1)
+            logits = model(input_ids=whole).logits[:, prompt.shape[1] - 1 : -1]
+        found.append((logits / temperature).log_softmax(-1).gather(2, response[..., None]))
+    return torch.cat(found, dim=1).flatten()
+
+
+def assert_close(actual, expected, within=1e-4):
+    expected = torch.as_tensor(expected, dtype=actual.dtype)
+    torch.testing.assert_close(actual.detach(), expected.detach(), atol=within, rtol=0)
+
+
+def json_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]

@@ -1,0 +1,26 @@
+import random
+
+import pytest
+
+from ray_rlhf.models.batching import pack, pad
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_packing_keeps_each_row_once_and_within_the_budget(seed):
+    rng = random.Random(seed)
+    lengths = [rng.randint(1, 60) for _ in range(40)]
+    rows, budget = rng.sample(range(40), rng.randint(1, 40)), rng.randint(1, 300)
+    batches = pack(rows, lengths, budget)
+    assert sorted(row for batch in batches for row in batch) == sorted(rows)
+    for batch in batches:
+        assert len(batch) == 1 or len(batch) * max(lengths[row] for row in batch) <= budget
+
+
+@pytest.mark.parametrize("left", [False, True])
+@pytest.mark.parametrize("seed", range(10))
+def test_the_mask_gives_the_rows_back_even_where_they_hold_the_pad(seed, left):
+    rng = random.Random(seed)
+    rows = [rng.choices(range(3), k=rng.randint(1, 9)) for _ in range(6)]
+    ids, mask = pad(rows, left=left, fill=0)
+    assert [row[real].tolist() for row, real in zip(ids, mask, strict=True)] == rows
+    assert mask[:, -1 if left else 0].all()

@@ -1,0 +1,179 @@
+from functools import partial
+
+import pytest
+import safetensors.torch
+import torch
+
+from ray_rlhf import RunError
+from ray_rlhf.rollout.sampler import Sampler
+from ray_rlhf.training.learner import Learner
+from tests import kit, tiny
+
+TOP = "model.num_layers_unfrozen=2"
+GRPO = ("algorithm.name=grpo", "rollout.samples_per_prompt=2")
+ONE_UPDATE = ("algorithm.epochs=1", "algorithm.minibatch_size=8")
+PROMPTS = [kit.PROMPT_IDS[n] for n in (0, 0, 1, 1, 2, 2, 4, 4)]
+SCORES = [0.0, 1.0, 0.3, 0.2, 1.0, 0.5, 0.0, 0.9]
+UNEVEN = [kit.sample([5, 6], [7]), kit.sample([5, 6], range(10, 19))]
+
+
+@pytest.fixture
+def learner():
+    built = []
+
+    def build(*overrides, **sections):
+        built.append(Learner(kit.settings(*overrides, **sections)))
+        return built[-1]
+
+    yield build
+    for one in built:
+        one.engine.close()
+
+
+def steps(learner, count):
+    sampler = Sampler(learner.config)
+    return [learner.learn(kit.draw(sampler, learner.policy, PROMPTS), SCORES) for _ in range(count)]
+
+
+def weights(learner):
+    tensors = safetensors.torch.load(learner.weights().payload)
+    return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
+
+
+def test_the_first_minibatch_sees_the_samplers_logprobs(learner, gpt2):
+    assert tiny.plain(gpt2).config.resid_pdrop == 0.1
+    one = learner(gpt2, TOP, "rollout.temperature=0.6", "learner.micro_batch_tokens=30")
+    kit.disturb(one.policy)
+    samples = kit.draw(Sampler(one.config), one.policy, PROMPTS)
+    loss, log_ratios = one.algorithm.loss, []
+
+    def watched(logprobs, values, targets):
+        log_ratios.append((logprobs - targets.logprobs).abs().max().item())
+        return loss(logprobs, values, targets)
+
+    one.algorithm.loss = watched
+    assert one.learn(samples, SCORES)["policy/logprob_gap"] < 1e-5
+    assert log_ratios[0] < 1e-4 < log_ratios[-1]
+
+
+def test_the_learner_sees_the_ids_that_were_sampled(learner, gpt2):
+    one, seen, tokenizer = learner(gpt2, *ONE_UPDATE), [], tiny.tokenizer()
+    samples = kit.draw(Sampler(one.config), prompts=PROMPTS)
+    samples[0] = kit.sample([5], tokenizer.convert_tokens_to_ids(list("the")), text="the")
+    assert tokenizer.encode("the") != samples[0].response.ids
+    one.policy.model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, args: seen.extend(args[0].tolist())
+    )
+    one.learn(samples, SCORES)
+    for sample in samples:
+        ids = sample.prompt.ids + sample.response.ids[:-1]
+        assert any(row[: len(ids)] == ids for row in seen)
+
+
+@pytest.mark.parametrize("budget", [1, 1000])
+def test_the_gradient_is_the_token_mean_however_it_is_batched(learner, gpt2, tmp_path, budget):
+    plain_step = ("learner.zero_stage=0", "train.max_grad_norm=null", "algorithm.kl_coef=0")
+    one = learner(gpt2, *GRPO, *plain_step, f"learner.micro_batch_tokens={budget}")
+    one.policy.save(tmp_path)
+    one.learn(UNEVEN, [0.0, 1.0])
+
+    model = tiny.plain(gpt2, tmp_path).requires_grad_(True)
+    advantages = torch.tensor([-1.0] + [1.0] * 9) * 0.5 / (0.5**0.5 + 1e-4)
+    (-advantages * kit.plain_logprobs(model, UNEVEN)).mean().backward()
+    for path, factors in one.policy.adapters["policy"].items():
+        gradient = one.engine.optimizer.state[factors.up]["exp_avg"] / (1 - 0.9)
+        expected = model.base_model.model.get_submodule(path).lora_B.default.weight.grad
+        kit.assert_close(gradient, expected, within=1e-5)
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "grpo", "rloo"])
+def test_zero_stage_and_micro_batches_change_nothing(learner, gpt2, algorithm):
+    shared = (TOP, *GRPO, f"algorithm.name={algorithm}", "train.max_grad_norm=0.3")
+    results = []
+    for stage, budget in ((0, 1000), (1, 40), (2, 1)):
+        batching = (f"learner.zero_stage={stage}", f"learner.micro_batch_tokens={budget}")
+        one = learner(gpt2, *shared, *batching, "train.learning_rate=1e-3")
+        results.append(([metrics["grad_norm"] for metrics in steps(one, 2)], weights(one)))
+    assert min(results[0][0]) > 0.3
+    for norms, tensors in results[1:]:
+        assert norms == pytest.approx(results[0][0], rel=1e-3)
+        kit.assert_close(tensors, results[0][1])
+
+
+def test_from_a_trained_adapter_kl_starts_at_zero_and_the_reference_stays(learner, gpt2, tmp_path):
+    expected = kit.plain_logprobs(tiny.peft_adapter(tmp_path, gpt2), UNEVEN)
+    one = learner(gpt2, TOP, f"model.adapter={tmp_path}")
+    first, *_, last = steps(one, 3)
+    assert first["kl/mean"] == 0 != last["kl/mean"]
+    kit.assert_close(one.policy(UNEVEN, reference=True).logprobs, expected)
+
+
+@pytest.mark.parametrize("lora", [{}, None])
+def test_with_tied_embeddings_the_reference_stays_an_untouched_model(learner, gpt2, lora):
+    untouched = tiny.plain(gpt2)
+    assert untouched.lm_head.weight is untouched.transformer.wte.weight
+    one = learner(gpt2, *ONE_UPDATE, "train.weight_decay=0.1", lora=lora)
+    steps(one, 5)
+    ids = torch.tensor(PROMPTS[:1])
+    assert (one.policy.model(ids).logits - untouched(ids).logits).abs().max() > 0.01
+    one.policy.switch.on = ()
+    kit.assert_close(one.policy.model(ids).logits, untouched(ids).logits, within=1e-5)
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "grpo", "rloo"])
+def test_a_model_that_always_ends_at_once(learner, tmp_path, algorithm):
+    name = tiny.language_model(tmp_path, "gptj", partial(tiny.eager_to_end, push=100.0))
+    one = learner(name, TOP, *GRPO, f"algorithm.name={algorithm}")
+    samples = kit.draw(Sampler(one.config), prompts=PROMPTS)
+    assert {(*s.response.ids, s.response.text) for s in samples} == {(tiny.END, "")}
+    metrics = one.learn(samples, SCORES)
+    assert metrics["updates/skipped"] == 0 and metrics["policy/logprob_gap"] < 1e-5
+
+
+def test_unscored_and_masked_samples_are_left_out(learner, gpt2):
+    cut_off = kit.sample([9], [8, 7], ended=False)
+    alone, among = (learner(gpt2, *GRPO, "algorithm.mask_truncated=true") for _ in range(2))
+    expected = alone.learn(UNEVEN, [0.0, 1.0])["grad_norm"]
+    metrics = among.learn([*UNEVEN, UNEVEN[1], cut_off], [0.0, 1.0, None, 5.0])
+    assert metrics["grad_norm"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "grpo", "rloo"])
+def test_a_step_with_no_scores_makes_no_update(learner, gpt2, algorithm):
+    one = learner(gpt2, *GRPO, f"algorithm.name={algorithm}")
+    before = one.weights().payload
+    assert one.learn(UNEVEN, [None, None])["updates/applied"] == 0
+    assert one.weights().payload == before
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.parametrize("spoilt", ["loss", "gradient"])
+def test_what_is_not_finite_never_reaches_the_weights(learner, gpt2, stage, spoilt):
+    options = (*GRPO, f"learner.zero_stage={stage}", "algorithm.scale_advantages=false")
+    one, clean = learner(gpt2, *options), learner(gpt2, *options)
+    before = one.weights().payload
+    if spoilt == "loss":
+        metrics = one.learn(UNEVEN, [1e300, -1e300])
+    else:
+        with next(iter(one.policy.trainable["policy"].values())).register_hook(lambda g: g / 0):
+            metrics = one.learn(UNEVEN, [0.0, 1.0])
+    assert metrics["updates/skipped"] == 1 and one.weights().payload == before
+
+    one.learn(UNEVEN, [0.0, 1.0]), clean.learn(UNEVEN, [0.0, 1.0])
+    kit.assert_close(weights(one), weights(clean), within=1e-6)
+
+
+def test_a_run_of_skipped_updates_ends_the_run(learner, gpt2):
+    one = learner(gpt2, *GRPO, "algorithm.scale_advantages=false", "algorithm.epochs=10")
+    with pytest.raises(RunError, match="10 updates in a row"):
+        one.learn(UNEVEN, [1e300, -1e300])
+
+
+@pytest.mark.parametrize("critic", ["shared", "separate"])
+def test_the_policy_waits_while_the_critic_warms_up(learner, gpt2, critic):
+    one = learner(gpt2, f"algorithm.critic={critic}", "algorithm.critic_warmup_steps=2")
+    before = one.weights().payload
+    first, second = steps(one, 2)
+    assert one.weights().payload == before and second["loss/value"] < first["loss/value"]
+    steps(one, 1)
+    assert one.weights().payload != before
