@@ -27,14 +27,17 @@ def train(*overrides, config="tiny.yaml", **given):
     ],
 )
 def test_the_reward_rises(request, project, model, overrides):
-    def low_ids(completion_ids):
-        return [fmean(token < 160 for token in ids) for ids in completion_ids]
-
     name = request.getfixturevalue(model)
-    longer = ("train.steps=24", "train.batch_size=32")
-    run = train(f"model.name={name}", *longer, *overrides, rewards=low_ids)
+    # Half of the tokens, chosen so that the frozen head can tell them from the rest.
+    wanted = tiny.plain(name).get_output_embeddings().weight[:, 0] > 0
+
+    def share(completion_ids):
+        return [wanted[ids].float().mean().item() for ids in completion_ids]
+
+    longer = ("train.steps=12", "train.batch_size=64", "rollout.max_new_tokens=3")
+    run = train(f"model.name={name}", *longer, *overrides, rewards=share)
     rewards = [line["reward/mean"] for line in kit.json_lines(run / "metrics.jsonl")[1:]]
-    assert fmean(rewards[-5:]) > fmean(rewards[:3]) + 0.1
+    assert fmean(rewards[-2:]) > rewards[0] + 0.2
 
 
 def test_the_runs_folder(project, gpt2, capsys):

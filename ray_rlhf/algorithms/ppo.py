@@ -17,7 +17,8 @@ class PPO(Algorithm):
         rewards[torch.arange(len(mask)), mask.sum(1) - 1] += scores.nan_to_num().float()
         advantages = gae(rewards, experience.values, self.settings.gamma, self.settings.lam)
         real = advantages[mask & ~scores.isnan()[:, None]]
-        whitened = (advantages - real.mean()) / (real.var(correction=0) + 1e-8).sqrt()
+        variance = (real - real.mean()).square().mean()
+        whitened = (advantages - real.mean()) / (variance + 1e-8).sqrt()
         return whitened, advantages + experience.values
 
     def loss(self, logprobs: Tensor, values: Tensor, targets: Targets) -> Loss:

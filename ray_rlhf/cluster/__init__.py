@@ -31,7 +31,7 @@ def hosting(config: Config) -> Iterator[Host]:
     from ray_rlhf.cluster.session import ray_session
 
     cpus = config.rollout.workers + config.scorer.workers + config.learner.workers
-    with ray_session(config.cluster.address, cpus) as on_this_machine:
+    with ray_session(config.cluster.address, cpus) as private:
         from ray_rlhf.cluster.host import RayHost
 
-        yield RayHost(on_this_machine)
+        yield RayHost(private)

@@ -21,12 +21,15 @@ from ray_rlhf.rewards.scorer import Scorer
 from ray_rlhf.rollout.sampler import Sampler
 from ray_rlhf.training.plan import Plan
 
+_WIND_UP_SECONDS = 60
+
 
 class RayHost:
-    def __init__(self, on_this_machine: bool) -> None:
+    def __init__(self, private: bool) -> None:
+        self.private = private
         self.resources = ray.cluster_resources()
         self.gpus = self.resources.get("GPU", 0)
-        if on_this_machine:
+        if private:
             self.hardware = hardware.probe()
         else:
             probe = ray.remote(_probe).options(num_cpus=0, num_gpus=0.01 if self.gpus else 0)
@@ -75,6 +78,8 @@ class RayHost:
                 "supervisor": supervisor,
             }
             fitted = supervisor.fit.remote(job, chosen(bare.learner.gpus))
+            if not self.private:  # a private Ray ends with the run, and takes everything with it
+                actors.callback(_wind_up, supervisor, fitted)
             while (news := ray.get(supervisor.take.remote())) is not None:
                 if isinstance(news, RunError):
                     raise news
@@ -85,6 +90,12 @@ class RayHost:
         settings = getattr(config, role)
         threads = max(self.hardware.threads // settings.workers, 1)
         return Seat(folder.logs / f"{role}-{index}.log", threads, cuda=settings.gpus > 0)
+
+
+def _wind_up(supervisor: Any, fitted: Any) -> None:
+    """Killing the supervisor at once would leave the learner's share of the cluster reserved."""
+    supervisor.stop.remote()
+    ray.wait([fitted], timeout=_WIND_UP_SECONDS)
 
 
 def _probe() -> hardware.Hardware:

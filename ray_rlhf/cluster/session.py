@@ -27,7 +27,7 @@ _GUARD = {
 
 @contextmanager
 def ray_session(address: str | None, cpus: int) -> Iterator[bool]:
-    """Ray, for the length of the block; true if it is on this machine only."""
+    """Ray, for the length of the block; true if it is a private one."""
     address = address or os.environ.get("RAY_ADDRESS")  # a submitted job has it set
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         yield False
@@ -43,7 +43,7 @@ def ray_session(address: str | None, cpus: int) -> Iterator[bool]:
 def private_ray(cpus: int) -> Iterator[None]:
     with _environment(_GUARD | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}):
         from ray._private import ray_constants
-        from ray._raylet import AuthenticationTokenLoader
+        from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
         # For a program that imported Ray, or ran it, before it called us.
         clusters, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False

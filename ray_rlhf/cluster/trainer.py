@@ -14,13 +14,14 @@ from ray_rlhf.records import StepResult
 class Supervisor:
     """An actor that runs Ray Train and relays the learner's results to the driver.
 
-    `fit` cannot be cancelled, but what it started ends when this actor is killed. And
     `ray.train.report` may block for seconds, so the results do not go through it.
     """
 
     def __init__(self, seat: Seat) -> None:
         seat.take()
         self.news: queue.SimpleQueue[StepResult | RunError | None] = queue.SimpleQueue()
+        self.learners: list[Any] = []
+        self.stopped = False
 
     def fit(self, job: dict[str, Any], gpus: float) -> None:
         # The watcher is one more process to start, and nothing here listens to it.
@@ -42,6 +43,17 @@ class Supervisor:
         finally:
             self.news.put(None)
 
+    def enrol(self, learner: Any) -> None:
+        self.learners.append(learner)
+        if self.stopped:
+            self.stop()
+
+    def stop(self) -> None:
+        """`fit` cannot be cancelled, but it returns Train's resources once the learner is dead."""
+        self.stopped = True
+        for learner in self.learners:
+            ray.kill(learner)
+
     def put(self, item: StepResult | RunError) -> None:
         self.news.put(item)
 
@@ -51,6 +63,7 @@ class Supervisor:
 
 def _learn(job: dict[str, Any]) -> None:
     job["seat"].take()
+    ray.get(job["supervisor"].enrol.remote(ray.get_runtime_context().current_actor))
     from ray_rlhf.training import loop
 
     try:

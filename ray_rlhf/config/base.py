@@ -50,4 +50,4 @@ def suggest(name: object, known: Iterable[str]) -> str:
 def chosen(value: T | Auto) -> T:
     """A setting whose `auto` has been resolved."""
     assert value != "auto", "the settings have not been resolved"
-    return value  # type: ignore[return-value]
+    return value

@@ -28,7 +28,7 @@ class Chatter(MemoryHandler):
     def capturing(self) -> Iterator[None]:
         """The streams themselves are left alone, so a debugger or a reward's `print` works."""
         with ExitStack() as undo:
-            undo.callback(lambda: self.target and self.target.close())
+            undo.callback(lambda: self.target.close() if self.target else None)
             for logger in map(logging.getLogger, _LOGGERS):
                 undo.callback(setattr, logger, "handlers", logger.handlers)
                 undo.callback(setattr, logger, "propagate", logger.propagate)

@@ -36,7 +36,8 @@ _PER_BATCH = ("tokenizer", "trainer_state", "log_metric", "log_extra")
 class Function:
     def __init__(self, settings: FunctionReward, config: Config) -> None:
         self.config = config
-        self.function, self.args = find_callable(settings), settings.args
+        self.function: Any = find_callable(settings)
+        self.args = settings.args
         if inspect.isclass(self.function):
             with blamed_on(settings.id):
                 self.function, self.args = self.function(**settings.args), {}

@@ -37,7 +37,8 @@ class Scorer:
 
     def score(self, samples: list[Sample], step: int, evaluating: bool) -> Scores:
         total: list[float | None] = [None] * len(samples)
-        by_reward, measures = {}, {}
+        by_reward: dict[str, list[float | None]] = {}
+        measures: dict[str, list[float]] = {}
         for settings, reward in self.rewards:
             if settings.eval_only and not evaluating:
                 continue

@@ -13,6 +13,8 @@ from ray_rlhf.models.batching import pad
 class Decoding:
     """Reads the prompts once. `hidden` [rows, width] then predicts each row's next token."""
 
+    hidden: Tensor
+
     def __init__(self, backbone: Backbone, prompts: list[list[int]]) -> None:
         self.backbone = backbone
         # transformers 5.17 calls the argument `past_key_values`; later releases call it `cache`.

@@ -1,6 +1,6 @@
 """The decode loop. Each distinct prompt is read once, and finished rows leave the batch."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -49,7 +49,8 @@ class Sampler:
             self.version = weights.version
         rows = self._rows(request)
         record = self.backbone.replays and rows[0].keeps_trunk
-        with self.backbone.recording() if record else nullcontext([]) as recorded:
+        with ExitStack() as stack:
+            recorded = stack.enter_context(self.backbone.recording()) if record else []
             self._decode(request, rows, recorded)
         return [self._response(row) for row in rows]
 

@@ -52,8 +52,8 @@ def examples(samples: list[Sample], scores: Scores, count: int) -> list[Example]
 
 
 def _by_reward(prefix: str, scores: Scores) -> Metrics:
-    named = [*scores.by_reward.items(), *scores.measures.items()]
-    return {f"{prefix}/{name}": _mean(values) for name, values in named}
+    named: dict[str, Iterable[float | None]] = {**scores.by_reward, **scores.measures}
+    return {f"{prefix}/{name}": _mean(values) for name, values in named.items()}
 
 
 def _mean(values: Iterable[float | None]) -> float:

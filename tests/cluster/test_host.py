@@ -1,6 +1,5 @@
 """Runs on one Ray, which these tests share."""
 
-import os
 import subprocess
 import sys
 import time
@@ -55,7 +54,7 @@ def test_ray_gives_the_inline_adapter_and_plain_peft_loads_it(project, gpt2, tmp
         found, expected = (load_file(folder / "adapter" / name) for folder in (run, inline))
         torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
         assert all(tensor.any() for tensor in found.values())
-    assert {"rollout-1.log", "scorer-0.log", "learner-0.log"} < set(os.listdir(run / "logs"))
+    assert {"rollout-1", "scorer-0", "learner-0"} < {log.stem for log in run.glob("logs/*.log")}
 
     last = kit.json_lines(run / "eval_samples.jsonl")[-1]
     arguments = [gpt2, run / "adapter", last["prompt"], *map(str, last["response_ids"])]
