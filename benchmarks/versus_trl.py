@@ -2,12 +2,11 @@
 
 import argparse
 import json
-import os
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from statistics import median
+
+from running import metrics, python, ray_rlhf
 
 from ray_rlhf.hardware import probe
 
@@ -15,25 +14,11 @@ HERE = Path(__file__).resolve().parent
 TRL = {"ppo": "1.12.0", "grpo": "1.20.0"}  # 1.12.0 is the last release with PPO
 
 
-def python(*arguments, **environment):
-    done = subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-    )
-    if done.returncode:
-        sys.exit(done.stderr)
-    return done.stdout
-
-
 def ours(settings):
     """Each step's metrics but the first's, which warms up."""
     with tempfile.TemporaryDirectory() as run:
-        python("-m", "ray_rlhf", "train", *settings, f"output_dir={run}")
-        return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()][
-            1:
-        ]
+        ray_rlhf("train", *settings, f"output_dir={run}")
+        return metrics(run)[1:]
 
 
 def theirs(settings, version):
@@ -48,7 +33,7 @@ def theirs(settings, version):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--prompts", default=HERE.parent / "configs/prompts/reviews_train.jsonl")
+    parser.add_argument("--prompts", default=HERE.parent / "configs/data/prompts_train.jsonl")
     parser.add_argument("--workloads", nargs="+", choices=TRL, default=list(TRL))
     fastest = "bfloat16" if probe().native_bfloat16 else "float32"
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default=fastest)
@@ -69,7 +54,7 @@ def main():
         ]
         steps, peer = ours(settings), theirs(settings, TRL[name])
         step, *phases = (
-            median(metrics[f"time/{phase}"] for metrics in steps)
+            median(line[f"time/{phase}"] for line in steps)
             for phase in ("step", "rollout", "reward", "learn")
         )
         peer_step = median(peer["seconds"])

@@ -5,8 +5,8 @@ model:
 lora:
   rank: 8
 data:
-  train: prompts/reviews_train.jsonl
-  eval: prompts/reviews_eval.jsonl
+  train: data/prompts_train.jsonl
+  eval: data/prompts_eval.jsonl
   prompt_template: "Write a review that begins: {prompt}"
 algorithm:
   name: ppo

@@ -5,8 +5,8 @@ model:
 lora:
   rank: 8
 data:
-  train: prompts/reviews_train.jsonl
-  eval: prompts/reviews_eval.jsonl
+  train: data/prompts_train.jsonl
+  eval: data/prompts_eval.jsonl
 algorithm:
   name: rloo
   kl_coef: 0.02

@@ -1,15 +1,23 @@
 """RLHF with LoRA on Ray. The names in `__all__` are the public interface, and no others are."""
 
 from ray_rlhf.api import train
-from ray_rlhf.config.algorithms import GRPOSettings, PPOSettings, RLOOSettings
+from ray_rlhf.config.algorithms import (
+    DPOSettings,
+    GRPOSettings,
+    ILQLSettings,
+    PPOSettings,
+    RewardModelSettings,
+    RLOOSettings,
+    SFTSettings,
+)
+from ray_rlhf.config.data import DataSettings, DataSource
 from ray_rlhf.config.loading import load_config
 from ray_rlhf.config.rewards import FunctionReward, HttpReward, MathReward, ModelReward
 from ray_rlhf.config.settings import (
     ClusterSettings,
     Config,
-    DataSettings,
-    DataSource,
     EvalSettings,
+    Headers,
     LearnerSettings,
     LoraSettings,
     ModelSettings,
@@ -22,12 +30,15 @@ from ray_rlhf.errors import InputError, RewardError, RunError
 __all__ = [
     "ClusterSettings",
     "Config",
+    "DPOSettings",
     "DataSettings",
     "DataSource",
     "EvalSettings",
     "FunctionReward",
     "GRPOSettings",
+    "Headers",
     "HttpReward",
+    "ILQLSettings",
     "InputError",
     "LearnerSettings",
     "LoraSettings",
@@ -37,9 +48,11 @@ __all__ = [
     "PPOSettings",
     "RLOOSettings",
     "RewardError",
+    "RewardModelSettings",
     "RoleSettings",
     "RolloutSettings",
     "RunError",
+    "SFTSettings",
     "TrainSettings",
     "load_config",
     "train",

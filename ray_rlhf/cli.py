@@ -1,14 +1,39 @@
 """The `ray-rlhf` command."""
 
+import json
+import math
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import StrEnum
 from typing import Annotated
 
 import typer
 
 from ray_rlhf import api
+from ray_rlhf.commands.data import show_data
+from ray_rlhf.commands.evaluate import evaluate_run
+from ray_rlhf.commands.export import export as export_run
+from ray_rlhf.commands.generate import generate as generate_from
+from ray_rlhf.config.algorithms import ILQLSettings
+from ray_rlhf.config.runs import open_run
+from ray_rlhf.config.stages import load_one
 from ray_rlhf.errors import InputError, RunError
+from ray_rlhf.reporting.card import UNGUIDED
+from ray_rlhf.reporting.terminal import printable
+
+ConfigArgument = Annotated[str, typer.Argument(help="A YAML file, or the name of a recipe.")]
+RunArgument = Annotated[str, typer.Argument(help="A finished run's folder.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(help="Settings to change, as dotted.key=value.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+
+
+class Dtype(StrEnum):
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+
 
 app = typer.Typer(
     add_completion=False,
@@ -24,15 +49,87 @@ def main() -> None:
 
 
 @app.command()
-def train(
-    config: Annotated[str, typer.Argument(help="A YAML file, or the name of a recipe.")],
-    overrides: Annotated[
-        list[str] | None, typer.Argument(help="Settings to change, as dotted.key=value.")
-    ] = None,
-) -> None:
-    """Align a model with PPO, GRPO or RLOO."""
+def train(config: ConfigArgument, overrides: Overrides = None) -> None:
+    """Train with any method, or run a pipeline's stages."""
     with _exit_status():
         api.train(config, overrides or ())
+
+
+@app.command()
+def data(
+    config: ConfigArgument,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+    rows: Annotated[
+        int | None, typer.Option(min=1, help="How many to show: 3, or with --json all.")
+    ] = None,
+    stage: Annotated[str | None, typer.Option(help="A pipeline's stage, if not the first.")] = None,
+) -> None:
+    """Show rows as the model will see them, and where the loss falls."""
+    with _exit_status():
+        show_data(load_one(config, overrides or (), stage), as_json, rows)
+
+
+@app.command("eval")
+def evaluate(run: RunArgument, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Score a run's result on held-out data."""
+    with _exit_status():
+        metrics, notes = evaluate_run(open_run(run, overrides or ()))
+    _note(notes)
+    known = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+    table = "\n".join(f"{name:<24} {value:z.4f}" for name, value in metrics.items())
+    typer.echo(json.dumps(known) if as_json else printable(table))
+
+
+@app.command()
+def generate(
+    run: RunArgument,
+    prompts: Annotated[list[str], typer.Argument(help="Text to answer, or to carry on.")],
+    temperature: Annotated[
+        float | None, typer.Option(min=0, help="0 is greedy. By default, eval.temperature.")
+    ] = None,
+    max_new_tokens: Annotated[int | None, typer.Option(min=1)] = None,
+    changes: Annotated[
+        list[str] | None, typer.Option("--set", help="A setting to change, as dotted.key=value.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Sample from a run's result."""
+    given = {"eval.temperature": temperature, "rollout.max_new_tokens": max_new_tokens}
+    overrides = [f"{key}={value}" for key, value in given.items() if value is not None]
+    with _exit_status():
+        responses, notes = generate_from(open_run(run, [*(changes or ()), *overrides]), prompts)
+    _note(notes)
+    for prompt, response in zip(prompts, responses, strict=True):
+        if as_json:
+            typer.echo(json.dumps({"prompt": prompt, "response": response}))
+        else:
+            typer.echo(printable(f"> {prompt}\n{response}\n" if prompts[1:] else response))
+
+
+@app.command()
+def export(
+    run: RunArgument,
+    out: Annotated[str, typer.Argument(help="A new or empty folder, or an earlier export.")],
+    push: Annotated[
+        str | None, typer.Option(metavar="REPO", help="Upload it to this repository of the hub.")
+    ] = None,
+    dtype: Annotated[
+        Dtype, typer.Option(help="bfloat16 halves the size, and rounds small updates away.")
+    ] = Dtype.FLOAT32,
+) -> None:
+    """Write a run's result as a merged, standalone model."""
+    with _exit_status():
+        finished = open_run(run)
+        folder, address = export_run(finished, out, dtype, push)
+    typer.echo(f"The model is in {folder}" + (f" and at {address}" if address else ""))
+    if isinstance(finished.config.algorithm, ILQLSettings):
+        typer.echo(UNGUIDED)
+
+
+def _note(lines: list[str]) -> None:
+    for line in lines:
+        typer.echo(printable(line), err=True)
 
 
 @contextmanager
@@ -41,7 +138,7 @@ def _exit_status() -> Iterator[None]:
     try:
         yield
     except RunError as error:
-        typer.echo(f"error: {error}", err=True)
+        _note([f"error: {error}"])
         raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
     except KeyboardInterrupt:
         typer.echo("interrupted", err=True)

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 Messages = list[dict[str, Any]]
 Metrics = dict[str, float]
+Span = tuple[int, int]  # from, and up to
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,46 @@ class Response:
 
 
 @dataclass(frozen=True)
+class Tokens:
+    """One sequence as the learner reads it. An encoder reads what comes before the first span."""
+
+    ids: list[int]
+    spans: list[Span]  # where the loss falls
+    trunk: TrunkOutput | None = None
+
+    @property
+    def scored(self) -> list[int]:
+        return [token for start, end in self.spans for token in self.ids[start:end]]
+
+
+@dataclass(frozen=True)
 class Sample:
     prompt: Prompt
     response: Response
+
+    @property
+    def tokens(self) -> Tokens:
+        ids = self.prompt.ids + self.response.ids
+        return Tokens(ids, [(len(self.prompt.ids), len(ids))], self.response.trunk)
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """A row of offline data."""
+
+    number: int  # tells it from the run's other lessons, held-out ones included
+    sequences: list[Tokens]  # one, or a chosen and a rejected one
+    reward: float | None = None
+
+
+@dataclass(frozen=True)
+class QValues:
+    """What ILQL's heads say of each response token."""
+
+    q: Tensor  # [2, tokens]
+    q_logprobs: Tensor  # [2, tokens], with Q over the vocabulary taken as logits
+    target: Tensor  # [tokens], the smaller of the target Qs
+    value: Tensor  # [tokens], of the state in which the token was written
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from itertools import pairwise
 
 import torch
 
@@ -42,6 +43,10 @@ def draw(sampler, source=None, prompts=PROMPT_IDS, seeds=None, cache_bytes=2**30
     )
     responses = sampler.sample(weights, request)
     return [Sample(Prompt("", ids), one) for ids, one in zip(prompts, responses, strict=True)]
+
+
+def tokens(samples):
+    return [one.tokens for one in samples]
 
 
 def uncached(samples):
@@ -85,3 +90,19 @@ def assert_close(actual, expected, within=1e-4):
 
 def json_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def write_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def chat(*texts, first="user"):
+    """Messages whose speakers take turns."""
+    speakers = ["user", "assistant"][:: 1 if first == "user" else -1]
+    return [{"role": speakers[n % 2], "content": text} for n, text in enumerate(texts)]
+
+
+def marked(tokenizer, tokens):
+    edges = [0, *(edge for span in tokens.spans for edge in span), len(tokens.ids)]
+    pieces = [tokenizer.decode(tokens.ids[start:end]) for start, end in pairwise(edges)]
+    return "".join(f"«{piece}»" if n % 2 else piece for n, piece in enumerate(pieces))

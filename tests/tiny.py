@@ -1,5 +1,7 @@
 """Tiny random models, saved with a tokenizer as a hub would hold them."""
 
+from functools import cache
+
 import peft
 import tokenizers
 import torch
@@ -67,6 +69,11 @@ def tokenizer(template="$A", size=VOCABULARY, **options):
     )
     special = dict(eos_token="<end>", bos_token="<start>")
     return hf.PreTrainedTokenizerFast(tokenizer_object=core, **special | options)
+
+
+@cache
+def chat_tokenizer():
+    return tokenizer("<start> $A", chat_template=CHAT)
 
 
 def model_config(architecture, **changes):

@@ -45,10 +45,14 @@ class Targets:
 
 @dataclass(frozen=True)
 class Loss:
-    """Per token, [tokens]. The learner sums them and divides by the minibatch's token count."""
+    """For each token, or each pair. The learner divides their sum by the whole update's count."""
 
     total: Tensor
     metrics: dict[str, Tensor]
+
+    def sums(self) -> dict[str, float]:
+        named = {"loss": self.total} | self.metrics
+        return {name: values.detach().sum().item() for name, values in named.items()}
 
 
 class Algorithm(ABC):

@@ -30,7 +30,7 @@ def hosting(config: Config) -> Iterator[Host]:
         return
     from ray_rlhf.cluster.session import ray_session
 
-    cpus = config.rollout.workers + config.scorer.workers + config.learner.workers
+    cpus = sum(role.workers for role in config.roles.values())
     with ray_session(config.cluster.address, cpus) as private:
         from ray_rlhf.cluster.host import RayHost
 

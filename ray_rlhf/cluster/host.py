@@ -59,7 +59,7 @@ class RayHost:
 
             def start_role(role: str, build: type, config: Config) -> list[Any]:
                 settings, started = getattr(config, role), []
-                for index in range(settings.workers):
+                for index in range(settings.workers if role in config.roles else 0):
                     seat = self._seat(config, role, index, folder)
                     options = {"num_cpus": 1, "num_gpus": settings.gpus}
                     started.append(start(RoleActor, seat, build, config, **options))
@@ -104,11 +104,10 @@ def _probe() -> hardware.Hardware:
 
 
 def _check_room(config: Config, resources: dict[str, float]) -> None:
-    roles = {role: getattr(config, role) for role in ("rollout", "scorer", "learner")}
     for resource in ("CPU", "GPU"):
         needs = {
-            role: settings.workers * (settings.gpus if resource == "GPU" else 1)
-            for role, settings in roles.items()
+            role: settings.workers * (chosen(settings.gpus) if resource == "GPU" else 1)
+            for role, settings in config.roles.items()
         }
         if round(sum(needs.values()), 4) > resources.get(resource, 0):
             listed = ", ".join(f"{role} {need:g}" for role, need in needs.items())

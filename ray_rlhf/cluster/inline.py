@@ -1,25 +1,36 @@
 """Hosting a run in this process, with no Ray."""
 
 from collections.abc import Generator
+from functools import cached_property
 
 from ray_rlhf import hardware
 from ray_rlhf.config.settings import Config
+from ray_rlhf.models.policy import Policy
 from ray_rlhf.records import Request, Response, Sample, Scores, StepResult, Weights
 from ray_rlhf.reporting.folder import RunFolder
 from ray_rlhf.rewards.scorer import Scorer
 from ray_rlhf.rollout.sampler import Sampler
-from ray_rlhf.training import loop
 from ray_rlhf.training.plan import Plan
 from ray_rlhf.training.workers import Workers
 
 
 class InlineWorkers(Workers):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, policy: Policy | None = None) -> None:
+        """The sampler uses `policy`, or else loads its own."""
         super().__init__(config)
-        self.config = config
+        self.config, self.policy = config, policy
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        return Sampler(self.config, self.policy)
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        return Scorer(self.config)
 
     def load(self) -> None:
-        self.scorer, self.sampler = Scorer(self.config), Sampler(self.config)
+        if "rollout" in self.config.roles:
+            _ = self.scorer, self.sampler
 
     def sample_chunks(self, weights: Weights, requests: list[Request]) -> list[list[Response]]:
         return [self.sampler.sample(weights, request) for request in requests]
@@ -34,4 +45,6 @@ class InlineHost:
         return plan.resolved(found, gpus=int(found.cuda))
 
     def run(self, plan: Plan, folder: RunFolder) -> Generator[StepResult, None, None]:
+        from ray_rlhf.training import loop  # DeepSpeed is slow to load, and only training needs it
+
         yield from loop.run(plan, InlineWorkers(plan.config), folder)

@@ -7,13 +7,22 @@ from pydantic import Field, model_validator
 from ray_rlhf.config.base import Auto, Count, NonNegative, Positive, Settings, Share, Text, Whole
 
 
-class OnlineSettings(Settings):
-    auto_epochs: ClassVar[int] = 1
-    auto_minibatches: ClassVar[int] = 1
-    auto_group: ClassVar[int] = 8
-    smallest_group: ClassVar[int] = 2
+class MethodSettings(Settings):
+    auto_group: ClassVar[int] = 1
+    auto_lora_rate: ClassVar[float] = 3e-4
+    # What a row must hold beside its prompt.
+    learns_from: ClassVar[Literal["prompts", "responses", "pairs", "scores"]]
 
     name: str
+
+
+class OnlineSettings(MethodSettings):
+    auto_epochs: ClassVar[int] = 1
+    auto_minibatches: ClassVar[int] = 1
+    smallest_group: ClassVar[int] = 2
+    auto_group = 8
+    learns_from = "prompts"
+
     epochs: Count | Auto = "auto"
     minibatch_size: Count | Auto = "auto"
     kl_coef: NonNegative = 0.02
@@ -58,6 +67,49 @@ class RLOOSettings(OnlineSettings):
     name: Literal["rloo"] = "rloo"
 
 
+class SFTSettings(MethodSettings):
+    learns_from = "responses"
+
+    name: Literal["sft"] = "sft"
+    continue_adapter: bool = False
+
+
+class RewardModelSettings(MethodSettings):
+    learns_from = "pairs"
+
+    name: Literal["reward_model"] = "reward_model"
+    center_coef: NonNegative = 0.01
+
+
+class DPOSettings(MethodSettings):
+    auto_lora_rate = 1e-4
+    learns_from = "pairs"
+
+    name: Literal["dpo"] = "dpo"
+    beta: Positive = 0.1
+
+
+class ILQLSettings(MethodSettings):
+    learns_from = "scores"
+
+    name: Literal["ilql"] = "ilql"
+    tau: Share = 0.7
+    gamma: Share = 0.99
+    cql_coef: NonNegative = 0.1
+    lm_coef: NonNegative = 1.0
+    loss_beta: NonNegative = 0.0
+    decode_beta: NonNegative = 1.0
+    polyak: Annotated[Positive, Field(le=1)] = 0.1
+    polyak_every: Count = 1
+
+
 AlgorithmSettings = Annotated[
-    PPOSettings | GRPOSettings | RLOOSettings, Field(discriminator="name")
+    PPOSettings
+    | GRPOSettings
+    | RLOOSettings
+    | SFTSettings
+    | RewardModelSettings
+    | DPOSettings
+    | ILQLSettings,
+    Field(discriminator="name"),
 ]

@@ -26,17 +26,24 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
 
     Each override is `dotted.key=value`. Wrong settings raise `InputError`.
     """
-    if isinstance(source, Config | Mapping):
-        raw = _plain(source)
-    else:
-        path = _find(os.fspath(source))
-        raw = read_yaml(path)
-        raw.setdefault("output_dir", f"runs/{path.stem}")
-        anchor_paths(raw, path.absolute().parent)
+    raw = read_raw(source)
+    if "stages" in raw:
+        raise InputError("these settings have `stages`, so they are a pipeline and not one run's")
     for override in overrides:
         apply_override(raw, override)
     anchor_paths(raw, Path.cwd())
     return _validate(raw)
+
+
+def read_raw(source: ConfigSource) -> Raw:
+    """Unchecked settings. A file's input paths are made absolute."""
+    if isinstance(source, Config | Mapping):
+        return _plain(source)
+    path = _find(os.fspath(source))
+    raw = read_yaml(path)
+    raw.setdefault("output_dir", f"runs/{path.stem}")
+    anchor_paths(raw, path.absolute().parent)
+    return raw
 
 
 def _find(name: str) -> Path:
@@ -62,6 +69,10 @@ def _plain(value: Any) -> Any:
         held = _InMemory(dict(value), args=dict(value.args))
         held.original = value
         return held
+    if isinstance(value, _InMemory):
+        again = _InMemory(value, args=dict(value["args"]))
+        again.original = value.original
+        return again
     if isinstance(value, BaseModel | Mapping):
         return {key: _plain(item) for key, item in dict(value).items()}
     if isinstance(value, list):

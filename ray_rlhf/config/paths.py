@@ -3,17 +3,17 @@
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from ray_rlhf.config.settings import Config
-from ray_rlhf.config.syntax import Raw
+from ray_rlhf.config.syntax import STAGE_PREFIX, Raw
 from ray_rlhf.errors import InputError
 
+RUN_KEYS = re.compile(r"model\.(name|adapter)|algorithm\.critic_init|rewards\.\d+\.name")
 _PATH_KEYS = re.compile(
-    r"model\.(name|adapter|chat_template)|algorithm\.critic_init"
-    r"|data\.(train|eval)(\.path)?|rewards\.\d+\.(name|path)"
+    RUN_KEYS.pattern + r"|model\.chat_template|data\.(train|eval)(\.path)?|rewards\.\d+\.path"
 )
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FILE_SUFFIX = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|parquet|txt|gz|jinja2?|j2)", re.IGNORECASE)
@@ -23,12 +23,20 @@ def matching_files(pattern: str) -> list[Path]:
     """What a path or a glob names, in a fixed order."""
     if Path(pattern).exists():
         return [Path(pattern)]
-    return [Path(name) for name in sorted(glob.glob(pattern, recursive=True))]  # noqa: PTH207
+    # The folders that exist are meant as they are spelt, brackets and all.
+    root = next(folder for folder in Path(pattern).parents if folder.exists())
+    rest = Path(pattern).relative_to(root)
+    names = glob.glob(str(rest), root_dir=root, recursive=True)  # noqa: PTH207
+    return [root / name for name in sorted(names)]
 
 
 def anchor_paths(raw: Raw, folder: Path) -> None:
-    """Make relative paths absolute from `folder`, leaving hub ids and module names alone."""
-    for dotted, parent, key in _strings(raw):
+    """Make relative paths absolute from `folder`, but not hub ids, modules or stages."""
+    stages = raw["stages"] if isinstance(raw.get("stages"), dict) else {}
+    for dotted, parent, key in strings(raw):
+        dotted = STAGE_PREFIX.sub("", dotted)
+        if RUN_KEYS.fullmatch(dotted) and parent[key] in stages:
+            continue
         if local := _local_path(dotted, parent[key], folder):
             parent[key] = "".join(local)
 
@@ -40,14 +48,14 @@ def input_paths(config: Config) -> Iterator[tuple[str, Path]]:
         for index, reward in enumerate(config.rewards)
         if getattr(reward, "function", None)
     }
-    for dotted, parent, key in _strings(config.model_dump()):
+    for dotted, parent, key in strings(config.model_dump()):
         if dotted not in in_memory and (local := _local_path(dotted, parent[key], Path.cwd())):
             yield dotted, Path(local[0])
 
 
-def check_paths(config: Config) -> None:
+def check_paths(config: Config, but: Collection[Path] = ()) -> None:
     for dotted, path in input_paths(config):
-        if not matching_files(str(path)):
+        if path not in but and not matching_files(str(path)):
             raise InputError(f"{dotted}: {path} does not exist")
 
 
@@ -71,10 +79,10 @@ def expanded(path: str) -> str:
     return os.path.expanduser(path)  # noqa: PTH111 (pathlib's raises for a ~name of no user)
 
 
-def _strings(node: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
+def strings(node: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
     """(dotted name, container, key) of every string in nested settings."""
     for key, value in node.items() if isinstance(node, dict) else enumerate(node):
         if isinstance(value, str):
             yield f"{prefix}{key}", node, key
         elif isinstance(value, dict | list):
-            yield from _strings(value, f"{prefix}{key}.")
+            yield from strings(value, f"{prefix}{key}.")

@@ -11,6 +11,7 @@ from ray_rlhf.config.base import Positive, Settings, Text, Whole
 # `reward/<id>` and `eval/<id>` share their prefixes with these metrics.
 RESERVED_IDS = frozenset(
     {"mean", "std", "missing", "reward", "stderr", "kl", "length", "loss", "accuracy"}
+    | {"accuracy_stderr", "margin", "chosen", "rejected"}
 )
 
 

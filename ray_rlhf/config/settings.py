@@ -1,13 +1,27 @@
 """The settings of a run. docs/settings.md says what each one means."""
 
-import string
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator, model_serializer, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from ray_rlhf.config.algorithms import AlgorithmSettings, PPOSettings
+from ray_rlhf.config.algorithms import (
+    AlgorithmSettings,
+    OnlineSettings,
+    PPOSettings,
+    RewardModelSettings,
+    SFTSettings,
+)
 from ray_rlhf.config.base import Auto, Count, NonNegative, Positive, Settings, Text, Whole
+from ray_rlhf.config.data import DataSettings
 from ray_rlhf.config.rewards import RewardSettings, with_ids
+
+
+class Headers(Settings):
+    """What opens each turn of a conversation, for a tokenizer with no chat template."""
+
+    system: str = "### System:\n"
+    user: str = "### User:\n"
+    response: str = "### Response:\n"
 
 
 class ModelSettings(Settings):
@@ -16,14 +30,15 @@ class ModelSettings(Settings):
     num_layers_unfrozen: int = -1
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     chat_template: Text | None = None
+    headers: Headers | Auto | None = "auto"
     eos_token: Text | None = None
     trust_remote_code: bool = False
 
     @field_validator("num_layers_unfrozen")
     @classmethod
-    def _trains_something(cls, count: int) -> int:
-        if count == 0 or count < -1:
-            raise ValueError(f"should be a number of blocks from 1, or -1 for all, not {count}")
+    def _counts_blocks(cls, count: int) -> int:
+        if count < -1:
+            raise ValueError(f"should be a number of blocks, or -1 for all, not {count}")
         return count
 
 
@@ -32,74 +47,12 @@ class LoraSettings(Settings):
     alpha: Positive = 32
     scaling: Literal["linear", "rsqrt"] = "linear"
     targets: Literal["all", "attention", "mlp"] | Annotated[list[Text], Field(min_length=1)] = "all"
-    dropout: float = 0.0
+    dropout: Annotated[NonNegative, Field(lt=1)] = 0.0
     init: Literal["default", "gaussian"] = "default"
-
-    @field_validator("dropout")
-    @classmethod
-    def _off(cls, dropout: float) -> float:
-        if dropout:
-            raise ValueError(
-                "should be 0: with dropout the learner would disagree with the sampler"
-            )
-        return dropout
 
     @property
     def scale(self) -> float:
         return self.alpha / (self.rank**0.5 if self.scaling == "rsqrt" else self.rank)
-
-
-class DataSource(Settings):
-    """Where rows come from. A bare string stands for its `path`."""
-
-    path: Text
-    subset: Text | None = None
-    data_dir: Text | None = None
-    split: Text | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_path(cls, raw: Any) -> Any:
-        return {"path": raw} if isinstance(raw, str) else raw
-
-    @model_serializer
-    def _to_path(self) -> Any:
-        given = {key: value for key, value in self if value is not None}
-        return given if len(given) > 1 else self.path
-
-
-class DataSettings(Settings):
-    train: DataSource | None = None  # may be left out where the rows are passed in memory
-    eval: DataSource | None = None
-    eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
-    format: Literal["auto", "prompts", "gsm8k"] = "auto"
-    columns: dict[str, str] = Field(default_factory=dict)
-    system_prompt: Text | None = None
-    prompt_template: Text | None = None
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    max_prompt_tokens: Count = 1024
-    truncate: Literal["left", "right", "drop"] = "left"
-
-    @field_validator("prompt_template")
-    @classmethod
-    def _names_columns(cls, template: str | None) -> str | None:
-        if template is not None:
-            advice = "should name columns, as in 'summarize: {article}'; {{ and }} are plain braces"
-            try:
-                fields = [part[1:] for part in string.Formatter().parse(template)]
-                names = [name for name, spec, _ in fields if name is not None and not spec]
-                template.format_map(dict.fromkeys(names, ""))
-            except (AttributeError, IndexError, KeyError, ValueError):
-                raise ValueError(advice) from None
-            if not names:
-                raise ValueError(advice)
-        return template
-
-    @model_validator(mode="after")
-    def _one_eval_set(self) -> Self:
-        if self.eval and self.eval_fraction:
-            raise ValueError("give eval or eval_fraction, not both")
-        return self
 
 
 class RoleSettings(Settings):
@@ -139,7 +92,7 @@ class TrainSettings(Settings):
     @model_validator(mode="after")
     def _one_length(self) -> Self:
         if self.epochs and self.steps != "auto":
-            raise ValueError("give steps or epochs, not both (train.steps=auto clears the steps)")
+            raise ValueError("give steps or epochs, not both")
         return self
 
 
@@ -176,6 +129,29 @@ class Config(Settings):
     cluster: ClusterSettings = Field(default_factory=ClusterSettings)
 
     @property
+    def online(self) -> bool:
+        return isinstance(self.algorithm, OnlineSettings)
+
+    @property
+    def classifies(self) -> bool:
+        """Whether the model gives a score, as opposed to text."""
+        return isinstance(self.algorithm, RewardModelSettings)
+
+    @property
+    def continues_adapter(self) -> bool:
+        return isinstance(self.algorithm, SFTSettings) and self.algorithm.continue_adapter
+
+    @property
+    def result_name(self) -> str:
+        return "adapter" if self.lora else "model"
+
+    @property
+    def roles(self) -> dict[str, RoleSettings]:
+        """Those that the run starts. An offline one samples only for its rewards to evaluate."""
+        names = ("rollout", "scorer", "learner") if self.online or self.rewards else ("learner",)
+        return {name: getattr(self, name) for name in names}
+
+    @property
     def group_size(self) -> int:
         size = self.rollout.samples_per_prompt
         return self.algorithm.auto_group if size == "auto" else size
@@ -184,16 +160,39 @@ class Config(Settings):
     def prompts_per_step(self) -> int:
         return self.train.batch_size // self.group_size
 
+    def rows_per_step(self, rows: int) -> int:
+        """A prompt may repeat within a step, for new samples; a fixed response does not."""
+        return self.prompts_per_step if self.online else min(self.train.batch_size, rows)
+
     @field_validator("rewards")
     @classmethod
     def _name_rewards(cls, rewards: list[RewardSettings]) -> list[RewardSettings]:
-        if rewards and all(reward.eval_only for reward in rewards):
-            raise ValueError("every reward is eval_only, so there is nothing to learn from")
         return with_ids(rewards)
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        algorithm, batch, group = self.algorithm, self.train.batch_size, self.group_size
+        if self.model.num_layers_unfrozen == 0 and not self.classifies:
+            raise ValueError(
+                "model.num_layers_unfrozen: 0 trains only a reward model's head; "
+                f"{self.algorithm.name} needs at least one block"
+            )
+        if self.continues_adapter and not (self.model.adapter and self.lora):
+            raise ValueError("algorithm.continue_adapter needs model.adapter and lora")
+        if isinstance(self.algorithm, OnlineSettings):
+            self._check_online(self.algorithm)
+        return self
+
+    def _check_online(self, algorithm: OnlineSettings) -> None:
+        batch, group = self.train.batch_size, self.group_size
+        if self.rewards and all(reward.eval_only for reward in self.rewards):
+            raise ValueError(
+                "rewards: every reward is eval_only, so there is nothing to learn from"
+            )
+        if self.lora and self.lora.dropout:
+            raise ValueError(
+                f"lora.dropout: should be 0 for {algorithm.name}, or the learner would disagree "
+                "with the sampler"
+            )
         if group < algorithm.smallest_group:
             raise ValueError(
                 f"{algorithm.name} compares the samples of one prompt, so "
@@ -211,4 +210,3 @@ class Config(Settings):
             )
         if isinstance(algorithm, PPOSettings) and algorithm.critic_init and not self.lora:
             raise ValueError("algorithm.critic_init is an adapter, so it needs lora")
-        return self

@@ -12,8 +12,17 @@ Raw = dict[str, Any]
 
 # Values of these keys are taken as typed: "summarize: {article}" is text, not a YAML mapping.
 _TEXT_KEYS = re.compile(
-    r"output_dir|data\.(system_prompt|prompt_template)|model\.eos_token|rewards\.\d+\.(id|label)"
+    r"output_dir|data\.(system_prompt|prompt_template|answer_phrase|chunk_prefix)"
+    r"|model\.(eos_token|headers\.\w+)|rewards\.\d+\.(id|label)"
 )
+# Two ways to say one thing. The later one given takes the other's place.
+RIVALS = {
+    "train.steps": "epochs",
+    "train.epochs": "steps",
+    "data.eval": "eval_fraction",
+    "data.eval_fraction": "eval",
+}
+STAGE_PREFIX = re.compile(r"^stages\.[^.]+\.")
 
 
 class _Loader(yaml.SafeLoader):
@@ -75,9 +84,13 @@ def apply_override(raw: Raw, override: str) -> None:
         slot = _slot(node, key, ".".join(keys[:depth]))
         if depth == len(keys) - 1:
             node[slot] = value
+            if value not in (None, "auto") and dotted in RIVALS:
+                node.pop(RIVALS[dotted], None)
             break
         if node[slot] is None:
             node[slot] = [] if keys[depth + 1].isdecimal() else {}
+        elif node[slot] == "auto":
+            node[slot] = {}
         elif isinstance(node[slot], str) and keys[: depth + 1] in (
             ["data", "train"],
             ["data", "eval"],

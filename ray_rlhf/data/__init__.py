@@ -1,1 +1,1 @@
-"""From files and hub sets to tokenised prompts."""
+"""From files and hub sets to tokens."""

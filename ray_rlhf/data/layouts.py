@@ -1,86 +1,211 @@
-"""Finding the prompt in a row, whichever layout the row has."""
+"""The layouts that rows come in. Each is told by its columns, and read into an `Item`."""
 
+import re
 import string
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import takewhile
+from operator import eq
 
-from ray_rlhf.config.settings import DataSettings
-from ray_rlhf.data.rows import Row
-from ray_rlhf.errors import InputError
+from ray_rlhf.config.data import DataSettings
+from ray_rlhf.data.cells import Cells
+from ray_rlhf.data.files import Row
+from ray_rlhf.data.items import Item, as_messages, said_by_assistant, under_system
 from ray_rlhf.records import Messages
+
+Columns = list[tuple[str, ...]]  # a row needs one name of each
+_PROMPT = ("prompt", "question", "instruction")
 
 
 @dataclass(frozen=True)
-class Draft:
-    """A prompt, with the user's text kept apart from what surrounds it, so that it can be cut."""
+class Layout:
+    name: str
+    prompt: tuple[str, ...]  # the prompt is in the first of these columns, or is a template's
+    others: tuple[tuple[str, ...], ...]  # a row has a column of each of these
+    read: Callable[[Item, Cells, DataSettings], Item]  # adds what the other columns hold
+    serves: tuple[str, ...] = ("prompts", "responses")
+    self_contained: bool = False  # the others may hold the prompt, so every method reads them
 
-    pieces: list[str]  # in the order in which they give way
-    assemble: Callable[[Sequence[str]], str | Messages]
+    def columns(self, learns_from: str, templated: bool) -> Columns:
+        prompt = [] if templated or self.self_contained else [self.prompt]
+        return [*prompt, *self.others] if self.reads_others(learns_from) else prompt
 
-
-def named_values(row: Row, settings: DataSettings) -> dict[str, Any]:
-    """The row's values, with those that `data.columns` maps under our names too."""
-    for theirs in settings.columns.values():
-        _require(row, row.values, theirs, "which data.columns names")
-    return row.values | {ours: row.values[theirs] for ours, theirs in settings.columns.items()}
-
-
-def draft(row: Row, values: dict[str, Any], settings: DataSettings) -> Draft:
-    if settings.prompt_template:
-        return _templated(row, values, settings.prompt_template)
-    column = "prompt"
-    if settings.format == "gsm8k":
-        _require(row, values, "answer", "which the gsm8k format needs")
-        column = "question"
-    elif (
-        settings.format == "auto" and "prompt" not in values and {"question", "answer"} <= {*values}
-    ):
-        column = "question"
-    _require(row, values, column, f"so name one with data.columns.{column} or data.prompt_template")
-
-    prompt = values[column]
-    if isinstance(prompt, str) and prompt.strip():
-        return Draft([prompt], lambda pieces: pieces[0])
-    if isinstance(prompt, list) and prompt:
-        return _conversation(row, prompt, from_left=settings.truncate == "left")
-    raise InputError(f"{row.origin}: '{column}' should be text or messages, not {prompt!r:.80}")
+    def reads_others(self, learns_from: str) -> bool:
+        return self.self_contained or learns_from != "prompts"
 
 
-def _templated(row: Row, values: dict[str, Any], template: str) -> Draft:
-    fields = [name for _, name, _, _ in string.Formatter().parse(template) if name]
-    for name in fields:
-        _require(row, values, name, "which data.prompt_template names")
-        if not isinstance(values[name], str | int | float):
-            raise InputError(f"{row.origin}: '{name}' should be text, not {values[name]!r:.80}")
-    texts = {name: str(values[name]) for name in fields}
-    names = sorted(texts, key=lambda name: -len(texts[name]))
-    return Draft(
-        [texts[name] for name in names],
-        lambda pieces: template.format_map(dict(zip(names, pieces, strict=True))),
+def read_item(row: Row, settings: DataSettings, learns_from: str, prompts_do: bool = False) -> Item:
+    """With `prompts_do`, a row may hold only a prompt, whatever the method learns from."""
+    cells = Cells(row, settings.columns)
+    layout = _recognise(cells, settings, learns_from)
+    if layout is None and prompts_do:
+        layout = _recognise(cells, settings, learns_from := "prompts")
+    if layout is None:
+        cells.refuse(_unrecognised(cells, settings, learns_from))
+    item = _prompt(cells, settings, layout.prompt)
+    if layout.reads_others(learns_from):
+        item = layout.read(item, cells, settings)
+    if learns_from == "prompts":
+        return replace(item, replies=[])
+    return _answered(item, count=2 if learns_from == "pairs" else 1)
+
+
+def _recognise(cells: Cells, settings: DataSettings, learns_from: str) -> Layout | None:
+    for layout, columns in _needs(settings.format, bool(settings.prompt_template), learns_from):
+        if all(any(map(cells.has, names)) for names in columns):
+            return layout
+    return None
+
+
+@cache
+def _needs(name: str, templated: bool, learns_from: str) -> list[tuple[Layout, Columns]]:
+    return [
+        (layout, layout.columns(learns_from, templated))
+        for layout in LAYOUTS
+        if name in ("auto", layout.name) and learns_from in layout.serves
+    ]
+
+
+def _unrecognised(cells: Cells, settings: DataSettings, learns_from: str) -> str:
+    needs = _needs(settings.format, bool(settings.prompt_template), learns_from)
+    if not needs:
+        return f"data.format is {settings.format}, but this method learns from {learns_from}"
+    wanted = dict.fromkeys(" + ".join(names[0] for names in columns) for _, columns in needs)
+    return (
+        f"the columns found are {cells.names}, but those needed are {'; or '.join(wanted)}. "
+        "data.columns gives yours these names, as in {prompt: article}"
     )
 
 
-def _conversation(row: Row, messages: Messages, from_left: bool) -> Draft:
-    for message in messages:
-        if not isinstance(message, dict) or not all(
-            isinstance(message.get(key), str) for key in ("role", "content")
-        ):
-            raise InputError(
-                f"{row.origin}: a message should have text under 'role' and 'content', "
-                f"not {message!r:.80}"
-            )
-    turns = [index for index, message in enumerate(messages) if message["role"] != "system"]
-    turns = turns if from_left else turns[::-1]
+def _prompt(cells: Cells, settings: DataSettings, names: tuple[str, ...]) -> Item:
+    """The item with the prompt of the template or of the first of these columns, if any."""
+    item = Item(cells.row.origin, "", columns=cells.values)
+    column = next(filter(cells.has, names), None)
+    if template := settings.prompt_template:
+        why = "which data.prompt_template names"
+        fields = {name: cells.text(name, why) for name in template_fields(template)}
+        item = replace(item, prompt=template.format_map(fields), fields=fields)
+    elif column:
+        prompt = cells.content(column)
+        if column == "instruction" and isinstance(prompt, str) and cells.has("input"):
+            prompt = "\n\n".join(filter(str.strip, (prompt, cells.text("input"))))
+        if isinstance(prompt, list) and prompt[-1:] == said_by_assistant(""):
+            prompt = prompt[:-1]  # a transcript's closing "Assistant:"
+        item = replace(item, prompt=prompt)
 
-    def assemble(pieces: Sequence[str]) -> Messages:
-        cut = dict(zip(turns, pieces, strict=True))
-        return [m | {"content": cut.get(index, m["content"])} for index, m in enumerate(messages)]
+    column_of_system = next(filter(cells.has, ("system_prompt", "system")), None)
+    system = cells.text(column_of_system) if column_of_system else ""
+    orca = column == "question" and (column_of_system or cells.has("response"))
+    if system.strip() or orca or column == "instruction":
+        item = replace(item, prompt=under_system(system, as_messages(item.prompt)), system=system)
+    return item
 
-    return Draft([messages[index]["content"] for index in turns], assemble)
+
+def template_fields(template: str) -> list[str]:
+    return list(dict.fromkeys(name for _, name, _, _ in string.Formatter().parse(template) if name))
 
 
-def _require(row: Row, values: dict[str, Any], column: str, why: str) -> None:
-    if column not in values:
-        found = ", ".join(map(str, row.values)) or "none"
-        raise InputError(f"{row.origin}: no column '{column}', {why} (it has {found})")
+def _reply(cells: Cells, *names: str) -> Messages:
+    reply = cells.content(next(filter(cells.has, names)))
+    return said_by_assistant(reply) if isinstance(reply, str) else reply
+
+
+def _responding(*names: str) -> Callable[[Item, Cells, DataSettings], Item]:
+    return lambda item, cells, settings: replace(item, replies=[_reply(cells, *names)])
+
+
+def _conversing(column: str) -> Callable[[Item, Cells, DataSettings], Item]:
+    def read(item: Item, cells: Cells, settings: DataSettings) -> Item:
+        if settings.prompt_template:
+            cells.refuse(f"data.prompt_template makes a prompt of text, but '{column}' has its own")
+        messages = under_system(item.system, cells.messages(column))
+        end = len(messages) - (bool(messages) and messages[-1]["role"] == "assistant")
+        return replace(item, prompt=messages[:end], replies=[messages[end:]], teaches_prompt=True)
+
+    return read
+
+
+def _gsm8k(item: Item, cells: Cells, settings: DataSettings) -> Item:
+    answer = cells.text("answer")
+    if phrase := settings.answer_phrase:
+        answer = re.sub(r"####\s*(?!.*####)", lambda _: phrase, answer, flags=re.DOTALL)
+    return replace(item, replies=[said_by_assistant(answer)], separator="\n")
+
+
+def _verl(item: Item, cells: Cells, settings: DataSettings) -> Item:
+    spec = cells.structure("reward_model")
+    if not isinstance(spec, dict) or "ground_truth" not in spec:
+        cells.refuse(f"'reward_model' should hold a 'ground_truth', not {spec!r:.80}")
+    return replace(item, columns=item.columns | {"answer": spec["ground_truth"]})
+
+
+def _scored(item: Item, cells: Cells, settings: DataSettings) -> Item:
+    reply = _reply(cells, "response", "completion")
+    return replace(item, replies=[reply], reward=cells.number("reward"))
+
+
+def _raw_text(item: Item, cells: Cells, settings: DataSettings) -> Item:
+    reply = said_by_assistant(cells.document("text"))
+    return Item(item.origin, settings.chunk_prefix, [reply], raw=True)
+
+
+def _pair(item: Item, cells: Cells, settings: DataSettings) -> Item:
+    pair = cells.content("chosen"), cells.content("rejected")
+    prompted = settings.prompt_template or any(map(cells.has, _PROMPT))
+    if isinstance(pair[0], str) and isinstance(pair[1], str):
+        if prompted:
+            return replace(item, replies=[said_by_assistant(str(text)) for text in pair])
+        words = re.match(r".*\S(?=\s)", pair[0][: _shared(*pair)], re.DOTALL)
+        shared = words[0] if words else ""
+        replies = [said_by_assistant(str(text)[len(shared) :]) for text in pair]
+        prompt = under_system(item.system, as_messages(shared)) if item.system.strip() else shared
+        return replace(item, prompt=prompt, replies=replies)
+
+    chosen, rejected = (said_by_assistant(one) if isinstance(one, str) else one for one in pair)
+    if prompted and all(one and one[0]["role"] == "assistant" for one in (chosen, rejected)):
+        return replace(item, replies=[chosen, rejected])
+    # Whole conversations part at the last of the assistant's turns that both reach alike.
+    turns = list(zip(chosen, rejected, strict=False))[: _shared(chosen, rejected) + 1]
+    roles = [{turn["role"] for turn in both} for both in turns]
+    forks = [index for index, speakers in enumerate(roles) if speakers == {"assistant"}]
+    if not forks:
+        cells.refuse("'chosen' and 'rejected' should be the same up to a turn of the assistant")
+    prompt, replies = chosen[: forks[-1]], [chosen[forks[-1] :], rejected[forks[-1] :]]
+    return replace(item, prompt=under_system(item.system, prompt), replies=replies, fields={})
+
+
+def _shared(first: Sequence[object], second: Sequence[object]) -> int:
+    """How far the two start alike."""
+    return sum(takewhile(bool, map(eq, first, second)))
+
+
+def _answered(item: Item, count: int) -> Item:
+    """The item with `count` replies, each of which ends with the assistant's last turn."""
+    if item.teaches_prompt and not item.replies[0]:
+        *prompt, last = _up_to_last_answer(as_messages(item.prompt)) or said_by_assistant("")
+        return replace(item, prompt=prompt, replies=[[last]])
+    return replace(item, replies=[_up_to_last_answer(reply) for reply in item.replies[:count]])
+
+
+def _up_to_last_answer(messages: Messages) -> Messages:
+    answers = (index for index, turn in enumerate(messages, 1) if turn["role"] == "assistant")
+    return messages[: max(answers, default=0)]
+
+
+_RESPONSE, _OUTPUT = ("completion", "response"), ("output", "response")
+_ANY = ("prompts", "responses")
+# The first that fits is taken.
+LAYOUTS = (
+    Layout("verl", ("prompt",), (("prompt",), ("reward_model",)), _verl, ("prompts",), True),
+    Layout("prompts", ("prompt",), (), lambda item, cells, settings: item, ("prompts",)),
+    Layout("prompt_completion", ("prompt",), (_RESPONSE,), _responding(*_RESPONSE)),
+    Layout("scored", _PROMPT, (_RESPONSE[::-1], ("reward",)), _scored, (*_ANY, "scores")),
+    Layout("preferences", _PROMPT, (("chosen",), ("rejected",)), _pair, (*_ANY, "pairs"), True),
+    Layout("messages", (), (("messages",),), _conversing("messages"), _ANY, True),
+    Layout("vicuna", (), (("conversations",),), _conversing("conversations"), _ANY, True),
+    Layout("orca", ("question",), (("response",),), _responding("response")),
+    Layout("alpaca", ("instruction",), (_OUTPUT,), _responding(*_OUTPUT)),
+    Layout("gsm8k", ("question",), (("answer",),), _gsm8k),
+    Layout("raw_text", (), (("text",),), _raw_text, ("responses",), True),
+)

@@ -1,39 +1,53 @@
-"""Rows from JSON Lines files, from a hub data set or from memory, each knowing where it is from."""
+"""A source's rows: from files, a folder, a hub data set or memory. They can be read repeatedly."""
 
-import json
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ray_rlhf.config.data import DataSource
 from ray_rlhf.config.paths import matching_files
-from ray_rlhf.config.settings import DataSource
+from ray_rlhf.data.files import READERS, Row, file_type, read_file
 from ray_rlhf.errors import InputError, first_line
 
 InMemory = Iterable[str | list[dict[str, Any]] | Mapping[str, Any]]
 
+TRAIN_SPLITS = ("train",)
+EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
+_NOT_DATA = re.compile(r"(^|/)(\.|(readme|licen[cs]e|dataset_infos?)\.)", re.IGNORECASE)
+
 
 @dataclass(frozen=True)
-class Row:
-    origin: str  # for messages: "prompts.jsonl, line 3"
-    values: dict[str, Any]
+class Rows:
+    name: str
+    read: Callable[[], Iterable[Row]]
+
+    def __iter__(self) -> Iterator[Row]:
+        """Those that are not blank, of which there must be one."""
+        empty = True
+        for row in self.read():
+            if not all(map(_is_blank, row.values.values())):
+                empty = False
+                yield row
+        if empty:
+            raise InputError(f"{self.name} is empty: it has no rows")
 
 
-def read_rows(source: DataSource, splits: tuple[str, ...]) -> list[Row]:
+def read_rows(source: DataSource, splits: tuple[str, ...], lines_are_prompts: bool = True) -> Rows:
     """`splits` are those to take from a data set, by preference, unless the source names one."""
+    folder, card = Path(source.path), Path(source.path, "README.md")
     files = [path for path in matching_files(source.path) if path.is_file()]
     if files and (source.subset or source.data_dir or source.split):
         raise InputError(f"{source.path} names files, which have no subset, data_dir or split")
-    if files:
-        rows = [row for path in files for row in _json_lines(path)]
-    else:
-        rows = _data_set(source, splits)
-    if not rows:
-        raise InputError(f"{source.path} is empty")
-    return rows
+    if folder.is_dir() and not (card.is_file() and b"\nconfigs:" in card.read_bytes()):
+        files = _folder_files(folder / (source.data_dir or source.subset or ""), source, splits)
+    if not files:
+        return _data_set(source, splits)
+    return Rows(source.path, lambda: (r for f in files for r in read_file(f, lines_are_prompts)))
 
 
-def given_rows(data: InMemory, name: str) -> list[Row]:
+def given_rows(data: InMemory, name: str) -> Rows:
     """A string, or a list of messages, stands for a row with that `prompt`."""
     if isinstance(data, str | Mapping | Path):
         raise InputError(f"{name} should be a list of prompts or rows, not a {type(data).__name__}")
@@ -41,34 +55,37 @@ def given_rows(data: InMemory, name: str) -> list[Row]:
         Row(f"{name}, row {number}", dict(row) if isinstance(row, Mapping) else {"prompt": row})
         for number, row in enumerate(data, 1)
     ]
-    if not rows:
-        raise InputError(f"{name} is empty")
-    return rows
+    return Rows(name, lambda: rows)
 
 
-def _json_lines(path: Path) -> Iterator[Row]:
-    try:
-        content = path.read_bytes()
-        text = content.decode(json.detect_encoding(content))
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text; save it as JSON Lines in UTF-8") from None
-    # As bytes, because a string would also split at a U+2028 inside a prompt.
-    for number, line in enumerate(text.encode().splitlines(), 1):
-        if not line.strip():
-            continue
-        origin, expected = f"{path}, line {number}", 'each line should be like {"prompt": "..."}'
-        try:
-            values = json.loads(line)
-        except json.JSONDecodeError as error:
-            raise InputError(f"{origin}: not JSON ({error.msg}); {expected}") from None
-        if not isinstance(values, dict):
-            raise InputError(f"{origin}: not a JSON object; {expected}")
-        yield Row(origin, values)
+def _is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
 
 
-def _data_set(source: DataSource, splits: tuple[str, ...]) -> list[Row]:
+def _folder_files(folder: Path, source: DataSource, splits: tuple[str, ...]) -> list[Path]:
+    """Every data file; or, where some have `train` in their path, those of one split."""
+    files = {
+        path: name
+        for path in sorted(folder.rglob("*"))
+        if path.is_file()
+        and file_type(path) in READERS
+        and not _NOT_DATA.search(name := path.relative_to(folder).as_posix())
+    }
+
+    def named(split: str) -> list[Path]:
+        word = re.compile(rf"(?<![a-z]){re.escape(split)}(?![a-z])", re.IGNORECASE)
+        return [path for path, name in files.items() if word.search(name)]
+
+    if not files:
+        raise InputError(f"{folder} holds no data file; those end in {', '.join(READERS)}")
+    if not source.split and not named("train"):
+        return list(files)
+    if found := next(filter(None, map(named, [source.split] if source.split else splits)), None):
+        return found
+    raise InputError(f"{folder} has no file with '{source.split or splits[0]}' in its name")
+
+
+def _data_set(source: DataSource, splits: tuple[str, ...]) -> Rows:
     import datasets  # slow to import, and files do without it
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a usage report to a third host
@@ -89,4 +106,5 @@ def _data_set(source: DataSource, splits: tuple[str, ...]) -> list[Row]:
                 f"{source.path} has the splits {', '.join(table)}; name one as `split`"
             )
         split, table = usable[0], table[usable[0]]
-    return [Row(f"{source.path}, {split} row {n}", row) for n, row in enumerate(table, 1)]
+    where = f"{source.path}, {split} row"
+    return Rows(source.path, lambda: (Row(f"{where} {n}", r) for n, r in enumerate(table, 1)))

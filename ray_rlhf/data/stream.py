@@ -1,11 +1,13 @@
-"""The endless stream of prompts. A step's prompts follow from the seed and the step alone."""
+"""The order of the rows. A step's rows follow from the seed and the step alone."""
 
+from collections.abc import Sequence
 from enum import IntEnum
 from functools import lru_cache
+from typing import TypeVar
 
 import numpy as np
 
-from ray_rlhf.records import Prompt
+T = TypeVar("T")
 
 
 class Purpose(IntEnum):
@@ -16,12 +18,18 @@ class Purpose(IntEnum):
     SAMPLE = 3
     EVALUATE = 4
     MINIBATCH = 5
+    DROPOUT = 6
 
 
-def prompts_at(prompts: list[Prompt], step: int, count: int, seed: int) -> list[Prompt]:
-    """The `count` prompts of a step, counted from 1. Each pass over them has its own order."""
-    places = (divmod(place, len(prompts)) for place in range((step - 1) * count, step * count))
-    return [prompts[_order(len(prompts), seed, lap)[index]] for lap, index in places]
+def rows_at(rows: Sequence[T], step: int, count: int, seed: int) -> list[T]:
+    """The `count` rows of a step, counted from 1. Each pass over them has its own order."""
+    places = (divmod(place, len(rows)) for place in range((step - 1) * count, step * count))
+    return [rows[_order(len(rows), seed, lap)[index]] for lap, index in places]
+
+
+def drawn(size: int, count: int, seed: int) -> set[int]:
+    """At most `count` of the numbers below `size`."""
+    return set(np.random.default_rng((seed, Purpose.SPLIT)).permutation(size)[:count].tolist())
 
 
 @lru_cache(maxsize=2)

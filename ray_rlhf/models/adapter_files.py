@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +12,15 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from ray_rlhf.config.runs import HEADS
 from ray_rlhf.config.settings import LoraSettings
 from ray_rlhf.errors import InputError
-from ray_rlhf.models.anatomy import is_linear, widths
+from ray_rlhf.models.anatomy import head_modules, is_linear, vocabulary_tensors, widths
 from ray_rlhf.models.loading import loading
 from ray_rlhf.models.overlays import Factors
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
-HEADS = "heads.safetensors"
 _PREFIX = "base_model.model."
 # With these options an adapter is more than a sum of low-rank updates to the original base.
 _VARIANTS = ("use_dora", "alora_invocation_tokens", "layer_replication", "target_parameters")
@@ -29,8 +29,9 @@ _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 @dataclass
 class StoredAdapter:
-    factors: dict[str, Factors]  # by the name of the layer that they update
-    head: dict[str, Tensor]  # `weight` and perhaps `bias` of a scalar head, if there is one
+    factors: dict[str, Factors] = field(default_factory=dict)  # by the layer that they update
+    head: dict[str, Tensor] = field(default_factory=dict)  # a reward model's, or a critic's
+    embeddings: dict[str, Tensor] = field(default_factory=dict)  # whole, where tokens were added
 
 
 def adapter_folder(source: str) -> Path:
@@ -48,6 +49,11 @@ def adapter_folder(source: str) -> Path:
         if not (folder / name).exists():
             raise InputError(f"{source} is neither an adapter nor a finished run: it has no {name}")
     return folder
+
+
+def base_of(folder: Path) -> str:
+    with loading("the adapter", str(folder)):
+        return json.loads((folder / CONFIG).read_bytes())["base_model_name_or_path"]
 
 
 def read_adapter(source: str, model: hf.PreTrainedModel) -> StoredAdapter:
@@ -73,47 +79,52 @@ def read_adapter(source: str, model: hf.PreTrainedModel) -> StoredAdapter:
             )
         factors[path] = Factors(down, up, _scale(config, path, rank=len(down)))
 
-    head = {
-        key.rpartition(".")[2]: tensor
-        for key, tensor in (heads | tensors).items()
-        if re.fullmatch(r"(score|value)\.(weight|bias)", key)
-    }
-    if others := [key for key in tensors if not key.startswith("score.")]:
-        raise InputError(f"the adapter {source} holds more than linear LoRA, such as {others[0]}")
-    return StoredAdapter(factors, head)
+    own = vocabulary_tensors(model, aliases=True)
+    tokens = len(model.get_input_embeddings().weight)
+    embeddings = {key: tensors.pop(key) for key in own.keys() & tensors.keys()}
+    head = ("score.", *(f"{name}." for name in head_modules(model)))
+    for key, tensor in tensors.items():
+        output_head = not model.can_generate() and len(tensor) >= tokens  # which a classifier lacks
+        if not key.startswith(head) and not output_head:
+            raise InputError(f"the adapter {source} holds more than linear LoRA, such as {key}")
+    return StoredAdapter(factors, heads | tensors, embeddings)
 
 
 def write_adapter(
     folder: Path,
     model: hf.PreTrainedModel,
     lora: LoraSettings,
-    trained: dict[str, Factors],
-    start: dict[str, Factors],
+    parts: list[dict[str, Factors]],
+    whole: dict[str, Tensor],
 ) -> None:
-    """Write `trained`, joined with the adapter that it was trained above."""
+    """Write the parts joined into one, with `whole` tensors that stand in for the base's."""
     import peft  # slow to import, and only the learner's last act needs it
 
-    if start:
-        adapter = {
-            path: _join([part[path] for part in (start, trained) if path in part])
-            for path in start | trained
-        }
-        ranks = {path: len(factors.down) for path, factors in adapter.items()}
-        rank = max(ranks.values())
-        others = {path: own for path, own in ranks.items() if own != rank}
-        sizes = dict(r=rank, lora_alpha=rank, rank_pattern=others, alpha_pattern=others)
-    else:
-        adapter = trained
+    paths = dict.fromkeys(path for part in parts for path in part)
+    adapter = {path: _join([part[path] for part in parts if path in part]) for path in paths}
+    sizes: dict[str, Any]
+    if all((len(one.down), one.scale) == (lora.rank, lora.scale) for one in adapter.values()):
         sizes = dict(r=lora.rank, lora_alpha=lora.alpha, use_rslora=lora.scaling == "rsqrt")
+    else:
+        own = {path: (len(one.down), one.scale * len(one.down)) for path, one in adapter.items()}
+        rank, alpha = max(own.values())
+        sizes = dict(
+            r=rank,
+            lora_alpha=alpha,
+            rank_pattern={path: other for path, (other, _) in own.items() if other != rank},
+            alpha_pattern={path: other for path, (_, other) in own.items() if other != alpha},
+        )
+    task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
     peft.LoraConfig(
-        task_type="SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
+        task_type=task if model.can_generate() else "SEQ_CLS",
         base_model_name_or_path=model.name_or_path,
         target_modules=list(adapter),
+        modules_to_save=list(head_modules(model)) or None,
         fan_in_fan_out=any(isinstance(module, hf.Conv1D) for module in model.modules()),
         inference_mode=True,
         **sizes,
     ).save_pretrained(str(folder))
-    tensors = {}
+    tensors = {f"{_PREFIX}{name}": tensor for name, tensor in whole.items()}
     for path, factors in adapter.items():
         tensors[f"{_PREFIX}{path}.lora_A.weight"] = factors.down
         tensors[f"{_PREFIX}{path}.lora_B.weight"] = factors.up
@@ -127,6 +138,8 @@ def write_tensors(path: Path, tensors: dict[str, Any]) -> None:
 
 
 def _join(parts: list[Factors]) -> Factors:
+    if len(parts) == 1:
+        return parts[0]
     down = torch.cat([part.down.float() for part in parts])
     up = torch.cat([part.up.float() * part.scale for part in parts], dim=1)
     return Factors(down.detach(), up.detach(), scale=1.0)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 import transformers as hf
-from torch import nn
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ray_rlhf.errors import InputError
@@ -26,7 +26,7 @@ def branch_blocks(model: hf.PreTrainedModel, unfrozen: int) -> dict[str, nn.Modu
             f"model.num_layers_unfrozen is {unfrozen}, but {model.name_or_path} has only "
             f"{len(blocks)} decoder blocks"
         )
-    top = set(blocks if unfrozen == -1 else blocks[-unfrozen:])
+    top = set(blocks if unfrozen == -1 else blocks[len(blocks) - unfrozen :])
     return {name: module for name, module in model.named_modules() if module in top}
 
 
@@ -49,6 +49,22 @@ def target_layers(branch: dict[str, nn.Module], targets: str | list[str]) -> lis
             )
         matched |= found
     return [name for name in groups if name in matched]
+
+
+def head_modules(model: hf.PreTrainedModel) -> dict[str, nn.Module]:
+    """What a classifier has above its base model. A language model has nothing of the kind."""
+    if model.can_generate():
+        return {}
+    children = model.named_children()
+    return {n: m for n, m in children if m is not model.base_model and count_parameters(m)}
+
+
+def vocabulary_tensors(model: hf.PreTrainedModel, aliases: bool = False) -> dict[str, Tensor]:
+    """The parameters that have a row for each token; with `aliases`, tied ones by every name."""
+    modules = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+    own = {parameter for module in modules for parameter in module.parameters(recurse=False)}
+    named = model.named_parameters(remove_duplicate=not aliases)
+    return {name: parameter for name, parameter in named if parameter in own}
 
 
 def is_linear(module: nn.Module) -> bool:

@@ -8,6 +8,7 @@ import inspect
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -61,14 +62,7 @@ class Backbone:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[n, width] -> [n, vocabulary], up to a constant in each row."""
-        if not self._plain_head:
-            return self._own_logits(hidden)
-        if self._mean_row is None:
-            return self._head(hidden)
-        # Logits may all lie near -100, where bfloat16 steps by 0.5. Taking their mean off inside
-        # the matmul, before it rounds, leaves the softmax as it is and keeps the digits.
-        mean = hidden.detach() @ self._mean_row
-        return torch.addmm(-mean[:, None], hidden, self._head.weight.T)
+        return self._head(hidden) if self._plain_head else self._own_logits(hidden)
 
     @contextmanager
     def recording(self) -> Iterator[list[Tensor]]:
@@ -147,10 +141,9 @@ class Backbone:
 
         loud = whole[0] * 100  # a soft cap leaves small logits as they are
         self._plain_head = torch.equal(self._head(loud), self._own_logits(loud))
-        self._mean_row = None
-        bare = type(self._head) is nn.Linear and self._head.bias is None
+        bare = self._plain_head and type(self._head) is nn.Linear and self._head.bias is None
         if bare and whole.dtype == self._head.weight.dtype == torch.bfloat16:
-            self._mean_row = self._head.weight.mean(0)
+            self._head.forward = partial(_centred, self._head.weight, self._head.weight.mean(0))
         logger.info("replay: %s; plain head: %s", self.replays, self._plain_head)
 
     def _replay_matches(self, trunk: Tensor, inputs: dict[str, Any], whole: Tensor) -> bool:
@@ -159,3 +152,13 @@ class Backbone:
                 return torch.equal(self.run(**inputs)[0], whole)
         except (AttributeError, IndexError, KeyError, TypeError):
             return False  # the branch needs more from the trunk than its hidden states
+
+
+def _centred(weight: Tensor, mean_row: Tensor, hidden: Tensor) -> Tensor:
+    """Logits may all lie near -100, where bfloat16 steps by 0.5.
+
+    Taking their mean off inside the matmul, before it rounds, keeps the digits and the softmax.
+    """
+    rows = hidden.flatten(0, -2)
+    logits = torch.addmm(-(rows.detach() @ mean_row)[:, None], rows, weight.T)
+    return logits.view(*hidden.shape[:-1], len(weight))

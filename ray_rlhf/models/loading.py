@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers as hf
@@ -11,10 +11,10 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
-from ray_rlhf.config.base import chosen
-from ray_rlhf.config.settings import ModelSettings
 from ray_rlhf.errors import InputError, first_line
 from ray_rlhf.models.matmul import use_onednn
+
+Kind = Literal["language model", "reward model", "classifier"]
 
 
 @contextmanager
@@ -38,44 +38,50 @@ def context_length(config: hf.PretrainedConfig) -> int | None:
 
 
 def load_frozen(
-    auto_class: Any, name: str, dtype: str, trust_remote_code: bool
-) -> hf.PreTrainedModel:
-    """A model with no dropout and no gradients, all of whose weights were in the checkpoint."""
+    name: str, dtype: str, trust_remote_code: bool, kind: Kind
+) -> tuple[hf.PreTrainedModel, list[str]]:
+    """A model with no dropout and no gradients, and the tensors that its checkpoint lacked."""
+    config, auto_class = _blueprint(name, trust_remote_code, kind)
     with loading("the model", name):
         model, report = auto_class.from_pretrained(
             name,
+            config=config,
             dtype=getattr(torch, dtype),
             use_safetensors=True,
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
-        )
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(
-            f"{name} is not a complete {type(model).__name__}: it lacks {', '.join(missing[:3])}"
+            ignore_mismatched_sizes=True,
         )
     _fuse_activations(model)
     use_onednn(model)
-    return model.eval().requires_grad_(False)
+    missing = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
+    return model.eval().requires_grad_(False), sorted(missing)
 
 
-def load_base(settings: ModelSettings) -> hf.PreTrainedModel:
-    config = read_config(settings.name, settings.trust_remote_code)
-    return load_frozen(
-        _language_model(config), settings.name, chosen(settings.dtype), settings.trust_remote_code
-    )
+def load_skeleton(name: str, trust_remote_code: bool, kind: Kind) -> hf.PreTrainedModel:
+    """A model's modules and shapes, without weights."""
+    config, auto_class = _blueprint(name, trust_remote_code, kind)
+    with loading(f"a {kind} from", name), torch.device("meta"):
+        return auto_class.from_config(config, trust_remote_code=trust_remote_code)
 
 
-def load_skeleton(settings: ModelSettings) -> hf.PreTrainedModel:
-    """The base model's modules and shapes, without weights."""
-    config = read_config(settings.name, settings.trust_remote_code)
-    with loading("a language model from", settings.name), torch.device("meta"):
-        return _language_model(config).from_config(
-            config, trust_remote_code=settings.trust_remote_code
+def refuse_incomplete(name: str, model: hf.PreTrainedModel, missing: list[str]) -> None:
+    if missing:
+        raise InputError(
+            f"{name} is not a complete {type(model).__name__}: it lacks {', '.join(missing[:3])}"
         )
 
 
-def _language_model(config: hf.PretrainedConfig) -> Any:
-    return hf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else hf.AutoModelForCausalLM
+def _blueprint(name: str, trust_remote_code: bool, kind: Kind) -> tuple[hf.PretrainedConfig, Any]:
+    config = read_config(name, trust_remote_code)
+    if kind == "language model":
+        seq2seq = config.is_encoder_decoder
+        return config, hf.AutoModelForSeq2SeqLM if seq2seq else hf.AutoModelForCausalLM
+    if kind == "reward model":
+        if config.is_encoder_decoder:
+            raise InputError(f"a reward model needs a decoder or an encoder, and {name} has both")
+        config.num_labels, config.problem_type = 1, "regression"
+    return config, hf.AutoModelForSequenceClassification
 
 
 def _fuse_activations(model: nn.Module) -> None:

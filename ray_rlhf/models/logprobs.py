@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 Head = Callable[[Tensor], Tensor]  # [n, width] -> logits [n, vocabulary]
 
@@ -20,6 +21,17 @@ def log_softmax(logits: Tensor, temperature: float) -> Tensor:
 def token_logprobs(head: Head, hidden: Tensor, tokens: Tensor, temperature: float) -> Tensor:
     """hidden [n, width], tokens [n] -> [n]. Differentiable in `hidden`; the head is frozen."""
     return _Chunked.apply(hidden, tokens, head, temperature)
+
+
+def token_logprobs_of_trained_head(head: Head, hidden: Tensor, tokens: Tensor) -> Tensor:
+    """The same, with a gradient for the head too. Each chunk's logits are computed twice."""
+
+    def pick(chunk: Tensor, chosen: Tensor) -> Tensor:
+        return log_softmax(head(chunk), 1.0).gather(1, chosen)[:, 0]
+
+    rows = CHUNK_ROWS[hidden.device.type]
+    chunks = zip(hidden.split(rows), tokens[:, None].split(rows), strict=True)
+    return torch.cat([checkpoint(pick, *chunk, use_reentrant=False) for chunk in chunks])
 
 
 class _Chunked(torch.autograd.Function):

@@ -15,9 +15,21 @@ from ray_rlhf.config.settings import LoraSettings
 from ray_rlhf.models.anatomy import widths
 
 
+@dataclass(frozen=True)
+class Dropout:
+    overlay: str
+    rate: float
+    generator: torch.Generator
+
+    def __call__(self, x: Tensor) -> Tensor:
+        kept = torch.empty_like(x).bernoulli_(1 - self.rate, generator=self.generator)
+        return x * kept / (1 - self.rate)
+
+
 @dataclass
 class Switch:
     on: tuple[str, ...] = ()
+    dropout: Dropout | None = None
 
 
 class Factors(nn.Module):
@@ -48,7 +60,9 @@ class LoraLinear(nn.Module):
             if name in self.factors:
                 factors = self.factors[name]
                 assert isinstance(factors, Factors)
-                low = x.flatten(0, -2) @ factors.down.to(x.dtype).T
+                dropout = self.switch.dropout
+                inputs = dropout(x) if dropout and dropout.overlay == name else x
+                low = inputs.flatten(0, -2) @ factors.down.to(x.dtype).T
                 y = torch.addmm(
                     y.flatten(0, -2), low, factors.up.to(x.dtype).T, alpha=factors.scale
                 ).view_as(y)

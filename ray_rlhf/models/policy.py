@@ -1,8 +1,7 @@
-"""Log-probabilities and values of sampled responses, and the weights that travel or are saved."""
+"""Log-probabilities and values of responses, and the weights that travel to the sampler."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import safetensors.torch
@@ -12,95 +11,105 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ray_rlhf import hardware
 from ray_rlhf.config.settings import Config
-from ray_rlhf.models import adapter_files, overlays
 from ray_rlhf.models.backbone import Backbone
+from ray_rlhf.models.base import load_base
 from ray_rlhf.models.batching import length_mask, pad
-from ray_rlhf.models.loading import load_base
-from ray_rlhf.models.logprobs import token_logprobs
+from ray_rlhf.models.logprobs import token_logprobs, token_logprobs_of_trained_head
 from ray_rlhf.models.roles import CRITIC, POLICY, REFERENCE, Overlaid
-from ray_rlhf.records import Sample
+from ray_rlhf.records import QValues, Tokens
 
 
 class Outputs(NamedTuple):
-    """One entry for each response token of some samples, in order."""
+    """One entry for each scored token of some sequences, in order."""
 
     logprobs: Tensor  # [tokens]
     values: Tensor  # [tokens]; zeros without a critic
+    q: QValues | None = None
 
 
 class Policy(Overlaid):
     def __init__(self, config: Config, *, learning: bool) -> None:
-        """A learner's trainable weights are float32; a sampler's have the base's dtype."""
+        """A learner's adapter is float32; a sampler's has the base's dtype."""
         super().__init__(load_base(config.model), config, with_critic=learning)
         self.to(hardware.device())
-        for parameters in self.trainable.values():
-            for parameter in parameters.values():
-                parameter.requires_grad_(learning)
-                if not learning:
-                    parameter.data = parameter.data.to(self.model.dtype)
+        for parameter in self.trained():
+            parameter.requires_grad_(learning)
+        if not learning:
+            for parameter in self.trainable["policy"].values():
+                parameter.data = parameter.data.to(self.model.dtype)
         self.backbone = Backbone(self.model, config.model.num_layers_unfrozen)
+        self.temperature = config.rollout.temperature if config.online else 1.0
 
-    def forward(self, samples: Sequence[Sample], *, reference: bool = False) -> Outputs:
-        hidden = self._hidden(samples, REFERENCE if reference else POLICY)
-        tokens = torch.tensor([token for sample in samples for token in sample.response.ids])
-        logprobs = token_logprobs(
-            self.backbone.logits, hidden, tokens.to(hidden.device), self.config.rollout.temperature
+    def forward(self, sequences: Sequence[Tokens], *, reference: bool = False) -> Outputs:
+        hidden, head = (
+            self._hidden(sequences, REFERENCE if reference else POLICY),
+            self.backbone.logits,
         )
+        tokens = torch.tensor([token for one in sequences for token in one.scored]).to(
+            hidden.device
+        )
+        if self.added_rows:
+            logprobs = token_logprobs_of_trained_head(head, hidden, tokens)
+        else:
+            logprobs = token_logprobs(head, hidden, tokens, self.temperature)
         if reference or self.value_head is None:
-            return Outputs(logprobs, torch.zeros_like(logprobs))
+            q = self.q_heads(hidden, tokens) if self.q_heads else None
+            return Outputs(logprobs, torch.zeros_like(logprobs), q)
         if self.separate_critic:
-            hidden = self._hidden(samples, CRITIC)
+            hidden = self._hidden(sequences, CRITIC)
         return Outputs(logprobs, self.value_head(hidden.float())[:, 0])
 
+    @contextmanager
+    def after_reference(self, sequences: Sequence[Tokens]) -> Iterator[Tensor]:
+        """The reference's log-probs. Within the block, the same sequences skip the trunk."""
+        with ExitStack() as stack, torch.no_grad():
+            trunk = stack.enter_context(self.backbone.recording()) if self.backbone.replays else []
+            logprobs = self.forward(sequences, reference=True).logprobs
+        with self.backbone.replaying(trunk[0]) if trunk else nullcontext():
+            yield logprobs
+
     def export_weights(self) -> bytes:
-        tensors = self.trainable["policy"].items()
+        adapter = self.trainable["policy"]
         return safetensors.torch.save(
             {
-                name: tensor.detach().to("cpu", self.model.dtype, copy=True)
-                for name, tensor in tensors
+                name: tensor.detach().to(
+                    "cpu", self.model.dtype if name in adapter else tensor.dtype, copy=True
+                )
+                for name, tensor in self._travelling().items()
             }
         )
 
     def import_weights(self, payload: bytes) -> None:
         tensors = safetensors.torch.load(payload)
-        for name, parameter in self.trainable["policy"].items():
-            parameter.data.copy_(tensors[name])
+        for name, tensor in self._travelling().items():
+            tensor.data.copy_(tensors[name])
 
-    def save(self, folder: Path) -> None:
-        """A PEFT adapter or, without LoRA, a plain transformers model; and the value head."""
-        trained, start = self.trainable["policy"], self.adapters["start"]
-        if self.config.lora:
-            adapter_files.write_adapter(
-                folder, self.model, self.config.lora, self.adapters["policy"], start
-            )
-        else:
-            plain = load_base(self.config.model)
-            overlays.merge_factors(plain, {path: part.cpu() for path, part in start.items()})
-            plain.load_state_dict(trained, strict=False)
-            plain.save_pretrained(folder)
-        if "critic" in self.trainable:
-            adapter_files.write_tensors(folder / adapter_files.HEADS, self.trainable["critic"])
+    def _travelling(self) -> dict[str, Tensor]:
+        guides = self.q_heads.state_dict() if self.q_heads else {}
+        return {**self.trainable["policy"], **self.trainable.get("tokens", {}), **guides}
 
-    def _hidden(self, samples: Sequence[Sample], role: tuple[str, ...]) -> Tensor:
-        """[tokens, width]: the states that predict each response token.
+    def _hidden(self, sequences: Sequence[Tokens], role: tuple[str, ...]) -> Tensor:
+        """[tokens, width]: the states that predict each scored token.
 
         Rows are padded on the right, where causal attention never looks, so the decoder needs
         neither a mask nor position ids.
         """
         backbone, device = self.backbone, self.model.device
-        trunks = [sample.response.trunk for sample in samples if sample.response.trunk]
-        cached = len(trunks) == len(samples)
-        heads = [[backbone.start_token] if backbone.seq2seq else s.prompt.ids for s in samples]
-        ids, real = pad(
-            [head + s.response.ids[:-1] for head, s in zip(heads, samples, strict=True)]
-        )
-        before = torch.tensor([len(head) - 1 for head in heads])
-        scored = real & (torch.arange(ids.shape[1]) >= before[:, None])
+        trunks = [one.trunk for one in sequences if one.trunk]
+        cached = len(trunks) == len(sequences)
+        if backbone.seq2seq:
+            ids, scored = pad([[backbone.start_token, *one.scored[:-1]] for one in sequences])
+        else:
+            ids, _ = pad([one.ids[: one.spans[-1][1] - 1] for one in sequences])
+            scored = torch.zeros_like(ids, dtype=torch.bool)
+            for row, one in enumerate(sequences):
+                for start, end in one.spans:
+                    scored[row, start - 1 : end - 1] = True
 
         self.switch.on = role
         inputs: dict[str, Any] = {"input_ids": ids.to(device)}
         if backbone.seq2seq:
-            prompts = [sample.prompt.ids for sample in samples]
+            prompts = [one.ids[: one.spans[0][0]] for one in sequences]
             mask = length_mask([len(prompt) for prompt in prompts]).long().to(device)
             if cached:
                 encoded = self._stack([trunk.encoded for trunk in trunks])

@@ -1,14 +1,19 @@
-"""Laying a run's policy, reference and critic over one base model."""
+"""Laying a run's policy, reference, critic and heads over one base model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
-import transformers as hf
-from torch import nn
+from torch import Tensor, nn
 
-from ray_rlhf.config.algorithms import PPOSettings
+from ray_rlhf.config.algorithms import ILQLSettings, PPOSettings, SFTSettings
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError
 from ray_rlhf.models import adapter_files, overlays
-from ray_rlhf.models.anatomy import branch_blocks, count_parameters, target_layers
+from ray_rlhf.models.anatomy import branch_blocks, count_parameters, head_modules, target_layers
+from ray_rlhf.models.base import Base
+from ray_rlhf.models.q_heads import QHeads
+from ray_rlhf.models.vocabulary import AddedRows
 
 # The overlays that make up each role. `start` is the frozen adapter that a run began from.
 REFERENCE = ("start",)
@@ -21,43 +26,83 @@ Named = dict[str, nn.Parameter]
 class Overlaid(nn.Module):
     """A base model with a run's overlays on it. The base may be a skeleton without weights."""
 
-    def __init__(self, model: hf.PreTrainedModel, config: Config, with_critic: bool) -> None:
+    def __init__(self, base: Base, config: Config, with_critic: bool) -> None:
         super().__init__()
-        self.model, self.config = model, config
-        self.base_size = count_parameters(model)
+        self.base, self.model, self.config = base, base.model, config
+        self.base_size = count_parameters(self.model)
         self.switch = overlays.Switch(POLICY)
-        ppo = (
-            config.algorithm if with_critic and isinstance(config.algorithm, PPOSettings) else None
-        )
+        algorithm = config.algorithm
+        ppo = algorithm if with_critic and isinstance(algorithm, PPOSettings) else None
         self.separate_critic = ppo is not None and ppo.critic == "separate"
         names = ["policy", "critic"] if self.separate_critic else ["policy"]
-        branch = branch_blocks(model, config.model.num_layers_unfrozen)
+        branch = branch_blocks(self.model, config.model.num_layers_unfrozen)
 
-        self.adapters: dict[str, dict[str, overlays.Factors]] = {"start": {}}
-        if config.model.adapter:
-            self.adapters["start"] = adapter_files.read_adapter(config.model.adapter, model).factors
+        self.adapters: dict[str, dict[str, overlays.Factors]] = {"start": dict(base.start.factors)}
         self.value_head = self._value_head(ppo, branch) if ppo else None
         self.trainable = (
             self._add_lora(names, branch) if config.lora else self._add_copies(names, branch)
         )
+        self.q_heads = self.added_rows = None
         if self.value_head:
-            head = {f"value.{key}": tensor for key, tensor in self.value_head.named_parameters()}
+            head = dict(self.value_head.named_parameters("value"))
             self.trainable["critic"] = self.trainable.get("critic", {}) | head
+        if config.classifies:
+            modules = head_modules(self.model).items()
+            self.trainable["head"] = {k: v for n, m in modules for k, v in m.named_parameters(n)}
+        if isinstance(algorithm, ILQLSettings):
+            self.q_heads = QHeads(self.model.get_output_embeddings().weight, config.seed)
+            self.trainable["head"] = self.q_heads.learned()
+        if base.added and isinstance(algorithm, SFTSettings):  # it has no reference to hold still
+            self.added_rows = AddedRows(self.model, base.added)
+            self.trainable["tokens"] = dict(self.added_rows.named_parameters("added"))
+
+    def trained(self) -> list[nn.Parameter]:
+        return [tensor for named in self.trainable.values() for tensor in named.values()]
+
+    def heads(self) -> dict[str, Tensor]:
+        if self.q_heads:
+            return self.q_heads.state_dict()
+        return dict(self.trainable.get("critic") or self.trainable.get("head") or {})
+
+    @contextmanager
+    def dropping_out(self, seed: int) -> Iterator[None]:
+        """With `lora.dropout` on the inputs of the adapter that trains."""
+        if self.config.lora and self.config.lora.dropout:
+            generator = torch.Generator(self.model.device).manual_seed(seed)
+            self.switch.dropout = overlays.Dropout("policy", self.config.lora.dropout, generator)
+        try:
+            yield
+        finally:
+            self.switch.dropout = None
 
     def _add_lora(self, names: list[str], branch: dict[str, nn.Module]) -> dict[str, Named]:
         lora = self.config.lora
         assert lora
         generator = torch.Generator().manual_seed(self.config.seed)
-        trainable: dict[str, Named] = {name: {} for name in names}
         for name in names:
-            self.adapters[name] = {}
-            for path in target_layers(branch, lora.targets):
-                factors = overlays.fresh_factors(self.model.get_submodule(path), lora, generator)
-                self.adapters[name][path] = factors
-                trainable[name] |= dict(factors.named_parameters(prefix=path))
+            if self.config.continues_adapter:
+                self.adapters[name] = self._take_over(branch)
+                continue
+            self.adapters[name] = {
+                path: overlays.fresh_factors(self.model.get_submodule(path), lora, generator)
+                for path in (target_layers(branch, lora.targets) if branch else ())
+            }
         for name, adapter in self.adapters.items():
             overlays.add_factors(self.model, self.switch, name, adapter)
-        return trainable
+        return {
+            name: {k: v for p, f in self.adapters[name].items() for k, v in f.named_parameters(p)}
+            for name in names
+        }
+
+    def _take_over(self, branch: dict[str, nn.Module]) -> dict[str, overlays.Factors]:
+        """The starting adapter's own factors, as far as they are in the unfrozen blocks."""
+        start = self.adapters["start"]
+        if paths := [path for path in start if _within(branch, path)]:
+            return {path: start.pop(path) for path in paths}
+        raise InputError(
+            f"algorithm.continue_adapter: {self.config.model.adapter} adapts none of the unfrozen "
+            "blocks; raise model.num_layers_unfrozen"
+        )
 
     def _add_copies(self, names: list[str], branch: dict[str, nn.Module]) -> dict[str, Named]:
         if self.model.device.type != "meta":
@@ -72,14 +117,22 @@ class Overlaid(nn.Module):
         if not ppo.critic_init:
             return head
         stored = adapter_files.read_adapter(ppo.critic_init, self.model)
-        if "weight" not in stored.head or stored.head["weight"].shape != head.weight.shape:
+        scalar = {
+            name.partition(".")[2]: tensor
+            for name, tensor in stored.head.items()
+            if name.startswith(("score.", "value."))
+        }
+        if "weight" not in scalar or scalar["weight"].shape != head.weight.shape:
             raise InputError(f"algorithm.critic_init: {ppo.critic_init} has no scalar head")
-        inside = tuple(f"{name}." for name in branch)
-        if outside := [path for path in stored.factors if not path.startswith(inside)]:
+        if outside := [path for path in stored.factors if not _within(branch, path)]:
             raise InputError(
                 f"algorithm.critic_init: {ppo.critic_init} adapts {outside[0]}, which is in the "
                 "trunk that the critic shares; raise model.num_layers_unfrozen"
             )
-        head.load_state_dict(stored.head, strict=False)
+        head.load_state_dict(scalar, strict=False)
         self.adapters["critic_start"] = stored.factors
         return head
+
+
+def _within(branch: dict[str, nn.Module], path: str) -> bool:
+    return path.startswith(tuple(f"{name}." for name in branch))

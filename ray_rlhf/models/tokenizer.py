@@ -1,11 +1,12 @@
-"""The policy's tokenizer, with its chat template and its end tokens."""
+"""A run's tokenizer, with its chat template and its end tokens."""
 
 from pathlib import Path
 
 import transformers as hf
 
-from ray_rlhf.config.settings import ModelSettings
+from ray_rlhf.config.settings import Headers, ModelSettings
 from ray_rlhf.errors import InputError
+from ray_rlhf.models import chat
 from ray_rlhf.models.adapter_files import adapter_folder
 from ray_rlhf.models.loading import loading
 
@@ -20,22 +21,35 @@ def read_tokenizer(name: str, trust_remote_code: bool) -> hf.PreTrainedTokenizer
 
 
 def load_tokenizer(settings: ModelSettings) -> hf.PreTrainedTokenizerBase:
-    """That of the starting adapter where it has one, since it was trained with that template."""
+    return extended_tokenizer(settings)[0]
+
+
+def extended_tokenizer(settings: ModelSettings) -> tuple[hf.PreTrainedTokenizerBase, range]:
+    """The tokenizer, and the ids of the tokens that had to be added to it.
+
+    It is the starting adapter's where that has one, since it was trained with that template.
+    """
     source = settings.name
     if settings.adapter:
         folder = adapter_folder(settings.adapter)
         if (folder / "tokenizer_config.json").exists():
             source = str(folder)
     tokenizer = read_tokenizer(source, settings.trust_remote_code)
+    size = len(tokenizer)
+    if tokenizer.eos_token is None:
+        end = settings.eos_token or tokenizer.sep_token or "<|endoftext|>"
+        tokenizer.add_special_tokens({"eos_token": end})
     if settings.chat_template:
-        tokenizer.chat_template = _chat_template(settings.chat_template, settings.trust_remote_code)
+        _adopt_template(tokenizer, settings.chat_template, settings.trust_remote_code)
+    elif isinstance(settings.headers, Headers) and not tokenizer.chat_template:
+        tokenizer.chat_template = chat.header_template(tokenizer, settings.headers)
     if settings.eos_token:
         if settings.eos_token not in tokenizer.get_vocab():
             raise InputError(f"model.eos_token: '{settings.eos_token}' is not a token of {source}")
         tokenizer.eos_token = settings.eos_token
-    if tokenizer.eos_token is None:
-        raise InputError(f"the tokenizer of {source} has no end token; set model.eos_token")
-    return tokenizer
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer, range(size, len(tokenizer))
 
 
 def end_tokens(tokenizer: hf.PreTrainedTokenizerBase, model: hf.PreTrainedModel) -> list[int]:
@@ -45,12 +59,19 @@ def end_tokens(tokenizer: hf.PreTrainedTokenizerBase, model: hf.PreTrainedModel)
     return sorted({tokenizer.eos_token_id, *others} - {None})
 
 
-def _chat_template(source: str, trust_remote_code: bool) -> str:
+def _adopt_template(
+    tokenizer: hf.PreTrainedTokenizerBase, source: str, trust_remote_code: bool
+) -> None:
+    """With the tokens that it needs. The one that ends its responses becomes the end token."""
+    theirs: list[str] = []
     if Path(source).is_file():
         with loading("the chat template", source):
-            template = Path(source).read_text(encoding="utf-8-sig")
+            tokenizer.chat_template = Path(source).read_text(encoding="utf-8-sig")
     else:
-        template = read_tokenizer(source, trust_remote_code).chat_template
-    if not template:
+        owner = read_tokenizer(source, trust_remote_code)
+        tokenizer.chat_template, theirs = owner.chat_template, list(owner.get_added_vocab())
+    if not tokenizer.chat_template:
         raise InputError(f"model.chat_template: {source} holds no chat template")
-    return template
+    tokenizer.add_tokens(chat.missing_tokens(tokenizer, theirs), special_tokens=True)
+    if (end := chat.closing(tokenizer).token) is not None:
+        tokenizer.eos_token = tokenizer.convert_ids_to_tokens(end)

@@ -26,6 +26,7 @@ _CONTENTS = (
     "adapter",
     "model",
     "logs",
+    "stage.json",
 )
 
 
@@ -35,6 +36,7 @@ class RunFolder:
             raise InputError(f"output_dir should be a folder, not the address {output_dir}")
         self.path = Path(expanded(output_dir)).resolve()
         self.logs = self.path / "logs"
+        self.spool = self.path / ".tokens"  # where the learner reads its data, while it runs
 
     def check(self, config: Config) -> None:
         """Refuse a folder in which starting would disturb anything but an earlier run."""

@@ -1,6 +1,7 @@
 """What a person sees of a run: a progress bar, its evaluations, and samples before and after."""
 
 import math
+import re
 from collections.abc import Iterable
 from datetime import timedelta
 from time import monotonic
@@ -16,12 +17,25 @@ _SHOWN = 6
 
 
 class Terminal:
-    def __init__(self) -> None:
+    def __init__(self, judges: Iterable[str] = ()) -> None:
+        """`judges` are the ids of the rewards that count in no sum, and so are shown apart."""
         self.console = Console(markup=False, emoji=False, highlight=False)
+        self.judges = list(judges)
 
     def say(self, *lines: str) -> None:
         for line in lines:
-            self.console.print(line, soft_wrap=True)
+            self.console.print(printable(line), soft_wrap=True)
+
+    def evaluation(self, metrics: Metrics) -> str:
+        errors = {"reward": "eval/stderr", "accuracy": "eval/accuracy_stderr"}
+        figures = []
+        for name in ("loss", "accuracy", "reward", *self.judges):
+            if not math.isnan(value := metrics.get(f"eval/{name}", math.nan)):
+                error = metrics.get(errors.get(name, ""), math.nan)
+                figures.append(f"{name} {value:.3f}" + f" ± {error:.3f}" * (not math.isnan(error)))
+        if "eval/kl" in metrics:
+            figures.append(f"KL {metrics['eval/kl']:z.2f}")
+        return "  ".join(figures)
 
     def follow(self, results: Iterable[StepResult], steps: int) -> None:
         """Show each result as it arrives. In a log, each step has a line in place of the bar."""
@@ -42,8 +56,8 @@ class Terminal:
                         self.say(status)
                 else:
                     bar.update(task, description="the first step")
-                if "eval/reward" in metrics:
-                    self.say(_evaluation(step, metrics))
+                if any(name.startswith("eval/") for name in metrics):
+                    self.say(f"held out at step {step}: {self.evaluation(metrics)}")
                 if result.eval_examples:
                     shown = [*shown[:1], result.eval_examples]
         if len(shown) == 2:
@@ -52,22 +66,16 @@ class Terminal:
 
 def _status(step: int, steps: int, metrics: Metrics, seconds_a_step: float) -> str:
     left = timedelta(seconds=round((steps - step) * seconds_a_step))
-    status = (
-        f"step {step}/{steps}  reward {metrics['reward/mean']:.3f}  "
-        f"KL {metrics['kl/mean']:z.2f}  {left} left"
-    )
-    if missing := metrics["reward/missing"]:
+    if "reward/mean" in metrics:
+        figures = f"reward {metrics['reward/mean']:.3f}  KL {metrics['kl/mean']:z.2f}"
+    else:
+        figures = "  ".join(f"{n} {metrics[n]:.3f}" for n in ("loss", "accuracy") if n in metrics)
+    status = f"step {step}/{steps}  {figures}  {left} left"
+    if missing := metrics.get("reward/missing"):
         status += f"  ({missing} samples had no reward)"
     if skipped := metrics["updates/skipped"]:
         status += f"  ({skipped} updates were not finite, and were skipped)"
     return status
-
-
-def _evaluation(step: int, metrics: Metrics) -> str:
-    return (
-        f"held out at step {step}: reward {metrics['eval/reward']:.3f} "
-        f"± {metrics['eval/stderr']:.3f}  KL {metrics['eval/kl']:z.2f}"
-    )
 
 
 def _comparison(before: list[Example], after: list[Example]) -> Table:
@@ -81,7 +89,12 @@ def _comparison(before: list[Example], after: list[Example]) -> Table:
 
 
 def _inert(text: str) -> Text:
-    """On one line, cut to a readable length, with nothing that a terminal would obey."""
+    """On one line, and cut to a readable length."""
     text = " ".join(text.split())
     text = text if len(text) <= 240 else f"{text[:239]}…"
-    return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in text))
+    return Text(printable(text))
+
+
+def printable(text: str) -> str:
+    """With the characters that a terminal would obey spelt out, apart from line breaks and tabs."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)

@@ -1,19 +1,26 @@
 """A sequence classifier as a reward: a label's probability, or its scalar head."""
 
 from collections.abc import Collection, Sequence
-from itertools import count
+from pathlib import Path
 
 import torch
 import transformers as hf
 
 from ray_rlhf import hardware
 from ray_rlhf.config.base import chosen, suggest
+from ray_rlhf.config.data import DataSettings
 from ray_rlhf.config.rewards import ModelReward
-from ray_rlhf.config.settings import Config
-from ray_rlhf.data.encoding import as_messages, shorten
+from ray_rlhf.config.runs import is_run, open_run
+from ray_rlhf.config.settings import Config, ModelSettings
+from ray_rlhf.data.cutting import shorten, with_contents
+from ray_rlhf.data.encoding import Encoder
+from ray_rlhf.data.items import as_messages, said_by_assistant
 from ray_rlhf.errors import InputError, RewardError
-from ray_rlhf.models.batching import pack, pad
-from ray_rlhf.models.loading import context_length, load_frozen, read_config
+from ray_rlhf.models import adapter_files, overlays
+from ray_rlhf.models.base import load_base
+from ray_rlhf.models.batching import pack
+from ray_rlhf.models.classifier import classify
+from ray_rlhf.models.loading import context_length, load_frozen, read_config, refuse_incomplete
 from ray_rlhf.models.tokenizer import read_tokenizer
 from ray_rlhf.records import Sample
 from ray_rlhf.rewards.base import Batch
@@ -23,20 +30,28 @@ _BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
 
 class Classifier:
     def __init__(self, settings: ModelReward, config: Config) -> None:
-        self.settings = settings
+        self.settings, (source, data) = settings, _source(settings)
         dtype = chosen(config.model.dtype) if hardware.probe().native_bfloat16 else "float32"
-        self.model = load_frozen(
-            hf.AutoModelForSequenceClassification, settings.name, dtype, settings.trust_remote_code
-        ).to(hardware.device())
-        self.tokenizer = read_tokenizer(settings.name, settings.trust_remote_code)
-        self.label = _label_index(settings, self.model.config)
-        self.limit = self.tokenizer.model_max_length
-        self.limit = min(self.limit, context_length(self.model.config) or self.limit)
-        self.own_pad = self.model.config.get_text_config().pad_token_id
+        if source.adapter or is_run(settings.name):
+            base = load_base(source.model_copy(update={"dtype": dtype}), classifier=True)
+            model, tokenizer = base.model, base.tokenizer
+            overlays.add_factors(model, overlays.Switch(("own",)), "own", base.start.factors)
+        else:
+            model, missing = load_frozen(source.name, dtype, source.trust_remote_code, "classifier")
+            refuse_incomplete(source.name, model, missing)
+            tokenizer = read_tokenizer(source.name, source.trust_remote_code)
+        self.model, self.encoder = model.to(hardware.device()), Encoder(tokenizer, data)
+        self.label = _label_index(settings, model.config)
+        self.limit = tokenizer.model_max_length
+        self.limit = min(self.limit, context_length(model.config) or self.limit)
 
     @staticmethod
     def check(settings: ModelReward, config: Config, columns: Collection[str]) -> None:
-        _label_index(settings, read_config(settings.name, settings.trust_remote_code))
+        source, _ = _source(settings)
+        if not source.adapter:
+            _label_index(settings, read_config(source.name, source.trust_remote_code))
+        elif settings.label:
+            raise InputError(f"{settings.name} has a scalar head, so it takes no `label`")
 
     @torch.no_grad()
     def __call__(self, batch: Batch) -> list[float]:
@@ -48,14 +63,7 @@ class Classifier:
         return scores.tolist()
 
     def _score(self, rows: list[list[int]]) -> torch.Tensor:
-        config, fill = self.model.config, self.own_pad
-        if fill is None:
-            # A decoder is read at its last token that is not the pad, so that must end no row.
-            last = {row[-1] for row in rows}
-            fill = next(token for token in count() if token not in last)
-            config.get_text_config().pad_token_id = fill
-        ids, mask = (tensor.to(self.model.device) for tensor in pad(rows, fill=fill))
-        logits = self.model(input_ids=ids, attention_mask=mask.long()).logits.float()
+        config, logits = self.model.config, classify(self.model, rows)
         if self.label is None:
             return logits[:, 0]
         independent = config.num_labels == 1 or config.problem_type == "multi_label_classification"
@@ -63,23 +71,36 @@ class Classifier:
 
     def _ids(self, sample: Sample) -> list[int]:
         """An overlong sample loses the start of its prompt first, and its response last."""
-        prompt, messages = sample.prompt, as_messages(sample.prompt.content)
-        turns = [*messages, {"role": "assistant", "content": sample.response.text}]
+        prompt = as_messages(sample.prompt.content)
 
         def encode(pieces: Sequence[str]) -> list[int]:
-            if self.tokenizer.chat_template:
-                chat = [turn | {"content": text} for turn, text in zip(turns, pieces, strict=True)]
-                rendered = self.tokenizer.apply_chat_template(chat, tokenize=False)
-                return self.tokenizer.encode(rendered, add_special_tokens=False)
-            before, response = "\n".join(pieces[:-1]), pieces[-1]
-            joined = prompt.continued or before[-1:].isspace() or response[:1].isspace()
-            return self.tokenizer.encode(before + ("" if joined else " ") + response)
+            before, reply = with_contents(prompt, pieces[:-1]), said_by_assistant(pieces[-1])
+            return self.encoder.whole(before, reply, sample.prompt.continued)
 
-        pieces = [turn["content"] for turn in turns]
-        ids = shorten(self.tokenizer, pieces, encode, self.limit, from_left=True)
-        if not ids:
-            raise RewardError(f"the reward '{self.settings.id}' has no room in {self.limit} tokens")
-        return ids
+        pieces = [*(turn["content"] for turn in prompt), sample.response.text]
+        if len(ids := encode(pieces)) <= self.limit:
+            return ids
+        tokenizer = self.encoder.tokenizer
+        if cut := shorten(tokenizer, pieces, lambda p: len(encode(p)), self.limit, from_left=True):
+            return encode(cut)
+        raise RewardError(f"the reward '{self.settings.id}' has no room in {self.limit} tokens")
+
+
+def _source(settings: ModelReward) -> tuple[ModelSettings, DataSettings]:
+    """The model that `name` stands for, and how it was shown its text."""
+    name, data, folder = settings.name, DataSettings(), Path(settings.name)
+    source = ModelSettings(name=name)
+    if is_run(name):
+        run = open_run(name)
+        if not run.config.classifies:
+            raise InputError(
+                f"the reward '{settings.id}' needs a reward model, but {name} is a run of "
+                f"{run.config.algorithm.name}, which has no head to score with"
+            )
+        source, data = run.model, run.config.data
+    elif (folder / adapter_files.CONFIG).is_file():
+        source = ModelSettings(name=adapter_files.base_of(folder), adapter=name)
+    return source.model_copy(update={"trust_remote_code": settings.trust_remote_code}), data
 
 
 def _label_index(settings: ModelReward, config: hf.PretrainedConfig) -> int | None:

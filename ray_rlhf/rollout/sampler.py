@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ray_rlhf.config.algorithms import ILQLSettings
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import RunError
 from ray_rlhf.models.logprobs import log_softmax
 from ray_rlhf.models.policy import Policy
-from ray_rlhf.models.tokenizer import end_tokens, load_tokenizer
+from ray_rlhf.models.tokenizer import end_tokens
 from ray_rlhf.records import Request, Response, TrunkOutput, Weights
 from ray_rlhf.rollout.choice import draw, restrict
 from ray_rlhf.rollout.decoding import Decoding
@@ -33,11 +34,12 @@ class _Row:
 
 
 class Sampler:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, policy: Policy | None = None) -> None:
         self.settings = config.rollout
-        self.policy = Policy(config, learning=False)
-        self.backbone = self.policy.backbone
-        tokenizer = load_tokenizer(config.model)
+        self.policy = policy or Policy(config, learning=False)
+        self.backbone, tokenizer = self.policy.backbone, self.policy.base.tokenizer
+        algorithm = config.algorithm
+        self.guidance = algorithm.decode_beta if isinstance(algorithm, ILQLSettings) else 0.0
         self.end_tokens = end_tokens(tokenizer, self.policy.model)
         self.detokenizer = Detokenizer(tokenizer, self.settings.stop)
         self.version: int | None = None
@@ -87,7 +89,10 @@ class Sampler:
         self, hidden: Tensor, uniforms: Tensor, temperature: float
     ) -> tuple[Tensor, Tensor]:
         """Tokens, and their log-probs before any top-k or top-p, as the learner will see them."""
-        logprobs = log_softmax(self.backbone.logits(hidden), temperature or 1.0)
+        logits = self.backbone.logits(hidden)
+        if self.guidance and self.policy.q_heads:
+            logits = logits + self.guidance * self.policy.q_heads.advantages(hidden)
+        logprobs = log_softmax(logits, temperature or 1.0)
         if temperature == 0:
             tokens = logprobs.argmax(1)
         else:

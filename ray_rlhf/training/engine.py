@@ -12,8 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ray_rlhf.config.settings import Config
-from ray_rlhf.models.policy import Outputs, Policy
-from ray_rlhf.records import Sample
+from ray_rlhf.errors import RunError
+from ray_rlhf.models.roles import Overlaid
+from ray_rlhf.records import Tokens
 
 # DeepSpeed prints as it loads, and then logs to a stream of its own.
 with redirect_stdout(io.StringIO()):
@@ -23,40 +24,47 @@ logging.getLogger("DeepSpeed").propagate = True
 # Otherwise its first start on a CPU compiles this op, which takes a minute and a compiler.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
+_SKIPS_BEFORE_GIVING_UP = 10
+
 
 class Engine:
-    def __init__(self, policy: Policy, config: Config) -> None:
+    def __init__(self, model: Overlaid, config: Config) -> None:
         self.stage, self.max_norm = config.learner.zero_stage, config.train.max_grad_norm or 0.0
+        self.model, self.parameters = model, model.trained()
         groups = [
             {"name": name, "params": list(parameters.values())}
-            for name, parameters in policy.trainable.items()
-        ]
-        self.parameters = [
-            tensor for named in policy.trainable.values() for tensor in named.values()
+            for name, parameters in model.trainable.items()
+            if parameters
         ]
         self.optimizer = torch.optim.AdamW(groups, weight_decay=config.train.weight_decay)
         if self.stage == 0:
             self.optimizer.register_step_pre_hook(self._guard_plain_step)
-        _form_group(policy.model.device)
+        _form_group(model.model.device)
         self.engine, *_ = deepspeed.initialize(
-            model=policy, optimizer=self.optimizer, config=self._settings()
+            model=model, optimizer=self.optimizer, config=self._settings()
         )
-        policy.eval()  # DeepSpeed switches dropout on
-        self._plain_norm = math.nan
+        model.eval()  # DeepSpeed switches dropout on
+        self._plain_norm, self._skips_in_a_row = math.nan, 0
 
-    def forward(self, samples: list[Sample]) -> Outputs:
-        return self.engine(samples)
+    def forward(self, sequences: list[Tokens]) -> Any:
+        return self.engine(sequences)
 
     def backward(self, loss: Tensor) -> None:
         """Add to the gradient. A loss that is not finite spoils it, so the update is skipped."""
         self.engine.backward(loss * torch.where(loss.isfinite(), 1.0, math.nan))
 
-    def step(self, rates: dict[str, float]) -> float | None:
+    def step(self, rate: float, hold_policy: bool = False) -> float | None:
         """Update, and return the gradient's norm before clipping; None if it was not finite."""
         for group in self.optimizer.param_groups:
-            group["lr"] = rates[group["name"]]
+            group["lr"] = 0.0 if hold_policy and group["name"] == "policy" else rate
         self.engine.step()
         norm = float(self.engine.get_global_grad_norm()) if self.stage else self._plain_norm
+        self._skips_in_a_row = 0 if math.isfinite(norm) else self._skips_in_a_row + 1
+        if self._skips_in_a_row == _SKIPS_BEFORE_GIVING_UP:
+            raise RunError(
+                f"{self._skips_in_a_row} updates in a row had a loss or gradient that was not "
+                "finite; check the size of the rewards, or lower train.learning_rate"
+            )
         return norm if math.isfinite(norm) else None
 
     def close(self) -> None:

@@ -1,8 +1,7 @@
-"""The learner: scored samples in, new weights and metrics out."""
+"""The learner of the online methods: scored samples in, new weights and metrics out."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import replace
 from statistics import fmean
 
@@ -13,36 +12,29 @@ from torch import Tensor
 from ray_rlhf import algorithms, hardware
 from ray_rlhf.algorithms.base import Experience, Targets
 from ray_rlhf.algorithms.scores import ScoreShaper
+from ray_rlhf.config.algorithms import OnlineSettings
 from ray_rlhf.config.base import chosen
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.stream import Purpose
-from ray_rlhf.errors import RunError
-from ray_rlhf.models.batching import length_mask, pack
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.records import Metrics, Sample, Weights
 from ray_rlhf.training.engine import Engine
+from ray_rlhf.training.reading import micro_batches, place, read, response_mask
 from ray_rlhf.training.schedule import learning_rate
-
-_SKIPS_BEFORE_GIVING_UP = 10
 
 
 class Learner:
     def __init__(self, config: Config) -> None:
-        self.config = config
+        assert isinstance(config.algorithm, OnlineSettings)
+        self.config, self.settings = config, config.algorithm
         self.policy = Policy(config, learning=True)
         self.engine = Engine(self.policy, config)
         self.algorithm = algorithms.build(config.algorithm)
         self.shape_scores = ScoreShaper(config.algorithm)
         self.step = 0
-        self._skips_in_a_row = 0
 
     def weights(self) -> Weights:
         return Weights(self.step, self.policy.export_weights())
-
-    def kl(self, samples: list[Sample]) -> float:
-        """From the reference: summed over a response, and averaged over the samples."""
-        gap = self._read(samples)[0] - self._read(samples, reference=True)[0]
-        return gap.sum(1).mean().item()
 
     def learn(self, samples: list[Sample], scores: list[float | None]) -> Metrics:
         self.step += 1
@@ -77,7 +69,7 @@ class Learner:
 
     def _minibatches(self, samples: list[Sample], scores: list[float | None]) -> list[list[int]]:
         """The rows of each of this step's updates."""
-        settings, size = self.config.algorithm, chosen(self.config.algorithm.minibatch_size)
+        settings, size = self.settings, chosen(self.settings.minibatch_size)
         rows = [
             row
             for row, (sample, score) in enumerate(zip(samples, scores, strict=True))
@@ -90,14 +82,14 @@ class Learner:
     def _experience(
         self, samples: list[Sample], scores: list[float | None], read_policy: bool
     ) -> Experience:
-        reference, zeros = self._read(samples, reference=True)
-        logprobs, values = self._read(samples) if read_policy else (zeros.clone(), zeros)
+        reference, zeros = read(self.policy, samples, reference=True)
+        logprobs, values = read(self.policy, samples) if read_policy else (zeros.clone(), zeros)
         shaped = self.shape_scores(
             torch.from_numpy(np.array(scores, dtype=float)),  # None becomes NaN
             torch.tensor([sample.response.ended for sample in samples]),
         )
         return Experience(
-            _mask(samples), logprobs, reference, values, shaped, self.config.group_size
+            response_mask(samples), logprobs, reference, values, shaped, self.config.group_size
         )
 
     def _update(
@@ -106,48 +98,17 @@ class Learner:
         """One optimiser update; None if it was skipped. `first` fills in `targets.logprobs`."""
         tokens = int(mask[rows].sum())
         sums: defaultdict[str, float] = defaultdict(float)
-        for part in self._micro_batches(samples, rows):
-            logprobs, values = self.engine.forward([samples[row] for row in part])
+        for part in micro_batches(self.config, samples, rows):
+            logprobs, values, _ = self.engine.forward([samples[row].tokens for row in part])
             fixed = targets.select(part, mask, logprobs.device)
             if first:
                 fixed = replace(fixed, logprobs=logprobs.detach())
-                _place(targets.logprobs, part, mask, logprobs)
+                place(targets.logprobs, part, mask, logprobs)
             loss = self.algorithm.loss(logprobs, values, fixed)
             self.engine.backward(loss.total.sum() / tokens)
-            for name, per_token in ({"loss": loss.total} | loss.metrics).items():
-                sums[name] += per_token.detach().sum().item() / tokens
+            for name, value in loss.sums().items():
+                sums[name] += value / tokens
 
         rate = learning_rate(self.config.train, self.step)
-        held = self.algorithm.holds_policy(self.step)
-        norm = self.engine.step({"policy": 0.0 if held else rate, "critic": rate})
-        self._skips_in_a_row = self._skips_in_a_row + 1 if norm is None else 0
-        if self._skips_in_a_row == _SKIPS_BEFORE_GIVING_UP:
-            raise RunError(
-                f"{self._skips_in_a_row} updates in a row had a loss or gradient that was not "
-                "finite; check the size of the rewards, or lower train.learning_rate"
-            )
+        norm = self.engine.step(rate, hold_policy=self.algorithm.holds_policy(self.step))
         return None if norm is None else {**sums, "grad_norm": norm}
-
-    @torch.no_grad()
-    def _read(self, samples: list[Sample], reference: bool = False) -> tuple[Tensor, Tensor]:
-        """Log-probs and values, each [samples, length]."""
-        mask = _mask(samples)
-        logprobs, values = torch.zeros(mask.shape), torch.zeros(mask.shape)
-        for part in self._micro_batches(samples, range(len(samples))):
-            outputs = self.policy.forward([samples[row] for row in part], reference=reference)
-            _place(logprobs, part, mask, outputs.logprobs)
-            _place(values, part, mask, outputs.values)
-        return logprobs, values
-
-    def _micro_batches(self, samples: list[Sample], rows: Iterable[int]) -> list[list[int]]:
-        lengths = [len(sample.prompt.ids) + len(sample.response.ids) for sample in samples]
-        return pack(rows, lengths, chosen(self.config.learner.micro_batch_tokens))
-
-
-def _mask(samples: list[Sample]) -> Tensor:
-    return length_mask([len(sample.response.ids) for sample in samples])
-
-
-def _place(table: Tensor, rows: list[int], mask: Tensor, tokens: Tensor) -> None:
-    """Write the per-token values of some rows into a [samples, length] table."""
-    table[rows] = table[rows].masked_scatter(mask[rows], tokens.detach().cpu())

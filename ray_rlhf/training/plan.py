@@ -1,16 +1,17 @@
 """Everything that can be checked and decided about a run before any weights are loaded."""
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Self
 
 from ray_rlhf.config.resolve import resolve
-from ray_rlhf.config.settings import Config
-from ray_rlhf.data.encoding import PromptEncoder
-from ray_rlhf.data.prompts import PromptSets, build_prompts
-from ray_rlhf.data.rows import Row
-from ray_rlhf.errors import InputError
+from ray_rlhf.config.settings import Config, Headers
+from ray_rlhf.data.encoding import Encoder
+from ray_rlhf.data.sets import Sets, encode_sets
+from ray_rlhf.data.split import Split
 from ray_rlhf.hardware import Hardware
-from ray_rlhf.models.loading import context_length, load_skeleton
+from ray_rlhf.models.base import Base, base_skeleton
+from ray_rlhf.models.loading import context_length
 from ray_rlhf.models.roles import Overlaid
 from ray_rlhf.models.tokenizer import load_tokenizer
 from ray_rlhf.rewards.scorer import check_rewards
@@ -19,15 +20,16 @@ from ray_rlhf.rewards.scorer import check_rewards
 @dataclass(frozen=True)
 class Plan:
     config: Config
-    prompts: PromptSets
+    data: Sets
     base_size: int
     trainable_size: int
+    added_tokens: list[str]
     choices: dict[str, Any] = field(default_factory=dict)  # what each `auto` became
 
     def resolved(self, hardware: Hardware, gpus: float) -> Self:
         config, choices = resolve(
             self.config,
-            rows=len(self.prompts.train),
+            rows=len(self.data.train),
             cuda=hardware.cuda,
             native_bfloat16=hardware.native_bfloat16,
             gpus=gpus,
@@ -35,46 +37,53 @@ class Plan:
         return replace(self, config=config, choices=choices)
 
     def describe(self) -> list[str]:
-        config, prompts = self.config, self.prompts
+        config = self.config
         total = self.base_size + (self.trainable_size if config.lora else 0)
-        data = f"{len(prompts.train):,} prompts to train on, {len(prompts.eval):,} to evaluate on"
-        for count, fate in ((prompts.shortened, "shortened"), (prompts.dropped, "dropped")):
-            if count:
-                data += f"; {count:,} over {prompts.limit} tokens {fate}"
+        batch = f"{config.rows_per_step(len(self.data.train))} rows"
+        if config.online:
+            batch = (
+                f"{config.train.batch_size} samples = "
+                f"{config.prompts_per_step} prompts × {config.group_size}"
+            )
         lines = [
-            f"{config.algorithm.name.upper()} on {config.model.name}: "
+            f"{config.algorithm.name} on {config.model.name}: "
             f"{self.trainable_size:,} of {total:,} parameters are trainable",
-            data,
-            f"{config.train.steps} steps of {config.train.batch_size} samples = "
-            f"{config.prompts_per_step} prompts × {config.group_size}",
+            *self.data.describe(),
+            f"{config.train.steps} steps of {batch}",
         ]
+        if config.model.headers:
+            lines.append("The tokenizer has no chat template, so turns go under model.headers")
+        if self.added_tokens:
+            lines.append(f"Added to the vocabulary: {' '.join(self.added_tokens)}")
         if self.choices:
             lines.append("auto: " + ", ".join(f"{k}={v}" for k, v in self.choices.items()))
         return lines
 
 
-def make_plan(config: Config, train: list[Row], held_out: list[Row]) -> Plan:
-    skeleton = load_skeleton(config.model)
-    model = Overlaid(skeleton, config, with_critic=True)
-    trainable = sum(
-        tensor.numel() for named in model.trainable.values() for tensor in named.values()
-    )
-
-    seq2seq = skeleton.config.is_encoder_decoder
-    encoder = PromptEncoder(load_tokenizer(config.model), config.data, seq2seq)
-    limit = _prompt_limit(config, context_length(skeleton.config), seq2seq)
-    prompts = build_prompts(config, train, held_out, encoder, limit)
-    check_rewards(config, prompts.train[0].columns)
-    return Plan(config, prompts, model.base_size, trainable)
+def make_plan(config: Config, split: Split, spool: Path) -> Plan:
+    config = with_headers(config, split.conversational)
+    base = base_skeleton(config.model, config.classifies)
+    model = Overlaid(base, config, with_critic=True)
+    data = encode_sets(config, encoder_of(base, config), split.train(), split.eval, spool)
+    check_rewards(config, data.columns)
+    trainable = sum(tensor.numel() for tensor in model.trained())
+    added = base.tokenizer.convert_ids_to_tokens(list(base.added))
+    return Plan(config, data, model.base_size, trainable, added)
 
 
-def _prompt_limit(config: Config, context: int | None, seq2seq: bool) -> int:
-    if context is None:
-        return config.data.max_prompt_tokens
-    new_tokens = config.rollout.max_new_tokens
-    if new_tokens >= context:
-        raise InputError(
-            f"rollout.max_new_tokens is {new_tokens}, but {config.model.name} holds only "
-            f"{context} tokens in all"
-        )
-    return min(config.data.max_prompt_tokens, context if seq2seq else context - new_tokens)
+def with_headers(config: Config, conversational: bool) -> Config:
+    """`model.headers` are used where the data has conversations, and the tokenizer no template."""
+    bare = config.model.model_copy(update={"headers": None})
+    headers = config.model.headers
+    if headers == "auto":
+        headers = Headers() if conversational else None
+    if headers and not load_tokenizer(bare).chat_template:
+        bare.headers = headers
+    return config.model_copy(update={"model": bare})
+
+
+def encoder_of(base: Base, config: Config) -> Encoder:
+    seq2seq, context = base.model.config.is_encoder_decoder, context_length(base.model.config)
+    if context and config.classifies:  # an encoder may keep some of its positions for padding
+        context = min(context, base.tokenizer.model_max_length)
+    return Encoder(base.tokenizer, config.data, seq2seq, context)

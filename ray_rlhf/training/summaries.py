@@ -19,13 +19,12 @@ def step_metrics(samples: list[Sample], scores: Scores) -> Metrics:
     }
 
 
-def eval_metrics(config: Config, samples: list[Sample], scores: Scores, kl: float) -> Metrics:
+def eval_metrics(config: Config, samples: list[Sample], scores: Scores) -> Metrics:
     scored = len(scores.total) - scores.total.count(None)
     metrics = {
         "eval/reward": _mean(scores.total),
         "eval/stderr": _deviation(scores.total) / math.sqrt(max(scored, 1)),
         "eval/missing": scores.total.count(None),
-        "eval/kl": kl,
         "eval/length": fmean(len(sample.response.ids) for sample in samples),
         **_by_reward("eval", scores),
     }

@@ -1,5 +1,4 @@
 import json
-import random
 
 import pytest
 
@@ -11,36 +10,19 @@ def values(path, splits=("train",), **source):
     return [row.values for row in read_rows(DataSource(path=str(path), **source), splits)]
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_any_text_in_a_file_as_editors_save_it(tmp_path, seed):
-    rng = random.Random(seed)
-    alphabet = 'ab "\\\n\r\t\u2028\x85é🙂'
-    rows = [{"prompt": "".join(rng.choices(alphabet, k=8)), "n": n} for n in range(5)]
-    end = rng.choice(["\n", "\r\n", "\r", "\n\n"])
-    text = end.join(json.dumps(row, ensure_ascii=False) for row in rows) + rng.choice(["", end])
-    (tmp_path / "a.jsonl").write_bytes(text.encode(["utf-8", "utf-8-sig", "utf-16"][seed % 3]))
-    assert values(tmp_path / "a.jsonl") == rows
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"\n \n", "is empty"),
-        (b'{"prompt": "a"}\n\n{"prompt": ', "line 3: not JSON"),
-        (b'["a"]', "line 1: not a JSON object"),
-        ('{"prompt": "é"}'.encode("cp1252"), "not UTF-8"),
-    ],
-)
-def test_a_bad_file_is_named(tmp_path, content, message):
-    (tmp_path / "a.jsonl").write_bytes(content)
-    with pytest.raises(InputError, match=f"a.jsonl.*{message}"):
-        values(tmp_path / "a.jsonl")
-
-
 def test_a_glob_is_read_in_order(tmp_path):
     for name in "ba":
         (tmp_path / f"{name}.jsonl").write_text(json.dumps({"prompt": name}))
     assert values(tmp_path / "*.jsonl") == [{"prompt": "a"}, {"prompt": "b"}]
+
+
+def test_a_folder_gives_the_split_that_its_files_are_named_for(tmp_path):
+    for name in ("train-0.jsonl", "train-1.jsonl", "test.jsonl", "README.md", ".train.jsonl"):
+        (tmp_path / name).write_text(json.dumps({"prompt": name}))
+    assert values(tmp_path) == [{"prompt": "train-0.jsonl"}, {"prompt": "train-1.jsonl"}]
+    assert values(tmp_path, ("validation", "test")) == [{"prompt": "test.jsonl"}]
+    with pytest.raises(InputError, match="no file with 'dev' in its name"):
+        values(tmp_path, split="dev")
 
 
 def test_a_data_set_laid_out_as_on_the_hub(tmp_path, monkeypatch):

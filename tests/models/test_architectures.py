@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from ray_rlhf.models.policy import Policy
+from ray_rlhf.models.results import save_result
 from ray_rlhf.rollout.sampler import Sampler
 from tests import kit, tiny
 
@@ -15,7 +16,7 @@ def test_logprobs_equal_plain_transformers_and_peft(tmp_path, architecture, unfr
     policy = Policy(config, learning=True)
     kit.disturb(policy)
     samples = kit.draw(Sampler(config), policy)
-    policy.save(tmp_path)
+    save_result(policy, tmp_path)
 
     adapted = kit.plain_logprobs(tiny.plain(name, tmp_path), samples, 0.7)
     untouched = kit.plain_logprobs(tiny.plain(name), samples, 0.7)
@@ -23,8 +24,8 @@ def test_logprobs_equal_plain_transformers_and_peft(tmp_path, architecture, unfr
     assert policy.backbone.replays == (unfrozen == 1)
     kit.assert_close(kit.sampled_logprobs(samples), adapted)
     for batch in (samples, kit.uncached(samples)):
-        kit.assert_close(policy(batch).logprobs, adapted)
-        kit.assert_close(policy(batch, reference=True).logprobs, untouched)
+        kit.assert_close(policy(kit.tokens(batch)).logprobs, adapted)
+        kit.assert_close(policy(kit.tokens(batch), reference=True).logprobs, untouched)
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "bloom", "gemma2", "t5"])
@@ -34,10 +35,10 @@ def test_gradients_equal_plain_pefts(tmp_path, architecture):
     policy = Policy(config, learning=True)
     kit.disturb(policy)
     samples = kit.draw(Sampler(config), policy)
-    policy.save(tmp_path)
+    save_result(policy, tmp_path)
     model = tiny.plain(name, tmp_path).requires_grad_(True)
 
-    policy(samples).logprobs.mean().backward()
+    policy(kit.tokens(samples)).logprobs.mean().backward()
     kit.plain_logprobs(model, samples).mean().backward()
     for path, factors in policy.adapters["policy"].items():
         layer = model.base_model.model.get_submodule(path)

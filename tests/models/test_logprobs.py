@@ -4,6 +4,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ray_rlhf.models.logprobs import CHUNK_ROWS, token_logprobs
 from ray_rlhf.models.policy import Policy
+from ray_rlhf.models.results import save_result
 from tests import kit, tiny
 
 
@@ -21,7 +22,7 @@ def test_a_vocabulary_of_250_000_in_chunk_sized_memory(tmp_path):
     name = tiny.language_model(tmp_path / "base", "gpt2", vocab_size=250_000)
     policy = Policy(kit.settings(name), learning=True)
     kit.disturb(policy)
-    policy.save(tmp_path)
+    save_result(policy, tmp_path)
     torch.manual_seed(0)
     samples = [kit.sample([5, 6], torch.randint(250_000, (100,)).tolist()) for _ in range(3)]
 
@@ -30,7 +31,7 @@ def test_a_vocabulary_of_250_000_in_chunk_sized_memory(tmp_path):
         LargestTensor() as largest,
         torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.shape) or t, lambda t: t),
     ):
-        logprobs = policy(samples).logprobs
+        logprobs = policy(kit.tokens(samples)).logprobs
         logprobs.mean().backward()
     assert largest.size <= CHUNK_ROWS["cpu"] * 250_000 < len(logprobs) * 250_000
     assert {shape for shape in kept if 250_000 in shape} <= {(32, 250_000), (250_000, 32)}

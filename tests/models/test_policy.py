@@ -6,6 +6,7 @@ import transformers as hf
 
 from ray_rlhf import InputError
 from ray_rlhf.models.policy import Policy
+from ray_rlhf.models.results import save_result
 from ray_rlhf.rollout.sampler import Sampler
 from tests import kit, tiny
 
@@ -22,7 +23,7 @@ def test_batched_equals_one_by_one_whatever_the_tokens(request, model, seed):
         kit.sample(*(rng.choices(range(6), k=rng.randint(1, 9)) for _ in range(2)))
         for _ in range(5)
     ]
-    logprobs = Policy(kit.settings(name), learning=True)(samples).logprobs
+    logprobs = Policy(kit.settings(name), learning=True)(kit.tokens(samples)).logprobs
     assert len(logprobs) == sum(map(len, kit.response_ids(samples)))
     kit.assert_close(logprobs, kit.plain_logprobs(tiny.plain(name), samples))
 
@@ -31,7 +32,7 @@ def test_the_end_token_is_scored_where_it_is_also_the_pad(tmp_path):
     name = tiny.language_model(tmp_path, "gpt2", pad_token_id=tiny.END)
     tiny.tokenizer(pad_token="<end>").save_pretrained(name)
     samples = [kit.sample([5], [tiny.END]), kit.sample([5, 6], [7, 8, 9, tiny.END])]
-    logprobs = Policy(kit.settings(name), learning=True)(samples).logprobs
+    logprobs = Policy(kit.settings(name), learning=True)(kit.tokens(samples)).logprobs
     assert len(logprobs) == 5
     kit.assert_close(logprobs, kit.plain_logprobs(tiny.plain(name), samples))
 
@@ -40,9 +41,9 @@ def test_the_trunk_is_not_run_again_for_cached_samples(gpt2):
     config = kit.settings(gpt2, TOP)
     policy, samples, calls = Policy(config, learning=True), kit.draw(Sampler(config)), []
     policy.model.transformer.h[0].mlp.register_forward_hook(lambda *_: calls.append(1))
-    policy(samples), policy(samples, reference=True)
+    policy(kit.tokens(samples)), policy(kit.tokens(samples), reference=True)
     assert not calls
-    policy(kit.uncached(samples))
+    policy(kit.tokens(kit.uncached(samples)))
     assert calls
 
 
@@ -53,19 +54,21 @@ def test_a_starting_adapter_is_the_reference_and_is_joined_to_the_result(tmp_pat
     start = tiny.peft_adapter(tmp_path / "start", gpt2, **options)
     policy = Policy(kit.settings(gpt2, TOP, f"model.adapter={tmp_path}/start"), learning=True)
     kit.disturb(policy)
-    policy.save(tmp_path)
-    kit.assert_close(policy(SAMPLES, reference=True).logprobs, kit.plain_logprobs(start, SAMPLES))
+    save_result(policy, tmp_path)
+    kit.assert_close(
+        policy(kit.tokens(SAMPLES), reference=True).logprobs, kit.plain_logprobs(start, SAMPLES)
+    )
     joined = tiny.plain(gpt2, tmp_path)
-    kit.assert_close(policy(SAMPLES).logprobs, kit.plain_logprobs(joined, SAMPLES))
+    kit.assert_close(policy(kit.tokens(SAMPLES)).logprobs, kit.plain_logprobs(joined, SAMPLES))
 
 
 @pytest.mark.parametrize("option", ["lora.scaling=rsqrt", "lora.init=gaussian"])
 def test_lora_options_survive_saving(tmp_path, gpt2, option):
     policy = Policy(kit.settings(gpt2, option), learning=True)
     kit.disturb(policy)
-    policy.save(tmp_path)
+    save_result(policy, tmp_path)
     expected = kit.plain_logprobs(tiny.plain(gpt2, tmp_path), SAMPLES)
-    kit.assert_close(policy(SAMPLES).logprobs, expected)
+    kit.assert_close(policy(kit.tokens(SAMPLES)).logprobs, expected)
 
 
 def test_gaussian_factors_have_a_deviation_of_one_over_the_rank(gpt2):
@@ -82,20 +85,22 @@ def test_without_lora_the_top_blocks_train_against_a_frozen_copy(tmp_path, gpt2,
     policy = Policy(config, learning=True)
     kit.disturb(policy)
     samples = kit.draw(Sampler(config), policy)
-    policy.save(tmp_path / "model")
+    save_result(policy, tmp_path / "model")
 
     assert all(name.startswith("transformer.h.2.") for name in policy.trainable["policy"])
     trained = kit.plain_logprobs(tiny.plain(tmp_path / "model"), samples)
-    kit.assert_close(policy(samples).logprobs, trained)
+    kit.assert_close(policy(kit.tokens(samples)).logprobs, trained)
     kit.assert_close(kit.sampled_logprobs(samples), trained)
-    kit.assert_close(policy(samples, reference=True).logprobs, kit.plain_logprobs(start, samples))
+    kit.assert_close(
+        policy(kit.tokens(samples), reference=True).logprobs, kit.plain_logprobs(start, samples)
+    )
 
 
 def test_a_separate_critic_starts_as_the_reward_model_and_spares_the_policy(tmp_path, gpt2):
     reward = tiny.peft_adapter(tmp_path, gpt2, task_type="SEQ_CLS")
     config = kit.settings(gpt2, "algorithm.critic=separate", f"algorithm.critic_init={tmp_path}")
     policy = Policy(config, learning=True)
-    values = policy(SAMPLES[:1]).values
+    values = policy(kit.tokens(SAMPLES[:1])).values
     kit.assert_close(values[-1], reward(input_ids=torch.tensor([[5, 6, 7, 8]])).logits[0, 0])
     values.sum().backward()
     assert all(tensor.grad is None for tensor in policy.trainable["policy"].values())

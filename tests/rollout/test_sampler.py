@@ -48,7 +48,7 @@ def test_rows_that_end_at_different_times_stay_aligned(tmp_path):
         assert one.response.ended == (one.response.ids[-1] == tiny.END)
     expected = kit.plain_logprobs(tiny.plain(name), samples)
     kit.assert_close(kit.sampled_logprobs(samples), expected)
-    kit.assert_close(Policy(config, learning=True)(samples).logprobs, expected)
+    kit.assert_close(Policy(config, learning=True)(kit.tokens(samples)).logprobs, expected)
 
 
 def test_a_stop_string_that_spans_tokens(gpt2):
@@ -62,7 +62,9 @@ def test_a_stop_string_that_spans_tokens(gpt2):
     samples = kit.draw(Sampler(config), prompts=kit.PROMPT_IDS * 8)
     stopped = samples[row].response
     assert (stopped.ids, stopped.ended, stopped.text) == (ids[:4], True, decode(ids[:3])[:-1])
-    kit.assert_close(Policy(config, learning=True)(samples).logprobs, kit.sampled_logprobs(samples))
+    kit.assert_close(
+        Policy(config, learning=True)(kit.tokens(samples)).logprobs, kit.sampled_logprobs(samples)
+    )
 
 
 def test_trunk_outputs_stay_within_their_budget(gpt2):
@@ -70,20 +72,20 @@ def test_trunk_outputs_stay_within_their_budget(gpt2):
     samples = kit.draw(sampler, cache_bytes=4000)
     kept = [one.response.trunk.hidden.nbytes for one in samples if one.response.trunk]
     assert 0 < len(kept) < len(samples) and sum(kept) <= 4000
-    kit.assert_close(sampler.policy(samples).logprobs, kit.sampled_logprobs(samples))
+    kit.assert_close(sampler.policy(kit.tokens(samples)).logprobs, kit.sampled_logprobs(samples))
 
 
 def test_a_hundred_syncs_in_bfloat16_leave_the_base_as_it_was(gpt2):
     config = kit.settings(gpt2, "model.dtype=bfloat16", "rollout.max_new_tokens=1")
     sampler, policy = Sampler(config), Policy(config, learning=True)
-    before = sampler.policy(kit.draw(sampler)[:1], reference=True).logprobs
+    before = sampler.policy(kit.tokens(kit.draw(sampler)[:1]), reference=True).logprobs
     first = kit.draw(sampler)[:1]
     for _ in range(100):
         kit.disturb(policy)
         kit.draw(sampler, policy)
 
     assert sampler.policy.export_weights() == policy.export_weights()
-    assert torch.equal(sampler.policy(first, reference=True).logprobs, before)
+    assert torch.equal(sampler.policy(kit.tokens(first), reference=True).logprobs, before)
     held = {n.replace(".base.", "."): t for n, t in sampler.policy.model.state_dict().items()}
     for name, tensor in tiny.plain(gpt2).bfloat16().state_dict().items():
         assert torch.equal(held[name], tensor)

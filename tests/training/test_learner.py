@@ -5,6 +5,7 @@ import safetensors.torch
 import torch
 
 from ray_rlhf import RunError
+from ray_rlhf.models.results import save_result
 from ray_rlhf.rollout.sampler import Sampler
 from ray_rlhf.training.learner import Learner
 from tests import kit, tiny
@@ -74,7 +75,7 @@ def test_the_learner_sees_the_ids_that_were_sampled(learner, gpt2):
 def test_the_gradient_is_the_token_mean_however_it_is_batched(learner, gpt2, tmp_path, budget):
     plain_step = ("learner.zero_stage=0", "train.max_grad_norm=null", "algorithm.kl_coef=0")
     one = learner(gpt2, *GRPO, *plain_step, f"learner.micro_batch_tokens={budget}")
-    one.policy.save(tmp_path)
+    save_result(one.policy, tmp_path)
     one.learn(UNEVEN, [0.0, 1.0])
 
     model = tiny.plain(gpt2, tmp_path).requires_grad_(True)
@@ -105,7 +106,7 @@ def test_from_a_trained_adapter_kl_starts_at_zero_and_the_reference_stays(learne
     one = learner(gpt2, TOP, f"model.adapter={tmp_path}")
     first, *_, last = steps(one, 3)
     assert first["kl/mean"] == 0 != last["kl/mean"]
-    kit.assert_close(one.policy(UNEVEN, reference=True).logprobs, expected)
+    kit.assert_close(one.policy(kit.tokens(UNEVEN), reference=True).logprobs, expected)
 
 
 @pytest.mark.parametrize("lora", [{}, None])

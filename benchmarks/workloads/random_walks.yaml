@@ -1,0 +1,7 @@
+# benchmarks/random_walks.py supplies the model and the data.
+lora: null
+algorithm: {name: ilql, tau: 0.8, polyak: 0.1}
+rollout: {max_new_tokens: 9}
+train: {steps: 200, batch_size: 100, learning_rate: 1.0e-3, schedule: cosine, warmup_steps: 10}
+eval: {temperature: 0}
+learner: {micro_batch_tokens: 1200}

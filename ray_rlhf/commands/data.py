@@ -1,0 +1,84 @@
+"""Showing a run's rows as the model will see them."""
+
+import json
+import sys
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from rich.text import Text
+
+from ray_rlhf.commands.train import located, scratch_file
+from ray_rlhf.config.settings import Config
+from ray_rlhf.data.split import split_rows
+from ray_rlhf.records import Lesson, Prompt, Tokens
+from ray_rlhf.reporting.terminal import Terminal, printable
+
+_SHOWN = 3
+
+
+def show_data(config: Config, as_json: bool, rows: int | None) -> None:
+    config = located(config)
+    split = split_rows(config)
+
+    from ray_rlhf.data.sets import encode_sets
+    from ray_rlhf.models.base import base_skeleton
+    from ray_rlhf.reporting.chatter import Chatter
+    from ray_rlhf.training.plan import encoder_of, with_headers
+
+    with Chatter().capturing(), scratch_file() as spool:
+        config = with_headers(config, split.conversational)
+        base = base_skeleton(config.model, config.classifies)
+        data = encode_sets(config, encoder_of(base, config), split.train(), split.eval, spool)
+
+        def decode(ids: list[int]) -> str:
+            return base.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+        if as_json:
+            print(*data.describe(), sep="\n", file=sys.stderr)
+            for about, tokens in _sequences(islice(data.train, rows)):
+                line = {"text": decode(tokens.ids), "input_ids": tokens.ids}
+                print(json.dumps(line | {"loss_mask": _mask(tokens)} | about))
+            return
+        terminal = Terminal()
+        for about, tokens in _sequences(islice(data.train, rows or _SHOWN)):
+            labels = ", ".join(f"{key} {value}" for key, value in about.items())
+            terminal.console.rule(Text(f"{labels}, {len(tokens.ids)} tokens"), align="left")
+            marked, shown = Text(), 0
+            # Each piece is cut from the text so far, since alone it might lose its first space.
+            for start, end in [*tokens.spans, (len(tokens.ids),) * 2]:
+                before, through = decode(tokens.ids[:start]), decode(tokens.ids[:end])
+                marked.append(printable(before[shown:]))
+                if end > start:
+                    marked.append(f"⟦{printable(through[len(before) :])}⟧", style="bold green")
+                shown = len(through)
+            terminal.console.print(marked, soft_wrap=True)
+        terminal.console.rule()
+        terminal.say(*data.describe(), _legend(config))
+
+
+def _sequences(rows: Iterable[Prompt | Lesson]) -> Iterator[tuple[dict[str, Any], Tokens]]:
+    for number, row in enumerate(rows, 1):
+        if isinstance(row, Prompt):
+            yield {"row": number}, Tokens(row.ids, [])
+        elif len(row.sequences) == 2:
+            for side, tokens in zip(("chosen", "rejected"), row.sequences, strict=True):
+                yield {"row": number, "side": side}, tokens
+        else:
+            scored = {} if row.reward is None else {"reward": row.reward}
+            yield {"row": number} | scored, row.sequences[0]
+
+
+def _mask(tokens: Tokens) -> list[int]:
+    mask = [0] * len(tokens.ids)
+    for start, end in tokens.spans:
+        mask[start:end] = [1] * (end - start)
+    return mask
+
+
+def _legend(config: Config) -> str:
+    if config.online:
+        return "The loss falls on what the model samples after each prompt"
+    if config.classifies:
+        return "Each text gets one score, once it has been read through its ⟦last token⟧"
+    return "The loss falls on the ⟦marked text⟧"

@@ -1,0 +1,49 @@
+"""Scoring a finished run on held-out data, in this process."""
+
+from ray_rlhf.commands.finished import loaded_here
+from ray_rlhf.config.algorithms import DPOSettings
+from ray_rlhf.config.base import chosen
+from ray_rlhf.config.runs import Run
+from ray_rlhf.data.items import Item
+from ray_rlhf.data.split import eval_items, split_rows
+from ray_rlhf.errors import InputError
+from ray_rlhf.records import Metrics
+
+
+def evaluate_run(run: Run) -> tuple[Metrics, list[str]]:
+    """The metrics, and lines that say which rows they come from."""
+    config = run.config
+    if config.classifies:
+        config.rewards = []
+    items = split_rows(config).eval if config.data.eval_fraction else eval_items(config)
+    if not items:
+        raise InputError(f"the run in {run.path} held no data out; add data.eval=FILE")
+    with loaded_here(run) as run:
+        return _measure(run, items)
+
+
+def _measure(run: Run, items: list[Item]) -> tuple[Metrics, list[str]]:
+    from ray_rlhf.cluster.inline import InlineWorkers
+    from ray_rlhf.data.sets import encode_held_out
+    from ray_rlhf.data.tally import Tally
+    from ray_rlhf.models.base import base_skeleton
+    from ray_rlhf.models.classifier import RewardModel
+    from ray_rlhf.models.results import restore_policy, trained_config
+    from ray_rlhf.rewards.scorer import check_rewards
+    from ray_rlhf.training.evaluation import evaluate
+    from ray_rlhf.training.objectives import OBJECTIVES
+    from ray_rlhf.training.plan import encoder_of
+
+    config, tally = trained_config(run), Tally()
+    columns: dict[str, None] = {}
+    encoder = encoder_of(base_skeleton(config.model, config.classifies), config)
+    held_out = encode_held_out(config, encoder, items, tally, columns)
+    check_rewards(config, columns)
+
+    compares = config.online or isinstance(config.algorithm, DPOSettings)
+    policy = None if config.classifies else restore_policy(run, with_reference=compares)
+    model = policy or RewardModel(config, learning=False)
+    objective = None if config.online else OBJECTIVES[config.algorithm.name](model)
+    workers = InlineWorkers(config, policy)
+    metrics, _ = evaluate(model, objective, workers, held_out, step=chosen(config.train.steps))
+    return metrics, [f"{len(held_out):,} rows", *tally.lines()]

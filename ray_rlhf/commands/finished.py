@@ -1,0 +1,24 @@
+"""Opening a finished run on this machine, which may not be the one that trained it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from ray_rlhf.config.runs import Run
+
+
+@contextmanager
+def loaded_here(run: Run) -> Iterator[Run]:
+    """The run with no `auto` left. The libraries' chatter is dropped meanwhile."""
+    from ray_rlhf import hardware
+    from ray_rlhf.config.resolve import resolve
+    from ray_rlhf.reporting.chatter import Chatter
+
+    found = hardware.probe()
+    config, _ = resolve(
+        run.config, rows=1, cuda=found.cuda, native_bfloat16=found.native_bfloat16, gpus=0
+    )
+    if not found.native_bfloat16:
+        config.model.dtype = "float32"
+    with Chatter().capturing():
+        yield replace(run, config=config)

@@ -1,0 +1,54 @@
+"""Sampling from a finished run, in this process."""
+
+import json
+
+from ray_rlhf.commands.finished import loaded_here
+from ray_rlhf.config.base import chosen
+from ray_rlhf.config.data import DataSettings
+from ray_rlhf.config.runs import Run
+from ray_rlhf.data.files import Row
+from ray_rlhf.data.items import Item
+from ray_rlhf.data.layouts import read_item, template_fields
+from ray_rlhf.data.stream import Purpose
+from ray_rlhf.errors import InputError
+from ray_rlhf.records import Weights
+
+
+def generate(run: Run, prompts: list[str]) -> tuple[list[str], list[str]]:
+    """A response to each prompt, and lines about any that were shortened."""
+    if run.config.classifies:
+        raise InputError(f"{run.path} is a reward model, which scores text and writes none")
+    items = [_item(text, number, run.config.data) for number, text in enumerate(prompts, 1)]
+
+    from ray_rlhf.cluster.inline import InlineWorkers
+    from ray_rlhf.data.prompts import PromptMaker
+    from ray_rlhf.data.tally import Tally
+    from ray_rlhf.models.results import restore_policy
+    from ray_rlhf.training.plan import encoder_of
+
+    with loaded_here(run) as run:
+        config, tally = run.config, Tally()
+        policy = restore_policy(run, with_reference=False)
+        maker = PromptMaker(config, encoder_of(policy.base, config))
+        workers = InlineWorkers(config, policy)
+        samples = workers.sample(
+            Weights(0, policy.export_weights()),
+            [maker(item, tally) for item in items],
+            seed=(config.seed, Purpose.EVALUATE),
+            temperature=chosen(config.eval.temperature),
+        )
+    return [sample.response.text for sample in samples], tally.lines()
+
+
+def _item(text: str, number: int, settings: DataSettings) -> Item:
+    """A prompt fills the run's template. Where that has several columns, it is a JSON object."""
+    origin, fields = f"prompt {number}", template_fields(settings.prompt_template or "{prompt}")
+    values = {fields[0]: text}
+    if len(fields) > 1:
+        try:
+            values = dict(json.loads(text))
+        except (TypeError, ValueError):
+            example = json.dumps(dict.fromkeys(fields, "..."))
+            raise InputError(f"{origin}: the run's template needs one like {example}") from None
+    plain = settings.model_copy(update={"format": "prompts", "columns": {}})
+    return read_item(Row(origin, values), plain, "prompts")

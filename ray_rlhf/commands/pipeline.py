@@ -1,0 +1,97 @@
+"""A pipeline's stages, one after another. One that has finished is not run again."""
+
+import hashlib
+import json
+import secrets
+from pathlib import Path
+from typing import Any
+
+from ray_rlhf.commands.train import check_rewards_given, train_one
+from ray_rlhf.config.paths import check_paths, input_paths, matching_files
+from ray_rlhf.config.stages import Stage, in_stage
+from ray_rlhf.data.split import split_rows
+from ray_rlhf.reporting.folder import RunFolder
+from ray_rlhf.reporting.terminal import Terminal
+
+_STAMP = "stage.json"
+# These say where a stage runs and how fast, and not what it learns.
+_NEUTRAL: dict[str, Any] = {
+    "output_dir": True,
+    "cluster": True,
+    "learner": True,
+    "scorer": True,
+    "rollout": {"workers", "gpus", "chunk_size", "cache_gb"},
+}
+
+
+def train_stages(stages: list[Stage]) -> Path:
+    """Return the last stage's folder."""
+    for stage in stages:  # so that a slip in the last stage does not show only after hours
+        with in_stage(stage.name):
+            _check(stage)
+    terminal = Terminal()
+    for stage in stages:
+        folder, inputs = Path(stage.config.output_dir), _inputs(stage)
+        stamp = _stamp(stage)
+        if stamp.get("inputs") == inputs:
+            terminal.say(f"Stage {stage.name} has finished already, in {folder}")
+            continue
+        changed = [name for name in inputs if stamp and stamp["inputs"].get(name) != inputs[name]]
+        again = f", again, as these have changed: {', '.join(changed)}" if changed else ""
+        terminal.say(f"Stage {stage.name}{again}")
+        with in_stage(stage.name):
+            train_one(stage.config)
+        stamp = {"format": 1, "id": secrets.token_hex(8), "inputs": inputs}
+        (folder / f".{_STAMP}").write_text(json.dumps(stamp, indent=2), encoding="utf-8")
+        (folder / f".{_STAMP}").rename(folder / _STAMP)
+    return folder
+
+
+def _check(stage: Stage) -> None:
+    config = stage.config
+    check_rewards_given(config, bool(config.data.eval or config.data.eval_fraction))
+    check_paths(config, but=stage.needs.values())
+    RunFolder(config.output_dir).check(config)
+    if _stamp(stage).get("inputs") != _inputs(stage):
+        split_rows(config)
+
+
+def _stamp(stage: Stage) -> dict[str, Any]:
+    folder = Path(stage.config.output_dir)
+    return _read_stamp(folder) if (folder / stage.config.result_name).is_dir() else {}
+
+
+def _read_stamp(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / _STAMP).read_bytes()) if (folder / _STAMP).is_file() else {}
+
+
+def _inputs(stage: Stage) -> dict[str, Any]:
+    """What a stage's result follows from: its settings, its files and the stages that it names.
+
+    Files count by their content and stages by their id, so a pipeline may be moved.
+    """
+    settings = stage.config.model_dump(mode="json", exclude=_NEUTRAL, exclude_defaults=True)
+    inputs = dict(_flat(settings | {"method": stage.config.algorithm.name}))
+    for dotted, path in input_paths(stage.config):
+        if path in stage.needs.values():
+            inputs[dotted] = _read_stamp(path).get("id")
+        elif dotted.startswith("data.") or path.is_file():
+            function = inputs[dotted].rpartition(":")[2] if dotted.startswith("rewards.") else ""
+            inputs[dotted] = f"{_digest(path)} {function}".strip()
+    return inputs
+
+
+def _flat(node: Any, prefix: str = "") -> list[tuple[str, Any]]:
+    if not isinstance(node, dict | list):
+        return [(prefix[:-1], node)]
+    items = node.items() if isinstance(node, dict) else enumerate(node)
+    return [pair for key, value in items for pair in _flat(value, f"{prefix}{key}.")]
+
+
+def _digest(pattern: Path) -> str:
+    digest = hashlib.sha256()
+    for found in matching_files(str(pattern)):
+        for path in filter(Path.is_file, [found, *sorted(found.rglob("*"))]):
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()

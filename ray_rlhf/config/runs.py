@@ -1,0 +1,70 @@
+"""A finished run, as the settings with which to load its result."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ray_rlhf.config.algorithms import ILQLSettings
+from ray_rlhf.config.loading import load_config
+from ray_rlhf.config.paths import expanded
+from ray_rlhf.config.settings import Config, ModelSettings
+from ray_rlhf.errors import InputError
+
+HEADS = "heads.safetensors"
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    config: Config  # as it was trained
+
+    @property
+    def result(self) -> Path:
+        return self.path / self.config.result_name
+
+    @property
+    def model(self) -> ModelSettings:
+        """The result, as a model to start from. Its tokenizer has the template and end token."""
+        source = {"adapter": str(self.result)}
+        if not self.config.lora:
+            source = {"name": str(self.result)}
+        unset = dict.fromkeys(("adapter", "chat_template", "headers", "eos_token"))
+        return self.config.model.model_copy(update=unset | source)
+
+
+def is_run(name: str) -> bool:
+    """A model's folder may hold a config.yaml too."""
+    files = ("config.yaml", "config.json", "adapter_config.json")
+    return [Path(name, file).is_file() for file in files] == [True, False, False]
+
+
+def open_run(name: str, overrides: Iterable[str] = ()) -> Run:
+    path = Path(expanded(name)).resolve()
+    if not path.exists():
+        raise InputError(f"there is no run at {path}")
+    if not is_run(str(path)):
+        runs = [str(near) for near in (path.parent, *sorted(path.glob("*"))) if is_run(str(near))]
+        advice = f"; give {' or '.join(runs)}" if runs else ""
+        raise InputError(f"{path} is not a run's folder, as it has no config.yaml{advice}")
+    run = Run(path, load_config(path / "config.yaml", overrides))
+    if not run.result.is_dir():
+        raise InputError(f"the run in {path} has not finished: it has no {run.result.name}/")
+    guided = isinstance(run.config.algorithm, ILQLSettings)
+    if (guided or (run.config.classifies and run.config.lora)) and not (
+        run.result / HEADS
+    ).exists():
+        raise InputError(f"the run in {path} has lost its head: there is no {run.result / HEADS}")
+    return run
+
+
+def whole_model(name: str) -> str:
+    """What `model.name` means, where it may be a run that was trained without LoRA."""
+    if not is_run(name):
+        return name
+    run = open_run(name)
+    if run.config.lora:
+        raise InputError(
+            f"model.name: {name} holds an adapter; give it as model.adapter, with "
+            f"{run.config.model.name} as model.name"
+        )
+    return str(run.result)

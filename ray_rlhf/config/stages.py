@@ -1,0 +1,115 @@
+"""A pipeline's settings: those that it shares, and each stage's own laid over them."""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+
+from ray_rlhf.config.base import suggest
+from ray_rlhf.config.loading import ConfigSource, load_config, read_raw
+from ray_rlhf.config.paths import RUN_KEYS, expanded, strings
+from ray_rlhf.config.settings import Config
+from ray_rlhf.config.syntax import RIVALS, STAGE_PREFIX, Raw, apply_override
+from ray_rlhf.errors import InputError
+
+# Half of one of these and half of another would make no sense.
+_WHOLE = ("data.train", "data.eval", "data.columns")
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    config: Config
+    needs: dict[str, Path]  # the earlier stages that it names, and their folders
+
+
+def load_stages(raw: Raw, overrides: Iterable[str] = ()) -> list[Stage]:
+    """An override holds for every stage, or as `stages.<name>.key=value` for one."""
+    shared = {key: value for key, value in raw.items() if key != "stages"}
+    stages = _merged_stages(shared, raw["stages"])
+    for override in overrides:
+        if override.startswith("output_dir="):
+            apply_override(shared, override)
+            continue
+        names = list(stages)
+        if override.startswith("stages."):
+            name = override.split(".")[1].partition("=")[0]
+            if name not in stages or not STAGE_PREFIX.match(override):
+                raise InputError(f"'{override}' names no stage's setting; {suggest(name, stages)}")
+            names, override = [name], STAGE_PREFIX.sub("", override)
+        for name in names:
+            with in_stage(name):
+                apply_override(stages[name], override)
+
+    root = Path(expanded(str(shared.get("output_dir") or "runs/run"))).resolve()
+    if "://" in str(shared.get("output_dir")):
+        raise InputError(f"output_dir should be a folder, not the address {shared['output_dir']}")
+    loaded: list[Stage] = []
+    for name, settings in stages.items():
+        with in_stage(name):
+            if "output_dir" in settings:
+                raise InputError(f"its folder is {root / name}; set output_dir for the pipeline")
+            needs = _link(settings, root, stages, earlier=[stage.name for stage in loaded])
+            loaded.append(Stage(name, load_config(settings | {"output_dir": root / name}), needs))
+    return loaded
+
+
+def load_one(source: ConfigSource, overrides: Iterable[str], stage: str | None) -> Config:
+    """A single run's settings, or those of a pipeline's stage: by default, its first."""
+    raw = read_raw(source)
+    if "stages" not in raw and stage is None:
+        return load_config(raw, overrides)
+    if "stages" not in raw:
+        raise InputError(f"there is no stage '{stage}', as these settings are not a pipeline")
+    configs = {one.name: one.config for one in load_stages(raw, overrides)}
+    if stage is not None and stage not in configs:
+        raise InputError(f"there is no stage '{stage}'; {suggest(stage, configs)}")
+    return configs[stage or next(iter(configs))]
+
+
+@contextmanager
+def in_stage(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"stage {name}: {error}") from None
+
+
+def _merged_stages(shared: Raw, stages: object) -> dict[str, Raw]:
+    if not stages or not isinstance(stages, dict):
+        raise InputError("stages: should be `name: settings` lines, in the order to run them")
+    for name, own in stages.items():
+        if not re.fullmatch(r"\w[\w-]*", str(name)):
+            raise InputError(f"stages: '{name}' names a folder, so use letters, digits, _ and -")
+        if not isinstance(own, dict):
+            raise InputError(f"stages.{name}: should be a group of settings, not {own!r}")
+    common = {key: value for key, value in shared.items() if key != "output_dir"}
+    return {str(name): deepcopy(_merge(common, own)) for name, own in stages.items()}
+
+
+def _merge(shared: Raw, own: Raw, prefix: str = "") -> Raw:
+    replaced = {RIVALS.get(f"{prefix}{key}") for key, value in own.items() if value is not None}
+    merged = {key: value for key, value in shared.items() if key not in replaced}
+    for key, value in own.items():
+        groups = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        if groups and f"{prefix}{key}" not in _WHOLE:
+            value = _merge(merged[key], value, f"{prefix}{key}.")
+        merged[key] = value
+    return merged
+
+
+def _link(settings: Raw, root: Path, stages: Raw, earlier: list[str]) -> dict[str, Path]:
+    """Put each stage's folder in place of its name, wherever a run may be named."""
+    needs = {}
+    for dotted, parent, key in strings(settings):
+        if RUN_KEYS.fullmatch(dotted) and (name := parent[key]) in stages:
+            if name not in earlier:
+                raise InputError(
+                    f"{dotted} is '{name}', which is not an earlier stage; "
+                    "set it only in the stages after that one"
+                )
+            needs[name] = root / name
+            parent[key] = str(root / name)
+    return needs

@@ -1,0 +1,138 @@
+"""A row's cells, found by name and read as text, messages or a number."""
+
+import ast
+import json
+import math
+import re
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from ray_rlhf.data.files import Row
+from ray_rlhf.errors import InputError
+from ray_rlhf.records import Messages
+
+MAX_ROW_CHARS = 1_000_000
+
+_ROLES = {
+    "system": "system",
+    "developer": "developer",
+    "user": "user",
+    "human": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+    "tool": "tool",
+}
+_WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+
+
+class Cells:
+    def __init__(self, row: Row, renamed: dict[str, str]) -> None:
+        self.row, self.size = row, 0
+        self.values = row.values | {
+            plain: value
+            for name, value in row.values.items()
+            if (plain := str(name).strip().lower()) not in row.values
+        }
+        self.values |= {
+            ours: self.get(theirs, "which data.columns names") for ours, theirs in renamed.items()
+        }
+
+    def has(self, name: str) -> bool:
+        return self.values.get(name) is not None
+
+    def get(self, name: str, why: str = "which its layout needs") -> Any:
+        for key in (name, name.lower()):
+            if key in self.values:
+                return self.values[key]
+        self.refuse(f"no column '{name}', {why} (it has {self.names})")
+
+    @property
+    def names(self) -> str:
+        listed = (f"{n}{' (null)' if v is None else ''}" for n, v in self.row.values.items())
+        return f"{', '.join(listed):.300}"
+
+    def text(self, name: str, why: str = "which its layout needs") -> str:
+        value = self.get(name, why)
+        if isinstance(value, bool) or not isinstance(value, str | int | float) or value != value:
+            self.refuse(f"'{name}' should be text, not {value!r:.80}")
+        return self._counted(str(value))
+
+    def content(self, name: str) -> str | Messages:
+        """Text, or messages where the cell is a list of them or a Human/Assistant transcript."""
+        value = self.get(name)
+        if isinstance(value, list) or (isinstance(value, str) and _WRITTEN_MESSAGES.match(value)):
+            return self.messages(name)
+        text = self.text(name)
+        if not (text.lstrip().startswith("Human:") and "\n\nAssistant:" in text):
+            return text
+        _, *parts = _SPEAKER.split(text)
+        turns = zip(parts[::2], parts[1::2], strict=True)
+        return [{"role": _ROLES[speaker.lower()], "content": said} for speaker, said in turns]
+
+    def messages(self, name: str) -> Messages:
+        value = self.structure(name)
+        if not isinstance(value, list):
+            self.refuse(f"'{name}' should be a list of messages, not {value!r:.80}")
+        return [self._message(message) for message in value]
+
+    def structure(self, name: str) -> Any:
+        """A table holds a list or a mapping as JSON, or as pandas prints it."""
+        value = self.get(name)
+        if isinstance(value, str):
+            self._check_size(len(value))
+            for parse in (json.loads, ast.literal_eval):
+                with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                    return parse(value)
+        return value
+
+    def number(self, name: str) -> float:
+        value = given = self.get(name)
+        if isinstance(value, str):
+            if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", value.strip()):
+                self.refuse(f"the comma in '{name}', {value}, may mark thousands or decimals")
+            value = value.replace(",", ".")
+        with suppress(TypeError, ValueError, OverflowError):
+            if math.isfinite(number := float(value)):
+                return number
+        self.refuse(f"'{name}' should be a finite number, not {given!r:.80}")
+
+    def document(self, name: str) -> str:
+        """Text of any length, as it will be cut into chunks."""
+        value = self.get(name)
+        return self._valid(value) if isinstance(value, str) else self.text(name)
+
+    def refuse(self, reason: str) -> NoReturn:
+        raise InputError(f"{self.row.origin}: {reason}")
+
+    def _message(self, given: Any) -> dict[str, Any]:
+        fields = given if isinstance(given, dict) else {}
+        message = {key: value for key, value in fields.items() if value is not None}
+        role = message.pop("role", None) or message.pop("from", None)
+        said = message.pop("content", message.pop("value", "" if "tool_calls" in message else None))
+        if isinstance(said, list) and all(isinstance(p, dict) and "text" in p for p in said):
+            said = "".join(part["text"] or "" for part in said)
+        if not isinstance(role, str) or not isinstance(said, str):
+            self.refuse(
+                "a message should have text under 'role' and 'content', or 'from' and 'value', "
+                f"not {given!r:.80}"
+            )
+        if role.lower() not in _ROLES:
+            self.refuse(f"the role {role!r:.80} is unknown; expected one of {', '.join(_ROLES)}")
+        return {"role": _ROLES[role.lower()], "content": self._counted(said)} | message
+
+    def _counted(self, text: str) -> str:
+        self.size += len(text)
+        self._check_size(self.size)
+        return self._valid(text)
+
+    def _valid(self, text: str) -> str:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            self.refuse("the text is not valid Unicode; it holds half of a character")
+        return text
+
+    def _check_size(self, size: int) -> None:
+        if size > MAX_ROW_CHARS:
+            self.refuse(f"its text is longer than the limit of {MAX_ROW_CHARS:,} characters a row")

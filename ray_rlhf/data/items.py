@@ -1,0 +1,45 @@
+"""The one record that every layout is read into."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ray_rlhf.records import Messages
+
+
+@dataclass(frozen=True)
+class Item:
+    origin: str
+    prompt: str | Messages
+    # None, one, or a chosen and a rejected one. Each is the turns that follow the prompt.
+    replies: list[Messages] = field(default_factory=list)
+    reward: float | None = None
+    columns: dict[str, Any] = field(default_factory=dict)
+    fields: dict[str, str] = field(default_factory=dict)  # what a prompt template was filled with
+    system: str = ""  # from a column of its own
+    separator: str = ""  # before the reply, where that carries the prompt's text on
+    teaches_prompt: bool = False  # the loss falls on the prompt's assistant turns too
+    raw: bool = False  # part of a document, to which no chat template applies
+    ends: bool = True  # false for a chunk that its document goes on from
+
+    @property
+    def has_prompt(self) -> bool:
+        return any(turn["content"].strip() for turn in as_messages(self.prompt))
+
+    @property
+    def conversational(self) -> bool:
+        return isinstance(self.prompt, list) or any(len(reply) > 1 for reply in self.replies)
+
+
+def as_messages(content: str | Messages) -> Messages:
+    return [{"role": "user", "content": content}] if isinstance(content, str) else content
+
+
+def said_by_assistant(text: str) -> Messages:
+    return [{"role": "assistant", "content": text}]
+
+
+def under_system(system: str | None, messages: Messages) -> Messages:
+    """The messages, opened by this system prompt unless they have their own."""
+    if not (system or "").strip() or (messages and messages[0]["role"] == "system"):
+        return messages
+    return [{"role": "system", "content": system}, *messages]

@@ -1,0 +1,85 @@
+"""A run's rows, checked and divided into those to train and to evaluate on. No tokenizer yet."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from ray_rlhf.config.data import DataSettings
+from ray_rlhf.config.settings import Config
+from ray_rlhf.data.files import Row
+from ray_rlhf.data.items import Item, said_by_assistant
+from ray_rlhf.data.layouts import read_item
+from ray_rlhf.data.rows import EVAL_SPLITS, TRAIN_SPLITS, InMemory, given_rows, read_rows
+from ray_rlhf.data.stream import drawn
+from ray_rlhf.errors import InputError
+
+
+@dataclass(frozen=True)
+class Split:
+    train: Callable[[], Iterator[Item]]  # read afresh at each call
+    eval: list[Item]
+    conversational: bool
+
+
+def split_rows(
+    config: Config, data: InMemory | None = None, eval_data: InMemory | None = None
+) -> Split:
+    """Rows are held out before any is dropped, so that every method holds out the same ones."""
+    settings = config.data
+    if data is not None:
+        rows = given_rows(data, "data")
+    elif settings.train:
+        rows = read_rows(settings.train, TRAIN_SPLITS, config.online)
+    else:
+        raise InputError("data.train: is required")
+    count, conversational = 0, bool(settings.system_prompt)
+    for item in _items(config, rows):
+        count, conversational = count + 1, conversational or item.conversational
+
+    held: set[int] = set()
+    if fraction := settings.eval_fraction:
+        if count < 2:
+            raise InputError("data.eval_fraction needs at least two rows to split")
+        held = drawn(count, min(max(round(fraction * count), 1), count - 1), config.seed)
+
+    def part(held_out: bool) -> Iterator[Item]:
+        return (item for n, item in enumerate(_items(config, rows)) if (n in held) == held_out)
+
+    evaluated = _at_most(config, lambda: part(True)) if held else eval_items(config, eval_data)
+    conversational = conversational or any(item.conversational for item in evaluated)
+    return Split(lambda: part(False), evaluated, conversational)
+
+
+def eval_items(config: Config, eval_data: InMemory | None = None) -> list[Item]:
+    """Those of `data.eval`."""
+    if eval_data is not None:
+        rows = given_rows(eval_data, "eval_data")
+    elif config.data.eval:
+        rows = read_rows(config.data.eval, EVAL_SPLITS, config.online or bool(config.rewards))
+    else:
+        return []
+    return _at_most(config, lambda: _items(config, rows, prompts_do=bool(config.rewards)))
+
+
+def _at_most(config: Config, items: Callable[[], Iterator[Item]]) -> list[Item]:
+    kept = drawn(sum(1 for _ in items()), config.eval.max_rows, seed=0)  # alike in every run
+    return [item for number, item in enumerate(items()) if number in kept]
+
+
+def _items(config: Config, rows: Iterable[Row], prompts_do: bool = False) -> Iterator[Item]:
+    for row in rows:
+        item = read_item(row, config.data, config.algorithm.learns_from, prompts_do)
+        if config.online and not item.has_prompt:
+            raise InputError(f"{row.origin}: the prompt is empty; it should be text or messages")
+        yield from _chunks(item, config.data) if item.raw else [item]
+
+
+def _chunks(document: Item, settings: DataSettings) -> Iterator[Item]:
+    text = document.replies[0][0]["content"]
+    size, overlap = settings.chunk_chars, settings.chunk_overlap
+    for number, start in enumerate(range(0, max(len(text) - overlap, 1), size - overlap), 1):
+        yield replace(
+            document,
+            origin=f"{document.origin}, chunk {number}",
+            replies=[said_by_assistant(text[start : start + size])],
+            ends=start + size >= len(text),
+        )

@@ -1,0 +1,83 @@
+"""The model that a run starts from: its base, with its vocabulary, and its starting adapter."""
+
+from dataclasses import dataclass, field
+
+import torch
+import transformers as hf
+
+from ray_rlhf.config.base import chosen
+from ray_rlhf.config.settings import ModelSettings
+from ray_rlhf.errors import InputError
+from ray_rlhf.models import overlays
+from ray_rlhf.models.adapter_files import StoredAdapter, read_adapter
+from ray_rlhf.models.anatomy import head_modules
+from ray_rlhf.models.loading import Kind, load_frozen, load_skeleton, refuse_incomplete
+from ray_rlhf.models.tokenizer import end_tokens, extended_tokenizer
+from ray_rlhf.models.vocabulary import fit_vocabulary
+
+
+@dataclass
+class Base:
+    model: hf.PreTrainedModel
+    tokenizer: hf.PreTrainedTokenizerBase
+    start: StoredAdapter  # empty without `model.adapter`; its factors are not yet on the model
+    added: range  # the ids of the tokens that this run adds
+    untrained: list[str] = field(default_factory=list)  # a classifier's tensors that are random
+
+    def merged(self) -> hf.PreTrainedModel:
+        """A plain transformers model that needs no adapter, and ends where the sampler would."""
+        overlays.merge_factors(self.model, self.start.factors)
+        if self.model.can_generate():
+            self.model.generation_config.eos_token_id = end_tokens(self.tokenizer, self.model)
+            self.model.generation_config.pad_token_id = self.tokenizer.pad_token_id
+        return self.model
+
+
+def load_base(settings: ModelSettings, classifier: bool = False, seed: int | None = None) -> Base:
+    """A language model, or a classifier with one output. Only with a `seed` may its head be new."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed or 0)
+        model, missing = load_frozen(
+            settings.name, chosen(settings.dtype), settings.trust_remote_code, _kind(classifier)
+        )
+    base = _fitted(model, settings)
+    if classifier:
+        base.untrained = missing = _fit_head(base, missing)
+    if seed is not None:
+        head = tuple(f"{name}." for name in head_modules(model))
+        missing = [name for name in missing if not name.startswith(head)]
+    refuse_incomplete(settings.adapter or settings.name, model, missing)
+    return base
+
+
+def base_skeleton(settings: ModelSettings, classifier: bool = False) -> Base:
+    model = load_skeleton(settings.name, settings.trust_remote_code, _kind(classifier))
+    return _fitted(model, settings)
+
+
+def _kind(classifier: bool) -> Kind:
+    return "reward model" if classifier else "language model"
+
+
+def _fitted(model: hf.PreTrainedModel, settings: ModelSettings) -> Base:
+    tokenizer, added = extended_tokenizer(settings)
+    start = read_adapter(settings.adapter, model) if settings.adapter else StoredAdapter()
+    fit_vocabulary(model, start.embeddings, added)
+    return Base(model, tokenizer, start, added)
+
+
+def _fit_head(base: Base, missing: list[str]) -> list[str]:
+    """Take on the adapter's head, in float32, and return the tensors that are still missing."""
+    model, start = base.model, base.start
+    for module in head_modules(model).values():
+        module.float().register_forward_pre_hook(lambda _, args: (args[0].float(), *args[1:]))
+    own = dict(model.named_parameters())
+    for name in own.keys() & start.head.keys():
+        if own[name].shape != start.head[name].shape:
+            raise InputError(f"the adapter's head has {len(start.head[name])} outputs, and not one")
+        own[name].data.copy_(start.head[name])
+    # transformers reads a decoder at its last token that is not the pad, which would skip the end.
+    config = model.config.get_text_config()
+    if config.pad_token_id == base.tokenizer.eos_token_id:
+        config.pad_token_id = None
+    return [name for name in missing if name not in start.head]

@@ -1,0 +1,48 @@
+"""Sequence classifiers: reading one in batches, and the reward model that a run trains."""
+
+from collections.abc import Sequence
+from itertools import count
+
+import transformers as hf
+from torch import Tensor, nn
+
+from ray_rlhf import hardware
+from ray_rlhf.config.settings import Config
+from ray_rlhf.models.base import load_base
+from ray_rlhf.models.batching import pad
+from ray_rlhf.models.roles import Overlaid
+from ray_rlhf.records import Tokens
+
+
+def classify(model: hf.PreTrainedModel, rows: Sequence[list[int]]) -> Tensor:
+    """[rows, labels]: the logits that each row would get on its own."""
+    config = model.config.get_text_config()
+    own = fill = config.pad_token_id
+    if own is None:
+        # A decoder is read at its last token that is not the pad, so that must end no row.
+        last = {row[-1] for row in rows}
+        fill = next(token for token in count() if token not in last)
+    ids, mask = (tensor.to(model.device) for tensor in pad(rows, fill=fill))
+    config.pad_token_id = fill
+    try:
+        return model(input_ids=ids, attention_mask=mask.long()).logits.float()
+    finally:
+        config.pad_token_id = own
+
+
+class RewardModel(Overlaid):
+    def __init__(self, config: Config, *, learning: bool) -> None:
+        base = load_base(config.model, classifier=True, seed=config.seed if learning else None)
+        super().__init__(base, config, with_critic=False)
+        self.model.config.use_cache = False
+        for name in base.untrained:
+            tensor = self.model.get_parameter(name)
+            if len(tensor) == 1:  # every score starts at zero, so no seed prefers either response
+                nn.init.zeros_(tensor)
+        self.to(hardware.device())
+        for parameter in self.trained():
+            parameter.requires_grad_(learning)
+
+    def forward(self, sequences: Sequence[Tokens]) -> Tensor:
+        """[sequences]: their scores."""
+        return classify(self.model, [sequence.ids for sequence in sequences])[:, 0]

@@ -1,0 +1,83 @@
+"""ILQL's heads: a value, two Q functions over the vocabulary, and the targets that follow them."""
+
+from copy import deepcopy
+
+import torch
+from torch import Tensor, nn
+
+from ray_rlhf.models.logprobs import token_logprobs
+from ray_rlhf.records import QValues
+
+
+class QHeads(nn.Module):
+    """Q(state, token) = level(state) + direction(state) · the token's frozen output embedding.
+
+    So a head's size does not grow with the vocabulary, and tokens that are alike learn together.
+    """
+
+    centre: Tensor
+    spread: Tensor
+    reward_moments: Tensor
+
+    def __init__(self, table: Tensor, seed: int) -> None:
+        super().__init__()
+        self._table = (table,)  # the base's, which must not count as this module's own
+        width = table.shape[1]
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            self.value = _head(width, 1)
+            self.q = nn.ModuleList(_head(width, 1 + width) for _ in range(2))
+        self.targets = deepcopy(self.q).requires_grad_(False)
+        self.register_buffer("centre", table.mean(0, dtype=torch.float32))
+        self.register_buffer("spread", table.float().var(0).sum().sqrt())
+        self.register_buffer("reward_moments", torch.tensor([0.0, 1.0]))
+
+    def learned(self) -> dict[str, nn.Parameter]:
+        return {n: p for n, p in self.named_parameters() if not n.startswith("targets.")}
+
+    def forward(self, hidden: Tensor, tokens: Tensor) -> QValues:
+        """hidden [n, width], and the tokens [n] that were written there."""
+        state = hidden.float()
+        taken = (self._table[0][tokens].float() - self.centre) / self.spread
+        outputs = [head(state) for head in self.q]
+        with torch.no_grad():
+            targets = torch.stack([_of_taken(head(state), taken) for head in self.targets])
+        return QValues(
+            q=torch.stack([_of_taken(output, taken) for output in outputs]),
+            q_logprobs=torch.stack(
+                [token_logprobs(self._over_tokens, out[:, 1:], tokens, 1.0) for out in outputs]
+            ),
+            target=targets.amin(0),
+            value=self.value(state)[:, 0],
+        )
+
+    def advantages(self, hidden: Tensor) -> Tensor:
+        """[n, width] -> [n, vocabulary]: the smaller target Q, less the value."""
+        state = hidden.float()
+        first, second = (
+            out[:, :1] + self._over_tokens(out[:, 1:]) for out in (h(state) for h in self.targets)
+        )
+        return torch.minimum(first, second) - self.value(state)
+
+    @torch.no_grad()
+    def follow(self, rate: float) -> None:
+        for target, learned in zip(self.targets.parameters(), self.q.parameters(), strict=True):
+            target.lerp_(learned, rate)
+
+    def _over_tokens(self, direction: Tensor) -> Tensor:
+        table, direction = self._table[0], direction / self.spread
+        return (direction.to(table.dtype) @ table.T).float() - (direction @ self.centre)[:, None]
+
+
+def _head(width: int, outputs: int) -> nn.Module:
+    """It starts at zero, so that decoding starts unguided."""
+    last = nn.Linear(width, outputs)
+    nn.init.zeros_(last.weight)
+    nn.init.zeros_(last.bias)
+    # Some models' states have a few huge components, which would swamp the rest.
+    norm = nn.LayerNorm(width, elementwise_affine=False)
+    return nn.Sequential(norm, nn.Linear(width, width), nn.GELU(), last)
+
+
+def _of_taken(output: Tensor, taken: Tensor) -> Tensor:
+    return output[:, 0] + (output[:, 1:] * taken).sum(1)

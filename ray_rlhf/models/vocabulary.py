@@ -1,0 +1,75 @@
+"""The embedding rows of tokens that were added to the tokenizer."""
+
+import torch
+import transformers as hf
+from torch import Tensor, nn
+
+from ray_rlhf.errors import InputError
+from ray_rlhf.models.anatomy import vocabulary_tensors
+from ray_rlhf.models.matmul import use_onednn
+
+
+@torch.no_grad()
+def fit_vocabulary(model: hf.PreTrainedModel, stored: dict[str, Tensor], added: range) -> None:
+    """Take on a starting adapter's embeddings, and start each added token at their mean."""
+    known = len(model.get_input_embeddings().weight)
+    known = max([known, *(len(tensor) for tensor in stored.values())])
+    size = max(known, added.stop if added else 0)
+    if size > len(model.get_input_embeddings().weight):
+        model.resize_token_embeddings(size, mean_resizing=False)
+        model.requires_grad_(False)
+        use_onednn(model)
+    own = vocabulary_tensors(model, aliases=True)
+    given: dict[Tensor, Tensor] = {}
+    for name in own.keys() & stored.keys():
+        if not torch.equal(given.setdefault(own[name], stored[name]), stored[name]):
+            raise InputError(
+                "model.adapter unties the model's embeddings; merge it into its base with PEFT "
+                "and give the result as model.name"
+            )
+    for tensor in set(own.values()):
+        if tensor in given:
+            tensor[: len(given[tensor])] = given[tensor]
+        if added:
+            start = min(added.start, known)
+            tensor[start : added.stop] = tensor[:start].mean(0, dtype=torch.float32)
+
+
+class AddedRows(nn.Module):
+    """Trainable changes to those rows. At the mean, a token could never be the likeliest."""
+
+    def __init__(self, model: hf.PreTrainedModel, added: range) -> None:
+        super().__init__()
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        self.added = added
+        self.inputs = nn.Parameter(torch.zeros(len(added), embedding.weight.shape[1]))
+        self.outputs = self.inputs
+        if head.weight is not embedding.weight:
+            self.outputs = nn.Parameter(torch.zeros(len(added), head.weight.shape[1]))
+        for module in model.modules():  # an encoder and a decoder may each have one
+            if isinstance(module, nn.Embedding) and module.weight is embedding.weight:
+                module.register_forward_hook(self._embed)
+        head.register_forward_hook(self._score)
+
+    def changed(self, model: hf.PreTrainedModel) -> dict[str, Tensor]:
+        """The model's embedding matrices, with these changes made."""
+        changes = {
+            model.get_output_embeddings().weight: self.outputs,
+            model.get_input_embeddings().weight: self.inputs,
+        }
+        tensors = {}
+        for name, own in vocabulary_tensors(model).items():
+            tensors[name] = own.to(torch.float32, copy=True)
+            if own in changes:
+                tensors[name][self.added.start : self.added.stop] += changes[own].detach()
+        return tensors
+
+    def _embed(self, module: nn.Module, args: tuple[Tensor], embedded: Tensor) -> Tensor:
+        ids = torch.arange(self.added.start, self.added.stop, device=embedded.device)
+        change = (args[0][..., None] == ids).to(self.inputs.dtype) @ self.inputs
+        return embedded + (change * getattr(module, "embed_scale", 1.0)).to(embedded.dtype)
+
+    def _score(self, module: nn.Module, args: tuple[Tensor], logits: Tensor) -> Tensor:
+        change = args[0] @ self.outputs.to(logits.dtype).T
+        margins = self.added.start, logits.shape[-1] - self.added.stop
+        return logits + nn.functional.pad(change, margins)
