@@ -22,5 +22,6 @@ train:
   steps: 60
   batch_size: 32
   learning_rate: 1.0e-3
+  schedule: cosine  # the Q heads settle as the rate falls
 eval:
   every: 30

@@ -12,8 +12,6 @@ os.environ |= {
 }
 os.environ.pop("RAY_ADDRESS", None)
 
-import json
-
 import pytest
 import yaml
 
@@ -32,11 +30,11 @@ def t5(tmp_path_factory):
 
 @pytest.fixture
 def project(tmp_path, gpt2, monkeypatch):
-    """The working directory, holding a user's config, prompts and reward."""
+    """The working directory, holding a user's configs, data and reward."""
     folder = tmp_path / "project"
     folder.mkdir()
-    rows = [json.dumps({"prompt": prompt}) for prompt in kit.PROMPTS]
-    (folder / "prompts.jsonl").write_text("\n".join(rows))
+    kit.write_lines(folder / "prompts.jsonl", [{"prompt": prompt} for prompt in kit.PROMPTS])
+    kit.write_lines(folder / "rows.jsonl", kit.ROWS)
     (folder / "mine.py").write_text(
         "def vowels(responses):\n"
         "    return [sum(map(text.count, 'aeiou')) for text in responses]\n"
@@ -52,5 +50,15 @@ def project(tmp_path, gpt2, monkeypatch):
         "train": {"steps": 3, "batch_size": 16, "learning_rate": 0.01},
     }
     (folder / "tiny.yaml").write_text(yaml.safe_dump(settings))
+    offline = {
+        "model": settings["model"],
+        "lora": {"rank": 4, "alpha": 12},
+        "data": {"train": "rows.jsonl", "eval": "rows.jsonl"},
+        "algorithm": {"name": "sft"},
+        "rollout": {"max_new_tokens": 6},
+        "train": {"steps": 3, "learning_rate": 0.01},
+        "cluster": {"inline": True},
+    }
+    (folder / "offline.yaml").write_text(yaml.safe_dump(offline))
     monkeypatch.chdir(folder)
     return folder

@@ -5,12 +5,19 @@ from dataclasses import replace
 from itertools import pairwise
 
 import torch
+from typer.testing import CliRunner
 
 from ray_rlhf import load_config
+from ray_rlhf.cli import app
 from ray_rlhf.config.resolve import resolve
 from ray_rlhf.records import Prompt, Request, Response, Sample, Weights
 
 PROMPTS = ["the film", "a story of the sea is not", "what", "the food was bad and so"]
+# Every offline method finds what it needs in these.
+ROWS = [
+    {"prompt": prompt, "response": " good", "reward": n, "chosen": " good", "rejected": " was bad"}
+    for n, prompt in enumerate(PROMPTS)
+]
 PROMPT_IDS = [[5, 6, 7, 8, 9, 10, 11], [20], [30, 31, 32], [30, 31, 32], [40, 41, 42, 43, 44]]
 
 
@@ -86,6 +93,12 @@ def plain_logprobs(model, samples, temperature=1.0):
 def assert_close(actual, expected, within=1e-4):
     expected = torch.as_tensor(expected, dtype=actual.dtype)
     torch.testing.assert_close(actual.detach(), expected.detach(), atol=within, rtol=0)
+
+
+def command(*arguments, status=0):
+    result = CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
 
 
 def json_lines(path):

@@ -79,9 +79,11 @@ def test_chunks_and_the_cache_change_no_sample(project):
     assert [line["response_ids"] for line in first] == [line["response_ids"] for line in second]
 
 
-def test_a_run_starts_from_another(project):
-    before = kit.json_lines(train() / "eval_samples.jsonl")[-4:]
-    run = train("output_dir=next", "model.adapter=runs/tiny")
+@pytest.mark.parametrize("key", ["adapter", "name"])
+@pytest.mark.parametrize("lora", ["lora.rank=4", "lora=null"])
+def test_a_run_starts_from_another(project, lora, key):
+    before = kit.json_lines(train(lora) / "eval_samples.jsonl")[-4:]
+    run = train("output_dir=next", f"model.{key}=runs/tiny", "train.steps=1")
     after = kit.json_lines(run / "eval_samples.jsonl")[:4]
     assert [line["response"] for line in after] == [line["response"] for line in before]
 

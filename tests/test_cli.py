@@ -2,13 +2,8 @@ import subprocess
 import sys
 
 import pytest
-from typer.testing import CliRunner
 
-from ray_rlhf.cli import app
-
-
-def train(*arguments):
-    return CliRunner().invoke(app, ["train", *arguments, "cluster.inline=true"])
+from tests import kit
 
 
 @pytest.mark.parametrize(
@@ -29,12 +24,15 @@ def train(*arguments):
         ("tiny.yaml rewards.0.path=mine.py:vowel", "did you mean 'vowels'?"),
         ("tiny.yaml rewards.1.type=math", "'answer', which the data lacks"),
         ("tiny.yaml output_dir=mine.py", "is a file, not a folder"),
+        ("offline.yaml data.train=prompts.jsonl", "line 1: the columns found are prompt, but"),
+        ("offline.yaml algorithm.continue_adapter=true", "needs model.adapter"),
+        ("offline.yaml model.num_layers_unfrozen=0", "only a reward model's head"),
     ],
 )
 def test_bad_input_gets_one_message_and_status_2(project, arguments, message):
     (project / "empty.jsonl").touch()
-    result = train(*arguments.split())
-    assert (result.exit_code, result.stdout) == (2, "")
+    result = kit.command("train", *arguments.split(), "cluster.inline=true", status=2)
+    assert not result.stdout
     assert message in result.stderr and len(result.stderr.splitlines()) == 1
     assert not (project / "runs").exists()
 

@@ -13,6 +13,10 @@ CHAT = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
 )
+CHAT_ML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
+)
 _CORPUS = [
     "the film was good and the food was bad",
     "a story of the sea is not so long as this one",
@@ -110,6 +114,16 @@ def classifier(folder, own_tokenizer, **changes):
     config = model_config("gpt2", **changes)
     hf.AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
     own_tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def encoder(folder):
+    """A BERT with no head."""
+    torch.manual_seed(0)
+    sizes = _SIZES | dict(intermediate_size=48, vocab_size=VOCABULARY, pad_token_id=PAD)
+    hf.BertModel(hf.BertConfig(**sizes)).save_pretrained(folder)
+    special = dict(eos_token=None, sep_token="<end>", pad_token="<pad>")
+    tokenizer("<start> $A <end>", **special).save_pretrained(folder)
     return str(folder)
 
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from ray_rlhf.commands.train import check_rewards_given, train_one
 from ray_rlhf.config.paths import check_paths, input_paths, matching_files
+from ray_rlhf.config.runs import starting_model
 from ray_rlhf.config.stages import Stage, in_stage
-from ray_rlhf.data.split import split_rows
+from ray_rlhf.data.split import Split, split_rows
 from ray_rlhf.reporting.folder import RunFolder
 from ray_rlhf.reporting.terminal import Terminal
 
@@ -26,9 +27,7 @@ _NEUTRAL: dict[str, Any] = {
 
 def train_stages(stages: list[Stage]) -> Path:
     """Return the last stage's folder."""
-    for stage in stages:  # so that a slip in the last stage does not show only after hours
-        with in_stage(stage.name):
-            _check(stage)
+    _check(stages)
     terminal = Terminal()
     for stage in stages:
         folder, inputs = Path(stage.config.output_dir), _inputs(stage)
@@ -47,13 +46,40 @@ def train_stages(stages: list[Stage]) -> Path:
     return folder
 
 
-def _check(stage: Stage) -> None:
-    config = stage.config
-    check_rewards_given(config, bool(config.data.eval or config.data.eval_fraction))
-    check_paths(config, but=stage.needs.values())
-    RunFolder(config.output_dir).check(config)
-    if _stamp(stage).get("inputs") != _inputs(stage):
-        split_rows(config)
+def _check(stages: list[Stage]) -> None:
+    """So that a slip in the last stage does not show only after hours."""
+    due: list[tuple[Stage, Split]] = []
+    for stage in stages:
+        with in_stage(stage.name):
+            config = stage.config
+            check_rewards_given(config, bool(config.data.eval or config.data.eval_fraction))
+            check_paths(config, but=stage.needs.values())
+            RunFolder(config.output_dir).check(config)
+            if _stamp(stage).get("inputs") != _inputs(stage):
+                due.append((stage, split_rows(config)))
+    for stage, split in due:
+        with in_stage(stage.name):
+            _rehearse(stage, split)
+
+
+def _rehearse(stage: Stage, split: Split) -> None:
+    """Check the model and the rewards, as far as they are not those of earlier stages."""
+    from ray_rlhf.models.base import base_skeleton
+    from ray_rlhf.models.roles import Overlaid
+    from ray_rlhf.reporting.chatter import Chatter
+    from ray_rlhf.rewards.scorer import check_rewards
+
+    config, unmade = stage.config, {str(folder) for folder in stage.needs.values()}
+    rewards = [one for one in config.rewards if getattr(one, "name", None) not in unmade]
+    model = config.model
+    if model.adapter in unmade:
+        model = model.model_copy(update={"adapter": None})
+    with Chatter().capturing():
+        if config.online or (split.eval and not config.classifies):
+            check_rewards(config.model_copy(update={"rewards": rewards}), split.columns)
+        if model.name not in unmade and not config.continues_adapter:
+            base = base_skeleton(starting_model(model), config.classifies)
+            Overlaid(base, config, with_critic=False)
 
 
 def _stamp(stage: Stage) -> dict[str, Any]:

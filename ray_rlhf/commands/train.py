@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 from ray_rlhf.config.base import chosen
 from ray_rlhf.config.paths import check_paths
-from ray_rlhf.config.runs import whole_model
+from ray_rlhf.config.runs import starting_model
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.rows import InMemory
 from ray_rlhf.data.split import Split, split_rows
@@ -46,8 +46,7 @@ def train_one(
 def located(config: Config) -> Config:
     """The settings, once every input that they name has been found."""
     check_paths(config)
-    model = config.model.model_copy(update={"name": whole_model(config.model.name)})
-    return config.model_copy(update={"model": model})
+    return config.model_copy(update={"model": starting_model(config.model)})
 
 
 @contextmanager

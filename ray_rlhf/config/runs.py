@@ -57,14 +57,15 @@ def open_run(name: str, overrides: Iterable[str] = ()) -> Run:
     return run
 
 
-def whole_model(name: str) -> str:
-    """What `model.name` means, where it may be a run that was trained without LoRA."""
-    if not is_run(name):
-        return name
-    run = open_run(name)
-    if run.config.lora:
-        raise InputError(
-            f"model.name: {name} holds an adapter; give it as model.adapter, with "
-            f"{run.config.model.name} as model.name"
-        )
-    return str(run.result)
+def starting_model(model: ModelSettings) -> ModelSettings:
+    """A run may be given as `name` or as `adapter`, whether it was trained with LoRA or not."""
+    if model.adapter and is_run(model.adapter) and not (run := open_run(model.adapter)).config.lora:
+        return model.model_copy(update={"name": str(run.result), "adapter": None})
+    if not is_run(model.name):
+        return model
+    run = open_run(model.name)
+    if not run.config.lora:
+        return model.model_copy(update={"name": str(run.result)})
+    if model.adapter:
+        raise InputError(f"model.name: {model.name} holds an adapter, so leave model.adapter out")
+    return model.model_copy(update={"name": run.config.model.name, "adapter": model.name})

@@ -51,7 +51,7 @@ def load_stages(raw: Raw, overrides: Iterable[str] = ()) -> list[Stage]:
         with in_stage(name):
             if "output_dir" in settings:
                 raise InputError(f"its folder is {root / name}; set output_dir for the pipeline")
-            needs = _link(settings, root, stages, earlier=[stage.name for stage in loaded])
+            needs = _link(settings, root, stages, {stage.name: stage.config for stage in loaded})
             loaded.append(Stage(name, load_config(settings | {"output_dir": root / name}), needs))
     return loaded
 
@@ -100,7 +100,7 @@ def _merge(shared: Raw, own: Raw, prefix: str = "") -> Raw:
     return merged
 
 
-def _link(settings: Raw, root: Path, stages: Raw, earlier: list[str]) -> dict[str, Path]:
+def _link(settings: Raw, root: Path, stages: Raw, earlier: dict[str, Config]) -> dict[str, Path]:
     """Put each stage's folder in place of its name, wherever a run may be named."""
     needs = {}
     for dotted, parent, key in strings(settings):
@@ -110,6 +110,8 @@ def _link(settings: Raw, root: Path, stages: Raw, earlier: list[str]) -> dict[st
                     f"{dotted} is '{name}', which is not an earlier stage; "
                     "set it only in the stages after that one"
                 )
+            if dotted.startswith("rewards") and not earlier[name].classifies:
+                raise InputError(f"{dotted} is '{name}', which does not train a reward model")
             needs[name] = root / name
             parent[key] = str(root / name)
     return needs

@@ -18,6 +18,7 @@ class Split:
     train: Callable[[], Iterator[Item]]  # read afresh at each call
     eval: list[Item]
     conversational: bool
+    columns: set[str]
 
 
 def split_rows(
@@ -32,8 +33,10 @@ def split_rows(
     else:
         raise InputError("data.train: is required")
     count, conversational = 0, bool(settings.system_prompt)
+    columns: set[str] = set()
     for item in _items(config, rows):
         count, conversational = count + 1, conversational or item.conversational
+        columns.update(item.columns)
 
     held: set[int] = set()
     if fraction := settings.eval_fraction:
@@ -46,7 +49,8 @@ def split_rows(
 
     evaluated = _at_most(config, lambda: part(True)) if held else eval_items(config, eval_data)
     conversational = conversational or any(item.conversational for item in evaluated)
-    return Split(lambda: part(False), evaluated, conversational)
+    columns.update(name for item in evaluated for name in item.columns)
+    return Split(lambda: part(False), evaluated, conversational, columns)
 
 
 def eval_items(config: Config, eval_data: InMemory | None = None) -> list[Item]:

@@ -25,8 +25,8 @@ class QHeads(nn.Module):
         width = table.shape[1]
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
-            self.value = _head(width, 1)
-            self.q = nn.ModuleList(_head(width, 1 + width) for _ in range(2))
+            self.value = _Head(width, 1)
+            self.q = nn.ModuleList(_Head(width, 1 + width) for _ in range(2))
         self.targets = deepcopy(self.q).requires_grad_(False)
         self.register_buffer("centre", table.mean(0, dtype=torch.float32))
         self.register_buffer("spread", table.float().var(0).sum().sqrt())
@@ -69,14 +69,21 @@ class QHeads(nn.Module):
         return (direction.to(table.dtype) @ table.T).float() - (direction @ self.centre)[:, None]
 
 
-def _head(width: int, outputs: int) -> nn.Module:
+class _Head(nn.Module):
     """It starts at zero, so that decoding starts unguided."""
-    last = nn.Linear(width, outputs)
-    nn.init.zeros_(last.weight)
-    nn.init.zeros_(last.bias)
-    # Some models' states have a few huge components, which would swamp the rest.
-    norm = nn.LayerNorm(width, elementwise_affine=False)
-    return nn.Sequential(norm, nn.Linear(width, width), nn.GELU(), last)
+
+    def __init__(self, width: int, outputs: int) -> None:
+        super().__init__()
+        self.first, self.last = nn.Linear(width, width), nn.Linear(width, outputs)
+        nn.init.zeros_(self.last.weight)
+        nn.init.zeros_(self.last.bias)
+        # An Adam step moves an output in proportion to the width, unless the inputs shrink with it.
+        self.scale = min(1.0, 128 / width)
+
+    def forward(self, state: Tensor) -> Tensor:
+        # Some models' states have a few huge components, which would swamp the rest.
+        inner = self.first(nn.functional.layer_norm(state, state.shape[-1:]))
+        return self.last(self.scale * nn.functional.gelu(inner))
 
 
 def _of_taken(output: Tensor, taken: Tensor) -> Tensor:

@@ -62,6 +62,17 @@ def test_ray_gives_the_inline_adapter_and_plain_peft_loads_it(project, gpt2, tmp
     assert float(printed) == pytest.approx(last["logprob"], abs=1e-4)
 
 
+def test_an_offline_run_on_ray_gives_the_inline_adapter_and_evaluation(project):
+    shared = ["algorithm.name=ilql", "rewards.0={type: function, path: 'mine.py:vowels'}"]
+    inline = ray_rlhf.train("offline.yaml", [*shared, "output_dir=inline"])
+    run = ray_rlhf.train("offline.yaml", [*shared, "cluster.inline=false"])
+    for name in ("adapter_model.safetensors", "heads.safetensors"):
+        found, expected = (load_file(folder / "adapter" / name) for folder in (run, inline))
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    found, expected = (kit.json_lines(one / "eval_samples.jsonl") for one in (run, inline))
+    assert [line["response"] for line in found] == [line["response"] for line in expected]
+
+
 def test_a_callable_reaches_the_scorer_and_its_hang_is_reported(project):
     def stuck(responses):
         time.sleep(600)

@@ -7,6 +7,7 @@ import yaml
 from ray_rlhf import InputError, load_config
 from ray_rlhf.config.loading import RECIPES
 from ray_rlhf.config.paths import check_paths
+from ray_rlhf.config.stages import load_one
 from tests import kit
 
 LEAST = {"model": {"name": "org/model"}, "algorithm": {"name": "grpo"}}
@@ -14,14 +15,14 @@ LEAST = {"model": {"name": "org/model"}, "algorithm": {"name": "grpo"}}
 
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in RECIPES.glob("*.yaml")))
 def test_recipes_load_by_name_and_leave_the_dtype_to_the_hardware(recipe):
-    config = load_config(recipe)
+    config = load_one(recipe, [], stage=None)
     check_paths(config)
-    assert (config.output_dir, config.model.dtype) == (f"runs/{recipe}", "auto")
+    assert f"runs/{recipe}" in config.output_dir and config.model.dtype == "auto"
 
 
 def test_the_recipes_prompts_are_held_out():
     train, held_out = (
-        {row["prompt"] for row in kit.json_lines(RECIPES / "prompts" / f"reviews_{name}.jsonl")}
+        {row["prompt"] for row in kit.json_lines(RECIPES / "data" / f"prompts_{name}.jsonl")}
         for name in ("train", "eval")
     )
     assert train and held_out and not train & held_out

@@ -1,0 +1,44 @@
+import json
+import shutil
+
+import pytest
+
+import ray_rlhf
+from tests import kit
+
+VOWELS = "rewards.0={type: function, path: 'mine.py:vowels'}"
+ONLINE = ["algorithm.name=ppo", "train.batch_size=8", VOWELS]
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        [VOWELS, "data.eval_fraction=0.5"],
+        ["algorithm.name=reward_model"],
+        ["algorithm.name=reward_model", "lora=null"],
+        ["algorithm.name=dpo", "model.adapter=start"],
+        ["algorithm.name=dpo", "lora=null"],
+        ["algorithm.name=ilql", VOWELS],
+        ["algorithm.name=ilql", "lora=null", "model.name={t5}", VOWELS],
+        [*ONLINE, "model.adapter=start"],
+    ],
+    ids=" ".join,
+)
+def test_eval_repeats_a_runs_last_evaluation_wherever_it_has_moved(project, t5, overrides):
+    if "model.adapter=start" in overrides:
+        ray_rlhf.train("offline.yaml", ["output_dir=start"])
+    run = ray_rlhf.train("offline.yaml", [one.replace("{t5}", t5) for one in overrides])
+    first, *_, last = kit.json_lines(run / "metrics.jsonl")
+    expected = {name: value for name, value in last.items() if name.startswith("eval/")}
+    found = json.loads(kit.command("eval", shutil.move(run, "moved"), "--json").stdout)
+    assert found == pytest.approx(expected, abs=1e-4)
+    assert found != pytest.approx({name: first[name] for name in found}, abs=1e-2)
+
+
+def test_eval_takes_other_data_and_says_when_it_has_none(project):
+    run = ray_rlhf.train("offline.yaml", ["data.eval=null"])
+    assert "held no data out" in kit.command("eval", run, status=2).stderr
+    assert kit.command("eval", run, "data.eval=rows.jsonl").stdout.startswith("eval/loss")
+    assert f"give {run}" in kit.command("eval", run / "adapter", status=2).stderr
+    shutil.rmtree(run / "adapter")
+    assert "has not finished" in kit.command("eval", run, status=2).stderr

@@ -1,0 +1,133 @@
+import base64
+import json
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+import torch
+import transformers as hf
+from safetensors.torch import load_file
+
+import ray_rlhf
+from ray_rlhf.models.results import save_result
+from tests import kit, tiny
+
+IDS = [5, 320, 6, 321, 7]
+FRESH = f"""
+import sys, peft, torch, transformers as hf
+from safetensors.torch import save_file
+logits = {{}}
+for folder in sys.argv[1:]:
+    kind = peft.AutoPeftModelForCausalLM if folder.endswith("adapter") else hf.AutoModelForCausalLM
+    logits[folder] = kind.from_pretrained(folder).eval()(torch.tensor([{IDS}])).logits[0]
+assert "ray_rlhf" not in sys.modules
+save_file(logits, "logits.safetensors")
+"""
+
+
+def test_after_sft_and_ppo_with_added_tokens_a_fresh_process_gives_the_trained_logits(
+    project, monkeypatch
+):
+    trained = []
+
+    def watched(model, folder):
+        trained.append(model.model(torch.tensor([IDS])).logits[0].detach())
+        save_result(model, folder)
+
+    monkeypatch.setattr("ray_rlhf.training.loop.save_result", watched)
+    (project / "chat.jinja").write_text(tiny.CHAT_ML)
+    expected = {}
+    for name, architecture in (("tied", "gpt2"), ("untied", "llama")):
+        base = f"model.name={tiny.language_model(project / name, architecture)}"
+        sft = [base, "model.chat_template=chat.jinja", f"output_dir={name}-sft"]
+        ppo = [base, "algorithm.name=ppo", f"model.adapter={name}-sft", f"output_dir={name}-ppo"]
+        for config, overrides in (("offline.yaml", sft), ("tiny.yaml", ppo)):
+            run = ray_rlhf.train(config, [*overrides, "cluster.inline=true"])
+            kit.command("export", run, f"{run}-out")
+            expected |= dict.fromkeys((f"{run}/adapter", f"{run}-out"), trained[-1])
+    subprocess.run([sys.executable, "-c", FRESH, *expected], check=True)
+    torch.testing.assert_close(load_file("logits.safetensors"), expected, atol=1e-4, rtol=0)
+    assert trained[0].shape[1] == 322 and not torch.allclose(trained[0], trained[1], atol=0.01)
+    assert not torch.allclose(trained[0][:, 320], trained[0][:, 321], atol=0.01)
+
+    tokenizer = hf.AutoTokenizer.from_pretrained("tied-ppo-out")
+    assert (tokenizer.chat_template, tokenizer.eos_token) == (tiny.CHAT_ML, "<|im_end|>")
+    assert (
+        tokenizer.eos_token_id in hf.GenerationConfig.from_pretrained("tied-ppo-out").eos_token_id
+    )
+
+
+@pytest.mark.parametrize("lora", ["lora.rank=4", "lora=null"])
+def test_a_seq2seq_export_has_the_runs_held_out_loss(project, t5, lora):
+    run = ray_rlhf.train("offline.yaml", [f"model.name={t5}", lora])
+    kit.command("export", run, "out")
+    encode = hf.AutoTokenizer.from_pretrained("out").encode
+    samples = [kit.sample(encode(row["prompt"]), encode(row["response"])) for row in kit.ROWS]
+    expected = kit.json_lines(run / "metrics.jsonl")[-1]["eval/loss"]
+    kit.assert_close(-kit.plain_logprobs(tiny.plain("out"), samples).mean(), expected)
+
+
+def test_export_replaces_only_an_untouched_export(project):
+    run, out = ray_rlhf.train("offline.yaml"), project / "out"
+    assert "choose a new or an empty folder" in kit.command("export", run, run, status=2).stderr
+    kit.command("export", run, out)
+    kit.command("export", run, out, "--dtype=bfloat16")
+    assert {one.dtype for one in load_file(out / "model.safetensors").values()} == {torch.bfloat16}
+    card = (out / "README.md").read_text()
+    assert "trained with sft" in card and str(project.parent.parent) not in card
+    for name in ("notes.txt", "README.md"):
+        (out / name).write_text("mine")
+        before = {path: path.read_bytes() for path in out.iterdir()}
+        assert f"holds {name}" in kit.command("export", run, out, status=2).stderr
+        assert {path: path.read_bytes() for path in out.iterdir()} == before
+
+
+class Hub(BaseHTTPRequestHandler):
+    """As much of the hub's interface as an upload of small files needs."""
+
+    def do_POST(self):
+        body, answer = self.rfile.read(int(self.headers["Content-Length"])), {}
+        address = f"{self.server.address}/me/model"
+        allowed = self.headers["Authorization"] == "Bearer good"
+        if self.path == "/api/repos/create":
+            self.server.created, answer = json.loads(body), {"url": address}
+        elif self.path == "/api/models/me/model/preupload/main":
+            plain = {"uploadMode": "regular", "shouldIgnore": False}
+            answer = {"files": [file | plain for file in json.loads(body)["files"]]}
+        elif self.path == "/api/models/me/model/commit/main":
+            for line in map(json.loads, body.splitlines()):
+                if line["key"] == "file":
+                    file = line["value"]
+                    self.server.files[file["path"]] = base64.b64decode(file["content"])
+            answer = {"commitUrl": f"{address}/commit/{'0' * 40}", "commitOid": "0" * 40}
+        self.send_response(200 if allowed else 401)
+        self.end_headers()
+        self.wfile.write(json.dumps(answer).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with HTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.files, server.address = {}, f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.address)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        threading.Thread(target=server.serve_forever).start()
+        yield server
+        server.shutdown()
+
+
+def test_push_uploads_the_export_and_keeps_it_if_the_hub_refuses(project, hub, monkeypatch):
+    run = ray_rlhf.train("offline.yaml")
+    monkeypatch.setenv("HF_TOKEN", "bad")
+    assert "401" in kit.command("export", run, "out", "--push=me/model", status=1).stderr
+    assert (project / "out/model.safetensors").exists() and not hub.files
+
+    monkeypatch.setenv("HF_TOKEN", "good")
+    assert f"{hub.address}/me/model" in kit.command("export", run, "out", "--push=me/model").stdout
+    assert hub.files == {path.name: path.read_bytes() for path in project.glob("out/[!.]*")}
+    assert hub.created.get("private") or hub.created["visibility"] == "private"

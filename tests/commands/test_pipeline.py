@@ -1,0 +1,63 @@
+import re
+
+import pytest
+import yaml
+
+from tests import kit
+
+STAGES = {
+    "sft": {},
+    "judge": {"algorithm": {"name": "reward_model"}},
+    "ppo": {
+        "model": {"adapter": "sft"},
+        "algorithm": {"name": "ppo", "critic": "separate", "critic_init": "judge"},
+        "data": {"train": "prompts.jsonl"},
+        "rewards": [{"type": "model", "name": "judge"}],
+        "train": {"steps": 1, "batch_size": 4},
+    },
+}
+
+
+@pytest.fixture(autouse=True)
+def pipeline(project):
+    shared = yaml.safe_load((project / "offline.yaml").read_text())
+    (project / "all.yaml").write_text(yaml.safe_dump(shared | {"stages": STAGES}, sort_keys=False))
+
+
+def trained(*overrides):
+    printed = kit.command("train", "all.yaml", *overrides).stdout
+    return re.findall(r"The result is in .*/(\w+)/adapter", printed)
+
+
+def test_a_stage_runs_again_only_if_what_it_follows_from_has_changed(project):
+    assert trained() == ["sft", "judge", "ppo"]
+    assert kit.json_lines(project / "runs/all/ppo/metrics.jsonl")[0]["eval/kl"] == 0
+    (project / "runs/all").rename(project / "moved")
+    assert trained("output_dir=moved", "learner.micro_batch_tokens=64") == []
+    kit.write_lines(project / "prompts.jsonl", [{"prompt": "new"}])
+    assert trained("output_dir=moved") == ["ppo"]
+    assert trained("output_dir=moved", "stages.judge.seed=1") == ["judge", "ppo"]
+    assert (project / "moved/judge/previous/1/adapter").is_dir()
+
+
+def test_after_a_failure_it_goes_on_from_the_stage_that_failed():
+    broken = "stages.ppo.rewards.0={type: function, path: 'mine.py:broken'}"
+    assert "ZeroDivisionError" in kit.command("train", "all.yaml", broken, status=1).stderr
+    assert trained() == ["ppo"]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.train=absent.jsonl", "absent.jsonl does not exist"),
+        ("algorithm={name: dpo}", "line 1: the columns found are prompt"),
+        ("rewards.0.name=sft", "does not train a reward model"),
+        ("rewards=[]", "needs at least one"),
+        ("rewards.0={type: function, path: 'mine.py:vowel'}", "did you mean 'vowels'?"),
+        ("model.num_layers_unfrozen=9", "has only 3 decoder blocks"),
+    ],
+)
+def test_a_slip_in_the_last_stage_shows_before_the_first_runs(project, override, message):
+    printed = kit.command("train", "all.yaml", f"stages.ppo.{override}", status=2).stderr
+    assert "stage ppo: " in printed and message in printed
+    assert not (project / "runs").exists()

@@ -1,0 +1,41 @@
+import pytest
+import torch
+
+from ray_rlhf import InputError
+from ray_rlhf.models.base import load_base
+from tests import kit, tiny
+
+
+def test_the_end_token_pads_and_nothing_is_added(gpt2):
+    base = load_base(kit.settings(gpt2).model)
+    assert (base.tokenizer.pad_token_id, base.added) == (tiny.END, range(0))
+
+
+def test_a_missing_end_token_is_added_and_a_missing_start_token_is_not(tmp_path):
+    name = tiny.language_model(tmp_path, "gpt2")
+    tiny.tokenizer(eos_token=None, bos_token=None).save_pretrained(name)
+    base = load_base(kit.settings(name).model)
+    assert list(base.added) == [base.tokenizer.eos_token_id] == [base.tokenizer.pad_token_id]
+    assert base.tokenizer.bos_token is None
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("spare_rows", [0, 8])
+def test_a_templates_tokens_start_at_the_mean_embedding(tmp_path, tied, spare_rows):
+    size = len(tiny.tokenizer())
+    options = dict(tie_word_embeddings=tied, vocab_size=size + spare_rows)
+    name = tiny.language_model(tmp_path / "base", "llama", **options)
+    (tmp_path / "chat.jinja").write_text(tiny.CHAT_ML)
+    base = load_base(kit.settings(name, f"model.chat_template={tmp_path}/chat.jinja").model)
+    assert base.tokenizer.convert_ids_to_tokens(list(base.added)) == ["<|im_end|>", "<|im_start|>"]
+    assert base.tokenizer.eos_token == "<|im_end|>"
+    for table in ("get_input_embeddings", "get_output_embeddings"):
+        before, after = (getattr(one, table)().weight for one in (tiny.plain(name), base.model))
+        assert torch.equal(after[:size], before[:size])
+        kit.assert_close(after[size : size + 2], before[:size].mean(0).expand(2, -1), within=1e-7)
+
+
+def test_a_broken_template_is_reported(gpt2, tmp_path):
+    (tmp_path / "chat.jinja").write_text("{% for m in messages %}")
+    with pytest.raises(InputError, match="the chat template fails"):
+        load_base(kit.settings(gpt2, f"model.chat_template={tmp_path}/chat.jinja").model)
