@@ -80,7 +80,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--betas", nargs="+", type=float, default=[0, 1, 4], help="of decoding")
+    parser.add_argument("--betas", nargs="+", type=float, default=[0, 4, 16], help="of decoding")
     parser.add_argument("--out", type=Path, default="runs/random_walks")
     args = parser.parse_args()
     print(f"| seed | the data | {' | '.join(f'β = {beta:g}' for beta in args.betas)} |")

@@ -23,7 +23,7 @@ def pairs(labelled):
 def scored(labelled):
     split = [(text.split(), int(label)) for text, label in labelled]
     return [
-        {"prompt": " ".join(words[:4]), "response": " ".join(words[4:]), "reward": label}
+        {"prompt": " ".join(words[:4]), "response": " ".join(["", *words[4:]]), "reward": label}
         for words, label in split
         if words[4:]
     ]
@@ -60,7 +60,7 @@ def pipeline(out, overrides):
 
 
 def dpo(out, overrides):
-    settings = *on_pairs(out), "train.steps=100", *overrides
+    settings = *on_pairs(out), "train.steps=50", *overrides
     ray_rlhf("train", "dpo_sentiment", f"output_dir={out}/dpo", *settings)
     report("DPO", out / "dpo", "loss")
     report("DPO", out / "dpo", "accuracy", "accuracy_stderr")
@@ -69,7 +69,7 @@ def dpo(out, overrides):
 def ilql(out, overrides):
     """Against SFT with the same rows, steps and evaluation."""
     data = f"data.train={out}/scored_train.jsonl", f"data.eval={out}/scored_dev.jsonl"
-    settings = "ilql_sentiment", *data, "train.steps=200", "eval.every=0", *overrides
+    settings = "ilql_sentiment", *data, "train.steps=100", "eval.every=0", *overrides
     ray_rlhf("train", *settings, f"output_dir={out}/ilql")
     report("ILQL", out / "ilql", "reward", "stderr")
     unguided = json.loads(ray_rlhf("eval", out / "ilql", "algorithm.decode_beta=0", "--json"))

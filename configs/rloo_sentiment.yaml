@@ -18,5 +18,5 @@ rewards:
     name: distilbert/distilbert-base-uncased-finetuned-sst-2-english
     label: POSITIVE
 train:
-  steps: 30
+  steps: 20
   learning_rate: 1.0e-3
