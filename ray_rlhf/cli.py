@@ -3,6 +3,7 @@
 import json
 import math
 import signal
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
@@ -46,6 +47,7 @@ app = typer.Typer(
 @app.callback()
 def main() -> None:
     """RLHF with LoRA on Ray."""
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
 
 
 @app.command()

@@ -23,6 +23,7 @@ _ROLES = {
     "tool": "tool",
 }
 _WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_THOUSANDS = re.compile(r"(?<=\d)(,(?=[\d,]+\.)|\.(?=[\d.]+,)|\s(?=\d{3}))")
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
@@ -91,7 +92,7 @@ class Cells:
         if isinstance(value, str):
             if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", value.strip()):
                 self.refuse(f"the comma in '{name}', {value}, may mark thousands or decimals")
-            value = value.replace(",", ".")
+            value = _THOUSANDS.sub("", value).replace(",", ".").replace("\N{MINUS SIGN}", "-")
         with suppress(TypeError, ValueError, OverflowError):
             if math.isfinite(number := float(value)):
                 return number

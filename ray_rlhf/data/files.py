@@ -78,21 +78,21 @@ def _json_row(origin: str, values: Any) -> Row:
 
 
 def _table(path: Path) -> Iterator[Row]:
-    """The header tells which of a comma, a semicolon and a tab divides the cells."""
+    """The header tells which of a comma, a semicolon and a tab divides the cells, and how."""
     csv.field_size_limit(2**31 - 1)
     with _text(path) as file:
         header = next((line for line in file if line.strip()), "")
     choices = "\t,;" if file_type(path) == ".tsv" else ",;\t"
     delimiter = max(choices, key=lambda one: len(next(csv.reader([header], delimiter=one))))
-    quoting: Any = csv.QUOTE_MINIMAL
+    dialect = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in header}
     if delimiter == "\t":  # spreadsheets quote such cells, but most other programs do not
         try:
-            deque(_cells(path, delimiter, quoting), maxlen=0)
+            deque(_cells(path, dialect), maxlen=0)
         except InputError:
-            quoting = csv.QUOTE_NONE
+            dialect["quoting"] = csv.QUOTE_NONE
 
     names: list[str] = []
-    for origin, cells in _cells(path, delimiter, quoting):
+    for origin, cells in _cells(path, dialect):
         if not names:
             names = [cell.strip() for cell in cells]
             if twice := [name for name, count in Counter(names).items() if name and count > 1]:
@@ -106,9 +106,9 @@ def _table(path: Path) -> Iterator[Row]:
             yield Row(origin, {n: cell for n, cell in zip(names, cells, strict=False) if n})
 
 
-def _cells(path: Path, delimiter: str, quoting: Any) -> Iterator[tuple[str, list[str]]]:
+def _cells(path: Path, dialect: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
     with _text(path) as file:
-        reader, line = csv.reader(file, delimiter=delimiter, quoting=quoting, strict=True), 1
+        reader, line = csv.reader(file, strict=True, **dialect), 1
         try:
             for cells in reader:
                 hint = line == 1 and "".join(cells)[:5] in ("sep=", "sep=,", "sep=;")  # Excel's

@@ -15,7 +15,7 @@ class LessonMaker:
     def __init__(self, config: Config, encoder: Encoder) -> None:
         self.encoder, self.settings, self.classifies = encoder, config.data, config.classifies
         self.context = encoder.context or sys.maxsize
-        self.needs_text = config.algorithm.learns_from == "responses"
+        self.needs_text = config.algorithm.learns_from != "pairs"  # one of a pair may be empty
 
     def __call__(self, item: Item, tally: Tally) -> list[Tokens]:
         if not all(item.replies) or (self.needs_text and not _says_something(item.replies[0])):

@@ -58,6 +58,7 @@ SAVED = {
     "crlf.jsonl": lines(ROWS).replace("\n", "\r\n"),
     "crlf.csv": table(ROWS).replace("\n", "\r\n"),
     "semicolons.csv": table(ROWS, ";"),
+    "spaces.csv": table(ROWS).replace(",", ", ").replace(",  ", ", "),
     "excel.csv": "sep=;\n" + table(ROWS, ";"),
     "capitals.csv": table(CAPITALS),
     "capitals.jsonl": lines(CAPITALS),

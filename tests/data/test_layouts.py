@@ -121,7 +121,10 @@ def test_plain_pairs_share_their_first_whole_words(taught):
     assert found == ["the film was« good<end>»", "the film was« gone<end>»"]
 
 
-@pytest.mark.parametrize(("cell", "number"), [("0.5", 0.5), ("0,5", 0.5), (" -1e2", -100), (3, 3)])
+@pytest.mark.parametrize(
+    ("cell", "number"),
+    [("0,5", 0.5), (" -1e2", -100), ("\u22123", -3), ("1,250.5", 1250.5), ("1.250,5", 1250.5)],
+)
 def test_a_score_may_be_written_as_spreadsheets_do(build, cell, number):
     row = {"prompt": "q", "response": "a", "reward": cell}
     assert build([row], "ilql").train[0].reward == number
