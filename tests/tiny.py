@@ -118,10 +118,10 @@ def classifier(folder, own_tokenizer, **changes):
 
 
 def encoder(folder):
-    """A BERT with no head."""
+    """A BERT with neither a pooler nor a classifier."""
     torch.manual_seed(0)
     sizes = _SIZES | dict(intermediate_size=48, vocab_size=VOCABULARY, pad_token_id=PAD)
-    hf.BertModel(hf.BertConfig(**sizes)).save_pretrained(folder)
+    hf.BertForMaskedLM(hf.BertConfig(**sizes)).save_pretrained(folder)
     special = dict(eos_token=None, sep_token="<end>", pad_token="<pad>")
     tokenizer("<start> $A <end>", **special).save_pretrained(folder)
     return str(folder)

@@ -9,6 +9,7 @@ from typing import Any
 from rich.text import Text
 
 from ray_rlhf.commands.train import located, scratch_file
+from ray_rlhf.config.paths import input_paths
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.split import split_rows
 from ray_rlhf.records import Lesson, Prompt, Tokens
@@ -18,7 +19,8 @@ _SHOWN = 3
 
 
 def show_data(config: Config, as_json: bool, rows: int | None) -> None:
-    config = located(config)
+    others = [path for name, path in input_paths(config) if not name.startswith(("model", "data"))]
+    config = located(config, but=others)
     split = split_rows(config)
 
     from ray_rlhf.data.sets import encode_sets
@@ -35,7 +37,7 @@ def show_data(config: Config, as_json: bool, rows: int | None) -> None:
             return base.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
         if as_json:
-            print(*data.describe(), sep="\n", file=sys.stderr)
+            print(*data.describe(), *split.notes, sep="\n", file=sys.stderr)
             for about, tokens in _sequences(islice(data.train, rows)):
                 line = {"text": decode(tokens.ids), "input_ids": tokens.ids}
                 print(json.dumps(line | {"loss_mask": _mask(tokens)} | about))
@@ -54,7 +56,7 @@ def show_data(config: Config, as_json: bool, rows: int | None) -> None:
                 shown = len(through)
             terminal.console.print(marked, soft_wrap=True)
         terminal.console.rule()
-        terminal.say(*data.describe(), _legend(config))
+        terminal.say(*data.describe(), *split.notes, _legend(config))
 
 
 def _sequences(rows: Iterable[Prompt | Lesson]) -> Iterator[tuple[dict[str, Any], Tokens]]:

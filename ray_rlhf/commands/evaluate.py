@@ -3,7 +3,7 @@
 from ray_rlhf.commands.finished import loaded_here
 from ray_rlhf.config.algorithms import DPOSettings
 from ray_rlhf.config.base import chosen
-from ray_rlhf.config.runs import Run
+from ray_rlhf.config.runs import HELD_OUT, Run, open_run
 from ray_rlhf.data.items import Item
 from ray_rlhf.data.split import eval_items, split_rows
 from ray_rlhf.errors import InputError
@@ -15,11 +15,22 @@ def evaluate_run(run: Run) -> tuple[Metrics, list[str]]:
     config = run.config
     if config.classifies:
         config.rewards = []
-    items = split_rows(config).eval if config.data.eval_fraction else eval_items(config)
+    items = _held_out_again(run) if config.data.eval_fraction else eval_items(config)
     if not items:
         raise InputError(f"the run in {run.path} held no data out; add data.eval=FILE")
     with loaded_here(run) as run:
         return _measure(run, items)
+
+
+def _held_out_again(run: Run) -> list[Item]:
+    seed, noted = open_run(str(run.path)).config.seed, run.path / HELD_OUT
+    split = split_rows(run.config.model_copy(update={"seed": seed}))
+    if not noted.is_file() or noted.read_text(encoding="utf-8") != split.held_out_hash:
+        raise InputError(
+            "data.train and data.eval_fraction no longer give the rows that the run held out, so "
+            "some may have been trained on; add data.eval=FILE"
+        )
+    return split.eval
 
 
 def _measure(run: Run, items: list[Item]) -> tuple[Metrics, list[str]]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ray_rlhf.commands.train import check_rewards_given, train_one
+from ray_rlhf.config.data import DataSettings
 from ray_rlhf.config.paths import check_paths, input_paths, matching_files
 from ray_rlhf.config.runs import starting_model
 from ray_rlhf.config.stages import Stage, in_stage
@@ -64,10 +65,12 @@ def _check(stages: list[Stage]) -> None:
 
 def _rehearse(stage: Stage, split: Split) -> None:
     """Check the model and the rewards, as far as they are not those of earlier stages."""
+    from ray_rlhf.data.prompts import PromptMaker
     from ray_rlhf.models.base import base_skeleton
     from ray_rlhf.models.roles import Overlaid
     from ray_rlhf.reporting.chatter import Chatter
     from ray_rlhf.rewards.scorer import check_rewards
+    from ray_rlhf.training.plan import encoder_of
 
     config, unmade = stage.config, {str(folder) for folder in stage.needs.values()}
     rewards = [one for one in config.rewards if getattr(one, "name", None) not in unmade]
@@ -80,6 +83,9 @@ def _rehearse(stage: Stage, split: Split) -> None:
         if model.name not in unmade and not config.continues_adapter:
             base = base_skeleton(starting_model(model), config.classifies)
             Overlaid(base, config, with_critic=False)
+            if config.online:
+                plain = config.model_copy(update={"data": DataSettings()})  # needs no template
+                PromptMaker(config, encoder_of(base, plain))
 
 
 def _stamp(stage: Stage) -> dict[str, Any]:
@@ -96,7 +102,8 @@ def _inputs(stage: Stage) -> dict[str, Any]:
 
     Files count by their content and stages by their id, so a pipeline may be moved.
     """
-    settings = stage.config.model_dump(mode="json", exclude=_NEUTRAL, exclude_defaults=True)
+    neutral = _NEUTRAL if "rollout" in stage.config.roles else _NEUTRAL | {"rollout": True}
+    settings = stage.config.model_dump(mode="json", exclude=neutral, exclude_defaults=True)
     inputs = dict(_flat(settings | {"method": stage.config.algorithm.name}))
     for dotted, path in input_paths(stage.config):
         if path in stage.needs.values():

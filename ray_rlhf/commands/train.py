@@ -1,13 +1,13 @@
 """One run, from its settings to a finished folder."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ray_rlhf.config.base import chosen
 from ray_rlhf.config.paths import check_paths
-from ray_rlhf.config.runs import starting_model
+from ray_rlhf.config.runs import is_run, open_run, starting_model
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.rows import InMemory
 from ray_rlhf.data.split import Split, split_rows
@@ -39,13 +39,18 @@ def train_one(
     folder = RunFolder(config.output_dir)
     config = located(config)
     folder.check(config)
-    _run(config, split_rows(config, data, eval_data), folder, notes)
+    if (adapter := config.model.adapter) and is_run(adapter):
+        base = open_run(adapter).config.model.name
+        if base != config.model.name:
+            notes.append(f"model.adapter was trained on {base}, and is used on {config.model.name}")
+    split = split_rows(config, data, eval_data)
+    _run(config, split, folder, split.notes + notes)
     return folder.path
 
 
-def located(config: Config) -> Config:
+def located(config: Config, but: Collection[Path] = ()) -> Config:
     """The settings, once every input that they name has been found."""
-    check_paths(config)
+    check_paths(config, but)
     return config.model_copy(update={"model": starting_model(config.model)})
 
 
@@ -66,7 +71,7 @@ def _run(config: Config, split: Split, folder: RunFolder, notes: list[str]) -> N
         plan = make_plan(config, split, spool)
         with hosting(config) as host:
             plan = host.resolve(plan)
-            if earlier := folder.start(plan.config):
+            if earlier := folder.start(plan.config, split.held_out_hash):
                 terminal.say(f"The earlier run in this folder is now in {earlier}")
             chatter.keep_in(folder.logs / "driver.log")
             terminal.say(*plan.describe(), *notes)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 
 from ray_rlhf.config.algorithms import ILQLSettings
@@ -11,6 +12,15 @@ from ray_rlhf.config.settings import Config, ModelSettings
 from ray_rlhf.errors import InputError
 
 HEADS = "heads.safetensors"
+HELD_OUT = "held_out.sha256"  # of the rows that `data.eval_fraction` chose
+_FIXED = (
+    "algorithm.name",
+    "lora",
+    "model.adapter",
+    "model.num_layers_unfrozen",
+    "model.chat_template",
+    "model.eos_token",
+)
 
 
 @dataclass(frozen=True)
@@ -28,7 +38,7 @@ class Run:
         source = {"adapter": str(self.result)}
         if not self.config.lora:
             source = {"name": str(self.result)}
-        unset = dict.fromkeys(("adapter", "chat_template", "headers", "eos_token"))
+        unset = dict.fromkeys(("adapter", "chat_template", "eos_token"))
         return self.config.model.model_copy(update=unset | source)
 
 
@@ -47,6 +57,10 @@ def open_run(name: str, overrides: Iterable[str] = ()) -> Run:
         advice = f"; give {' or '.join(runs)}" if runs else ""
         raise InputError(f"{path} is not a run's folder, as it has no config.yaml{advice}")
     run = Run(path, load_config(path / "config.yaml", overrides))
+    trained = load_config(path / "config.yaml")
+    for dotted in _FIXED:
+        if attrgetter(dotted)(run.config) != attrgetter(dotted)(trained):
+            raise InputError(f"{dotted} is fixed by the run's training, so it cannot be changed")
     if not run.result.is_dir():
         raise InputError(f"the run in {path} has not finished: it has no {run.result.name}/")
     guided = isinstance(run.config.algorithm, ILQLSettings)
@@ -59,8 +73,13 @@ def open_run(name: str, overrides: Iterable[str] = ()) -> Run:
 
 def starting_model(model: ModelSettings) -> ModelSettings:
     """A run may be given as `name` or as `adapter`, whether it was trained with LoRA or not."""
-    if model.adapter and is_run(model.adapter) and not (run := open_run(model.adapter)).config.lora:
-        return model.model_copy(update={"name": str(run.result), "adapter": None})
+    if model.adapter and is_run(model.adapter):
+        run = open_run(model.adapter)
+        if not run.config.lora:
+            return model.model_copy(update={"name": str(run.result), "adapter": None})
+        base = Path(run.config.model.name)
+        if base.is_absolute() and is_run(str(base.parent)):  # another run's whole model
+            return model.model_copy(update={"name": str(base)})
     if not is_run(model.name):
         return model
     run = open_run(model.name)

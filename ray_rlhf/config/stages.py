@@ -63,10 +63,15 @@ def load_one(source: ConfigSource, overrides: Iterable[str], stage: str | None) 
         return load_config(raw, overrides)
     if "stages" not in raw:
         raise InputError(f"there is no stage '{stage}', as these settings are not a pipeline")
-    configs = {one.name: one.config for one in load_stages(raw, overrides)}
-    if stage is not None and stage not in configs:
-        raise InputError(f"there is no stage '{stage}'; {suggest(stage, configs)}")
-    return configs[stage or next(iter(configs))]
+    stages = {one.name: one for one in load_stages(raw, overrides)}
+    if stage is not None and stage not in stages:
+        raise InputError(f"there is no stage '{stage}'; {suggest(stage, stages)}")
+    found = stages[stage or next(iter(stages))]
+    model = found.config.model
+    for name, folder in found.needs.items():
+        if str(folder) in (model.name, model.adapter) and not folder.exists():
+            raise InputError(f"stage {stage} takes its tokenizer from {name}, so train that first")
+    return found.config
 
 
 @contextmanager

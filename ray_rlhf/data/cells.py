@@ -22,7 +22,6 @@ _ROLES = {
     "gpt": "assistant",
     "tool": "tool",
 }
-_WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _THOUSANDS = re.compile(r"(?<=\d)(,(?=[\d,]+\.)|\.(?=[\d.]+,)|\s(?=\d{3}))")
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
@@ -30,6 +29,7 @@ _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 class Cells:
     def __init__(self, row: Row, renamed: dict[str, str]) -> None:
         self.row, self.size = row, 0
+        self.read: set[str] = set()
         self.values = row.values | {
             plain: value
             for name, value in row.values.items()
@@ -45,8 +45,14 @@ class Cells:
     def get(self, name: str, why: str = "which its layout needs") -> Any:
         for key in (name, name.lower()):
             if key in self.values:
+                self.read.add(key)
                 return self.values[key]
         self.refuse(f"no column '{name}', {why} (it has {self.names})")
+
+    @property
+    def unread(self) -> list[str]:
+        names = map(str, self.row.values)
+        return [name for name in names if self.read.isdisjoint((name, name.strip().lower()))]
 
     @property
     def names(self) -> str:
@@ -62,7 +68,8 @@ class Cells:
     def content(self, name: str) -> str | Messages:
         """Text, or messages where the cell is a list of them or a Human/Assistant transcript."""
         value = self.get(name)
-        if isinstance(value, list) or (isinstance(value, str) and _WRITTEN_MESSAGES.match(value)):
+        written = self.row.all_text and value.lstrip().startswith("[")
+        if isinstance(value, list) or (written and _are_messages(self.structure(name))):
             return self.messages(name)
         text = self.text(name)
         if not (text.lstrip().startswith("Human:") and "\n\nAssistant:" in text):
@@ -111,13 +118,17 @@ class Cells:
         message = {key: value for key, value in fields.items() if value is not None}
         role = message.pop("role", None) or message.pop("from", None)
         said = message.pop("content", message.pop("value", "" if "tool_calls" in message else None))
-        if isinstance(said, list) and all(isinstance(p, dict) and "text" in p for p in said):
-            said = "".join(part["text"] or "" for part in said)
+        if isinstance(said, list) and all(
+            isinstance(p, dict) and isinstance(p.get("text"), str) for p in said
+        ):
+            said = "".join(part["text"] for part in said)
         if not isinstance(role, str) or not isinstance(said, str):
             self.refuse(
                 "a message should have text under 'role' and 'content', or 'from' and 'value', "
                 f"not {given!r:.80}"
             )
+        if not message.get("tool_calls"):
+            message.pop("tool_calls", None)
         if role.lower() not in _ROLES:
             self.refuse(f"the role {role!r:.80} is unknown; expected one of {', '.join(_ROLES)}")
         return {"role": _ROLES[role.lower()], "content": self._counted(said)} | message
@@ -137,3 +148,9 @@ class Cells:
     def _check_size(self, size: int) -> None:
         if size > MAX_ROW_CHARS:
             self.refuse(f"its text is longer than the limit of {MAX_ROW_CHARS:,} characters a row")
+
+
+def _are_messages(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    keys = set(first) if isinstance(first, dict) else set()
+    return keys >= {"role", "content"} or keys >= {"from", "value"}

@@ -7,7 +7,7 @@ from typing import Any
 import transformers as hf
 
 from ray_rlhf.config.data import DataSettings
-from ray_rlhf.data.items import Item, as_messages, said_by_assistant, under_system
+from ray_rlhf.data.items import Item, as_messages, is_taught, said_by_assistant, under_system
 from ray_rlhf.errors import InputError
 from ray_rlhf.models import chat
 from ray_rlhf.records import Messages, Span, Tokens
@@ -28,6 +28,8 @@ class Encoder:
         self.seq2seq, self.context = seq2seq, context
         self.chat = bool(tokenizer.chat_template)
         self.end: int = tokenizer.eos_token_id
+        if seq2seq:  # its decoder ends as it always has, whatever a template shows its encoder
+            self.end = (tokenizer(text_target="").input_ids or [self.end])[-1]
         if settings.system_prompt and not self.chat:
             raise InputError(f"data.system_prompt {_NEEDS_TEMPLATE}")
 
@@ -73,6 +75,12 @@ class Encoder:
         joined = continued or not before or before[-1].isspace() or response[:1].isspace()
         return self.tokenizer.encode(before + ("" if joined else " ") + response) or [self.end]
 
+    def hides_tool_calls(self, turns: Messages) -> bool:
+        if not any("tool_calls" in turn for turn in turns):
+            return False
+        bare = [{key: turn[key] for key in turn if key != "tool_calls"} for turn in turns]
+        return not self.chat or self._render(turns) == self._render(bare)
+
     def _conversation(self, item: Item, reply: Messages) -> Tokens:
         prompt, response = as_messages(item.prompt), reply[-1]["content"]
         turns = [*prompt, *reply[:-1]]
@@ -90,7 +98,7 @@ class Encoder:
         else:
             last = self._closed(before, after)
         taught = range(0 if item.teaches_prompt else len(prompt), len(turns))
-        earlier = [index for index in taught if turns[index]["role"] == "assistant"]
+        earlier = [index for index in taught if is_taught(turns[index])]
         return Tokens(last.ids, self._spans(turns, earlier, opening) + last.spans)
 
     def _spans(self, turns: Messages, taught: list[int], text: str) -> list[Span]:

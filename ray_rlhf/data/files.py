@@ -4,7 +4,7 @@ import csv
 import gzip
 import json
 import zlib
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from io import TextIOWrapper
@@ -18,6 +18,7 @@ from ray_rlhf.errors import InputError, first_line
 class Row:
     origin: str  # for messages: "prompts.jsonl, line 3"
     values: dict[str, Any]
+    all_text: bool = False  # from a table, where a list has to be written out
 
 
 def file_type(path: Path) -> str:
@@ -33,7 +34,10 @@ def read_file(path: Path, lines_are_prompts: bool) -> Iterator[Row]:
             _prompt_lines(path) if reader is _document and lines_are_prompts else reader(path)
         )
     except UnicodeError:
-        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+        with _bytes(path) as file:
+            lines = enumerate(file, 1)
+            bad = (n for n, line in lines if line.decode(errors="ignore").encode() != line)
+            raise InputError(f"{path}, line {next(bad, 1)}: not UTF-8; save it as UTF-8") from None
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"cannot read {path}: {first_line(error)}") from None
 
@@ -85,11 +89,8 @@ def _table(path: Path) -> Iterator[Row]:
     choices = "\t,;" if file_type(path) == ".tsv" else ",;\t"
     delimiter = max(choices, key=lambda one: len(next(csv.reader([header], delimiter=one))))
     dialect = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in header}
-    if delimiter == "\t":  # spreadsheets quote such cells, but most other programs do not
-        try:
-            deque(_cells(path, dialect), maxlen=0)
-        except InputError:
-            dialect["quoting"] = csv.QUOTE_NONE
+    if delimiter == "\t" and not _is_quoted(path, dialect):
+        dialect["quoting"] = csv.QUOTE_NONE
 
     names: list[str] = []
     for origin, cells in _cells(path, dialect):
@@ -103,7 +104,18 @@ def _table(path: Path) -> Iterator[Row]:
                 f"holds {delimiter!r} should be in double quotes"
             )
         else:
-            yield Row(origin, {n: cell for n, cell in zip(names, cells, strict=False) if n})
+            yield Row(origin, {n: cell for n, cell in zip(names, cells, strict=False) if n}, True)
+
+
+def _is_quoted(path: Path, dialect: dict[str, Any]) -> bool:
+    """Spreadsheets quote cells between tabs, but most other programs do not."""
+    widths = Counter(len(cells) for _, cells in _cells(path, dialect | {"quoting": csv.QUOTE_NONE}))
+    try:
+        rows = sum(1 for _ in _cells(path, dialect))
+    except InputError:
+        return False
+    each_line_is_a_row = len(widths) == 1 and 1 not in widths
+    return rows == widths.total() or not each_line_is_a_row
 
 
 def _cells(path: Path, dialect: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:

@@ -1,5 +1,6 @@
 """The one record that every layout is read into."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,7 @@ class Item:
     replies: list[Messages] = field(default_factory=list)
     reward: float | None = None
     columns: dict[str, Any] = field(default_factory=dict)
+    unused: Sequence[str] = ()  # the columns that an offline method did not read
     fields: dict[str, str] = field(default_factory=dict)  # what a prompt template was filled with
     system: str = ""  # from a column of its own
     separator: str = ""  # before the reply, where that carries the prompt's text on
@@ -32,6 +34,11 @@ class Item:
 
 def as_messages(content: str | Messages) -> Messages:
     return [{"role": "user", "content": content}] if isinstance(content, str) else content
+
+
+def is_taught(turn: dict[str, Any]) -> bool:
+    """OpenAI's layout gives a turn that is only context a weight of 0."""
+    return turn["role"] == "assistant" and turn.get("weight") != 0
 
 
 def said_by_assistant(text: str) -> Messages:

@@ -11,11 +11,12 @@ from operator import eq
 from ray_rlhf.config.data import DataSettings
 from ray_rlhf.data.cells import Cells
 from ray_rlhf.data.files import Row
-from ray_rlhf.data.items import Item, as_messages, said_by_assistant, under_system
+from ray_rlhf.data.items import Item, as_messages, is_taught, said_by_assistant, under_system
 from ray_rlhf.records import Messages
 
 Columns = list[tuple[str, ...]]  # a row needs one name of each
 _PROMPT = ("prompt", "question", "instruction")
+_PAIRS_PROMPT = (*_PROMPT, "input", "messages", "conversations")
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,15 @@ def read_item(row: Row, settings: DataSettings, learns_from: str, prompts_do: bo
         item = layout.read(item, cells, settings)
     if learns_from == "prompts":
         return replace(item, replies=[])
-    return _answered(item, count=2 if learns_from == "pairs" else 1)
+    return replace(_answered(item, 2 if learns_from == "pairs" else 1), unused=cells.unread)
 
 
 def _recognise(cells: Cells, settings: DataSettings, learns_from: str) -> Layout | None:
     for layout, columns in _needs(settings.format, bool(settings.prompt_template), learns_from):
         if all(any(map(cells.has, names)) for names in columns):
-            return layout
+            prompted = settings.prompt_template or any(name in cells.values for name in _PROMPT)
+            mistaken = layout.name == "raw_text" and settings.format == "auto" and prompted
+            return None if mistaken else layout
     return None
 
 
@@ -88,8 +91,9 @@ def _prompt(cells: Cells, settings: DataSettings, names: tuple[str, ...]) -> Ite
         item = replace(item, prompt=template.format_map(fields), fields=fields)
     elif column:
         prompt = cells.content(column)
-        if column == "instruction" and isinstance(prompt, str) and cells.has("input"):
-            prompt = "\n\n".join(filter(str.strip, (prompt, cells.text("input"))))
+        if column == "instruction" and isinstance(prompt, str):
+            given = [cells.text(name) for name in ("input", "context") if cells.has(name)]
+            prompt = "\n\n".join(filter(str.strip, (prompt, *given)))
         if isinstance(prompt, list) and prompt[-1:] == said_by_assistant(""):
             prompt = prompt[:-1]  # a transcript's closing "Assistant:"
         item = replace(item, prompt=prompt)
@@ -152,7 +156,7 @@ def _raw_text(item: Item, cells: Cells, settings: DataSettings) -> Item:
 
 def _pair(item: Item, cells: Cells, settings: DataSettings) -> Item:
     pair = cells.content("chosen"), cells.content("rejected")
-    prompted = settings.prompt_template or any(map(cells.has, _PROMPT))
+    prompted = settings.prompt_template or any(map(cells.has, _PAIRS_PROMPT))
     if isinstance(pair[0], str) and isinstance(pair[1], str):
         if prompted:
             return replace(item, replies=[said_by_assistant(str(text)) for text in pair])
@@ -182,14 +186,15 @@ def _shared(first: Sequence[object], second: Sequence[object]) -> int:
 
 def _answered(item: Item, count: int) -> Item:
     """The item with `count` replies, each of which ends with the assistant's last turn."""
-    if item.teaches_prompt and not item.replies[0]:
-        *prompt, last = _up_to_last_answer(as_messages(item.prompt)) or said_by_assistant("")
+    if item.teaches_prompt:
+        turns = as_messages(item.prompt) + item.replies[0]
+        *prompt, last = _up_to_last_answer(turns) or said_by_assistant("")
         return replace(item, prompt=prompt, replies=[[last]])
     return replace(item, replies=[_up_to_last_answer(reply) for reply in item.replies[:count]])
 
 
 def _up_to_last_answer(messages: Messages) -> Messages:
-    answers = (index for index, turn in enumerate(messages, 1) if turn["role"] == "assistant")
+    answers = (index for index, turn in enumerate(messages, 1) if is_taught(turn))
     return messages[: max(answers, default=0)]
 
 
@@ -201,7 +206,9 @@ LAYOUTS = (
     Layout("prompts", ("prompt",), (), lambda item, cells, settings: item, ("prompts",)),
     Layout("prompt_completion", ("prompt",), (_RESPONSE,), _responding(*_RESPONSE)),
     Layout("scored", _PROMPT, (_RESPONSE[::-1], ("reward",)), _scored, (*_ANY, "scores")),
-    Layout("preferences", _PROMPT, (("chosen",), ("rejected",)), _pair, (*_ANY, "pairs"), True),
+    Layout(
+        "preferences", _PAIRS_PROMPT, (("chosen",), ("rejected",)), _pair, (*_ANY, "pairs"), True
+    ),
     Layout("messages", (), (("messages",),), _conversing("messages"), _ANY, True),
     Layout("vicuna", (), (("conversations",),), _conversing("conversations"), _ANY, True),
     Layout("orca", ("question",), (("response",),), _responding("response")),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.cutting import shorten, shorten_prompt, with_contents
 from ray_rlhf.data.encoding import Encoder
-from ray_rlhf.data.items import Item, said_by_assistant
+from ray_rlhf.data.items import Item, as_messages, said_by_assistant
 from ray_rlhf.data.tally import Dropped, Tally
 from ray_rlhf.records import Messages, Tokens
 
@@ -24,6 +24,8 @@ class LessonMaker:
             raise Dropped("nothing comes before the response")
         if _alike(item.replies):
             raise Dropped("chosen and rejected are the same")
+        if any(self.encoder.hides_tool_calls(as_messages(item.prompt) + r) for r in item.replies):
+            raise Dropped("the chat template does not show tool calls")
         sequences = [self._encode(item, reply) for reply in item.replies]
         longest = max(len(sequence.ids) for sequence in sequences)
         settings = self.settings

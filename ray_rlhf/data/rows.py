@@ -1,7 +1,7 @@
 """A source's rows: from files, a folder, a hub data set or memory. They can be read repeatedly."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ _NOT_DATA = re.compile(r"(^|/)(\.|(readme|licen[cs]e|dataset_infos?)\.)", re.IGN
 class Rows:
     name: str
     read: Callable[[], Iterable[Row]]
+    skipped: Sequence[str] = ()  # a folder's files of other splits
 
     def __iter__(self) -> Iterator[Row]:
         """Those that are not blank, of which there must be one."""
@@ -40,11 +41,17 @@ def read_rows(source: DataSource, splits: tuple[str, ...], lines_are_prompts: bo
     files = [path for path in matching_files(source.path) if path.is_file()]
     if files and (source.subset or source.data_dir or source.split):
         raise InputError(f"{source.path} names files, which have no subset, data_dir or split")
+    names: dict[Path, str] = {}
     if folder.is_dir() and not (card.is_file() and b"\nconfigs:" in card.read_bytes()):
-        files = _folder_files(folder / (source.data_dir or source.subset or ""), source, splits)
+        names = _data_files(folder / (source.data_dir or source.subset or ""))
+        files = _of_split(names, source, splits)
     if not files:
         return _data_set(source, splits)
-    return Rows(source.path, lambda: (r for f in files for r in read_file(f, lines_are_prompts)))
+    return Rows(
+        source.path,
+        lambda: (row for path in files for row in read_file(path, lines_are_prompts)),
+        skipped=[names[path] for path in sorted(names.keys() - files)],
+    )
 
 
 def given_rows(data: InMemory, name: str) -> Rows:
@@ -62,27 +69,32 @@ def _is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
-def _folder_files(folder: Path, source: DataSource, splits: tuple[str, ...]) -> list[Path]:
-    """Every data file; or, where some have `train` in their path, those of one split."""
-    files = {
+def _data_files(folder: Path) -> dict[Path, str]:
+    names = {
         path: name
         for path in sorted(folder.rglob("*"))
         if path.is_file()
         and file_type(path) in READERS
         and not _NOT_DATA.search(name := path.relative_to(folder).as_posix())
     }
-
-    def named(split: str) -> list[Path]:
-        word = re.compile(rf"(?<![a-z]){re.escape(split)}(?![a-z])", re.IGNORECASE)
-        return [path for path, name in files.items() if word.search(name)]
-
-    if not files:
+    if not names:
         raise InputError(f"{folder} holds no data file; those end in {', '.join(READERS)}")
-    if not source.split and not named("train"):
-        return list(files)
+    return names
+
+
+def _of_split(names: dict[Path, str], source: DataSource, splits: tuple[str, ...]) -> list[Path]:
+    """The files that are named for the split. Otherwise, those that are named for no other."""
+
+    def named(*words: str) -> list[Path]:
+        pattern = rf"(?<![a-z])({'|'.join(map(re.escape, words))})(?![a-z])"
+        return [path for path, name in names.items() if re.search(pattern, name, re.IGNORECASE)]
+
     if found := next(filter(None, map(named, [source.split] if source.split else splits)), None):
         return found
-    raise InputError(f"{folder} has no file with '{source.split or splits[0]}' in its name")
+    if source.split or named("train"):
+        missing = source.split or splits[0]
+        raise InputError(f"{source.path} has no file with '{missing}' in its name")
+    return sorted(names.keys() - named(*EVAL_SPLITS)) or list(names)
 
 
 def _data_set(source: DataSource, splits: tuple[str, ...]) -> Rows:

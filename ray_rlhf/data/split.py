@@ -1,7 +1,9 @@
 """A run's rows, checked and divided into those to train and to evaluate on. No tokenizer yet."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ray_rlhf.config.data import DataSettings
 from ray_rlhf.config.settings import Config
@@ -19,6 +21,8 @@ class Split:
     eval: list[Item]
     conversational: bool
     columns: set[str]
+    held_out_hash: str | None  # with `eval_fraction`
+    notes: list[str]  # on files and columns that were passed over
 
 
 def split_rows(
@@ -34,9 +38,13 @@ def split_rows(
         raise InputError("data.train: is required")
     count, conversational = 0, bool(settings.system_prompt)
     columns: set[str] = set()
+    unused: dict[str, None] = {}
     for item in _items(config, rows):
         count, conversational = count + 1, conversational or item.conversational
         columns.update(item.columns)
+        unused |= dict.fromkeys(item.unused)
+    passed = {"Files": rows.skipped, "Columns": list(unused)}
+    notes = [f"{kind} not used: {', '.join(names):.300}" for kind, names in passed.items() if names]
 
     held: set[int] = set()
     if fraction := settings.eval_fraction:
@@ -47,10 +55,19 @@ def split_rows(
     def part(held_out: bool) -> Iterator[Item]:
         return (item for n, item in enumerate(_items(config, rows)) if (n in held) == held_out)
 
-    evaluated = _at_most(config, lambda: part(True)) if held else eval_items(config, eval_data)
+    digest, evaluated = hashlib.sha256(), []
+    if held:
+        kept = _evaluated(config, len(held))
+        for number, item in enumerate(part(True)):
+            digest.update(ascii(item.columns or item.replies).encode())
+            if number in kept:
+                evaluated.append(item)
+    else:
+        evaluated = eval_items(config, eval_data)
     conversational = conversational or any(item.conversational for item in evaluated)
     columns.update(name for item in evaluated for name in item.columns)
-    return Split(lambda: part(False), evaluated, conversational, columns)
+    held_out_hash = digest.hexdigest() if held else None
+    return Split(lambda: part(False), evaluated, conversational, columns, held_out_hash, notes)
 
 
 def eval_items(config: Config, eval_data: InMemory | None = None) -> list[Item]:
@@ -61,12 +78,13 @@ def eval_items(config: Config, eval_data: InMemory | None = None) -> list[Item]:
         rows = read_rows(config.data.eval, EVAL_SPLITS, config.online or bool(config.rewards))
     else:
         return []
-    return _at_most(config, lambda: _items(config, rows, prompts_do=bool(config.rewards)))
-
-
-def _at_most(config: Config, items: Callable[[], Iterator[Item]]) -> list[Item]:
-    kept = drawn(sum(1 for _ in items()), config.eval.max_rows, seed=0)  # alike in every run
+    items = partial(_items, config, rows, prompts_do=bool(config.rewards))
+    kept = _evaluated(config, sum(1 for _ in items()))
     return [item for number, item in enumerate(items()) if number in kept]
+
+
+def _evaluated(config: Config, count: int) -> set[int]:
+    return drawn(count, config.eval.max_rows, seed=0)  # alike in every run
 
 
 def _items(config: Config, rows: Iterable[Row], prompts_do: bool = False) -> Iterator[Item]:

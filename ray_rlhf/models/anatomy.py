@@ -55,8 +55,10 @@ def head_modules(model: hf.PreTrainedModel) -> dict[str, nn.Module]:
     """What a classifier has above its base model. A language model has nothing of the kind."""
     if model.can_generate():
         return {}
-    children = model.named_children()
-    return {n: m for n, m in children if m is not model.base_model and count_parameters(m)}
+    modules = dict(model.named_children())
+    if pooler := getattr(model.base_model, "pooler", None):  # which many checkpoints lack
+        modules[f"{model.base_model_prefix}.pooler"] = pooler
+    return {n: m for n, m in modules.items() if m is not model.base_model and count_parameters(m)}
 
 
 def vocabulary_tensors(model: hf.PreTrainedModel, aliases: bool = False) -> dict[str, Tensor]:

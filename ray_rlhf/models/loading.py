@@ -76,6 +76,9 @@ def _blueprint(name: str, trust_remote_code: bool, kind: Kind) -> tuple[hf.Pretr
     config = read_config(name, trust_remote_code)
     if kind == "language model":
         seq2seq = config.is_encoder_decoder
+        masked = type(config) in hf.MODEL_FOR_MASKED_LM_MAPPING
+        if masked and not seq2seq and not getattr(config, "is_decoder", False):
+            raise InputError(f"{name} is an encoder, which can serve only as a reward model")
         return config, hf.AutoModelForSeq2SeqLM if seq2seq else hf.AutoModelForCausalLM
     if kind == "reward model":
         if config.is_encoder_decoder:

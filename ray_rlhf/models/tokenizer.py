@@ -1,5 +1,6 @@
 """A run's tokenizer, with its chat template and its end tokens."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import transformers as hf
@@ -53,9 +54,12 @@ def extended_tokenizer(settings: ModelSettings) -> tuple[hf.PreTrainedTokenizerB
 
 
 def end_tokens(tokenizer: hf.PreTrainedTokenizerBase, model: hf.PreTrainedModel) -> list[int]:
-    """Chat models often name their end-of-turn token only in the generation config."""
+    """A model may name its end-of-turn token only in its generation config, or its template."""
     listed = model.generation_config.eos_token_id
-    others = listed if isinstance(listed, list) else [listed]
+    others = [*listed] if isinstance(listed, list) else [listed]
+    if tokenizer.chat_template:
+        with suppress(InputError):  # one that needs arguments of its own
+            others.append(chat.closing(tokenizer).token)
     return sorted({tokenizer.eos_token_id, *others} - {None})
 
 

@@ -16,9 +16,9 @@ def fit_vocabulary(model: hf.PreTrainedModel, stored: dict[str, Tensor], added: 
     known = max([known, *(len(tensor) for tensor in stored.values())])
     size = max(known, added.stop if added else 0)
     if size > len(model.get_input_embeddings().weight):
-        model.resize_token_embeddings(size, mean_resizing=False)
-        model.requires_grad_(False)
-        use_onednn(model)
+        _resize(model, size)
+    if model.device.type == "meta":
+        return
     own = vocabulary_tensors(model, aliases=True)
     given: dict[Tensor, Tensor] = {}
     for name in own.keys() & stored.keys():
@@ -33,6 +33,17 @@ def fit_vocabulary(model: hf.PreTrainedModel, stored: dict[str, Tensor], added: 
         if added:
             start = min(added.start, known)
             tensor[start : added.stop] = tensor[:start].mean(0, dtype=torch.float32)
+
+
+def _resize(model: hf.PreTrainedModel, size: int) -> None:
+    """Flan-T5's config says "tied" though its head is its own, which resizing would then lose."""
+    head, said = model.get_output_embeddings(), getattr(model.config, "tie_word_embeddings", False)
+    if head is not None:
+        model.config.tie_word_embeddings = head.weight is model.get_input_embeddings().weight
+    model.resize_token_embeddings(size, mean_resizing=False)
+    model.config.tie_word_embeddings = said
+    model.requires_grad_(False)
+    use_onednn(model)
 
 
 class AddedRows(nn.Module):

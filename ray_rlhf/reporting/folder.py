@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 
 from ray_rlhf.config.paths import expanded, input_paths
+from ray_rlhf.config.runs import HELD_OUT
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError
 from ray_rlhf.records import StepResult
@@ -27,6 +28,7 @@ _CONTENTS = (
     "model",
     "logs",
     "stage.json",
+    HELD_OUT,
 )
 
 
@@ -56,7 +58,7 @@ class RunFolder:
                     f"{dotted} is part of the earlier run in {self.path}; choose another output_dir"
                 )
 
-    def start(self, config: Config) -> Path | None:
+    def start(self, config: Config, held_out_hash: str | None) -> Path | None:
         """Write the settings. An earlier run is moved aside first, and its new place returned."""
         moved_to = None
         try:
@@ -70,6 +72,8 @@ class RunFolder:
             text = yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True)
             (self.path / "config.yaml").write_text(_HEADER + text, encoding="utf-8")
             self.logs.mkdir()
+            if held_out_hash:
+                (self.path / HELD_OUT).write_text(held_out_hash, encoding="utf-8")
         except OSError as error:
             raise InputError(f"output_dir: cannot write to {self.path}: {error.strerror}") from None
         return moved_to

@@ -42,3 +42,11 @@ def test_eval_takes_other_data_and_says_when_it_has_none(project):
     assert f"give {run}" in kit.command("eval", run / "adapter", status=2).stderr
     shutil.rmtree(run / "adapter")
     assert "has not finished" in kit.command("eval", run, status=2).stderr
+
+
+def test_eval_never_scores_rows_that_were_trained_on(project):
+    run = ray_rlhf.train("offline.yaml", ["data.eval_fraction=0.25"])
+    assert len({kit.command("eval", run, f"seed={seed}").stdout for seed in range(4)}) == 1
+    assert "lora is fixed" in kit.command("eval", run, "lora.rank=2", status=2).stderr
+    kit.write_lines(project / "rows.jsonl", kit.ROWS[::-1])
+    assert "no longer give the rows" in kit.command("eval", run, status=2).stderr

@@ -69,6 +69,23 @@ def test_a_seq2seq_export_has_the_runs_held_out_loss(project, t5, lora):
     kit.assert_close(-kit.plain_logprobs(tiny.plain("out"), samples).mean(), expected)
 
 
+def test_flan_t5s_own_head_survives_added_tokens(project):
+    def untie(model):
+        model.lm_head.weight = torch.nn.Parameter(0.1 * torch.randn_like(model.lm_head.weight))
+
+    base = tiny.language_model(project / "flan", "t5", untie)
+    (project / "chat.jinja").write_text(tiny.CHAT_ML)
+    run = ray_rlhf.train("offline.yaml", [f"model.name={base}", "model.chat_template=chat.jinja"])
+    expected = kit.json_lines(run / "metrics.jsonl")[-1]["eval/loss"]
+    found = json.loads(kit.command("eval", run, "--json").stdout)["eval/loss"]
+    assert found == pytest.approx(expected, abs=1e-4)
+    kit.command("export", run, "out")
+    before, after = tiny.plain(base), tiny.plain("out")
+    assert not torch.equal(before.lm_head.weight, before.shared.weight)
+    assert torch.equal(after.lm_head.weight[:320], before.lm_head.weight)
+    assert torch.equal(after.encoder.embed_tokens.weight, after.decoder.embed_tokens.weight)
+
+
 def test_export_replaces_only_an_untouched_export(project):
     run, out = ray_rlhf.train("offline.yaml"), project / "out"
     assert "choose a new or an empty folder" in kit.command("export", run, run, status=2).stderr

@@ -40,6 +40,16 @@ def test_a_stage_runs_again_only_if_what_it_follows_from_has_changed(project):
     assert (project / "moved/judge/previous/1/adapter").is_dir()
 
 
+def test_each_stage_starts_where_the_last_ended_above_a_whole_model(project):
+    stages = "{a: {lora: null}, b: {model: {adapter: a}}, c: {model: {adapter: b}}}"
+    (project / "all.yaml").write_text(f"{(project / 'offline.yaml').read_text()}stages: {stages}")
+    assert "train that first" in kit.command("data", "all.yaml", "--stage=b", status=2).stderr
+    trained()
+    a, b, c = (kit.json_lines(project / "runs/all" / name / "metrics.jsonl") for name in "abc")
+    for before, after in ((a, b), (b, c)):
+        assert after[0]["eval/loss"] == pytest.approx(before[-1]["eval/loss"], abs=1e-4)
+
+
 def test_after_a_failure_it_goes_on_from_the_stage_that_failed():
     broken = "stages.ppo.rewards.0={type: function, path: 'mine.py:broken'}"
     assert "ZeroDivisionError" in kit.command("train", "all.yaml", broken, status=1).stderr
@@ -52,6 +62,7 @@ def test_after_a_failure_it_goes_on_from_the_stage_that_failed():
         ("data.train=absent.jsonl", "absent.jsonl does not exist"),
         ("algorithm={name: dpo}", "line 1: the columns found are prompt"),
         ("rewards.0.name=sft", "does not train a reward model"),
+        ("rollout.max_new_tokens=2000", "holds only 1024 tokens"),
         ("rewards=[]", "needs at least one"),
         ("rewards.0={type: function, path: 'mine.py:vowel'}", "did you mean 'vowels'?"),
         ("model.num_layers_unfrozen=9", "has only 3 decoder blocks"),

@@ -97,6 +97,21 @@ def test_tabs_without_quoting_keep_their_quotes(tmp_path):
     assert row.values == {"prompt": '"Up" is good', "completion": '"so'}
 
 
+def test_two_stray_quotes_do_not_join_rows_of_tabs(tmp_path):
+    (tmp_path / "a.tsv").write_text('prompt\tn\n"open\t1\nplain\t2\n6 feet 2"\t3\n')
+    assert [row.values["n"] for row in read_file(tmp_path / "a.tsv", True)] == ["1", "2", "3"]
+
+
+@pytest.mark.parametrize(
+    ("name", "write", "text"),
+    [("a.csv", table, '[{"from": "Paris"}]'), ("a.jsonl", lines, json.dumps(kit.chat("hi")))],
+)
+def test_a_response_may_be_json_text(build, tmp_path, name, write, text):
+    (tmp_path / name).write_text(write([{"prompt": "q", "completion": text}]))
+    (tokens,) = build(tmp_path / name).train[0].sequences
+    assert tiny.chat_tokenizer().decode(tokens.scored) == f"{text}<end>"
+
+
 @pytest.mark.parametrize("write", [json.dumps, str])
 def test_a_table_may_hold_messages(build, tmp_path, write):
     messages = kit.chat("it's", 'a "b"')
@@ -119,10 +134,11 @@ def test_a_text_file_is_a_prompt_a_line_or_else_a_document(build, tmp_path):
         ("a.jsonl", b'{"prompt": "a"}\n\n{"prompt": ', ", line 3: not JSON"),
         ("a.json", b'[\n{"prompt": "a"},\n{"prompt" "b"}]', ", line 3: not JSON"),
         ("a.json", b'[{"prompt": "a"}, "b"]', ", row 2: not a JSON object"),
-        ("a.jsonl", '{"prompt": "é"}'.encode("cp1252"), " is not UTF-8"),
+        ("a.jsonl", '{"prompt": "é"}'.encode("cp1252"), ", line 1: not UTF-8"),
         ("a.csv", b'prompt,n\n"a\nb",1\nc,d,e\n', ", line 4: 3 cells under a header of 2"),
         ("a.csv", b'prompt,n\n"a,1\nb,2\n', ", line 2: a double quote is unclosed"),
         ("a.csv", b"prompt,prompt\na,b\n", ", line 1: two columns are named 'prompt'"),
+        ("a.csv", "prompt\na\né".encode("cp1252"), ", line 3: not UTF-8"),
         ("a.parquet", b"prompt", " as Parquet"),
         ("a.jsonl.gz", gzip.compress(b'{"prompt": "a"}')[:-9], ": Compressed file ended"),
         ("a.xlsx", b"PK", " is of no known type"),

@@ -47,6 +47,16 @@ def test_a_seq2seq_model_ends_its_prompt_and_its_response(taught):
     assert taught(row, "sft", closing, seq2seq=True) == ["q<end>«a<end>»"]
 
 
+def test_a_tool_call_is_taught_only_where_the_template_shows_it(build, taught):
+    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}
+    row = {"messages": [*kit.chat("q"), call]}
+    shows = tiny.CHAT.replace("{{ m.content }}", "{{ m.content }}{{ m.tool_calls }}")
+    (found,) = taught(row, "sft", tiny.tokenizer(chat_template=shows))
+    assert found.endswith("[assistant]«[{'name': 'f'}]<end>»")
+    with pytest.raises(InputError, match="1 dropped, as the chat template does not show tool"):
+        build([row])
+
+
 def test_a_long_prompt_gives_way_and_the_answer_is_kept(build):
     rows = [{"prompt": "x" * 200 + "12345", "completion": "ABC"}]
     for limits in ({"max_prompt_tokens": 5}, {"context": 9}):

@@ -25,6 +25,14 @@ def test_a_folder_gives_the_split_that_its_files_are_named_for(tmp_path):
         values(tmp_path, split="dev")
 
 
+def test_a_folders_test_file_is_never_trained_on(tmp_path):
+    for name in ("chats.jsonl", "test.jsonl"):
+        (tmp_path / name).write_text(json.dumps({"prompt": name}))
+    assert values(tmp_path) == [{"prompt": "chats.jsonl"}]
+    assert values(tmp_path, ("validation", "test")) == [{"prompt": "test.jsonl"}]
+    assert read_rows(DataSource(path=str(tmp_path)), ("train",)).skipped == ["test.jsonl"]
+
+
 def test_a_data_set_laid_out_as_on_the_hub(tmp_path, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     folder = tmp_path / "set"

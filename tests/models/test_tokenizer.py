@@ -3,6 +3,7 @@ import torch
 
 from ray_rlhf import InputError
 from ray_rlhf.models.base import load_base
+from ray_rlhf.models.tokenizer import end_tokens
 from tests import kit, tiny
 
 
@@ -33,6 +34,19 @@ def test_a_templates_tokens_start_at_the_mean_embedding(tmp_path, tied, spare_ro
         before, after = (getattr(one, table)().weight for one in (tiny.plain(name), base.model))
         assert torch.equal(after[:size], before[:size])
         kit.assert_close(after[size : size + 2], before[:size].mean(0).expand(2, -1), within=1e-7)
+
+
+def test_the_token_that_ends_a_turn_in_the_models_own_template_ends_a_response(tmp_path):
+    name = tiny.language_model(tmp_path, "gpt2")
+    template = tiny.CHAT.replace("eos_token", "'<pad>'")
+    tiny.tokenizer(chat_template=template).save_pretrained(name)
+    base = load_base(kit.settings(name).model)
+    assert end_tokens(base.tokenizer, base.model) == [tiny.END, tiny.PAD]
+
+
+def test_an_encoder_is_no_language_model(tmp_path):
+    with pytest.raises(InputError, match="only as a reward model"):
+        load_base(kit.settings(tiny.encoder(tmp_path)).model)
 
 
 def test_a_broken_template_is_reported(gpt2, tmp_path):
