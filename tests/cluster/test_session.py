@@ -76,7 +76,7 @@ def test_a_run_guards_its_own_network_use(project, tmp_path):
 def test_a_finished_run_is_quiet_and_leaves_no_process(project):
     ending = watch(TRAIN)
     assert (ending.status, ending.left_running) == (0, []), ending.output
-    ours = r"GRPO on|4 prompts|3 steps|auto:|step \d|held out|The result|[┏┃┡│├└]"
+    ours = r"grpo on|4 rows|3 steps|auto:|step \d|held out|The result|[┏┃┡│├└]"
     assert [line for line in ending.output.splitlines() if not re.match(ours, line)] == []
 
 
