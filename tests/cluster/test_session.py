@@ -29,7 +29,13 @@ def watch(command, interrupt_when=lambda family: False, env=None):
     family, deadline, interrupted = set(), time.monotonic() + 400, False
     with open("terminal.txt", "w+") as terminal:  # noqa: PTH123
         driver = psutil.Popen(
-            command, stdout=terminal, stderr=terminal, env=env, start_new_session=True
+            command,
+            stdout=terminal,
+            stderr=terminal,
+            env=env,
+            start_new_session=True,
+            # A shell's background job ignores Ctrl-C, and so would its children.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         try:
             while driver.poll() is None:
