@@ -3,6 +3,7 @@
 import resource
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -19,6 +20,11 @@ def probe() -> Hardware:
     if torch.cuda.is_available():
         return Hardware(True, torch.cuda.is_bf16_supported(including_emulation=False), threads)
     return Hardware(False, torch.cpu._is_avx512_bf16_supported(), threads)
+
+
+def is_amd() -> bool:
+    info = Path("/proc/cpuinfo")
+    return info.exists() and "AuthenticAMD" in info.read_text()
 
 
 def device() -> torch.device:

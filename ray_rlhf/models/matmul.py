@@ -1,7 +1,7 @@
-"""Frozen float32 linear layers on oneDNN, for CPUs with AVX-512.
+"""Frozen float32 linear layers on oneDNN, for AMD processors with AVX-512.
 
-torch gives float32 products to MKL, which runs them at half of oneDNN's rate on AMD processors.
-bfloat16 goes to oneDNN already.
+torch gives float32 products to MKL, which runs them at half of oneDNN's rate on those. On Intel's
+it is the faster of the two. bfloat16 goes to oneDNN already.
 """
 
 from functools import partial
@@ -16,7 +16,7 @@ from ray_rlhf import hardware
 
 def use_onednn(model: nn.Module) -> None:
     suits = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_supported()
-    if not suits or hardware.device().type != "cpu":
+    if not suits or not hardware.is_amd() or hardware.device().type != "cpu":
         return
     for layer in model.modules():
         if type(layer) in (nn.Linear, Conv1D) and layer.weight.dtype == torch.float32:
