@@ -12,6 +12,7 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.config.stages import load_stages
 from ray_rlhf.data.rows import InMemory
 from ray_rlhf.errors import InputError
+from ray_rlhf.places import is_address
 
 GivenReward = Callable[..., Any] | BaseReward | Mapping[str, Any]
 
@@ -23,8 +24,8 @@ def train(
     rewards: GivenReward | Sequence[GivenReward] | None = None,
     data: InMemory | None = None,
     eval_data: InMemory | None = None,
-) -> Path:
-    """Train, and return the run's folder; for a pipeline, its last stage's.
+) -> Path | str:
+    """Train, and return the run's folder or its address; for a pipeline, its last stage's.
 
     `config` and `overrides` are as for `load_config`. `rewards` (callables or reward settings),
     `data` and `eval_data` (prompts or rows) take the place of those in the settings.
@@ -32,10 +33,12 @@ def train(
     raw = read_raw(config)
     if "stages" not in raw:
         settings = _in_place_of(load_config(raw, overrides), rewards, data, eval_data)
-        return train_one(settings, data, eval_data)
-    if any(given is not None for given in (rewards, data, eval_data)):
+        place = train_one(settings, data, eval_data)
+    elif any(given is not None for given in (rewards, data, eval_data)):
         raise InputError("a pipeline's stages name their own rewards and data")
-    return train_stages(load_stages(raw, overrides))
+    else:
+        place = train_stages(load_stages(raw, overrides))
+    return place if is_address(place) else Path(place)
 
 
 def _in_place_of(

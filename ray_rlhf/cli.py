@@ -16,6 +16,7 @@ from ray_rlhf.commands.data import show_data
 from ray_rlhf.commands.evaluate import evaluate_run
 from ray_rlhf.commands.export import export as export_run
 from ray_rlhf.commands.generate import generate as generate_from
+from ray_rlhf.commands.plan import show_plan
 from ray_rlhf.config.algorithms import ILQLSettings
 from ray_rlhf.config.runs import open_run
 from ray_rlhf.config.stages import load_one
@@ -24,10 +25,11 @@ from ray_rlhf.reporting.card import UNGUIDED
 from ray_rlhf.reporting.terminal import printable
 
 ConfigArgument = Annotated[str, typer.Argument(help="A YAML file, or the name of a recipe.")]
-RunArgument = Annotated[str, typer.Argument(help="A finished run's folder.")]
+RunArgument = Annotated[str, typer.Argument(help="A finished run's folder, or its address.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(help="Settings to change, as dotted.key=value.")
 ]
+Stage = Annotated[str | None, typer.Option(help="A pipeline's stage, if not the first.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
 
 
@@ -52,9 +54,23 @@ def main() -> None:
 
 @app.command()
 def train(config: ConfigArgument, overrides: Overrides = None) -> None:
-    """Train with any method, or run a pipeline's stages."""
+    """Train with any method, or run a pipeline's stages. An interrupted run resumes."""
     with _exit_status():
         api.train(config, overrides or ())
+
+
+@app.command()
+def plan(
+    config: ConfigArgument,
+    overrides: Overrides = None,
+    gpus: Annotated[
+        int | None, typer.Option(min=0, help="Plan for one machine with this many cards.")
+    ] = None,
+    stage: Stage = None,
+) -> None:
+    """Show each worker's node, card and estimated memory, without loading weights."""
+    with _exit_status():
+        show_plan(load_one(config, overrides or (), stage), gpus)
 
 
 @app.command()
@@ -65,7 +81,7 @@ def data(
     rows: Annotated[
         int | None, typer.Option(min=1, help="How many to show: 3, or with --json all.")
     ] = None,
-    stage: Annotated[str | None, typer.Option(help="A pipeline's stage, if not the first.")] = None,
+    stage: Stage = None,
 ) -> None:
     """Show rows as the model will see them, and where the loss falls."""
     with _exit_status():

@@ -13,6 +13,10 @@ class RewardError(RunError):
     """A reward raised, hung, or returned something other than scores."""
 
 
+class Lost(RunError):
+    """A worker or a node died. The run may go on from its last checkpoint."""
+
+
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, for quoting in one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -15,9 +15,9 @@ class Hardware:
     threads: int
 
 
-def probe() -> Hardware:
+def probe(cards_allowed: bool = True) -> Hardware:
     threads = torch.get_num_threads()
-    if torch.cuda.is_available():
+    if cards_allowed and torch.cuda.is_available():
         return Hardware(True, torch.cuda.is_bf16_supported(including_emulation=False), threads)
     return Hardware(False, torch.cpu._is_avx512_bf16_supported(), threads)
 
@@ -25,6 +25,10 @@ def probe() -> Hardware:
 def is_amd() -> bool:
     info = Path("/proc/cpuinfo")
     return info.exists() and "AuthenticAMD" in info.read_text()
+
+
+def cards() -> int:
+    return torch.cuda.device_count()
 
 
 def device() -> torch.device:

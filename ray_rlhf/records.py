@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -95,8 +95,7 @@ class Lesson:
     reward: float | None = None
 
 
-@dataclass(frozen=True)
-class QValues:
+class QValues(NamedTuple):
     """What ILQL's heads say of each response token."""
 
     q: Tensor  # [2, tokens]
@@ -132,3 +131,22 @@ class StepResult:
     metrics: Metrics
     examples: list[Example]
     eval_examples: list[Example]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The learner after a step, unsharded: all that is needed to go on from there."""
+
+    step: int
+    tensors: bytes  # safetensors
+    counters: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Result:
+    """The trained adapter or model: its files, by name."""
+
+    files: dict[str, bytes]
+
+
+News = StepResult | Snapshot | Result  # what the loop has for the driver to store

@@ -1,4 +1,5 @@
 import os
+import secrets
 
 # Before any library reads them: the tests use no GPU, and no address but loopback.
 os.environ |= {
@@ -13,6 +14,7 @@ os.environ |= {
 os.environ.pop("RAY_ADDRESS", None)
 
 import pytest
+import requests
 import yaml
 
 from tests import kit, tiny
@@ -62,3 +64,21 @@ def project(tmp_path, gpt2, monkeypatch):
     (folder / "offline.yaml").write_text(yaml.safe_dump(offline))
     monkeypatch.chdir(folder)
     return folder
+
+
+@pytest.fixture
+def s3(tmp_path, monkeypatch):
+    """The address of an empty bucket on loopback."""
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
+    server.start()
+    endpoint, bucket = f"http://127.0.0.1:{server.get_host_and_port()[1]}", secrets.token_hex(4)
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, "for-moto")
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    requests.put(f"{endpoint}/{bucket}").raise_for_status()
+    yield f"s3://{bucket}"
+    server.stop()

@@ -4,7 +4,10 @@ import json
 from dataclasses import replace
 from itertools import pairwise
 
+import pytest
 import torch
+from pyarrow import fs
+from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 from ray_rlhf import load_config
@@ -119,3 +122,33 @@ def marked(tokenizer, tokens):
     edges = [0, *(edge for span in tokens.spans for edge in span), len(tokens.ids)]
     pieces = [tokenizer.decode(tokens.ids[start:end]) for start, end in pairwise(edges)]
     return "".join(f"«{piece}»" if n % 2 else piece for n, piece in enumerate(pieces))
+
+
+def assert_same_run(run, expected, within=0.0):
+    """The same result, and the same steps, samples and gradient norms on the way."""
+    (weights,) = expected.glob("[am]*/*model.safetensors")
+    for path in weights.parent.glob("*.safetensors"):
+        found, wanted = load_file(run / path.relative_to(expected)), load_file(path)
+        torch.testing.assert_close(found, wanted, atol=within, rtol=0, msg=lambda m: f"{run}: {m}")
+    for name, key in (("samples", "response_ids"), ("metrics", "step"), ("metrics", "grad_norm")):
+        found, wanted = (
+            [line.get(key, 0) for line in json_lines(one / f"{name}.jsonl")]
+            for one in (run, expected)
+        )
+        close = pytest.approx(wanted, rel=10 * within, abs=0) if key == "grad_norm" else wanted
+        assert found == close, run
+
+
+def stored(address):
+    """The names of the files under an address, by pyarrow alone."""
+    system, root = fs.FileSystem.from_uri(address)
+    found = system.get_file_info(fs.FileSelector(root, allow_not_found=True, recursive=True))
+    return [info.path.removeprefix(f"{root}/") for info in found if info.is_file]
+
+
+def download(address, folder):
+    system, root = fs.FileSystem.from_uri(address)
+    for name in stored(address):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(system.open_input_file(f"{root}/{name}").read())
+    return folder

@@ -20,6 +20,7 @@ class Experience:
     values: Tensor  # [samples, length]
     scores: Tensor  # [samples], NaN where no reward applied
     group_size: int  # each run of this many samples shares a prompt
+    stale: Tensor | None = None  # [samples, length]: the sampler's log-probs, if its weights lagged
 
     @property
     def log_ratio(self) -> Tensor:
@@ -81,6 +82,9 @@ class Algorithm(ABC):
 
     def targets(self, experience: Experience) -> Targets:
         advantages, returns = self.advantages(experience)
+        if experience.stale is not None:  # a truncated importance weight for each token
+            ratio = (experience.logprobs - experience.stale).exp()
+            advantages = advantages * ratio.clamp(max=self.settings.importance_clip)
         return Targets(
             advantages.float(),
             returns.float(),

@@ -1,13 +1,14 @@
 """The sampler and the scorer as Ray actors, and the learner's handle on them."""
 
 import math
-from collections.abc import Callable
+import os
+import pkgutil
 from functools import cached_property
-from itertools import cycle
 from typing import Any
 
 import ray
 
+from ray_rlhf.cluster.inputs import Inputs
 from ray_rlhf.cluster.process import Seat
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import RewardError, RunError, first_line
@@ -15,59 +16,95 @@ from ray_rlhf.records import Request, Response, Sample, Scores, Weights
 from ray_rlhf.training.workers import Workers
 
 _GRACE_SECONDS = 10
+_DEATHS = (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError)
+_ROLES = {"rollout": "ray_rlhf.rollout.sampler:Sampler", "scorer": "ray_rlhf.rewards.scorer:Scorer"}
 
 
 class RoleActor:
-    """Holds one plain object. It is built in a call, since a constructor's error loses its type."""
+    """Holds one plain object. It is built in a call, since a constructor's error loses its type.
 
-    def __init__(self, seat: Seat, build: Callable[[Config], Any], config: Config) -> None:
+    Ray starts it again when it dies. It keeps nothing that matters: weights come with each call.
+    """
+
+    def __init__(self, seat: Seat, role: str, config: Config, inputs: Inputs, relay: Any) -> None:
         seat.take()
-        self._build = lambda: build(config)
+        self._build = lambda: pkgutil.resolve_name(_ROLES[role])(inputs.carried(config, relay))
 
     @cached_property
     def _role(self) -> Any:
         return self._build()
 
-    def load(self) -> None:
+    def load(self) -> int:
         _ = self._role
+        return os.getpid()
 
     def call(self, method: str, *args: Any) -> Any:
         return getattr(self._role, method)(*args)
 
 
 class RayWorkers(Workers):
-    def __init__(self, config: Config, samplers: list[Any], scorers: list[Any]) -> None:
+    def __init__(self, config: Config, actors: dict[str, list[Any]], relay: Any) -> None:
         super().__init__(config)
-        self.rewards, self.samplers, self.scorers = config.rewards, samplers, scorers
+        self.rewards, self.restarts = config.rewards, config.cluster.max_restarts
+        self.actors, self.relay = actors, relay
+        self.processes: dict[str, int] = {}
+
+    def load(self) -> None:
+        for role in ("scorer", "rollout"):
+            self._wait_until_ready(role)
 
     def sample_chunks(self, weights: Weights, requests: list[Request]) -> list[list[Response]]:
         stored = ray.put(weights)
-        pairs = zip(cycle(self.samplers), requests, strict=False)
-        return _get("rollout", [actor.call.remote("sample", stored, work) for actor, work in pairs])
+        return self._spread("rollout", [("sample", stored, request) for request in requests])
 
     def score_chunks(self, chunks: list[list[Sample]], step: int, evaluating: bool) -> list[Scores]:
-        pairs = zip(cycle(self.scorers), chunks, strict=False)
-        calls = [actor.call.remote("score", chunk, step, evaluating) for actor, chunk in pairs]
         # The scorer keeps each reward's deadline itself, unless one is stuck in native code.
-        turns = math.ceil(len(chunks) / len(self.scorers))
+        turns = math.ceil(len(chunks) / len(self.actors["scorer"]))
         seconds = turns * sum(reward.timeout for reward in self.rewards) + _GRACE_SECONDS
         try:
-            return _get("scorer", calls, seconds)
+            return self._spread("scorer", [("score", c, step, evaluating) for c in chunks], seconds)
         except ray.exceptions.GetTimeoutError:
             names = " or ".join(f"'{reward.id}'" for reward in self.rewards)
             raise RewardError(f"the reward {names} gave no answer within its `timeout`") from None
 
-    def load(self) -> None:
-        for role, actors in (("scorer", self.scorers), ("rollout", self.samplers)):
-            _get(role, [actor.load.remote() for actor in actors])
+    def _spread(self, role: str, jobs: list[Any], seconds: float | None = None) -> list[Any]:
+        """Each job's answer, in order. One whose worker dies is done again, whole."""
+        actors, answers = self.actors[role], {}
+        for _ in range(self.restarts + 1):
+            self._wait_until_ready(role)
+            due = [number for number in range(len(jobs)) if number not in answers]
+            calls = {n: actors[n % len(actors)].call.remote(*jobs[n]) for n in due}
+            for number, call in calls.items():
+                try:
+                    answers[number] = _get(call, seconds)
+                except _DEATHS as error:
+                    death = error
+            if len(answers) == len(jobs):
+                return [answers[number] for number in range(len(jobs))]
+        raise self._gave_up(role, death)
+
+    def _wait_until_ready(self, role: str) -> None:
+        calls = [a.load.options(max_task_retries=self.restarts).remote() for a in self.actors[role]]
+        for index, call in enumerate(calls):
+            try:
+                process = _get(call)
+            except _DEATHS as error:
+                raise self._gave_up(role, error) from None
+            if self.processes.get(worker := f"{role}-{index}", process) != process:
+                ray.get(self.relay.put.remote(f"{worker} died, and has been started again"))
+            self.processes[worker] = process
+
+    def _gave_up(self, role: str, death: Exception) -> RunError:
+        return RunError(
+            f"a {role} worker kept dying, beyond cluster.max_restarts ({self.restarts}); see its "
+            f"log in logs/. {first_line(death)}"
+        )
 
 
-def _get(role: str, calls: list[Any], timeout: float | None = None) -> list[Any]:
+def _get(call: Any, timeout: float | None = None) -> Any:
     try:
-        return ray.get(calls, timeout=timeout)
+        return ray.get(call, timeout=timeout)
     except ray.exceptions.RayTaskError as error:
         if isinstance(error.cause, RunError):
             raise error.cause from None
         raise
-    except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
-        raise RunError(f"a {role} worker died; see its log in logs/. {first_line(error)}") from None

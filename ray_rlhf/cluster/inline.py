@@ -1,13 +1,13 @@
 """Hosting a run in this process, with no Ray."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from functools import cached_property
+from pathlib import Path
 
 from ray_rlhf import hardware
 from ray_rlhf.config.settings import Config
 from ray_rlhf.models.policy import Policy
-from ray_rlhf.records import Request, Response, Sample, Scores, StepResult, Weights
-from ray_rlhf.reporting.folder import RunFolder
+from ray_rlhf.records import News, Request, Response, Sample, Scores, Snapshot, Weights
 from ray_rlhf.rewards.scorer import Scorer
 from ray_rlhf.rollout.sampler import Sampler
 from ray_rlhf.training.plan import Plan
@@ -18,7 +18,7 @@ class InlineWorkers(Workers):
     def __init__(self, config: Config, policy: Policy | None = None) -> None:
         """The sampler uses `policy`, or else loads its own."""
         super().__init__(config)
-        self.config, self.policy = config, policy
+        self.config, self.policy, self.samplers = config, policy, 1
 
     @cached_property
     def sampler(self) -> Sampler:
@@ -30,7 +30,7 @@ class InlineWorkers(Workers):
 
     def load(self) -> None:
         if "rollout" in self.config.roles:
-            _ = self.scorer, self.sampler
+            _ = self.scorer, self.config.rollout.workers and self.sampler
 
     def sample_chunks(self, weights: Weights, requests: list[Request]) -> list[list[Response]]:
         return [self.sampler.sample(weights, request) for request in requests]
@@ -44,7 +44,9 @@ class InlineHost:
         found = hardware.probe()
         return plan.resolved(found, gpus=int(found.cuda))
 
-    def run(self, plan: Plan, folder: RunFolder) -> Generator[StepResult, None, None]:
+    def run(
+        self, plan: Plan, start: Snapshot | None, folder: Path, stopping: Callable[[], bool]
+    ) -> Generator[News, None, None]:
         from ray_rlhf.training import loop  # DeepSpeed is slow to load, and only training needs it
 
-        yield from loop.run(plan, InlineWorkers(plan.config), folder)
+        yield from loop.run(plan, InlineWorkers(plan.config), start, stopping)

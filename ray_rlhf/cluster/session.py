@@ -23,24 +23,42 @@ _GUARD = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this binds to loopback
     "RAY_AUTH_MODE": "token",  # other users of the machine can reach loopback
 }
+_MARK = "RAY_RLHF_PRIVATE_RAY"  # inherited by every process of one private Ray
+
+
+def cluster_given(address: str | None) -> bool:
+    return _running() or _address(address) is not None
 
 
 @contextmanager
-def ray_session(address: str | None, cpus: int) -> Iterator[bool]:
+def ray_session(address: str | None, cpus: int, gpus: int) -> Iterator[bool]:
     """Ray, for the length of the block; true if it is a private one."""
-    address = address or os.environ.get("RAY_ADDRESS")  # a submitted job has it set
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    if _running():
         yield False
-    elif address and address != "local":
+    elif address := _address(address):
         with _joined(address):
             yield False
     else:
-        with private_ray(cpus):
+        with private_ray(cpus, gpus):
             yield True
 
 
+def _running() -> bool:
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
+def _address(given: str | None) -> str | None:
+    address = given or os.environ.get("RAY_ADDRESS")  # a submitted job has it set
+    if address and address.startswith(("ray://", "http")):
+        raise InputError(
+            f"the driver has to run on a node of the cluster, so it cannot join {address}; "
+            "submit a job there, or set cluster.address=local"
+        )
+    return address if address and address != "local" else None
+
+
 @contextmanager
-def private_ray(cpus: int) -> Iterator[None]:
+def private_ray(cpus: int, gpus: int = 0) -> Iterator[None]:
     with _environment(_GUARD | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}):
         from ray._private import ray_constants
         from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
@@ -52,19 +70,22 @@ def private_ray(cpus: int) -> Iterator[None]:
             "HOME": str(Path.home()),
             "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
         }
+        mark = secrets.token_hex(8)
         earlier = set(psutil.Process().children())
         started: set[psutil.Process] = set()
         try:
-            with tempfile.TemporaryDirectory() as home, _environment({"HOME": home}):
+            with tempfile.TemporaryDirectory() as home, _environment({"HOME": home, _MARK: mark}):
                 # Without this file, the head asks cloud metadata addresses where it is.
                 Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
                 try:
-                    _init("local", num_cpus=cpus, runtime_env={"env_vars": inherited})
+                    _init(
+                        "local", num_cpus=cpus, num_gpus=gpus, runtime_env={"env_vars": inherited}
+                    )
                 finally:
                     started = set(psutil.Process().children()) - earlier
             yield
         finally:
-            _shut_down(started)
+            _shut_down(started, mark)
             ray_constants.ENABLE_RAY_CLUSTER = clusters
             AuthenticationTokenLoader.instance().reset_cache()
 
@@ -99,7 +120,7 @@ def _init(address: str, **options: Any) -> None:
         signal.signal(signal.SIGTERM, on_terminate)  # Ray put its own there
 
 
-def _shut_down(started: set[psutil.Process]) -> None:
+def _shut_down(started: set[psutil.Process], mark: str) -> None:
     """`ray.shutdown` returns while its workers and agents, and their children, still run."""
     import ray
 
@@ -110,6 +131,11 @@ def _shut_down(started: set[psutil.Process]) -> None:
     try:
         ray.shutdown()
     finally:
+        # An agent that was just being born as its raylet ended is nobody's child any more.
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get(_MARK) == mark:
+                    family.add(process)
         for process in family:
             with suppress(psutil.NoSuchProcess):
                 process.kill()

@@ -19,7 +19,9 @@ _SHOWN = 3
 
 
 def show_data(config: Config, as_json: bool, rows: int | None) -> None:
-    others = [path for name, path in input_paths(config) if not name.startswith(("model", "data"))]
+    others = [
+        str(path) for name, path in input_paths(config) if not name.startswith(("model", "data"))
+    ]
     config = located(config, but=others)
     split = split_rows(config)
 

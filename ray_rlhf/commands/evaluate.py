@@ -7,7 +7,7 @@ from ray_rlhf.config.runs import HELD_OUT, Run, open_run
 from ray_rlhf.data.items import Item
 from ray_rlhf.data.split import eval_items, split_rows
 from ray_rlhf.errors import InputError
-from ray_rlhf.records import Metrics
+from ray_rlhf.records import Metrics, Weights
 
 
 def evaluate_run(run: Run) -> tuple[Metrics, list[str]]:
@@ -17,7 +17,7 @@ def evaluate_run(run: Run) -> tuple[Metrics, list[str]]:
         config.rewards = []
     items = _held_out_again(run) if config.data.eval_fraction else eval_items(config)
     if not items:
-        raise InputError(f"the run in {run.path} held no data out; add data.eval=FILE")
+        raise InputError(f"the run in {run.place} held no data out; add data.eval=FILE")
     with loaded_here(run) as run:
         return _measure(run, items)
 
@@ -44,6 +44,8 @@ def _measure(run: Run, items: list[Item]) -> tuple[Metrics, list[str]]:
     from ray_rlhf.training.evaluation import evaluate
     from ray_rlhf.training.objectives import OBJECTIVES
     from ray_rlhf.training.plan import encoder_of
+    from ray_rlhf.training.reading import Reader
+    from ray_rlhf.training.rollouts import Rollouts
 
     config, tally = trained_config(run), Tally()
     columns: dict[str, None] = {}
@@ -54,7 +56,8 @@ def _measure(run: Run, items: list[Item]) -> tuple[Metrics, list[str]]:
     compares = config.online or isinstance(config.algorithm, DPOSettings)
     policy = None if config.classifies else restore_policy(run, with_reference=compares)
     model = policy or RewardModel(config, learning=False)
-    objective = None if config.online else OBJECTIVES[config.algorithm.name](model)
-    workers = InlineWorkers(config, policy)
-    metrics, _ = evaluate(model, objective, workers, held_out, step=chosen(config.train.steps))
+    reader, rollouts = Reader(model, model), Rollouts(config, InlineWorkers(config, policy))
+    objective = None if config.online else OBJECTIVES[config.algorithm.name](reader)
+    weights = Weights(chosen(config.train.steps), policy.export_weights() if policy else b"")
+    metrics, _ = evaluate(reader, objective, rollouts, held_out, lambda: weights)
     return metrics, [f"{len(held_out):,} rows", *tally.lines()]

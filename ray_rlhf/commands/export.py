@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 from ray_rlhf.config.paths import expanded
 from ray_rlhf.config.runs import Run
 from ray_rlhf.errors import InputError, RunError, first_line
+from ray_rlhf.places import is_address
 from ray_rlhf.reporting.card import model_card
 
 _MANIFEST = ".ray-rlhf-export.json"  # each file's hash, by which an earlier export is known
@@ -16,7 +17,7 @@ _MANIFEST = ".ray-rlhf-export.json"  # each file's hash, by which an earlier exp
 
 def export(run: Run, out: str, dtype: str, repository: str | None) -> tuple[Path, str | None]:
     """The folder and, with a `repository`, its address on the hub."""
-    if "://" in out:
+    if is_address(out):
         raise InputError(f"the export needs a folder, not the address {out}")
     folder = Path(expanded(out)).resolve()
     earlier = _earlier_export(folder)

@@ -17,7 +17,7 @@ from ray_rlhf.records import Weights
 def generate(run: Run, prompts: list[str]) -> tuple[list[str], list[str]]:
     """A response to each prompt, and lines about any that were shortened."""
     if run.config.classifies:
-        raise InputError(f"{run.path} is a reward model, which scores text and writes none")
+        raise InputError(f"{run.place} is a reward model, which scores text and writes none")
     items = [_item(text, number, run.config.data) for number, text in enumerate(prompts, 1)]
 
     from ray_rlhf.cluster.inline import InlineWorkers

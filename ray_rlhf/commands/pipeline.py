@@ -8,30 +8,23 @@ from typing import Any
 
 from ray_rlhf.commands.train import check_rewards_given, train_one
 from ray_rlhf.config.data import DataSettings
+from ray_rlhf.config.identity import NEUTRAL, flat
 from ray_rlhf.config.paths import check_paths, input_paths, matching_files
-from ray_rlhf.config.runs import starting_model
+from ray_rlhf.config.runs import STAMP, starting_model
 from ray_rlhf.config.stages import Stage, in_stage
 from ray_rlhf.data.split import Split, split_rows
-from ray_rlhf.reporting.folder import RunFolder
+from ray_rlhf.places import fetched
 from ray_rlhf.reporting.terminal import Terminal
-
-_STAMP = "stage.json"
-# These say where a stage runs and how fast, and not what it learns.
-_NEUTRAL: dict[str, Any] = {
-    "output_dir": True,
-    "cluster": True,
-    "learner": True,
-    "scorer": True,
-    "rollout": {"workers", "gpus", "chunk_size", "cache_gb"},
-}
+from ray_rlhf.store.files import write_into
+from ray_rlhf.store.folder import RunFolder
 
 
-def train_stages(stages: list[Stage]) -> Path:
-    """Return the last stage's folder."""
+def train_stages(stages: list[Stage]) -> str:
+    """Return the last stage's place."""
     _check(stages)
     terminal = Terminal()
     for stage in stages:
-        folder, inputs = Path(stage.config.output_dir), _inputs(stage)
+        folder, inputs = stage.config.output_dir, _inputs(stage)
         stamp = _stamp(stage)
         if stamp.get("inputs") == inputs:
             terminal.say(f"Stage {stage.name} has finished already, in {folder}")
@@ -40,10 +33,9 @@ def train_stages(stages: list[Stage]) -> Path:
         again = f", again, as these have changed: {', '.join(changed)}" if changed else ""
         terminal.say(f"Stage {stage.name}{again}")
         with in_stage(stage.name):
-            train_one(stage.config)
+            train_one(stage.config, outdated=bool(stamp))
         stamp = {"format": 1, "id": secrets.token_hex(8), "inputs": inputs}
-        (folder / f".{_STAMP}").write_text(json.dumps(stamp, indent=2), encoding="utf-8")
-        (folder / f".{_STAMP}").rename(folder / _STAMP)
+        write_into(folder, STAMP, json.dumps(stamp, indent=2).encode())
     return folder
 
 
@@ -72,7 +64,7 @@ def _rehearse(stage: Stage, split: Split) -> None:
     from ray_rlhf.rewards.scorer import check_rewards
     from ray_rlhf.training.plan import encoder_of
 
-    config, unmade = stage.config, {str(folder) for folder in stage.needs.values()}
+    config, unmade = stage.config, set(stage.needs.values())
     rewards = [one for one in config.rewards if getattr(one, "name", None) not in unmade]
     model = config.model
     if model.adapter in unmade:
@@ -89,12 +81,14 @@ def _rehearse(stage: Stage, split: Split) -> None:
 
 
 def _stamp(stage: Stage) -> dict[str, Any]:
-    folder = Path(stage.config.output_dir)
-    return _read_stamp(folder) if (folder / stage.config.result_name).is_dir() else {}
+    folder = fetched(stage.config.output_dir)
+    stands = stage.config.train.resume and Path(folder, stage.config.result_name).is_dir()
+    return _read_stamp(folder) if stands else {}
 
 
-def _read_stamp(folder: Path) -> dict[str, Any]:
-    return json.loads((folder / _STAMP).read_bytes()) if (folder / _STAMP).is_file() else {}
+def _read_stamp(place: str) -> dict[str, Any]:
+    path = Path(fetched(place), STAMP)
+    return json.loads(path.read_bytes()) if path.is_file() else {}
 
 
 def _inputs(stage: Stage) -> dict[str, Any]:
@@ -102,23 +96,17 @@ def _inputs(stage: Stage) -> dict[str, Any]:
 
     Files count by their content and stages by their id, so a pipeline may be moved.
     """
-    neutral = _NEUTRAL if "rollout" in stage.config.roles else _NEUTRAL | {"rollout": True}
-    settings = stage.config.model_dump(mode="json", exclude=neutral, exclude_defaults=True)
-    inputs = dict(_flat(settings | {"method": stage.config.algorithm.name}))
-    for dotted, path in input_paths(stage.config):
-        if path in stage.needs.values():
-            inputs[dotted] = _read_stamp(path).get("id")
+    unused = set() if "rollout" in stage.config.roles else {"rollout"}
+    settings = stage.config.model_dump(mode="json", exclude=unused, exclude_defaults=True)
+    inputs = flat(settings | {"method": stage.config.algorithm.name})
+    inputs = {dotted: value for dotted, value in inputs.items() if not NEUTRAL.fullmatch(dotted)}
+    for dotted, path in input_paths(stage.config, addresses=True):
+        if inputs[dotted] in stage.needs.values():
+            inputs[dotted] = _read_stamp(inputs[dotted]).get("id")
         elif dotted.startswith("data.") or path.is_file():
             function = inputs[dotted].rpartition(":")[2] if dotted.startswith("rewards.") else ""
             inputs[dotted] = f"{_digest(path)} {function}".strip()
     return inputs
-
-
-def _flat(node: Any, prefix: str = "") -> list[tuple[str, Any]]:
-    if not isinstance(node, dict | list):
-        return [(prefix[:-1], node)]
-    items = node.items() if isinstance(node, dict) else enumerate(node)
-    return [pair for key, value in items for pair in _flat(value, f"{prefix}{key}.")]
 
 
 def _digest(pattern: Path) -> str:

@@ -1,7 +1,7 @@
 """One run, from its settings to a finished folder."""
 
 from collections.abc import Collection, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,8 +12,9 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.data.rows import InMemory
 from ray_rlhf.data.split import Split, split_rows
 from ray_rlhf.errors import InputError
-from ray_rlhf.reporting.folder import RunFolder
+from ray_rlhf.places import joined
 from ray_rlhf.reporting.terminal import Terminal
+from ray_rlhf.store.folder import RunFolder
 
 
 def check_rewards_given(config: Config, evaluates: bool) -> None:
@@ -27,28 +28,38 @@ def check_rewards_given(config: Config, evaluates: bool) -> None:
 
 
 def train_one(
-    config: Config, data: InMemory | None = None, eval_data: InMemory | None = None
-) -> Path:
+    config: Config,
+    data: InMemory | None = None,
+    eval_data: InMemory | None = None,
+    outdated: bool = False,
+) -> str:
+    """Return the run's place."""
     evaluates = bool(eval_data is not None or config.data.eval or config.data.eval_fraction)
+    config, notes = checked(config, evaluates)
+    folder = RunFolder(config.output_dir)
+    folder.check(config)
+    split = split_rows(config, data, eval_data)
+    _run(config, split, folder, split.notes + notes, outdated)
+    return folder.place
+
+
+def checked(config: Config, evaluates: bool) -> tuple[Config, list[str]]:
+    """The settings as they will be used, and lines on what in them may surprise."""
     check_rewards_given(config, evaluates)
     notes = []
     if config.rewards and not config.online and (config.classifies or not evaluates):
         why = "writes no text" if config.classifies else "needs held-out data to evaluate with them"
         notes.append(f"The rewards are not used: {config.algorithm.name} {why}")
         config = config.model_copy(update={"rewards": []})
-    folder = RunFolder(config.output_dir)
     config = located(config)
-    folder.check(config)
     if (adapter := config.model.adapter) and is_run(adapter):
         base = open_run(adapter).config.model.name
         if base != config.model.name:
             notes.append(f"model.adapter was trained on {base}, and is used on {config.model.name}")
-    split = split_rows(config, data, eval_data)
-    _run(config, split, folder, split.notes + notes)
-    return folder.path
+    return config, notes
 
 
-def located(config: Config, but: Collection[Path] = ()) -> Config:
+def located(config: Config, but: Collection[str] = ()) -> Config:
     """The settings, once every input that they name has been found."""
     check_paths(config, but)
     return config.model_copy(update={"model": starting_model(config.model)})
@@ -60,21 +71,30 @@ def scratch_file() -> Iterator[Path]:
         yield Path(folder, "tokens")
 
 
-def _run(config: Config, split: Split, folder: RunFolder, notes: list[str]) -> None:
+def _run(config: Config, split: Split, folder: RunFolder, notes: list[str], outdated: bool) -> None:
     from ray_rlhf.cluster import hosting
+    from ray_rlhf.commands.resuming import beginning
+    from ray_rlhf.commands.supervising import supervised
     from ray_rlhf.reporting.chatter import Chatter
     from ray_rlhf.training.plan import make_plan
 
     terminal = Terminal(str(reward.id) for reward in config.rewards if reward.eval_only)
-    chatter = Chatter()
-    with chatter.capturing(), scratch_file() as spool:
+    chatter, say = Chatter(), terminal.say
+    with chatter.capturing(), scratch_file() as spool, ExitStack() as stack:
         plan = make_plan(config, split, spool)
-        with hosting(config) as host:
-            plan = host.resolve(plan)
-            if earlier := folder.start(plan.config, split.held_out_hash):
-                terminal.say(f"The earlier run in this folder is now in {earlier}")
+        stack.enter_context(folder.held(say))
+        folder.check(config)
+        start = beginning(plan, folder, outdated)
+        if start.finished:
+            say("This run has finished already; train.resume=false trains it again")
+        else:
+            stack.enter_context(plan.data.train.kept_at(folder.spool))
+            host = stack.enter_context(hosting(config, say))
+            plan = host.resolve(start.plan)
+            if earlier := folder.start(plan.config, split.held_out_hash, bool(start.checkpoint)):
+                say(f"The earlier {'result' if start.checkpoint else 'run'} is now in {earlier}")
             chatter.keep_in(folder.logs / "driver.log")
-            terminal.say(*plan.describe(), *notes)
-            with plan.data.train.kept_at(folder.spool), closing(host.run(plan, folder)) as results:
+            say(*plan.describe(), *notes, f"The run's folder is {folder.place}", *start.notes)
+            with closing(supervised(host, plan, folder, start.checkpoint, say)) as results:
                 terminal.follow(results, chosen(plan.config.train.steps))
-    terminal.say(f"The result is in {folder.path / config.result_name}")
+    say(f"The result is in {joined(folder.place, config.result_name)}")

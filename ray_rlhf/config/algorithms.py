@@ -30,6 +30,7 @@ class OnlineSettings(MethodSettings):
     kl_horizon: Count = 10_000
     clip: Positive = 0.2
     clip_high: Positive | None = None
+    importance_clip: Annotated[Positive, Field(ge=1)] = 2.0
     score_clip: Positive | None = None
     scale_scores: bool = False
     missing_eos_penalty: NonNegative = 0.0

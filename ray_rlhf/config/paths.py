@@ -10,6 +10,7 @@ from typing import Any
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.syntax import STAGE_PREFIX, Raw
 from ray_rlhf.errors import InputError
+from ray_rlhf.places import is_address
 
 RUN_KEYS = re.compile(r"model\.(name|adapter)|algorithm\.critic_init|rewards\.\d+\.name")
 _PATH_KEYS = re.compile(
@@ -30,6 +31,12 @@ def matching_files(pattern: str) -> list[Path]:
     return [root / name for name in sorted(names)]
 
 
+def modules_beside(file: Path) -> list[Path]:
+    """A Python file, and those that it could import from its own folder."""
+    packages = [marker.parent for marker in file.parent.glob("*/__init__.py")]
+    return sorted([*file.parent.glob("*.py"), *(f for one in packages for f in one.rglob("*.py"))])
+
+
 def anchor_paths(raw: Raw, folder: Path) -> None:
     """Make relative paths absolute from `folder`, but not hub ids, modules or stages."""
     stages = raw["stages"] if isinstance(raw.get("stages"), dict) else {}
@@ -41,8 +48,17 @@ def anchor_paths(raw: Raw, folder: Path) -> None:
             parent[key] = "".join(local)
 
 
-def input_paths(config: Config) -> Iterator[tuple[str, Path]]:
-    """(dotted name, path or glob) of each local input."""
+def output_place(output_dir: str) -> str:
+    """A submitted job works in a temporary copy, so its relative paths go to the home folder."""
+    if is_address(output_dir):
+        return output_dir.rstrip("/")
+    temporary = "/runtime_resources/working_dir_files/" in str(Path.cwd())
+    root = Path.home() / "ray-rlhf" if temporary else Path.cwd()
+    return str((root / expanded(output_dir)).resolve())
+
+
+def input_paths(config: Config, addresses: bool = False) -> Iterator[tuple[str, Path]]:
+    """(dotted name, path or glob) of each local input, and if asked of the others."""
     in_memory = {
         f"rewards.{index}.path"
         for index, reward in enumerate(config.rewards)
@@ -51,11 +67,13 @@ def input_paths(config: Config) -> Iterator[tuple[str, Path]]:
     for dotted, parent, key in strings(config.model_dump()):
         if dotted not in in_memory and (local := _local_path(dotted, parent[key], Path.cwd())):
             yield dotted, Path(local[0])
+        elif addresses and RUN_KEYS.fullmatch(dotted) and is_address(parent[key]):
+            yield dotted, Path(parent[key])
 
 
-def check_paths(config: Config, but: Collection[Path] = ()) -> None:
+def check_paths(config: Config, but: Collection[str] = ()) -> None:
     for dotted, path in input_paths(config):
-        if path not in but and not matching_files(str(path)):
+        if str(path) not in but and not matching_files(str(path)):
             raise InputError(f"{dotted}: {path} does not exist")
 
 
@@ -63,6 +81,10 @@ def _local_path(dotted: str, value: str, folder: Path) -> tuple[str, str] | None
     """The absolute path that a setting names and what follows it, if it names one."""
     if not _PATH_KEYS.fullmatch(dotted) or not value:
         return None
+    if is_address(value):
+        if RUN_KEYS.fullmatch(dotted):
+            return None
+        raise InputError(f"{dotted}: only a run or a model can be an address; download {value}")
     if dotted.startswith("rewards") and dotted.endswith("path"):
         file, colon, name = value.rpartition(":")
         if not file.endswith(".py"):

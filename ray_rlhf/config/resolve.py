@@ -4,11 +4,12 @@ import math
 from typing import Any
 
 from ray_rlhf.config.algorithms import OnlineSettings
+from ray_rlhf.config.layout import divide
 from ray_rlhf.config.settings import Config
 
 
 def resolve(
-    config: Config, *, rows: int, cuda: bool, native_bfloat16: bool, gpus: float
+    config: Config, *, rows: int, cuda: bool, native_bfloat16: bool, gpus: int
 ) -> tuple[Config, dict[str, Any]]:
     """The settings with no `auto` left, and what was chosen, by dotted name."""
     algorithm, batch = config.algorithm, config.train.batch_size
@@ -22,7 +23,7 @@ def resolve(
         "train.learning_rate": 1e-5 if whole_blocks else algorithm.auto_lora_rate,
         "eval.temperature": config.rollout.temperature,
         "learner.micro_batch_tokens": 4096 if cuda else 512,
-        **{f"{role}.gpus": share for role, share in _gpu_shares(config, gpus).items()},
+        **divide(config, gpus),
     }
     if isinstance(algorithm, OnlineSettings):
         choices["algorithm.epochs"] = algorithm.auto_epochs
@@ -43,15 +44,3 @@ def resolve(
 
 def _sections(choices: dict[str, Any]) -> set[str]:
     return {dotted.partition(".")[0] for dotted in choices}
-
-
-def _gpu_shares(config: Config, gpus: float) -> dict[str, float]:
-    """Equal shares of the cards for the workers that hold a model, a whole one at most."""
-    holds_model = {
-        "rollout": "rollout" in config.roles,
-        "scorer": any(reward.type == "model" for reward in config.rewards),
-        "learner": True,
-    }
-    workers = sum(getattr(config, role).workers for role, holds in holds_model.items() if holds)
-    share = math.floor(100 / math.ceil(workers / gpus)) / 100 if gpus else 0.0
-    return {role: share if holds else 0.0 for role, holds in holds_model.items()}

@@ -10,9 +10,12 @@ from ray_rlhf.config.loading import load_config
 from ray_rlhf.config.paths import expanded
 from ray_rlhf.config.settings import Config, ModelSettings
 from ray_rlhf.errors import InputError
+from ray_rlhf.places import fetched, is_address, joined, parent
 
 HEADS = "heads.safetensors"
 HELD_OUT = "held_out.sha256"  # of the rows that `data.eval_fraction` chose
+STAMP = "stage.json"  # what a pipeline's stage was trained from
+RESULT_MARKS = {"adapter": "adapter_config.json", "model": "config.json"}  # stored last
 _FIXED = (
     "algorithm.name",
     "lora",
@@ -25,7 +28,8 @@ _FIXED = (
 
 @dataclass(frozen=True)
 class Run:
-    path: Path
+    place: str
+    path: Path  # the place itself, or a copy of what is at its address
     config: Config  # as it was trained
 
     @property
@@ -33,11 +37,13 @@ class Run:
         return self.path / self.config.result_name
 
     @property
+    def result_place(self) -> str:
+        return joined(self.place, self.config.result_name)
+
+    @property
     def model(self) -> ModelSettings:
         """The result, as a model to start from. Its tokenizer has the template and end token."""
-        source = {"adapter": str(self.result)}
-        if not self.config.lora:
-            source = {"name": str(self.result)}
+        source = {"adapter" if self.config.lora else "name": self.result_place}
         unset = dict.fromkeys(("adapter", "chat_template", "eos_token"))
         return self.config.model.model_copy(update=unset | source)
 
@@ -45,29 +51,31 @@ class Run:
 def is_run(name: str) -> bool:
     """A model's folder may hold a config.yaml too."""
     files = ("config.yaml", "config.json", "adapter_config.json")
-    return [Path(name, file).is_file() for file in files] == [True, False, False]
+    folder = Path(fetched(name))
+    return [(folder / file).is_file() for file in files] == [True, False, False]
 
 
 def open_run(name: str, overrides: Iterable[str] = ()) -> Run:
-    path = Path(expanded(name)).resolve()
-    if not path.exists():
-        raise InputError(f"there is no run at {path}")
+    place = name if is_address(name) else str(Path(expanded(name)).resolve())
+    path = Path(fetched(place))
+    if not path.exists() or (is_address(place) and not is_run(str(path))):
+        raise InputError(f"there is no run at {place}")
     if not is_run(str(path)):
         runs = [str(near) for near in (path.parent, *sorted(path.glob("*"))) if is_run(str(near))]
         advice = f"; give {' or '.join(runs)}" if runs else ""
         raise InputError(f"{path} is not a run's folder, as it has no config.yaml{advice}")
-    run = Run(path, load_config(path / "config.yaml", overrides))
+    run = Run(place, path, load_config(path / "config.yaml", overrides))
     trained = load_config(path / "config.yaml")
     for dotted in _FIXED:
         if attrgetter(dotted)(run.config) != attrgetter(dotted)(trained):
             raise InputError(f"{dotted} is fixed by the run's training, so it cannot be changed")
-    if not run.result.is_dir():
-        raise InputError(f"the run in {path} has not finished: it has no {run.result.name}/")
+    if not (run.result / RESULT_MARKS[run.result.name]).exists():
+        raise InputError(f"the run in {place} has not finished: it has no {run.result.name}/")
     guided = isinstance(run.config.algorithm, ILQLSettings)
     if (guided or (run.config.classifies and run.config.lora)) and not (
         run.result / HEADS
     ).exists():
-        raise InputError(f"the run in {path} has lost its head: there is no {run.result / HEADS}")
+        raise InputError(f"the run in {place} has lost its head: its result has no {HEADS}")
     return run
 
 
@@ -76,15 +84,15 @@ def starting_model(model: ModelSettings) -> ModelSettings:
     if model.adapter and is_run(model.adapter):
         run = open_run(model.adapter)
         if not run.config.lora:
-            return model.model_copy(update={"name": str(run.result), "adapter": None})
-        base = Path(run.config.model.name)
-        if base.is_absolute() and is_run(str(base.parent)):  # another run's whole model
-            return model.model_copy(update={"name": str(base)})
+            return model.model_copy(update={"name": run.result_place, "adapter": None})
+        base = run.config.model.name
+        if (Path(base).is_absolute() or is_address(base)) and is_run(parent(base)):
+            return model.model_copy(update={"name": base})  # another run's whole model
     if not is_run(model.name):
         return model
     run = open_run(model.name)
     if not run.config.lora:
-        return model.model_copy(update={"name": str(run.result)})
+        return model.model_copy(update={"name": run.result_place})
     if model.adapter:
         raise InputError(f"model.name: {model.name} holds an adapter, so leave model.adapter out")
     return model.model_copy(update={"name": run.config.model.name, "adapter": model.name})

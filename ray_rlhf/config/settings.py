@@ -56,26 +56,35 @@ class LoraSettings(Settings):
 
 
 class RoleSettings(Settings):
-    workers: Count = 1
+    workers: Count | Auto = 1
     gpus: Annotated[float, Field(ge=0, le=1)] | Auto = "auto"
 
 
 class RolloutSettings(RoleSettings):
+    workers: Whole | Auto = 1
     max_new_tokens: Count = 256
     temperature: Positive = 1.0
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     top_k: Whole | None = None
     stop: list[Text] = Field(default_factory=list)
     samples_per_prompt: Count | Auto = "auto"
-    max_staleness: Annotated[int, Field(ge=0, le=0)] = 0
+    max_staleness: Whole = 0
     chunk_size: Count | Auto = "auto"
     cache_gb: NonNegative | Auto = "auto"
 
 
 class LearnerSettings(RoleSettings):
-    workers: Annotated[int, Field(ge=1, le=1)] = 1
-    zero_stage: Annotated[int, Field(ge=0, le=2)] = 2
+    zero_stage: Annotated[int, Field(ge=0, le=3)] = 2
+    offload: Literal["none", "optimizer", "all"] = "none"
     micro_batch_tokens: Count | Auto = "auto"
+
+    @model_validator(mode="after")
+    def _can_run(self) -> Self:
+        if self.zero_stage < (stage := {"none": 0, "optimizer": 1, "all": 3}[self.offload]):
+            raise ValueError(f"offload: {self.offload} needs a zero_stage of at least {stage}")
+        if self.workers != 1 and self.gpus != "auto" and 0 < self.gpus <= 0.5:
+            raise ValueError("two ranks cannot share a card, so gpus should be above 0.5")
+        return self
 
 
 class TrainSettings(Settings):
@@ -88,6 +97,9 @@ class TrainSettings(Settings):
     weight_decay: NonNegative = 0.0
     max_grad_norm: NonNegative | None = 1.0
     log_samples: Whole = 8
+    checkpoint_every: Whole = 10
+    keep_checkpoints: Count = 2
+    resume: bool = True
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -105,6 +117,8 @@ class EvalSettings(Settings):
 class ClusterSettings(Settings):
     address: Text | None = None
     inline: bool = False
+    max_restarts: Whole = 5
+    wait_seconds: NonNegative = 3600.0
 
     @model_validator(mode="after")
     def _one_place(self) -> Self:
@@ -178,6 +192,11 @@ class Config(Settings):
             )
         if self.continues_adapter and not (self.model.adapter and self.lora):
             raise ValueError("algorithm.continue_adapter needs model.adapter and lora")
+        if self.learner.zero_stage == 3 and "rollout" in self.roles and not self.rollout.workers:
+            raise ValueError(
+                "rollout.workers: 0 samples on the learner's weights, which learner.zero_stage: 3 "
+                "divides; lower the stage"
+            )
         if isinstance(self.algorithm, OnlineSettings):
             self._check_online(self.algorithm)
         return self

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from ray_rlhf.config.base import suggest
 from ray_rlhf.config.loading import ConfigSource, load_config, read_raw
-from ray_rlhf.config.paths import RUN_KEYS, expanded, strings
+from ray_rlhf.config.paths import RUN_KEYS, output_place, strings
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.syntax import RIVALS, STAGE_PREFIX, Raw, apply_override
 from ray_rlhf.errors import InputError
+from ray_rlhf.places import fetched, joined
 
 # Half of one of these and half of another would make no sense.
 _WHOLE = ("data.train", "data.eval", "data.columns")
@@ -22,7 +23,7 @@ _WHOLE = ("data.train", "data.eval", "data.columns")
 class Stage:
     name: str
     config: Config
-    needs: dict[str, Path]  # the earlier stages that it names, and their folders
+    needs: dict[str, str]  # the earlier stages that it names, and their folders
 
 
 def load_stages(raw: Raw, overrides: Iterable[str] = ()) -> list[Stage]:
@@ -43,16 +44,15 @@ def load_stages(raw: Raw, overrides: Iterable[str] = ()) -> list[Stage]:
             with in_stage(name):
                 apply_override(stages[name], override)
 
-    root = Path(expanded(str(shared.get("output_dir") or "runs/run"))).resolve()
-    if "://" in str(shared.get("output_dir")):
-        raise InputError(f"output_dir should be a folder, not the address {shared['output_dir']}")
+    root = output_place(str(shared.get("output_dir") or "runs/run"))
     loaded: list[Stage] = []
     for name, settings in stages.items():
         with in_stage(name):
+            folder = joined(root, name)
             if "output_dir" in settings:
-                raise InputError(f"its folder is {root / name}; set output_dir for the pipeline")
+                raise InputError(f"its folder is {folder}; set output_dir for the pipeline")
             needs = _link(settings, root, stages, {stage.name: stage.config for stage in loaded})
-            loaded.append(Stage(name, load_config(settings | {"output_dir": root / name}), needs))
+            loaded.append(Stage(name, load_config(settings | {"output_dir": folder}), needs))
     return loaded
 
 
@@ -69,7 +69,7 @@ def load_one(source: ConfigSource, overrides: Iterable[str], stage: str | None) 
     found = stages[stage or next(iter(stages))]
     model = found.config.model
     for name, folder in found.needs.items():
-        if str(folder) in (model.name, model.adapter) and not folder.exists():
+        if folder in (model.name, model.adapter) and not any(Path(fetched(folder)).glob("*")):
             raise InputError(f"stage {stage} takes its tokenizer from {name}, so train that first")
     return found.config
 
@@ -105,7 +105,7 @@ def _merge(shared: Raw, own: Raw, prefix: str = "") -> Raw:
     return merged
 
 
-def _link(settings: Raw, root: Path, stages: Raw, earlier: dict[str, Config]) -> dict[str, Path]:
+def _link(settings: Raw, root: str, stages: Raw, earlier: dict[str, Config]) -> dict[str, str]:
     """Put each stage's folder in place of its name, wherever a run may be named."""
     needs = {}
     for dotted, parent, key in strings(settings):
@@ -117,6 +117,5 @@ def _link(settings: Raw, root: Path, stages: Raw, earlier: dict[str, Config]) ->
                 )
             if dotted.startswith("rewards") and not earlier[name].classifies:
                 raise InputError(f"{dotted} is '{name}', which does not train a reward model")
-            needs[name] = root / name
-            parent[key] = str(root / name)
+            parent[key] = needs[name] = joined(root, name)
     return needs

@@ -1,5 +1,6 @@
 """Records kept in a file and fetched by number, so that memory holds 8 bytes of each."""
 
+import hashlib
 import json
 import shutil
 from array import array
@@ -11,22 +12,37 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
+def read_lines(path: Path, offsets: list[int]) -> list[bytes]:
+    lines = []
+    with path.open("rb") as file:
+        for offset in offsets:
+            file.seek(offset)
+            lines.append(file.readline())
+    return lines
+
+
 class Spool(Sequence[T]):
     def __init__(self, path: Path, entries: Iterable[Any], build: Callable[[int, Any], T]) -> None:
         """Each entry is stored as JSON. `build` makes the record from its number and its entry."""
         self.path, self.build, self.offsets = path, build, array("q")
+        self.read_lines = read_lines  # another node asks the one that has the file
+        digest = hashlib.sha256()
         with path.open("wb") as file:
             for entry in entries:
                 self.offsets.append(file.tell())
-                file.write(json.dumps(entry, separators=(",", ":")).encode() + b"\n")
+                file.write(line := json.dumps(entry, separators=(",", ":")).encode() + b"\n")
+                digest.update(line)
+        self.digest = digest.hexdigest()
 
     def __len__(self) -> int:
         return len(self.offsets)
 
     def __getitem__(self, number: Any) -> Any:
-        with self.path.open("rb") as file:
-            file.seek(self.offsets[number])
-            return self.build(int(number), json.loads(file.readline()))
+        return self.take([int(number)])[0]
+
+    def take(self, numbers: list[int]) -> list[T]:
+        lines = self.read_lines(self.path, [self.offsets[number] for number in numbers])
+        return [self.build(n, json.loads(line)) for n, line in zip(numbers, lines, strict=True)]
 
     def __iter__(self) -> Iterator[T]:
         with self.path.open("rb") as file:

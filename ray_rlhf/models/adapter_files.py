@@ -18,6 +18,7 @@ from ray_rlhf.errors import InputError
 from ray_rlhf.models.anatomy import head_modules, is_linear, vocabulary_tensors, widths
 from ray_rlhf.models.loading import loading
 from ray_rlhf.models.overlays import Factors
+from ray_rlhf.places import fetched
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -36,7 +37,7 @@ class StoredAdapter:
 
 def adapter_folder(source: str) -> Path:
     """The folder of an adapter that is given as a folder, a run's folder or a hub id."""
-    folder = Path(source)
+    folder = Path(fetched(source))
     if not folder.exists():
         with loading("the adapter", source):
             patterns = [CONFIG, WEIGHTS, HEADS, "*token*", "chat_template*", "vocab*", "merges*"]
@@ -96,6 +97,7 @@ def write_adapter(
     lora: LoraSettings,
     parts: list[dict[str, Factors]],
     whole: dict[str, Tensor],
+    base_name: str,
 ) -> None:
     """Write the parts joined into one, with `whole` tensors that stand in for the base's."""
     import peft  # slow to import, and only the learner's last act needs it
@@ -117,7 +119,7 @@ def write_adapter(
     task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
     peft.LoraConfig(
         task_type=task if model.can_generate() else "SEQ_CLS",
-        base_model_name_or_path=model.name_or_path,
+        base_model_name_or_path=base_name,
         target_modules=list(adapter),
         modules_to_save=list(head_modules(model)) or None,
         fan_in_fan_out=any(isinstance(module, hf.Conv1D) for module in model.modules()),

@@ -108,10 +108,13 @@ class Backbone:
     def _own_logits(self, hidden: Tensor) -> Tensor:
         """Through the model's own forward, for those that cap, scale or shift their logits."""
         token = torch.zeros(1, 1, dtype=torch.long, device=hidden.device)
-        with (
-            self._skipping(self._blocks, self._extras or ()),
-            self._head.register_forward_pre_hook(lambda _, args: hidden[None]),
-        ):
+        with ExitStack() as stack:
+            stack.enter_context(self._skipping(self._blocks, self._extras or ()))
+            stack.enter_context(self._head.register_forward_pre_hook(lambda _, a: hidden[None]))
+            # Past the blocks' hooks, by which ZeRO-3 would gather them once for each chunk.
+            for block in self._blocks:
+                block._compiled_call_impl = block.forward
+                stack.callback(setattr, block, "_compiled_call_impl", None)
             return self.model(**self._probe_inputs(token)).logits[0]
 
     def _probe_inputs(self, ids: Tensor) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from ray_rlhf.errors import InputError, first_line
 from ray_rlhf.models.matmul import use_onednn
+from ray_rlhf.places import fetched, is_address
 
 Kind = Literal["language model", "reward model", "classifier"]
 
@@ -23,13 +24,14 @@ def loading(what: str, name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, SafetensorError) as error:
-        where = "folder" if Path(name).exists() else "no such folder, so taken as a hub id"
+        known = is_address(name) or Path(name).exists()
+        where = "folder" if known else "no such folder, so taken as a hub id"
         raise InputError(f"cannot load {what} {name} ({where}): {first_line(error)}") from None
 
 
 def read_config(name: str, trust_remote_code: bool) -> hf.PretrainedConfig:
     with loading("the model", name):
-        return hf.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        return hf.AutoConfig.from_pretrained(fetched(name), trust_remote_code=trust_remote_code)
 
 
 def context_length(config: hf.PretrainedConfig) -> int | None:
@@ -44,7 +46,7 @@ def load_frozen(
     config, auto_class = _blueprint(name, trust_remote_code, kind)
     with loading("the model", name):
         model, report = auto_class.from_pretrained(
-            name,
+            fetched(name),
             config=config,
             dtype=getattr(torch, dtype),
             use_safetensors=True,

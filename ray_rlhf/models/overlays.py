@@ -17,13 +17,19 @@ from ray_rlhf.models.anatomy import widths
 
 @dataclass(frozen=True)
 class Dropout:
+    """Each row draws for its own length, so its mask owes nothing to the rows beside it."""
+
     overlay: str
     rate: float
-    generator: torch.Generator
+    rows: list[tuple[torch.Generator, int]]
 
     def __call__(self, x: Tensor) -> Tensor:
-        kept = torch.empty_like(x).bernoulli_(1 - self.rate, generator=self.generator)
-        return x * kept / (1 - self.rate)
+        tokens, width = x.numel() // x.shape[-1], x.shape[-1]  # some blocks flatten their rows
+        kept = x.new_zeros(len(self.rows), math.ceil(tokens / len(self.rows)), width)
+        for mask, (generator, length) in zip(kept, self.rows, strict=True):
+            drawn = torch.rand(length, width, generator=generator, device=x.device)
+            mask[:length] = drawn[: len(mask)] >= self.rate
+        return x * kept.flatten(0, 1)[:tokens].view(x.shape) / (1 - self.rate)
 
 
 @dataclass

@@ -80,7 +80,13 @@ class Policy(Overlaid):
         )
 
     def import_weights(self, payload: bytes) -> None:
-        tensors = safetensors.torch.load(payload)
+        self.set_weights(safetensors.torch.load(payload))
+
+    def copy_weights(self) -> dict[str, Tensor]:
+        """Unlike exported ones, these are not rounded to the base's dtype."""
+        return {name: tensor.detach().clone() for name, tensor in self._travelling().items()}
+
+    def set_weights(self, tensors: dict[str, Tensor]) -> None:
         for name, tensor in self._travelling().items():
             tensor.data.copy_(tensors[name])
 

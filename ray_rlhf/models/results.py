@@ -18,8 +18,11 @@ from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.roles import Overlaid
 
 
-def save_result(trained: Overlaid, folder: Path) -> None:
-    """A PEFT adapter or, without LoRA, a plain transformers model; its tokenizer and its heads."""
+def save_result(trained: Overlaid, folder: Path, base_name: str | None = None) -> None:
+    """A PEFT adapter or, without LoRA, a plain transformers model; its tokenizer and its heads.
+
+    `base_name` is the base as users know it, where the learner loaded a copy.
+    """
     config, base, heads = trained.config, trained.base, trained.heads()
     whole: dict[str, Tensor] = dict(heads) if config.classifies else {}
     if trained.added_rows:
@@ -29,9 +32,9 @@ def save_result(trained: Overlaid, folder: Path) -> None:
 
     if config.lora:
         parts = [trained.adapters["start"], trained.adapters["policy"]]
-        adapter_files.write_adapter(
-            folder, trained.model, config.lora, parts if any(parts) else [_idle(trained)], whole
-        )
+        parts = parts if any(parts) else [_idle(trained)]
+        name = base_name or config.model.name
+        adapter_files.write_adapter(folder, trained.model, config.lora, parts, whole, name)
     else:
         plain = load_base(config.model, config.classifies, seed=config.seed).merged()
         plain.load_state_dict(trained.trainable.get("policy", {}) | whole, strict=False)

@@ -65,11 +65,11 @@ class Overlaid(nn.Module):
         return dict(self.trainable.get("critic") or self.trainable.get("head") or {})
 
     @contextmanager
-    def dropping_out(self, seed: int) -> Iterator[None]:
-        """With `lora.dropout` on the inputs of the adapter that trains."""
+    def dropping_out(self, rows: list[tuple[int, int]]) -> Iterator[None]:
+        """With `lora.dropout` on the adapter that trains, given each row's seed and length."""
         if self.config.lora and self.config.lora.dropout:
-            generator = torch.Generator(self.model.device).manual_seed(seed)
-            self.switch.dropout = overlays.Dropout("policy", self.config.lora.dropout, generator)
+            drawing = [(torch.Generator(self.model.device).manual_seed(s), n) for s, n in rows]
+            self.switch.dropout = overlays.Dropout("policy", self.config.lora.dropout, drawing)
         try:
             yield
         finally:

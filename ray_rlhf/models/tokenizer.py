@@ -10,11 +10,14 @@ from ray_rlhf.errors import InputError
 from ray_rlhf.models import chat
 from ray_rlhf.models.adapter_files import adapter_folder
 from ray_rlhf.models.loading import loading
+from ray_rlhf.places import fetched
 
 
 def read_tokenizer(name: str, trust_remote_code: bool) -> hf.PreTrainedTokenizerBase:
     with loading("the tokenizer of", name):
-        tokenizer = hf.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        tokenizer = hf.AutoTokenizer.from_pretrained(
+            fetched(name), trust_remote_code=trust_remote_code
+        )
     # Given a folder with no tokenizer files, transformers builds a tokenizer of special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise InputError(f"{name} has no tokenizer files")

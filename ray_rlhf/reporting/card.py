@@ -8,6 +8,7 @@ import yaml
 
 from ray_rlhf.config.algorithms import ILQLSettings
 from ray_rlhf.config.runs import Run
+from ray_rlhf.places import is_address
 
 UNGUIDED = (
     "This model lacks ILQL's guidance, which is what prefers high rewards: it only imitates the "
@@ -17,7 +18,7 @@ UNGUIDED = (
 
 def model_card(run: Run, seq2seq: bool) -> str:
     config, base = run.config, run.config.model.name
-    local = Path(base).is_absolute()
+    local = Path(base).is_absolute() or is_address(base)
     about = {"library_name": "transformers", "tags": ["ray-rlhf", config.algorithm.name]}
     if not seq2seq:
         about["pipeline_tag"] = "text-classification" if config.classifies else "text-generation"

@@ -42,15 +42,14 @@ class Terminal:
         live = self.console.is_terminal
         columns = SpinnerColumn(), BarColumn(20), TextColumn("{task.description}", markup=False)
         shown: list[list[Example]] = []
-        began = math.nan
+        began, count = math.nan, 0
         with Progress(*columns, console=self.console, disable=not live, transient=True) as bar:
             task = bar.add_task("loading the models", total=steps)
             for result in results:
                 step, metrics = result.step, result.metrics
-                if step == 1:
-                    began = monotonic() - metrics["time/step"]
                 if step:
-                    status = _status(step, steps, metrics, (monotonic() - began) / step)
+                    began, count = began if count else monotonic() - metrics["time/step"], count + 1
+                    status = _status(step, steps, metrics, (monotonic() - began) / count)
                     bar.update(task, completed=step, description=status)
                     if not live or step == steps:
                         self.say(status)
@@ -58,7 +57,7 @@ class Terminal:
                     bar.update(task, description="the first step")
                 if any(name.startswith("eval/") for name in metrics):
                     self.say(f"held out at step {step}: {self.evaluation(metrics)}")
-                if result.eval_examples:
+                if result.eval_examples and (shown or not step):  # a resumed run has no "before"
                     shown = [*shown[:1], result.eval_examples]
         if len(shown) == 2:
             self.console.print(_comparison(*shown))

@@ -17,10 +17,17 @@ from ray_rlhf.data.encoding import Encoder
 from ray_rlhf.data.items import as_messages, said_by_assistant
 from ray_rlhf.errors import InputError, RewardError
 from ray_rlhf.models import adapter_files, overlays
+from ray_rlhf.models.anatomy import count_parameters
 from ray_rlhf.models.base import load_base
 from ray_rlhf.models.batching import pack
 from ray_rlhf.models.classifier import classify
-from ray_rlhf.models.loading import context_length, load_frozen, read_config, refuse_incomplete
+from ray_rlhf.models.loading import (
+    context_length,
+    load_frozen,
+    load_skeleton,
+    read_config,
+    refuse_incomplete,
+)
 from ray_rlhf.models.tokenizer import read_tokenizer
 from ray_rlhf.records import Sample
 from ray_rlhf.rewards.base import Batch
@@ -84,6 +91,11 @@ class Classifier:
         if cut := shorten(tokenizer, pieces, lambda p: len(encode(p)), self.limit, from_left=True):
             return encode(cut)
         raise RewardError(f"the reward '{self.settings.id}' has no room in {self.limit} tokens")
+
+
+def reward_model_size(settings: ModelReward) -> int:
+    source, _ = _source(settings)
+    return count_parameters(load_skeleton(source.name, source.trust_remote_code, "classifier"))
 
 
 def _source(settings: ModelReward) -> tuple[ModelSettings, DataSettings]:

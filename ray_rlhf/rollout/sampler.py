@@ -44,11 +44,15 @@ class Sampler:
         self.detokenizer = Detokenizer(tokenizer, self.settings.stop)
         self.version: int | None = None
 
-    @torch.no_grad()
     def sample(self, weights: Weights, request: Request) -> list[Response]:
         if weights.version != self.version:
             self.policy.import_weights(weights.payload)
             self.version = weights.version
+        return self.respond(request)
+
+    @torch.no_grad()
+    def respond(self, request: Request) -> list[Response]:
+        """Under the weights that the policy has now."""
         rows = self._rows(request)
         record = self.backbone.replays and rows[0].keeps_trunk
         with ExitStack() as stack:

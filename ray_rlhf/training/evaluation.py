@@ -1,43 +1,38 @@
 """Measuring a model on held-out data, during a run or after it."""
 
 import math
+from collections.abc import Callable
 
 import torch
 
-from ray_rlhf.config.base import chosen
 from ray_rlhf.data.sets import HeldOut
-from ray_rlhf.data.stream import Purpose
-from ray_rlhf.models.policy import Policy
-from ray_rlhf.models.roles import Overlaid
 from ray_rlhf.records import Example, Metrics, Weights
 from ray_rlhf.training import summaries
 from ray_rlhf.training.objectives import Objective
-from ray_rlhf.training.reading import read
-from ray_rlhf.training.workers import Workers
+from ray_rlhf.training.reading import Reader
+from ray_rlhf.training.rollouts import Rollouts
 
 
 @torch.no_grad()
 def evaluate(
-    model: Overlaid, objective: Objective | None, workers: Workers, held_out: HeldOut, step: int
+    reader: Reader,
+    objective: Objective | None,
+    rollouts: Rollouts,
+    held_out: HeldOut,
+    weights: Callable[[], Weights],
 ) -> tuple[Metrics, list[Example]]:
-    """Every evaluation uses the same rows and random numbers, so only the model differs."""
-    config, metrics, examples = model.config, {}, []
+    config, metrics, examples = rollouts.config, {}, []
     if held_out.prompts:
-        assert isinstance(model, Policy)
-        samples = workers.sample(
-            Weights(step, model.export_weights()),
-            held_out.prompts,
-            seed=(config.seed, Purpose.EVALUATE),
-            temperature=chosen(config.eval.temperature),
-        )
-        scores = workers.score(samples, step, evaluating=True)
+        now = weights()
+        found = rollouts.collect(rollouts.order(now, held_out.prompts, now.version, True))
+        samples, scores = found.samples, found.scores
         metrics = summaries.eval_metrics(config, samples, scores)
         examples = summaries.examples(samples, scores, config.train.log_samples)
         if config.online:
-            gap = read(model, samples)[0] - read(model, samples, reference=True)[0]
+            gap = reader.read(samples)[0] - reader.read(samples, reference=True)[0]
             metrics["eval/kl"] = gap.sum(1).mean().item()
     if objective and held_out.lessons:
-        means = objective.means(held_out.lessons, model)
+        means = objective.means(held_out.lessons)
         metrics |= {f"eval/{name}": value for name, value in means.items()}
         if (right := means.get("accuracy")) is not None:
             metrics["eval/accuracy_stderr"] = math.sqrt(

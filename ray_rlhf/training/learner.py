@@ -6,6 +6,7 @@ from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -19,31 +20,68 @@ from ray_rlhf.data.stream import Purpose
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.records import Metrics, Sample, Weights
 from ray_rlhf.training.engine import Engine
-from ray_rlhf.training.reading import micro_batches, place, read, response_mask
+from ray_rlhf.training.ranks import ALONE, Ranks
+from ray_rlhf.training.reading import Reader, lengths, place, response_mask, sampled_logprobs
 from ray_rlhf.training.schedule import learning_rate
+from ray_rlhf.training.state import State
+
+_SAMPLES_CHECKED = 4  # of a stale step, under the weights that drew them
 
 
 class Learner:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, ranks: Ranks = ALONE, start: State | None = None) -> None:
         assert isinstance(config.algorithm, OnlineSettings)
         self.config, self.settings = config, config.algorithm
         self.policy = Policy(config, learning=True)
-        self.engine = Engine(self.policy, config)
+        self.engine = Engine(self.policy, config, ranks, start)
+        self.reader = Reader(self.policy, self.engine.forward, ranks)
         self.algorithm = algorithms.build(config.algorithm)
         self.shape_scores = ScoreShaper(config.algorithm)
         self.step = 0
+        self.lagging: dict[int, bytes] = {}  # the earlier weights that later steps sample from
+        if start:
+            self._restore(start)
 
-    def weights(self) -> Weights:
-        return Weights(self.step, self.policy.export_weights())
+    def weights(self, version: int | None = None) -> Weights:
+        """The latest, or those of up to `max_staleness` steps ago."""
+        if version is not None and version != self.step:
+            return Weights(version, self.lagging[version])
+        with self.engine.gathered():
+            return Weights(self.step, self.policy.export_weights())
 
-    def learn(self, samples: list[Sample], scores: list[float | None]) -> Metrics:
+    def state(self) -> State:
+        shaper = self.shape_scores
+        scores = [shaper.count, shaper.mean, shaper.squares]
+        state = State(self.step, counters={"kl_coef": self.algorithm.kl_coef, "scores": scores})
+        self.engine.save(state)
+        for version, payload in self.lagging.items():
+            state.put(f"lagging/{version}", safetensors.torch.load(payload))
+        return state
+
+    def _restore(self, state: State) -> None:
+        self.step, self.algorithm.kl_coef = state.step, state.counters["kl_coef"]
+        shaper = self.shape_scores
+        shaper.count, shaper.mean, shaper.squares = state.counters["scores"]
+        for version in range(max(self.step - self.config.rollout.max_staleness, 0), self.step):
+            self.lagging[version] = safetensors.torch.save(state.get(f"lagging/{version}"))
+
+    def learn(
+        self, samples: list[Sample], scores: list[float | None], version: int | None = None
+    ) -> Metrics:
+        """`version` is that of the weights that drew the samples, if not the latest."""
+        stale = self.weights(version) if version not in (None, self.step) else None
+        if lag := self.config.rollout.max_staleness:
+            self.lagging[self.step] = self.weights().payload
+            self.lagging.pop(self.step - lag, None)
         self.step += 1
         minibatches = self._minibatches(samples, scores)
         # One update on every sample meets the old log-probs on its way, so they need no pass.
-        on_the_way = not self.algorithm.needs_logprobs and [*map(len, minibatches)] == [
-            len(samples)
-        ]
+        whole = [len(rows) for rows in minibatches] == [len(samples)]
+        on_the_way = whole and not stale and not self.algorithm.needs_logprobs
+        sampled = sampled_logprobs(samples)
         experience = self._experience(samples, scores, read_policy=not on_the_way)
+        if stale:
+            experience = replace(experience, stale=sampled)
         targets, mask = self.algorithm.targets(experience), experience.mask
 
         updates = [self._update(samples, rows, targets, mask, on_the_way) for rows in minibatches]
@@ -52,12 +90,14 @@ class Learner:
         if applied:
             metrics = {name: fmean(update[name] for update in applied) for name in applied[0]}
 
-        sampled = torch.tensor([value for sample in samples for value in sample.response.logprobs])
+        gap = (experience.logprobs - sampled)[mask].abs().mean().item()
+        if stale:
+            metrics["policy/stale_gap"], gap = gap, self._gap_under(stale, samples)
         metrics |= {
             "kl/mean": experience.log_ratio.sum(1).mean().item(),
             "kl/coef": self.algorithm.kl_coef,
-            "policy/entropy": -sampled.mean().item(),
-            "policy/logprob_gap": (experience.logprobs[mask] - sampled).abs().mean().item(),
+            "policy/entropy": -sampled[mask].mean().item(),
+            "policy/logprob_gap": gap,
             "learning_rate": learning_rate(self.config.train, self.step),
             "updates/applied": len(applied),
             "updates/skipped": len(updates) - len(applied),
@@ -66,6 +106,12 @@ class Learner:
         if math.isfinite(metrics["kl/mean"]):
             self.algorithm.adapt_kl_coef(metrics["kl/mean"], len(samples))
         return metrics
+
+    def _gap_under(self, weights: Weights, samples: list[Sample]) -> float:
+        some = samples[:: math.ceil(len(samples) / _SAMPLES_CHECKED)]
+        with self.engine.under(weights):
+            gaps = self.reader.read(some)[0] - sampled_logprobs(some)
+        return gaps[response_mask(some)].abs().mean().item()
 
     def _minibatches(self, samples: list[Sample], scores: list[float | None]) -> list[list[int]]:
         """The rows of each of this step's updates."""
@@ -82,8 +128,8 @@ class Learner:
     def _experience(
         self, samples: list[Sample], scores: list[float | None], read_policy: bool
     ) -> Experience:
-        reference, zeros = read(self.policy, samples, reference=True)
-        logprobs, values = read(self.policy, samples) if read_policy else (zeros.clone(), zeros)
+        reference, zeros = self.reader.read(samples, reference=True)
+        logprobs, values = self.reader.read(samples) if read_policy else (zeros.clone(), zeros)
         shaped = self.shape_scores(
             torch.from_numpy(np.array(scores, dtype=float)),  # None becomes NaN
             torch.tensor([sample.response.ended for sample in samples]),
@@ -98,17 +144,22 @@ class Learner:
         """One optimiser update; None if it was skipped. `first` fills in `targets.logprobs`."""
         tokens = int(mask[rows].sum())
         sums: defaultdict[str, float] = defaultdict(float)
-        for part in micro_batches(self.config, samples, rows):
+        for part, counts in self.reader.micro_batches(rows, lengths(samples)):
             logprobs, values, _ = self.engine.forward([samples[row].tokens for row in part])
             fixed = targets.select(part, mask, logprobs.device)
             if first:
                 fixed = replace(fixed, logprobs=logprobs.detach())
+            if first and counts:
                 place(targets.logprobs, part, mask, logprobs)
             loss = self.algorithm.loss(logprobs, values, fixed)
-            self.engine.backward(loss.total.sum() / tokens)
+            self.engine.backward(loss.total.sum() * counts / tokens)
             for name, value in loss.sums().items():
-                sums[name] += value / tokens
+                sums[name] += value * counts / tokens
+        ranks = self.reader.ranks
+        if first:
+            ranks.fill_in(targets.logprobs)
+        means = ranks.totals(sums)
 
         rate = learning_rate(self.config.train, self.step)
         norm = self.engine.step(rate, hold_policy=self.algorithm.holds_policy(self.step))
-        return None if norm is None else {**sums, "grad_norm": norm}
+        return None if norm is None else {**means, "grad_norm": norm}

@@ -1,87 +1,124 @@
-"""The training loop. An online step samples, scores and learns; an offline step only learns."""
+"""The training loop. An online step samples, scores and learns; an offline step only learns.
+
+Every rank runs it. It stores nothing: the first rank yields all that there is to keep.
+"""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import closing
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from time import perf_counter
+from typing import Any
 
 from ray_rlhf.config.base import chosen
-from ray_rlhf.data.stream import Purpose, rows_at
+from ray_rlhf.data.stream import rows_at
 from ray_rlhf.models.results import save_result
-from ray_rlhf.records import Example, Metrics, StepResult
-from ray_rlhf.reporting.folder import RunFolder
+from ray_rlhf.records import Example, Metrics, News, Result, Snapshot, StepResult
 from ray_rlhf.training import summaries
+from ray_rlhf.training.colocated import Colocated
+from ray_rlhf.training.engine import Engine
 from ray_rlhf.training.evaluation import evaluate
 from ray_rlhf.training.learner import Learner
 from ray_rlhf.training.offline import OfflineLearner
 from ray_rlhf.training.plan import Plan
+from ray_rlhf.training.ranks import ALONE, Ranks
+from ray_rlhf.training.rollouts import Rollouts, Scored
+from ray_rlhf.training.state import State
 from ray_rlhf.training.workers import Workers
 
-Work = Callable[[int], tuple[Metrics, list[Example]]]  # what is done at a step
+Outcome = tuple[Metrics, list[Example]]
 
 
 def online_step(
-    plan: Plan, learner: Learner, workers: Workers, step: int
-) -> tuple[Metrics, list[Example]]:
-    config, began = plan.config, perf_counter()
-    prompts = rows_at(plan.data.train, step, config.prompts_per_step, config.seed)
-    samples = workers.sample(
-        learner.weights(),
-        [prompt for prompt in prompts for _ in range(config.group_size)],
-        seed=(config.seed, Purpose.SAMPLE, step),
-        temperature=config.rollout.temperature,
-    )
-    sampled = perf_counter()
-    scores = workers.score(samples, step)
-    scored = perf_counter()
-    metrics = learner.learn(samples, scores.total)
-    learnt = perf_counter()
-
-    metrics |= summaries.step_metrics(samples, scores) | {
-        "time/step": learnt - began,
-        "time/rollout": sampled - began,
-        "time/reward": scored - sampled,
-        "time/learn": learnt - scored,
-    }
-    return metrics, summaries.examples(samples, scores, config.train.log_samples)
+    plan: Plan, learner: Learner, rollouts: Rollouts, orders: dict[int, Future[Scored]], step: int
+) -> Outcome:
+    """The weights that sample a step follow from its number, and never from timing."""
+    config, lag = plan.config, plan.config.rollout.max_staleness
+    for due in range(step, min(step + lag, chosen(config.train.steps)) + 1):
+        if due not in orders:
+            prompts = [prompt for prompt in _rows(plan, due) for _ in range(config.group_size)]
+            orders[due] = rollouts.order(learner.weights(max(due - 1 - lag, 0)), prompts, due)
+    batch = rollouts.collect(orders.pop(step))
+    began = perf_counter()
+    metrics = learner.learn(batch.samples, batch.scores.total, batch.version)
+    metrics |= batch.seconds | {"time/learn": perf_counter() - began}
+    metrics |= summaries.step_metrics(batch.samples, batch.scores)
+    return metrics, summaries.examples(batch.samples, batch.scores, config.train.log_samples)
 
 
-def offline_step(plan: Plan, learner: OfflineLearner, step: int) -> tuple[Metrics, list[Example]]:
-    config, rows, began = plan.config, plan.data.train, perf_counter()
-    metrics = learner.learn(rows_at(rows, step, config.rows_per_step(len(rows)), config.seed))
-    return metrics | {"time/step": perf_counter() - began}, []
+def offline_step(plan: Plan, learner: OfflineLearner, step: int) -> Outcome:
+    return learner.learn(_rows(plan, step)), []
 
 
-def steps(plan: Plan, train: Work, measure: Work) -> Iterator[StepResult]:
+def steps(
+    plan: Plan, done: int, train: Callable[[int], Outcome], measure: Callable[[], Outcome]
+) -> Iterator[StepResult]:
     last, every = chosen(plan.config.train.steps), plan.config.eval.every
-    if plan.data.held_out:
-        metrics, shown = measure(0)
+    if plan.data.held_out and not done:
+        metrics, shown = measure()
         yield StepResult(0, metrics, [], shown)
-    for step in range(1, last + 1):
+    for step in range(done + 1, last + 1):
+        began = perf_counter()
         (metrics, examples), shown = train(step), []
+        metrics["time/step"] = perf_counter() - began
         if plan.data.held_out and (step == last or (every and step % every == 0)):
-            measured, shown = measure(step)
+            measured, shown = measure()
             metrics |= measured
         yield StepResult(step, metrics, examples, shown)
 
 
-def run(plan: Plan, workers: Workers, folder: RunFolder) -> Iterator[StepResult]:
-    """The loop, with each step written to the run's folder, and the result at its end."""
-    config = plan.config
+def run(
+    plan: Plan,
+    workers: Workers,
+    start: Snapshot | None = None,
+    stopping: Callable[[], bool] = lambda: False,
+    ranks: Ranks = ALONE,
+) -> Iterator[News]:
+    """Each step's result, the checkpoints and, unless it is stopped first, the trained model."""
+    config, last = plan.config, chosen(plan.config.train.steps)
     learner: Learner | OfflineLearner
     if config.online:
-        learner = Learner(config)
-        train = partial(online_step, plan, learner, workers)
-        measure = partial(evaluate, learner.policy, None, workers, plan.data.held_out)
+        learner = Learner(config, ranks, State.of(start) if start else None)
     else:
-        learner = OfflineLearner(config, plan.data.reward_moments)
-        train = partial(offline_step, plan, learner)
-        measure = partial(evaluate, learner.model, learner.objective, workers, plan.data.held_out)
-    try:
-        workers.load()
-        for result in steps(plan, train, measure):
-            folder.record(result)
-            yield result
-        with folder.saving(config.result_name) as target:
-            save_result(learner.engine.model, target)
-    finally:
-        learner.engine.close()
+        moments = plan.data.reward_moments
+        learner = OfflineLearner(config, moments, ranks, State.of(start) if start else None)
+    own = Colocated(learner) if "rollout" in config.roles and not config.rollout.workers else None
+
+    with closing(learner.engine), closing(Rollouts(config, workers, ranks, own)) as rollouts:
+        if isinstance(learner, Learner):
+            objective, train = None, partial(online_step, plan, learner, rollouts, {})
+        else:
+            objective, train = learner.objective, partial(offline_step, plan, learner)
+        held_out, every = plan.data.held_out, config.train.checkpoint_every
+        measure = partial(evaluate, learner.reader, objective, rollouts, held_out, learner.weights)
+        ranks.from_first(workers.load)
+
+        for result in steps(plan, learner.step, train, measure):
+            if ranks.first:
+                yield result
+            step, stop = result.step, ranks.from_first(stopping)
+            if step and (stop or step == last or (every and step % every == 0)):
+                state = learner.state()
+                if ranks.first:
+                    yield state.snapshot()
+                del state
+            if stop and step < last:
+                return
+        with learner.engine.gathered(frozen_too=True):
+            trained = _result(learner.engine, plan.base_name) if ranks.first else None
+        if trained:
+            yield trained
+
+
+def _rows(plan: Plan, step: int) -> list[Any]:
+    config, rows = plan.config, plan.data.train
+    return rows.take(rows_at(range(len(rows)), step, config.rows_per_step(len(rows)), config.seed))
+
+
+def _result(engine: Engine, base_name: str) -> Result:
+    with TemporaryDirectory(prefix="ray-rlhf-") as folder:
+        save_result(engine.model, Path(folder), base_name)
+        files = filter(Path.is_file, Path(folder).rglob("*"))
+        return Result({str(file.relative_to(folder)): file.read_bytes() for file in files})

@@ -24,9 +24,10 @@ class Plan:
     base_size: int
     trainable_size: int
     added_tokens: list[str]
+    base_name: str  # which a worker that loads a copy still writes into the result
     choices: dict[str, Any] = field(default_factory=dict)  # what each `auto` became
 
-    def resolved(self, hardware: Hardware, gpus: float) -> Self:
+    def resolved(self, hardware: Hardware, gpus: int) -> Self:
         config, choices = resolve(
             self.config,
             rows=len(self.data.train),
@@ -68,7 +69,7 @@ def make_plan(config: Config, split: Split, spool: Path) -> Plan:
     check_rewards(config, data.columns)
     trainable = sum(tensor.numel() for tensor in model.trained())
     added = base.tokenizer.convert_ids_to_tokens(list(base.added))
-    return Plan(config, data, model.base_size, trainable, added)
+    return Plan(config, data, model.base_size, trainable, added, config.model.name)
 
 
 def with_headers(config: Config, conversational: bool) -> Config:

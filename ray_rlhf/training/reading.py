@@ -1,35 +1,54 @@
-"""A policy's log-probs and values for sampled responses, as [samples, length] tables."""
+"""Running a model over many rows: in micro-batches, which the ranks divide."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ray_rlhf.config.base import chosen
-from ray_rlhf.config.settings import Config
-from ray_rlhf.models.batching import length_mask, pack
-from ray_rlhf.models.policy import Policy
+from ray_rlhf.models.batching import length_mask
 from ray_rlhf.records import Sample
+from ray_rlhf.training.ranks import ALONE, MicroBatch, Ranks
 
 
-@torch.no_grad()
-def read(policy: Policy, samples: list[Sample], reference: bool = False) -> tuple[Tensor, Tensor]:
-    mask = response_mask(samples)
-    logprobs, values = torch.zeros(mask.shape), torch.zeros(mask.shape)
-    for part in micro_batches(policy.config, samples, range(len(samples))):
-        outputs = policy.forward([samples[row].tokens for row in part], reference=reference)
-        place(logprobs, part, mask, outputs.logprobs)
-        place(values, part, mask, outputs.values)
-    return logprobs, values
+@dataclass(frozen=True)
+class Reader:
+    model: Any
+    forward: Callable[..., Any]  # the model itself, or the engine that wraps it
+    ranks: Ranks = ALONE
+
+    def micro_batches(self, rows: Iterable[int], lengths: Sequence[int]) -> list[MicroBatch]:
+        return self.ranks.deal(rows, lengths, chosen(self.model.config.learner.micro_batch_tokens))
+
+    @torch.no_grad()
+    def read(self, samples: list[Sample], reference: bool = False) -> tuple[Tensor, Tensor]:
+        """A policy's log-probs and values for sampled responses, each [samples, length]."""
+        mask = response_mask(samples)
+        tables = torch.zeros(2, *mask.shape)
+        for part, counts in self.micro_batches(range(len(samples)), lengths(samples)):
+            outputs = self.forward([samples[row].tokens for row in part], reference=reference)
+            if counts:
+                place(tables[0], part, mask, outputs.logprobs)
+                place(tables[1], part, mask, outputs.values)
+        self.ranks.fill_in(tables)
+        return tables[0], tables[1]
 
 
-def micro_batches(config: Config, samples: list[Sample], rows: Iterable[int]) -> list[list[int]]:
-    lengths = [len(sample.prompt.ids) + len(sample.response.ids) for sample in samples]
-    return pack(rows, lengths, chosen(config.learner.micro_batch_tokens))
+def lengths(samples: list[Sample]) -> list[int]:
+    return [len(sample.prompt.ids) + len(sample.response.ids) for sample in samples]
 
 
 def response_mask(samples: list[Sample]) -> Tensor:
     return length_mask([len(sample.response.ids) for sample in samples])
+
+
+def sampled_logprobs(samples: list[Sample]) -> Tensor:
+    """[samples, length]: the sampler's own."""
+    mask = response_mask(samples)
+    values = torch.tensor([value for sample in samples for value in sample.response.logprobs])
+    return torch.zeros(mask.shape).masked_scatter(mask, values)
 
 
 def place(table: Tensor, rows: list[int], mask: Tensor, tokens: Tensor) -> None:

@@ -1,5 +1,6 @@
 """The loop's view of the sampler and the scorer: work goes out in fixed chunks, in order."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,29 +13,22 @@ from ray_rlhf.records import Prompt, Request, Response, Sample, Scores, Weights
 T = TypeVar("T")
 
 
-class Workers(ABC):
-    """A subclass says where a chunk runs. The chunks themselves never depend on that."""
+class Sampling(ABC):
+    """A subclass says where a chunk runs. The chunks themselves never depend on which is free."""
 
     def __init__(self, config: Config) -> None:
         self.chunk_size = chosen(config.rollout.chunk_size)
         self.cache_bytes = chosen(config.rollout.cache_gb) * 2**30
-
-    @abstractmethod
-    def load(self) -> None:
-        """Return once the sampler and the scorer are ready."""
+        self.samplers = chosen(config.rollout.workers) or chosen(config.learner.workers)
 
     @abstractmethod
     def sample_chunks(self, weights: Weights, requests: list[Request]) -> list[list[Response]]: ...
-
-    @abstractmethod
-    def score_chunks(
-        self, chunks: list[list[Sample]], step: int, evaluating: bool
-    ) -> list[Scores]: ...
 
     def sample(
         self, weights: Weights, prompts: list[Prompt], seed: tuple[int, ...], temperature: float
     ) -> list[Sample]:
         """A response to each prompt, drawn with `seed` and the prompt's place in the list."""
+        size = min(self.chunk_size, math.ceil(len(prompts) / self.samplers))
         requests = [
             Request(
                 prompts=[prompts[index].ids for index in chunk],
@@ -42,15 +36,27 @@ class Workers(ABC):
                 temperature=temperature,
                 cache_bytes=int(self.cache_bytes * len(chunk) / len(prompts)),
             )
-            for chunk in self._chunks(range(len(prompts)))
+            for chunk in _chunks(range(len(prompts)), size)
         ]
         responses = [one for chunk in self.sample_chunks(weights, requests) for one in chunk]
         return [Sample(*pair) for pair in zip(prompts, responses, strict=True)]
 
+
+class Workers(Sampling):
+    @abstractmethod
+    def load(self) -> None:
+        """Return once the sampler and the scorer are ready."""
+
+    @abstractmethod
+    def score_chunks(
+        self, chunks: list[list[Sample]], step: int, evaluating: bool
+    ) -> list[Scores]: ...
+
     def score(self, samples: list[Sample], step: int, evaluating: bool = False) -> Scores:
+        """A reward sees the same chunks however many workers there are."""
         light = [replace(s, response=replace(s.response, trunk=None)) for s in samples]
         joined = Scores([], {}, {})
-        for scores in self.score_chunks(self._chunks(light), step, evaluating):
+        for scores in self.score_chunks(_chunks(light, self.chunk_size), step, evaluating):
             joined.total.extend(scores.total)
             for name, values in scores.by_reward.items():
                 joined.by_reward.setdefault(name, []).extend(values)
@@ -58,6 +64,6 @@ class Workers(ABC):
                 joined.measures.setdefault(name, []).extend(measured)
         return joined
 
-    def _chunks(self, items: Sequence[T]) -> list[list[T]]:
-        size = self.chunk_size
-        return [list(items[at : at + size]) for at in range(0, len(items), size)]
+
+def _chunks(items: Sequence[T], size: int) -> list[list[T]]:
+    return [list(items[at : at + size]) for at in range(0, len(items), size)]

@@ -1,87 +1,174 @@
-"""Runs on one Ray, which these tests share."""
+"""Runs on one cluster, which these tests share. Its head has no CPU, and each brings its nodes."""
 
+import os
+import re
+import shutil
 import subprocess
 import sys
-import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
 
 import pytest
-import torch
-from safetensors.torch import load_file
+import ray
+from ray.core.generated.autoscaler_pb2 import ClusterConfig
+from ray.job_submission import JobSubmissionClient
 
 import ray_rlhf
-from ray_rlhf.cluster.session import private_ray
-from tests import kit, tiny
+from tests import kit
+from tests.cluster.rig import RAY, ROOT, Rig, until
 
-PLAIN_PEFT = """
-import sys, peft, torch, transformers as hf
-base = hf.AutoModelForCausalLM.from_pretrained(sys.argv[1])
-model = peft.PeftModel.from_pretrained(base, sys.argv[2])
-inputs = hf.AutoTokenizer.from_pretrained(sys.argv[2])(sys.argv[3], return_tensors="pt")
-ids = torch.cat([inputs.input_ids[0], torch.tensor([int(token) for token in sys.argv[4:]])])
-logprobs = model(ids[None]).logits[0, :-1].log_softmax(1).gather(1, ids[1:, None])
-print(logprobs[-len(sys.argv[4:]):].sum().item())
+UNSHARE = ["unshare", "--mount", "--map-root-user"]
+CHECKING = """
+import os
+from beside import VOWELS
+def vowels(responses):
+    assert os.environ["HF_TOKEN"] == "hf_secret"
+    return [sum(map(text.count, VOWELS)) for text in responses]
 """
 
 
-@pytest.fixture(scope="module", autouse=True)
-def shared_ray():
-    with private_ray(cpus=5):
-        yield
+@pytest.fixture(scope="module")
+def shared_rig():
+    rig = Rig()
+    with closing(rig), pytest.MonkeyPatch.context() as patch:
+        for name, value in rig.for_drivers.items():
+            patch.setenv(name, value)
+        ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+        with ray.init(rig.address, log_to_driver=False):
+            yield rig
 
 
-@pytest.fixture(autouse=True)
-def every_cpu_comes_back():
-    yield
-    import ray
-
-    deadline = time.monotonic() + 60
-    while ray.available_resources().get("CPU") != 5:
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-
-
-def test_ray_gives_the_inline_adapter_and_plain_peft_loads_it(project, gpt2, tmp_path):
-    judge = tiny.classifier(tmp_path / "judge", tiny.tokenizer(), num_labels=1)
-    shared = [
-        "algorithm.name=ppo",
-        "rollout.chunk_size=4",
-        f"rewards.1={{type: model, name: {judge}}}",
-    ]
-    inline = ray_rlhf.train("tiny.yaml", [*shared, "output_dir=inline", "cluster.inline=true"])
-    run = ray_rlhf.train("tiny.yaml", [*shared, "rollout.workers=2"])
-
-    for name in ("adapter_model.safetensors", "heads.safetensors"):
-        found, expected = (load_file(folder / "adapter" / name) for folder in (run, inline))
-        torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
-        assert all(tensor.any() for tensor in found.values())
-    assert {"rollout-1", "scorer-0", "learner-0"} < {log.stem for log in run.glob("logs/*.log")}
-
-    last = kit.json_lines(run / "eval_samples.jsonl")[-1]
-    arguments = [gpt2, run / "adapter", last["prompt"], *map(str, last["response_ids"])]
-    printed = subprocess.check_output([sys.executable, "-c", PLAIN_PEFT, *arguments])
-    assert float(printed) == pytest.approx(last["logprob"], abs=1e-4)
+@pytest.fixture
+def rig(shared_rig):
+    yield shared_rig
+    try:
+        until(lambda: ray.available_resources().get("CPU") == ray.cluster_resources().get("CPU"))
+    finally:
+        shared_rig.lose_nodes()
+        until(lambda: "CPU" not in ray.cluster_resources())
 
 
-def test_an_offline_run_on_ray_gives_the_inline_adapter_and_evaluation(project):
-    shared = ["algorithm.name=ilql", "rewards.0={type: function, path: 'mine.py:vowels'}"]
-    inline = ray_rlhf.train("offline.yaml", [*shared, "output_dir=inline"])
-    run = ray_rlhf.train("offline.yaml", [*shared, "cluster.inline=false"])
-    for name in ("adapter_model.safetensors", "heads.safetensors"):
-        found, expected = (load_file(folder / "adapter" / name) for folder in (run, inline))
-        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
-    found, expected = (kit.json_lines(one / "eval_samples.jsonl") for one in (run, inline))
-    assert [line["response"] for line in found] == [line["response"] for line in expected]
+def add_node(rig, **sizes):
+    rig.add_node(**sizes)
+    until(lambda: sum(node["Alive"] for node in ray.nodes()) > len(rig.nodes))
 
 
-def test_a_callable_reaches_the_scorer_and_its_hang_is_reported(project):
-    def stuck(responses):
-        time.sleep(600)
-
-    reward = ray_rlhf.FunctionReward.of(stuck, timeout=1)
-    with pytest.raises(ray_rlhf.RewardError, match=r"(?s)'stuck' gave no answer.*in stuck"):
-        ray_rlhf.train("tiny.yaml", rewards=reward)
+def lines(path):
+    return path.read_bytes().count(b"\n") if path.exists() else 0
 
 
-def test_a_plan_that_cannot_fit_is_refused(project):
-    with pytest.raises(ray_rlhf.InputError, match=r"needs 6 CPUs \(rollout 4, .*Ray has 5"):
-        ray_rlhf.train("tiny.yaml", ["rollout.workers=4"])
+def test_a_plan_that_can_never_fit_is_refused(project, rig):
+    add_node(rig, cpus=2)
+    needs = r"needs 5 CPUs \(rollout 2, scorer 1, learner 2\), but Ray has 2 CPUs"
+    with pytest.raises(ray_rlhf.InputError, match=needs):
+        ray_rlhf.train("tiny.yaml", ["rollout.workers=2", "learner.workers=2"])
+
+
+def test_workers_land_as_planned_and_their_deaths_change_nothing(project, rig, capsys):
+    add_node(rig, cpus=3, gpus=2)
+    add_node(rig, cpus=3, gpus=1)
+    logs, victims = project / "runs/tiny/logs", {1: "rollout-1", 3: "scorer-0", 5: "learner-1"}
+
+    def killing(responses, trainer_state):
+        victim = victims.get(trainer_state.global_step)
+        if victim and logs.exists() and not (note := logs / f"{victim}.killed").exists():
+            note.touch()
+            os.kill(int(re.findall(r"process (\d+)", (logs / f"{victim}.log").read_text())[-1]), 9)
+        return [sum(map(text.count, "aeiou")) for text in responses]
+
+    maths = ["algorithm={name: ppo, epochs: 1}", "rollout.max_staleness=1", "train.steps=7"]
+    maths += ["train.learning_rate=1e-3", "train.checkpoint_every=3"]
+    layout = ["learner.workers=2", "learner.zero_stage=3", "rollout.workers=2"]
+    planned = kit.command("plan", "tiny.yaml", *maths, *layout).stdout
+    inline = ray_rlhf.train("tiny.yaml", [*maths, "output_dir=inline", "cluster.inline=true"])
+    run = ray_rlhf.train("tiny.yaml", [*maths, *layout], rewards=killing)
+
+    kit.assert_same_run(run, inline, within=2e-5)
+    printed = capsys.readouterr().out
+    assert "rollout-1 died" in printed and "scorer-0 died" in printed
+    assert "Going back to step 3, as a learner rank died" in printed
+    spots = re.findall(r"(\w+-\d) +127.0.0.1 \((\w+)\) +(\w+)", planned)
+    assert [card for *_, card in spots] == ["0", "1", "0", "0", "CPU"]
+    for worker, node, card in spots:
+        landed = re.findall(
+            r"on node (\w+) with cards \['?9?(\d?)", (logs / f"{worker}.log").read_text()
+        )
+        assert set(landed) == {(node, card.replace("CPU", ""))}
+
+
+def test_a_run_waits_for_a_cluster_to_grow_and_outlives_a_node(project, rig, capsys):
+    def report(**autoscaler):
+        config = ClusterConfig(**autoscaler).SerializeToString()
+        ray._private.worker.global_worker.gcs_client.report_cluster_config(config)
+
+    def autoscale():
+        for loses in (True, False):
+            until(
+                lambda: "PENDING" in [g["state"] for g in ray.util.placement_group_table().values()]
+            )
+            rig.add_node(cpus=1)
+            if loses:
+                until(lambda: lines(project / "runs/offline/metrics.jsonl") > 12)
+                rig.lose_nodes()
+
+    inline = ray_rlhf.train("offline.yaml", ["train.steps=60", "output_dir=inline"])
+    report(node_group_configs=[{"name": "spot", "resources": {"CPU": 1}, "max_count": 1}])
+    try:
+        with ThreadPoolExecutor() as pool:
+            scaled = pool.submit(autoscale)
+            run = ray_rlhf.train("offline.yaml", ["train.steps=60", "cluster.inline=false"])
+            scaled.result()
+    finally:
+        report()
+    printed = capsys.readouterr().out
+    assert printed.count("Waiting for 1 CPUs (learner 1), until the cluster has more nodes") == 2
+    assert "Going back to step" in printed
+    kit.assert_same_run(run, inline, within=1e-4)
+
+
+def test_a_job_trains_into_s3_is_stopped_and_resumes(project, rig, s3, monkeypatch):
+    """Where the system allows it, the node cannot see the folder that holds the user's files."""
+    hide = [*UNSHARE, "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', project]
+    can_hide = shutil.which("unshare") and subprocess.run([*hide, "true"]).returncode == 0
+    add_node(rig, cpus=2, prefix=hide if can_hide else ())
+    Path("mine.py").write_text(CHECKING)
+    Path("beside.py").write_text("VOWELS = 'aeiou'")
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    upload = project.parent / "upload"
+    for name in ("ray_rlhf", "jobs"):
+        shutil.copytree(ROOT / name, upload / name, ignore=shutil.ignore_patterns("__pycache__"))
+    passed = {
+        k: v for k, v in os.environ.items() if k.startswith(("AWS_", "HF_TOKEN", "XDG_CACHE"))
+    }
+    settings = [str(project / "tiny.yaml"), "rollout.workers=0", "train.checkpoint_every=2"]
+
+    def job(action, *arguments):
+        command = [RAY, "job", action, f"--address={rig.jobs}", *arguments]
+        done = subprocess.run(command, env=rig.environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    def submit(steps, *options):
+        # The driver alone gets the credentials, so that it has to pass them on.
+        variables = [f"{name}={value}" for name, value in passed.items()]
+        train = [sys.executable, "jobs/train.py", *settings, f"output_dir={s3}/run"]
+        train.append(f"train.steps={steps}")
+        return job("submit", f"--working-dir={upload}", *options, "--", "env", *variables, *train)
+
+    def saved():
+        names = " ".join(kit.stored(f"{s3}/run"))
+        return [int(step) for step in re.findall(r"step-(\d+)/manifest", names)]
+
+    client = JobSubmissionClient(rig.jobs)
+    submit(100_000, "--no-wait", "--submission-id=first")
+    until(lambda: saved() or client.get_job_status("first").is_terminal())
+    assert saved(), client.get_job_logs("first")
+    job("stop", "first")
+    reached = max(saved())
+    assert f"Resuming from the checkpoint of step {reached}" in submit(reached + 2)
+
+    inline = ray_rlhf.train(settings[0], [f"train.steps={reached + 2}", "cluster.inline=true"])
+    copy = kit.download(f"{s3}/run", project / "copy")
+    kit.assert_same_run(copy, inline, within=1e-4)
+    assert not any(b"hf_secret" in p.read_bytes() for p in copy.rglob("*") if p.is_file())

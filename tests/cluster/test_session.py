@@ -13,6 +13,9 @@ from dataclasses import dataclass
 import psutil
 import pytest
 
+import ray_rlhf
+from tests import kit
+
 TRAIN = [sys.executable, "-m", "ray_rlhf", "train", "tiny.yaml"]
 UNSHARE = ["unshare", "--net", "--map-root-user"]
 
@@ -24,8 +27,12 @@ class Ending:
     left_running: list
 
 
-def watch(command, interrupt_when=lambda family: False, env=None):
-    """Run a command, noting every process that it starts. Ctrl-C reaches its whole group."""
+def ctrl_c(pid):
+    os.killpg(pid, signal.SIGINT)
+
+
+def watch(command, interrupt_when=lambda family: False, interrupt=ctrl_c, grace=0, env=None):
+    """Run a command, noting every process that it starts. Those have `grace` seconds to end."""
     family, deadline, interrupted = set(), time.monotonic() + 400, False
     with open("terminal.txt", "w+") as terminal:  # noqa: PTH123
         driver = psutil.Popen(
@@ -43,9 +50,14 @@ def watch(command, interrupt_when=lambda family: False, env=None):
                 with suppress(psutil.NoSuchProcess):
                     family.update(driver.children(recursive=True))
                 if not interrupted and (interrupted := interrupt_when(family)):
-                    os.killpg(driver.pid, signal.SIGINT)
+                    interrupt(driver.pid)
                 time.sleep(0.1)
             assert len(family) > 1
+            deadline = time.monotonic() + grace
+            if grace:  # Ray's agents end too, but first try for a minute to report the death
+                family = {one for one in family if not is_agent(one)}
+            while any(map(alive, family)) and time.monotonic() < deadline:
+                time.sleep(0.1)
             terminal.seek(0)
             return Ending(driver.returncode, terminal.read(), list(filter(alive, family)))
         finally:
@@ -58,48 +70,65 @@ def alive(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
 
+def is_agent(process):
+    with suppress(psutil.NoSuchProcess):
+        return "Agent" in process.name()
+
+
 def can_isolate():
     tools = all(map(shutil.which, ["unshare", "strace", "ip"]))
     return tools and subprocess.run([*UNSHARE, "true"]).returncode == 0
 
 
-@pytest.mark.skipif(not can_isolate(), reason="needs strace, ip and network namespaces")
-def test_a_run_guards_its_own_network_use(project, tmp_path):
+def test_a_finished_run_is_quiet_keeps_to_loopback_and_leaves_no_process(project, tmp_path):
     home = tmp_path / "home"
     home.mkdir()
     loopback_only = [*UNSHARE, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     trace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect", "-o", "trace.txt"]
     bare = {"HOME": str(home), "PATH": os.environ["PATH"]}
-    ending = watch([*loopback_only, *trace, *TRAIN], env=bare)
+    ending = watch([*loopback_only, *trace, *TRAIN], env=bare) if can_isolate() else watch(TRAIN)
 
-    assert ending.status == 0, ending.output
+    assert (ending.status, ending.left_running) == (0, []), ending.output
+    ours = r"grpo on|4 rows|3 steps|auto:|step \d|held out|The r|[┏┃┡│├└]"
+    assert [line for line in ending.output.splitlines() if not re.match(ours, line)] == []
+    if not can_isolate():
+        pytest.skip("the network's part needs strace, ip and network namespaces")
     calls = [line for line in (project / "trace.txt").read_text().splitlines() if "AF_INET" in line]
     addresses = {re.search(r'"([^"]*)"', line)[1] for line in calls}
     assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert not (home / "ray_bootstrap_config.yaml").exists() and not (home / "ray_results").exists()
 
 
-def test_a_finished_run_is_quiet_and_leaves_no_process(project):
-    ending = watch(TRAIN)
-    assert (ending.status, ending.left_running) == (0, []), ending.output
-    ours = r"grpo on|4 rows|3 steps|auto:|step \d|held out|The result|[┏┃┡│├└]"
-    assert [line for line in ending.output.splitlines() if not re.match(ours, line)] == []
-
-
 def test_a_rewards_fault_shows_its_traceback_and_leaves_no_process(project):
-    ending = watch([*TRAIN, "rewards.0.path=mine.py:broken"])
+    ending = watch([*TRAIN, "rewards.0.path=mine.py:broken", "rollout.workers=0"])
     assert (ending.status, ending.left_running) == (1, []), ending.output
     assert re.findall(r'File "(.*)", line (\d+)', ending.output) == [(f"{project}/mine.py", "4")]
     assert "ZeroDivisionError" in ending.output
 
 
-@pytest.mark.parametrize("moment", ["ray is starting", "training"])
-def test_ctrl_c_leaves_no_process(project, moment):
-    def reached(family):
-        if moment == "training":
-            return (project / "runs/tiny/metrics.jsonl").exists()
-        return len(family) > 3
-
-    ending = watch([*TRAIN, "train.steps=100000"], reached)
+def test_ctrl_c_as_ray_starts_leaves_no_process(project):
+    ending = watch(TRAIN, lambda family: len(family) > 3)
     assert (ending.status, ending.left_running) == (130, []), ending.output
     assert "Traceback" not in ending.output
+
+
+def test_a_run_goes_on_after_kill_9_and_ctrl_c_saves_it(project):
+    settings = ["rollout.workers=0", "rollout.max_staleness=1", "train.checkpoint_every=3"]
+    command, run = [*TRAIN, *settings, "train.steps=100000"], project / "runs/tiny"
+
+    def beyond(step):
+        metrics = run / "metrics.jsonl"
+        return lambda _: metrics.exists() and metrics.read_text().count("\n") > step + 1
+
+    killed = watch(command, beyond(3), lambda pid: os.kill(pid, signal.SIGKILL), grace=30)
+    assert killed.left_running == []
+    reached = len(kit.json_lines(run / "metrics.jsonl")) - 1
+    ending = watch(command, beyond(reached))
+    assert (ending.status, ending.left_running) == (130, []), ending.output
+    assert int(re.search(r"checkpoint of step (\d+)", ending.output)[1]) >= reached - 3
+
+    saved = int(re.search(r"Step (\d+) is saved", ending.output)[1])
+    assert saved == kit.json_lines(run / "metrics.jsonl")[-1]["step"]
+    inline = [*settings, f"train.steps={saved + 1}", "cluster.inline=true"]
+    unbroken = ray_rlhf.train("tiny.yaml", [*inline, "output_dir=unbroken"])
+    kit.assert_same_run(ray_rlhf.train("tiny.yaml", inline), unbroken, within=1e-5)

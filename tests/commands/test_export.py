@@ -32,9 +32,9 @@ def test_after_sft_and_ppo_with_added_tokens_a_fresh_process_gives_the_trained_l
 ):
     trained = []
 
-    def watched(model, folder):
+    def watched(model, *where):
         trained.append(model.model(torch.tensor([IDS])).logits[0].detach())
-        save_result(model, folder)
+        save_result(model, *where)
 
     monkeypatch.setattr("ray_rlhf.training.loop.save_result", watched)
     (project / "chat.jinja").write_text(tiny.CHAT_ML)

@@ -1,0 +1,111 @@
+"""An actor on the driver's node, through which the workers reach the driver and each other."""
+
+import queue
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from ray_rlhf.cluster import trainer
+from ray_rlhf.cluster.process import Seat
+from ray_rlhf.data.spool import read_lines
+from ray_rlhf.errors import Lost, RunError, first_line
+
+_BACKLOG = 2  # the learner waits for a driver that is this far behind
+_ANSWER_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Ended:
+    """The learner's loop is over."""
+
+
+class Relay:
+    """Its methods run in threads. `ray.train.report` may block for seconds, so it is not used."""
+
+    def __init__(self, seat: Seat) -> None:
+        seat.take()
+        self.news: queue.Queue[Any] = queue.Queue(_BACKLOG)
+        self.board: dict[str, Any] = {}
+        self.posted = threading.Condition()
+        self.learners: list[Any] = []
+        self.stop_asked = self.aborted = False
+
+    def fit(self, *arguments: Any) -> None:
+        try:
+            trainer.fit(*arguments)
+        except Exception as error:  # the ranks report their own faults, so one of them has died
+            print(error, flush=True)
+            self.put(Lost("a learner rank died"))
+        else:
+            self.put(Ended())
+
+    def enrol(self, learner: Any, ranks: int) -> None:
+        self.learners.append(learner)
+        if len(self.learners) == ranks:
+            self.post("enrolled", True)
+        if self.aborted:
+            self.abort()
+
+    def abort(self) -> None:
+        """`fit` cannot be cancelled, but it returns Train's resources once the ranks are dead."""
+        self.aborted = True
+        for learner in self.learners:
+            ray.kill(learner)
+
+    def crashed(self, rank: int, report: str) -> None:
+        """When a rank dies, the others fail in their next exchange with it."""
+        try:
+            ray.get([one.__ray_ready__.remote() for one in self.learners], timeout=_ANSWER_SECONDS)
+        except ray.exceptions.RayError as error:
+            print(first_line(error), flush=True)
+            self.put(Lost("a learner rank died"))
+        else:
+            self.put(RunError(f"learner-{rank} failed:\n{report}"))
+
+    def put(self, item: Any) -> None:
+        while not self.aborted:
+            try:
+                return self.news.put(item, timeout=0.2)
+            except queue.Full:
+                pass
+
+    def take(self, stop: bool) -> Any:
+        """The next item, or None if there is none for a while."""
+        self.stop_asked = stop
+        try:
+            return self.news.get(timeout=0.2)
+        except queue.Empty:
+            return None
+
+    def stopping(self) -> bool:
+        return self.stop_asked
+
+    def post(self, key: str, value: Any) -> None:
+        with self.posted:
+            self.board[key] = value
+            self.posted.notify_all()
+
+    def wait_for(self, key: str) -> Any:
+        with self.posted:
+            self.posted.wait_for(lambda: key in self.board)
+            return self.board[key]
+
+    def has(self, keys: list[str]) -> bool:
+        return all(key in self.board for key in keys)
+
+    def add(self, key: str, amount: int) -> int:
+        with self.posted:
+            total = int(self.board.get(key, 0)) + amount
+            self.post(key, b"%d" % total)
+            return total
+
+    def read_lines(self, path: Path, offsets: list[int]) -> list[bytes]:
+        return read_lines(path, offsets)
+
+    def read(self, path: Path, offset: int, size: int) -> bytes:
+        with path.open("rb") as file:
+            file.seek(offset)
+            return file.read(size)

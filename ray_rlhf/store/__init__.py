@@ -1,0 +1,1 @@
+"""What a run stores: its folder and its checkpoints, on a disk or behind an address."""

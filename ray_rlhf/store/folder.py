@@ -1,0 +1,150 @@
+"""A run's folder. Only the driver writes to it, so the nodes need share no disk."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+import yaml
+
+from ray_rlhf.config.paths import input_paths, output_place
+from ray_rlhf.config.runs import HELD_OUT, RESULT_MARKS, STAMP
+from ray_rlhf.config.settings import Config
+from ray_rlhf.errors import InputError, RunError, first_line
+from ray_rlhf.places import RESULTS, Remote, cache_folder, is_address, joined
+from ray_rlhf.records import Result, StepResult
+from ray_rlhf.store import journal, locks
+from ray_rlhf.store.checkpoints import Checkpoint, Checkpoints
+from ray_rlhf.store.files import write_whole
+from ray_rlhf.store.mirror import Mirror
+
+_HEADER = "# The settings of this ray-rlhf run, resolved. `ray-rlhf train` accepts this file.\n"
+_CONTENTS = ("config.yaml", *journal.FILES, "logs", HELD_OUT, *RESULTS, STAMP, "checkpoints")
+
+
+class RunFolder:
+    def __init__(self, output_dir: str) -> None:
+        self.place = output_place(output_dir)
+        self.path = cache_folder(self.place) if is_address(self.place) else Path(self.place)
+        self.logs = self.path / "logs"
+        self.spool = self.path / ".tokens"  # where the data is read from, while the run lasts
+        self.journal = journal.Journal(self.path)
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self._mirror: Mirror | None = None
+
+    @property
+    def finished(self) -> bool:
+        return any((self.path / name / mark).exists() for name, mark in RESULT_MARKS.items())
+
+    def check(self, config: Config) -> None:
+        """Refuse a folder in which starting would disturb anything but an earlier run."""
+        nearest = next(path for path in (self.path, *self.path.parents) if path.exists())
+        if not nearest.is_dir():
+            raise InputError(f"output_dir: {nearest} is a file, not a folder")
+        if is_address(self.place) and not self._mirror:
+            return  # until it is held
+        present, settings = self._present(), self.path / "config.yaml"
+        ours = settings.is_file() and settings.read_bytes().startswith(_HEADER.encode())
+        if present and not ours:
+            raise InputError(
+                f"output_dir: {self.place} holds a {present[0].name} that is not from a run; "
+                "choose another folder"
+            )
+        for dotted, place in input_paths(config, addresses=True):
+            own = [joined(self.place, path.name) for path in present]
+            if present and (place == Path(self.place) or any(map(place.is_relative_to, own))):
+                raise InputError(
+                    f"{dotted} is part of the earlier run in {self.place}; "
+                    "choose another output_dir"
+                )
+
+    @contextmanager
+    def held(self, say: Callable[[str], None]) -> Iterator[None]:
+        """For this run alone."""
+        with ExitStack() as stack:
+            with self._writing(InputError):
+                self.path.mkdir(parents=True, exist_ok=True)
+                token = stack.enter_context(locks.locked(self.path, self.place, say))
+            if is_address(self.place):
+                lease = locks.Lease(Remote(self.place), token)
+                stack.enter_context(lease.held(say))
+                self._mirror = Mirror(lease.remote, lease, self.path)
+                self._mirror.pull(_CONTENTS)
+                stack.callback(self._leave, self._mirror)
+            yield
+
+    def start(self, config: Config, held_out_hash: str | None, resuming: bool) -> str | None:
+        """Write the settings. What they supersede is moved aside, and its new place returned."""
+        with self._writing(InputError):
+            present = self._present()
+            if resuming:
+                present = [path for path in present if path.name in (*RESULTS, STAMP)]
+            moved_to = self._set_aside(present) if present else None
+            self._upload()
+            settings = config.model_dump()
+            settings["train"]["resume"] = True
+            text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+            write_whole(self.path / "config.yaml", (_HEADER + text).encode())
+            self.logs.mkdir(exist_ok=True)
+            if held_out_hash:
+                write_whole(self.path / HELD_OUT, held_out_hash.encode())
+            self._upload()
+        return moved_to
+
+    def rewind(self, to: Checkpoint | None) -> None:
+        """Forget the steps after a checkpoint, or all of them."""
+        step = to.snapshot.step if to else -1
+        with self._writing():
+            self.checkpoints.clear_after(step)
+            self.journal.cut_after(step)
+            self._upload()
+
+    def record(self, result: StepResult) -> None:
+        with self._writing():
+            self.journal.record(result)
+
+    def save(self, checkpoint: Checkpoint, keep: int) -> None:
+        with self._writing():
+            self.journal.flush()
+            self.checkpoints.save(checkpoint, keep)
+            self._upload()
+
+    def finish(self, name: str, result: Result) -> None:
+        """The result takes its name only once it is whole."""
+        partial = self.path / f".{name}.partial"
+        with self._writing():
+            shutil.rmtree(partial, ignore_errors=True)
+            for file, content in result.files.items():
+                write_whole(partial / file, content)
+            partial.rename(self.path / name)
+            self._upload()
+
+    def _set_aside(self, paths: list[Path]) -> str:
+        names = (f"previous/{number}" for number in count(1))
+        name = next(name for name in names if not (self.path / name).exists())
+        (self.path / name).mkdir(parents=True)
+        shutil.copy(self.path / "config.yaml", self.path / name)
+        for path in reversed(paths):  # config.yaml, which marks the rest as ours, last
+            path.replace(self.path / name / path.name)
+        return joined(self.place, name)
+
+    def _present(self) -> list[Path]:
+        return [self.path / name for name in _CONTENTS if (self.path / name).exists()]
+
+    def _upload(self) -> None:
+        if self._mirror:
+            self._mirror.push()
+
+    def _leave(self, mirror: Mirror) -> None:
+        with suppress(OSError, RunError):  # only logs, or else the run has failed for this already
+            mirror.push(deleting=False)
+            mirror.clear()
+
+    @contextmanager
+    def _writing(self, kind: type[RunError] = RunError) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            cause = error.strerror or first_line(error)
+            raise kind(f"output_dir: cannot write to {self.place}: {cause}") from None

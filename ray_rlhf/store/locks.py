@@ -1,0 +1,135 @@
+"""Keeping two live runs out of one folder. No lock outlasts the process that holds it."""
+
+import fcntl
+import json
+import os
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import IO
+
+from ray_rlhf.errors import InputError, RunError
+from ray_rlhf.places import Remote
+
+LOCK, _WORKERS, _LEASE = ".lock", ".workers", ".lease"
+DYING_SECONDS = 10.0  # a killed driver keeps its lock until its memory is freed
+WORKERS_SECONDS = 60.0
+BEAT_SECONDS = 4.0
+_BEATS_MISSED = 5
+
+
+@contextmanager
+def locked(folder: Path, place: str, say: Callable[[str], None]) -> Iterator[str]:
+    """Hold a folder on a disk. Yields a token that stays the same for this folder."""
+    with (folder / LOCK).open("a+", encoding="utf-8") as file:
+        free = _take(file, DYING_SECONDS)
+        file.seek(0)
+        token, _, holder = file.read().partition("\n")
+        if not free:
+            raise _in_use(place, holder)
+        token = token or secrets.token_hex(8)
+        file.truncate(0)
+        print(token, _this_process(), sep="\n", end="", file=file, flush=True)
+        _outlast_workers(folder, say)
+        yield token
+
+
+def attend(folder: Path) -> None:
+    """Mark this worker, until it ends, as one that a later run in the folder waits for."""
+    with suppress(OSError):
+        descriptor = os.open(folder / _WORKERS, os.O_RDONLY)
+        fcntl.lockf(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+
+def _outlast_workers(folder: Path, say: Callable[[str], None]) -> None:
+    """They write nothing of the run's, but they may still hold the cards' memory."""
+    with (folder / _WORKERS).open("a") as file:
+        if not _take(file, 1):
+            say("Waiting for the workers of an earlier run to end")
+            _take(file, WORKERS_SECONDS)
+
+
+def _take(file: IO[str], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while True:
+        with suppress(BlockingIOError, PermissionError):
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # which a fork does not inherit
+            return True
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+
+
+class Lease:
+    """An object store has no locks, so its holder shows that it lives by rewriting a file."""
+
+    def __init__(self, remote: Remote, token: str) -> None:
+        """A lease under `token` is known to be a dead run's, since we hold its local lock."""
+        self.remote, self.token = remote, token
+        self.busy = threading.Lock()  # some file systems show a file that is half written
+
+    @contextmanager
+    def held(self, say: Callable[[str], None]) -> Iterator[None]:
+        with self.remote.opening():
+            self._outlast_holder(say)
+            self._write(0)
+        done = threading.Event()
+        heart = threading.Thread(target=self._beat, args=[done], daemon=True)
+        heart.start()
+        try:
+            yield
+        finally:
+            done.set()
+            heart.join()
+            with suppress(OSError, RunError):
+                self.confirm()
+                self.remote.delete(_LEASE)
+
+    def confirm(self) -> None:
+        """A run that stalled for long may have been taken for dead."""
+        if self._read().get("token") != self.token:
+            raise RunError(f"another run has taken {self.remote.address} over")
+
+    def _outlast_holder(self, say: Callable[[str], None]) -> None:
+        if not (first := self._read()) or first["token"] == self.token:
+            return
+        say(f"Waiting to see whether the run of {first['holder']} still lives")
+        for _ in range(_BEATS_MISSED):
+            time.sleep(BEAT_SECONDS)
+            if not (lease := self._read()):
+                return
+            if lease != first:
+                raise _in_use(self.remote.address, lease["holder"])
+
+    def _beat(self, done: threading.Event) -> None:
+        for beat in count(1):
+            if done.wait(BEAT_SECONDS):
+                return
+            with suppress(OSError, RunError):  # the next upload reports either
+                self.confirm()
+                self._write(beat)
+
+    def _read(self) -> dict[str, str]:
+        with self.busy, suppress(FileNotFoundError, ValueError), self.remote.read(_LEASE) as file:
+            return json.loads(file.read())
+        return {}
+
+    def _write(self, beat: int) -> None:
+        lease = {"token": self.token, "holder": _this_process(), "beat": beat}
+        with self.busy, self.remote.write(_LEASE) as file:
+            file.write(json.dumps(lease).encode())
+
+
+def _this_process() -> str:
+    return f"process {os.getpid()} on {socket.gethostname()}"
+
+
+def _in_use(place: str, holder: str) -> InputError:
+    return InputError(
+        f"output_dir: a live run ({holder}) is using {place}; stop it, or choose another folder"
+    )

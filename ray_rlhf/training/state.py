@@ -1,0 +1,32 @@
+"""A learner's state by name, on its way into a snapshot or out of one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import safetensors.torch
+from torch import Tensor
+
+from ray_rlhf.records import Snapshot
+
+
+@dataclass
+class State:
+    step: int
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    counters: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, snapshot: Snapshot) -> Self:
+        return cls(snapshot.step, safetensors.torch.load(snapshot.tensors), snapshot.counters)
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.step, safetensors.torch.save(self.tensors), self.counters)
+
+    def put(self, kind: str, tensors: Mapping[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            self.tensors[f"{kind}/{name}"] = tensor.detach().to("cpu", copy=True)
+
+    def get(self, kind: str) -> dict[str, Tensor]:
+        prefix = f"{kind}/"
+        return {k.removeprefix(prefix): v for k, v in self.tensors.items() if k.startswith(prefix)}

@@ -1,0 +1,90 @@
+import json
+import random
+from collections import Counter
+from importlib.resources import files
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+
+from ray_rlhf import InputError, load_config
+from ray_rlhf.cluster.placement import Node, place, place_or_refuse
+from ray_rlhf.config.layout import divided
+
+ROOT = Path(__file__).parents[2]
+AUTO = "learner.workers=auto rollout.workers=auto"
+
+
+def laid_out(cards, overrides=""):
+    return divided(load_config("demo", overrides.split()), cards)
+
+
+def machines(*cards):
+    return [Node(str(number), 16, gpus, id=str(number)) for number, gpus in enumerate(cards)]
+
+
+@pytest.mark.parametrize(
+    ("cards", "overrides", "expected"),
+    [
+        ([1], "", "l 0:0, r 0:0, s 0:0"),
+        ([2], "", "l 0:0, r 0:1, s 0:1"),
+        ([4], "", "l 0:0, r 0:1, s 0:2"),
+        ([1], "rollout.workers=0", "l 0:0, s 0:0"),
+        ([2], "rollout.workers=0 learner.workers=auto", "l 0:0, l 0:1, s 0:0"),
+        ([4], AUTO, "l 0:0, l 0:1, r 0:2, r 0:3, s 0:2"),
+        ([8], AUTO, "l 0:0, l 0:1, l 0:2, l 0:3, r 0:4, r 0:5, r 0:6, r 0:7, s 0:4"),
+        ([0, 2, 2], AUTO, "l 1:0, l 1:1, r 2:0, r 2:1, s 2:0"),
+        ([0, 2], "scorer.gpus=0", "l 1:0, r 1:1, s 0:None"),
+        ([2], "algorithm=null algorithm.name=sft rewards=[] learner.workers=auto", "l 0:0, l 0:1"),
+    ],
+)
+def test_auto_layouts(cards, overrides, expected):
+    spots = place(laid_out(sum(cards), overrides), machines(*cards))
+    assert ", ".join(f"{s.role[0]} {s.node.name}:{s.card}" for s in spots) == expected
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_auto_shares_always_fit_and_no_two_ranks_meet(seed):
+    draw = random.Random(seed)
+    cards = [draw.choice([1, 2, 4]) for _ in range(draw.randint(1, 2))]
+    counts = draw.randint(1, sum(cards)), draw.randint(0, 6), draw.randint(1, 3)
+    overrides = "learner.workers={} rollout.workers={} scorer.workers={}".format(*counts)
+    spots, load = place(laid_out(sum(cards), overrides), machines(*cards)), Counter()
+    for spot in spots:
+        load[spot.node, spot.card] += spot.gpus
+    assert len(spots) == sum(counts) and 0 < min(load.values()) <= max(load.values()) < 1.0001
+    assert len({(s.node, s.card) for s in spots if s.role == "learner"}) == counts[0]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "overrides", "message"),
+    [
+        (
+            [Node("a", 2, 0)],
+            "rollout.workers=2 learner.workers=2",
+            "needs 5 CPUs (rollout 2, scorer 1, learner 2), but Ray has 2 CPUs",
+        ),
+        (machines(2), "learner.workers=3", "scorer 1 × 1, learner 3 × 1), but Ray has 2 GPUs"),
+        (machines(2), "learner.gpus=0.6 rollout.gpus=0.6 scorer.gpus=0.6", "room for each"),
+    ],
+)
+def test_a_plan_that_cannot_fit_is_refused_with_each_roles_needs(nodes, overrides, message):
+    with pytest.raises(InputError) as refusal:
+        place_or_refuse(laid_out(int(nodes[0].gpus), overrides), nodes)
+    assert message in str(refusal.value)
+
+
+def test_cluster_yaml_passes_rays_schema():
+    schema = json.loads((files("ray") / "autoscaler/ray-schema.json").read_text())
+    jsonschema.validate(yaml.safe_load((ROOT / "cluster.yaml").read_text()), schema)
+
+
+def test_the_ray_jobs_settings_fit_its_cluster():
+    job = yaml.safe_load((ROOT / "jobs/rayjob.yaml").read_text())["spec"]
+    _, script, recipe, *overrides = job["entrypoint"].split()
+    (group,) = job["rayClusterSpec"]["workerGroupSpecs"]
+    limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
+    nodes = [Node("", int(limits["cpu"]), limits["nvidia.com/gpu"])] * group["replicas"]
+    config = divided(load_config(recipe, overrides), int(sum(node.gpus for node in nodes)))
+    assert (ROOT / script).exists() and all(spot.gpus for spot in place(config, nodes)[:2])

@@ -1,0 +1,44 @@
+import re
+import shutil
+
+from tests import kit, tiny
+
+
+def test_a_plan_needs_no_weights_and_writes_nothing(project, gpt2):
+    shutil.copytree(gpt2, "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+    judge = tiny.classifier(project / "judge", tiny.tokenizer(), num_labels=1)
+    auto = (
+        "learner.workers=auto",
+        "rollout.workers=auto",
+        f"rewards.1={{type: model, name: {judge}}}",
+    )
+    printed = kit.command("plan", "tiny.yaml", "model.name=bare", *auto, "--gpus=4").stdout
+    # Rank 16 on two blocks, whose four layers have 16 widths of 32 among their sides.
+    assert f"{2 * 16 * 16 * 32:,} of" in printed and not (project / "runs").exists()
+    assert re.findall(r"(\w+-\d) +this machine +(\d) +([\d.]+)", printed) == [
+        ("learner-0", "0", "1"),
+        ("learner-1", "1", "1"),
+        ("rollout-0", "2", "0.6"),
+        ("rollout-1", "3", "0.6"),
+        ("scorer-0", "2", "0.4"),
+    ]
+
+
+def test_the_memory_counts_the_weights_and_what_zero_divides(project):
+    sizes = dict(hidden_size=2048, num_hidden_layers=20)  # a billion parameters
+    tiny.model_config("gpt2", **sizes).save_pretrained("large")
+    tiny.tokenizer().save_pretrained("large")
+
+    def learner_gib(*overrides):
+        own = "model.name=large", "model.num_layers_unfrozen=-1", "learner.workers=4", *overrides
+        printed = kit.command("plan", "offline.yaml", *own, "--gpus=4").stdout
+        return float(re.search(r"learner-0 .* ([\d.]+) *\n", printed)[1])
+
+    assert 3.75 < learner_gib() < 4.5  # 4 bytes each are 3.75 GiB
+    whole = [learner_gib("lora=null", f"learner.zero_stage={stage}") for stage in range(4)]
+    assert whole == sorted(set(whole), reverse=True) and 18.5 < whole[0] < 19.5
+
+
+def test_too_few_cards_are_refused(project):
+    refusal = kit.command("plan", "tiny.yaml", "learner.workers=2", "--gpus=1", status=2).stderr
+    assert "learner 2 × 1), but this machine has 1 GPUs" in refusal

@@ -1,0 +1,50 @@
+"""One rank of several, without Ray: `python -m tests.training.ranked JOBS RANK COUNT`.
+
+JOBS is a JSON list of [config, overrides], each trained as `train` would.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import ray_rlhf
+from ray_rlhf.cluster.inline import InlineHost, InlineWorkers
+from ray_rlhf.commands.resuming import beginning
+from ray_rlhf.commands.supervising import supervised
+from ray_rlhf.commands.train import scratch_file
+from ray_rlhf.data.split import split_rows
+from ray_rlhf.store.folder import RunFolder
+from ray_rlhf.training import loop
+from ray_rlhf.training.plan import make_plan
+from ray_rlhf.training.ranks import LOOPBACK, form_group
+
+
+class Host(InlineHost):
+    def __init__(self, ranks):
+        self.ranks = ranks
+
+    def run(self, plan, start, folder, stopping):
+        return loop.run(plan, InlineWorkers(plan.config), start, stopping, self.ranks)
+
+
+def train(host, config):
+    folder = RunFolder(config.output_dir)
+    with scratch_file() as spool:
+        plan = host.resolve(make_plan(config, split_rows(config), spool))
+        saved = host.ranks.from_first(lambda: beginning(plan, folder, False).checkpoint)
+        if host.ranks.first:
+            folder.start(plan.config, None, resuming=bool(saved))
+            list(supervised(host, plan, folder, saved, print))
+        else:
+            assert not list(host.run(plan, saved and saved.snapshot, None, bool))
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    jobs, rank, count = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+    ranks = form_group(dist.FileStore(f"{jobs}.store", count), rank, count, LOOPBACK)
+    for name, overrides in json.loads(jobs.read_text()):
+        train(Host(ranks), ray_rlhf.load_config(name, overrides))

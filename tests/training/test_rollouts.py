@@ -1,0 +1,63 @@
+"""Sampling and scoring beside learning."""
+
+import threading
+
+import pytest
+import torch
+
+import ray_rlhf
+from ray_rlhf import algorithms
+from ray_rlhf.algorithms.base import Experience
+from tests import kit, tiny
+
+
+def train(*overrides, **given):
+    return ray_rlhf.train(
+        "tiny.yaml", ["cluster.inline=true", "data.eval=null", *overrides], **given
+    )
+
+
+@pytest.mark.parametrize("lag", [1, 2])
+def test_a_step_is_sampled_from_the_adapter_of_a_fixed_earlier_step(project, gpt2, lag):
+    stale = f"rollout.max_staleness={lag}"
+    first = train(stale, "train.steps=1", "output_dir=first")
+    run = train(stale, f"train.steps={lag + 2}")
+    base, trained = tiny.plain(gpt2), tiny.plain(gpt2, first / "adapter")
+    for line in kit.json_lines(run / "samples.jsonl"):
+        sample = kit.sample(line["prompt_ids"], line["response_ids"])
+        model = trained if line["step"] == lag + 2 else base
+        kit.assert_close(kit.plain_logprobs(model, [sample]).sum(), line["logprob"])
+    for line in kit.json_lines(run / "metrics.jsonl")[1:]:
+        assert line["policy/logprob_gap"] < 1e-5 < 1e-2 < line["policy/stale_gap"]
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+def test_sampling_in_the_learner_changes_nothing(project, lag):
+    stale = f"rollout.max_staleness={lag}"
+    kit.assert_same_run(train(stale, "rollout.workers=0", "output_dir=own"), train(stale), 1e-6)
+
+
+def test_a_step_is_learnt_while_the_next_is_being_scored(project):
+    metrics = project / "runs/tiny/metrics.jsonl"
+
+    def waits_for_step_1(responses, trainer_state):
+        while trainer_state.global_step == 1 and not metrics.exists():
+            threading.Event().wait(0.01)
+        return [float(threading.current_thread() is threading.main_thread())] * len(responses)
+
+    reward = ray_rlhf.FunctionReward.of(waits_for_step_1, timeout=60)
+    train("rollout.max_staleness=1", rewards=reward)
+    assert [line["reward/mean"] for line in kit.json_lines(metrics)] == [0, 0, 0]
+
+
+def test_a_rewards_fault_ends_a_run_that_overlaps(project):
+    with pytest.raises(ray_rlhf.RewardError, match="ZeroDivisionError"):
+        train("rollout.max_staleness=1", "rewards.0.path=mine.py:broken")
+
+
+def test_the_importance_weight_is_truncated():
+    grpo = algorithms.build(ray_rlhf.GRPOSettings(scale_advantages=False, importance_clip=1.5))
+    now, sampler = torch.tensor([[0.2, 0.9]] * 2).log(), torch.tensor([[0.4, 0.1]] * 2).log()
+    mask, scores = torch.ones(2, 2, dtype=torch.bool), torch.tensor([0.0, 2.0])
+    targets = grpo.targets(Experience(mask, now, now, 0 * now, scores, 2, stale=sampler))
+    kit.assert_close(targets.advantages, [[-0.5, -1.5], [0.5, 1.5]])
