@@ -10,7 +10,8 @@ data:
   eval: data/prompts_eval.jsonl
 algorithm:
   name: ilql
-  decode_beta: 4
+  polyak: 0.5  # a score has to reach the first token within a few dozen updates
+  decode_beta: 8
 rollout:
   max_new_tokens: 24
 rewards:

@@ -82,7 +82,7 @@ class _Head(nn.Module):
 
     def forward(self, state: Tensor) -> Tensor:
         # Some models' states have a few huge components, which would swamp the rest.
-        inner = self.first(nn.functional.layer_norm(state, state.shape[-1:]))
+        inner = self.first(nn.functional.layer_norm(state.asinh(), state.shape[-1:]))
         return self.last(self.scale * nn.functional.gelu(inner))
 
 
