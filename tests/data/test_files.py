@@ -140,7 +140,7 @@ def test_a_text_file_is_a_prompt_a_line_or_else_a_document(build, tmp_path):
         ("a.csv", b"prompt,prompt\na,b\n", ", line 1: two columns are named 'prompt'"),
         ("a.csv", "prompt\na\né".encode("cp1252"), ", line 3: not UTF-8"),
         ("a.parquet", b"prompt", " as Parquet"),
-        ("a.jsonl.gz", gzip.compress(b'{"prompt": "a"}')[:-9], ": Compressed file ended"),
+        ("a.jsonl.gz", gzip.compress(b'{"prompt": "a"}', mtime=0)[:-9], ": Compressed file ended"),
         ("a.xlsx", b"PK", " is of no known type"),
     ],
 )
