@@ -16,13 +16,23 @@ def mebibytes(driver, run):
     """The object store is shared memory, whose pages count once they have been written."""
     named = {"driver": driver}
     for role in ROLES:
-        pid = re.search(r"process (\d+) on", (run / f"logs/{role}.log").read_text())[1]
+        log = run / f"logs/{role}.log"
+        log = (
+            log if log.exists() else next(run.parent.glob(f"*/logs/{log.name}"))
+        )  # a sweep's first
+        pid = re.search(r"process (\d+) on", log.read_text())[1]
         named[role] = psutil.Process(int(pid))
     named |= {p.name(): p for p in driver.children() if p.name() in ("raylet", "gcs_server")}
     sizes = {name: p.memory_info().rss - p.memory_info().shared for name, p in named.items()}
     files = Path(f"/proc/{named['raylet'].pid}/fd").iterdir()
     store = [file.stat().st_blocks * 512 for file in files if "plasma" in str(file.resolve())]
     return {name: size / 2**20 for name, size in (sizes | {"object store": sum(store)}).items()}
+
+
+def print_sizes(unit, count, sizes, first):
+    if first:
+        print(f"| {unit} | {' | '.join(sizes)} |\n" + "| --- " * (len(sizes) + 1) + "|")
+    print(f"| {count} | {' | '.join(f'{size:.0f}' for size in sizes.values())} |", flush=True)
 
 
 def main():
@@ -41,10 +51,7 @@ def main():
             if driver.poll() is not None:
                 sys.exit(f"the run ended with status {driver.returncode}")
             time.sleep(0.2)
-        sizes = mebibytes(psutil.Process(driver.pid), run)
-        if not number:
-            print(f"| step | {' | '.join(sizes)} |\n" + "| --- " * (len(sizes) + 1) + "|")
-        print(f"| {step} | {' | '.join(f'{size:.0f}' for size in sizes.values())} |", flush=True)
+        print_sizes("step", step, mebibytes(psutil.Process(driver.pid), run), first=not number)
     driver.wait()
 
 

@@ -1,6 +1,6 @@
 """RLHF with LoRA on Ray. The names in `__all__` are the public interface, and no others are."""
 
-from ray_rlhf.api import train
+from ray_rlhf.api import sweep, train
 from ray_rlhf.config.algorithms import (
     DPOSettings,
     GRPOSettings,
@@ -25,6 +25,7 @@ from ray_rlhf.config.settings import (
     RolloutSettings,
     TrainSettings,
 )
+from ray_rlhf.config.sweeps import SweepSettings
 from ray_rlhf.errors import InputError, RewardError, RunError
 
 __all__ = [
@@ -53,7 +54,9 @@ __all__ = [
     "RolloutSettings",
     "RunError",
     "SFTSettings",
+    "SweepSettings",
     "TrainSettings",
     "load_config",
+    "sweep",
     "train",
 ]

@@ -1,15 +1,18 @@
-"""`train`, from settings to a finished run's folder."""
+"""`train` and `sweep`, from settings to a finished folder."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ray_rlhf.commands.pipeline import train_stages
+from ray_rlhf.commands.sweep import run_sweep
 from ray_rlhf.commands.train import train_one
 from ray_rlhf.config.loading import ConfigSource, load_config, read_raw
 from ray_rlhf.config.rewards import BaseReward, FunctionReward
-from ray_rlhf.config.settings import Config
 from ray_rlhf.config.stages import load_stages
+from ray_rlhf.config.sweeps import SweepSource, load_sweep
+from ray_rlhf.config.syntax import Raw, set_value
 from ray_rlhf.data.rows import InMemory
 from ray_rlhf.errors import InputError
 from ray_rlhf.places import is_address
@@ -32,8 +35,8 @@ def train(
     """
     raw = read_raw(config)
     if "stages" not in raw:
-        settings = _in_place_of(load_config(raw, overrides), rewards, data, eval_data)
-        place = train_one(settings, data, eval_data)
+        raw = _in_place_of(load_config(raw, overrides), rewards, data, eval_data)
+        place = train_one(load_config(raw), data, eval_data)
     elif any(given is not None for given in (rewards, data, eval_data)):
         raise InputError("a pipeline's stages name their own rewards and data")
     else:
@@ -41,19 +44,38 @@ def train(
     return place if is_address(place) else Path(place)
 
 
+def sweep(
+    config: SweepSource,
+    overrides: Iterable[str] = (),
+    *,
+    rewards: GivenReward | Sequence[GivenReward] | None = None,
+    data: InMemory | None = None,
+    eval_data: InMemory | None = None,
+) -> Path | str:
+    """Search settings, and return the sweep's folder or its address.
+
+    `config` is a sweep's file, recipe or settings. The other arguments are as for `train`.
+    """
+    search = load_sweep(config, overrides)
+    search = replace(search, base=_in_place_of(search.base, rewards, data, eval_data))
+    place = run_sweep(search, data, eval_data)
+    return place if is_address(place) else Path(place)
+
+
 def _in_place_of(
-    config: Config,
+    settings: ConfigSource,
     rewards: GivenReward | Sequence[GivenReward] | None,
     data: InMemory | None,
     eval_data: InMemory | None,
-) -> Config:
+) -> Raw:
     """The settings, less what the caller's own rewards and rows replace."""
-    raw, sources = dict(config), dict(config.data)
+    raw = read_raw(settings)
     if rewards is not None:
         listed = rewards if isinstance(rewards, Sequence) else [rewards]
         raw["rewards"] = [FunctionReward.of(one) if callable(one) else one for one in listed]
     if data is not None:
-        sources["train"] = None
+        set_value(raw, "data.train", None)
     if eval_data is not None:
-        sources["eval"] = sources["eval_fraction"] = None
-    return load_config(raw | {"data": sources})
+        set_value(raw, "data.eval", None)
+        set_value(raw, "data.eval_fraction", None)
+    return read_raw(raw)

@@ -60,6 +60,16 @@ def train(config: ConfigArgument, overrides: Overrides = None) -> None:
 
 
 @app.command()
+def sweep(
+    sweep: Annotated[str, typer.Argument(help="A sweep's YAML file, or the name of a recipe.")],
+    overrides: Overrides = None,
+) -> None:
+    """Search settings, in trials that share warm workers. An interrupted sweep resumes."""
+    with _exit_status():
+        api.sweep(sweep, overrides or ())
+
+
+@app.command()
 def plan(
     config: ConfigArgument,
     overrides: Overrides = None,

@@ -9,6 +9,10 @@ class InputError(RunError):
     """The settings, the data or the resources are wrong."""
 
 
+class Crowded(InputError):
+    """The cluster had no room in time."""
+
+
 class RewardError(RunError):
     """A reward raised, hung, or returned something other than scores."""
 

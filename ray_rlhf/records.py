@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 Messages = list[dict[str, Any]]
 Metrics = dict[str, float]
 Span = tuple[int, int]  # from, and up to
+# What the driver wants after a step: another; a checkpoint and an end; or the result as it is now.
+Order = Literal["go", "pause", "finish"]
 
 
 @dataclass(frozen=True)
@@ -147,6 +149,38 @@ class Result:
     """The trained adapter or model: its files, by name."""
 
     files: dict[str, bytes]
+
+
+class Reading(NamedTuple):
+    """A trial's metric after a step. None: not finite, or not measured."""
+
+    step: int
+    value: float | None
+    stderr: float | None
+    kl: float | None
+
+
+@dataclass
+class Trial:
+    """One point of a sweep, and how it has fared."""
+
+    number: int  # from 1
+    values: dict[str, Any]  # by the dotted names of the sweep's space
+    status: Literal["running", "finished", "stopped", "failed"] = "running"
+    readings: list[Reading] = field(default_factory=list)
+    stop_at: int | None = None  # the step at which the scheduler ended it
+    steps: int = 0
+    trainable: int | None = None
+    seconds: float = 0.0  # in its steps
+    cause: str = ""  # of its failure
+
+    @property
+    def name(self) -> str:
+        return f"{self.number:03d}"
+
+    @property
+    def last(self) -> Reading:
+        return self.readings[-1] if self.readings else Reading(0, None, None, None)
 
 
 News = StepResult | Snapshot | Result  # what the loop has for the driver to store

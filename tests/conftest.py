@@ -12,6 +12,8 @@ os.environ |= {
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
 }
 os.environ.pop("RAY_ADDRESS", None)
+# Tests run side by side. Ray's workers must neither yield their cores, nor spin on them.
+os.environ |= {"RAY_worker_niceness": "0", "OMP_WAIT_POLICY": "PASSIVE"}
 
 import pytest
 import requests

@@ -1,5 +1,6 @@
 """Settings and samples for tests, and log-probs computed the plain way to compare with."""
 
+import csv
 import json
 from dataclasses import replace
 from itertools import pairwise
@@ -106,6 +107,11 @@ def command(*arguments, status=0):
 
 def json_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def csv_rows(path):
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
 
 
 def write_lines(path, rows):

@@ -3,13 +3,12 @@
 import math
 import os
 import pkgutil
-from functools import cached_property
+from itertools import count
 from typing import Any
 
 import ray
 
-from ray_rlhf.cluster.inputs import Inputs
-from ray_rlhf.cluster.process import Seat
+from ray_rlhf.cluster.process import Assignment, Seat
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import RewardError, RunError, first_line
 from ray_rlhf.records import Request, Response, Sample, Scores, Weights
@@ -23,30 +22,36 @@ _ROLES = {"rollout": "ray_rlhf.rollout.sampler:Sampler", "scorer": "ray_rlhf.rew
 class RoleActor:
     """Holds one plain object. It is built in a call, since a constructor's error loses its type.
 
-    Ray starts it again when it dies. It keeps nothing that matters: weights come with each call.
+    Ray starts it again when it dies. It keeps nothing that matters: each call names its run
+    and brings its weights.
     """
 
-    def __init__(self, seat: Seat, role: str, config: Config, inputs: Inputs, relay: Any) -> None:
-        seat.take()
-        self._build = lambda: pkgutil.resolve_name(_ROLES[role])(inputs.carried(config, relay))
+    def __init__(self, seat: Seat, role: str) -> None:
+        self.seat, self.role = seat, role
+        self.number, self.held = 0, None
 
-    @cached_property
-    def _role(self) -> Any:
-        return self._build()
-
-    def load(self) -> int:
-        _ = self._role
+    def load(self, run: Assignment) -> int:
+        if run.number < self.number:
+            raise RunError("a run that has ended asked for more samples")
+        if run.number > self.number or self.held is None:
+            self.number, self.held = run.number, None
+            self.seat.take(run.logs)
+            config, inputs = ray.get(run.settings)
+            self.held = pkgutil.resolve_name(_ROLES[self.role])(inputs.carried(config, run.relay))
         return os.getpid()
 
-    def call(self, method: str, *args: Any) -> Any:
-        return getattr(self._role, method)(*args)
+    def call(self, run: Assignment, method: str, *args: Any) -> Any:
+        self.load(run)
+        return getattr(self.held, method)(*args)
 
 
 class RayWorkers(Workers):
-    def __init__(self, config: Config, actors: dict[str, list[Any]], relay: Any) -> None:
+    def __init__(
+        self, config: Config, actors: dict[str, list[Any]], runs: dict[str, Assignment]
+    ) -> None:
         super().__init__(config)
         self.rewards, self.restarts = config.rewards, config.cluster.max_restarts
-        self.actors, self.relay = actors, relay
+        self.actors, self.runs = actors, runs
         self.processes: dict[str, int] = {}
 
     def load(self) -> None:
@@ -69,11 +74,11 @@ class RayWorkers(Workers):
 
     def _spread(self, role: str, jobs: list[Any], seconds: float | None = None) -> list[Any]:
         """Each job's answer, in order. One whose worker dies is done again, whole."""
-        actors, answers = self.actors[role], {}
+        actors, run, answers = self.actors[role], self.runs[role], {}
         for _ in range(self.restarts + 1):
             self._wait_until_ready(role)
             due = [number for number in range(len(jobs)) if number not in answers]
-            calls = {n: actors[n % len(actors)].call.remote(*jobs[n]) for n in due}
+            calls = {n: actors[n % len(actors)].call.remote(run, *jobs[n]) for n in due}
             for number, call in calls.items():
                 try:
                     answers[number] = _get(call, seconds)
@@ -84,14 +89,20 @@ class RayWorkers(Workers):
         raise self._gave_up(role, death)
 
     def _wait_until_ready(self, role: str) -> None:
-        calls = [a.load.options(max_task_retries=self.restarts).remote() for a in self.actors[role]]
-        for index, call in enumerate(calls):
-            try:
-                process = _get(call)
-            except _DEATHS as error:
-                raise self._gave_up(role, error) from None
+        run, actors = self.runs[role], self.actors[role]
+        for index, call in enumerate([actor.load.remote(run) for actor in actors]):
+            for deaths in count(1):
+                try:
+                    process = _get(call)
+                    break
+                except _DEATHS as error:
+                    if deaths > self.restarts:
+                        raise self._gave_up(role, error) from None
+                # Calls fail for as long as a start takes, and that must count as one death.
+                ray.wait([actors[index].__ray_ready__.options(max_task_retries=-1).remote()])
+                call = actors[index].load.remote(run)
             if self.processes.get(worker := f"{role}-{index}", process) != process:
-                ray.get(self.relay.put.remote(f"{worker} died, and has been started again"))
+                ray.get(run.relay.put.remote(f"{worker} died, and has been started again"))
             self.processes[worker] = process
 
     def _gave_up(self, role: str, death: Exception) -> RunError:

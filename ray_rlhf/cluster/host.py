@@ -1,7 +1,10 @@
 """Hosting a run on Ray."""
 
 import os
+import threading
+import time
 from collections.abc import Callable, Generator
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,18 +13,26 @@ import ray
 from ray_rlhf import hardware
 from ray_rlhf.cluster import nodes
 from ray_rlhf.cluster.crew import Crew
-from ray_rlhf.cluster.placement import Spot, needs
+from ray_rlhf.cluster.placement import Spot, needs, wanted
 from ray_rlhf.config.layout import divided
+from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError, Lost, first_line
-from ray_rlhf.records import News, Snapshot
+from ray_rlhf.records import News, Order, Snapshot
 from ray_rlhf.training.plan import Plan
+
+_placing = threading.Lock()  # two hosts that looked for room at once would choose the same
 
 
 class RayHost:
-    def __init__(self, private: bool, say: Callable[[str], None]) -> None:
-        self.private, self.say = private, say
+    def __init__(
+        self, private: bool, say: Callable[[str], None], neighbours: int = 0, keeps: bool = False
+    ) -> None:
+        """It shares a node's cores with its `neighbours`, which are other hosts."""
+        self.private, self.say, self.neighbours, self.keeps = private, say, neighbours, keeps
+        self.crew: Crew | None = None
+        self.layout: list[tuple[str, int, float]] = []
 
-    def resolve(self, plan: Plan) -> Plan:
+    def resolve(self, plan: Plan, ask: Callable[[], Order]) -> Plan:
         try:
             ray.cloudpickle.dumps(plan.config)
         except Exception as error:
@@ -30,33 +41,51 @@ class RayHost:
                 "file.py:name, or set cluster.inline=true"
             ) from None
         self.asked, self.cards = plan.config, cluster_cards()
-        cards = self.cards
-        laid_out = divided(plan.config, cards)
-        nodes.check_fit(laid_out)
-        learner = nodes.wait_for_room(laid_out, self.say)[0]
-        self.hardware = hardware.probe(learner.gpus > 0) if self.private else _probe_at(learner)
-        return plan.resolved(self.hardware, cards)
+        laid_out = divided(plan.config, self.cards)
+        if not (self.crew and self.crew.idle and wanted(laid_out) == self.layout):
+            nodes.check_fit(laid_out)
+            self.release()
+            with ExitStack() as turn:
+                learner = self._room(laid_out, ask, turn)[0]
+                here = self.private
+                self.hardware = hardware.probe(learner.gpus > 0) if here else _probe_at(learner)
+        return plan.resolved(self.hardware, self.cards)
 
     def run(
-        self, plan: Plan, start: Snapshot | None, folder: Path, stopping: Callable[[], bool]
+        self, plan: Plan, start: Snapshot | None, folder: Path, ask: Callable[[], Order]
     ) -> Generator[News, None, None]:
-        plan = self._on_what_is_left(plan)
-        spots = nodes.wait_for_room(plan.config, self.say)
-        crew = Crew(plan, spots, folder / "logs", self.hardware.threads)
-        carries_on = not self.private  # a private Ray ends with the run, and takes all with it
-        with crew.ending:
-            try:
-                for item in crew.news(start, stopping):
-                    if isinstance(item, str):
-                        self.say(item)
-                    else:
-                        yield item
-            except Lost:
-                carries_on = not stopping()
-                raise
-            finally:
-                if carries_on:
+        if not self.crew:
+            plan, cores = self._on_what_is_left(plan), self.hardware.threads
+            with ExitStack() as turn:
+                spots, self.layout = self._room(plan.config, ask, turn), wanted(plan.config)
+                self.crew = Crew(spots, cores // (1 + self.neighbours), self.keeps, turn.pop_all())
+        try:
+            for item in self.crew.news(plan, start, folder / "logs", ask):
+                if isinstance(item, str):
+                    self.say(item)
+                else:
+                    yield item
+        except Exception as error:
+            self.release(last=not self.keeps and not isinstance(error, Lost))
+            raise
+
+    def release(self, last: bool = False) -> None:
+        if crew := self.crew:
+            self.crew = None
+            with crew.ending:
+                if not (last and self.private):  # which ends next, and takes all with it
                     crew.wind_up()
+
+    def _room(self, config: Config, ask: Callable[[], Order], turn: ExitStack) -> list[Spot]:
+        def pause() -> None:
+            if ask() == "pause":
+                raise KeyboardInterrupt
+            time.sleep(0.2)
+
+        while not _placing.acquire(blocking=False):
+            pause()
+        turn.callback(_placing.release)
+        return nodes.wait_for_room(config, self.say, pause)
 
     def _on_what_is_left(self, plan: Plan) -> Plan:
         """After a node's loss, each `auto` of the workers is chosen again, if cards are left."""

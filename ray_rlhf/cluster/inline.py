@@ -1,5 +1,6 @@
 """Hosting a run in this process, with no Ray."""
 
+import gc
 from collections.abc import Callable, Generator
 from functools import cached_property
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 from ray_rlhf import hardware
 from ray_rlhf.config.settings import Config
 from ray_rlhf.models.policy import Policy
-from ray_rlhf.records import News, Request, Response, Sample, Scores, Snapshot, Weights
+from ray_rlhf.records import News, Order, Request, Response, Sample, Scores, Snapshot, Weights
 from ray_rlhf.rewards.scorer import Scorer
 from ray_rlhf.rollout.sampler import Sampler
 from ray_rlhf.training.plan import Plan
@@ -40,13 +41,17 @@ class InlineWorkers(Workers):
 
 
 class InlineHost:
-    def resolve(self, plan: Plan) -> Plan:
+    def resolve(self, plan: Plan, ask: Callable[[], Order]) -> Plan:
         found = hardware.probe()
         return plan.resolved(found, gpus=int(found.cuda))
 
     def run(
-        self, plan: Plan, start: Snapshot | None, folder: Path, stopping: Callable[[], bool]
+        self, plan: Plan, start: Snapshot | None, folder: Path, ask: Callable[[], Order]
     ) -> Generator[News, None, None]:
         from ray_rlhf.training import loop  # DeepSpeed is slow to load, and only training needs it
 
-        yield from loop.run(plan, InlineWorkers(plan.config), start, stopping)
+        gc.collect()  # an earlier run's overlays and optimiser refer to themselves
+        yield from loop.run(plan, InlineWorkers(plan.config), start, ask)
+
+    def release(self, last: bool = False) -> None:
+        """It holds nothing between runs."""

@@ -10,7 +10,7 @@ from ray._private import state
 
 from ray_rlhf.cluster.placement import Node, Spot, needs, place, place_or_refuse, wanted
 from ray_rlhf.config.settings import Config
-from ray_rlhf.errors import InputError
+from ray_rlhf.errors import Crowded
 
 _QUIET_SECONDS = 5  # workers that have just ended take a moment to give their share back
 _MOST_OF_A_KIND = 64  # for a group of nodes with no limit
@@ -46,14 +46,16 @@ def possible_nodes() -> list[Node]:
     return nodes
 
 
-def wait_for_room(config: Config, say: Callable[[str], None]) -> list[Spot]:
+def wait_for_room(
+    config: Config, say: Callable[[str], None], pause: Callable[[], None]
+) -> list[Spot]:
     began, told, group = time.monotonic(), False, None
     ask_at = began + _QUIET_SECONDS
     with ExitStack() as demand:
         while not (spots := place(config, _free_nodes())):
             now = time.monotonic()
             if now - began > max(config.cluster.wait_seconds, _QUIET_SECONDS):
-                raise InputError(
+                raise Crowded(
                     f"the run needs {needs(config)}, which were not free within "
                     f"cluster.wait_seconds ({config.cluster.wait_seconds:g})"
                 )
@@ -69,7 +71,7 @@ def wait_for_room(config: Config, say: Callable[[str], None]) -> list[Spot]:
             if group and ray.util.placement_group_table(group)["state"] == "CREATED":
                 demand.close()
                 group, ask_at = None, now + _QUIET_SECONDS
-            time.sleep(0.2)
+            pause()
     return spots
 
 

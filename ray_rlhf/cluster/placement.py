@@ -32,14 +32,14 @@ class Spot:
         return f"{self.role}-{self.index}"
 
 
-def place(config: Config, nodes: list[Node]) -> list[Spot] | None:
+def place(config: Config, nodes: list[Node], runs: int = 1) -> list[Spot] | None:
     """None if they do not fit. Ranks go on as few nodes as may be."""
     cpus = [node.cpus for node in nodes]
     cards = [[1.0] * math.floor(node.gpus) + [round(node.gpus % 1, 4)] for node in nodes]
     by_cards = sorted(range(len(nodes)), key=lambda n: (not nodes[n].id, -nodes[n].gpus))
     by_files = sorted(range(len(nodes)), key=lambda n: (not nodes[n].id, not nodes[n].drives))
     spots = []
-    for role, index, gpus in sorted(wanted(config), key=lambda worker: not worker[2]):
+    for role, index, gpus in sorted(wanted(config), key=lambda worker: not worker[2]) * runs:
         for n in by_cards if gpus else by_files:
             # As Ray does, take the fullest card that has room.
             room = [(free, card) for card, free in enumerate(cards[n]) if gpus and free >= gpus]
@@ -53,6 +53,11 @@ def place(config: Config, nodes: list[Node]) -> list[Spot] | None:
             cards[n][card] = round(cards[n][card] - gpus, 4)
         spots.append(Spot(role, index, gpus, nodes[n], card))
     return sorted(spots, key=lambda spot: ORDER.index(spot.role))
+
+
+def runs_at_once(config: Config, nodes: list[Node], most: int) -> int:
+    """At least one."""
+    return next((runs for runs in range(1, most) if not place(config, nodes, runs + 1)), most)
 
 
 def place_or_refuse(config: Config, nodes: list[Node], owner: str = "Ray") -> list[Spot]:

@@ -1,30 +1,47 @@
 """Setting up a Ray worker's process for its role."""
 
+import gc
 import os
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import ray
 
+from ray_rlhf import shelf
 from ray_rlhf.store.locks import attend
 
 
 @dataclass(frozen=True)
+class Assignment:
+    """One run, as the workers of one role get it."""
+
+    number: int
+    logs: Path
+    relay: Any
+    settings: Any  # in the object store, so that those who pass it on import nothing for it
+
+
+@dataclass(frozen=True)
 class Seat:
-    log: Path
+    name: str
     threads: int
     cuda: bool
+    keeps: bool = False  # what it loads, for later runs
     # Not through Ray's runtime environment, which its dashboard and its logs show.
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
 
-    def take(self) -> None:
-        """Call before the role's own imports."""
-        if self.log.parent.is_dir():  # on another node, Ray's own logs get the output
-            with self.log.open("ab") as log:
+    def take(self, logs: Path) -> None:
+        """Call for each run, and the first time before the role's own imports."""
+        gc.collect()  # the last run's overlays and optimiser refer to themselves
+        if self.keeps:
+            shelf.start_keeping()
+        if logs.is_dir():  # on another node, Ray's own logs get the output
+            with (logs / f"{self.name}.log").open("ab") as log:
                 for descriptor in (1, 2):
                     os.dup2(log.fileno(), descriptor)
-            attend(self.log.parent.parent)
+            attend(logs.parent)
         node, cards = ray.get_runtime_context().get_node_id(), ray.get_gpu_ids()
         os.write(1, f"process {os.getpid()} on node {node[:6]} with cards {cards}\n".encode())
         os.environ |= self.secrets

@@ -2,7 +2,6 @@
 
 import queue
 import threading
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,26 +11,26 @@ from ray_rlhf.cluster import trainer
 from ray_rlhf.cluster.process import Seat
 from ray_rlhf.data.spool import read_lines
 from ray_rlhf.errors import Lost, RunError, first_line
+from ray_rlhf.records import Order
 
-_BACKLOG = 2  # the learner waits for a driver that is this far behind
 _ANSWER_SECONDS = 60
 
 
-@dataclass(frozen=True)
-class Ended:
-    """The learner's loop is over."""
+class Question:
+    """What next? It follows the learner's news, so the driver answers knowing all of them."""
 
 
 class Relay:
     """Its methods run in threads. `ray.train.report` may block for seconds, so it is not used."""
 
-    def __init__(self, seat: Seat) -> None:
-        seat.take()
-        self.news: queue.Queue[Any] = queue.Queue(_BACKLOG)
+    def __init__(self, seat: Seat, logs: Path) -> None:
+        seat.take(logs)
+        self.news: queue.Queue[Any] = queue.Queue()
+        self.orders: queue.Queue[Order] = queue.Queue()
         self.board: dict[str, Any] = {}
         self.posted = threading.Condition()
         self.learners: list[Any] = []
-        self.stop_asked = self.aborted = False
+        self.aborted = False
 
     def fit(self, *arguments: Any) -> None:
         try:
@@ -39,8 +38,6 @@ class Relay:
         except Exception as error:  # the ranks report their own faults, so one of them has died
             print(error, flush=True)
             self.put(Lost("a learner rank died"))
-        else:
-            self.put(Ended())
 
     def enrol(self, learner: Any, ranks: int) -> None:
         self.learners.append(learner)
@@ -66,25 +63,25 @@ class Relay:
             self.put(RunError(f"learner-{rank} failed:\n{report}"))
 
     def put(self, item: Any) -> None:
-        while not self.aborted:
-            try:
-                return self.news.put(item, timeout=0.2)
-            except queue.Full:
-                pass
+        self.news.put(item)
 
-    def take(self, stop: bool) -> Any:
+    def take(self) -> Any:
         """The next item, or None if there is none for a while."""
-        self.stop_asked = stop
         try:
             return self.news.get(timeout=0.2)
         except queue.Empty:
             return None
 
-    def stopping(self) -> bool:
-        return self.stop_asked
+    def ask(self) -> Order:
+        self.put(Question())
+        return self.orders.get()
 
-    def post(self, key: str, value: Any) -> None:
+    def answer(self, order: Order) -> None:
+        self.orders.put(order)
+
+    def post(self, key: str, value: Any, replaces: str = "") -> None:
         with self.posted:
+            self.board.pop(replaces, None)
             self.board[key] = value
             self.posted.notify_all()
 

@@ -3,11 +3,13 @@
 import os
 import traceback
 from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
 from typing import Any
 
 import ray
 
-from ray_rlhf.cluster.process import Seat
+from ray_rlhf.cluster.process import Assignment, Seat
 from ray_rlhf.errors import RunError
 
 
@@ -15,8 +17,11 @@ from ray_rlhf.errors import RunError
 class Job:
     relay: Any
     seats: list[Seat]  # one for each rank
-    # In the object store, so that only the ranks import what it needs: plan, inputs, snapshot.
-    work: Any
+    storage: Path  # for Train's own notes
+
+
+class Ended:
+    """A run's loop is over."""
 
 
 def fit(job: Job, nodes: list[dict[str, str]], gpus: float) -> None:
@@ -45,7 +50,7 @@ def fit(job: Job, nodes: list[dict[str, str]], gpus: float) -> None:
             resources_per_worker={"CPU": 1, "GPU": gpus} if gpus else {"CPU": 1},
             label_selector=nodes,
         ),
-        run_config=RunConfig(name="ray_train", storage_path=str(job.seats[0].log.parent)),
+        run_config=RunConfig(name="ray_train", storage_path=str(job.storage)),
     ).fit()
 
 
@@ -53,26 +58,37 @@ def _learn(job: Job) -> None:
     from ray.train import get_context
 
     rank, relay = get_context().get_world_rank(), job.relay
-    job.seats[rank].take()
     ray.get(relay.enrol.remote(ray.get_runtime_context().current_actor, len(job.seats)))
     try:
-        _loop(job, rank)
+        _serve(job, rank)
     except RunError as error:  # Train would take it for a crash, and bury its message
         ray.get(relay.put.remote(error))
     except Exception:
         ray.get(relay.crashed.remote(rank, traceback.format_exc().rstrip()))
 
 
-def _loop(job: Job, rank: int) -> None:
-    from ray_rlhf.cluster.rendezvous import join_ranks
+def _serve(job: Job, rank: int) -> None:
+    """One run after another, until the driver has no more."""
+    relay, ranks = job.relay, None
+    for number in count(1):
+        if not (run := ray.get(relay.wait_for.remote(f"run {number}"))):
+            return
+        job.seats[rank].take(run.logs)
+        from ray_rlhf.cluster.rendezvous import join_ranks
+
+        ranks = ranks or join_ranks(relay, rank, len(job.seats))
+        _loop(run, ranks)
+        ranks.from_all(None)  # no rank still needs this run's entries on the relay's board
+        if ranks.first:
+            ray.get(relay.put.remote(Ended()))
+
+
+def _loop(run: Assignment, ranks: Any) -> None:
     from ray_rlhf.training import loop
 
-    relay, (plan, inputs, start) = job.relay, ray.get(job.work)
-    ranks = join_ranks(relay, rank, len(job.seats))
+    relay, (plan, inputs, start) = run.relay, ray.get(run.settings)
     plan = replace(plan, config=inputs.carried(plan.config, relay))
     plan.data.train.read_lines = lambda *where: ray.get(relay.read_lines.remote(*where))
-    workers = ray.get(relay.wait_for.remote("workers"))[0]
-    for news in loop.run(
-        plan, ray.get(workers), start, lambda: ray.get(relay.stopping.remote()), ranks
-    ):
+    workers = ray.get(ray.get(relay.wait_for.remote(f"workers {run.number}"))[0])
+    for news in loop.run(plan, workers, start, lambda: ray.get(relay.ask.remote()), ranks):
         ray.get(relay.put.remote(news))

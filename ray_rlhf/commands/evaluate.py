@@ -23,8 +23,9 @@ def evaluate_run(run: Run) -> tuple[Metrics, list[str]]:
 
 
 def _held_out_again(run: Run) -> list[Item]:
-    seed, noted = open_run(str(run.path)).config.seed, run.path / HELD_OUT
-    split = split_rows(run.config.model_copy(update={"seed": seed}))
+    seed, noted = open_run(str(run.path)).config.eval_seed, run.path / HELD_OUT
+    as_trained = run.config.eval.model_copy(update={"seed": seed})
+    split = split_rows(run.config.model_copy(update={"eval": as_trained}))
     if not noted.is_file() or noted.read_text(encoding="utf-8") != split.held_out_hash:
         raise InputError(
             "data.train and data.eval_fraction no longer give the rows that the run held out, so "

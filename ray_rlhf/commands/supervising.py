@@ -7,44 +7,56 @@ from ray_rlhf.cluster import Host
 from ray_rlhf.commands.resuming import origin
 from ray_rlhf.commands.stopping import Stop
 from ray_rlhf.errors import Lost, RunError
-from ray_rlhf.records import Result, Snapshot, StepResult
+from ray_rlhf.records import Order, Result, Snapshot, StepResult
 from ray_rlhf.store.checkpoints import Checkpoint
 from ray_rlhf.store.folder import RunFolder
 from ray_rlhf.training.plan import Plan
 
 
 def supervised(
-    host: Host, plan: Plan, folder: RunFolder, saved: Checkpoint | None, say: Callable[[str], None]
+    host: Host,
+    plan: Plan,
+    folder: RunFolder,
+    saved: Checkpoint | None,
+    say: Callable[[str], None],
+    stop: Stop,
+    enough: Callable[[int], bool] = lambda step: False,
 ) -> Generator[StepResult, None, None]:
-    """Each step's result, once it is stored."""
-    config, stop, own, losses = plan.config, Stop(), origin(plan), 0
+    """Each step's result, once it is stored. At a step that is `enough`, the run finishes."""
+    config, own, losses = plan.config, origin(plan), 0
     again = "the same command" + " without train.resume=false" * (not config.train.resume)
-    with stop.listening():
-        while not stop.asked and not folder.finished:
-            folder.rewind(saved)
-            start = saved.snapshot if saved else None
-            try:
-                with closing(host.run(plan, start, folder.path, lambda: stop.asked)) as run:
-                    for news in run:
-                        stop.gently = True
-                        if isinstance(news, Result):
-                            folder.finish(config.result_name, news)
-                        elif isinstance(news, Snapshot):
-                            saved, losses = Checkpoint(news, own), 0
-                            folder.save(saved, config.train.keep_checkpoints)
-                        else:
-                            folder.record(news)
-                            yield news
-            except Lost as loss:
-                stop.gently, losses = False, losses + 1
-                if stop.asked or folder.finished:
-                    break
-                if losses > (most := config.cluster.max_restarts):
-                    raise RunError(
-                        f"{loss}, and cluster.max_restarts ({most}) is used up with no new "
-                        f"checkpoint; see logs/. To resume, give {again}"
-                    ) from None
-                say(f"Going back to step {saved.snapshot.step if saved else 0}, as {loss}")
+
+    def ask() -> Order:
+        order = stop.order()
+        return "finish" if enough(step) else order
+
+    while not stop.asked and not folder.finished:
+        folder.rewind(saved)
+        start = saved.snapshot if saved else None
+        step = start.step if start else 0
+        try:
+            with closing(host.run(plan, start, folder.path, ask)) as run:
+                for news in run:
+                    stop.gently = True
+                    if isinstance(news, Result):
+                        folder.finish(config.result_name, news)
+                    elif isinstance(news, Snapshot):
+                        saved, losses = Checkpoint(news, own), 0
+                        folder.save(saved, config.train.keep_checkpoints)
+                    else:
+                        folder.record(news)
+                        step = news.step
+                        yield news
+        except Lost as loss:
+            stop.gently, losses = False, losses + 1
+            if stop.asked or folder.finished:
+                break
+            if losses > (most := config.cluster.max_restarts):
+                raise RunError(
+                    f"{loss}, and cluster.max_restarts ({most}) is used up with no new "
+                    f"checkpoint; see logs/. To resume, give {again}"
+                ) from None
+            say(f"Going back to step {saved.snapshot.step if saved else 0}, as {loss}")
     if stop.asked:
         if saved and not folder.finished:
             say(f"Step {saved.snapshot.step} is saved; to resume, give {again}")

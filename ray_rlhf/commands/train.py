@@ -74,12 +74,13 @@ def scratch_file() -> Iterator[Path]:
 def _run(config: Config, split: Split, folder: RunFolder, notes: list[str], outdated: bool) -> None:
     from ray_rlhf.cluster import hosting
     from ray_rlhf.commands.resuming import beginning
+    from ray_rlhf.commands.stopping import Stop
     from ray_rlhf.commands.supervising import supervised
     from ray_rlhf.reporting.chatter import Chatter
     from ray_rlhf.training.plan import make_plan
 
     terminal = Terminal(str(reward.id) for reward in config.rewards if reward.eval_only)
-    chatter, say = Chatter(), terminal.say
+    chatter, say, stop = Chatter(), terminal.say, Stop()
     with chatter.capturing(), scratch_file() as spool, ExitStack() as stack:
         plan = make_plan(config, split, spool)
         stack.enter_context(folder.held(say))
@@ -90,11 +91,12 @@ def _run(config: Config, split: Split, folder: RunFolder, notes: list[str], outd
         else:
             stack.enter_context(plan.data.train.kept_at(folder.spool))
             host = stack.enter_context(hosting(config, say))
-            plan = host.resolve(start.plan)
+            plan = host.resolve(start.plan, stop.order)
             if earlier := folder.start(plan.config, split.held_out_hash, bool(start.checkpoint)):
                 say(f"The earlier {'result' if start.checkpoint else 'run'} is now in {earlier}")
             chatter.keep_in(folder.logs / "driver.log")
             say(*plan.describe(), *notes, f"The run's folder is {folder.place}", *start.notes)
-            with closing(supervised(host, plan, folder, start.checkpoint, say)) as results:
+            results = supervised(host, plan, folder, start.checkpoint, say, stop)
+            with stop.listening(), closing(results):
                 terminal.follow(results, chosen(plan.config.train.steps))
     say(f"The result is in {joined(folder.place, config.result_name)}")

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +24,18 @@ _SAMPLED_BYTES = 2**24
 
 
 class Identity:
-    def __init__(self, config: Config, rows_digest: str) -> None:
-        """The settings are resolved. Files count by their content, so they may move."""
-        counted = [reward for reward in config.rewards if not reward.eval_only]
+    def __init__(self, config: Config, rows_digest: str, scored: bool = False) -> None:
+        """The settings are resolved. Files count by their content, so they may move.
+
+        With `scored`, what only evaluation uses counts too.
+        """
+        counted = [reward for reward in config.rewards if scored or not reward.eval_only]
+        samples = config.online or (scored and "rollout" in config.roles)
         config = config.model_copy(update={"rewards": counted})
-        self.values = _weighty(config, config.model_dump(mode="json"))
+        self.values = _weighty(config, samples, config.model_dump(mode="json"))
         # A setting that a checkpoint does not know is newer than it, and may be at its default.
-        self.given = _weighty(config, config.model_dump(mode="json", exclude_defaults=True)).keys()
+        given = config.model_dump(mode="json", exclude_defaults=True)
+        self.given = _weighty(config, samples, given).keys()
         places = {dotted: str(path) for dotted, path in input_paths(config)}
         for dotted, owner, key in strings(config.model_dump()):
             if RUN_KEYS.fullmatch(dotted) and is_address(owner[key]):
@@ -42,14 +48,18 @@ class Identity:
         self.values["data.train"] = _CONTENT + rows_digest
 
     def changes(self, stored: dict[str, Any]) -> list[str]:
-        found = []
-        for name in dict.fromkeys([*stored, *self.given]):
-            was, now = stored.get(name), self.values.get(name)
-            if was != now and _CONTENT in f"{was}{now}":
-                found.append(f"{name} has other content")
-            elif was != now:
-                found.append(f"{name} was {_shown(was)} and is now {_shown(now)}")
-        return found
+        return differences(stored, self.values, self.given)
+
+
+def differences(stored: dict[str, Any], values: dict[str, Any], given: Iterable[str]) -> list[str]:
+    found = []
+    for name in dict.fromkeys([*stored, *given]):
+        was, now = stored.get(name), values.get(name)
+        if was != now and _CONTENT in f"{was}{now}":
+            found.append(f"{name} has other content")
+        elif was != now:
+            found.append(f"{name} was {_shown(was)} and is now {_shown(now)}")
+    return found
 
 
 def flat(node: Any, prefix: str = "") -> dict[str, Any]:
@@ -60,8 +70,8 @@ def flat(node: Any, prefix: str = "") -> dict[str, Any]:
     return {k: v for key, value in items for k, v in flat(value, f"{prefix}{key}.").items()}
 
 
-def _weighty(config: Config, dumped: dict[str, Any]) -> dict[str, Any]:
-    idle = [] if config.online else ["rewards.", "rollout."]
+def _weighty(config: Config, samples: bool, dumped: dict[str, Any]) -> dict[str, Any]:
+    idle = [] if samples else ["rewards.", "rollout."]
     if config.train.schedule == "constant":
         idle.append("train.steps")
     return {

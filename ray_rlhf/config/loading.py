@@ -29,6 +29,8 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     raw = read_raw(source)
     if "stages" in raw:
         raise InputError("these settings have `stages`, so they are a pipeline and not one run's")
+    if "space" in raw:
+        raise InputError("these settings have a `space`, so they are for `ray-rlhf sweep`")
     for override in overrides:
         apply_override(raw, override)
     anchor_paths(raw, Path.cwd())
@@ -39,14 +41,14 @@ def read_raw(source: ConfigSource) -> Raw:
     """Unchecked settings. A file's input paths are made absolute."""
     if isinstance(source, Config | Mapping):
         return _plain(source)
-    path = _find(os.fspath(source))
+    path = find_file(os.fspath(source))
     raw = read_yaml(path)
     raw.setdefault("output_dir", f"runs/{path.stem}")
     anchor_paths(raw, path.absolute().parent)
     return raw
 
 
-def _find(name: str) -> Path:
+def find_file(name: str) -> Path:
     if Path(name).is_file():
         return Path(name)
     recipes = {path.stem: path for path in sorted(RECIPES.glob("*.yaml"))}
@@ -86,14 +88,14 @@ def _validate(raw: Raw) -> Config:
     try:
         config = Config.model_validate(raw)
     except ValidationError as error:
-        raise InputError(_explain(error, raw)) from None
+        raise InputError(explain(error, raw)) from None
     for reward, given in zip(config.rewards, raw.get("rewards", ()), strict=True):
         if isinstance(given, _InMemory) and given["path"] == given.original.path:
             reward._function = given.original.function  # type: ignore[union-attr]
     return config
 
 
-def _explain(error: ValidationError, raw: Raw) -> str:
+def explain(error: ValidationError, raw: Raw) -> str:
     """One line for each wrong setting, under the name that the user knows it by."""
     wants: dict[str, list[str]] = {}
     found: dict[str, str] = {}

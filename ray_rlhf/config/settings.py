@@ -15,6 +15,8 @@ from ray_rlhf.config.base import Auto, Count, NonNegative, Positive, Settings, T
 from ray_rlhf.config.data import DataSettings
 from ray_rlhf.config.rewards import RewardSettings, with_ids
 
+Seed = Annotated[Whole, Field(lt=2**63)]
+
 
 class Headers(Settings):
     """What opens each turn of a conversation, for a tokenizer with no chat template."""
@@ -112,6 +114,7 @@ class EvalSettings(Settings):
     every: Whole = 10
     max_rows: Count = 256
     temperature: NonNegative | Auto = "auto"
+    seed: Seed | None = None
 
 
 class ClusterSettings(Settings):
@@ -128,7 +131,7 @@ class ClusterSettings(Settings):
 
 
 class Config(Settings):
-    seed: Annotated[Whole, Field(lt=2**63)] = 0
+    seed: Seed = 0
     output_dir: Text = "runs/run"
     model: ModelSettings
     lora: LoraSettings | None = Field(default_factory=LoraSettings)
@@ -156,6 +159,10 @@ class Config(Settings):
         return isinstance(self.algorithm, SFTSettings) and self.algorithm.continue_adapter
 
     @property
+    def eval_seed(self) -> int:
+        return self.seed if self.eval.seed is None else self.eval.seed
+
+    @property
     def result_name(self) -> str:
         return "adapter" if self.lora else "model"
 
@@ -173,6 +180,10 @@ class Config(Settings):
     @property
     def prompts_per_step(self) -> int:
         return self.train.batch_size // self.group_size
+
+    def evaluates_after(self, step: int) -> bool:
+        """Where there is held-out data."""
+        return step == self.train.steps or bool(self.eval.every and step % self.eval.every == 0)
 
     def rows_per_step(self, rows: int) -> int:
         """A prompt may repeat within a step, for new samples; a fixed response does not."""

@@ -72,13 +72,19 @@ def read_yaml(path: Path) -> Raw:
 
 
 def apply_override(raw: Raw, override: str) -> None:
+    set_value(raw, *read_override(override))
+
+
+def read_override(override: str) -> tuple[str, Any]:
     dotted, equals, text = override.partition("=")
-    keys = dotted.split(".")
-    if not equals or not all(keys):
+    if not equals or not all(dotted.split(".")):
         raise InputError(f"'{override}' is not an override; write dotted.key=value")
     as_typed = _TEXT_KEYS.fullmatch(dotted) and text not in ("", "null")
-    value = text if as_typed else _parse(text, f"the override {dotted}")
+    return dotted, text if as_typed else _parse(text, f"the override {dotted}")
 
+
+def set_value(raw: Raw, dotted: str, value: Any) -> None:
+    keys = dotted.split(".")
     node: Any = raw
     for depth, key in enumerate(keys):
         slot = _slot(node, key, ".".join(keys[:depth]))

@@ -50,7 +50,7 @@ def split_rows(
     if fraction := settings.eval_fraction:
         if count < 2:
             raise InputError("data.eval_fraction needs at least two rows to split")
-        held = drawn(count, min(max(round(fraction * count), 1), count - 1), config.seed)
+        held = drawn(count, min(max(round(fraction * count), 1), count - 1), config.eval_seed)
 
     def part(held_out: bool) -> Iterator[Item]:
         return (item for n, item in enumerate(_items(config, rows)) if (n in held) == held_out)

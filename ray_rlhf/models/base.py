@@ -1,12 +1,15 @@
 """The model that a run starts from: its base, with its vocabulary, and its starting adapter."""
 
+from copy import deepcopy
 from dataclasses import dataclass, field
+from typing import Any, Self
 
 import torch
 import transformers as hf
 
+from ray_rlhf import hardware
 from ray_rlhf.config.base import chosen
-from ray_rlhf.config.settings import ModelSettings
+from ray_rlhf.config.settings import Config, ModelSettings
 from ray_rlhf.errors import InputError
 from ray_rlhf.models import overlays
 from ray_rlhf.models.adapter_files import StoredAdapter, read_adapter
@@ -14,6 +17,7 @@ from ray_rlhf.models.anatomy import head_modules
 from ray_rlhf.models.loading import Kind, load_frozen, load_skeleton, refuse_incomplete
 from ray_rlhf.models.tokenizer import end_tokens, extended_tokenizer
 from ray_rlhf.models.vocabulary import fit_vocabulary
+from ray_rlhf.shelf import kept
 
 
 @dataclass
@@ -31,6 +35,28 @@ class Base:
             self.model.generation_config.eos_token_id = end_tokens(self.tokenizer, self.model)
             self.model.generation_config.pad_token_id = self.tokenizer.pad_token_id
         return self.model
+
+    def twin(self) -> Self:
+        """Modules of its own to lay overlays on, which share the frozen weights' memory."""
+        heads = [module.parameters() for module in head_modules(self.model).values()]
+        frozen = set(self.model.parameters()).difference(*heads)
+        shared: dict[int, Any] = {id(one): type(one)(one.data, False) for one in frozen}
+        return deepcopy(self, shared | {id(self.tokenizer): self.tokenizer})
+
+
+def run_base(config: Config, learning: bool) -> Base:
+    """On this process's device. The trials of a sweep load it once."""
+    seed = config.seed if learning and config.classifies else None
+
+    def load() -> Base:
+        base = load_base(config.model, config.classifies, seed)
+        base.model.to(hardware.device())
+        return base
+
+    if learning and config.learner.zero_stage == 3:  # a whole copy would undo the sharding
+        kept("base", None, lambda: None)
+        return load()
+    return kept("base", (_source(config.model), config.classifies, seed), load).twin()
 
 
 def load_base(settings: ModelSettings, classifier: bool = False, seed: int | None = None) -> Base:
@@ -51,8 +77,15 @@ def load_base(settings: ModelSettings, classifier: bool = False, seed: int | Non
 
 
 def base_skeleton(settings: ModelSettings, classifier: bool = False) -> Base:
-    model = load_skeleton(settings.name, settings.trust_remote_code, _kind(classifier))
-    return _fitted(model, settings)
+    def load() -> Base:
+        model = load_skeleton(settings.name, settings.trust_remote_code, _kind(classifier))
+        return _fitted(model, settings)
+
+    return kept("skeleton", (_source(settings), classifier), load).twin()
+
+
+def _source(settings: ModelSettings) -> dict[str, Any]:
+    return settings.model_dump(exclude={"num_layers_unfrozen"})
 
 
 def _kind(classifier: bool) -> Kind:

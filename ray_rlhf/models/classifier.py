@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ray_rlhf import hardware
 from ray_rlhf.config.settings import Config
-from ray_rlhf.models.base import load_base
+from ray_rlhf.models.base import run_base
 from ray_rlhf.models.batching import pad
 from ray_rlhf.models.roles import Overlaid
 from ray_rlhf.records import Tokens
@@ -32,7 +32,7 @@ def classify(model: hf.PreTrainedModel, rows: Sequence[list[int]]) -> Tensor:
 
 class RewardModel(Overlaid):
     def __init__(self, config: Config, *, learning: bool) -> None:
-        base = load_base(config.model, classifier=True, seed=config.seed if learning else None)
+        base = run_base(config, learning)
         super().__init__(base, config, with_critic=False)
         self.model.config.use_cache = False
         for name in base.untrained:

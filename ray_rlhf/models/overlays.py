@@ -129,7 +129,7 @@ def merge_factors(model: nn.Module, adapter: dict[str, Factors]) -> None:
     """Add an adapter into a freshly loaded model's own weights, for good."""
     for path, factors in adapter.items():
         layer = model.get_submodule(path)
-        update = factors.scale * factors.up @ factors.down
         weight = layer.get_parameter("weight")
+        update = (factors.scale * factors.up @ factors.down).to(weight.device)
         merged = weight.float() + (update if isinstance(layer, nn.Linear) else update.T)
         layer.weight = nn.Parameter(merged.to(weight.dtype), requires_grad=False)

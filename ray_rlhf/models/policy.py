@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ray_rlhf import hardware
 from ray_rlhf.config.settings import Config
 from ray_rlhf.models.backbone import Backbone
-from ray_rlhf.models.base import load_base
+from ray_rlhf.models.base import run_base
 from ray_rlhf.models.batching import length_mask, pad
 from ray_rlhf.models.logprobs import token_logprobs, token_logprobs_of_trained_head
 from ray_rlhf.models.roles import CRITIC, POLICY, REFERENCE, Overlaid
@@ -30,7 +30,7 @@ class Outputs(NamedTuple):
 class Policy(Overlaid):
     def __init__(self, config: Config, *, learning: bool) -> None:
         """A learner's adapter is float32; a sampler's has the base's dtype."""
-        super().__init__(load_base(config.model), config, with_critic=learning)
+        super().__init__(run_base(config, learning), config, with_critic=learning)
         self.to(hardware.device())
         for parameter in self.trained():
             parameter.requires_grad_(learning)

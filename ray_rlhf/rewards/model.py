@@ -31,6 +31,7 @@ from ray_rlhf.models.loading import (
 from ray_rlhf.models.tokenizer import read_tokenizer
 from ray_rlhf.records import Sample
 from ray_rlhf.rewards.base import Batch
+from ray_rlhf.shelf import kept
 
 _BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
 
@@ -39,14 +40,8 @@ class Classifier:
     def __init__(self, settings: ModelReward, config: Config) -> None:
         self.settings, (source, data) = settings, _source(settings)
         dtype = chosen(config.model.dtype) if hardware.probe().native_bfloat16 else "float32"
-        if source.adapter or is_run(settings.name):
-            base = load_base(source.model_copy(update={"dtype": dtype}), classifier=True)
-            model, tokenizer = base.model, base.tokenizer
-            overlays.add_factors(model, overlays.Switch(("own",)), "own", base.start.factors)
-        else:
-            model, missing = load_frozen(source.name, dtype, source.trust_remote_code, "classifier")
-            refuse_incomplete(source.name, model, missing)
-            tokenizer = read_tokenizer(source.name, source.trust_remote_code)
+        source = source.model_copy(update={"dtype": dtype})
+        model, tokenizer = kept(f"reward {settings.id}", source, lambda: _load(settings, source))
         self.model, self.encoder = model.to(hardware.device()), Encoder(tokenizer, data)
         self.label = _label_index(settings, model.config)
         self.limit = tokenizer.model_max_length
@@ -96,6 +91,18 @@ class Classifier:
 def reward_model_size(settings: ModelReward) -> int:
     source, _ = _source(settings)
     return count_parameters(load_skeleton(source.name, source.trust_remote_code, "classifier"))
+
+
+def _load(
+    settings: ModelReward, source: ModelSettings
+) -> tuple[hf.PreTrainedModel, hf.PreTrainedTokenizerBase]:
+    if source.adapter or is_run(settings.name):
+        base = load_base(source, classifier=True)
+        overlays.add_factors(base.model, overlays.Switch(("own",)), "own", base.start.factors)
+        return base.model, base.tokenizer
+    model, missing = load_frozen(source.name, source.dtype, source.trust_remote_code, "classifier")
+    refuse_incomplete(source.name, model, missing)
+    return model, read_tokenizer(source.name, source.trust_remote_code)
 
 
 def _source(settings: ModelReward) -> tuple[ModelSettings, DataSettings]:

@@ -1,37 +1,32 @@
 """A run's folder. Only the driver writes to it, so the nodes need share no disk."""
 
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
 import yaml
 
-from ray_rlhf.config.paths import input_paths, output_place
+from ray_rlhf.config.paths import input_paths
 from ray_rlhf.config.runs import HELD_OUT, RESULT_MARKS, STAMP
 from ray_rlhf.config.settings import Config
-from ray_rlhf.errors import InputError, RunError, first_line
-from ray_rlhf.places import RESULTS, Remote, cache_folder, is_address, joined
+from ray_rlhf.errors import InputError
+from ray_rlhf.places import RESULTS, is_address, joined
 from ray_rlhf.records import Result, StepResult
-from ray_rlhf.store import journal, locks
+from ray_rlhf.store import journal
 from ray_rlhf.store.checkpoints import Checkpoint, Checkpoints
 from ray_rlhf.store.files import write_whole
-from ray_rlhf.store.mirror import Mirror
+from ray_rlhf.store.output import Output
 
 _HEADER = "# The settings of this ray-rlhf run, resolved. `ray-rlhf train` accepts this file.\n"
-_CONTENTS = ("config.yaml", *journal.FILES, "logs", HELD_OUT, *RESULTS, STAMP, "checkpoints")
 
 
-class RunFolder:
+class RunFolder(Output):
+    contents = ("config.yaml", *journal.FILES, "logs", HELD_OUT, *RESULTS, STAMP, "checkpoints")
+
     def __init__(self, output_dir: str) -> None:
-        self.place = output_place(output_dir)
-        self.path = cache_folder(self.place) if is_address(self.place) else Path(self.place)
-        self.logs = self.path / "logs"
-        self.spool = self.path / ".tokens"  # where the data is read from, while the run lasts
+        super().__init__(output_dir)
         self.journal = journal.Journal(self.path)
         self.checkpoints = Checkpoints(self.path / "checkpoints")
-        self._mirror: Mirror | None = None
 
     @property
     def finished(self) -> bool:
@@ -58,21 +53,6 @@ class RunFolder:
                     f"{dotted} is part of the earlier run in {self.place}; "
                     "choose another output_dir"
                 )
-
-    @contextmanager
-    def held(self, say: Callable[[str], None]) -> Iterator[None]:
-        """For this run alone."""
-        with ExitStack() as stack:
-            with self._writing(InputError):
-                self.path.mkdir(parents=True, exist_ok=True)
-                token = stack.enter_context(locks.locked(self.path, self.place, say))
-            if is_address(self.place):
-                lease = locks.Lease(Remote(self.place), token)
-                stack.enter_context(lease.held(say))
-                self._mirror = Mirror(lease.remote, lease, self.path)
-                self._mirror.pull(_CONTENTS)
-                stack.callback(self._leave, self._mirror)
-            yield
 
     def start(self, config: Config, held_out_hash: str | None, resuming: bool) -> str | None:
         """Write the settings. What they supersede is moved aside, and its new place returned."""
@@ -128,23 +108,3 @@ class RunFolder:
         for path in reversed(paths):  # config.yaml, which marks the rest as ours, last
             path.replace(self.path / name / path.name)
         return joined(self.place, name)
-
-    def _present(self) -> list[Path]:
-        return [self.path / name for name in _CONTENTS if (self.path / name).exists()]
-
-    def _upload(self) -> None:
-        if self._mirror:
-            self._mirror.push()
-
-    def _leave(self, mirror: Mirror) -> None:
-        with suppress(OSError, RunError):  # only logs, or else the run has failed for this already
-            mirror.push(deleting=False)
-            mirror.clear()
-
-    @contextmanager
-    def _writing(self, kind: type[RunError] = RunError) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            cause = error.strerror or first_line(error)
-            raise kind(f"output_dir: cannot write to {self.place}: {cause}") from None

@@ -21,6 +21,7 @@ DYING_SECONDS = 10.0  # a killed driver keeps its lock until its memory is freed
 WORKERS_SECONDS = 60.0
 BEAT_SECONDS = 4.0
 _BEATS_MISSED = 5
+_attended: list[int] = []
 
 
 @contextmanager
@@ -40,10 +41,12 @@ def locked(folder: Path, place: str, say: Callable[[str], None]) -> Iterator[str
 
 
 def attend(folder: Path) -> None:
-    """Mark this worker, until it ends, as one that a later run in the folder waits for."""
+    """Mark this worker, until it ends or moves on, as one that a later run there waits for."""
+    while _attended:
+        os.close(_attended.pop())
     with suppress(OSError):
-        descriptor = os.open(folder / _WORKERS, os.O_RDONLY)
-        fcntl.lockf(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        _attended.append(os.open(folder / _WORKERS, os.O_RDONLY))
+        fcntl.lockf(_attended[0], fcntl.LOCK_SH | fcntl.LOCK_NB)
 
 
 def _outlast_workers(folder: Path, say: Callable[[str], None]) -> None:

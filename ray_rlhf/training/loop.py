@@ -15,7 +15,7 @@ from typing import Any
 from ray_rlhf.config.base import chosen
 from ray_rlhf.data.stream import rows_at
 from ray_rlhf.models.results import save_result
-from ray_rlhf.records import Example, Metrics, News, Result, Snapshot, StepResult
+from ray_rlhf.records import Example, Metrics, News, Order, Result, Snapshot, StepResult
 from ray_rlhf.training import summaries
 from ray_rlhf.training.colocated import Colocated
 from ray_rlhf.training.engine import Engine
@@ -55,15 +55,14 @@ def offline_step(plan: Plan, learner: OfflineLearner, step: int) -> Outcome:
 def steps(
     plan: Plan, done: int, train: Callable[[int], Outcome], measure: Callable[[], Outcome]
 ) -> Iterator[StepResult]:
-    last, every = chosen(plan.config.train.steps), plan.config.eval.every
     if plan.data.held_out and not done:
         metrics, shown = measure()
         yield StepResult(0, metrics, [], shown)
-    for step in range(done + 1, last + 1):
+    for step in range(done + 1, chosen(plan.config.train.steps) + 1):
         began = perf_counter()
         (metrics, examples), shown = train(step), []
         metrics["time/step"] = perf_counter() - began
-        if plan.data.held_out and (step == last or (every and step % every == 0)):
+        if plan.data.held_out and plan.config.evaluates_after(step):
             measured, shown = measure()
             metrics |= measured
         yield StepResult(step, metrics, examples, shown)
@@ -73,10 +72,10 @@ def run(
     plan: Plan,
     workers: Workers,
     start: Snapshot | None = None,
-    stopping: Callable[[], bool] = lambda: False,
+    ask: Callable[[], Order] = lambda: "go",
     ranks: Ranks = ALONE,
 ) -> Iterator[News]:
-    """Each step's result, the checkpoints and, unless it is stopped first, the trained model."""
+    """Each step's result, the checkpoints and, unless it is paused first, the trained model."""
     config, last = plan.config, chosen(plan.config.train.steps)
     learner: Learner | OfflineLearner
     if config.online:
@@ -95,16 +94,19 @@ def run(
         measure = partial(evaluate, learner.reader, objective, rollouts, held_out, learner.weights)
         ranks.from_first(workers.load)
 
-        for result in steps(plan, learner.step, train, measure):
+        done = ranks.from_first(ask) == "finish"
+        for result in () if done else steps(plan, learner.step, train, measure):
             if ranks.first:
                 yield result
-            step, stop = result.step, ranks.from_first(stopping)
-            if step and (stop or step == last or (every and step % every == 0)):
+            step, order = result.step, ranks.from_first(ask)
+            if step and (order != "go" or step == last or (every and step % every == 0)):
                 state = learner.state()
                 if ranks.first:
                     yield state.snapshot()
                 del state
-            if stop and step < last:
+            if order == "finish":
+                break
+            if order == "pause" and step < last:
                 return
         with learner.engine.gathered(frozen_too=True):
             trained = _result(learner.engine, plan.base_name) if ranks.first else None

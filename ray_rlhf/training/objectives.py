@@ -48,6 +48,7 @@ class Objective(ABC):
         size = sum(_lengths(lessons)) if self.per_token else len(lessons)
         padded = [len(one.sequences) * max(len(s.ids) for s in one.sequences) for one in lessons]
         sums: defaultdict[str, float] = defaultdict(float)
+        rows: list[tuple[float, int]] = []
         for part, counts in self.reader.micro_batches(range(len(lessons)), padded):
             own = [lessons[index] for index in part]
             with self._dropping_out(own, learning.step) if learning else nullcontext():
@@ -56,7 +57,14 @@ class Objective(ABC):
                 learning.backward(loss.total.sum() * counts / size)
             for name, value in loss.sums().items():
                 sums[name] += value * counts
-        return {name: value / size for name, value in self.reader.ranks.totals(sums).items()}
+            if counts and not learning:
+                sizes = _lengths(own) if self.per_token else [1] * len(own)
+                rows += [(float(one.sum()), len(one)) for one in loss.total.split(sizes)]
+        means = {name: value / size for name, value in self.reader.ranks.totals(sums).items()}
+        if not learning:  # rows are independent, where the tokens of one row are not
+            squares = sum((total - count * means["loss"]) ** 2 for total, count in rows)
+            means["loss_stderr"] = sum(self.reader.ranks.from_all(squares)) ** 0.5 / size
+        return means
 
     def _dropping_out(self, lessons: list[Lesson], step: int) -> AbstractContextManager[None]:
         shared = self.model.config.seed, Purpose.DROPOUT, step

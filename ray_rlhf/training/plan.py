@@ -61,11 +61,12 @@ class Plan:
         return lines
 
 
-def make_plan(config: Config, split: Split, spool: Path) -> Plan:
+def make_plan(config: Config, split: Split, spool: Path, data: Sets | None = None) -> Plan:
+    """`data` are the tokens of `split`, if an earlier plan has made them."""
     config = with_headers(config, split.conversational)
     base = base_skeleton(config.model, config.classifies)
     model = Overlaid(base, config, with_critic=True)
-    data = encode_sets(config, encoder_of(base, config), split.train(), split.eval, spool)
+    data = data or encode_sets(config, encoder_of(base, config), split.train(), split.eval, spool)
     check_rewards(config, data.columns)
     trainable = sum(tensor.numel() for tensor in model.trained())
     added = base.tokenizer.convert_ids_to_tokens(list(base.added))

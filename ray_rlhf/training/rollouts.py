@@ -47,7 +47,7 @@ class Rollouts:
         seed: tuple[int, ...] = (self.config.seed, Purpose.SAMPLE, step)
         temperature = self.config.rollout.temperature
         if evaluating:
-            seed = (self.config.seed, Purpose.EVALUATE)
+            seed = (self.config.eval_seed, Purpose.EVALUATE)
             temperature = chosen(self.config.eval.temperature)
 
         def sample() -> tuple[list[Sample], float]:

@@ -20,16 +20,17 @@ def step_metrics(samples: list[Sample], scores: Scores) -> Metrics:
 
 
 def eval_metrics(config: Config, samples: list[Sample], scores: Scores) -> Metrics:
-    scored = len(scores.total) - scores.total.count(None)
     metrics = {
         "eval/reward": _mean(scores.total),
-        "eval/stderr": _deviation(scores.total) / math.sqrt(max(scored, 1)),
+        "eval/stderr": _error(scores.total),
         "eval/missing": scores.total.count(None),
         "eval/length": fmean(len(sample.response.ids) for sample in samples),
         **_by_reward("eval", scores),
+        **{f"eval/{name}_stderr": _error(values) for name, values in scores.by_reward.items()},
     }
     if maths := [reward.id for reward in config.rewards if reward.type == "math"]:
         metrics["eval/accuracy"] = metrics[f"eval/{maths[0]}"]
+        metrics["eval/accuracy_stderr"] = metrics[f"eval/{maths[0]}_stderr"]
     return metrics
 
 
@@ -58,6 +59,10 @@ def _by_reward(prefix: str, scores: Scores) -> Metrics:
 def _mean(values: Iterable[float | None]) -> float:
     known = [value for value in values if value is not None]
     return fmean(known) if known else math.nan
+
+
+def _error(values: list[float | None]) -> float:
+    return _deviation(values) / math.sqrt(max(len(values) - values.count(None), 1))
 
 
 def _deviation(values: Iterable[float | None]) -> float:

@@ -127,6 +127,25 @@ def test_a_run_waits_for_a_cluster_to_grow_and_outlives_a_node(project, rig, cap
     kit.assert_same_run(run, inline, within=1e-4)
 
 
+def test_a_sweep_with_room_for_one_trial_keeps_its_workers_and_gives_all_back(project, rig, capsys):
+    """The fixture checks the last."""
+    add_node(rig, cpus=3)
+    sweep = {
+        "base": "offline.yaml",
+        "settings": {"cluster.inline": False, "learner.workers": 2, "eval.every": 1},
+        "search": "grid",
+        "space": {"train.learning_rate": {"choice": [1e-3, 1e-6, 2e-3]}},
+    }
+    folder = ray_rlhf.sweep(sweep)
+    assert "3 trials to run, 1 at a time" in capsys.readouterr().out
+    ended = [(row["status"], row["steps"]) for row in kit.csv_rows(folder / "trials.csv")]
+    assert ended == [("finished", "3"), ("stopped", "1"), ("finished", "3")]
+    logs = [log.read_text() for log in folder.glob("trials/*/logs/learner-1.log")]
+    assert len(logs) == 3 and len({re.search(r"process \d+", log)[0] for log in logs}) == 1
+    alone = ray_rlhf.train("offline.yaml", ["train.learning_rate=2e-3"])
+    kit.assert_same_run(folder / "trials/003", alone, within=2e-5)
+
+
 def test_a_job_trains_into_s3_is_stopped_and_resumes(project, rig, s3, monkeypatch):
     """Where the system allows it, the node cannot see the folder that holds the user's files."""
     hide = [*UNSHARE, "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', project]

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from ray_rlhf import InputError, load_config
-from ray_rlhf.cluster.placement import Node, place, place_or_refuse
+from ray_rlhf.cluster.placement import Node, place, place_or_refuse, runs_at_once
 from ray_rlhf.config.layout import divided
 
 ROOT = Path(__file__).parents[2]
@@ -88,3 +88,16 @@ def test_the_ray_jobs_settings_fit_its_cluster():
     nodes = [Node("", int(limits["cpu"]), limits["nvidia.com/gpu"])] * group["replicas"]
     config = divided(load_config(recipe, overrides), int(sum(node.gpus for node in nodes)))
     assert (ROOT / script).exists() and all(spot.gpus for spot in place(config, nodes)[:2])
+
+
+@pytest.mark.parametrize(
+    ("cards", "overrides", "runs"),
+    [
+        ([8], "", 2),
+        ([2, 2], "rollout.workers=0 scorer.gpus=0", 4),
+        ([0, 0, 0], "", 9),
+        ([1], "", 1),
+    ],
+)
+def test_as_many_trials_run_at_once_as_fit(cards, overrides, runs):
+    assert runs_at_once(laid_out(sum(cards), overrides), machines(*cards), most=9) == runs

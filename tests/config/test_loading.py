@@ -5,9 +5,11 @@ import pytest
 import yaml
 
 from ray_rlhf import InputError, load_config
+from ray_rlhf.commands.sweep.checks import witnesses
 from ray_rlhf.config.loading import RECIPES
 from ray_rlhf.config.paths import check_paths
 from ray_rlhf.config.stages import load_one
+from ray_rlhf.config.sweeps import load_sweep
 from tests import kit
 
 LEAST = {"model": {"name": "org/model"}, "algorithm": {"name": "grpo"}}
@@ -15,7 +17,12 @@ LEAST = {"model": {"name": "org/model"}, "algorithm": {"name": "grpo"}}
 
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in RECIPES.glob("*.yaml")))
 def test_recipes_load_by_name_and_leave_the_dtype_to_the_hardware(recipe):
-    config = load_one(recipe, [], stage=None)
+    if recipe.startswith("sweep"):
+        sweep = load_sweep(recipe)
+        config = witnesses(sweep.settings.space, sweep.config)[0]
+        config.output_dir = sweep.settings.output_dir
+    else:
+        config = load_one(recipe, [], stage=None)
     check_paths(config)
     assert f"runs/{recipe}" in config.output_dir and config.model.dtype == "auto"
 

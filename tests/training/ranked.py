@@ -13,6 +13,7 @@ import torch.distributed as dist
 import ray_rlhf
 from ray_rlhf.cluster.inline import InlineHost, InlineWorkers
 from ray_rlhf.commands.resuming import beginning
+from ray_rlhf.commands.stopping import Stop
 from ray_rlhf.commands.supervising import supervised
 from ray_rlhf.commands.train import scratch_file
 from ray_rlhf.data.split import split_rows
@@ -26,18 +27,18 @@ class Host(InlineHost):
     def __init__(self, ranks):
         self.ranks = ranks
 
-    def run(self, plan, start, folder, stopping):
-        return loop.run(plan, InlineWorkers(plan.config), start, stopping, self.ranks)
+    def run(self, plan, start, folder, ask):
+        return loop.run(plan, InlineWorkers(plan.config), start, ask, self.ranks)
 
 
 def train(host, config):
     folder = RunFolder(config.output_dir)
     with scratch_file() as spool:
-        plan = host.resolve(make_plan(config, split_rows(config), spool))
+        plan = host.resolve(make_plan(config, split_rows(config), spool), Stop().order)
         saved = host.ranks.from_first(lambda: beginning(plan, folder, False).checkpoint)
         if host.ranks.first:
             folder.start(plan.config, None, resuming=bool(saved))
-            list(supervised(host, plan, folder, saved, print))
+            list(supervised(host, plan, folder, saved, print, Stop()))
         else:
             assert not list(host.run(plan, saved and saved.snapshot, None, bool))
 

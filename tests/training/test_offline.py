@@ -1,4 +1,5 @@
 import math
+from statistics import pstdev
 
 import pytest
 import torch
@@ -48,6 +49,14 @@ def plain_sum(model, tokens):
 
 def trained(learner):
     return torch.cat([tensor.detach().flatten() for tensor in learner.model.trained()])
+
+
+def test_the_standard_error_of_a_loss_counts_rows(learner, gpt2):
+    lessons = [Lesson(n, [Tokens([5, 6 + n, 9 + n], [(1, 3)])]) for n in range(6)]
+    by_row = [plain_sum(tiny.plain(gpt2), lesson.sequences[0]) / 2 for lesson in lessons]
+    with torch.no_grad():
+        found = learner(gpt2, "sft").objective.means(lessons)["loss_stderr"]
+    assert found == pytest.approx(pstdev(map(float, by_row)) / 6**0.5, rel=1e-3)
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "t5"])

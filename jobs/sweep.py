@@ -1,0 +1,11 @@
+"""ray job submit --working-dir . -- python jobs/sweep.py SWEEP [key=value ...]"""
+
+import sys
+from pathlib import Path
+
+# A job's working directory carries the package, so the cluster needs only its dependencies.
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from ray_rlhf.cli import app
+
+app(["sweep", *sys.argv[1:]], prog_name="ray-rlhf")

@@ -1,0 +1,109 @@
+"""A sweep's trials for people: as a table, as a spreadsheet, and as a verdict."""
+
+import csv
+import io
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from rich.table import Column, Table
+from rich.text import Text
+
+from ray_rlhf.config.goal import Goal
+from ray_rlhf.records import Trial
+from ray_rlhf.reporting.terminal import printable
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+@dataclass(frozen=True)
+class Standings:
+    goal: Goal
+    searched: list[str]
+    trials: list[Trial]
+
+    def table(self, most: int | None = None) -> Table:
+        """With `most`, the running trials and then the best."""
+        ranked = self.goal.ranked(self.trials)
+        rest = sorted((t for t in self.trials if t not in ranked), key=lambda one: -one.steps)
+        shown = ranked + rest
+        if most:
+            shown = sorted(shown, key=lambda one: one.status != "running")[:most]
+        ends = [dotted.rpartition(".")[2] for dotted in self.searched]
+        names = ends if len(set(ends)) == len(ends) else self.searched
+        searched = [Column(Text(name.replace("_", " ")), overflow="fold") for name in names]
+        figures = (self.goal.metric, "KL", "trained", "steps", "s", "status")
+        whole = [Column(Text(name), no_wrap=True) for name in ("trial", *figures)]
+        table = Table(whole[0], *searched, *whole[1:], box=None, padding=(0, 1, 0, 0))
+        for trial in shown:
+            cells = [trial.name, *(_short(trial.values[dotted]) for dotted in self.searched)]
+            cells += [_figure(trial), "" if trial.last.kl is None else f"{trial.last.kl:z.2f}"]
+            cells += [f"{trial.trainable or 0:,}", str(trial.steps), f"{trial.seconds:.0f}"]
+            table.add_row(*(Text(printable(cell)) for cell in [*cells, self.status(trial)]))
+        return table
+
+    def spreadsheet(self) -> str:
+        text = io.StringIO()
+        rows = csv.writer(text)
+        figures = self.goal.metric, "stderr", "kl", "trainable_parameters", "steps", "seconds"
+        rows.writerow(_cells(["trial", "status", *self.searched, *figures, "cause"]))
+        for trial in self.trials:
+            values = (trial.values[dotted] for dotted in self.searched)
+            cells = [trial.name, self.status(trial), *(_spelt(value) for value in values)]
+            cells += [*trial.last[1:], trial.trainable, trial.steps, round(trial.seconds, 1)]
+            rows.writerow(_cells([*cells, trial.cause]))
+        return text.getvalue()
+
+    def status(self, trial: Trial) -> str:
+        over = trial.status in ("finished", "stopped") and self.goal.strayed(trial.last)
+        return "over max_kl" if over else trial.status
+
+    def outcome(self, trial: Trial) -> str:
+        if trial.status == "failed":
+            return f"failed: {trial.cause}"
+        kl = "" if trial.last.kl is None else f", KL {trial.last.kl:z.2f}"
+        return (
+            f"{self.status(trial)} at step {trial.steps}: {self.goal.metric} {_figure(trial)}{kl}"
+        )
+
+    def verdict(self) -> list[str]:
+        """There must be a winner."""
+        best, *others = self.goal.ranked(self.trials)
+        lines = [f"The best is trial {best.name}: {self.goal.metric} {_figure(best)}"]
+        lines.append(f"  with {settings_of(best)}")
+        if close := [other for other in others if _tied(best, other)]:
+            names = ", ".join(other.name for other in close)
+            lines.append(f"Within the standard error of it, and so perhaps as good: {names}")
+        elif others and best.last.stderr is None:
+            lines.append(f"{self.goal.metric} has no standard error, so its lead may be chance")
+        return lines
+
+
+def settings_of(trial: Trial) -> str:
+    return " ".join(f"{dotted}={_short(value)}" for dotted, value in trial.values.items())
+
+
+def _tied(one: Trial, other: Trial) -> bool:
+    """By the standard error of their difference."""
+    gap = abs((one.last.value or 0) - (other.last.value or 0))
+    return gap <= math.hypot(one.last.stderr or 0, other.last.stderr or 0)
+
+
+def _figure(trial: Trial) -> str:
+    _, value, error, _ = trial.last
+    return ("" if value is None else f"{value:z.3f}") + ("" if error is None else f" ± {error:.3f}")
+
+
+def _short(value: Any) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else str(_spelt(value))
+
+
+def _spelt(value: Any) -> Any:
+    return value if type(value) in (str, int, float) else json.dumps(value, ensure_ascii=False)
+
+
+def _cells(values: Iterable[Any]) -> list[Any]:
+    """No text becomes a formula."""
+    return [f"'{v}" if isinstance(v, str) and v.startswith(_FORMULA_STARTS) else v for v in values]

@@ -1,0 +1,68 @@
+"""A sweep's folder: its records, its table and its best settings. Each trial has a run's."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+import yaml
+
+from ray_rlhf.config.settings import Config
+from ray_rlhf.errors import InputError, first_line
+from ray_rlhf.places import joined
+from ray_rlhf.records import Reading, Trial
+from ray_rlhf.store.files import write_whole
+from ray_rlhf.store.output import Output
+
+FORMAT = 1
+RECORDS, TABLE, BEST = "sweep.json", "trials.csv", "best.yaml"
+
+
+class SweepFolder(Output):
+    contents = (RECORDS, TABLE, BEST, "logs")
+
+    def trial_place(self, trial: Trial) -> str:
+        return joined(self.place, f"trials/{trial.name}")
+
+    def check(self) -> None:
+        for name in (TABLE, BEST, "trials", "config.yaml"):
+            if (self.path / name).exists() and not (self.path / RECORDS).exists():
+                raise InputError(
+                    f"output_dir: {self.place} holds a {name} that is not from a sweep; "
+                    "choose another folder"
+                )
+
+    def read(self) -> tuple[dict[str, Any], list[Trial]]:
+        """What the stored trials have in common, and those trials."""
+        if not (path := self.path / RECORDS).exists():
+            return {}, []
+        try:
+            stored = json.loads(path.read_bytes())
+            if stored["format"] > FORMAT:
+                raise InputError(
+                    f"{RECORDS} has format {stored['format']}, and this ray-rlhf reads up to "
+                    f"format {FORMAT}; upgrade it"
+                )
+            trials = [Trial(**one) for one in stored["trials"]]
+            for trial in trials:
+                trial.readings = [Reading(*reading) for reading in trial.readings]
+            return stored["basis"], trials
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{joined(self.place, RECORDS)} is damaged ({first_line(error)}); restore it, or "
+                "choose another output_dir"
+            ) from None
+
+    def write(
+        self, basis: dict[str, Any], trials: list[Trial], table: str, best: Config | None
+    ) -> None:
+        stored = {"format": FORMAT, "basis": basis, "trials": [asdict(one) for one in trials]}
+        with self._writing():
+            write_whole(self.path / RECORDS, json.dumps(stored, indent=1).encode())
+            write_whole(self.path / TABLE, table.encode())
+            if best:
+                settings = best.model_dump(exclude={"output_dir"})
+                text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+                write_whole(self.path / BEST, text.encode())
+            else:
+                (self.path / BEST).unlink(missing_ok=True)
+            self._upload()
