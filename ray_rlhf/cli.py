@@ -76,11 +76,14 @@ def plan(
     gpus: Annotated[
         int | None, typer.Option(min=0, help="Plan for one machine with this many cards.")
     ] = None,
+    memory: Annotated[
+        float | None, typer.Option(min=0, help="GiB of each card, if not this machine's.")
+    ] = None,
     stage: Stage = None,
 ) -> None:
     """Show each worker's node, card and estimated memory, without loading weights."""
     with _exit_status():
-        show_plan(load_one(config, overrides or (), stage), gpus)
+        show_plan(load_one(config, overrides or (), stage), gpus, memory)
 
 
 @app.command()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from psutil import virtual_memory
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,11 @@ def device() -> torch.device:
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
+
+
+def memory_gb(on_card: bool) -> float:
+    total = torch.cuda.get_device_properties(0).total_memory if on_card else virtual_memory().total
+    return total / 2**30
 
 
 def peak_memory() -> dict[str, float]:

@@ -14,6 +14,8 @@ from urllib.parse import urlsplit
 from ray_rlhf.errors import InputError, first_line
 
 RESULTS = ("adapter", "model")  # beside a run's own files, all that its readers need
+PUBLISHED_START = "loftq_init"  # the folder of a LoftQ model's adapter
+SUBFOLDERS = (*RESULTS, PUBLISHED_START)
 
 
 def is_address(place: str) -> bool:
@@ -87,7 +89,7 @@ def fetched(place: str) -> str:
         return place
     remote = Remote(place)
     with remote.opening():
-        found = {name: i for part in ("", *RESULTS) for name, i in remote.entries(part).items()}
+        found = {name: i for part in ("", *SUBFOLDERS) for name, i in remote.entries(part).items()}
         files = {
             name: (info.size, info.mtime_ns)
             for name, info in sorted(found.items())

@@ -10,7 +10,7 @@ import ray
 
 from ray_rlhf.config.paths import input_paths, modules_beside
 from ray_rlhf.config.settings import Config
-from ray_rlhf.places import RESULTS, cached, is_needed
+from ray_rlhf.places import SUBFOLDERS, cached, is_needed
 
 _PIECE, _SAMPLED = 2**26, 2**22
 
@@ -48,7 +48,7 @@ def _needed(path: Path) -> list[Path]:
     if path.suffix == ".py":
         files = modules_beside(path)
     else:
-        files = [path, *(file for name in (".", *RESULTS) for file in (path / name).glob("*"))]
+        files = [path, *(file for name in (".", *SUBFOLDERS) for file in (path / name).glob("*"))]
     return sorted(file for file in files if file.is_file() and is_needed(file.name))
 
 

@@ -24,13 +24,16 @@ def export(run: Run, out: str, dtype: str, repository: str | None) -> tuple[Path
     if repository:
         _check_name(repository)
 
+    import torch
+
     from ray_rlhf.models.base import load_base
     from ray_rlhf.reporting.chatter import Chatter
 
     with Chatter().capturing():
-        # Merged in float32, so that the sum is rounded only once.
-        base = load_base(run.model.model_copy(update={"dtype": "float32"}), run.config.classifies)
-        model = base.merged().bfloat16() if dtype == "bfloat16" else base.merged()
+        # Quantised as in training. Merged in float32, so that the sum is rounded only once.
+        own = {"dtype": "float32"} if run.model.quantization == "none" else {}
+        base = load_base(run.model.model_copy(update=own), run.config.classifies)
+        model = base.merged(torch.float32).to(getattr(torch, dtype))
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with TemporaryDirectory(prefix=".partial-", dir=folder) as staging:

@@ -19,7 +19,7 @@ def loaded_here(run: Run) -> Iterator[Run]:
         run.config, rows=1, cuda=found.cuda, native_bfloat16=found.native_bfloat16, gpus=0
     )
     config.rollout.max_staleness = 0  # nothing learns here
-    if not found.native_bfloat16:
+    if not found.native_bfloat16 and config.model.quantization == "none":  # or codes would move
         config.model.dtype = "float32"
     with Chatter().capturing():
         yield replace(run, config=config)

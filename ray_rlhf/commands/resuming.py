@@ -9,6 +9,7 @@ from ray_rlhf.config.base import chosen
 from ray_rlhf.config.identity import Identity
 from ray_rlhf.config.paths import modules_beside
 from ray_rlhf.config.rewards import FunctionReward, HttpReward
+from ray_rlhf.config.runs import BASE, INITIAL
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError
 from ray_rlhf.hardware import Hardware
@@ -56,6 +57,11 @@ def beginning(plan: Plan, folder: RunFolder, outdated: bool) -> Beginning:
             f"cannot resume the run in {folder.place} from step {done}, as "
             f"{'; '.join(changes[:5])}. Undo that, {_AFRESH}"
         )
+    for name in (INITIAL, BASE)[: config.corrects + config.rewrites_base]:
+        if not (folder.path / name).is_dir():
+            raise InputError(
+                f"the run in {folder.place} has lost its {name}/. Restore it, {_AFRESH}"
+            )
     notes = [*faults, f"Resuming from the checkpoint of step {done}"]
     if code and not same_code:
         notes.append("A reward's code or url has changed since then")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator
 from contextlib import closing
+from functools import partial
 
 from ray_rlhf.cluster import Host
 from ray_rlhf.commands.resuming import origin
@@ -11,6 +12,7 @@ from ray_rlhf.records import Order, Result, Snapshot, StepResult
 from ray_rlhf.store.checkpoints import Checkpoint
 from ray_rlhf.store.folder import RunFolder
 from ray_rlhf.training.plan import Plan
+from ray_rlhf.training.starting import started, write_start
 
 
 def supervised(
@@ -25,6 +27,11 @@ def supervised(
     """Each step's result, once it is stored. At a step that is `enough`, the run finishes."""
     config, own, losses = plan.config, origin(plan), 0
     again = "the same command" + " without train.resume=false" * (not config.train.resume)
+    if config.lora and config.corrects:
+        if not saved:
+            say(f"Computing the adapter's start by {config.lora.init}")
+            folder.keep_start(partial(write_start, plan))
+        plan = started(plan, folder.path, folder.place)
 
     def ask() -> Order:
         order = stop.order()

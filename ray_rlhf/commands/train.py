@@ -53,9 +53,14 @@ def checked(config: Config, evaluates: bool) -> tuple[Config, list[str]]:
         config = config.model_copy(update={"rewards": []})
     config = located(config)
     if (adapter := config.model.adapter) and is_run(adapter):
-        base = open_run(adapter).config.model.name
-        if base != config.model.name:
-            notes.append(f"model.adapter was trained on {base}, and is used on {config.model.name}")
+        then, now = open_run(adapter).model, config.model
+        if then.name != now.name:
+            notes.append(f"model.adapter was trained on {then.name}, and is used on {now.name}")
+        if then.quantization not in ("none", now.quantization):
+            notes.append(
+                f"model.adapter was trained with model.quantization: {then.quantization}, and is "
+                f"used with {now.quantization}, where it may do much worse"
+            )
     return config, notes
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ray_rlhf.config.paths import RUN_KEYS, input_paths, strings
 from ray_rlhf.config.settings import Config
-from ray_rlhf.places import RESULTS, fetched, is_address
+from ray_rlhf.places import SUBFOLDERS, fetched, is_address
 
 # These say where a run goes and how fast, and not what it learns.
 NEUTRAL = re.compile(
@@ -84,7 +84,7 @@ def _weighty(config: Config, samples: bool, dumped: dict[str, Any]) -> dict[str,
 
 def _weights_digest(path: Path) -> str:
     """Of both ends of each file, so that a large model need not be read whole."""
-    digest, folders = hashlib.sha256(), [path, *(path / name for name in RESULTS)]
+    digest, folders = hashlib.sha256(), [path, *(path / name for name in SUBFOLDERS)]
     weights = sorted(file for folder in folders for file in folder.glob("*.safetensors"))
     for name in [path] if path.is_file() else weights:
         with name.open("rb") as file:

@@ -12,7 +12,9 @@ from ray_rlhf.config.syntax import STAGE_PREFIX, Raw
 from ray_rlhf.errors import InputError
 from ray_rlhf.places import is_address
 
-RUN_KEYS = re.compile(r"model\.(name|adapter)|algorithm\.critic_init|rewards\.\d+\.name")
+RUN_KEYS = re.compile(
+    r"model\.(name|adapter)|lora\.init_from|algorithm\.critic_init|rewards\.\d+\.name"
+)
 _PATH_KEYS = re.compile(
     RUN_KEYS.pattern + r"|model\.chat_template|data\.(train|eval)(\.path)?|rewards\.\d+\.path"
 )

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, field_validator
 
-from ray_rlhf.config.base import Positive, Settings, Text, Whole
+from ray_rlhf.config.base import Positive, Quantization, Settings, Text, Whole
 
 # `reward/<id>` and `eval/<id>` share their prefixes with these metrics.
 RESERVED_IDS = frozenset(
@@ -30,6 +30,7 @@ class ModelReward(BaseReward):
     type: Literal["model"] = "model"
     name: Text
     label: Text | None = None
+    quantization: Quantization | None = None  # a run's own, and otherwise none
     trust_remote_code: bool = False
 
 

@@ -15,12 +15,15 @@ from ray_rlhf.places import fetched, is_address, joined, parent
 HEADS = "heads.safetensors"
 HELD_OUT = "held_out.sha256"  # of the rows that `data.eval_fraction` chose
 STAMP = "stage.json"  # what a pipeline's stage was trained from
+INITIAL, BASE = "initial", "base"  # where a corrected adapter began, and what LoftQ rewrote
 RESULT_MARKS = {"adapter": "adapter_config.json", "model": "config.json"}  # stored last
 _FIXED = (
     "algorithm.name",
     "lora",
     "model.adapter",
     "model.num_layers_unfrozen",
+    "model.quantization",
+    "model.double_quantization",
     "model.chat_template",
     "model.eos_token",
 )
@@ -45,7 +48,17 @@ class Run:
         """The result, as a model to start from. Its tokenizer has the template and end token."""
         source = {"adapter" if self.config.lora else "name": self.result_place}
         unset = dict.fromkeys(("adapter", "chat_template", "eos_token"))
-        return self.config.model.model_copy(update=unset | source)
+        return with_start_in(self.config, self.place).model.model_copy(update=unset | source)
+
+
+def with_start_in(config: Config, place: str) -> Config:
+    """Settings that load the start which a run has stored, in place of computing it."""
+    if not (config.lora and config.corrects):
+        return config
+    lora = config.lora.model_copy(update={"init": "default", "init_from": joined(place, INITIAL)})
+    name = joined(place, BASE) if config.rewrites_base else config.model.name
+    model = config.model.model_copy(update={"name": name})
+    return config.model_copy(update={"lora": lora, "model": model})
 
 
 def is_run(name: str) -> bool:
@@ -71,6 +84,8 @@ def open_run(name: str, overrides: Iterable[str] = ()) -> Run:
             raise InputError(f"{dotted} is fixed by the run's training, so it cannot be changed")
     if not (run.result / RESULT_MARKS[run.result.name]).exists():
         raise InputError(f"the run in {place} has not finished: it has no {run.result.name}/")
+    if run.config.rewrites_base and not Path(fetched(run.model.name), "config.json").exists():
+        raise InputError(f"the run in {place} has lost the {BASE}/ that its adapter was trained on")
     guided = isinstance(run.config.algorithm, ILQLSettings)
     if (guided or (run.config.classifies and run.config.lora)) and not (
         run.result / HEADS
@@ -79,13 +94,24 @@ def open_run(name: str, overrides: Iterable[str] = ()) -> Run:
     return run
 
 
+def quantized_run(name: str | None) -> Run | None:
+    """The one that `name` is, or is the adapter of. Its adapter suits only its own base."""
+    if not name:
+        return None
+    place = parent(name) if joined(parent(name), "adapter") == name else name
+    run = open_run(place) if is_run(place) else None
+    return run if run and run.config.model.quantization != "none" else None
+
+
 def starting_model(model: ModelSettings) -> ModelSettings:
     """A run may be given as `name` or as `adapter`, whether it was trained with LoRA or not."""
+    if owner := quantized_run(model.adapter):
+        model = model.model_copy(update={"adapter": owner.place})
     if model.adapter and is_run(model.adapter):
         run = open_run(model.adapter)
         if not run.config.lora:
             return model.model_copy(update={"name": run.result_place, "adapter": None})
-        base = run.config.model.name
+        base = run.model.name
         if (Path(base).is_absolute() or is_address(base)) and is_run(parent(base)):
             return model.model_copy(update={"name": base})  # another run's whole model
     if not is_run(model.name):
@@ -95,4 +121,4 @@ def starting_model(model: ModelSettings) -> ModelSettings:
         return model.model_copy(update={"name": run.result_place})
     if model.adapter:
         raise InputError(f"model.name: {model.name} holds an adapter, so leave model.adapter out")
-    return model.model_copy(update={"name": run.config.model.name, "adapter": model.name})
+    return model.model_copy(update={"name": run.model.name, "adapter": model.name})

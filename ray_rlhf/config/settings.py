@@ -11,7 +11,16 @@ from ray_rlhf.config.algorithms import (
     RewardModelSettings,
     SFTSettings,
 )
-from ray_rlhf.config.base import Auto, Count, NonNegative, Positive, Settings, Text, Whole
+from ray_rlhf.config.base import (
+    Auto,
+    Count,
+    NonNegative,
+    Positive,
+    Quantization,
+    Settings,
+    Text,
+    Whole,
+)
 from ray_rlhf.config.data import DataSettings
 from ray_rlhf.config.rewards import RewardSettings, with_ids
 
@@ -31,10 +40,17 @@ class ModelSettings(Settings):
     adapter: Text | None = None
     num_layers_unfrozen: int = -1
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    quantization: Quantization = "none"
+    double_quantization: bool = False
     chat_template: Text | None = None
     headers: Headers | Auto | None = "auto"
     eos_token: Text | None = None
     trust_remote_code: bool = False
+
+    @field_validator("quantization", mode="before")
+    @classmethod
+    def _null_is_none(cls, given: object) -> object:
+        return "none" if given is None else given
 
     @field_validator("num_layers_unfrozen")
     @classmethod
@@ -50,7 +66,10 @@ class LoraSettings(Settings):
     scaling: Literal["linear", "rsqrt"] = "linear"
     targets: Literal["all", "attention", "mlp"] | Annotated[list[Text], Field(min_length=1)] = "all"
     dropout: Annotated[NonNegative, Field(lt=1)] = 0.0
-    init: Literal["default", "gaussian"] = "default"
+    init: Literal["default", "gaussian", "loftq", "calibrated"] = "default"
+    loftq_rounds: Count = 5
+    calibration_rows: Count = 32
+    init_from: Text | None = None
 
     @property
     def scale(self) -> float:
@@ -79,6 +98,8 @@ class LearnerSettings(RoleSettings):
     zero_stage: Annotated[int, Field(ge=0, le=3)] = 2
     offload: Literal["none", "optimizer", "all"] = "none"
     micro_batch_tokens: Count | Auto = "auto"
+    activations: Literal["keep", "recompute", "compress"] = "keep"
+    compression: Literal["L1", "L1.1", "L1.2", "L2", "L2.1", "L2.2"] = "L2"
 
     @model_validator(mode="after")
     def _can_run(self) -> Self:
@@ -86,6 +107,11 @@ class LearnerSettings(RoleSettings):
             raise ValueError(f"offload: {self.offload} needs a zero_stage of at least {stage}")
         if self.workers != 1 and self.gpus != "auto" and 0 < self.gpus <= 0.5:
             raise ValueError("two ranks cannot share a card, so gpus should be above 0.5")
+        if self.activations == "compress" and self.compression >= "L2" and self.zero_stage == 3:
+            raise ValueError(
+                f"compression: {self.compression} takes gradients of its own, which zero_stage: 3 "
+                "does not allow; choose L1, or lower the stage"
+            )
         return self
 
 
@@ -159,6 +185,15 @@ class Config(Settings):
         return isinstance(self.algorithm, SFTSettings) and self.algorithm.continue_adapter
 
     @property
+    def corrects(self) -> bool:
+        """Whether the adapter starts at the base's quantisation error."""
+        return self.lora is not None and self.lora.init in ("loftq", "calibrated")
+
+    @property
+    def rewrites_base(self) -> bool:
+        return self.lora is not None and self.lora.init == "loftq" and self.lora.loftq_rounds > 1
+
+    @property
     def eval_seed(self) -> int:
         return self.seed if self.eval.seed is None else self.eval.seed
 
@@ -203,6 +238,7 @@ class Config(Settings):
             )
         if self.continues_adapter and not (self.model.adapter and self.lora):
             raise ValueError("algorithm.continue_adapter needs model.adapter and lora")
+        self._check_quantization()
         if self.learner.zero_stage == 3 and "rollout" in self.roles and not self.rollout.workers:
             raise ValueError(
                 "rollout.workers: 0 samples on the learner's weights, which learner.zero_stage: 3 "
@@ -211,6 +247,27 @@ class Config(Settings):
         if isinstance(self.algorithm, OnlineSettings):
             self._check_online(self.algorithm)
         return self
+
+    def _check_quantization(self) -> None:
+        kind, lora = self.model.quantization, self.lora
+        if lora and self.corrects:
+            if kind == "none":
+                raise ValueError(
+                    f"lora.init: {lora.init} makes up for quantisation, so it needs "
+                    "model.quantization. A published LoftQ model needs no lora.init"
+                )
+            if self.continues_adapter or lora.init_from or not self.model.num_layers_unfrozen:
+                raise ValueError(
+                    f"lora.init: {lora.init} starts a new adapter, which rules out lora.init_from, "
+                    "algorithm.continue_adapter and model.num_layers_unfrozen: 0"
+                )
+        if kind != "none" and not lora:
+            raise ValueError(f"model.quantization: {kind} freezes the blocks, so it needs lora")
+        if kind != "none" and self.learner.zero_stage == 3:
+            raise ValueError(
+                f"learner.zero_stage: 3 cannot divide a base in model.quantization: {kind}; "
+                "lower the stage"
+            )
 
     def _check_online(self, algorithm: OnlineSettings) -> None:
         batch, group = self.train.batch_size, self.group_size

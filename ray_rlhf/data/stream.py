@@ -19,6 +19,7 @@ class Purpose(IntEnum):
     EVALUATE = 4
     MINIBATCH = 5
     DROPOUT = 6
+    ROUNDING = 7
 
 
 def rows_at(rows: Sequence[T], step: int, count: int, seed: int) -> list[T]:

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from transformers.utils import cached_file
 
 from ray_rlhf.config.runs import HEADS
 from ray_rlhf.config.settings import LoraSettings
@@ -18,7 +20,7 @@ from ray_rlhf.errors import InputError
 from ray_rlhf.models.anatomy import head_modules, is_linear, vocabulary_tensors, widths
 from ray_rlhf.models.loading import loading
 from ray_rlhf.models.overlays import Factors
-from ray_rlhf.places import fetched
+from ray_rlhf.places import PUBLISHED_START, fetched
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -52,6 +54,15 @@ def adapter_folder(source: str) -> Path:
     return folder
 
 
+def published_start(name: str) -> str | None:
+    """The adapter that a published LoftQ model comes with, and is incomplete without."""
+    find = partial(cached_file, fetched(name), subfolder=PUBLISHED_START)
+    with loading("the model", name):
+        if find(CONFIG, _raise_exceptions_for_missing_entries=False):
+            return str(Path(find(WEIGHTS)).parent)
+    return None
+
+
 def base_of(folder: Path) -> str:
     with loading("the adapter", str(folder)):
         return json.loads((folder / CONFIG).read_bytes())["base_model_name_or_path"]
@@ -64,6 +75,8 @@ def read_adapter(source: str, model: hf.PreTrainedModel) -> StoredAdapter:
         config = json.loads((folder / CONFIG).read_bytes())
         stored = load_file(folder / WEIGHTS)
         heads = load_file(folder / HEADS) if (folder / HEADS).exists() else {}
+    if folder.name == PUBLISHED_START:  # whose base has been rewritten already
+        config.pop("init_lora_weights", None)
     _check_plain_lora(source, config)
     tensors = {key.removeprefix(_PREFIX): tensor.float() for key, tensor in stored.items()}
     layers = dict(model.named_modules())

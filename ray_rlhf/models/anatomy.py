@@ -81,6 +81,17 @@ def widths(layer: nn.Module) -> tuple[int, int]:
     return inputs, outputs
 
 
+def matrix_of(layer: nn.Module) -> Tensor:
+    """A linear layer's weight, as [outputs, inputs]."""
+    weight = layer.get_parameter("weight")
+    return weight if isinstance(layer, nn.Linear) else weight.T
+
+
+def set_matrix(layer: nn.Module, matrix: Tensor) -> None:
+    weight = matrix if isinstance(layer, nn.Linear) else matrix.T
+    layer.weight = nn.Parameter(weight.contiguous(), requires_grad=False)
+
+
 def count_parameters(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 

@@ -12,9 +12,10 @@ from ray_rlhf.config.base import chosen
 from ray_rlhf.config.settings import Config, ModelSettings
 from ray_rlhf.errors import InputError
 from ray_rlhf.models import overlays
-from ray_rlhf.models.adapter_files import StoredAdapter, read_adapter
+from ray_rlhf.models.adapter_files import StoredAdapter, published_start, read_adapter
 from ray_rlhf.models.anatomy import head_modules
 from ray_rlhf.models.loading import Kind, load_frozen, load_skeleton, refuse_incomplete
+from ray_rlhf.models.quantization import dequantize, quantize
 from ray_rlhf.models.tokenizer import end_tokens, extended_tokenizer
 from ray_rlhf.models.vocabulary import fit_vocabulary
 from ray_rlhf.shelf import kept
@@ -24,13 +25,14 @@ from ray_rlhf.shelf import kept
 class Base:
     model: hf.PreTrainedModel
     tokenizer: hf.PreTrainedTokenizerBase
-    start: StoredAdapter  # empty without `model.adapter`; its factors are not yet on the model
+    start: StoredAdapter  # empty without one; its factors are not yet on the model
     added: range  # the ids of the tokens that this run adds
     untrained: list[str] = field(default_factory=list)  # a classifier's tensors that are random
 
-    def merged(self) -> hf.PreTrainedModel:
+    def merged(self, dtype: torch.dtype | None = None) -> hf.PreTrainedModel:
         """A plain transformers model that needs no adapter, and ends where the sampler would."""
-        overlays.merge_factors(self.model, self.start.factors)
+        dequantize(self.model)
+        overlays.merge_factors(self.model.to(dtype), self.start.factors)
         if self.model.can_generate():
             self.model.generation_config.eos_token_id = end_tokens(self.tokenizer, self.model)
             self.model.generation_config.pad_token_id = self.tokenizer.pad_token_id
@@ -64,7 +66,7 @@ def load_base(settings: ModelSettings, classifier: bool = False, seed: int | Non
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed or 0)
         model, missing = load_frozen(
-            settings.name, chosen(settings.dtype), settings.trust_remote_code, _kind(classifier)
+            settings.name, chosen(settings.dtype), settings.trust_remote_code, kind_of(classifier)
         )
     base = _fitted(model, settings)
     if classifier:
@@ -73,12 +75,13 @@ def load_base(settings: ModelSettings, classifier: bool = False, seed: int | Non
         head = tuple(f"{name}." for name in head_modules(model))
         missing = [name for name in missing if not name.startswith(head)]
     refuse_incomplete(settings.adapter or settings.name, model, missing)
+    quantize(model, settings)
     return base
 
 
 def base_skeleton(settings: ModelSettings, classifier: bool = False) -> Base:
     def load() -> Base:
-        model = load_skeleton(settings.name, settings.trust_remote_code, _kind(classifier))
+        model = load_skeleton(settings.name, settings.trust_remote_code, kind_of(classifier))
         return _fitted(model, settings)
 
     return kept("skeleton", (_source(settings), classifier), load).twin()
@@ -88,13 +91,14 @@ def _source(settings: ModelSettings) -> dict[str, Any]:
     return settings.model_dump(exclude={"num_layers_unfrozen"})
 
 
-def _kind(classifier: bool) -> Kind:
+def kind_of(classifier: bool) -> Kind:
     return "reward model" if classifier else "language model"
 
 
 def _fitted(model: hf.PreTrainedModel, settings: ModelSettings) -> Base:
     tokenizer, added = extended_tokenizer(settings)
-    start = read_adapter(settings.adapter, model) if settings.adapter else StoredAdapter()
+    source = settings.adapter or published_start(settings.name)
+    start = read_adapter(source, model) if source else StoredAdapter()
     fit_vocabulary(model, start.embeddings, added)
     return Base(model, tokenizer, start, added)
 

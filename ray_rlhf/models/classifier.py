@@ -45,4 +45,5 @@ class RewardModel(Overlaid):
 
     def forward(self, sequences: Sequence[Tokens]) -> Tensor:
         """[sequences]: their scores."""
-        return classify(self.model, [sequence.ids for sequence in sequences])[:, 0]
+        with self.saving_less():
+            return classify(self.model, [sequence.ids for sequence in sequences])[:, 0]

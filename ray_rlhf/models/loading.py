@@ -1,5 +1,6 @@
 """Loading pretrained models and their configs: safetensors only, remote code on request."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,9 +14,11 @@ from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from ray_rlhf.errors import InputError, first_line
 from ray_rlhf.models.matmul import use_onednn
+from ray_rlhf.models.quantization import bitsandbytes
 from ray_rlhf.places import fetched, is_address
 
 Kind = Literal["language model", "reward model", "classifier"]
+_building = threading.Lock()  # transformers patches torch, for all threads, while it builds a model
 
 
 @contextmanager
@@ -44,7 +47,9 @@ def load_frozen(
 ) -> tuple[hf.PreTrainedModel, list[str]]:
     """A model with no dropout and no gradients, and the tensors that its checkpoint lacked."""
     config, auto_class = _blueprint(name, trust_remote_code, kind)
-    with loading("the model", name):
+    if stored_packed := _is_bitsandbytes(config):
+        bitsandbytes()
+    with loading("the model", name), _building:
         model, report = auto_class.from_pretrained(
             fetched(name),
             config=config,
@@ -53,7 +58,12 @@ def load_frozen(
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
+            device_map="cpu" if stored_packed else None,
         )
+    if stored_packed:
+        model = model.dequantize(getattr(torch, dtype))
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(getattr(torch, dtype))
     _fuse_activations(model)
     use_onednn(model)
     missing = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
@@ -63,7 +73,7 @@ def load_frozen(
 def load_skeleton(name: str, trust_remote_code: bool, kind: Kind) -> hf.PreTrainedModel:
     """A model's modules and shapes, without weights."""
     config, auto_class = _blueprint(name, trust_remote_code, kind)
-    with loading(f"a {kind} from", name), torch.device("meta"):
+    with loading(f"a {kind} from", name), _building, torch.device("meta"):
         return auto_class.from_config(config, trust_remote_code=trust_remote_code)
 
 
@@ -87,6 +97,12 @@ def _blueprint(name: str, trust_remote_code: bool, kind: Kind) -> tuple[hf.Pretr
             raise InputError(f"a reward model needs a decoder or an encoder, and {name} has both")
         config.num_labels, config.problem_type = 1, "regression"
     return config, hf.AutoModelForSequenceClassification
+
+
+def _is_bitsandbytes(config: hf.PretrainedConfig) -> bool:
+    return (getattr(config, "quantization_config", None) or {}).get(
+        "quant_method"
+    ) == "bitsandbytes"
 
 
 def _fuse_activations(model: nn.Module) -> None:

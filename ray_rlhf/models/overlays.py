@@ -5,6 +5,8 @@ backward, as policy and critic must. These overlays never write to the base.
 """
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from ray_rlhf.config.settings import LoraSettings
-from ray_rlhf.models.anatomy import widths
+from ray_rlhf.models.anatomy import matrix_of, set_matrix, widths
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,9 @@ class Dropout:
 
     def __call__(self, x: Tensor) -> Tensor:
         tokens, width = x.numel() // x.shape[-1], x.shape[-1]  # some blocks flatten their rows
-        kept = x.new_zeros(len(self.rows), math.ceil(tokens / len(self.rows)), width)
+        kept = x.new_zeros(
+            len(self.rows), math.ceil(tokens / len(self.rows)), width, dtype=torch.bool
+        )
         for mask, (generator, length) in zip(kept, self.rows, strict=True):
             drawn = torch.rand(length, width, generator=generator, device=x.device)
             mask[:length] = drawn[: len(mask)] >= self.rate
@@ -36,6 +40,24 @@ class Dropout:
 class Switch:
     on: tuple[str, ...] = ()
     dropout: Dropout | None = None
+
+    def bookmark(self) -> Callable[[], AbstractContextManager[None]]:
+        """A way to compute as now again later, with the same overlays and dropout masks."""
+        on, dropout = self.on, self.dropout
+        generators = [generator for generator, _ in dropout.rows] if dropout else []
+        states = [generator.get_state() for generator in generators]
+
+        @contextmanager
+        def as_it_was() -> Iterator[None]:
+            later, self.on, self.dropout = (self.on, self.dropout), on, dropout
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+            try:
+                yield
+            finally:
+                self.on, self.dropout = later
+
+        return as_it_was
 
 
 class Factors(nn.Module):
@@ -129,7 +151,6 @@ def merge_factors(model: nn.Module, adapter: dict[str, Factors]) -> None:
     """Add an adapter into a freshly loaded model's own weights, for good."""
     for path, factors in adapter.items():
         layer = model.get_submodule(path)
-        weight = layer.get_parameter("weight")
-        update = (factors.scale * factors.up @ factors.down).to(weight.device)
-        merged = weight.float() + (update if isinstance(layer, nn.Linear) else update.T)
-        layer.weight = nn.Parameter(merged.to(weight.dtype), requires_grad=False)
+        matrix = matrix_of(layer)
+        update = (factors.scale * factors.up @ factors.down).to(matrix.device)
+        set_matrix(layer, (matrix.float() + update).to(matrix.dtype))

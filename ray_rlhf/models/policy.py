@@ -126,7 +126,10 @@ class Policy(Overlaid):
             )
         replay = cached and backbone.replays and trunks[0].hidden is not None
         with (
-            backbone.replaying(self._stack([t.hidden for t in trunks])) if replay else nullcontext()
+            backbone.replaying(self._stack([t.hidden for t in trunks]))
+            if replay
+            else nullcontext(),
+            self.saving_less(),
         ):
             hidden, _ = backbone.run(**inputs, use_cache=False)
         self.switch.on = POLICY

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ray_rlhf.config.algorithms import PPOSettings, SFTSettings
-from ray_rlhf.config.runs import HEADS, Run
+from ray_rlhf.config.runs import HEADS, Run, with_start_in
 from ray_rlhf.config.settings import Config
 from ray_rlhf.models import adapter_files
 from ray_rlhf.models.anatomy import branch_blocks, target_layers, vocabulary_tensors, widths
@@ -44,14 +44,17 @@ def save_result(trained: Overlaid, folder: Path, base_name: str | None = None) -
     base.tokenizer.save_pretrained(folder)
 
 
-def trained_config(run: Run) -> Config:
-    """Settings whose model, at step 0, is the run's result."""
+def trained_config(run: Run, with_reference: bool = False) -> Config:
+    """Settings whose model, at step 0, is the run's result. For its reference, see `_part`."""
+    lora = with_start_in(run.config, run.place).lora
+    if lora and not with_reference:
+        lora = lora.model_copy(update={"init_from": None})
     algorithm = run.config.algorithm
     if isinstance(algorithm, PPOSettings):
         algorithm = algorithm.model_copy(update={"critic_init": None})
     if isinstance(algorithm, SFTSettings):
         algorithm = algorithm.model_copy(update={"continue_adapter": False})
-    return run.config.model_copy(update={"model": run.model, "algorithm": algorithm})
+    return run.config.model_copy(update={"model": run.model, "lora": lora, "algorithm": algorithm})
 
 
 @torch.no_grad()
@@ -63,7 +66,7 @@ def restore_policy(run: Run, with_reference: bool) -> Policy:
             parameter.copy_(result.get_parameter(name))
         return policy
 
-    policy = Policy(trained_config(run), learning=False)
+    policy = Policy(trained_config(run, with_reference), learning=False)
     if with_reference:
         for path, own in policy.adapters["policy"].items():
             _part(policy.adapters["start"][path], own)

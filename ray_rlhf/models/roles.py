@@ -1,24 +1,29 @@
 """Laying a run's policy, reference, critic and heads over one base model."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from copy import deepcopy
 
 import torch
 from torch import Tensor, nn
 
 from ray_rlhf.config.algorithms import ILQLSettings, PPOSettings, SFTSettings
-from ray_rlhf.config.settings import Config
+from ray_rlhf.config.runs import quantized_run
+from ray_rlhf.config.settings import Config, LoraSettings
 from ray_rlhf.errors import InputError
 from ray_rlhf.models import adapter_files, overlays
+from ray_rlhf.models.activations import recomputing
 from ray_rlhf.models.anatomy import branch_blocks, count_parameters, head_modules, target_layers
 from ray_rlhf.models.base import Base
+from ray_rlhf.models.compression import Compressor
 from ray_rlhf.models.q_heads import QHeads
 from ray_rlhf.models.vocabulary import AddedRows
 
-# The overlays that make up each role. `start` is the frozen adapter that a run began from.
-REFERENCE = ("start",)
+# The overlays that make up each role. `start` is the frozen adapter that a run began from,
+# and `initial` the policy's own at step 0, where that was not zero.
+REFERENCE = ("start", "initial")
 POLICY = ("start", "policy")
-CRITIC = ("start", "critic_start", "critic")
+CRITIC = ("start", "initial", "critic_start", "critic")
 
 Named = dict[str, nn.Parameter]
 
@@ -36,6 +41,8 @@ class Overlaid(nn.Module):
         self.separate_critic = ppo is not None and ppo.critic == "separate"
         names = ["policy", "critic"] if self.separate_critic else ["policy"]
         branch = branch_blocks(self.model, config.model.num_layers_unfrozen)
+        self.branch = tuple(branch.values())
+        self.compressor: Compressor | None = None  # a learner's engine gives it one
 
         self.adapters: dict[str, dict[str, overlays.Factors]] = {"start": dict(base.start.factors)}
         self.value_head = self._value_head(ppo, branch) if ppo else None
@@ -64,6 +71,13 @@ class Overlaid(nn.Module):
             return self.q_heads.state_dict()
         return dict(self.trainable.get("critic") or self.trainable.get("head") or {})
 
+    def saving_less(self) -> AbstractContextManager[None]:
+        """Around a pass through the blocks, as `learner.activations` says."""
+        if torch.is_grad_enabled() and self.config.learner.activations == "recompute":
+            return recomputing(self.branch, self.switch)
+        compressing = torch.is_grad_enabled() and self.compressor
+        return compressing.compressing() if compressing else nullcontext()
+
     @contextmanager
     def dropping_out(self, rows: list[tuple[int, int]]) -> Iterator[None]:
         """With `lora.dropout` on the adapter that trains, given each row's seed and length."""
@@ -87,12 +101,39 @@ class Overlaid(nn.Module):
                 path: overlays.fresh_factors(self.model.get_submodule(path), lora, generator)
                 for path in (target_layers(branch, lora.targets) if branch else ())
             }
+        if self.config.corrects:
+            self._check_rank(lora)
+        if lora.init_from:
+            self._start_at(lora.init_from)
         for name, adapter in self.adapters.items():
             overlays.add_factors(self.model, self.switch, name, adapter)
         return {
             name: {k: v for p, f in self.adapters[name].items() for k, v in f.named_parameters(p)}
             for name in names
         }
+
+    def _check_rank(self, lora: LoraSettings) -> None:
+        for path, factors in self.adapters["policy"].items():
+            if lora.rank > (width := min(len(factors.up), factors.down.shape[1])):
+                raise InputError(
+                    f"lora.rank is {lora.rank}, but lora.init: {lora.init} can fit at most "
+                    f"{width} to {path}"
+                )
+
+    def _start_at(self, source: str) -> None:
+        initial, own = (
+            adapter_files.read_adapter(source, self.model).factors,
+            self.adapters["policy"],
+        )
+        for path, factors in initial.items():
+            if path not in own or len(own[path].down) != len(factors.down):
+                raise InputError(
+                    f"lora.init_from: {source} has rank {len(factors.down)} on {path}, which "
+                    "lora.rank, lora.targets or model.num_layers_unfrozen rule out"
+                )
+            own[path].down.data.copy_(factors.down)
+            own[path].up.data.copy_(factors.up * (factors.scale / own[path].scale))
+        self.adapters["initial"] = deepcopy({path: own[path] for path in initial})
 
     def _take_over(self, branch: dict[str, nn.Module]) -> dict[str, overlays.Factors]:
         """The starting adapter's own factors, as far as they are in the unfrozen blocks."""
@@ -116,6 +157,11 @@ class Overlaid(nn.Module):
         nn.init.zeros_(head.bias)
         if not ppo.critic_init:
             return head
+        if (run := quantized_run(ppo.critic_init)) and run.config.corrects:
+            raise InputError(
+                f"algorithm.critic_init: {ppo.critic_init} holds a correction for quantisation, "
+                "which would add to the policy's; train it with lora.init: default"
+            )
         stored = adapter_files.read_adapter(ppo.critic_init, self.model)
         scalar = {
             name.partition(".")[2]: tensor

@@ -10,14 +10,13 @@ from ray_rlhf import hardware
 from ray_rlhf.config.base import chosen, suggest
 from ray_rlhf.config.data import DataSettings
 from ray_rlhf.config.rewards import ModelReward
-from ray_rlhf.config.runs import is_run, open_run
+from ray_rlhf.config.runs import is_run, open_run, quantized_run
 from ray_rlhf.config.settings import Config, ModelSettings
 from ray_rlhf.data.cutting import shorten, with_contents
 from ray_rlhf.data.encoding import Encoder
 from ray_rlhf.data.items import as_messages, said_by_assistant
 from ray_rlhf.errors import InputError, RewardError
 from ray_rlhf.models import adapter_files, overlays
-from ray_rlhf.models.anatomy import count_parameters
 from ray_rlhf.models.base import load_base
 from ray_rlhf.models.batching import pack
 from ray_rlhf.models.classifier import classify
@@ -28,6 +27,7 @@ from ray_rlhf.models.loading import (
     read_config,
     refuse_incomplete,
 )
+from ray_rlhf.models.quantization import quantize
 from ray_rlhf.models.tokenizer import read_tokenizer
 from ray_rlhf.records import Sample
 from ray_rlhf.rewards.base import Batch
@@ -88,9 +88,9 @@ class Classifier:
         raise RewardError(f"the reward '{self.settings.id}' has no room in {self.limit} tokens")
 
 
-def reward_model_size(settings: ModelReward) -> int:
+def reward_skeleton(settings: ModelReward) -> tuple[hf.PreTrainedModel, ModelSettings]:
     source, _ = _source(settings)
-    return count_parameters(load_skeleton(source.name, source.trust_remote_code, "classifier"))
+    return load_skeleton(source.name, source.trust_remote_code, "classifier"), source
 
 
 def _load(
@@ -102,6 +102,7 @@ def _load(
         return base.model, base.tokenizer
     model, missing = load_frozen(source.name, source.dtype, source.trust_remote_code, "classifier")
     refuse_incomplete(source.name, model, missing)
+    quantize(model, source)
     return model, read_tokenizer(source.name, source.trust_remote_code)
 
 
@@ -109,8 +110,7 @@ def _source(settings: ModelReward) -> tuple[ModelSettings, DataSettings]:
     """The model that `name` stands for, and how it was shown its text."""
     name, data, folder = settings.name, DataSettings(), Path(settings.name)
     source = ModelSettings(name=name)
-    if is_run(name):
-        run = open_run(name)
+    if run := open_run(name) if is_run(name) else quantized_run(name):
         if not run.config.classifies:
             raise InputError(
                 f"the reward '{settings.id}' needs a reward model, but {name} is a run of "
@@ -119,7 +119,11 @@ def _source(settings: ModelReward) -> tuple[ModelSettings, DataSettings]:
         source, data = run.model, run.config.data
     elif (folder / adapter_files.CONFIG).is_file():
         source = ModelSettings(name=adapter_files.base_of(folder), adapter=name)
-    return source.model_copy(update={"trust_remote_code": settings.trust_remote_code}), data
+    own = {
+        "trust_remote_code": settings.trust_remote_code,
+        "quantization": settings.quantization or source.quantization,
+    }
+    return source.model_copy(update=own), data
 
 
 def _label_index(settings: ModelReward, config: hf.PretrainedConfig) -> int | None:

@@ -1,13 +1,14 @@
 """A run's folder. Only the driver writes to it, so the nodes need share no disk."""
 
 import shutil
+from collections.abc import Callable
 from itertools import count
 from pathlib import Path
 
 import yaml
 
 from ray_rlhf.config.paths import input_paths
-from ray_rlhf.config.runs import HELD_OUT, RESULT_MARKS, STAMP
+from ray_rlhf.config.runs import BASE, HELD_OUT, INITIAL, RESULT_MARKS, STAMP
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError
 from ray_rlhf.places import RESULTS, is_address, joined
@@ -22,6 +23,7 @@ _HEADER = "# The settings of this ray-rlhf run, resolved. `ray-rlhf train` accep
 
 class RunFolder(Output):
     contents = ("config.yaml", *journal.FILES, "logs", HELD_OUT, *RESULTS, STAMP, "checkpoints")
+    contents += (BASE, INITIAL)
 
     def __init__(self, output_dir: str) -> None:
         super().__init__(output_dir)
@@ -71,6 +73,18 @@ class RunFolder(Output):
                 write_whole(self.path / HELD_OUT, held_out_hash.encode())
             self._upload()
         return moved_to
+
+    def keep_start(self, write: Callable[[Path], None]) -> None:
+        """What `write` puts in a folder appears in this one only once it is whole."""
+        partial = self.path / ".start.partial"
+        with self._writing():
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            write(partial)
+            for path in partial.iterdir():
+                path.rename(self.path / path.name)
+            partial.rmdir()
+            self._upload()
 
     def rewind(self, to: Checkpoint | None) -> None:
         """Forget the steps after a checkpoint, or all of them."""

@@ -9,12 +9,16 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from numpy.random import SeedSequence
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from ray_rlhf import hardware
 from ray_rlhf.config.settings import Config
+from ray_rlhf.data.stream import Purpose
 from ray_rlhf.errors import RunError
 from ray_rlhf.models.anatomy import decoder_blocks
+from ray_rlhf.models.compression import Compressor, allot
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.roles import Overlaid
 from ray_rlhf.records import Tokens, Weights
@@ -30,6 +34,7 @@ logging.getLogger("DeepSpeed").propagate = True
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 _SKIPS_BEFORE_GIVING_UP = 10
+_MEASURE_EVERY, _MEASURED_TOKENS = 128, 128  # for adaptive compression; also at steps 1, 2, 4, ...
 
 
 class _Managed(nn.Module):
@@ -85,8 +90,29 @@ class Engine:
             self._reduce_by_tensor()
         model.eval()  # DeepSpeed switches dropout on
         self._plain_norm, self._updates, self._skips_in_a_row = math.nan, 0, 0
+        if config.learner.activations == "compress":
+            model.compressor = Compressor(
+                config.learner.compression, model.branch, hardware.device()
+            )
+            bits = start.counters.get("bits", {}) if start else {}
+            model.compressor.allotted = bits.get(config.learner.compression, {})
         if start:
             self._restore_moments(start)
+
+    def begin(self, step: int, example: Tokens) -> None:
+        """Before each step. The rounding of activations follows from its number."""
+        if not (compressor := self.model.compressor):
+            return
+        entropy = self.model.config.seed, Purpose.ROUNDING, step, self.ranks.index
+        compressor.generator.manual_seed(SeedSequence(entropy).generate_state(1).item())
+        due = step % _MEASURE_EVERY == 0 or step.bit_count() == 1 or not compressor.allotted
+        if compressor.adaptive and due and self.model.branch:
+            ids = example.ids[-_MEASURED_TOKENS:]
+            short, own = [Tokens(ids, [(len(ids) // 2, len(ids))])], self.parameters.values()
+            self.model.compressor = None
+            found = compressor.measure(lambda: _summed(self.model(short)), list(own))
+            self.model.compressor = compressor
+            compressor.allotted = self.ranks.from_first(lambda: allot(*found, compressor.bits))
 
     def forward(self, sequences: list[Tokens], **options: Any) -> Any:
         return self.engine(lambda: self.model(sequences, **options))
@@ -146,6 +172,8 @@ class Engine:
                     moment = self.optimizer.state[parameter][key]
                 state.put(key, {name: moment})
         state.counters |= {"updates": self._updates, "skips_in_a_row": self._skips_in_a_row}
+        if self.model.compressor and self.model.compressor.allotted:
+            state.counters["bits"] = {self.settings.compression: self.model.compressor.allotted}
 
     def close(self) -> None:
         self.engine.destroy()
@@ -165,7 +193,7 @@ class Engine:
     def _restore_moments(self, start: State) -> None:
         if updates := start.counters["updates"]:
             # ZeRO has nowhere to put them before its first update, so it makes one of nothing.
-            self.backward(0 * self._any_loss())
+            self.backward(0 * _summed(self.forward([Tokens([0, 0], [(1, 2)])])))
             self.step(rate=0.0)
             for key in self._linked_moments():
                 for name, parameter in self.parameters.items():
@@ -180,10 +208,6 @@ class Engine:
             self.engine.optimizer._hp_optimizer_states_linked = False
             self.engine.optimizer._lazy_init_hp_params_optimizer_state()
         return "exp_avg", "exp_avg_sq"
-
-    def _any_loss(self) -> Tensor:
-        outputs = self.forward([Tokens([0, 0], [(1, 2)])])
-        return torch.stack([one.sum() for one in tree_leaves(outputs) if one is not None]).sum()
 
     def _set_moment(self, parameter: Any, key: str, whole: Tensor) -> None:
         if self.stage == 0:
@@ -220,3 +244,8 @@ class Engine:
             "zero_optimization": zero
             | {f"offload_{part}": {"device": "cpu"} for part in offloaded[self.settings.offload]},
         }
+
+
+def _summed(outputs: Any) -> Tensor:
+    """A loss that reaches every trained tensor."""
+    return torch.stack([one.sum() for one in tree_leaves(outputs) if one is not None]).sum()

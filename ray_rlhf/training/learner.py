@@ -74,6 +74,7 @@ class Learner:
             self.lagging[self.step] = self.weights().payload
             self.lagging.pop(self.step - lag, None)
         self.step += 1
+        self.engine.begin(self.step, samples[0].tokens)
         minibatches = self._minibatches(samples, scores)
         # One update on every sample meets the old log-probs on its way, so they need no pass.
         whole = [len(rows) for rows in minibatches] == [len(samples)]

@@ -50,6 +50,7 @@ class OfflineLearner:
     def learn(self, lessons: list[Lesson]) -> Metrics:
         """One update."""
         self.step += 1
+        self.engine.begin(self.step, lessons[0].sequences[0])
         metrics = self.objective.means(lessons, Learning(self.step, self.engine.backward))
         rate = learning_rate(self.config.train, self.step)
         norm = self.engine.step(rate)

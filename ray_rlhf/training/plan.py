@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ray_rlhf.config.resolve import resolve
+from ray_rlhf.config.runs import quantized_run
 from ray_rlhf.config.settings import Config, Headers
 from ray_rlhf.data.encoding import Encoder
 from ray_rlhf.data.sets import Sets, encode_sets
@@ -25,6 +26,7 @@ class Plan:
     trainable_size: int
     added_tokens: list[str]
     base_name: str  # which a worker that loads a copy still writes into the result
+    notes: list[str]
     choices: dict[str, Any] = field(default_factory=dict)  # what each `auto` became
 
     def resolved(self, hardware: Hardware, gpus: int) -> Self:
@@ -52,6 +54,7 @@ class Plan:
             *self.data.describe(),
             f"{config.train.steps} steps of {batch}",
         ]
+        lines += self.notes
         if config.model.headers:
             lines.append("The tokenizer has no chat template, so turns go under model.headers")
         if self.added_tokens:
@@ -65,12 +68,30 @@ def make_plan(config: Config, split: Split, spool: Path, data: Sets | None = Non
     """`data` are the tokens of `split`, if an earlier plan has made them."""
     config = with_headers(config, split.conversational)
     base = base_skeleton(config.model, config.classifies)
+    notes = []
+    if config.lora and config.corrects and _corrected_already(config, base):
+        notes.append(
+            f"lora.init: {config.lora.init} is not used, as the starting adapter allows for it"
+        )
+        config = config.model_copy(
+            update={"lora": config.lora.model_copy(update={"init": "default"})}
+        )
+    if base.start.factors and not config.model.adapter:
+        notes.append("The run starts from the adapter in the model's loftq_init folder")
     model = Overlaid(base, config, with_critic=True)
     data = data or encode_sets(config, encoder_of(base, config), split.train(), split.eval, spool)
     check_rewards(config, data.columns)
     trainable = sum(tensor.numel() for tensor in model.trained())
     added = base.tokenizer.convert_ids_to_tokens(list(base.added))
-    return Plan(config, data, model.base_size, trainable, added, config.model.name)
+    return Plan(config, data, model.base_size, trainable, added, config.model.name, notes)
+
+
+def _corrected_already(config: Config, base: Base) -> bool:
+    """An adapter that was trained on the quantised base would be thrown off by a correction."""
+    if not config.model.adapter:
+        return bool(base.start.factors)
+    run = quantized_run(config.model.adapter)
+    return run is not None and run.config.model.quantization == config.model.quantization
 
 
 def with_headers(config: Config, conversational: bool) -> Config:

@@ -34,9 +34,15 @@ def test_the_memory_counts_the_weights_and_what_zero_divides(project):
         printed = kit.command("plan", "offline.yaml", *own, "--gpus=4").stdout
         return float(re.search(r"learner-0 .* ([\d.]+) *\n", printed)[1])
 
-    assert 3.75 < learner_gib() < 4.5  # 4 bytes each are 3.75 GiB
+    assert 4.25 < learner_gib() < 5  # 4 bytes each are 3.75 GiB, and the libraries take 0.5
+    assert 1 < learner_gib("model.quantization=nf4") < learner_gib("model.quantization=int8") < 2
     whole = [learner_gib("lora=null", f"learner.zero_stage={stage}") for stage in range(4)]
-    assert whole == sorted(set(whole), reverse=True) and 18.5 < whole[0] < 19.5
+    assert whole == sorted(set(whole), reverse=True) and 19 < whole[0] < 20
+
+    own = "model.name=large", "model.num_layers_unfrozen=-1", "--gpus=1"
+    advice = kit.command("plan", "offline.yaml", *own, "--memory=2").stdout.partition("not fit")[2]
+    assert "add model.quantization=nf4" in advice and "double" not in advice
+    assert "not fit" not in kit.command("plan", "offline.yaml", *own, "--memory=8").stdout
 
 
 def test_too_few_cards_are_refused(project):

@@ -26,8 +26,9 @@ CASES = {
     "stage 3": (
         "tiny.yaml",
         [*FIVE, "algorithm.critic=separate", "rollout.max_staleness=1", "model.name=gemma2"],
-        ["learner.zero_stage=3"],
+        ["learner.zero_stage=3", "learner.activations=recompute"],
     ),
+    "nf4": ("offline.yaml", ["model.quantization=nf4", "lora.init=loftq"], []),
     "sft": (
         "offline.yaml",
         ["model.name=t5", "lora.dropout=0.2"],

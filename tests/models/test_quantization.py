@@ -1,0 +1,100 @@
+import pytest
+import torch
+import transformers as hf
+
+from ray_rlhf.models import correction
+from ray_rlhf.models.base import load_base
+from ray_rlhf.models.policy import Policy
+from ray_rlhf.models.quantization import Packed, bitsandbytes
+from ray_rlhf.rollout.sampler import Sampler
+from tests import kit, tiny
+
+NF4 = "model.quantization=nf4"
+SAMPLES = [kit.sample([5, 6, 7], [8, 9, 10]), kit.sample([20], [21, 22])]
+
+
+def by_transformers(name, double=False):
+    bitsandbytes()
+    scheme = hf.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=double
+    )
+    return tiny.auto_class(hf.AutoConfig.from_pretrained(name)).from_pretrained(
+        name, quantization_config=scheme, device_map="cpu"
+    )
+
+
+@pytest.mark.parametrize(
+    ("architecture", "double"), [("gpt2", False), ("llama", True), ("opt", False), ("t5", False)]
+)
+def test_nf4_is_transformers_own(tmp_path, architecture, double):
+    name = tiny.language_model(tmp_path, architecture)
+    config = kit.settings(name, NF4, f"model.double_quantization={double}")
+    found = Policy(config, learning=True)(kit.tokens(SAMPLES)).logprobs
+    kit.assert_close(found, kit.plain_logprobs(by_transformers(name, double).dequantize(), SAMPLES))
+    assert not torch.allclose(found, kit.plain_logprobs(tiny.plain(name), SAMPLES), atol=0.01)
+
+
+def test_a_checkpoint_that_is_stored_in_4_bits_loads(gpt2, tmp_path):
+    by_transformers(gpt2).save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    expected = Policy(kit.settings(gpt2, NF4), learning=False)(kit.tokens(SAMPLES)).logprobs
+    for kind in ("none", "nf4"):
+        policy = Policy(kit.settings(str(tmp_path), f"model.quantization={kind}"), learning=False)
+        kit.assert_close(policy(kit.tokens(SAMPLES)).logprobs, expected)
+    other = load_base(kit.settings(str(tmp_path), "model.dtype=bfloat16").model).model
+    assert {parameter.dtype for parameter in other.parameters()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("kind", ["nf4", "int8"])
+def test_after_sampling_the_gradient_is_that_of_a_plain_model_with_those_weights(
+    gpt2, tmp_path, kind
+):
+    config = kit.settings(gpt2, f"model.quantization={kind}")
+    load_base(config.model).merged().save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    quantized, plain = (Policy(one, learning=True) for one in (config, kit.settings(str(tmp_path))))
+    for policy in (quantized, plain):
+        kit.disturb(policy)
+    samples = kit.uncached(kit.draw(Sampler(config, quantized)))
+    for policy in (quantized, plain):
+        logprobs = policy(kit.tokens(samples)).logprobs
+        kit.assert_close(logprobs, kit.sampled_logprobs(samples))
+        logprobs.sum().backward()
+    for name, tensor in quantized.trainable["policy"].items():
+        kit.assert_close(tensor.grad, plain.trainable["policy"][name].grad, within=1e-3)
+
+
+@pytest.mark.parametrize(("kind", "bits"), [("nf4", 4), ("int8", 8)])
+def test_only_the_codes_are_held(gpt2, kind, bits):
+    config = kit.settings(gpt2, f"model.quantization={kind}")
+    layer = load_base(config.model).model.transformer.h[0].mlp.c_fc
+    assert layer.packed.codes.nbytes == 32 * 128 * bits // 8
+    assert layer.weight.untyped_storage().nbytes() == 4
+
+
+@pytest.mark.parametrize("shape", [(48, 64), (128, 32)])
+def test_the_factors_are_the_best_of_their_rank(shape):
+    draw, config = (
+        torch.Generator().manual_seed(0),
+        kit.settings("none", NF4, "lora.loftq_rounds=1"),
+    )
+    matrix, inputs = torch.randn(shape, generator=draw), torch.randn(200, shape[1], generator=draw)
+    inputs *= torch.logspace(-1, 1, shape[1])
+    error, gram = matrix - Packed.of(matrix, config.model).matrix(), inputs.T @ inputs
+    root = torch.linalg.cholesky(gram + 0.01 * gram.diagonal().mean() * torch.eye(shape[1]))
+    fits = (
+        (correction.loftq(matrix, config.model, config.lora)[1], torch.eye(shape[1])),
+        (correction.calibrated(matrix, gram, config.model, config.lora), root),
+    )
+    for factors, weight in fits:
+        left, values, right = torch.linalg.svd(error @ weight, full_matrices=False)
+        best = (left[:, :4] * values[:4]) @ right[:4] @ weight.inverse()
+        kit.assert_close(factors.scale * factors.up @ factors.down, best)
+
+
+@pytest.mark.parametrize("matrix", [torch.zeros(8, 64), torch.linspace(-1, 2, 512).view(8, 64)])
+@pytest.mark.parametrize("gram", [torch.zeros(64, 64), torch.ones(64, 64)])
+def test_too_few_rows_give_a_finite_fit_that_can_learn(matrix, gram):
+    config = kit.settings("none", NF4)
+    factors = correction.calibrated(matrix, gram, config.model, config.lora)
+    assert factors.down.isfinite().all() and (factors.up.norm(dim=0) > 0).all()
