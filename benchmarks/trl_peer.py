@@ -1,4 +1,4 @@
-"""Give TRL the work that a ray-rlhf config describes, and print its step times as JSON.
+"""Give TRL the work that a ray-rlhf config describes, and print each step as JSON.
 
 TRL runs without gradient checkpointing or saving, which is its fastest. Its PPO cannot take a
 reward model with another tokenizer, so there it scores with a tiny model that costs next to
@@ -9,7 +9,6 @@ import json
 import sys
 import tempfile
 import time
-from itertools import pairwise
 
 import datasets
 import peft
@@ -20,40 +19,50 @@ import ray_rlhf
 from ray_rlhf.data.rows import read_rows
 from ray_rlhf.hardware import peak_memory
 
-MICRO_BATCH = 16
+MICRO_BATCHES = 4
 
 
-class StepEnds(hf.TrainerCallback):
-    def __init__(self):
-        self.times = []
+class Steps(hf.TrainerCallback):
+    """Prints each one's seconds, and what TRL logs of it."""
 
-    def on_step_end(self, *_, **__):
-        self.times.append(time.perf_counter())
+    def on_train_begin(self, *_, **__):
+        self.began = time.perf_counter()
+
+    def on_log(self, *_, logs, **__):
+        if "train_runtime" not in logs:
+            print(
+                "step",
+                json.dumps(logs | {"time/step": time.perf_counter() - self.began} | peak_memory()),
+                flush=True,
+            )
+        self.began = time.perf_counter()
 
 
 class Peer:
     def __init__(self, config, scratch):
         self.config, self.dtype = config, getattr(torch, config.model.dtype)
-        self.prompts = [row.values["prompt"] for row in read_rows(config.data.train, ("train",))]
+        self.rows = [row.values for row in read_rows(config.data.train, ("train",))]
         self.policy = hf.AutoModelForCausalLM.from_pretrained(config.model.name, dtype=self.dtype)
         self.tokenizer = hf.AutoTokenizer.from_pretrained(config.model.name, padding_side="left")
-        self.tokenizer.pad_token = self.tokenizer.eos_token
-        self.top = list(range(self.policy.config.n_layer))[-config.model.num_layers_unfrozen :]
+        self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
+        depth, unfrozen = self.policy.config.num_hidden_layers, config.model.num_layers_unfrozen
+        self.top = list(range(0 if unfrozen == -1 else depth - unfrozen, depth))
+        gpt2 = self.policy.config.model_type == "gpt2"
         self.lora = peft.LoraConfig(
             task_type="CAUSAL_LM",
             r=config.lora.rank,
             lora_alpha=config.lora.alpha,
-            target_modules=["c_attn", "c_proj", "c_fc"],
-            fan_in_fan_out=True,
-            layers_pattern="h",
-            layers_to_transform=self.top,
+            target_modules=["c_attn", "c_proj", "c_fc"] if gpt2 else "all-linear",
+            fan_in_fan_out=gpt2,
+            layers_to_transform=self.top if gpt2 else None,
         )
         self.arguments = {
             "output_dir": scratch,
             "learning_rate": config.train.learning_rate,
-            "temperature": config.rollout.temperature,
-            "per_device_train_batch_size": MICRO_BATCH,
-            "gradient_accumulation_steps": config.train.batch_size // MICRO_BATCH,
+            "per_device_train_batch_size": config.train.batch_size // MICRO_BATCHES,
+            "gradient_accumulation_steps": MICRO_BATCHES,
+            "lr_scheduler_type": "constant",
+            "logging_steps": 1,
             "gradient_checkpointing": False,
             "bf16": self.dtype == torch.bfloat16,
             "use_cpu": not torch.cuda.is_available(),
@@ -69,13 +78,15 @@ class Peer:
         critic = classifier.from_pretrained(config.model.name, num_labels=1, dtype=self.dtype)
         for name, parameter in critic.transformer.named_parameters():
             parameter.requires_grad_(name.startswith(tuple(f"h.{index}." for index in self.top)))
-        rows = datasets.Dataset.from_dict({"input_ids": self.tokenizer(self.prompts).input_ids})
+        ids = self.tokenizer([row["prompt"] for row in self.rows]).input_ids
+        rows = datasets.Dataset.from_dict({"input_ids": ids})
         return PPOTrainer(
             args=PPOConfig(
                 total_episodes=config.train.steps * config.train.batch_size,
                 num_ppo_epochs=config.algorithm.epochs,
                 response_length=config.rollout.max_new_tokens,
                 local_rollout_forward_batch_size=config.train.batch_size,
+                temperature=config.rollout.temperature,
                 kl_coef=config.algorithm.kl_coef,
                 num_sample_generations=0,
                 **self.arguments,
@@ -95,7 +106,54 @@ class Peer:
     def grpo(self):
         from trl import GRPOConfig, GRPOTrainer
 
-        config, reward = self.config, self.config.rewards[0]
+        config, rows = self.config, self.rows
+        if maths := config.rewards[0].type == "math":
+            rows = [
+                row | {"prompt": [{"role": "user", "content": row["question"]}]} for row in rows
+            ]
+        return GRPOTrainer(
+            model=self.policy,
+            reward_funcs=right_answer if maths else self._sentiment(),
+            args=GRPOConfig(
+                max_steps=config.train.steps,
+                num_generations=config.group_size,
+                max_completion_length=config.rollout.max_new_tokens,
+                temperature=config.rollout.temperature,
+                beta=config.algorithm.kl_coef,
+                disable_dropout=True,
+                **self.arguments,
+            ),
+            train_dataset=datasets.Dataset.from_list(rows),
+            processing_class=self.tokenizer,
+            peft_config=self.lora,
+        )
+
+    def sft(self):
+        from trl import SFTConfig, SFTTrainer
+
+        rows = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in self.rows]
+        return self._offline(SFTTrainer, SFTConfig, rows)
+
+    def dpo(self):
+        from trl import DPOConfig, DPOTrainer
+
+        return self._offline(DPOTrainer, DPOConfig, self.rows)
+
+    def _offline(self, trainer, settings, rows):
+        self.tokenizer.padding_side = "right"
+        for module in self.policy.modules():
+            if isinstance(module, torch.nn.Dropout):
+                module.p = 0.0
+        return trainer(
+            model=self.policy,
+            args=settings(max_steps=self.config.train.steps, **self.arguments),
+            train_dataset=datasets.Dataset.from_list(rows),
+            processing_class=self.tokenizer,
+            peft_config=self.lora,
+        )
+
+    def _sentiment(self):
+        reward = self.config.rewards[0]
         classify = hf.pipeline("text-classification", reward.name, dtype=self.dtype, top_k=None)
 
         def sentiment(prompts, completions, **_):
@@ -103,27 +161,17 @@ class Peer:
             results = classify(texts, batch_size=len(texts))
             return [{one["label"]: one["score"] for one in row}[reward.label] for row in results]
 
-        return GRPOTrainer(
-            model=self.policy,
-            reward_funcs=sentiment,
-            args=GRPOConfig(
-                max_steps=config.train.steps,
-                num_generations=config.group_size,
-                max_completion_length=config.rollout.max_new_tokens,
-                beta=config.algorithm.kl_coef,
-                disable_dropout=True,
-                **self.arguments,
-            ),
-            train_dataset=datasets.Dataset.from_dict({"prompt": self.prompts}),
-            processing_class=self.tokenizer,
-            peft_config=self.lora,
-        )
+        return sentiment
+
+
+def right_answer(completions, answer, **_):
+    pairs = zip(completions, answer, strict=True)
+    return [float(reply[0]["content"].endswith(gold.split()[-1])) for reply, gold in pairs]
 
 
 if __name__ == "__main__":
-    config, ends = ray_rlhf.load_config(sys.argv[1], sys.argv[2:]), StepEnds()
+    config = ray_rlhf.load_config(sys.argv[1], sys.argv[2:])
     with tempfile.TemporaryDirectory() as scratch:
         trainer = getattr(Peer(config, scratch), config.algorithm.name)()
-        trainer.add_callback(ends)
+        trainer.add_callback(Steps())
         trainer.train()
-    print(json.dumps({"seconds": [b - a for a, b in pairwise(ends.times)], **peak_memory()}))

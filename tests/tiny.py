@@ -105,8 +105,12 @@ def language_model(folder, architecture, edit=None, **changes):
 
 
 def eager_to_end(model, push=4.0):
-    """An `edit` for gptj, whose head has a bias."""
-    model.lm_head.bias[END] += push
+    """An `edit` for gptj, whose head has a bias, or for gpt2."""
+    if model.lm_head.bias is None:
+        end = model.lm_head.weight[END]
+        model.transformer.ln_f.bias += push * end / end.square().sum()
+    else:
+        model.lm_head.bias[END] += push
 
 
 def classifier(folder, own_tokenizer, **changes):

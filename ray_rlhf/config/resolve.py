@@ -22,7 +22,7 @@ def resolve(
         "train.steps": math.ceil(rows * (config.train.epochs or 1) / config.rows_per_step(rows)),
         "train.learning_rate": 1e-5 if whole_blocks else algorithm.auto_lora_rate,
         "eval.temperature": config.rollout.temperature,
-        "learner.micro_batch_tokens": 4096 if cuda else 512,
+        "learner.micro_batch_tokens": 4096 if cuda else 1024,
         **divide(config, gpus),
     }
     if isinstance(algorithm, OnlineSettings):

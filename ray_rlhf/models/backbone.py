@@ -6,8 +6,9 @@ Parts are skipped by standing something in for them during one call.
 
 import inspect
 import logging
+import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -17,8 +18,11 @@ from torch import Tensor, nn
 
 from ray_rlhf.errors import InputError
 from ray_rlhf.models.anatomy import decoder_blocks
+from ray_rlhf.models.attention import IMPLEMENTATION, Flat
 
 logger = logging.getLogger(__name__)
+
+_WINDOWS = ("sliding_window", "attention_chunk_size")
 
 
 class Backbone:
@@ -31,11 +35,16 @@ class Backbone:
         self._cut = 0 if unfrozen == -1 else len(self._blocks) - unfrozen
         with torch.no_grad():
             self._probe()
+            self._reach = self._flat_reach()
 
     @property
     def replays(self) -> bool:
         """Whether a record of the trunk's output saves any work."""
         return self._live < self._cut
+
+    def flattens(self, length: int) -> bool:
+        """Whether rows of up to this length can run flat, with our own attention."""
+        return length <= self._reach
 
     @property
     def start_token(self) -> int:
@@ -148,6 +157,30 @@ class Backbone:
         if bare and whole.dtype == self._head.weight.dtype == torch.bfloat16:
             self._head.forward = partial(_centred, self._head.weight, self._head.weight.mean(0))
         logger.info("replay: %s; plain head: %s", self.replays, self._plain_head)
+
+    def _flat_reach(self) -> float:
+        """Our attention is plainly causal, so it serves only up to the size of a window."""
+        config, attended = self.model.config, []
+        if self.seq2seq or config._attn_implementation not in ("sdpa", IMPLEMENTATION):
+            return 0
+        rows = [[1, 2, 3, 4], [4, 3, 2, 1], [1, 2, 4, 3]]
+        flat = Flat(rows, [2] * len(rows), self.model.device)
+        whole = self.run(input_ids=flat.ids[0, flat.places], use_cache=False)[0].float()
+
+        def attend(module: nn.Module, *arguments: Any) -> Tensor:
+            attended.append(module)
+            return flat.attend(module, *arguments)
+
+        config._attn_implementation = IMPLEMENTATION
+        with suppress(AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError):
+            found = self.run(**flat.inputs(attend), use_cache=False)[0][0, flat.places]
+            rounding = 0.05 if self.model.dtype == torch.bfloat16 else 1e-4
+            close = (found - whole).norm() <= rounding * whole.norm()
+            if close and len(attended) == len(set(attended)) == len(self._blocks):
+                windows = (getattr(config.get_text_config(), name, None) for name in _WINDOWS)
+                return min(filter(None, windows), default=math.inf)
+        config._attn_implementation = "sdpa"
+        return 0
 
     def _replay_matches(self, trunk: Tensor, inputs: dict[str, Any], whole: Tensor) -> bool:
         try:

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+Stem = tuple[int, ...]  # the tokens at a row's start, which other rows may share
+
 
 def length_mask(lengths: Sequence[int]) -> Tensor:
     """[rows, longest], true at each row's first `length` places."""
@@ -31,4 +33,35 @@ def pack(rows: Iterable[int], lengths: Sequence[int], budget: int) -> list[list[
             batches[-1].append(row)
         else:
             batches.append([row])
+    return batches
+
+
+def by_stem(rows: Iterable[int], lengths: Sequence[int], stems: Sequence[Stem]) -> list[list[int]]:
+    """The rows of each stem, longest first."""
+    families: dict[Stem, list[int]] = {}
+    for row in sorted(rows, key=lambda row: -lengths[row]):
+        families.setdefault(stems[row], []).append(row)
+    return list(families.values())
+
+
+def pack_flat(
+    rows: Iterable[int], lengths: Sequence[int], budget: int, stems: Sequence[Stem]
+) -> list[list[int]]:
+    """The same for flat batches, which hold a stem once. Rows of one stem stay together if they fit.
+
+    Attention alone still pads, to at most twice the budget.
+    """
+
+    def fits(batch: list[int]) -> bool:
+        tails = sum(lengths[row] - len(stems[row]) for row in batch)
+        flat = tails + sum(map(len, {stems[row] for row in batch}))
+        return flat <= budget and len(batch) * max(lengths[row] for row in batch) <= 2 * budget
+
+    batches: list[list[int]] = []
+    for family in by_stem(rows, lengths, stems):
+        for part in [family] if fits(family) else [[row] for row in family]:
+            if batches and fits(batches[-1] + part):
+                batches[-1] += part
+            else:
+                batches.append(part)
     return batches

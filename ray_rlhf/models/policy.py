@@ -2,18 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import safetensors.torch
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from ray_rlhf import hardware
 from ray_rlhf.config.settings import Config
 from ray_rlhf.models.backbone import Backbone
 from ray_rlhf.models.base import run_base
-from ray_rlhf.models.batching import length_mask, pad
+from ray_rlhf.models.layouts import lay_out
 from ray_rlhf.models.logprobs import token_logprobs, token_logprobs_of_trained_head
 from ray_rlhf.models.roles import CRITIC, POLICY, REFERENCE, Overlaid
 from ray_rlhf.records import QValues, Tokens
@@ -95,45 +94,10 @@ class Policy(Overlaid):
         return {**self.trainable["policy"], **self.trainable.get("tokens", {}), **guides}
 
     def _hidden(self, sequences: Sequence[Tokens], role: tuple[str, ...]) -> Tensor:
-        """[tokens, width]: the states that predict each scored token.
-
-        Rows are padded on the right, where causal attention never looks, so the decoder needs
-        neither a mask nor position ids.
-        """
-        backbone, device = self.backbone, self.model.device
-        trunks = [one.trunk for one in sequences if one.trunk]
-        cached = len(trunks) == len(sequences)
-        if backbone.seq2seq:
-            ids, scored = pad([[backbone.start_token, *one.scored[:-1]] for one in sequences])
-        else:
-            ids, _ = pad([one.ids[: one.spans[-1][1] - 1] for one in sequences])
-            scored = torch.zeros_like(ids, dtype=torch.bool)
-            for row, one in enumerate(sequences):
-                for start, end in one.spans:
-                    scored[row, start - 1 : end - 1] = True
-
+        """[tokens, width]: the states that predict each scored token."""
         self.switch.on = role
-        inputs: dict[str, Any] = {"input_ids": ids.to(device)}
-        if backbone.seq2seq:
-            prompts = [one.ids[: one.spans[0][0]] for one in sequences]
-            mask = length_mask([len(prompt) for prompt in prompts]).long().to(device)
-            if cached:
-                encoded = self._stack([trunk.encoded for trunk in trunks])
-            else:
-                encoded = backbone.encode(pad(prompts)[0].to(device), mask)
-            inputs = dict(
-                decoder_input_ids=ids.to(device), encoder_outputs=(encoded,), attention_mask=mask
-            )
-        replay = cached and backbone.replays and trunks[0].hidden is not None
-        with (
-            backbone.replaying(self._stack([t.hidden for t in trunks]))
-            if replay
-            else nullcontext(),
-            self.saving_less(),
-        ):
-            hidden, _ = backbone.run(**inputs, use_cache=False)
+        inputs, places, trunk = lay_out(self.backbone, sequences, padded=bool(self.switch.dropout))
+        with nullcontext() if trunk is None else self.backbone.replaying(trunk), self.saving_less():
+            hidden, _ = self.backbone.run(**inputs, use_cache=False)
         self.switch.on = POLICY
-        return hidden.flatten(0, 1)[scored.flatten().nonzero()[:, 0].to(device)]
-
-    def _stack(self, rows: list[Any]) -> Tensor:
-        return pad_sequence(rows, batch_first=True).to(self.model.device)
+        return hidden.flatten(0, 1).index_select(0, places)

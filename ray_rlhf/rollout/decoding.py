@@ -1,4 +1,4 @@
-"""A batch in the middle of decoding: its KV cache, masks and positions."""
+"""A batch in the middle of decoding, with the model's own KV cache and masks."""
 
 from typing import Any
 
@@ -15,8 +15,9 @@ class Decoding:
 
     hidden: Tensor
 
-    def __init__(self, backbone: Backbone, prompts: list[list[int]]) -> None:
-        self.backbone = backbone
+    def __init__(self, backbone: Backbone, prompts: list[list[int]], sources: Tensor) -> None:
+        """`sources` has each row's prompt, by its number."""
+        self.backbone, self._lengths = backbone, [len(prompt) for prompt in prompts]
         # transformers 5.17 calls the argument `past_key_values`; later releases call it `cache`.
         names = [name for name in ("cache", "past_key_values") if name in backbone.accepts]
         if not names:
@@ -30,10 +31,15 @@ class Decoding:
             self.encoded = backbone.encode(ids, self._mask)
             ids = torch.full_like(ids[:, :1], backbone.start_token)
         self._run(ids)
+        self.select(sources.tolist())
 
-    def select(self, rows: Tensor) -> None:
-        """Keep these rows, in this order; one may be named several times."""
-        self._cache.reorder_cache(rows)
+    def by_prompt(self, states: Tensor) -> list[Tensor]:
+        """What a layer computed as the prompts were read, without padding."""
+        return [row[-length:] for row, length in zip(states, self._lengths, strict=True)]
+
+    def select(self, rows: list[int]) -> None:
+        """Keep these rows, in this order."""
+        self._cache.reorder_cache(torch.tensor(rows, device=self._mask.device))
         self._mask, self.hidden = self._mask[rows], self.hidden[rows]
         if self.encoded is not None:
             self.encoded = self.encoded[rows]

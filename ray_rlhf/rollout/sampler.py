@@ -16,6 +16,7 @@ from ray_rlhf.models.tokenizer import end_tokens
 from ray_rlhf.records import Request, Response, TrunkOutput, Weights
 from ray_rlhf.rollout.choice import draw, restrict
 from ray_rlhf.rollout.decoding import Decoding
+from ray_rlhf.rollout.flat_decoding import FlatDecoding
 from ray_rlhf.rollout.text import Detokenizer
 
 
@@ -64,25 +65,20 @@ class Sampler:
         device, limit = self.policy.model.device, self.settings.max_new_tokens
         draws = [np.random.default_rng(seed).random(limit) for seed in request.seeds]
         uniforms = torch.from_numpy(np.stack(draws)).to(device)
-        places: dict[tuple[int, ...], int] = {}
-        sources = [places.setdefault(tuple(row.prompt), len(places)) for row in rows]
-        state = Decoding(self.backbone, [list(prompt) for prompt in places])
-        self._keep_prompts(rows, sources, recorded.pop() if recorded else None, state.encoded)
-        state.select(torch.tensor(sources, device=device))
-
+        state = self._read_prompts(rows, recorded)
         for position in range(limit):
             tokens, logprobs = self._choose(
                 state.hidden, uniforms[:, position], request.temperature
             )
             for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
                 self._append(row, token, logprob)
-            going = [index for index, row in enumerate(rows) if not row.ended]
+            going = _closing_ranks([row.ended for row in rows])
             if not going or position == limit - 1:
                 return
             if len(going) < len(rows):
-                rows, keep = [rows[index] for index in going], torch.tensor(going, device=device)
-                tokens, uniforms = tokens[keep], uniforms[keep]
-                state.select(keep)
+                rows = [rows[index] for index in going]
+                tokens, uniforms = tokens[going], uniforms[going]
+                state.select(going)
             state.advance(tokens)
             if recorded:
                 for row, piece in zip(rows, recorded.pop(), strict=True):
@@ -125,14 +121,20 @@ class Sampler:
             rows.append(_Row(prompt, context, worthwhile and spent <= request.cache_bytes))
         return rows
 
-    def _keep_prompts(
-        self, rows: list[_Row], sources: list[int], trunk: Tensor | None, encoded: Tensor | None
-    ) -> None:
-        for row, source in zip(rows, sources, strict=True):
-            if row.keeps_trunk and trunk is not None:
-                row.trunk.append(trunk[source, -len(row.prompt) :])
-            if row.keeps_trunk and encoded is not None:
-                row.encoded = encoded[source, : len(row.prompt)].to("cpu", copy=True)
+    def _read_prompts(self, rows: list[_Row], recorded: list[Tensor]) -> Decoding | FlatDecoding:
+        numbers: dict[tuple[int, ...], int] = {}
+        sources = [numbers.setdefault(tuple(row.prompt), len(numbers)) for row in rows]
+        prompts, limit = [list(prompt) for prompt in numbers], self.settings.max_new_tokens
+        start = self.backbone, prompts, torch.tensor(sources, device=self.policy.model.device)
+        flat = self.backbone.flattens(max(map(len, prompts)) + limit)
+        state = FlatDecoding(*start, limit) if flat else Decoding(*start)
+        trunks = state.by_prompt(recorded.pop()) if recorded else None
+        for index, row in enumerate(rows):
+            if row.keeps_trunk and trunks:
+                row.trunk.append(trunks[sources[index]])
+            if row.keeps_trunk and state.encoded is not None:
+                row.encoded = state.encoded[index, : len(row.prompt)].to("cpu", copy=True)
+        return state
 
     def _response(self, row: _Row) -> Response:
         hidden = torch.cat(row.trunk).cpu() if row.trunk else None
@@ -144,3 +146,9 @@ class Sampler:
             ended=row.ended,
             trunk=TrunkOutput(hidden, row.encoded) if row.keeps_trunk else None,
         )
+
+
+def _closing_ranks(ended: list[bool]) -> list[int]:
+    """The rows that go on. The last fill the gaps, so that most keep their place in the cache."""
+    going = [index for index, gone in enumerate(ended) if not gone]
+    return [going.pop() if ended[index] else index for index in range(len(going))]

@@ -21,7 +21,7 @@ from ray_rlhf.models.policy import Policy
 from ray_rlhf.records import Metrics, Sample, Weights
 from ray_rlhf.training.engine import Engine
 from ray_rlhf.training.ranks import ALONE, Ranks
-from ray_rlhf.training.reading import Reader, lengths, place, response_mask, sampled_logprobs
+from ray_rlhf.training.reading import Reader, place, response_mask, sampled_logprobs
 from ray_rlhf.training.schedule import learning_rate
 from ray_rlhf.training.state import State
 
@@ -145,7 +145,7 @@ class Learner:
         """One optimiser update; None if it was skipped. `first` fills in `targets.logprobs`."""
         tokens = int(mask[rows].sum())
         sums: defaultdict[str, float] = defaultdict(float)
-        for part, counts in self.reader.micro_batches(rows, lengths(samples)):
+        for part, counts in self.reader.sample_batches(rows, samples):
             logprobs, values, _ = self.engine.forward([samples[row].tokens for row in part])
             fixed = targets.select(part, mask, logprobs.device)
             if first:

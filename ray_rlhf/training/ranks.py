@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ray_rlhf import hardware
-from ray_rlhf.models.batching import pack
+from ray_rlhf.models.batching import Stem, by_stem, pack, pack_flat
 
 T = TypeVar("T")
 
@@ -36,10 +36,16 @@ class Ranks:
     def first(self) -> bool:
         return self.index == 0
 
-    def deal(self, rows: Iterable[int], lengths: Sequence[int], budget: int) -> list[MicroBatch]:
+    def deal(
+        self, rows: Iterable[int], lengths: Sequence[int], budget: int, stems: Sequence[Stem] = ()
+    ) -> list[MicroBatch]:
         """This rank's micro-batches. All ranks get equally many, or ZeRO would hang."""
-        ordered = sorted(rows, key=lambda row: -lengths[row])
-        hands = [pack(ordered[at :: self.count], lengths, budget) for at in range(self.count)]
+        if stems:
+            ordered = [row for family in by_stem(rows, lengths, stems) for row in family]
+            hands = [pack_flat(run, lengths, budget, stems) for run in self._runs(ordered, lengths)]
+        else:
+            ordered = sorted(rows, key=lambda row: -lengths[row])
+            hands = [pack(ordered[at :: self.count], lengths, budget) for at in range(self.count)]
         own = [MicroBatch(part, True) for part in hands[self.index]]
         return own + [MicroBatch(ordered[-1:], False)] * (max(map(len, hands)) - len(own))
 
@@ -66,6 +72,15 @@ class Ranks:
         """Each rank has written its own rows of a table of zeros."""
         if self.count > 1:
             dist.all_reduce(table, group=self.group)
+
+    def _runs(self, rows: list[int], lengths: Sequence[int]) -> list[list[int]]:
+        """The rows in their order, cut into a run of about equally many tokens for each rank."""
+        runs: list[list[int]] = [[] for _ in range(self.count)]
+        before, total = 0, sum(lengths[row] for row in rows)
+        for row in rows:
+            runs[(before + lengths[row] // 2) * self.count // total].append(row)
+            before += lengths[row]
+        return runs
 
 
 ALONE = Ranks()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ray_rlhf.config.base import chosen
-from ray_rlhf.models.batching import length_mask
+from ray_rlhf.models.batching import Stem, length_mask
 from ray_rlhf.records import Sample
 from ray_rlhf.training.ranks import ALONE, MicroBatch, Ranks
 
@@ -19,25 +19,29 @@ class Reader:
     forward: Callable[..., Any]  # the model itself, or the engine that wraps it
     ranks: Ranks = ALONE
 
-    def micro_batches(self, rows: Iterable[int], lengths: Sequence[int]) -> list[MicroBatch]:
-        return self.ranks.deal(rows, lengths, chosen(self.model.config.learner.micro_batch_tokens))
+    def micro_batches(
+        self, rows: Iterable[int], lengths: Sequence[int], stems: Sequence[Stem] = ()
+    ) -> list[MicroBatch]:
+        budget = chosen(self.model.config.learner.micro_batch_tokens)
+        return self.ranks.deal(rows, lengths, budget, stems)
+
+    def sample_batches(self, rows: Iterable[int], samples: list[Sample]) -> list[MicroBatch]:
+        lengths = [len(sample.prompt.ids) + len(sample.response.ids) for sample in samples]
+        flat = self.model.backbone.flattens(max(lengths))
+        return self.micro_batches(rows, lengths, [tuple(s.prompt.ids) for s in samples if flat])
 
     @torch.no_grad()
     def read(self, samples: list[Sample], reference: bool = False) -> tuple[Tensor, Tensor]:
         """A policy's log-probs and values for sampled responses, each [samples, length]."""
         mask = response_mask(samples)
         tables = torch.zeros(2, *mask.shape)
-        for part, counts in self.micro_batches(range(len(samples)), lengths(samples)):
+        for part, counts in self.sample_batches(range(len(samples)), samples):
             outputs = self.forward([samples[row].tokens for row in part], reference=reference)
             if counts:
                 place(tables[0], part, mask, outputs.logprobs)
                 place(tables[1], part, mask, outputs.values)
         self.ranks.fill_in(tables)
         return tables[0], tables[1]
-
-
-def lengths(samples: list[Sample]) -> list[int]:
-    return [len(sample.prompt.ids) + len(sample.response.ids) for sample in samples]
 
 
 def response_mask(samples: list[Sample]) -> Tensor:

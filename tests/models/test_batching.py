@@ -1,8 +1,11 @@
 import random
+from itertools import groupby
 
 import pytest
+import torch
 
-from ray_rlhf.models.batching import pack, pad
+from ray_rlhf.models.attention import Flat
+from ray_rlhf.models.batching import pack, pack_flat, pad
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -24,3 +27,19 @@ def test_the_mask_gives_the_rows_back_even_where_they_hold_the_pad(seed, left):
     ids, mask = pad(rows, left=left, fill=0)
     assert [row[real].tolist() for row, real in zip(ids, mask, strict=True)] == rows
     assert mask[:, -1 if left else 0].all()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_flat_packing_counts_a_stem_once_and_keeps_its_rows_together(seed):
+    rng = random.Random(seed)
+    stems = [(0,) * rng.randint(1, 8) for _ in range(40)]
+    lengths = [len(stem) + rng.randint(1, 9) for stem in stems]
+    rows, budget = rng.sample(range(40), rng.randint(1, 40)), rng.randint(1, 150)
+    batches = pack_flat(rows, lengths, budget, stems)
+    assert sorted(row for batch in batches for row in batch) == sorted(rows)
+    for batch in (batch for batch in batches if len(batch) > 1):
+        own = [[*stems[row], *[1] * (lengths[row] - len(stems[row]))] for row in batch]
+        flat = Flat(own, [len(stems[row]) for row in batch], torch.device("cpu"))
+        assert flat.ids.numel() <= budget and flat.places.numel() <= 2 * budget
+    order = [stems[row] for batch in batches for row in batch]
+    assert len(list(groupby(order))) == len(set(order))

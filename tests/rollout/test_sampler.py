@@ -38,8 +38,9 @@ def test_greedy_decoding_equals_generate(request, model):
         assert one.response.ids == whole[0, 1 if model == "t5" else len(one.prompt.ids) :].tolist()
 
 
-def test_rows_that_end_at_different_times_stay_aligned(tmp_path):
-    name = tiny.language_model(tmp_path, "gptj", partial(tiny.eager_to_end, push=5.0))
+@pytest.mark.parametrize("architecture", ["gptj", "gpt2"])  # with its own cache, and with ours
+def test_rows_that_end_at_different_times_stay_aligned(tmp_path, architecture):
+    name = tiny.language_model(tmp_path, architecture, partial(tiny.eager_to_end, push=5.0))
     config = kit.settings(name, TOP)
     samples = kit.draw(Sampler(config), prompts=kit.PROMPT_IDS * 6)
     assert len({len(ids) for ids in kit.response_ids(samples)}) > 4

@@ -84,13 +84,15 @@ def test_three_ranks_carry_a_run_on_and_hand_it_back(project):
         kit.assert_same_run(run, project / "alone" / name, within=2e-5)
 
 
+@pytest.mark.parametrize("flat", [False, True])
 @pytest.mark.parametrize("seed", range(20))
-def test_every_row_counts_once_and_every_rank_works_as_often(seed):
+def test_every_row_counts_once_and_every_rank_works_as_often(seed, flat):
     draw = random.Random(seed)
     lengths = [draw.randint(1, 30) for _ in range(12)]
     rows, count = draw.sample(range(12), draw.randint(1, 12)), draw.randint(1, 5)
-    hands = [Ranks(rank, count).deal(rows, lengths, 40) for rank in range(count)]
+    stems = [(draw.randrange(3),) for _ in lengths if flat]
+    hands = [Ranks(rank, count).deal(rows, lengths, 40, stems) for rank in range(count)]
     assert len({len(hand) for hand in hands}) == 1
     parts = [part for hand in hands for part in hand]
     assert sorted(row for part in parts if part.counts for row in part.rows) == sorted(rows)
-    assert all(0 < len(part.rows) * lengths[part.rows[0]] <= 40 for part in parts)
+    assert all(0 < len(part.rows) * lengths[part.rows[0]] <= 40 * (1 + flat) for part in parts)

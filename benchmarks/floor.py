@@ -1,0 +1,50 @@
+"""The least time that an online step could take: the products that it needs, at the best rate."""
+
+import json
+import timeit
+from functools import cache, partial
+
+import torch
+import transformers as hf
+
+from ray_rlhf import hardware, load_config
+from ray_rlhf.models.anatomy import count_parameters, decoder_blocks
+from ray_rlhf.models.loading import load_skeleton
+
+
+@cache
+def rate(dtype):
+    """Operations a second on large matrices, by the fastest of torch's libraries."""
+    x = torch.randn(2048, 2048).to(hardware.device(), getattr(torch, dtype))
+    products = [lambda: (x @ x)[0, 0].item()]
+    if x.is_cpu and torch.backends.mkldnn.is_available():
+        products.append(partial(torch.ops.mkldnn._linear_pointwise, x, x, None, "none", [], ""))
+    return 2 * len(x) ** 3 / min(min(timeit.repeat(one, number=1)) for one in products)
+
+
+def floors(run):
+    """Seconds for each step. The run must have logged all of its samples."""
+    config = load_config(run / "config.yaml")
+    model = load_skeleton(config.model.name, False, "language model")
+    blocks, unfrozen = decoder_blocks(model), config.model.num_layers_unfrozen
+    whole, head = count_parameters(blocks), model.get_output_embeddings().weight.numel()
+    branch = whole if unfrozen == -1 else count_parameters(blocks[-unfrozen:])
+    passes = 1 + 2 * config.algorithm.epochs  # the reference; forward and backward in each epoch
+    lines = [json.loads(line) for line in (run / "samples.jsonl").read_text().splitlines()]
+    for step in range(1, config.train.steps + 1):
+        samples = [line for line in lines if line["step"] == step]
+        written = sum(len(one["response_ids"]) for one in samples)
+        prompts = sum(map(len, {tuple(one["prompt_ids"]) for one in samples}))
+        read = prompts + written - len(samples)  # no block reads a response's last token
+        weights = read * (whole + passes * branch) + written * (1 + passes) * head
+        yield 2 * (weights + _scoring(config.rewards[0], samples)) / rate(config.model.dtype)
+
+
+def _scoring(reward, samples):
+    if reward.type != "model":
+        return 0
+    texts = [one["prompt"] + one["response"] for one in samples]
+    tokens = sum(map(len, hf.AutoTokenizer.from_pretrained(reward.name)(texts).input_ids))
+    return tokens * count_parameters(
+        decoder_blocks(load_skeleton(reward.name, False, "classifier"))
+    )
