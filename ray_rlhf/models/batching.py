@@ -47,7 +47,7 @@ def by_stem(rows: Iterable[int], lengths: Sequence[int], stems: Sequence[Stem]) 
 def pack_flat(
     rows: Iterable[int], lengths: Sequence[int], budget: int, stems: Sequence[Stem]
 ) -> list[list[int]]:
-    """The same for flat batches, which hold a stem once. Rows of one stem stay together if they fit.
+    """The same for flat batches, which hold a stem once. Its rows stay together if they fit.
 
     Attention alone still pads, to at most twice the budget.
     """
