@@ -23,6 +23,7 @@ from ray_rlhf.config.settings import (
     ModelSettings,
     RoleSettings,
     RolloutSettings,
+    TrackingSettings,
     TrainSettings,
 )
 from ray_rlhf.config.sweeps import SweepSettings
@@ -55,6 +56,7 @@ __all__ = [
     "RunError",
     "SFTSettings",
     "SweepSettings",
+    "TrackingSettings",
     "TrainSettings",
     "load_config",
     "sweep",

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
+from importlib.metadata import version
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -17,9 +19,12 @@ from ray_rlhf.commands.evaluate import evaluate_run
 from ray_rlhf.commands.export import export as export_run
 from ray_rlhf.commands.generate import generate as generate_from
 from ray_rlhf.commands.plan import show_plan
+from ray_rlhf.commands.recipes import copy_recipe, recipe_lines
+from ray_rlhf.commands.report import write_report
 from ray_rlhf.config.algorithms import ILQLSettings
 from ray_rlhf.config.runs import open_run
 from ray_rlhf.config.stages import load_one
+from ray_rlhf.convert import convert as convert_file
 from ray_rlhf.errors import InputError, RunError
 from ray_rlhf.reporting.card import UNGUIDED
 from ray_rlhf.reporting.terminal import printable
@@ -46,8 +51,19 @@ app = typer.Typer(
 )
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"ray-rlhf {version('ray-rlhf')}")
+        raise typer.Exit
+
+
 @app.callback()
-def main() -> None:
+def main(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
     """RLHF with LoRA on Ray."""
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
 
@@ -156,6 +172,37 @@ def export(
     typer.echo(f"The model is in {folder}" + (f" and at {address}" if address else ""))
     if isinstance(finished.config.algorithm, ILQLSettings):
         typer.echo(UNGUIDED)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[str], typer.Argument(help="Runs, pipelines or sweeps, live ones too.")],
+    out: Annotated[
+        str | None,
+        typer.Option(help="By default report.html: in the folder, or for several here."),
+    ] = None,
+) -> None:
+    """Write one offline page of plots, warnings, samples and settings. Runs are overlaid."""
+    with _exit_status():
+        typer.echo(printable(f"The report is {write_report(runs, out)}"))
+
+
+@app.command()
+def convert(file: Annotated[Path, typer.Argument(help="YAML or JSON.")]) -> None:
+    """Print our YAML for a trlx config, a trlx sweep or an llm_qlora config."""
+    with _exit_status():
+        typer.echo(convert_file(file).encode(), nl=False)
+
+
+@app.command()
+def recipes(
+    name: Annotated[str | None, typer.Argument(help="The recipe to copy.")] = None,
+    folder: Annotated[Path, typer.Argument(help="Where to.")] = Path(),
+) -> None:
+    """List the recipes, or copy one with its data, to edit."""
+    with _exit_status():
+        for line in copy_recipe(name, folder) if name else recipe_lines():
+            typer.echo(line)
 
 
 def _note(lines: list[str]) -> None:

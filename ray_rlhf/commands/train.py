@@ -14,7 +14,9 @@ from ray_rlhf.data.split import Split, split_rows
 from ray_rlhf.errors import InputError
 from ray_rlhf.places import joined
 from ray_rlhf.reporting.terminal import Terminal
+from ray_rlhf.reporting.tracking import check_installed
 from ray_rlhf.store.folder import RunFolder
+from ray_rlhf.store.output import REPORT
 
 
 def check_rewards_given(config: Config, evaluates: bool) -> None:
@@ -46,6 +48,7 @@ def train_one(
 def checked(config: Config, evaluates: bool) -> tuple[Config, list[str]]:
     """The settings as they will be used, and lines on what in them may surprise."""
     check_rewards_given(config, evaluates)
+    check_installed(config.tracking.to)
     notes = []
     if config.rewards and not config.online and (config.classifies or not evaluates):
         why = "writes no text" if config.classifies else "needs held-out data to evaluate with them"
@@ -81,6 +84,7 @@ def _run(config: Config, split: Split, folder: RunFolder, notes: list[str], outd
     from ray_rlhf.commands.resuming import beginning
     from ray_rlhf.commands.stopping import Stop
     from ray_rlhf.commands.supervising import supervised
+    from ray_rlhf.commands.watching import watched
     from ray_rlhf.reporting.chatter import Chatter
     from ray_rlhf.training.plan import make_plan
 
@@ -102,6 +106,8 @@ def _run(config: Config, split: Split, folder: RunFolder, notes: list[str], outd
             chatter.keep_in(folder.logs / "driver.log")
             say(*plan.describe(), *notes, f"The run's folder is {folder.place}", *start.notes)
             results = supervised(host, plan, folder, start.checkpoint, say, stop)
+            results = watched(results, plan.config, folder, start.checkpoint, say)
             with stop.listening(), closing(results):
                 terminal.follow(results, chosen(plan.config.train.steps))
+            say(f"The report is {joined(folder.place, REPORT)}")
     say(f"The result is in {joined(folder.place, config.result_name)}")

@@ -12,7 +12,7 @@ from ray_rlhf.places import SUBFOLDERS, fetched, is_address
 
 # These say where a run goes and how fast, and not what it learns.
 NEUTRAL = re.compile(
-    r"output_dir|(cluster|learner|scorer)\b.*|rollout\.(workers|gpus|chunk_size|cache_gb)"
+    r"output_dir|(cluster|learner|scorer|tracking)\b.*|rollout\.(workers|gpus|chunk_size|cache_gb)"
     r"|train\.(checkpoint_every|keep_checkpoints|resume)"
 )
 _FREE_ON_RESUMING = re.compile(
@@ -68,6 +68,14 @@ def flat(node: Any, prefix: str = "") -> dict[str, Any]:
         return {prefix[:-1]: node}
     items = node.items() if isinstance(node, dict) else enumerate(node)
     return {k: v for key, value in items for k, v in flat(value, f"{prefix}{key}.").items()}
+
+
+def shown_settings(config: Config) -> dict[str, Any]:
+    """For a report or a tracker, which others may see. An address loses what may be a secret."""
+    return {
+        name: re.sub(r"(?<=//)[^/]*@|\?.*", "", value) if name.endswith(".url") else value
+        for name, value in flat(config.model_dump(mode="json")).items()
+    }
 
 
 def _weighty(config: Config, samples: bool, dumped: dict[str, Any]) -> dict[str, Any]:

@@ -48,11 +48,14 @@ def read_raw(source: ConfigSource) -> Raw:
     return raw
 
 
+def recipe_files() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(RECIPES.glob("*.yaml"))}
+
+
 def find_file(name: str) -> Path:
     if Path(name).is_file():
         return Path(name)
-    recipes = {path.stem: path for path in sorted(RECIPES.glob("*.yaml"))}
-    if name in recipes:
+    if name in (recipes := recipe_files()):
         return recipes[name]
     if Path(name).suffix or "/" in name:
         raise InputError(f"there is no config file {name}")

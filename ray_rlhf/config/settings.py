@@ -156,6 +156,17 @@ class ClusterSettings(Settings):
         return self
 
 
+class TrackingSettings(Settings):
+    to: list[Literal["tensorboard", "wandb", "mlflow"]] = Field(default_factory=list)
+    project: Text = "ray-rlhf"
+    name: Text | None = None
+
+    @field_validator("to", mode="before")
+    @classmethod
+    def _one_or_more(cls, given: object) -> object:
+        return [given] if isinstance(given, str) else given or []
+
+
 class Config(Settings):
     seed: Seed = 0
     output_dir: Text = "runs/run"
@@ -170,6 +181,7 @@ class Config(Settings):
     scorer: RoleSettings = Field(default_factory=RoleSettings)
     learner: LearnerSettings = Field(default_factory=LearnerSettings)
     cluster: ClusterSettings = Field(default_factory=ClusterSettings)
+    tracking: TrackingSettings = Field(default_factory=TrackingSettings)
 
     @property
     def online(self) -> bool:

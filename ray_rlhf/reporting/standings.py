@@ -26,23 +26,30 @@ class Standings:
 
     def table(self, most: int | None = None) -> Table:
         """With `most`, the running trials and then the best."""
-        ranked = self.goal.ranked(self.trials)
-        rest = sorted((t for t in self.trials if t not in ranked), key=lambda one: -one.steps)
-        shown = ranked + rest
+        shown = self.ordered()
         if most:
             shown = sorted(shown, key=lambda one: one.status != "running")[:most]
         ends = [dotted.rpartition(".")[2] for dotted in self.searched]
         names = ends if len(set(ends)) == len(ends) else self.searched
         searched = [Column(Text(name.replace("_", " ")), overflow="fold") for name in names]
-        figures = (self.goal.metric, "KL", "trained", "steps", "s", "status")
-        whole = [Column(Text(name), no_wrap=True) for name in ("trial", *figures)]
+        whole = [Column(Text(name), no_wrap=True) for name in self.heads([])]
         table = Table(whole[0], *searched, *whole[1:], box=None, padding=(0, 1, 0, 0))
         for trial in shown:
-            cells = [trial.name, *(_short(trial.values[dotted]) for dotted in self.searched)]
-            cells += [_figure(trial), "" if trial.last.kl is None else f"{trial.last.kl:z.2f}"]
-            cells += [f"{trial.trainable or 0:,}", str(trial.steps), f"{trial.seconds:.0f}"]
-            table.add_row(*(Text(printable(cell)) for cell in [*cells, self.status(trial)]))
+            table.add_row(*(Text(printable(cell)) for cell in self.cells(trial)))
         return table
+
+    def ordered(self) -> list[Trial]:
+        ranked = self.goal.ranked(self.trials)
+        return ranked + sorted((t for t in self.trials if t not in ranked), key=lambda t: -t.steps)
+
+    def heads(self, searched: list[str]) -> list[str]:
+        return ["trial", *searched, self.goal.metric, "KL", "trained", "steps", "s", "status"]
+
+    def cells(self, trial: Trial) -> list[str]:
+        cells = [trial.name, *(short(trial.values[dotted]) for dotted in self.searched)]
+        cells += [_figure(trial), "" if trial.last.kl is None else f"{trial.last.kl:z.2f}"]
+        cells += [f"{trial.trainable or 0:,}", str(trial.steps), f"{trial.seconds:.0f}"]
+        return [*cells, self.status(trial)]
 
     def spreadsheet(self) -> str:
         text = io.StringIO()
@@ -82,7 +89,7 @@ class Standings:
 
 
 def settings_of(trial: Trial) -> str:
-    return " ".join(f"{dotted}={_short(value)}" for dotted, value in trial.values.items())
+    return " ".join(f"{dotted}={short(value)}" for dotted, value in trial.values.items())
 
 
 def _tied(one: Trial, other: Trial) -> bool:
@@ -96,7 +103,7 @@ def _figure(trial: Trial) -> str:
     return ("" if value is None else f"{value:z.3f}") + ("" if error is None else f" ± {error:.3f}")
 
 
-def _short(value: Any) -> str:
+def short(value: Any) -> str:
     return f"{value:.3g}" if isinstance(value, float) else str(_spelt(value))
 
 

@@ -26,17 +26,6 @@ class Terminal:
         for line in lines:
             self.console.print(printable(line), soft_wrap=True)
 
-    def evaluation(self, metrics: Metrics) -> str:
-        errors = {"reward": "eval/stderr", "accuracy": "eval/accuracy_stderr"}
-        figures = []
-        for name in ("loss", "accuracy", "reward", *self.judges):
-            if not math.isnan(value := metrics.get(f"eval/{name}", math.nan)):
-                error = metrics.get(errors.get(name, ""), math.nan)
-                figures.append(f"{name} {value:.3f}" + f" ± {error:.3f}" * (not math.isnan(error)))
-        if "eval/kl" in metrics:
-            figures.append(f"KL {metrics['eval/kl']:z.2f}")
-        return "  ".join(figures)
-
     def follow(self, results: Iterable[StepResult], steps: int) -> None:
         """Show each result as it arrives. In a log, each step has a line in place of the bar."""
         live = self.console.is_terminal
@@ -56,11 +45,23 @@ class Terminal:
                 else:
                     bar.update(task, description="the first step")
                 if any(name.startswith("eval/") for name in metrics):
-                    self.say(f"held out at step {step}: {self.evaluation(metrics)}")
+                    self.say(f"held out at step {step}: {evaluation(metrics, self.judges)}")
                 if result.eval_examples and (shown or not step):  # a resumed run has no "before"
                     shown = [*shown[:1], result.eval_examples]
         if len(shown) == 2:
             self.console.print(_comparison(*shown))
+
+
+def evaluation(metrics: Metrics, judges: Iterable[str]) -> str:
+    errors = {"reward": "eval/stderr", "accuracy": "eval/accuracy_stderr"}
+    figures = []
+    for name in ("loss", "accuracy", "reward", *judges):
+        if not math.isnan(value := metrics.get(f"eval/{name}", math.nan)):
+            error = metrics.get(errors.get(name, ""), math.nan)
+            figures.append(f"{name} {value:.3f}" + f" ± {error:.3f}" * (not math.isnan(error)))
+    if "eval/kl" in metrics:
+        figures.append(f"KL {metrics['eval/kl']:z.2f}")
+    return "  ".join(figures)
 
 
 def _status(step: int, steps: int, metrics: Metrics, seconds_a_step: float) -> str:

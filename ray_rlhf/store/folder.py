@@ -1,5 +1,6 @@
 """A run's folder. Only the driver writes to it, so the nodes need share no disk."""
 
+import secrets
 import shutil
 from collections.abc import Callable
 from itertools import count
@@ -16,14 +17,15 @@ from ray_rlhf.records import Result, StepResult
 from ray_rlhf.store import journal
 from ray_rlhf.store.checkpoints import Checkpoint, Checkpoints
 from ray_rlhf.store.files import write_whole
-from ray_rlhf.store.output import Output
+from ray_rlhf.store.output import REPORT, Output
 
+_TRACKING_ID = "tracking_id.txt"
 _HEADER = "# The settings of this ray-rlhf run, resolved. `ray-rlhf train` accepts this file.\n"
 
 
 class RunFolder(Output):
     contents = ("config.yaml", *journal.FILES, "logs", HELD_OUT, *RESULTS, STAMP, "checkpoints")
-    contents += (BASE, INITIAL)
+    contents += (BASE, INITIAL, REPORT, _TRACKING_ID, "tensorboard")
 
     def __init__(self, output_dir: str) -> None:
         super().__init__(output_dir)
@@ -73,6 +75,13 @@ class RunFolder(Output):
                 write_whole(self.path / HELD_OUT, held_out_hash.encode())
             self._upload()
         return moved_to
+
+    def tracking_id(self) -> str:
+        """What trackers know this run by. It is made when it is first asked for."""
+        if not (path := self.path / _TRACKING_ID).exists():
+            with self._writing():
+                write_whole(path, secrets.token_hex(8).encode())
+        return path.read_text().strip()
 
     def keep_start(self, write: Callable[[Path], None]) -> None:
         """What `write` puts in a folder appears in this one only once it is whole."""

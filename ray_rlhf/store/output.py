@@ -8,7 +8,10 @@ from ray_rlhf.config.paths import output_place
 from ray_rlhf.errors import InputError, RunError, first_line
 from ray_rlhf.places import Remote, cache_folder, is_address
 from ray_rlhf.store import locks
+from ray_rlhf.store.files import write_whole
 from ray_rlhf.store.mirror import Mirror
+
+REPORT = "report.html"
 
 
 class Output:
@@ -17,6 +20,9 @@ class Output:
     def __init__(self, output_dir: str) -> None:
         self.place = output_place(output_dir)
         self.path = cache_folder(self.place) if is_address(self.place) else Path(self.place)
+        self.name = Path(
+            self.place.partition("?")[0] if is_address(self.place) else self.place
+        ).name
         self.logs = self.path / "logs"
         self.spool = self.path / ".tokens"  # where the data is read from, while the work lasts
         self._mirror: Mirror | None = None
@@ -35,6 +41,11 @@ class Output:
                 self._mirror.pull(self.contents)
                 stack.callback(self._leave, self._mirror)
             yield
+
+    def keep_report(self, page: bytes) -> None:
+        with self._writing():
+            write_whole(self.path / REPORT, page)
+            self._upload()
 
     def _present(self) -> list[Path]:
         return [self.path / name for name in self.contents if (self.path / name).exists()]

@@ -6,19 +6,20 @@ from typing import Any
 
 import yaml
 
+from ray_rlhf.config.goal import Goal
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError, first_line
 from ray_rlhf.places import joined
 from ray_rlhf.records import Reading, Trial
 from ray_rlhf.store.files import write_whole
-from ray_rlhf.store.output import Output
+from ray_rlhf.store.output import REPORT, Output
 
 FORMAT = 1
 RECORDS, TABLE, BEST = "sweep.json", "trials.csv", "best.yaml"
 
 
 class SweepFolder(Output):
-    contents = (RECORDS, TABLE, BEST, "logs")
+    contents = (RECORDS, TABLE, BEST, "logs", REPORT)
 
     def trial_place(self, trial: Trial) -> str:
         return joined(self.place, f"trials/{trial.name}")
@@ -31,10 +32,19 @@ class SweepFolder(Output):
                     "choose another folder"
                 )
 
+    def standing(self) -> tuple[Goal, list[Trial]]:
+        stored, trials = self._read()
+        basis = stored["basis"]
+        return Goal(basis["metric"], 1 if basis["mode"] == "max" else -1, stored["max_kl"]), trials
+
     def read(self) -> tuple[dict[str, Any], list[Trial]]:
         """What the stored trials have in common, and those trials."""
+        stored, trials = self._read()
+        return stored["basis"], trials
+
+    def _read(self) -> tuple[dict[str, Any], list[Trial]]:
         if not (path := self.path / RECORDS).exists():
-            return {}, []
+            return {"basis": {}}, []
         try:
             stored = json.loads(path.read_bytes())
             if stored["format"] > FORMAT:
@@ -45,7 +55,7 @@ class SweepFolder(Output):
             trials = [Trial(**one) for one in stored["trials"]]
             for trial in trials:
                 trial.readings = [Reading(*reading) for reading in trial.readings]
-            return stored["basis"], trials
+            return {"basis": stored["basis"], "max_kl": stored.get("max_kl")}, trials
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(
                 f"{joined(self.place, RECORDS)} is damaged ({first_line(error)}); restore it, or "
@@ -53,9 +63,19 @@ class SweepFolder(Output):
             ) from None
 
     def write(
-        self, basis: dict[str, Any], trials: list[Trial], table: str, best: Config | None
+        self,
+        basis: dict[str, Any],
+        goal: Goal,
+        trials: list[Trial],
+        table: str,
+        best: Config | None,
     ) -> None:
-        stored = {"format": FORMAT, "basis": basis, "trials": [asdict(one) for one in trials]}
+        stored = {
+            "format": FORMAT,
+            "basis": basis,
+            "max_kl": goal.max_kl,
+            "trials": [asdict(one) for one in trials],
+        }
         with self._writing():
             write_whole(self.path / RECORDS, json.dumps(stored, indent=1).encode())
             write_whole(self.path / TABLE, table.encode())

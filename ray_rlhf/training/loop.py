@@ -44,7 +44,7 @@ def online_step(
     began = perf_counter()
     metrics = learner.learn(batch.samples, batch.scores.total, batch.version)
     metrics |= batch.seconds | {"time/learn": perf_counter() - began}
-    metrics |= summaries.step_metrics(batch.samples, batch.scores)
+    metrics |= summaries.step_metrics(batch.samples, batch.scores, config.group_size)
     return metrics, summaries.examples(batch.samples, batch.scores, config.train.log_samples)
 
 

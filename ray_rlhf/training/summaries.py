@@ -8,8 +8,12 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.records import Example, Metrics, Sample, Scores
 
 
-def step_metrics(samples: list[Sample], scores: Scores) -> Metrics:
+def step_metrics(samples: list[Sample], scores: Scores, group: int) -> Metrics:
+    groups = (scores.total[at : at + group] for at in range(0, len(samples), group))
+    equal = fmean(len(set(one) - {None}) < 2 for one in groups)
     return {
+        **({"groups/equal": equal} if group > 1 else {}),
+        "prompt/answered": fmean(not sample.prompt.continued for sample in samples),
         "reward/mean": _mean(scores.total),
         "reward/std": _deviation(scores.total),
         "reward/missing": scores.total.count(None),

@@ -12,6 +12,7 @@ from ray_rlhf.commands.stopping import Stop
 from ray_rlhf.commands.supervising import supervised
 from ray_rlhf.commands.sweep.ledger import Ledger
 from ray_rlhf.commands.sweep.planner import Planner
+from ray_rlhf.commands.watching import watched
 from ray_rlhf.errors import Crowded, RunError
 from ray_rlhf.records import Trial
 from ray_rlhf.reporting.standings import settings_of
@@ -97,7 +98,9 @@ class _Lane:
             folder.start(config, held_out_hash, bool(saved))
             for note in start.notes:
                 say(note)
-            with closing(supervised(self.host, plan, folder, saved, say, self.stop, enough)) as run:
+            results = supervised(self.host, plan, folder, saved, say, self.stop, enough)
+            run = watched(results, config, folder, saved, say, self.ledger.folder.name)
+            with closing(run):
                 for result in run:
                     trial.steps = result.step
                     trial.seconds += result.metrics.get("time/step", 0)

@@ -70,7 +70,9 @@ class Ledger:
         with self.busy:
             ranked = self.goal.ranked(self.trials)
             best = self.sweep.config(ranked[0].values) if ranked else None
-            self.folder.write(self.basis, self.trials, self.standings.spreadsheet(), best)
+            self.folder.write(
+                self.basis, self.goal, self.trials, self.standings.spreadsheet(), best
+            )
 
 
 def _beyond_identity(sweep: Sweep, goal: Goal, plan: Plan) -> dict[str, Any]:

@@ -1,0 +1,37 @@
+"""Other trainers' configs as ours."""
+
+from pathlib import Path
+
+from ray_rlhf.config.syntax import read_yaml
+from ray_rlhf.convert import llm_qlora, trlx, trlx_sweep
+from ray_rlhf.convert.draft import Draft
+from ray_rlhf.errors import InputError, first_line
+
+_KINDS = {
+    "a trlx config (with `method` and `model.model_path`)": trlx,
+    "a trlx sweep (with `tune_config`)": trlx_sweep,
+    "an llm_qlora config (with `base_model`)": llm_qlora,
+}
+
+
+def convert(path: Path) -> str:
+    """YAML, with comments on all that it lacks."""
+    *others, last = _KINDS
+    kinds = f"convert reads {', '.join(others)} or {last}, as YAML or JSON"
+    try:
+        raw = read_yaml(path)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except InputError as error:
+        raise InputError(f"{error}; {kinds}") from None
+    for kind, reader in _KINDS.items():
+        if reader.recognises(draft := Draft(raw)):
+            try:
+                reader.fill(draft)
+            except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
+                raise InputError(
+                    f"{path}: a value has the wrong type, at or near {draft.latest}: "
+                    f"{first_line(error)}"
+                ) from None
+            return draft.text(kind.partition(" (")[0])
+    raise InputError(f"{path} is of no known kind; {kinds}")

@@ -1,0 +1,44 @@
+"""A report as one HTML page, which holds all that it needs."""
+
+import json
+from importlib.resources import files
+from typing import Any
+
+from ray_rlhf.config.identity import shown_settings
+from ray_rlhf.reporting.history import History
+from ray_rlhf.reporting.plots import run_plots, sweep_plots
+from ray_rlhf.reporting.standings import Standings
+from ray_rlhf.reporting.terminal import evaluation
+
+
+def page(title: str, runs: list[History], sweeps: dict[str, Standings]) -> bytes:
+    import jinja2
+
+    text = files(__package__).joinpath("page.html").read_text("utf-8")
+    template = jinja2.Template(text, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    return template.render(
+        title=title,
+        runs=runs,
+        sweeps={name: (one, list(sweep_plots(name, one, runs))) for name, one in sweeps.items()},
+        plots=list(run_plots(runs)),
+        held_out=_held_out,
+        settings=_settings(runs),
+        plotly=files("plotly").joinpath("package_data/plotly.min.js").read_text("utf-8"),
+    ).encode(errors="backslashreplace")
+
+
+def _held_out(run: History) -> list[str]:
+    """Its first evaluation and its last."""
+    judges = [str(reward.id) for reward in run.config.rewards if reward.eval_only]
+    lines = [(step, text) for step, line in run.steps.items() if (text := evaluation(line, judges))]
+    return [f"step {step}: {text}" for step, text in lines[:1] + lines[1:][-1:]]
+
+
+def _settings(runs: list[History]) -> dict[str, list[str]]:
+    """Each one's values by run, or once where they agree. Those that differ come first."""
+    own = [shown_settings(run.config) for run in runs]
+    rows: dict[str, Any] = {}
+    for key in dict.fromkeys(key for one in own for key in one):
+        values = [json.dumps(one[key], ensure_ascii=False) if key in one else "" for one in own]
+        rows[key] = values if len(set(values)) > 1 else values[:1]
+    return dict(sorted(rows.items(), key=lambda row: len(row[1]) == 1))
