@@ -1,13 +1,10 @@
 """The algorithms: tensors in, losses and metrics out."""
 
 from ray_rlhf.algorithms.base import Algorithm
-from ray_rlhf.algorithms.grpo import GRPO
-from ray_rlhf.algorithms.ppo import PPO
-from ray_rlhf.algorithms.rloo import RLOO
 from ray_rlhf.config.algorithms import OnlineSettings
-
-ALGORITHMS: dict[str, type[Algorithm]] = {"ppo": PPO, "grpo": GRPO, "rloo": RLOO}
+from ray_rlhf.discovery import implementation
 
 
 def build(settings: OnlineSettings) -> Algorithm:
-    return ALGORITHMS[settings.name](settings)
+    """An online method is the `Algorithm` in the module that has its name."""
+    return implementation(f"{__name__}.{settings.name}", Algorithm)(settings)

@@ -42,8 +42,8 @@ def _measure(run: Run, items: list[Item]) -> tuple[Metrics, list[str]]:
     from ray_rlhf.models.classifier import RewardModel
     from ray_rlhf.models.results import restore_policy, trained_config
     from ray_rlhf.rewards.scorer import check_rewards
+    from ray_rlhf.training import objectives
     from ray_rlhf.training.evaluation import evaluate
-    from ray_rlhf.training.objectives import OBJECTIVES
     from ray_rlhf.training.plan import encoder_of
     from ray_rlhf.training.reading import Reader
     from ray_rlhf.training.rollouts import Rollouts
@@ -58,7 +58,7 @@ def _measure(run: Run, items: list[Item]) -> tuple[Metrics, list[str]]:
     policy = None if config.classifies else restore_policy(run, with_reference=compares)
     model = policy or RewardModel(config, learning=False)
     reader, rollouts = Reader(model, model), Rollouts(config, InlineWorkers(config, policy))
-    objective = None if config.online else OBJECTIVES[config.algorithm.name](reader)
+    objective = None if config.online else objectives.build(reader)
     weights = Weights(chosen(config.train.steps), policy.export_weights() if policy else b"")
     metrics, _ = evaluate(reader, objective, rollouts, held_out, lambda: weights)
     return metrics, [f"{len(held_out):,} rows", *tally.lines()]

@@ -24,17 +24,29 @@ class OnlineSettings(MethodSettings):
     learns_from = "prompts"
 
     epochs: Count | Auto = "auto"
+    """Passes over a step's samples. auto: PPO 4, others 1."""
     minibatch_size: Count | Auto = "auto"
+    """Samples in an update. auto: a quarter of the batch for PPO, else all of it."""
     kl_coef: NonNegative = 0.02
+    """The penalty's weight. Raise it if the text degrades."""
     kl_target: Positive | None = None
+    """Each step multiplies `kl_coef` by 1 + clip(KL / target - 1, ±0.2) × samples / horizon."""
     kl_horizon: Count = 10_000
+    """That horizon, in samples."""
     clip: Positive = 0.2
+    """The ratio's lower clip."""
     clip_high: Positive | None = None
+    """Its upper clip. null: the same."""
     importance_clip: Annotated[Positive, Field(ge=1)] = 2.0
+    """The most weight that a stale token gets."""
     score_clip: Positive | None = None
+    """Clip scores to ± this, after any scaling."""
     scale_scores: bool = False
+    """Divide by the deviation of all scores so far, after any penalty."""
     missing_eos_penalty: NonNegative = 0.0
+    """Taken from the score of a response that was cut off."""
     mask_truncated: bool = False
+    """Responses that were cut off count in baselines, but not in the loss."""
 
 
 class PPOSettings(OnlineSettings):
@@ -45,12 +57,20 @@ class PPOSettings(OnlineSettings):
 
     name: Literal["ppo"] = "ppo"
     gamma: Share = 1.0
+    """GAE's discount."""
     lam: Share = 0.95
+    """GAE's λ."""
     value_clip: Positive = 0.2
+    """The value loss's clip."""
     value_coef: NonNegative = 0.1
+    """Its weight."""
     critic: Literal["shared", "separate"] = "shared"
+    """A value head on the policy's branch, or on an adapter of its own."""
     critic_init: Text | None = None
+    """A decoder reward model's run or LoRA adapter, on the same base, to start a separate critic
+    from. It may adapt only unfrozen blocks."""
     critic_warmup_steps: Whole = 0
+    """Steps in which only the critic moves."""
 
     @model_validator(mode="after")
     def _init_needs_own_adapter(self) -> Self:
@@ -62,6 +82,7 @@ class PPOSettings(OnlineSettings):
 class GRPOSettings(OnlineSettings):
     name: Literal["grpo"] = "grpo"
     scale_advantages: bool = True
+    """false leaves out the division by the group's deviation."""
 
 
 class RLOOSettings(OnlineSettings):
@@ -73,6 +94,8 @@ class SFTSettings(MethodSettings):
 
     name: Literal["sft"] = "sft"
     continue_adapter: bool = False
+    """Train `model.adapter` itself, with its own rank and targets, in the unfrozen blocks.
+    Otherwise it stays frozen under a new one."""
 
 
 class RewardModelSettings(MethodSettings):
@@ -80,6 +103,7 @@ class RewardModelSettings(MethodSettings):
 
     name: Literal["reward_model"] = "reward_model"
     center_coef: NonNegative = 0.01
+    """The weight of (chosen + rejected)², which keeps scores near zero."""
 
 
 class DPOSettings(MethodSettings):
@@ -88,6 +112,7 @@ class DPOSettings(MethodSettings):
 
     name: Literal["dpo"] = "dpo"
     beta: Positive = 0.1
+    """Higher stays nearer the reference."""
 
 
 class ILQLSettings(MethodSettings):
@@ -95,13 +120,22 @@ class ILQLSettings(MethodSettings):
 
     name: Literal["ilql"] = "ilql"
     tau: Share = 0.7
+    """The value's expectile."""
     gamma: Share = 0.99
+    """The discount."""
     cql_coef: NonNegative = 0.1
+    """The weight of the conservative term."""
     lm_coef: NonNegative = 1.0
+    """The weight of the language-model term."""
     loss_beta: NonNegative = 0.0
+    """That term is weighted by exp(`loss_beta` × (Q - V))."""
     decode_beta: NonNegative = 1.0
+    """The guidance's strength."""
     polyak: Annotated[Positive, Field(le=1)] = 0.1
+    """How far the target heads move. trlx's 0.001, every 5 steps, would leave them near zero in a
+    run of a few hundred steps."""
     polyak_every: Count = 1
+    """Steps between their moves."""
 
 
 AlgorithmSettings = Annotated[

@@ -21,6 +21,7 @@ Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_a_flag)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_a_flag)]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_a_flag)]
+Seed = Annotated[Whole, Field(lt=2**63)]
 Quantization = Literal["none", "nf4", "int8"]
 Text = Annotated[str, Field(min_length=1)]
 

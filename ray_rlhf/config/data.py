@@ -1,4 +1,4 @@
-"""Settings of the data. docs/data.md says what each one means."""
+"""Settings of the data."""
 
 import string
 from typing import Annotated, Any, Literal, Self
@@ -27,9 +27,13 @@ class DataSource(Settings):
     """Where rows come from. A bare string stands for its `path`."""
 
     path: Text
+    """A file, a glob, a folder or a hub id. A bare string stands for this."""
     subset: Text | None = None
+    """Of a hub's set."""
     data_dir: Text | None = None
+    """A folder within the set."""
     split: Text | None = None
+    """null: train, or for `data.eval` validation or else test."""
 
     @model_validator(mode="before")
     @classmethod
@@ -43,21 +47,36 @@ class DataSource(Settings):
 
 
 class DataSettings(Settings):
-    train: DataSource | None = None  # may be left out where the rows are passed in memory
+    train: DataSource | None = None
+    """The source of the rows. Required, unless they are passed in memory."""
     eval: DataSource | None = None
+    """The source of held-out rows."""
     eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Hold out this share of `train`, in place of `eval`; the same rows for every method."""
     format: Format = "auto"
+    """The layout. auto: told from the columns."""
     columns: dict[str, str] = Field(default_factory=dict)
+    """Our name: yours, such as `{prompt: article, completion: summary}`."""
     system_prompt: Text | None = None
+    """For rows with no system message."""
     prompt_template: Text | None = None
+    """Builds the prompt from columns: `"summarize: {article}"`. `{{` and `}}` are plain braces."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Passed to the template."""
     max_prompt_tokens: Count = 1024
+    """Also bounded by the model's context, less `rollout.max_new_tokens` when sampling."""
     max_response_tokens: Count = 1024
+    """For offline methods."""
     truncate: Literal["left", "right", "drop"] = "left"
+    """The side on which a prompt is cut; `drop` leaves a long row out."""
     answer_phrase: Text | None = None
+    """Takes the place of GSM8K's `####`, such as `"The final answer is "`."""
     chunk_chars: Count = 2000
+    """Raw text: a chunk's characters."""
     chunk_overlap: Whole = 0
+    """Those that it shares with the last."""
     chunk_prefix: str = ""
+    """Text before each chunk, which takes no loss."""
 
     @field_validator("format", mode="before")
     @classmethod

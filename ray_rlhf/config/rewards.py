@@ -18,9 +18,13 @@ RESERVED_IDS = frozenset(
 class BaseReward(Settings):
     type: str
     id: Text | None = None
+    """Its metrics are `reward/<id>` and `eval/<id>`. null: the type, or the function's name."""
     weight: float = 1.0
+    """In the sum."""
     eval_only: bool = False
+    """Scored only in evaluations, and in no sum: a judge that training cannot game."""
     timeout: Positive = 300.0
+    """Seconds for one chunk of samples."""
 
     def default_id(self) -> str:
         return self.type
@@ -29,15 +33,22 @@ class BaseReward(Settings):
 class ModelReward(BaseReward):
     type: Literal["model"] = "model"
     name: Text
+    """A sequence classifier's hub id or folder, an adapter's folder, or a reward model's run."""
     label: Text | None = None
-    quantization: Quantization | None = None  # a run's own, and otherwise none
+    """Score by this label's probability. null: by the scalar head."""
+    quantization: Quantization | None = None
+    """null: a run's own, and otherwise none. It does not follow `model.quantization`, which would
+    change the scores."""
     trust_remote_code: bool = False
+    """Run the model repository's own code."""
 
 
 class FunctionReward(BaseReward):
     type: Literal["function"] = "function"
     path: Text
+    """`file.py:name` or `package.module:name`."""
     args: dict[str, Any] = Field(default_factory=dict)
+    """For the function, or for a class's constructor."""
     _function: Callable[..., Any] | None = PrivateAttr(default=None)
 
     @classmethod
@@ -67,13 +78,17 @@ class FunctionReward(BaseReward):
 class MathReward(BaseReward):
     type: Literal["math"] = "math"
     column: Text = "answer"
+    """That has the gold answer."""
     strict: bool = False
+    """Never take the last number for the answer."""
 
 
 class HttpReward(BaseReward):
     type: Literal["http"] = "http"
     url: Text
+    """To post each chunk to."""
     retries: Whole = 3
+    """After a failed connection, or status 429, 500, 502, 503 or 504."""
 
     @field_validator("url")
     @classmethod

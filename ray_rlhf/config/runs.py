@@ -7,8 +7,9 @@ from pathlib import Path
 
 from ray_rlhf.config.algorithms import ILQLSettings
 from ray_rlhf.config.loading import load_config
+from ray_rlhf.config.model import ModelSettings
 from ray_rlhf.config.paths import expanded
-from ray_rlhf.config.settings import Config, ModelSettings
+from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError
 from ray_rlhf.places import fetched, is_address, joined, parent
 

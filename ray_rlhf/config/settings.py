@@ -1,6 +1,6 @@
-"""The settings of a run. docs/settings.md says what each one means."""
+"""The settings of a run, and the rules that hold between its sections."""
 
-from typing import Annotated, Literal, Self
+from typing import Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -12,166 +12,25 @@ from ray_rlhf.config.algorithms import (
     SFTSettings,
 )
 from ray_rlhf.config.base import (
-    Auto,
-    Count,
-    NonNegative,
-    Positive,
-    Quantization,
+    Seed,
     Settings,
     Text,
-    Whole,
 )
+from ray_rlhf.config.course import EvalSettings, TrackingSettings, TrainSettings
 from ray_rlhf.config.data import DataSettings
+from ray_rlhf.config.model import LoraSettings, ModelSettings
 from ray_rlhf.config.rewards import RewardSettings, with_ids
-
-Seed = Annotated[Whole, Field(lt=2**63)]
-
-
-class Headers(Settings):
-    """What opens each turn of a conversation, for a tokenizer with no chat template."""
-
-    system: str = "### System:\n"
-    user: str = "### User:\n"
-    response: str = "### Response:\n"
-
-
-class ModelSettings(Settings):
-    name: Text
-    adapter: Text | None = None
-    num_layers_unfrozen: int = -1
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    quantization: Quantization = "none"
-    double_quantization: bool = False
-    chat_template: Text | None = None
-    headers: Headers | Auto | None = "auto"
-    eos_token: Text | None = None
-    trust_remote_code: bool = False
-
-    @field_validator("quantization", mode="before")
-    @classmethod
-    def _null_is_none(cls, given: object) -> object:
-        return "none" if given is None else given
-
-    @field_validator("num_layers_unfrozen")
-    @classmethod
-    def _counts_blocks(cls, count: int) -> int:
-        if count < -1:
-            raise ValueError(f"should be a number of blocks, or -1 for all, not {count}")
-        return count
-
-
-class LoraSettings(Settings):
-    rank: Count = 16
-    alpha: Positive = 32
-    scaling: Literal["linear", "rsqrt"] = "linear"
-    targets: Literal["all", "attention", "mlp"] | Annotated[list[Text], Field(min_length=1)] = "all"
-    dropout: Annotated[NonNegative, Field(lt=1)] = 0.0
-    init: Literal["default", "gaussian", "loftq", "calibrated"] = "default"
-    loftq_rounds: Count = 5
-    calibration_rows: Count = 32
-    init_from: Text | None = None
-
-    @property
-    def scale(self) -> float:
-        return self.alpha / (self.rank**0.5 if self.scaling == "rsqrt" else self.rank)
-
-
-class RoleSettings(Settings):
-    workers: Count | Auto = 1
-    gpus: Annotated[float, Field(ge=0, le=1)] | Auto = "auto"
-
-
-class RolloutSettings(RoleSettings):
-    workers: Whole | Auto = 1
-    max_new_tokens: Count = 256
-    temperature: Positive = 1.0
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
-    top_k: Whole | None = None
-    stop: list[Text] = Field(default_factory=list)
-    samples_per_prompt: Count | Auto = "auto"
-    max_staleness: Whole = 0
-    chunk_size: Count | Auto = "auto"
-    cache_gb: NonNegative | Auto = "auto"
-
-
-class LearnerSettings(RoleSettings):
-    zero_stage: Annotated[int, Field(ge=0, le=3)] = 2
-    offload: Literal["none", "optimizer", "all"] = "none"
-    micro_batch_tokens: Count | Auto = "auto"
-    activations: Literal["keep", "recompute", "compress"] = "keep"
-    compression: Literal["L1", "L1.1", "L1.2", "L2", "L2.1", "L2.2"] = "L2"
-
-    @model_validator(mode="after")
-    def _can_run(self) -> Self:
-        if self.zero_stage < (stage := {"none": 0, "optimizer": 1, "all": 3}[self.offload]):
-            raise ValueError(f"offload: {self.offload} needs a zero_stage of at least {stage}")
-        if self.workers != 1 and self.gpus != "auto" and 0 < self.gpus <= 0.5:
-            raise ValueError("two ranks cannot share a card, so gpus should be above 0.5")
-        if self.activations == "compress" and self.compression >= "L2" and self.zero_stage == 3:
-            raise ValueError(
-                f"compression: {self.compression} takes gradients of its own, which zero_stage: 3 "
-                "does not allow; choose L1, or lower the stage"
-            )
-        return self
-
-
-class TrainSettings(Settings):
-    steps: Count | Auto = "auto"
-    epochs: Positive | None = None
-    batch_size: Count = 64
-    learning_rate: Positive | Auto = "auto"
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
-    warmup_steps: Whole = 0
-    weight_decay: NonNegative = 0.0
-    max_grad_norm: NonNegative | None = 1.0
-    log_samples: Whole = 8
-    checkpoint_every: Whole = 10
-    keep_checkpoints: Count = 2
-    resume: bool = True
-
-    @model_validator(mode="after")
-    def _one_length(self) -> Self:
-        if self.epochs and self.steps != "auto":
-            raise ValueError("give steps or epochs, not both")
-        return self
-
-
-class EvalSettings(Settings):
-    every: Whole = 10
-    max_rows: Count = 256
-    temperature: NonNegative | Auto = "auto"
-    seed: Seed | None = None
-
-
-class ClusterSettings(Settings):
-    address: Text | None = None
-    inline: bool = False
-    max_restarts: Whole = 5
-    wait_seconds: NonNegative = 3600.0
-
-    @model_validator(mode="after")
-    def _one_place(self) -> Self:
-        if self.inline and self.address:
-            raise ValueError("an inline run uses no Ray, so it takes no address")
-        return self
-
-
-class TrackingSettings(Settings):
-    to: list[Literal["tensorboard", "wandb", "mlflow"]] = Field(default_factory=list)
-    project: Text = "ray-rlhf"
-    name: Text | None = None
-
-    @field_validator("to", mode="before")
-    @classmethod
-    def _one_or_more(cls, given: object) -> object:
-        return [given] if isinstance(given, str) else given or []
+from ray_rlhf.config.workers import ClusterSettings, LearnerSettings, RoleSettings, RolloutSettings
 
 
 class Config(Settings):
     seed: Seed = 0
+    """Fixes the adapter's start, the order of the rows and every sample."""
     output_dir: Text = "runs/run"
+    """The run's folder, or an address. For a file, by default `runs/<its name>`."""
     model: ModelSettings
     lora: LoraSettings | None = Field(default_factory=LoraSettings)
+    """null trains the top blocks themselves, against a frozen copy."""
     data: DataSettings = Field(default_factory=DataSettings)
     algorithm: AlgorithmSettings
     rollout: RolloutSettings = Field(default_factory=RolloutSettings)

@@ -13,9 +13,10 @@ from pydantic import Field, InstanceOf, ValidationError, field_validator, model_
 from ray_rlhf.config.base import Auto, Count, NonNegative, Settings, Text, suggest
 from ray_rlhf.config.loading import explain, find_file, load_config, read_raw
 from ray_rlhf.config.paths import anchor_paths, expanded
-from ray_rlhf.config.settings import Config, RolloutSettings
+from ray_rlhf.config.settings import Config
 from ray_rlhf.config.space import Range
 from ray_rlhf.config.syntax import RIVALS, Raw, read_override, read_yaml, set_value
+from ray_rlhf.config.workers import RolloutSettings
 from ray_rlhf.errors import InputError
 
 _DEFAULT_TRIALS = 12
@@ -24,18 +25,38 @@ _SHARED = re.compile(r"output_dir|cluster\b.*|data|data\.eval(_fraction|\..*)?|e
 
 class SweepSettings(Settings):
     base: Text | dict[str, Any] | InstanceOf[Config]
-    settings: dict[str, Any] = Field(default_factory=dict)  # dotted, and laid over the base
+    """A config's file, a recipe, or the settings themselves."""
+    settings: dict[str, Any] = Field(default_factory=dict)
+    """Laid over the base, dotted or nested."""
     output_dir: Text = "runs/sweep"
+    """A folder, or an address. For a file, by default `runs/<its name>`."""
     metric: Text = "auto"
+    """auto: `eval/reward`, or without rewards `eval/loss`. Also `eval/<id>`, `eval/accuracy` and
+    others; a wrong name gets the list."""
     mode: Literal["auto", "max", "min"] = "auto"
+    """auto: `min` for a loss, a KL or a time."""
     trials: Count | None = None
+    """null: 12. A grid runs all its points."""
     search: Literal["optuna", "random", "grid"] = "optuna"
+    """Optuna's first five trials are random. All follow from `eval.seed`, and none tries a point
+    twice."""
     scheduler: Literal["asha", "none"] | None = "asha"
+    """ASHA stops the trials that lag."""
     min_steps: Count | Auto = "auto"
+    """ASHA's first rung; auto: `eval.every`. It decides at the first evaluation from each rung on,
+    so never with `eval.every: 0`."""
     reduction_factor: Annotated[float, Field(gt=1)] = 3
+    """Each rung is this many times as far as the last, and a trial goes on if it is among the best
+    1 in so many that have reached it."""
     max_kl: NonNegative | None = None
+    """A trial whose `eval/kl` ends above it cannot win. From `min_steps` on, ASHA stops one that is
+    above."""
     max_concurrent: Count | Auto = "auto"
+    """Trials at once. auto: as many as the cluster has room for, which on a private Ray without
+    cards is one."""
     space: dict[str, Range]
+    """Dotted settings, each with a `choice`, or `[low, high]` under `uniform`, `loguniform` or
+    `randint`. `randint` leaves `high` out."""
 
     @field_validator("space")
     @classmethod

@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers.utils import cached_file
 
+from ray_rlhf.config.model import LoraSettings
 from ray_rlhf.config.runs import HEADS
-from ray_rlhf.config.settings import LoraSettings
 from ray_rlhf.errors import InputError
 from ray_rlhf.models.anatomy import head_modules, is_linear, vocabulary_tensors, widths
 from ray_rlhf.models.loading import loading

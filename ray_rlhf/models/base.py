@@ -9,7 +9,8 @@ import transformers as hf
 
 from ray_rlhf import hardware
 from ray_rlhf.config.base import chosen
-from ray_rlhf.config.settings import Config, ModelSettings
+from ray_rlhf.config.model import ModelSettings
+from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError
 from ray_rlhf.models import overlays
 from ray_rlhf.models.adapter_files import StoredAdapter, published_start, read_adapter

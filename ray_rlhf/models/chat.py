@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 import transformers as hf
 
-from ray_rlhf.config.settings import Headers
+from ray_rlhf.config.model import Headers
 from ray_rlhf.errors import InputError, first_line
 from ray_rlhf.records import Messages
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ray_rlhf.config.settings import LoraSettings, ModelSettings
+from ray_rlhf.config.model import LoraSettings, ModelSettings
 from ray_rlhf.models.overlays import Factors
 from ray_rlhf.models.quantization import Packed
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from ray_rlhf.config.settings import LoraSettings
+from ray_rlhf.config.model import LoraSettings
 from ray_rlhf.models.anatomy import matrix_of, set_matrix, widths
 
 

@@ -15,7 +15,7 @@ import transformers as hf
 from torch import Tensor, nn
 
 from ray_rlhf import hardware
-from ray_rlhf.config.settings import ModelSettings
+from ray_rlhf.config.model import ModelSettings
 from ray_rlhf.models.anatomy import head_modules, is_linear, matrix_of, set_matrix
 
 

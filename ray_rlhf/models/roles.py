@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ray_rlhf.config.algorithms import ILQLSettings, PPOSettings, SFTSettings
+from ray_rlhf.config.model import LoraSettings
 from ray_rlhf.config.runs import quantized_run
-from ray_rlhf.config.settings import Config, LoraSettings
+from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError
 from ray_rlhf.models import adapter_files, overlays
 from ray_rlhf.models.activations import recomputing

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import transformers as hf
 
-from ray_rlhf.config.settings import Headers, ModelSettings
+from ray_rlhf.config.model import Headers, ModelSettings
 from ray_rlhf.errors import InputError
 from ray_rlhf.models import chat
 from ray_rlhf.models.adapter_files import adapter_folder

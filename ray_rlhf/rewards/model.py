@@ -9,9 +9,10 @@ import transformers as hf
 from ray_rlhf import hardware
 from ray_rlhf.config.base import chosen, suggest
 from ray_rlhf.config.data import DataSettings
+from ray_rlhf.config.model import ModelSettings
 from ray_rlhf.config.rewards import ModelReward
 from ray_rlhf.config.runs import is_run, open_run, quantized_run
-from ray_rlhf.config.settings import Config, ModelSettings
+from ray_rlhf.config.settings import Config
 from ray_rlhf.data.cutting import shorten, with_contents
 from ray_rlhf.data.encoding import Encoder
 from ray_rlhf.data.items import as_messages, said_by_assistant

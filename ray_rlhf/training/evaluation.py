@@ -8,7 +8,7 @@ import torch
 from ray_rlhf.data.sets import HeldOut
 from ray_rlhf.records import Example, Metrics, Weights
 from ray_rlhf.training import summaries
-from ray_rlhf.training.objectives import Objective
+from ray_rlhf.training.objectives.base import Objective
 from ray_rlhf.training.reading import Reader
 from ray_rlhf.training.rollouts import Rollouts
 

@@ -5,8 +5,9 @@ from typing import Any
 from torch import nn
 
 from ray_rlhf.config.base import chosen
+from ray_rlhf.config.model import ModelSettings
 from ray_rlhf.config.rewards import ModelReward
-from ray_rlhf.config.settings import Config, ModelSettings
+from ray_rlhf.config.settings import Config
 from ray_rlhf.models.anatomy import count_parameters, decoder_blocks, is_linear, widths
 from ray_rlhf.models.base import base_skeleton
 from ray_rlhf.models.compression import LEVELS

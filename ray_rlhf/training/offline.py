@@ -9,8 +9,9 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.models.classifier import RewardModel
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.records import Lesson, Metrics, Weights
+from ray_rlhf.training import objectives
 from ray_rlhf.training.engine import Engine
-from ray_rlhf.training.objectives import OBJECTIVES, Learning
+from ray_rlhf.training.objectives.base import Learning
 from ray_rlhf.training.ranks import ALONE, Ranks
 from ray_rlhf.training.reading import Reader
 from ray_rlhf.training.schedule import learning_rate
@@ -31,7 +32,7 @@ class OfflineLearner:
             self.model.q_heads.reward_moments.copy_(torch.tensor(reward_moments))
         self.engine = Engine(self.model, config, ranks, start)
         self.reader = Reader(self.model, self.engine.forward, ranks)
-        self.objective = OBJECTIVES[config.algorithm.name](self.reader)
+        self.objective = objectives.build(self.reader)
         if start:
             self.step = start.step
             self.objective.restore(start)

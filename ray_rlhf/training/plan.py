@@ -4,9 +4,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+from ray_rlhf.config.model import Headers
 from ray_rlhf.config.resolve import resolve
 from ray_rlhf.config.runs import quantized_run
-from ray_rlhf.config.settings import Config, Headers
+from ray_rlhf.config.settings import Config
 from ray_rlhf.data.encoding import Encoder
 from ray_rlhf.data.sets import Sets, encode_sets
 from ray_rlhf.data.split import Split

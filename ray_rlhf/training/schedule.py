@@ -3,7 +3,7 @@
 import math
 
 from ray_rlhf.config.base import chosen
-from ray_rlhf.config.settings import TrainSettings
+from ray_rlhf.config.course import TrainSettings
 
 
 def learning_rate(settings: TrainSettings, step: int) -> float:

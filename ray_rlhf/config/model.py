@@ -1,0 +1,83 @@
+"""Settings of the model and its adapter."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, field_validator
+
+from ray_rlhf.config.base import Auto, Count, NonNegative, Positive, Quantization, Settings, Text
+
+
+class Headers(Settings):
+    """What opens each turn of a conversation, for a tokenizer with no chat template."""
+
+    system: str = "### System:\n"
+    """Before a system prompt."""
+    user: str = "### User:\n"
+    """Before a user's turn."""
+    response: str = "### Response:\n"
+    """Before a response."""
+
+
+class ModelSettings(Settings):
+    name: Text
+    """Hub id or folder of a causal or seq2seq model, with safetensors weights; for a reward model,
+    a decoder or an encoder. A run stands for its result."""
+    adapter: Text | None = None
+    """A plain LoRA adapter (folder or hub id) or a run to start from. It stays frozen, and is part
+    of the reference."""
+    num_layers_unfrozen: int = -1
+    """How many decoder blocks train, from the top; -1 is all, and 0 only a reward model's head.
+    Fewer is faster."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """auto: bfloat16 where the hardware computes it natively. Trained weights are float32."""
+    quantization: Quantization = "none"
+    """Of the base, through bitsandbytes, for learner and sampler alike."""
+    double_quantization: bool = False
+    """NF4's scales in 8 bits: 4.1 bits a weight in place of 4.5."""
+    chat_template: Text | None = None
+    """A Jinja file, or a model whose template to use."""
+    headers: Headers | Auto | None = "auto"
+    """What opens each turn if the tokenizer has no template. auto: only where the data has
+    conversations; null: never."""
+    eos_token: Text | None = None
+    """A token of the vocabulary that ends a response."""
+    trust_remote_code: bool = False
+    """Run the model repository's own code."""
+
+    @field_validator("quantization", mode="before")
+    @classmethod
+    def _null_is_none(cls, given: object) -> object:
+        return "none" if given is None else given
+
+    @field_validator("num_layers_unfrozen")
+    @classmethod
+    def _counts_blocks(cls, count: int) -> int:
+        if count < -1:
+            raise ValueError(f"should be a number of blocks, or -1 for all, not {count}")
+        return count
+
+
+class LoraSettings(Settings):
+    rank: Count = 16
+    """Of each layer's update."""
+    alpha: Positive = 32
+    """Scales the update."""
+    scaling: Literal["linear", "rsqrt"] = "linear"
+    """By alpha / rank, or with `rsqrt` by alpha / √rank."""
+    targets: Literal["all", "attention", "mlp"] | Annotated[list[Text], Field(min_length=1)] = "all"
+    """The blocks' linear layers: a group, or a list of names."""
+    dropout: Annotated[NonNegative, Field(lt=1)] = 0.0
+    """On the adapter's inputs. Offline only: online, the learner would disagree with the
+    sampler."""
+    init: Literal["default", "gaussian", "loftq", "calibrated"] = "default"
+    """`default` is PEFT's uniform start. `loftq` and `calibrated` correct a quantised base."""
+    loftq_rounds: Count = 5
+    """Turns of fitting and quantising again."""
+    calibration_rows: Count = 32
+    """Training rows that `calibrated` reads."""
+    init_from: Text | None = None
+    """An adapter of the same rank, at whose factors this one starts. The reference keeps them."""
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / (self.rank**0.5 if self.scaling == "rsqrt" else self.rank)

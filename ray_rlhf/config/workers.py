@@ -1,0 +1,93 @@
+"""Settings of the roles, and of the cluster that they run on."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from ray_rlhf.config.base import (
+    Auto,
+    Count,
+    NonNegative,
+    Positive,
+    Settings,
+    Text,
+    Whole,
+)
+
+
+class RoleSettings(Settings):
+    workers: Count | Auto = 1
+    """Each takes one of Ray's CPUs. auto: by the number of cards."""
+    gpus: Annotated[float, Field(ge=0, le=1)] | Auto = "auto"
+    """Each worker's share of one card. Ray places workers by it, and does not hold them to it."""
+
+
+class RolloutSettings(RoleSettings):
+    workers: Whole | Auto = 1
+    """Each takes one of Ray's CPUs. auto: by the number of cards. 0 samples in the learner's ranks,
+    on their own weights, which saves a copy of the model."""
+    max_new_tokens: Count = 256
+    """A response is cut off here."""
+    temperature: Positive = 1.0
+    """Of the sampler, the policy and the reference alike."""
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Narrows the draw; log-probs stay those of the whole distribution."""
+    top_k: Whole | None = None
+    """Likewise."""
+    stop: list[Text] = Field(default_factory=list)
+    """Strings that end a response. The learner keeps their tokens; rewards see the text before."""
+    samples_per_prompt: Count | Auto = "auto"
+    """auto: PPO 1; GRPO and RLOO 8, and they need at least 2."""
+    max_staleness: Whole = 0
+    """Steps by which the sampler's weights lag, so that the roles overlap."""
+    chunk_size: Count | Auto = "auto"
+    """Samples decoded together, and scored together. auto: 64 on a CPU, 256 on a GPU. Several
+    samplers divide a step further. Lower it to save memory, or to give several scorers a share."""
+    cache_gb: NonNegative | Auto = "auto"
+    """How much trunk output travels with a step's samples; the learner recomputes the rest. auto:
+    1."""
+
+
+class LearnerSettings(RoleSettings):
+    zero_stage: Annotated[int, Field(ge=0, le=3)] = 2
+    """What the ranks divide: 0 nothing, 1 the optimiser, 2 the gradients too, 3 the decoder's
+    blocks too."""
+    offload: Literal["none", "optimizer", "all"] = "none"
+    """Keep in the host's memory the optimiser (from stage 1), or the blocks too (stage 3)."""
+    micro_batch_tokens: Count | Auto = "auto"
+    """Tokens in a forward pass. auto: 1024 on a CPU, 4096 on a GPU."""
+    activations: Literal["keep", "recompute", "compress"] = "keep"
+    """What the trained blocks hold for the backward pass."""
+    compression: Literal["L1", "L1.1", "L1.2", "L2", "L2.1", "L2.2"] = "L2"
+    """The level of `compress`."""
+
+    @model_validator(mode="after")
+    def _can_run(self) -> Self:
+        if self.zero_stage < (stage := {"none": 0, "optimizer": 1, "all": 3}[self.offload]):
+            raise ValueError(f"offload: {self.offload} needs a zero_stage of at least {stage}")
+        if self.workers != 1 and self.gpus != "auto" and 0 < self.gpus <= 0.5:
+            raise ValueError("two ranks cannot share a card, so gpus should be above 0.5")
+        if self.activations == "compress" and self.compression >= "L2" and self.zero_stage == 3:
+            raise ValueError(
+                f"compression: {self.compression} takes gradients of its own, which zero_stage: 3 "
+                "does not allow; choose L1, or lower the stage"
+            )
+        return self
+
+
+class ClusterSettings(Settings):
+    address: Text | None = None
+    """A Ray cluster to join. null: the one in `RAY_ADDRESS` or of the submitted job, else a private
+    one."""
+    inline: bool = False
+    """Run in one process without Ray, as for a debugger."""
+    max_restarts: Whole = 5
+    """Deaths over one chunk, or restarts with no new checkpoint, before the run gives up."""
+    wait_seconds: NonNegative = 3600.0
+    """How long to wait for room on a busy or growing cluster."""
+
+    @model_validator(mode="after")
+    def _one_place(self) -> Self:
+        if self.inline and self.address:
+            raise ValueError("an inline run uses no Ray, so it takes no address")
+        return self
