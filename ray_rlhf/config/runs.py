@@ -100,8 +100,10 @@ def quantized_run(name: str | None) -> Run | None:
     if not name:
         return None
     place = parent(name) if joined(parent(name), "adapter") == name else name
-    run = open_run(place) if is_run(place) else None
-    return run if run and run.config.model.quantization != "none" else None
+    if not is_run(place):
+        return None
+    quantization = load_config(Path(fetched(place), "config.yaml")).model.quantization
+    return None if quantization == "none" else open_run(place)
 
 
 def starting_model(model: ModelSettings) -> ModelSettings:

@@ -1,0 +1,136 @@
+import json
+import random
+from pathlib import Path
+
+import pytest
+import yaml
+
+import ray_rlhf
+from ray_rlhf.config.identity import flat
+from tests import kit
+
+PPO = """
+model: {model_path: org/model, model_arch_type: causal, num_layers_unfrozen: 2}
+tokenizer: {tokenizer_path: org/model, truncation_side: right, padding_side: left}
+optimizer: {name: adamw, kwargs: {lr: 3e-5, betas: !!python/tuple [0.9, 0.95], eps: 1.0e-8}}
+scheduler: {name: cosine_annealing, kwargs: {T_max: 1e12, eta_min: 3e-5}}
+train:
+  {total_steps: 16, batch_size: 4, seq_length: 64, epochs: 100, eval_interval: 8, tracker: null,
+   checkpoint_interval: 1000, checkpoint_dir: ckpts, seed: 1000, pipeline: PromptPipeline}
+method:
+  {name: PPOConfig, num_rollouts: 8, chunk_size: 8, ppo_epochs: 4, init_kl_coef: 0.001, target: null,
+   horizon: 10000, gamma: 1, lam: 0.95, cliprange: 0.2, cliprange_value: 0.2, vf_coef: 1,
+   scale_reward: running, cliprange_reward: 10,
+   gen_kwargs: {max_new_tokens: 6, top_k: 0, top_p: 1.0, do_sample: true}}
+"""
+ILQL = """
+model: {model_path: org/model, num_layers_unfrozen: -1}
+train: {total_steps: 2, batch_size: 4, seq_length: 64, epochs: 100}
+optimizer: {name: adamw, kwargs: {lr: 5e-5}}
+scheduler: {name: cosine_annealing, kwargs: {T_max: 2, eta_min: 0}}
+method:
+  {name: ilqlconfig, tau: 0.7, gamma: 0.99, cql_scale: 0.1, awac_scale: 1, alpha: 0.001, beta: 0,
+   steps_for_target_q_sync: 5, two_qs: true, gen_kwargs: {max_new_tokens: 6, beta: [1, 4]}}
+"""
+QLORA = """
+model_name: mine
+base_model: org/model
+model_family: llama
+model_context_window: 128
+data: {type: vicuna, dataset: org/set, user_header: "### HUMAN:\\n", response_header: "### BOT:\\n"}
+lora: {r: 4, lora_alpha: 32, target_modules: [c_attn], lora_dropout: 0.05, bias: none}
+trainer:
+  {batch_size: 1, gradient_accumulation_steps: 2, warmup_steps: 1, num_train_epochs: 1,
+   learning_rate: 0.0002, logging_steps: 20}
+trainer_output_dir: outputs/
+model_output_dir: models/
+"""
+SWEEP = """
+tune_config: {mode: max, metric: reward/mean, search_alg: random, scheduler: fifo, num_samples: 2}
+optimizer.kwargs.lr: {strategy: loguniform, values: [0.000001, 0.001]}
+model.num_layers_unfrozen: {strategy: choice, values: [1, 2]}
+method.init_kl_coef: {strategy: qloguniform, values: [0.0001, 0.2, 0.0001]}
+train.save_best: {strategy: choice, values: [false]}
+"""
+PEFT = "peft_config: {peft_type: LORA, r: 2, lora_alpha: 6, lora_dropout: 0.1}"
+DELTA = "delta_kwargs: {delta_type: lora, modified_modules: attention, lora_r: 2, lora_alpha: 6}"
+STYLES = """
+def for_trlx(samples, prompts, outputs, **kwargs):
+    return [float(len(output)) for output in outputs]
+def for_trl(completions, completion_ids, **kwargs):
+    return [len(ids) / 10 for ids in completion_ids]
+"""
+
+
+def convert(text, out="ours.yaml"):
+    """Our settings by their dotted names, and the names of theirs that are listed as left."""
+    Path("theirs.yml").write_text(text)
+    Path(out).write_text(printed := kit.command("convert", "theirs.yml").stdout)
+    assert "To mend" not in printed
+    left = [line[4:].partition(":")[0] for line in printed.splitlines() if line.startswith("#   ")]
+    return flat(yaml.safe_load(printed)), set(left)
+
+
+@pytest.mark.parametrize("lora", [PEFT, DELTA, "peft_config: null"])
+def test_trlx_ppo_trains_with_rewards_in_either_style(project, gpt2, lora):
+    ours, left = convert(PPO.replace("unfrozen: 2", f"unfrozen: 2, {lora}"))
+    wanted = {"train.steps": 2, "train.batch_size": 8, "algorithm.minibatch_size": 4}
+    wanted |= {"eval.every": 1, "data.max_prompt_tokens": 58, "algorithm.scale_scores": True}
+    wanted |= {"lora": None} if "null" in lora else {"lora.rank": 2, "lora.alpha": 6}
+    assert ours.items() >= wanted.items() and "train.schedule" not in ours
+    always = {"tokenizer.padding_side", "optimizer.kwargs.betas", "train.pipeline"}
+    assert left == always | ({"model.peft_config.lora_dropout"} if lora is PEFT else set())
+
+    (project / "styles.py").write_text(STYLES)
+    rewards = [{"type": "function", "path": f"styles.py:for_{name}"} for name in ("trlx", "trl")]
+    own = [f"model.name={gpt2}", "data.train=prompts.jsonl", f"rewards={json.dumps(rewards)}"]
+    run = ray_rlhf.train("ours.yaml", [*own, "cluster.inline=true"])
+    lines = kit.json_lines(run / "metrics.jsonl")
+    assert sum(line["updates/applied"] for line in lines) == 16  # trlx's total_steps
+    assert lines[0]["reward/for_trlx"] > 0 and lines[0]["reward/for_trl"] > 0
+
+
+def test_trlx_ilql_trains(project, gpt2):
+    ours, left = convert(ILQL)
+    assert (ours["algorithm.decode_beta"], ours["train.schedule"]) == (4, "cosine")
+    assert left == {"train.epochs", "method.gen_kwargs.beta"}
+    own = [f"model.name={gpt2}", "data.train=rows.jsonl", "cluster.inline=true"]
+    assert len(kit.json_lines(ray_rlhf.train("ours.yaml", own) / "metrics.jsonl")) == 2
+
+
+def test_llm_qlora_trains(project, gpt2):
+    ours, left = convert(QLORA)
+    assert (ours["model.quantization"], ours["model.double_quantization"]) == ("nf4", True)
+    assert left == {"trainer.logging_steps", "model_output_dir"}
+    turns = [{"from": "human", "value": "what"}, {"from": "gpt", "value": "good"}]
+    kit.write_lines(project / "chats.jsonl", [{"conversations": turns}] * 4)
+    own = [f"model.name={gpt2}", "data.train=chats.jsonl", "cluster.inline=true"]
+    assert "### BOT:" in kit.command("data", "ours.yaml", *own).stdout
+    run = ray_rlhf.train("ours.yaml", own)
+    assert run == project / "outputs/mine" and len(kit.json_lines(run / "metrics.jsonl")) == 2
+
+
+def test_a_trlx_sweep_runs(project):
+    _, left = convert(SWEEP)
+    assert {key.rpartition(".")[0] for key in left} == {"method.init_kl_coef", "train.save_best"}
+    folder = ray_rlhf.sweep("ours.yaml", ["base=tiny.yaml", "cluster.inline=true"])
+    rows = kit.csv_rows(folder / "trials.csv")
+    assert [1e-6 <= float(row["train.learning_rate"]) <= 1e-3 for row in rows] == [True, True]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_unknown_setting_is_listed_and_stays_a_comment(project, seed):
+    rng, theirs = random.Random(seed), yaml.safe_load([ILQL, QLORA, SWEEP][seed % 3])
+    expected, _ = convert(json.dumps(theirs))
+    text = "".join(rng.choices(["\n", "\r", "\u2028", "\x85", "seed: 1", "#", "'", "é"], k=6))
+    section = rng.choice([theirs, *(one for one in theirs.values() if isinstance(one, dict))])
+    section[f"unheard{text}"] = text
+    ours, left = convert(json.dumps(theirs))
+    assert ours == expected and any("unheard" in key for key in left)
+
+
+@pytest.mark.parametrize("text", ["model: {name: x}", "import trlx\nx = {", "", "[1]"])
+def test_another_kind_of_file_is_told_the_kinds(project, text):
+    Path("theirs.yml").write_text(text)
+    message = kit.command("convert", "theirs.yml", status=2).stderr
+    assert all(kind in message for kind in ("trlx config", "trlx sweep", "llm_qlora config"))

@@ -1,0 +1,75 @@
+"""Each alarm, on a run that is made to go wrong in its way."""
+
+import re
+
+import pytest
+
+import ray_rlhf
+from tests import kit, tiny
+
+REWARDS = """
+def spaces(responses):
+    return [text.count(" ") for text in responses]
+def terse(responses):
+    return [-text.count(" ") for text in responses]
+def never(responses):
+    return [0 for _ in responses]
+def long(completion_ids):
+    return [len(ids) for ids in completion_ids]
+"""
+GREEDY = ["algorithm.kl_coef=0", "train.learning_rate=0.03", "rewards.0.path=wrong.py:spaces"]
+
+
+def warnings(capsys, *overrides):
+    """Those in the terminal, which are those in the report."""
+    run = ray_rlhf.train("tiny.yaml", ["cluster.inline=true", "eval.every=0", *overrides])
+    printed = re.findall(r"warning at step \d+: (.*)", capsys.readouterr().out)
+    assert (run / "report.html").read_text().count('class="warning"') == len(printed)
+    return printed
+
+
+def once(printed, sign, setting):
+    (found,) = [text for text in printed if sign in text]
+    assert setting in found
+
+
+@pytest.fixture(autouse=True)
+def wrong(project):
+    (project / "wrong.py").write_text(REWARDS)
+
+
+def test_a_sound_run_has_none(capsys):
+    assert warnings(capsys, "train.steps=12", "train.learning_rate=1e-3") == []
+
+
+def test_with_no_penalty_kl_runs_away_entropy_collapses_and_the_judge_is_gamed(project, capsys):
+    kit.write_lines(project / "prompts.jsonl", [{"prompt": p} for p in kit.PROMPTS * 8])
+    judge = "rewards.1={type: function, path: 'wrong.py:terse', eval_only: true}"
+    printed = warnings(capsys, *GREEDY, judge, "train.steps=30", "rollout.max_new_tokens=12")
+    once(printed, "KL is running away", "algorithm.kl_coef")
+    once(printed, "Entropy is collapsing", "algorithm.kl_coef")
+    once(printed, "while 'terse' went from", "algorithm.kl_coef")
+
+
+def test_rounding_parts_sampler_and_learner(tmp_path, capsys):
+    chaotic = tiny.language_model(tmp_path / "chaotic", "gpt_neo", initializer_range=2.0)
+    own = [f"model.name={chaotic}", "model.dtype=bfloat16", "rollout.temperature=2"]
+    once(warnings(capsys, *own, "rollout.cache_gb=0"), "disagree", "model.dtype")
+
+
+def test_a_reward_that_is_never_earned(capsys):
+    printed = warnings(capsys, "rewards.0.path=wrong.py:never", "train.steps=12")
+    once(printed, "100% of the groups", "rollout.samples_per_prompt")
+
+
+def test_answers_with_no_room(project, capsys):
+    kit.write_lines(project / "prompts.jsonl", [{"prompt": kit.chat("what")}])
+    once(warnings(capsys), "are cut off", "rollout.max_new_tokens")
+
+
+def test_continuations_that_learn_not_to_end_and_a_resume_does_not_repeat_it(tmp_path, capsys):
+    brief = tiny.language_model(tmp_path / "brief", "gpt2", lambda m: tiny.eager_to_end(m, 6.0))
+    own = [*GREEDY, f"model.name={brief}", "rewards.0.path=wrong.py:long"]
+    once(warnings(capsys, *own, "train.steps=16"), "are cut off", "algorithm.missing_eos_penalty")
+    ray_rlhf.train("tiny.yaml", [*own, "cluster.inline=true", "train.steps=17"])
+    assert "are cut off" not in capsys.readouterr().out
