@@ -13,7 +13,7 @@ from torch import nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from ray_rlhf.errors import InputError, first_line
-from ray_rlhf.models.matmul import use_onednn
+from ray_rlhf.models.matmul import choose_products
 from ray_rlhf.models.quantization import bitsandbytes
 from ray_rlhf.places import fetched, is_address
 
@@ -65,7 +65,7 @@ def load_frozen(
         for parameter in model.parameters():
             parameter.data = parameter.data.to(getattr(torch, dtype))
     _fuse_activations(model)
-    use_onednn(model)
+    choose_products(model)
     missing = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
     return model.eval().requires_grad_(False), sorted(missing)
 

@@ -1,10 +1,10 @@
-"""Frozen float32 linear layers on oneDNN, for AMD processors with AVX-512.
+"""Frozen float32 linear layers on an x86 CPU, each product by the library that is fastest at it.
 
-torch gives float32 products to MKL, which runs them at half of oneDNN's rate on those. On Intel's
-it is the faster of the two. bfloat16 goes to oneDNN already.
+torch gives them all to MKL, which is slow with few rows, and on AMD processors with AVX-512 at any
+size. bfloat16 goes to oneDNN already.
 """
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,21 +13,29 @@ from transformers.pytorch_utils import Conv1D
 
 from ray_rlhf import hardware
 
+_FEW_ROWS, _LARGE_WEIGHT = 128, 2**20
 
-def use_onednn(model: nn.Module) -> None:
-    suits = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_supported()
-    if not suits or not hardware.is_amd() or hardware.device().type != "cpu":
-        return
-    for layer in model.modules():
+
+def choose_products(model: nn.Module) -> None:
+    x86 = torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()
+    for layer in model.modules() if x86 and hardware.device().type == "cpu" else ():
         if type(layer) in (nn.Linear, Conv1D) and layer.weight.dtype == torch.float32:
+            if isinstance(layer, Conv1D):  # the same numbers, laid out as oneDNN wants them
+                layer.weight.data = layer.weight.T.contiguous().T
             layer.forward = partial(_forward, layer)
+
+
+@cache
+def _onednn_wins() -> tuple[bool, bool]:
+    """With large weights and many rows; with everything."""
+    return hardware.is_amd(), hardware.is_amd() and torch.cpu._is_avx512_supported()
 
 
 def _forward(layer: Any, x: Tensor) -> Tensor:
     weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
     if weight.requires_grad or not x.numel():
         return nn.functional.linear(x, weight, layer.bias)
-    return _FrozenLinear.apply(x, weight, layer.bias)
+    return (_FrozenLinear.apply if x.requires_grad else _linear)(x, weight, layer.bias)
 
 
 class _FrozenLinear(torch.autograd.Function):
@@ -38,8 +46,18 @@ class _FrozenLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        return _linear(upstream, ctx.weight.T, None), None, None
+        _, always = _onednn_wins()
+        return _onednn(upstream, ctx.weight.T) if always else upstream @ ctx.weight, None, None
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    (with_many, always), few = _onednn_wins(), x.numel() <= _FEW_ROWS * x.shape[-1]
+    if always or (weight.numel() >= _LARGE_WEIGHT and (few or with_many)):
+        return _onednn(x, weight, bias)
+    if few and bias is None:
+        return (weight @ x.flatten(0, -2).T).T.contiguous().view(*x.shape[:-1], -1)
+    return nn.functional.linear(x, weight, bias)
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")

@@ -140,7 +140,7 @@ def add_copies(
     for path in paths:
         overlay, frozen = _Copies(switch), model.get_parameter(path)
         for name in names:
-            copy = nn.Parameter(frozen.to(torch.float32, copy=True), requires_grad=False)
+            copy = nn.Parameter(frozen.float().clone(memory_format=torch.contiguous_format), False)
             overlay.copies[name] = made[name][path] = copy
         owner, _, attribute = path.rpartition(".")
         parametrize.register_parametrization(model.get_submodule(owner), attribute, overlay)

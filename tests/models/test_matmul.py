@@ -1,18 +1,25 @@
+from copy import deepcopy
+
 import pytest
 import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
 
-from ray_rlhf import hardware
-from ray_rlhf.models.matmul import use_onednn
-from tests import kit, tiny
+from ray_rlhf.models import matmul
+from tests import kit
 
 
-@pytest.mark.skipif(not torch.cpu._is_avx512_supported(), reason="needs AVX-512")
-def test_onednn_gives_torchs_own_outputs_and_gradients(gpt2, monkeypatch):
-    monkeypatch.setattr(hardware, "is_amd", lambda: True)
-    plain, fast = (tiny.plain(gpt2).requires_grad_(False) for _ in range(2))
-    use_onednn(fast)
-    inputs = torch.randn(2, 5, 32, generator=torch.Generator().manual_seed(0), requires_grad=True)
-    found, expected = (model(inputs_embeds=inputs).logits for model in (fast, plain))
+@pytest.mark.skipif(not torch.cpu._is_avx2_supported(), reason="needs an x86 CPU")
+@pytest.mark.parametrize("wins", [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize("length", [3, 100])
+def test_every_choice_gives_torchs_own_outputs_and_gradients(monkeypatch, wins, length):
+    monkeypatch.setattr(matmul, "_onednn_wins", lambda: wins)
+    torch.manual_seed(0)
+    layers = nn.Linear(8, 1024, bias=False), Conv1D(1024, 1024), nn.Linear(1024, 8)
+    plain = nn.Sequential(*layers).requires_grad_(False)
+    matmul.choose_products(fast := deepcopy(plain))
+    inputs = torch.randn(2, length, 8, requires_grad=True)
+    found, expected = fast(inputs), plain(inputs)
     assert "FrozenLinear" in found.grad_fn.name()
     kit.assert_close(found, expected)
-    kit.assert_close(*(torch.autograd.grad(one.std(), inputs)[0] for one in (found, expected)))
+    kit.assert_close(*(torch.autograd.grad(one.sum(), inputs)[0] for one in (found, expected)))
