@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from ray_rlhf.errors import InputError
 from ray_rlhf.models.anatomy import vocabulary_tensors
-from ray_rlhf.models.matmul import use_onednn
+from ray_rlhf.models.matmul import choose_products
 
 
 @torch.no_grad()
@@ -43,7 +43,7 @@ def _resize(model: hf.PreTrainedModel, size: int) -> None:
     model.resize_token_embeddings(size, mean_resizing=False)
     model.config.tie_word_embeddings = said
     model.requires_grad_(False)
-    use_onednn(model)
+    choose_products(model)
 
 
 class AddedRows(nn.Module):
