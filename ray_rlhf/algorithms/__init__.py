@@ -2,7 +2,7 @@
 
 from ray_rlhf.algorithms.base import Algorithm
 from ray_rlhf.config.algorithms import OnlineSettings
-from ray_rlhf.discovery import implementation
+from ray_rlhf.importing import implementation
 
 
 def build(settings: OnlineSettings) -> Algorithm:

@@ -11,6 +11,7 @@ import ray
 from ray_rlhf.cluster.process import Assignment, Seat
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import RewardError, RunError, first_line
+from ray_rlhf.importing import hurried
 from ray_rlhf.records import Request, Response, Sample, Scores, Weights
 from ray_rlhf.training.workers import Workers
 
@@ -37,7 +38,9 @@ class RoleActor:
             self.number, self.held = run.number, None
             self.seat.take(run.logs)
             config, inputs = ray.get(run.settings)
-            self.held = pkgutil.resolve_name(_ROLES[self.role])(inputs.carried(config, run.relay))
+            with hurried():
+                kind = pkgutil.resolve_name(_ROLES[self.role])
+                self.held = kind(inputs.carried(config, run.relay))
         return os.getpid()
 
     def call(self, run: Assignment, method: str, *args: Any) -> Any:

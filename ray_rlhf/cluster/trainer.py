@@ -11,6 +11,7 @@ import ray
 
 from ray_rlhf.cluster.process import Assignment, Seat
 from ray_rlhf.errors import RunError
+from ray_rlhf.importing import hurried
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,18 @@ def fit(job: Job, nodes: list[dict[str, str]], gpus: float) -> None:
     os.environ |= {
         "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one more process, which nothing listens to
         "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+        "RAY_TRAIN_METRICS_ENABLED": "0",
     }
-    from ray.train import RunConfig, ScalingConfig
-    from ray.train.backend import Backend, BackendConfig
-    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+    with hurried():
+        from ray.train import RunConfig, ScalingConfig
+        from ray.train.backend import Backend, BackendConfig
+        from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+    class Trainer(DataParallelTrainer):
+        def _create_default_callbacks(self) -> list[Any]:
+            """Without the one that starts a process for Ray's datasets, of which we have none."""
+            callbacks = super()._create_default_callbacks()
+            return [one for one in callbacks if type(one).__name__ != "DatasetsCallback"]
 
     class Cards(Backend):
         share_cuda_visible_devices = True  # NCCL needs to see the cards of a node's other ranks
@@ -41,7 +50,7 @@ def fit(job: Job, nodes: list[dict[str, str]], gpus: float) -> None:
         backend_cls = Cards
 
     # TorchTrainer would add only a process group, whose store listens on every interface.
-    DataParallelTrainer(
+    Trainer(
         lambda: _learn(job),
         backend_config=Sharing(),
         scaling_config=ScalingConfig(
@@ -74,7 +83,8 @@ def _serve(job: Job, rank: int) -> None:
         if not (run := ray.get(relay.wait_for.remote(f"run {number}"))):
             return
         job.seats[rank].take(run.logs)
-        from ray_rlhf.cluster.rendezvous import join_ranks
+        with hurried():
+            from ray_rlhf.cluster.rendezvous import join_ranks
 
         ranks = ranks or join_ranks(relay, rank, len(job.seats))
         _loop(run, ranks)
@@ -84,7 +94,8 @@ def _serve(job: Job, rank: int) -> None:
 
 
 def _loop(run: Assignment, ranks: Any) -> None:
-    from ray_rlhf.training import loop
+    with hurried():
+        from ray_rlhf.training import loop
 
     relay, (plan, inputs, start) = run.relay, ray.get(run.settings)
     plan = replace(plan, config=inputs.carried(plan.config, relay))

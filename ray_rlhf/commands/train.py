@@ -12,6 +12,7 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.data.rows import InMemory
 from ray_rlhf.data.split import Split, split_rows
 from ray_rlhf.errors import InputError
+from ray_rlhf.importing import hurried
 from ray_rlhf.places import joined
 from ray_rlhf.reporting.terminal import Terminal
 from ray_rlhf.reporting.tracking import check_installed
@@ -80,13 +81,14 @@ def scratch_file() -> Iterator[Path]:
 
 
 def _run(config: Config, split: Split, folder: RunFolder, notes: list[str], outdated: bool) -> None:
-    from ray_rlhf.cluster import hosting
-    from ray_rlhf.commands.resuming import beginning
-    from ray_rlhf.commands.stopping import Stop
-    from ray_rlhf.commands.supervising import supervised
-    from ray_rlhf.commands.watching import watched
-    from ray_rlhf.reporting.chatter import Chatter
-    from ray_rlhf.training.plan import make_plan
+    with hurried():
+        from ray_rlhf.cluster import hosting
+        from ray_rlhf.commands.resuming import beginning
+        from ray_rlhf.commands.stopping import Stop
+        from ray_rlhf.commands.supervising import supervised
+        from ray_rlhf.commands.watching import watched
+        from ray_rlhf.reporting.chatter import Chatter
+        from ray_rlhf.training.plan import make_plan
 
     terminal = Terminal(str(reward.id) for reward in config.rewards if reward.eval_only)
     chatter, say, stop = Chatter(), terminal.say, Stop()

@@ -26,10 +26,13 @@ def check_installed(names: Iterable[str]) -> None:
 
 @contextmanager
 def tracking(names: Iterable[str], run: Tracked, say: Callable[[str], None]) -> Iterator[Log]:
-    feeds, last, finished = [_Feed(name, run, say) for name in dict.fromkeys(names)], -1, False
+    feeds: list[_Feed] = []
+    last, finished = -1, False
 
     def log(step: int, metrics: Metrics) -> None:
         nonlocal last
+        if last < 0:  # only now, so that no thread imports a library while the learner does
+            feeds.extend(_Feed(name, run, say) for name in dict.fromkeys(names))
         for feed in feeds if step > last else ():  # steps are done again after a worker's death
             feed.due.put((step, {k: v for k, v in metrics.items() if math.isfinite(v)}))
         last = max(last, step)

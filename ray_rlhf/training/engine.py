@@ -17,6 +17,7 @@ from ray_rlhf import hardware
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.stream import Purpose
 from ray_rlhf.errors import RunError
+from ray_rlhf.importing import hidden
 from ray_rlhf.models.anatomy import decoder_blocks
 from ray_rlhf.models.compression import Compressor, allot
 from ray_rlhf.models.policy import Policy
@@ -25,8 +26,9 @@ from ray_rlhf.records import Tokens, Weights
 from ray_rlhf.training.ranks import ALONE, LOOPBACK, Ranks, form_group
 from ray_rlhf.training.state import State
 
-# DeepSpeed prints as it loads, and then logs to a stream of its own.
-with redirect_stdout(io.StringIO()):
+# DeepSpeed prints as it loads, and then logs to a stream of its own. It would load MLflow too,
+# which is slow and reports its use.
+with redirect_stdout(io.StringIO()), hidden("mlflow"):
     import deepspeed
 logging.getLogger("DeepSpeed").handlers.clear()
 logging.getLogger("DeepSpeed").propagate = True

@@ -12,6 +12,8 @@ from ray_rlhf.training.objectives.base import Objective
 from ray_rlhf.training.reading import Reader
 from ray_rlhf.training.rollouts import Rollouts
 
+_CHECKED_AT_START = 4  # samples, of a policy that should equal its reference
+
 
 @torch.no_grad()
 def evaluate(
@@ -29,7 +31,8 @@ def evaluate(
         metrics = summaries.eval_metrics(config, samples, scores)
         examples = summaries.examples(samples, scores, config.train.log_samples)
         if config.online:
-            gap = reader.read(samples)[0] - reader.read(samples, reference=True)[0]
+            some = samples if now.version else samples[:_CHECKED_AT_START]
+            gap = reader.read(some)[0] - reader.read(some, reference=True)[0]
             metrics["eval/kl"] = gap.sum(1).mean().item()
     if objective and held_out.lessons:
         means = objective.means(held_out.lessons)
