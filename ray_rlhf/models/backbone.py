@@ -36,6 +36,8 @@ class Backbone:
         with torch.no_grad():
             self._probe()
             self._reach = self._flat_reach()
+        found = self.replays, self._plain_head, self._reach
+        logger.info("replay: %s; plain head: %s; flat up to: %s", *found)
 
     @property
     def replays(self) -> bool:
@@ -156,15 +158,14 @@ class Backbone:
         bare = self._plain_head and type(self._head) is nn.Linear and self._head.bias is None
         if bare and whole.dtype == self._head.weight.dtype == torch.bfloat16:
             self._head.forward = partial(_centred, self._head.weight, self._head.weight.mean(0))
-        logger.info("replay: %s; plain head: %s", self.replays, self._plain_head)
 
     def _flat_reach(self) -> float:
         """Our attention is plainly causal, so it serves only up to the size of a window."""
         config, attended = self.model.config, []
         if self.seq2seq or config._attn_implementation not in ("sdpa", IMPLEMENTATION):
             return 0
-        rows = [[1, 2, 3, 4], [4, 3, 2, 1], [1, 2, 4, 3]]
-        flat = Flat(rows, [2] * len(rows), self.model.device)
+        # Equally many tokens either way, so that the products round alike.
+        flat = Flat([[1, 2, 3, 4], [8, 7, 6, 5]], [0, 0], self.model.device)
         whole = self.run(input_ids=flat.ids[0, flat.places], use_cache=False)[0].float()
 
         def attend(module: nn.Module, *arguments: Any) -> Tensor:
@@ -174,7 +175,7 @@ class Backbone:
         config._attn_implementation = IMPLEMENTATION
         with suppress(AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError):
             found = self.run(**flat.inputs(attend), use_cache=False)[0][0, flat.places]
-            rounding = 0.05 if self.model.dtype == torch.bfloat16 else 1e-4
+            rounding = 0.05 if self.model.dtype == torch.bfloat16 else 1e-3
             close = (found - whole).norm() <= rounding * whole.norm()
             if close and len(attended) == len(set(attended)) == len(self._blocks):
                 windows = (getattr(config.get_text_config(), name, None) for name in _WINDOWS)

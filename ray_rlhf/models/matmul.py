@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ray_rlhf import hardware
 
-_FEW_ROWS, _LARGE_WEIGHT = 128, 2**20
+_FEW_ROWS, _LARGE_WEIGHT = 128, 2**19
 
 
 def choose_products(model: nn.Module) -> None:
@@ -52,10 +52,10 @@ class _FrozenLinear(torch.autograd.Function):
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     (with_many, always), few = _onednn_wins(), x.numel() <= _FEW_ROWS * x.shape[-1]
+    if few and not always and bias is None and weight.numel() < 4 * _LARGE_WEIGHT:
+        return (weight @ x.flatten(0, -2).T).T.contiguous().view(*x.shape[:-1], -1)
     if always or (weight.numel() >= _LARGE_WEIGHT and (few or with_many)):
         return _onednn(x, weight, bias)
-    if few and bias is None:
-        return (weight @ x.flatten(0, -2).T).T.contiguous().view(*x.shape[:-1], -1)
     return nn.functional.linear(x, weight, bias)
 
 

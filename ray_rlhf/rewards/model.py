@@ -34,7 +34,7 @@ from ray_rlhf.records import Sample
 from ray_rlhf.rewards.base import Batch
 from ray_rlhf.shelf import kept
 
-_BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
+_BATCH_TOKENS = {"cpu": 768, "cuda": 16384}
 
 
 class Classifier:

@@ -32,8 +32,8 @@ with redirect_stdout(io.StringIO()), hidden("mlflow"):
     import deepspeed
 logging.getLogger("DeepSpeed").handlers.clear()
 logging.getLogger("DeepSpeed").propagate = True
-# Otherwise its first start on a CPU compiles this op, which takes a minute and a compiler.
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+# Otherwise it probes for compilers, and its first start on a CPU compiles an op for a minute.
+vars(deepspeed.ops).setdefault("__compatible_ops__", {})["deepspeed_shm_comm"] = False
 
 _SKIPS_BEFORE_GIVING_UP = 10
 _MEASURE_EVERY, _MEASURED_TOKENS = 128, 128  # for adaptive compression; also at steps 1, 2, 4, ...
