@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint benchmark
+.PHONY: install demo test lint docs benchmark
 
 install: .venv/installed
 
@@ -23,6 +23,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/python docs/reference.py > docs/settings.md
 
 benchmark: install
 	$(BIN)/python benchmarks/versus_trl.py
