@@ -146,7 +146,7 @@ def test_a_sweep_with_room_for_one_trial_keeps_its_workers_and_gives_all_back(pr
     kit.assert_same_run(folder / "trials/003", alone, within=2e-5)
 
 
-def test_a_job_trains_into_s3_is_stopped_and_resumes(project, rig, s3, monkeypatch):
+def test_a_job_resumes_from_s3_and_can_be_stopped(project, rig, s3, monkeypatch):
     """Where the system allows it, the node cannot see the folder that holds the user's files."""
     hide = [*UNSHARE, "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', project]
     can_hide = shutil.which("unshare") and subprocess.run([*hide, "true"]).returncode == 0
@@ -161,6 +161,7 @@ def test_a_job_trains_into_s3_is_stopped_and_resumes(project, rig, s3, monkeypat
         k: v for k, v in os.environ.items() if k.startswith(("AWS_", "HF_TOKEN", "XDG_CACHE"))
     }
     settings = [str(project / "tiny.yaml"), "rollout.workers=0", "train.checkpoint_every=2"]
+    settings.append(f"output_dir={s3}/run")
 
     def job(action, *arguments):
         command = [RAY, "job", action, f"--address={rig.jobs}", *arguments]
@@ -168,24 +169,24 @@ def test_a_job_trains_into_s3_is_stopped_and_resumes(project, rig, s3, monkeypat
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    def submit(steps, *options):
-        # The driver alone gets the credentials, so that it has to pass them on.
-        variables = [f"{name}={value}" for name, value in passed.items()]
-        train = [sys.executable, "jobs/train.py", *settings, f"output_dir={s3}/run"]
-        train.append(f"train.steps={steps}")
-        return job("submit", f"--working-dir={upload}", *options, "--", "env", *variables, *train)
+    def here(steps):
+        ray_rlhf.train(settings[0], [*settings[1:], f"train.steps={steps}", "cluster.inline=true"])
 
     def saved():
         names = " ".join(kit.stored(f"{s3}/run"))
         return [int(step) for step in re.findall(r"step-(\d+)/manifest", names)]
 
+    here(steps=2)
+    # The driver alone gets the credentials, so that it has to pass them on.
+    train = ["env", *(f"{name}={value}" for name, value in passed.items()), sys.executable]
+    train += ["jobs/train.py", *settings, "train.steps=100000"]
+    job("submit", f"--working-dir={upload}", "--no-wait", "--submission-id=one", "--", *train)
     client = JobSubmissionClient(rig.jobs)
-    submit(100_000, "--no-wait", "--submission-id=first")
-    until(lambda: saved() or client.get_job_status("first").is_terminal())
-    assert saved(), client.get_job_logs("first")
-    job("stop", "first")
-    reached = max(saved())
-    assert f"Resuming from the checkpoint of step {reached}" in submit(reached + 2)
+    until(lambda: max(saved()) > 2 or client.get_job_status("one").is_terminal())
+    job("stop", "one")
+    assert "Resuming from the checkpoint of step 2" in client.get_job_logs("one")
+    assert (reached := max(saved())) > 2, client.get_job_logs("one")
+    here(steps=reached + 2)
 
     inline = ray_rlhf.train(settings[0], [f"train.steps={reached + 2}", "cluster.inline=true"])
     copy = kit.download(f"{s3}/run", project / "copy")

@@ -27,12 +27,8 @@ class Ending:
     left_running: list
 
 
-def ctrl_c(pid):
-    os.killpg(pid, signal.SIGINT)
-
-
-def watch(command, interrupt_when=lambda family: False, interrupt=ctrl_c, grace=0, env=None):
-    """Run a command, noting every process that it starts. Those have `grace` seconds to end."""
+def watch(command, interrupt_when=lambda family: False, env=None):
+    """Run a command, noting every process that it starts."""
     family, deadline, interrupted = set(), time.monotonic() + 400, False
     with open("terminal.txt", "w+") as terminal:  # noqa: PTH123
         driver = psutil.Popen(
@@ -50,14 +46,9 @@ def watch(command, interrupt_when=lambda family: False, interrupt=ctrl_c, grace=
                 with suppress(psutil.NoSuchProcess):
                     family.update(driver.children(recursive=True))
                 if not interrupted and (interrupted := interrupt_when(family)):
-                    interrupt(driver.pid)
-                time.sleep(0.1)
+                    os.killpg(driver.pid, signal.SIGINT)
+                time.sleep(0.3)
             assert len(family) > 1
-            deadline = time.monotonic() + grace
-            if grace:  # Ray's agents end too, but first try for a minute to report the death
-                family = {one for one in family if not is_agent(one)}
-            while any(map(alive, family)) and time.monotonic() < deadline:
-                time.sleep(0.1)
             terminal.seek(0)
             return Ending(driver.returncode, terminal.read(), list(filter(alive, family)))
         finally:
@@ -70,11 +61,6 @@ def alive(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
 
-def is_agent(process):
-    with suppress(psutil.NoSuchProcess):
-        return "Agent" in process.name()
-
-
 def can_isolate():
     tools = all(map(shutil.which, ["unshare", "strace", "ip"]))
     return tools and subprocess.run([*UNSHARE, "true"]).returncode == 0
@@ -85,7 +71,8 @@ def test_a_finished_run_is_quiet_keeps_to_loopback_and_leaves_no_process(project
     home.mkdir()
     loopback_only = [*UNSHARE, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     trace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect", "-o", "trace.txt"]
-    bare = {"HOME": str(home), "PATH": os.environ["PATH"]}
+    bare = {"HOME": str(home), "PATH": os.environ["PATH"], "OMP_WAIT_POLICY": "PASSIVE"}
+    bare["RAY_worker_niceness"] = "0"
     ending = watch([*loopback_only, *trace, *TRAIN], env=bare) if can_isolate() else watch(TRAIN)
 
     assert (ending.status, ending.left_running) == (0, []), ending.output
@@ -112,20 +99,15 @@ def test_ctrl_c_as_ray_starts_leaves_no_process(project):
     assert "Traceback" not in ending.output
 
 
-def test_a_run_goes_on_after_kill_9_and_ctrl_c_saves_it(project):
+def test_ctrl_c_saves_a_resumed_run(project):
+    """benchmarks/chaos.py kills the driver outright."""
     settings = ["rollout.workers=0", "rollout.max_staleness=1", "train.checkpoint_every=3"]
     command, run = [*TRAIN, *settings, "train.steps=100000"], project / "runs/tiny"
 
-    def beyond(step):
-        metrics = run / "metrics.jsonl"
-        return lambda _: metrics.exists() and metrics.read_text().count("\n") > step + 1
-
-    killed = watch(command, beyond(3), lambda pid: os.kill(pid, signal.SIGKILL), grace=30)
-    assert killed.left_running == []
-    reached = len(kit.json_lines(run / "metrics.jsonl")) - 1
-    ending = watch(command, beyond(reached))
+    ray_rlhf.train("tiny.yaml", [*settings, "cluster.inline=true"])
+    ending = watch(command, lambda _: (run / "metrics.jsonl").read_text().count("\n") > 5)
     assert (ending.status, ending.left_running) == (130, []), ending.output
-    assert int(re.search(r"checkpoint of step (\d+)", ending.output)[1]) >= reached - 3
+    assert "checkpoint of step 3" in ending.output
 
     saved = int(re.search(r"Step (\d+) is saved", ending.output)[1])
     assert saved == kit.json_lines(run / "metrics.jsonl")[-1]["step"]
