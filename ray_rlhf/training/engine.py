@@ -52,6 +52,8 @@ class _Managed(nn.Module):
         for block in self.blocks:  # gathered whole, since overlays are read and never called
             deepspeed.utils.set_z3_leaf_module(block, True)
         inside = set(self.blocks.parameters())
+        for parameter in inside:  # DeepSpeed takes them as bytes
+            parameter.data = parameter.data.contiguous()
         for number, parameter in enumerate(model.trained()):
             if parameter not in inside:
                 self.register_parameter(f"trained_{number}", parameter)

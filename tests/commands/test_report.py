@@ -28,7 +28,8 @@ def in_a_browser(page, profile):
     command += ["--no-sandbox"] * bool(cut_off or os.geteuid() == 0)
     done = subprocess.run([*command, page.as_uri()], capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr
-    return done.stdout, [line for line in done.stderr.splitlines() if ":CONSOLE" in line]
+    console = [line for line in done.stderr.splitlines() if ":CONSOLE" in line]
+    return done.stdout, [line for line in console if "source: chrome://" not in line]
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")

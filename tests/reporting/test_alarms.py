@@ -8,16 +8,16 @@ import ray_rlhf
 from tests import kit, tiny
 
 REWARDS = """
-def spaces(responses):
-    return [text.count(" ") for text in responses]
-def terse(responses):
-    return [-text.count(" ") for text in responses]
+def high(completion_ids):
+    return list(map(sum, completion_ids))
+def low(completion_ids):
+    return [-sum(ids) for ids in completion_ids]
 def never(responses):
     return [0 for _ in responses]
 def long(completion_ids):
     return [len(ids) for ids in completion_ids]
 """
-GREEDY = ["algorithm.kl_coef=0", "train.learning_rate=0.03", "rewards.0.path=wrong.py:spaces"]
+GREEDY = ["algorithm.kl_coef=0", "train.learning_rate=0.03", "rewards.0.path=wrong.py:high"]
 
 
 def warnings(capsys, *overrides):
@@ -44,16 +44,18 @@ def test_a_sound_run_has_none(capsys):
 
 def test_with_no_penalty_kl_runs_away_entropy_collapses_and_the_judge_is_gamed(project, capsys):
     kit.write_lines(project / "prompts.jsonl", [{"prompt": p} for p in kit.PROMPTS * 8])
-    judge = "rewards.1={type: function, path: 'wrong.py:terse', eval_only: true}"
-    printed = warnings(capsys, *GREEDY, judge, "train.steps=30", "rollout.max_new_tokens=12")
+    judge = "rewards.1={type: function, path: 'wrong.py:low', eval_only: true}"
+    sharp = tiny.language_model(project / "sharp", "gpt2", initializer_range=0.5)
+    own = [f"model.name={sharp}", "train.steps=30", "rollout.max_new_tokens=12"]
+    printed = warnings(capsys, *GREEDY, judge, *own)
     once(printed, "KL is running away", "algorithm.kl_coef")
     once(printed, "Entropy is collapsing", "algorithm.kl_coef")
-    once(printed, "while 'terse' went from", "algorithm.kl_coef")
+    once(printed, "while 'low' went from", "algorithm.kl_coef")
 
 
 def test_rounding_parts_sampler_and_learner(tmp_path, capsys):
-    chaotic = tiny.language_model(tmp_path / "chaotic", "gpt_neo", initializer_range=2.0)
-    own = [f"model.name={chaotic}", "model.dtype=bfloat16", "rollout.temperature=2"]
+    chaotic = tiny.language_model(tmp_path / "chaotic", "llama", initializer_range=1.0, num_hidden_layers=8)
+    own = [f"model.name={chaotic}", "model.dtype=bfloat16", "rollout.max_new_tokens=24"]
     once(warnings(capsys, *own, "rollout.cache_gb=0"), "disagree", "model.dtype")
 
 

@@ -67,8 +67,8 @@ def test_the_learner_sees_the_ids_that_were_sampled(learner, gpt2):
     )
     one.learn(samples, SCORES)
     for sample in samples:
-        ids = sample.prompt.ids + sample.response.ids[:-1]
-        assert any(row[: len(ids)] == ids for row in seen)
+        for ids in sample.prompt.ids, sample.response.ids[:-1]:  # a shared prompt is there once
+            assert any(row[at : at + len(ids)] == ids for row in seen for at in range(len(row)))
 
 
 @pytest.mark.parametrize("budget", [1, 1000])
