@@ -51,7 +51,9 @@ _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789"
 )
 # As trlx dumps an optimiser's betas. No other Python object is read.
-_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_sequence)
+_Loader.add_constructor(
+    "tag:yaml.org,2002:python/tuple", lambda self, node: self.construct_sequence(node)
+)
 
 
 def _parse(text: str | bytes, origin: object) -> Any:

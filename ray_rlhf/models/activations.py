@@ -62,7 +62,7 @@ def storing(
     def pack(tensor: Tensor) -> Restore:
         if not inside or not _is_activation(tensor, inside[-1][2]):
             return tensor.detach().detach
-        order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+        order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
         laid_out, (name, kind, _) = tensor.detach().permute(order), inside[-1]
         layout = laid_out.numel() if laid_out.is_contiguous() else (tensor.shape, tensor.stride())
         key = (

@@ -46,7 +46,8 @@ class Flat:
     def __init__(
         self, rows: Sequence[list[int]], stems: Sequence[int], device: torch.device
     ) -> None:
-        longest, ids, own, places = max(map(len, rows)), [], [], []
+        longest, ids, places = max(map(len, rows)), [], []
+        own: list[int] = []
         known: dict[tuple[int, ...], int] = {}  # where each stem starts
         self.shared: list[int] = []  # for each row, how many of its tokens an earlier one has
         for number, (row, stem) in enumerate(zip(rows, stems, strict=True)):

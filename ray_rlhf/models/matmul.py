@@ -21,7 +21,8 @@ def choose_products(model: nn.Module) -> None:
     for layer in model.modules() if x86 and hardware.device().type == "cpu" else ():
         if type(layer) in (nn.Linear, Conv1D) and layer.weight.dtype == torch.float32:
             if isinstance(layer, Conv1D):  # the same numbers, laid out as oneDNN wants them
-                layer.weight.data = layer.weight.T.contiguous().T
+                weight = layer.get_parameter("weight")
+                weight.data = weight.T.contiguous().T
             layer.forward = partial(_forward, layer)
 
 

@@ -77,7 +77,8 @@ def sweep_plots(name: str, standings: Standings, runs: list[History]) -> Iterato
     settings = {run.name: flat(run.config.model_dump(mode="json")) for run in runs}
     trials = [trial for trial in standings.trials if trial.last.value is not None]
     own = [settings.get(f"{name}/{trial.name}", {}) | trial.values for trial in trials]
-    axes = {key: [one.get(key) for one in own] for key in (*_ALWAYS, *standings.searched)}
+    keys = *_ALWAYS, *standings.searched
+    axes: dict[str, list[Any]] = {key: [one.get(key) for one in own] for key in keys}
     axes["trainable parameters"] = [trial.trainable for trial in trials]
     axes["seconds of training"] = [trial.seconds for trial in trials]
     for key, xs in axes.items() if trials else ():

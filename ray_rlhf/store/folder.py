@@ -24,8 +24,10 @@ _HEADER = "# The settings of this ray-rlhf run, resolved. `ray-rlhf train` accep
 
 
 class RunFolder(Output):
-    contents = ("config.yaml", *journal.FILES, "logs", HELD_OUT, *RESULTS, STAMP, "checkpoints")
-    contents += (BASE, INITIAL, REPORT, _TRACKING_ID, "tensorboard")
+    contents = (
+        *("config.yaml", *journal.FILES, "logs", HELD_OUT, *RESULTS, STAMP, "checkpoints"),
+        *(BASE, INITIAL, REPORT, _TRACKING_ID, "tensorboard"),
+    )
 
     def __init__(self, output_dir: str) -> None:
         super().__init__(output_dir)

@@ -18,9 +18,9 @@ train:
   {total_steps: 16, batch_size: 4, seq_length: 64, epochs: 100, eval_interval: 8, tracker: null,
    checkpoint_interval: 1000, checkpoint_dir: ckpts, seed: 1000, pipeline: PromptPipeline}
 method:
-  {name: PPOConfig, num_rollouts: 8, chunk_size: 8, ppo_epochs: 4, init_kl_coef: 0.001, target: null,
-   horizon: 10000, gamma: 1, lam: 0.95, cliprange: 0.2, cliprange_value: 0.2, vf_coef: 1,
-   scale_reward: running, cliprange_reward: 10,
+  {name: PPOConfig, num_rollouts: 8, chunk_size: 8, ppo_epochs: 4, init_kl_coef: 0.001,
+   target: null, horizon: 10000, gamma: 1, lam: 0.95, cliprange: 0.2, cliprange_value: 0.2,
+   vf_coef: 1, scale_reward: running, cliprange_reward: 10,
    gen_kwargs: {max_new_tokens: 6, top_k: 0, top_p: 1.0, do_sample: true}}
 """
 ILQL = """

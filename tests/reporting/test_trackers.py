@@ -15,7 +15,6 @@ def local(project, monkeypatch):
         "WANDB_ERROR_REPORTING": "false",
         "WANDB_CACHE_DIR": project / "cache",
         "WANDB_CONFIG_DIR": project / "cache",
-        "MLFLOW_DISABLE_TELEMETRY": "true",
         "MLFLOW_TRACKING_URI": f"sqlite:///{project}/mlflow.db",
     }.items():
         monkeypatch.setenv(name, str(value))
