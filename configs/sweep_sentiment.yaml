@@ -4,6 +4,7 @@ settings:
   train.steps: 24
   train.batch_size: 32
   eval.every: 4
+  eval.max_rows: 64
 metric: eval/reward
 max_kl: 8
 trials: 12

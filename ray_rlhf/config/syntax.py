@@ -52,7 +52,7 @@ _Loader.add_implicit_resolver(
 )
 # As trlx dumps an optimiser's betas. No other Python object is read.
 _Loader.add_constructor(
-    "tag:yaml.org,2002:python/tuple", lambda self, node: self.construct_sequence(node)
+    "tag:yaml.org,2002:python/tuple", _Loader.yaml_constructors["tag:yaml.org,2002:seq"]
 )
 
 

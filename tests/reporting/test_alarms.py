@@ -54,7 +54,8 @@ def test_with_no_penalty_kl_runs_away_entropy_collapses_and_the_judge_is_gamed(p
 
 
 def test_rounding_parts_sampler_and_learner(tmp_path, capsys):
-    chaotic = tiny.language_model(tmp_path, "gpt2", initializer_range=4.0, num_hidden_layers=24)
+    sizes = {"initializer_range": 0.5, "num_hidden_layers": 16, "hidden_size": 192}
+    chaotic = tiny.language_model(tmp_path, "llama", **sizes)
     own = [f"model.name={chaotic}", "model.dtype=bfloat16", "rollout.max_new_tokens=24"]
     once(warnings(capsys, *own, "rollout.cache_gb=0"), "disagree", "model.dtype")
 
