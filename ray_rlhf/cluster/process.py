@@ -1,5 +1,6 @@
 """Setting up a Ray worker's process for its role."""
 
+import ctypes
 import gc
 import os
 import sys
@@ -34,7 +35,7 @@ class Seat:
 
     def take(self, logs: Path) -> None:
         """Call for each run, and the first time before the role's own imports."""
-        gc.collect()  # the last run's overlays and optimiser refer to themselves
+        tidy()
         if self.keeps:
             shelf.start_keeping()
         if logs.is_dir():  # on another node, Ray's own logs get the output
@@ -51,6 +52,13 @@ class Seat:
         os.environ["OMP_NUM_THREADS"] = str(self.threads)
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(self.threads)
+
+
+def tidy() -> None:
+    """Between runs. Overlays refer to themselves, and glibc keeps what each thread has freed."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def own_secrets() -> dict[str, str]:

@@ -1,7 +1,7 @@
 """`report`: runs, pipelines and sweeps as one page. It takes no lock, so they may be live."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,7 +15,8 @@ from ray_rlhf.reporting.page import page
 from ray_rlhf.reporting.standings import Standings
 from ray_rlhf.store import journal
 from ray_rlhf.store.files import write_into, write_whole
-from ray_rlhf.store.output import REPORT
+from ray_rlhf.store.folder import RunFolder
+from ray_rlhf.store.output import REPORT, Output
 from ray_rlhf.store.sweeps import RECORDS, SweepFolder
 
 _READ = ("config.yaml", RECORDS, *journal.FILES)
@@ -25,7 +26,7 @@ def write_report(places: list[str], out: str | None) -> str:
     """Return where it is: in a single folder itself, and for several in the working directory."""
     if out and not out.lower().endswith((".html", ".htm")):
         raise InputError(f"--out should name an .html file, not {out}")
-    content, home = page_of(places), expanded(places[0])
+    content, home = _page_of(places), expanded(places[0])
     try:
         if out or places[1:]:
             write_whole(path := Path(expanded(out or REPORT)).absolute(), content)
@@ -36,14 +37,19 @@ def write_report(places: list[str], out: str | None) -> str:
     return joined(home, REPORT)
 
 
-def page_of(places: list[str]) -> bytes:
+def _page_of(places: list[str]) -> bytes:
     with ExitStack() as stack:
         paths = [_local(place, stack) for place in places]
         return _page(dict(zip(_names(places), paths, strict=True)))
 
 
-def run_page(name: str, path: Path) -> bytes:
-    return _page({name: path})
+def leave_report(folder: Output, say: Callable[[str], None]) -> None:
+    """At the end of a run or a sweep, which no fault here may fail."""
+    try:
+        alone = isinstance(folder, RunFolder)  # a sweep in S3 has its trials only there
+        folder.keep_report(_page({folder.name: folder.path}) if alone else _page_of([folder.place]))
+    except Exception as error:
+        say(f"The report could not be written: {first_line(error)}")
 
 
 def _page(folders: dict[str, Path]) -> bytes:

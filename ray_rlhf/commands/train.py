@@ -111,5 +111,6 @@ def _run(config: Config, split: Split, folder: RunFolder, notes: list[str], outd
             results = watched(results, plan.config, folder, start.checkpoint, say)
             with stop.listening(), closing(results):
                 terminal.follow(results, chosen(plan.config.train.steps))
-            say(f"The report is {joined(folder.place, REPORT)}")
+            if (folder.path / REPORT).is_file():
+                say(f"The report is {joined(folder.place, REPORT)}")
     say(f"The result is in {joined(folder.place, config.result_name)}")

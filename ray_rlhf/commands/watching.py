@@ -1,12 +1,11 @@
 """What follows a run beside its files: alarms, trackers and, at its end, the report."""
 
 from collections.abc import Callable, Generator
-from contextlib import closing, suppress
+from contextlib import closing
 
-from ray_rlhf.commands.report import run_page
+from ray_rlhf.commands.report import leave_report
 from ray_rlhf.config.identity import shown_settings
 from ray_rlhf.config.settings import Config
-from ray_rlhf.errors import RunError
 from ray_rlhf.records import StepResult
 from ray_rlhf.reporting.alarms import Watch
 from ray_rlhf.reporting.trackers import Tracked
@@ -37,8 +36,7 @@ def watched(
                 yield result
                 for alarm in watch.see(result.step, result.metrics):
                     say(f"warning at step {alarm.step}: {alarm.text}")
-    except RunError:
-        with suppress(RunError):  # the first error says more
-            folder.keep_report(run_page(folder.name, folder.path))
+    except Exception:
+        leave_report(folder, say)
         raise
-    folder.keep_report(run_page(folder.name, folder.path))
+    leave_report(folder, say)

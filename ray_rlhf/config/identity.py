@@ -19,6 +19,7 @@ _FREE_ON_RESUMING = re.compile(
     r"(eval|data\.(train|eval))\b.*|train\.log_samples|.*\.trust_remote_code"
     r"|rewards\.\d+\.(timeout|retries|url)"
 )
+_SECRET = re.compile(r"\.args\..*(key|token|secret|password|auth)", re.IGNORECASE)
 _CONTENT = "sha256:"
 _SAMPLED_BYTES = 2**24
 
@@ -71,11 +72,14 @@ def flat(node: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def shown_settings(config: Config) -> dict[str, Any]:
-    """For a report or a tracker, which others may see. An address loses what may be a secret."""
-    return {
-        name: re.sub(r"(?<=//)[^/]*@|\?.*", "", value) if name.endswith(".url") else value
-        for name, value in flat(config.model_dump(mode="json")).items()
-    }
+    """For a report or a tracker, which others may see. So without what may be a secret."""
+    shown = flat(config.model_dump(mode="json"))
+    for name, value in shown.items():
+        if isinstance(value, str) and _SECRET.search(name):
+            shown[name] = "(hidden)"
+        elif isinstance(value, str) and re.match(r"\w+://", value):
+            shown[name] = re.sub(r"(?<=//)[^/]*@|\?.*", "", value)
+    return shown
 
 
 def _weighty(config: Config, samples: bool, dumped: dict[str, Any]) -> dict[str, Any]:

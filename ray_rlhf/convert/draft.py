@@ -1,7 +1,7 @@
 """Our settings, as they are made from another trainer's. What is never taken is listed."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import yaml
@@ -45,9 +45,9 @@ class Draft:
         for theirs, ours in names.items():
             self.put(ours, self.take(theirs))
 
-    def check(self) -> None:
+    def check(self, load: Callable[[Raw], object] = load_config, **stand_ins: Any) -> None:
         try:
-            load_config(self.ours)
+            load(self.ours | stand_ins)
         except InputError as error:
             self.notes += [f"To mend: {line}" for line in str(error).splitlines()]
 

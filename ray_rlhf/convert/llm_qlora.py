@@ -4,8 +4,6 @@ from ray_rlhf.convert.draft import Draft
 
 _NAMES = {
     "base_model": "model.name",
-    "data.instruction_header": "model.headers.user",
-    "data.user_header": "model.headers.user",
     "data.system_header": "model.headers.system",
     "data.response_header": "model.headers.response",
     "lora.r": "lora.rank",
@@ -29,7 +27,8 @@ def recognises(draft: Draft) -> bool:
 
 def fill(draft: Draft) -> None:
     draft.ours |= {"model": {}, "algorithm": {"name": "sft"}}
-    draft.carry(_NAMES)
+    user = "instruction" if draft.peek("data.type") == "orca" else "user"
+    draft.carry(_NAMES | {f"data.{user}_header": "model.headers.user"})
     draft.ours["model"] |= {"quantization": "nf4", "double_quantization": True}
     if "headers" in draft.ours["model"]:
         draft.notes.append("The headers serve only if the tokenizer has no chat template.")

@@ -1,6 +1,7 @@
 """trlx's configs. It counts updates where we count steps, and its batch is a minibatch."""
 
 import math
+import re
 
 from ray_rlhf.convert.draft import Draft
 
@@ -76,8 +77,7 @@ def fill(draft: Draft) -> None:
     draft.take("model.model_arch_type")  # told from the model
     draft.take_if("tokenizer.tokenizer_path", draft.peek("model.model_path"))
     _lora(draft, online=method == "ppo")
-    _lengths(draft, method)
-    _optimiser(draft)
+    _optimiser(draft, _lengths(draft, method))
     _method(draft)
     if draft.peek("train.tracker") in ("wandb", "tensorboard"):
         names = {"tracker": "to", "project_name": "project", "run_name": "name"}
@@ -107,16 +107,21 @@ def _lora(draft: Draft, online: bool) -> None:
         draft.take_if(f"{section}.bias", "none")
         draft.carry({key: ours for key, ours in LORA.items() if key.startswith(section)})
         draft.put("lora.scaling", "rsqrt" if draft.take(f"{section}.use_rslora") else None)
+        if section == _PEFT and draft.peek("model.num_layers_unfrozen", -1) != -1:
+            draft.notes.append("With peft_config trlx adapts every block: num_layers_unfrozen: -1.")
         targets = draft.ours["lora"]["targets"]
         if isinstance(targets, str) and targets not in ("all", "attention", "mlp"):
             draft.put("lora.targets", "all" if targets == "all-linear" else [targets])
+            if not re.fullmatch(r"[\w.-]+", targets):
+                draft.notes.append("To mend: lora.targets takes names, and not a pattern")
         if not online:
             draft.carry({f"{section}.lora_dropout": "lora.dropout"})
         elif not draft.take_if(f"{section}.lora_dropout", 0, None):
             draft.leave(f"{section}.lora_dropout", "the learner would disagree with the sampler")
 
 
-def _lengths(draft: Draft, method: str) -> None:
+def _lengths(draft: Draft, method: str) -> float:
+    """Return how many updates the run makes."""
     updates = 1
     if method == "ppo":
         rollouts, batch = draft.peek("method.num_rollouts", 64), draft.peek("train.batch_size", 16)
@@ -127,6 +132,8 @@ def _lengths(draft: Draft, method: str) -> None:
         limits.append(epochs)
     if limits:
         draft.put("train.steps", min(limits))
+        if method != "ppo":
+            draft.leave("train.epochs", "trlx stops at whichever comes first; give one of the two")
     else:
         draft.carry({"train.epochs": "train.epochs"})
     for theirs, ours in _INTERVALS.items():
@@ -136,22 +143,22 @@ def _lengths(draft: Draft, method: str) -> None:
         room = length - draft.peek(f"{_SAMPLING}.max_new_tokens", 0) * (method == "ppo")
         draft.put("data.max_prompt_tokens", room if room > 0 else length)
         draft.put("data.max_response_tokens", None if method == "ppo" else length)
+    return min(limits, default=math.inf) * updates
 
 
-def _optimiser(draft: Draft) -> None:
+def _optimiser(draft: Draft, total: float) -> None:
     draft.take_if("optimizer.name", "adamw")
     draft.take_if("optimizer.kwargs.betas", [0.9, 0.999])
     draft.take_if("optimizer.kwargs.eps", 1e-8)
     if not draft.take_if("scheduler.name", "cosine_annealing"):
         return
     rate, end = draft.peek("optimizer.kwargs.lr"), draft.peek("scheduler.kwargs.eta_min", 0)
-    total, period = (
-        draft.peek("train.total_steps", math.inf),
-        draft.peek("scheduler.kwargs.T_max", 0),
-    )
+    period = draft.peek("scheduler.kwargs.T_max", 0)
     if end == rate or period >= 10 * total:  # as trlx spells a constant rate
         draft.take("scheduler.kwargs.eta_min")
         draft.take("scheduler.kwargs.T_max")
+    elif period > 2 * total or (rate and end > rate / 2):
+        draft.leave("scheduler.kwargs.T_max", "the rate would not have halved, so it is constant")
     else:
         draft.put("train.schedule", "cosine")
         draft.take_if("scheduler.kwargs.eta_min", 0)

@@ -1,5 +1,6 @@
 """trlx's sweeps: `tune_config`, and for each dotted setting a `strategy` and its `values`."""
 
+from ray_rlhf.config.sweeps import load_sweep
 from ray_rlhf.convert import trlx
 from ray_rlhf.convert.draft import Draft
 
@@ -44,3 +45,6 @@ def fill(draft: Draft) -> None:
         draft.leave("tune_config.num_samples", "a grid runs each point once")
     elif kinds & {*_GRIDS}:
         draft.notes.append("A grid beside other ranges becomes a choice, so raise `trials`.")
+    if "algorithm.minibatch_size" in space:
+        draft.notes.append("For ILQL or SFT, search train.batch_size for minibatch_size.")
+    draft.check(load_sweep, base={})

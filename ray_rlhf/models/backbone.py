@@ -164,6 +164,8 @@ class Backbone:
         config, attended = self.model.config, []
         if self.seq2seq or config._attn_implementation not in ("sdpa", IMPLEMENTATION):
             return 0
+        if getattr(config.get_text_config(), "attn_temperature_tuning", False):
+            return 0  # it counts positions itself, and only long rows would show that
         # Equally many tokens either way, so that the products round alike.
         flat = Flat([[1, 2, 3, 4], [8, 7, 6, 5]], [0, 0], self.model.device)
         whole = self.run(input_ids=flat.ids[0, flat.places], use_cache=False)[0].float()
@@ -177,7 +179,10 @@ class Backbone:
             found = self.run(**flat.inputs(attend), use_cache=False)[0][0, flat.places]
             rounding = 0.05 if self.model.dtype == torch.bfloat16 else 1e-3
             close = (found - whole).norm() <= rounding * whole.norm()
-            if close and len(attended) == len(set(attended)) == len(self._blocks):
+            flat.ids[0, :4] += 8  # a recurrence would carry this into the next row
+            again = self.run(**flat.inputs(), use_cache=False)[0][0, 4:]
+            apart = (again - found[1]).norm() <= 1e-4 * again.norm()
+            if close and apart and len(attended) == len(set(attended)) == len(self._blocks):
                 windows = (getattr(config.get_text_config(), name, None) for name in _WINDOWS)
                 return min(filter(None, windows), default=math.inf)
         config._attn_implementation = "sdpa"

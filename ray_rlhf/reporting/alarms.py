@@ -22,7 +22,7 @@ class Watch:
     """Each alarm is raised once. A metric that is missing counts as NaN, which raises none."""
 
     def __init__(self, config: Config) -> None:
-        self.config = config
+        self.config, self.step = config, -1
         self.first: list[Metrics] = []
         self.latest: deque[Metrics] = deque(maxlen=_WINDOW)
         self.evaluations: list[Metrics] = []
@@ -31,6 +31,9 @@ class Watch:
         self.rules = list(rules) if config.online else []
 
     def see(self, step: int, metrics: Metrics) -> list[Alarm]:
+        if step <= self.step:  # done again after a worker's death
+            return []
+        self.step = step
         if step:
             self.first = [*self.first, metrics][:_WINDOW]
             self.latest.append(metrics)

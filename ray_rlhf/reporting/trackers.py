@@ -49,7 +49,8 @@ def wandb(run: Tracked) -> Iterator[Log]:
         dir=run.folder / "logs",
         resume="allow",  # and it then passes over the steps that it has
         reinit="create_new",
-        settings=wandb.Settings(console="off", silent=True),
+        # Its metadata would hold the command line, with any secret in an override.
+        settings=wandb.Settings(console="off", silent=True, x_disable_meta=True),
     ) as tracked:
         yield lambda step, metrics: tracked.log(metrics, step=step, commit=True)
 

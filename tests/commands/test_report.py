@@ -66,12 +66,20 @@ def test_a_live_run_with_a_torn_line_and_ten_thousand_steps(project):
     assert b"10000 of 3" in page and b"after: step 3" in page and len(page) < 15e6
 
 
-def test_a_run_that_failed_has_its_report_and_a_rewards_address_keeps_its_secrets(project):
+def test_a_run_that_failed_has_its_report_without_the_rewards_secrets(project):
     reward = "{type: http, url: 'http://me:hunter2@127.0.0.1:9/score?key=hunter2', retries: 0}"
+    (project / "keyed.py").write_text("def one(responses, **_): return [1] * len(responses)")
+    keyed = "{type: function, path: 'keyed.py:one', args: {url: null, api_key: hunter2}}"
     with pytest.raises(ray_rlhf.RewardError):
-        train(f"rewards=[{reward}]")
+        train(f"rewards=[{reward}, {keyed}]")
     page = (project / "runs/tiny/report.html").read_text()
     assert "http://127.0.0.1:9/score" in page and "hunter2" not in page
+
+
+def test_a_report_that_cannot_be_written_fails_no_run(project, capsys):
+    (project / "runs/offline/.report.html.partial").mkdir(parents=True)
+    assert (ray_rlhf.train("offline.yaml") / "adapter").is_dir()
+    assert "The report could not be written" in capsys.readouterr().out
 
 
 def test_a_run_in_s3(project, s3):

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from rich.live import Live
 
 from ray_rlhf import shelf
-from ray_rlhf.commands.report import page_of
+from ray_rlhf.commands.report import leave_report
 from ray_rlhf.commands.sweep.checks import check_goal, doubts, witnesses
 from ray_rlhf.commands.sweep.planner import Planner
 from ray_rlhf.config.goal import Goal
@@ -55,7 +55,7 @@ def run_sweep(sweep: Sweep, data: InMemory | None, eval_data: InMemory | None) -
                 stack.enter_context(Live(console=console, get_renderable=table, transient=True))
             run_lanes(lanes, planner, ledger, say)
         ledger.write()
-        folder.keep_report(page_of([folder.place]))
+        leave_report(folder, say)
 
     terminal.console.print(ledger.standings.table())
     if not goal.ranked(ledger.trials):
