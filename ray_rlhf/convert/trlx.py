@@ -152,8 +152,8 @@ def _optimiser(draft: Draft, total: float) -> None:
     draft.take_if("optimizer.kwargs.eps", 1e-8)
     if not draft.take_if("scheduler.name", "cosine_annealing"):
         return
-    rate, end = draft.peek("optimizer.kwargs.lr"), draft.peek("scheduler.kwargs.eta_min", 0)
-    period = draft.peek("scheduler.kwargs.T_max", 0)
+    keys = "optimizer.kwargs.lr", "scheduler.kwargs.eta_min", "scheduler.kwargs.T_max"
+    rate, end, period = (float(draft.peek(key, 0)) for key in keys)
     if end == rate or period >= 10 * total:  # as trlx spells a constant rate
         draft.take("scheduler.kwargs.eta_min")
         draft.take("scheduler.kwargs.T_max")

@@ -21,6 +21,7 @@ from ray_rlhf.store.folder import RunFolder
 from ray_rlhf.training import loop
 from ray_rlhf.training.plan import make_plan
 from ray_rlhf.training.ranks import LOOPBACK, form_group
+from ray_rlhf.training.starting import started
 
 
 class Host(InlineHost):
@@ -40,6 +41,8 @@ def train(host, config):
             folder.start(plan.config, None, resuming=bool(saved))
             list(supervised(host, plan, folder, saved, print, Stop()))
         else:
+            if plan.config.corrects:
+                plan = started(plan, folder.path, folder.place)
             assert not list(host.run(plan, saved and saved.snapshot, None, bool))
 
 
