@@ -50,6 +50,8 @@ class Seat:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray leaves a worker with no share every card
         # Ray allows a worker one thread. The roles take turns, so each may use all the cores.
         os.environ["OMP_NUM_THREADS"] = str(self.threads)
+        # Where they overlap, threads that spin for long keep the cores from those they wait for.
+        os.environ.setdefault("GOMP_SPINCOUNT", "300")
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(self.threads)
 
