@@ -115,7 +115,9 @@ class Crew:
         return actors
 
     def _start(self, kind: type, node: dict[str, str], *arguments: Any, **options: Any) -> Any:
-        actor = ray.remote(kind).options(label_selector=node, **options).remote(*arguments)
+        # Ray's head would keep a record of every call, and so grow with each step.
+        options |= {"label_selector": node, "enable_task_events": False}
+        actor = ray.remote(kind).options(**options).remote(*arguments)
         self.ending.callback(ray.kill, actor)
         return actor
 
