@@ -16,6 +16,7 @@ from running import metrics, ray_rlhf
 from tiny_runs import identical, prepare
 
 GRID = {"lora.rank": [2, 8], "lora.alpha": [8, 32], "model.num_layers_unfrozen": [1, -1]}
+SHORT = {"data.eval": None, "train.steps": 1, "train.batch_size": 8}
 
 
 def grid(out, base, space, **more):
@@ -49,8 +50,7 @@ def saving(out):
 
 def between(out):
     """From the end of one trial to the end of the next, less its steps. It includes saving."""
-    short = {"data.eval": None, "train.steps": 1, "train.batch_size": 8}
-    sweep = grid(out, "grpo_sentiment", GRID, settings=short, metric="reward/mean")
+    sweep = grid(out, "grpo_sentiment", GRID, settings=SHORT, metric="reward/mean")
     ends = [time.monotonic() for _ in endings(sweep)]
     steps = [metrics(trial)[0]["time/step"] for trial in trials(out)[1:]]
     gaps = [b - a - step for (a, b), step in zip(pairwise(ends), steps, strict=True)]
@@ -58,9 +58,8 @@ def between(out):
 
 
 def memory(out):
-    """On gpt2, where a model that stayed behind would show."""
-    space = {"seed": list(range(16)), "model.num_layers_unfrozen": [1, -1]}
-    short = {"data.eval": None, "train.steps": 1, "train.batch_size": 8}
+    """On all of gpt2's blocks, where a model or an adapter that stayed behind would show."""
+    space, short = {"seed": list(range(32))}, SHORT | {"model.num_layers_unfrozen": -1}
     sweep = grid(out, "grpo_sentiment", space, settings=short, metric="reward/mean")
     for number, driver in enumerate(endings(sweep), 1):
         if number in (4, 10, 20, 30):

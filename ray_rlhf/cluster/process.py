@@ -13,6 +13,8 @@ import ray
 from ray_rlhf import shelf
 from ray_rlhf.store.locks import attend
 
+_M_MMAP_THRESHOLD = -3  # glibc's
+
 
 @dataclass(frozen=True)
 class Assignment:
@@ -35,7 +37,7 @@ class Seat:
 
     def take(self, logs: Path) -> None:
         """Call for each run, and the first time before the role's own imports."""
-        tidy()
+        _tidy()
         if self.keeps:
             shelf.start_keeping()
         if logs.is_dir():  # on another node, Ray's own logs get the output
@@ -56,11 +58,17 @@ class Seat:
             torch.set_num_threads(self.threads)
 
 
-def tidy() -> None:
+def _tidy() -> None:
     """Between runs. Overlays refer to themselves, and glibc keeps what each thread has freed."""
     gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def return_large_blocks() -> None:
+    """As they are freed. Otherwise each thread comes to keep the memory of a checkpoint."""
+    if tune := getattr(ctypes.CDLL(None), "mallopt", None):
+        tune(_M_MMAP_THRESHOLD, 2**17)
 
 
 def own_secrets() -> dict[str, str]:

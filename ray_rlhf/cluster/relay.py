@@ -8,7 +8,7 @@ from typing import Any
 import ray
 
 from ray_rlhf.cluster import trainer
-from ray_rlhf.cluster.process import Seat, tidy
+from ray_rlhf.cluster.process import Seat, return_large_blocks
 from ray_rlhf.data.spool import read_lines
 from ray_rlhf.errors import Lost, RunError, first_line
 from ray_rlhf.records import Order
@@ -25,6 +25,7 @@ class Relay:
 
     def __init__(self, seat: Seat, logs: Path) -> None:
         seat.take(logs)
+        return_large_blocks()
         self.news: queue.Queue[Any] = queue.Queue()
         self.orders: queue.Queue[Order] = queue.Queue()
         self.board: dict[str, Any] = {}
@@ -68,12 +69,9 @@ class Relay:
     def take(self) -> Any:
         """The next item, or None if there is none for a while."""
         try:
-            item = self.news.get(timeout=0.2)
+            return self.news.get(timeout=0.2)
         except queue.Empty:
             return None
-        if isinstance(item, trainer.Ended):
-            tidy()
-        return item
 
     def ask(self) -> Order:
         self.put(Question())
