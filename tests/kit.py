@@ -25,7 +25,7 @@ ROWS = [
 PROMPT_IDS = [[5, 6, 7, 8, 9, 10, 11], [20], [30, 31, 32], [30, 31, 32], [40, 41, 42, 43, 44]]
 
 
-def settings(model="none", *overrides, **sections):
+def settings(model="none", *overrides, reach=1, **sections):
     """Resolved settings for float32 on a CPU."""
     base = {
         "model": {"name": model},
@@ -35,7 +35,7 @@ def settings(model="none", *overrides, **sections):
         "train": {"steps": 10, "batch_size": 8, "learning_rate": 0.01},
     }
     config = load_config(base | sections, overrides)
-    return resolve(config, rows=8, cuda=False, native_bfloat16=False, gpus=0)[0]
+    return resolve(config, rows=8, cuda=False, native_bfloat16=False, gpus=0, reach=reach)[0]
 
 
 def sample(prompt_ids=(5,), ids=(6,), *, prompt="", text="", ended=True, **columns):

@@ -15,7 +15,8 @@ class TrainSettings(Settings):
     batch_size: Count = 64
     """Rows in a step; online, samples, and a multiple of `rollout.samples_per_prompt`."""
     learning_rate: Positive | Auto = "auto"
-    """AdamW's. auto: 3e-4 with LoRA (DPO 1e-4), and 1e-5 for whole blocks."""
+    """AdamW's. auto, with LoRA: online, 3 / (the model's width × its unfrozen blocks), and 3e-3 at
+    most; offline 3e-4 (DPO 1e-4); under `rsqrt` scaling, divided by √rank. Whole blocks: 1e-5."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """Of the learning rate, after the warm-up."""
     warmup_steps: Whole = 0

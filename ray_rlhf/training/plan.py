@@ -12,6 +12,7 @@ from ray_rlhf.data.encoding import Encoder
 from ray_rlhf.data.sets import Sets, encode_sets
 from ray_rlhf.data.split import Split
 from ray_rlhf.hardware import Hardware
+from ray_rlhf.models.anatomy import branch_blocks
 from ray_rlhf.models.base import Base, base_skeleton
 from ray_rlhf.models.loading import context_length
 from ray_rlhf.models.roles import Overlaid
@@ -25,6 +26,7 @@ class Plan:
     data: Sets
     base_size: int
     trainable_size: int
+    reach: int  # the model's width times the blocks that train
     added_tokens: list[str]
     base_name: str  # which a worker that loads a copy still writes into the result
     notes: list[str]
@@ -37,6 +39,7 @@ class Plan:
             cuda=hardware.cuda,
             native_bfloat16=hardware.native_bfloat16,
             gpus=gpus,
+            reach=self.reach,
         )
         return replace(self, config=config, choices=choices)
 
@@ -84,7 +87,9 @@ def make_plan(config: Config, split: Split, spool: Path, data: Sets | None = Non
     check_rewards(config, data.columns)
     trainable = sum(tensor.numel() for tensor in model.trained())
     added = base.tokenizer.convert_ids_to_tokens(list(base.added))
-    return Plan(config, data, model.base_size, trainable, added, config.model.name, notes)
+    blocks = len(branch_blocks(base.model, config.model.num_layers_unfrozen))
+    reach = blocks * base.model.config.get_text_config().hidden_size
+    return Plan(config, data, model.base_size, trainable, reach, added, config.model.name, notes)
 
 
 def _corrected_already(config: Config, base: Base) -> bool:

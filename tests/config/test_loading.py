@@ -126,3 +126,20 @@ def test_auto_follows_the_algorithm():
     assert (ppo.algorithm.epochs, ppo.rollout.samples_per_prompt) == (4, 1)
     assert (grpo.algorithm.epochs, grpo.rollout.samples_per_prompt) == (1, 8)
     assert kit.settings(train={"epochs": 3, "batch_size": 5}).train.steps == 5  # of 8 rows
+
+
+@pytest.mark.parametrize(
+    ("reach", "overrides", "rate"),
+    [
+        (768 * 2, [], 2e-3),
+        (4096 * 32, [], 2.3e-5),
+        (32, [], 3e-3),
+        (768 * 2, ["lora.rank=64"], 2e-3),
+        (768 * 2, ["lora.rank=16", "lora.scaling=rsqrt"], 5e-4),
+        (768 * 2, ["algorithm.name=dpo"], 1e-4),
+        (768 * 2, ["lora=null"], 1e-5),
+    ],
+)
+def test_the_auto_rate_follows_method_and_size(reach, overrides, rate):
+    config = kit.settings("none", "train.learning_rate=auto", *overrides, reach=reach)
+    assert config.train.learning_rate == rate
