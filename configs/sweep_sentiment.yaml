@@ -7,7 +7,7 @@ settings:
   eval.max_rows: 64
 metric: eval/reward
 max_kl: 8
-trials: 12
+trials: 16
 space:
   lora.rank: {choice: [1, 4, 16]}
   lora.alpha: {choice: [8, 32]}
