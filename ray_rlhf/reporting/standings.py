@@ -16,6 +16,7 @@ from ray_rlhf.records import Trial
 from ray_rlhf.reporting.terminal import printable
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_FIGURES_WIDTH, _SETTING_WIDTH = 56, 9
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,8 @@ class Standings:
     searched: list[str]
     trials: list[Trial]
 
-    def table(self, most: int | None = None) -> Table:
-        """With `most`, the running trials and then the best."""
+    def table(self, width: int, most: int | None = None) -> Table:
+        """With `most`, the running trials and then the best. A narrow one leaves out the costs."""
         shown = self.ordered()
         if most:
             shown = sorted(shown, key=lambda one: one.status != "running")[:most]
@@ -36,6 +37,8 @@ class Standings:
         table = Table(whole[0], *searched, *whole[1:], box=None, padding=(0, 1, 0, 0))
         for trial in shown:
             table.add_row(*(Text(printable(cell)) for cell in self.cells(trial)))
+        if width < _FIGURES_WIDTH + _SETTING_WIDTH * len(searched):
+            del table.columns[-4], table.columns[-2]
         return table
 
     def ordered(self) -> list[Trial]:

@@ -29,5 +29,14 @@ def test_text_stays_text():
     (row,) = csv.DictReader(io.StringIO(shown.spreadsheet()))
     assert (row["text"], row["eval/reward"]) == ("'=1+[red]\x1b", "-1.5")
     console = Console(file=io.StringIO(), width=200)
-    console.print(shown.table())
+    console.print(shown.table(200))
     assert r"=1+[red]\x1b" in console.file.getvalue()
+
+
+def test_a_narrow_table_folds_no_number():
+    values = {"rank": 16, "alpha": 32, "num_layers_unfrozen": -1, "learning_rate": 0.000803}
+    trial = Trial(1, values, "finished", [Reading(24, 0.985, 0.011, 17.6)], trainable=1_179_648)
+    console = Console(file=io.StringIO(), width=80)
+    console.print(Standings(Goal("eval/reward", 1, 8), list(values), [trial]).table(80))
+    row = " ".join(console.file.getvalue().splitlines()[-1].split())
+    assert row == "001 16 32 -1 0.000803 0.985 ± 0.011 17.60 24 over max_kl"

@@ -51,13 +51,13 @@ def run_sweep(sweep: Sweep, data: InMemory | None, eval_data: InMemory | None) -
             lanes = stack.enter_context(hosts(configs, say, most, keeps=True, on_cpus=on_cpus))
             say(f"{ledger.left} trials to run, {len(lanes)} at a time, in {folder.place}")
             if (console := terminal.console).is_terminal:
-                table = lambda: ledger.standings.table(console.height // 2)  # noqa: E731
+                table = lambda: ledger.standings.table(console.width, console.height // 2)  # noqa: E731
                 stack.enter_context(Live(console=console, get_renderable=table, transient=True))
             run_lanes(lanes, planner, ledger, say)
         ledger.write()
         leave_report(folder, say)
 
-    terminal.console.print(ledger.standings.table())
+    terminal.console.print(ledger.standings.table(terminal.console.width))
     if not goal.ranked(ledger.trials):
         raise RunError(f"no trial can win; {joined(folder.place, TABLE)} says how each ended")
     say(*ledger.standings.verdict(), f"Its settings are in {joined(folder.place, BEST)}")
