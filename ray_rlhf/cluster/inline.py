@@ -1,11 +1,10 @@
 """Hosting a run in this process, with no Ray."""
 
-import gc
 from collections.abc import Callable, Generator
 from functools import cached_property
 from pathlib import Path
 
-from ray_rlhf import hardware
+from ray_rlhf import hardware, heap
 from ray_rlhf.config.settings import Config
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.records import News, Order, Request, Response, Sample, Scores, Snapshot, Weights
@@ -50,7 +49,7 @@ class InlineHost:
     ) -> Generator[News, None, None]:
         from ray_rlhf.training import loop  # DeepSpeed is slow to load, and only training needs it
 
-        gc.collect()  # an earlier run's overlays and optimiser refer to themselves
+        heap.tidy()
         yield from loop.run(plan, InlineWorkers(plan.config), start, ask)
 
     def release(self, last: bool = False) -> None:

@@ -1,7 +1,5 @@
 """Setting up a Ray worker's process for its role."""
 
-import ctypes
-import gc
 import os
 import sys
 from dataclasses import dataclass, field
@@ -10,10 +8,8 @@ from typing import Any
 
 import ray
 
-from ray_rlhf import shelf
+from ray_rlhf import heap, shelf
 from ray_rlhf.store.locks import attend
-
-_M_MMAP_THRESHOLD = -3  # glibc's
 
 
 @dataclass(frozen=True)
@@ -37,7 +33,7 @@ class Seat:
 
     def take(self, logs: Path) -> None:
         """Call for each run, and the first time before the role's own imports."""
-        _tidy()
+        heap.tidy()
         if self.keeps:
             shelf.start_keeping()
         if logs.is_dir():  # on another node, Ray's own logs get the output
@@ -52,23 +48,11 @@ class Seat:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray leaves a worker with no share every card
         # Ray allows a worker one thread. The roles take turns, so each may use all the cores.
         os.environ["OMP_NUM_THREADS"] = str(self.threads)
-        # Where they overlap, threads that spin for long keep the cores from those they wait for.
-        os.environ.setdefault("GOMP_SPINCOUNT", "300")
+        # Idle threads spin from one operation to the next. Any longer, and where roles overlap
+        # they would keep the cores from those they wait for.
+        os.environ.setdefault("GOMP_SPINCOUNT", "20000")
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(self.threads)
-
-
-def _tidy() -> None:
-    """Between runs. Overlays refer to themselves, and glibc keeps what each thread has freed."""
-    gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
-
-
-def return_large_blocks() -> None:
-    """As they are freed. Otherwise each thread comes to keep the memory of a checkpoint."""
-    if tune := getattr(ctypes.CDLL(None), "mallopt", None):
-        tune(_M_MMAP_THRESHOLD, 2**17)
 
 
 def own_secrets() -> dict[str, str]:

@@ -7,8 +7,9 @@ from typing import Any
 
 import ray
 
+from ray_rlhf import heap
 from ray_rlhf.cluster import trainer
-from ray_rlhf.cluster.process import Seat, return_large_blocks
+from ray_rlhf.cluster.process import Seat
 from ray_rlhf.data.spool import read_lines
 from ray_rlhf.errors import Lost, RunError, first_line
 from ray_rlhf.records import Order
@@ -25,7 +26,7 @@ class Relay:
 
     def __init__(self, seat: Seat, logs: Path) -> None:
         seat.take(logs)
-        return_large_blocks()
+        heap.return_large_blocks()
         self.news: queue.Queue[Any] = queue.Queue()
         self.orders: queue.Queue[Order] = queue.Queue()
         self.board: dict[str, Any] = {}

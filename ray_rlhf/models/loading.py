@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
+from ray_rlhf import hardware, heap
 from ray_rlhf.errors import InputError, first_line
 from ray_rlhf.models.matmul import choose_products
 from ray_rlhf.models.quantization import bitsandbytes
@@ -66,6 +67,8 @@ def load_frozen(
             parameter.data = parameter.data.to(getattr(torch, dtype))
     _fuse_activations(model)
     choose_products(model)
+    if hardware.device().type == "cpu":
+        heap.keep_freed()
     missing = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
     return model.eval().requires_grad_(False), sorted(missing)
 

@@ -1,6 +1,6 @@
 """Log-probabilities of chosen tokens from hidden states, a chunk of rows at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,6 +10,13 @@ from torch.utils.checkpoint import checkpoint
 Head = Callable[[Tensor], Tensor]  # [n, width] -> logits [n, vocabulary]
 
 CHUNK_ROWS = {"cpu": 128, "cuda": 1024}
+_ROWS_A_THREAD = 4
+
+
+def in_slices(logits: Tensor, *beside: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """On a CPU, so few rows that their copies stay in its cache, and take no fresh pages."""
+    rows = _ROWS_A_THREAD * torch.get_num_threads() if logits.is_cpu else max(len(logits), 1)
+    return zip(*(tensor.split(rows) for tensor in (logits, *beside)), strict=True)
 
 
 def log_softmax(logits: Tensor, temperature: float) -> Tensor:
@@ -46,12 +53,15 @@ class _Chunked(torch.autograd.Function):
             chunk = chunk.detach().requires_grad_(with_gradient)
             with torch.set_grad_enabled(with_gradient):
                 logits = head(chunk)
-            logprobs = log_softmax(logits.detach(), temperature)
-            picked.append(logprobs.gather(1, chosen))
+            errors = torch.empty_like(logits) if with_gradient else logits
+            for some, own, error in in_slices(logits.detach(), chosen, errors):
+                logprobs = log_softmax(some, temperature)
+                picked.append(logprobs.gather(1, own))
+                if with_gradient:
+                    # d(-log p[token]) / d(logits) = (p - one_hot(token)) / temperature
+                    error.copy_(logprobs.exp_().scatter_(1, own, picked[-1].expm1()))
             if with_gradient:
-                # d(-log p[token]) / d(logits) = (p - one_hot(token)) / temperature
-                error = logprobs.exp_().scatter_(1, chosen, picked[-1].expm1())
-                slopes += torch.autograd.grad(logits, chunk, error.to(logits.dtype))
+                slopes += torch.autograd.grad(logits, chunk, errors)
         if with_gradient:
             ctx.save_for_backward(torch.cat(slopes))
             ctx.factor = -1 / temperature

@@ -19,13 +19,16 @@ class FlatDecoding:
         flat = Flat(prompts, [0] * len(prompts), sources.device)
         self._filled = longest = max(self._lengths)
         self._caches: dict[nn.Module, list[Tensor]] = {}  # [rows, heads, positions, width]
+        # A CPU attends two to three times as fast in float32.
+        dtype = torch.float32 if sources.is_cpu else backbone.model.dtype
 
         def keep(
             module: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None
         ) -> Tensor:
             self._caches[module] = []
             for one in key, value:
-                cache = one.new_empty(len(sources), one.shape[1], longest + limit, one.shape[3])
+                shape = len(sources), one.shape[1], longest + limit, one.shape[3]
+                cache = one.new_empty(shape, dtype=dtype)
                 cache[:, :, :longest] = flat.spread(one)[sources]
                 self._caches[module].append(cache)
             return flat.attend(module, query, key, value, scale)
@@ -35,7 +38,7 @@ class FlatDecoding:
         self.hidden = hidden[0, lengths.cumsum(0) - 1][sources]
         self._positions = lengths[sources, None]
         padding = nn.functional.pad(~flat.mask[sources], (0, limit))[:, None, None]
-        self._bias = torch.where(padding, -torch.inf, 0.0).to(backbone.model.dtype)
+        self._bias = torch.where(padding, -torch.inf, 0.0).to(dtype)
 
     def by_prompt(self, states: Tensor) -> list[Tensor]:
         return list(states[0].split(self._lengths))
@@ -61,9 +64,7 @@ class FlatDecoding:
         keys, values = (cache[:rows, :, : self._filled] for cache in self._caches[module])
         keys[:, :, -1:], values[:, :, -1:] = key, value
         # Queries that share a head of keys go as its positions, so it is read once.
-        queries, bias = (
-            query.reshape(rows, heads, -1, key.shape[3]),
-            self._bias[..., : self._filled],
-        )
+        queries = query.reshape(rows, heads, -1, key.shape[3]).to(keys.dtype)
+        bias = self._bias[..., : self._filled]
         found = nn.functional.scaled_dot_product_attention(queries, keys, values, bias, scale=scale)
-        return found.reshape(rows, 1, -1, value.shape[3])
+        return found.reshape(rows, 1, -1, value.shape[3]).to(query.dtype)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ray_rlhf.config.algorithms import ILQLSettings
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import RunError
-from ray_rlhf.models.logprobs import log_softmax
+from ray_rlhf.models.logprobs import in_slices, log_softmax
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.tokenizer import end_tokens
 from ray_rlhf.records import Request, Response, TrunkOutput, Weights
@@ -92,6 +92,11 @@ class Sampler:
         logits = self.backbone.logits(hidden)
         if self.guidance and self.policy.q_heads:
             logits = logits + self.guidance * self.policy.q_heads.advantages(hidden)
+        parts = [self._pick(some, own, temperature) for some, own in in_slices(logits, uniforms)]
+        tokens, logprobs = map(torch.cat, zip(*parts, strict=True))
+        return tokens, logprobs
+
+    def _pick(self, logits: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
         logprobs = log_softmax(logits, temperature or 1.0)
         if temperature == 0:
             tokens = logprobs.argmax(1)

@@ -83,6 +83,7 @@ class Estimator:
         return tokens * ((len(self.blocks) if unfrozen == -1 else unfrozen) * held + 2 * whole)
 
     def _decoding(self, config: Config, size: int) -> float:
+        size = size if config.learner.gpus else 4
         heads = self.text.num_attention_heads
         share = (getattr(self.text, "num_key_value_heads", None) or heads) / heads
         cache = 2 * len(self.blocks) * self.text.hidden_size * share * self.longest * size

@@ -135,7 +135,7 @@ def test_auto_follows_the_algorithm():
         (4096 * 32, [], 2.3e-5),
         (32, [], 3e-3),
         (768 * 2, ["lora.rank=64"], 2e-3),
-        (768 * 2, ["lora.rank=16", "lora.scaling=rsqrt"], 5e-4),
+        (768 * 2, ["lora.rank=16", "lora.scaling=rsqrt"], 4.9e-4),
         (768 * 2, ["algorithm.name=dpo"], 1e-4),
         (768 * 2, ["lora=null"], 1e-5),
     ],

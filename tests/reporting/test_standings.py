@@ -36,6 +36,7 @@ def test_text_stays_text():
 def test_a_narrow_table_folds_no_number():
     values = {"rank": 16, "alpha": 32, "num_layers_unfrozen": -1, "learning_rate": 0.000803}
     trial = Trial(1, values, "finished", [Reading(24, 0.985, 0.011, 17.6)], trainable=1_179_648)
+    trial.steps = 24
     console = Console(file=io.StringIO(), width=80)
     console.print(Standings(Goal("eval/reward", 1, 8), list(values), [trial]).table(80))
     row = " ".join(console.file.getvalue().splitlines()[-1].split())
