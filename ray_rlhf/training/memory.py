@@ -16,7 +16,8 @@ from ray_rlhf.models.quantization import quantizable
 from ray_rlhf.rewards.model import reward_skeleton
 from ray_rlhf.training.plan import Plan
 
-_LIBRARIES = 0.5 * 2**30  # on a CPU; CUDA's context and workspaces take about as much
+_OWN_GIB_CPU = 1.0  # libraries, and what the allocator holds spare
+_OWN_GIB_CARD = 0.5  # CUDA's context and workspaces
 _LOGIT_COPIES = 3  # float32 ones: logits, log-probs, and probabilities or their gradient
 _SAVED = 1.0  # for the backward pass, in units of a block's linear layers' inputs and outputs
 _SENSITIVE_SHARE = 1 / 3  # of that, which a fixed level of compression keeps at 8 bits
@@ -54,9 +55,8 @@ class Estimator:
             "rollout": base + self.plan.trainable_size * size + decoding,
             "scorer": sum(_weights(*judge, size) for judge in self.judges),
         }
-        return {
-            role: (amount + _LIBRARIES * bool(amount)) / 2**30 for role, amount in found.items()
-        }
+        own = _OWN_GIB_CARD if config.learner.gpus else _OWN_GIB_CPU
+        return {role: amount / 2**30 + own * bool(amount) for role, amount in found.items()}
 
     def _trained(self, config: Config) -> float:
         learner = config.learner
