@@ -38,6 +38,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prompts", default=HERE.parent / "configs/data/prompts_train.jsonl")
     parser.add_argument("--rates", nargs="+", default=["3e-3", "1e-3", "3e-4"])
+    parser.add_argument("--patience", type=float, default=4, help="for TRL, times our seconds")
     args = parser.parse_args()
     settings = [HERE / "workloads/grpo.yaml", f"data.train={args.prompts}"]
     print("| trainer | steps | seconds | reward | KL |\n" + "| --- " * 5 + "|")
@@ -52,9 +53,9 @@ def main():
             (one["time/step"], one["reward"], one["kl"] * one["completions/mean_length"])
             for one in lines
         )
-        best = min(best, arrival(f"TRL at {rate}", steps, best))
+        best = min(best, arrival(f"TRL at {rate}", steps, min(best, args.patience * own)))
         lines.close()
-    print(f"{best / own:.1f}× as soon")
+    print(f"{best / own:.1f}× as soon" if best < math.inf else f"over {args.patience}× as soon")
 
 
 if __name__ == "__main__":
