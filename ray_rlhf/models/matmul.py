@@ -20,7 +20,8 @@ def choose_products(model: nn.Module) -> None:
     x86 = torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()
     for layer in model.modules() if x86 and hardware.device().type == "cpu" else ():
         if type(layer) is Conv1D:  # the same numbers, laid out as oneDNN wants them
-            layer.weight.data = layer.weight.T.contiguous().T
+            weight = layer.get_parameter("weight")
+            weight.data = weight.T.contiguous().T
         if type(layer) in (nn.Linear, Conv1D) and layer.weight.dtype == torch.float32:
             layer.forward = partial(_forward, layer)
 
