@@ -77,10 +77,10 @@ def private_ray(cpus: int, gpus: int = 0) -> Iterator[None]:
             with tempfile.TemporaryDirectory() as home, _environment({"HOME": home, _MARK: mark}):
                 # Without this file, the head asks cloud metadata addresses where it is.
                 Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+                options = dict(num_cpus=cpus, num_gpus=gpus, runtime_env={"env_vars": inherited})
                 try:
-                    _init(
-                        "local", num_cpus=cpus, num_gpus=gpus, runtime_env={"env_vars": inherited}
-                    )
+                    with keeping_interrupts():
+                        _init("local", **options)
                 finally:
                     started = set(psutil.Process().children()) - earlier
             yield
@@ -118,6 +118,21 @@ def _init(address: str, **options: Any) -> None:
     )
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, on_terminate)  # Ray put its own there
+
+
+@contextmanager
+def keeping_interrupts() -> Iterator[None]:
+    """Python drops a Ctrl-C that arrives within a fork's hooks. It is raised after the block."""
+    usual, dropped = sys.unraisablehook, list[Any]()
+    sys.unraisablehook = lambda fault: (
+        dropped.append if fault.exc_type is KeyboardInterrupt else usual
+    )(fault)
+    try:
+        yield
+    finally:
+        sys.unraisablehook = usual
+    if dropped:
+        raise KeyboardInterrupt
 
 
 def _shut_down(started: set[psutil.Process], mark: str) -> None:

@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 import ray_rlhf
+from ray_rlhf.cluster.session import keeping_interrupts
 from tests import kit
 
 TRAIN = [sys.executable, "-m", "ray_rlhf", "train", "tiny.yaml"]
@@ -97,6 +98,15 @@ def test_ctrl_c_as_ray_starts_leaves_no_process(project):
     ending = watch(TRAIN, lambda family: len(family) > 3)
     assert (ending.status, ending.left_running) == (130, []), ending.output
     assert "Traceback" not in ending.output
+
+
+def test_an_interrupt_that_python_would_drop_is_kept():
+    class Interrupted:
+        def __del__(self):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), keeping_interrupts():
+        Interrupted()
 
 
 def test_ctrl_c_saves_a_resumed_run(project):
