@@ -80,7 +80,7 @@ class Crew:
 
     def _next(self, ask: Callable[[], Order]) -> Iterator[Any]:
         try:
-            item = ray.get(self.relay.take.remote())
+            item = ray.get(self.relay.take.remote(0.2 if self.unplaced else 1.0))
         except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError):
             raise Lost("the learner's relay died") from None
         if isinstance(item, RunError):

@@ -67,10 +67,10 @@ class Relay:
     def put(self, item: Any) -> None:
         self.news.put(item)
 
-    def take(self) -> Any:
-        """The next item, or None if there is none for a while."""
+    def take(self, seconds: float) -> Any:
+        """The next item, or None if there is none for so long."""
         try:
-            return self.news.get(timeout=0.2)
+            return self.news.get(timeout=seconds)
         except queue.Empty:
             return None
 

@@ -23,6 +23,14 @@ _GUARD = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this binds to loopback
     "RAY_AUTH_MODE": "token",  # other users of the machine can reach loopback
 }
+# Nobody reads a private Ray's metrics or streamed logs, and each wake-up stalls a role's threads.
+_QUIET = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "3600000",
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
+    "LOG_NAME_UPDATE_INTERVAL_S": "inf",
+}
 _MARK = "RAY_RLHF_PRIVATE_RAY"  # inherited by every process of one private Ray
 
 
@@ -59,7 +67,7 @@ def _address(given: str | None) -> str | None:
 
 @contextmanager
 def private_ray(cpus: int, gpus: int = 0) -> Iterator[None]:
-    with _environment(_GUARD | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}):
+    with _environment(_GUARD | _QUIET | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}):
         from ray._private import ray_constants
         from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
