@@ -1,3 +1,4 @@
+import gc
 import os
 import secrets
 
@@ -21,6 +22,13 @@ import requests
 import yaml
 
 from tests import kit, tiny
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """Every run collects garbage, and would visit all the libraries' objects to do so."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """A report as one HTML page, which holds all that it needs."""
 
 import json
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
@@ -12,11 +13,7 @@ from ray_rlhf.reporting.terminal import evaluation
 
 
 def page(title: str, runs: list[History], sweeps: dict[str, Standings]) -> bytes:
-    import jinja2
-
-    text = files(__package__).joinpath("page.html").read_text("utf-8")
-    template = jinja2.Template(text, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    return template.render(
+    return _template().render(
         title=title,
         runs=runs,
         sweeps={name: (one, list(sweep_plots(name, one, runs))) for name, one in sweeps.items()},
@@ -25,6 +22,14 @@ def page(title: str, runs: list[History], sweeps: dict[str, Standings]) -> bytes
         settings=_settings(runs),
         plotly=files("plotly").joinpath("package_data/plotly.min.js").read_text("utf-8"),
     ).encode(errors="backslashreplace")
+
+
+@cache
+def _template() -> Any:
+    import jinja2
+
+    text = files(__package__).joinpath("page.html").read_text("utf-8")
+    return jinja2.Template(text, autoescape=True, trim_blocks=True, lstrip_blocks=True)
 
 
 def _held_out(run: History) -> list[str]:
