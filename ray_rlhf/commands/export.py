@@ -27,6 +27,7 @@ def export(run: Run, out: str, dtype: str, repository: str | None) -> tuple[Path
     import torch
 
     from ray_rlhf.models.base import load_base
+    from ray_rlhf.models.loading import save_model
     from ray_rlhf.reporting.chatter import Chatter
 
     with Chatter().capturing():
@@ -37,7 +38,7 @@ def export(run: Run, out: str, dtype: str, repository: str | None) -> tuple[Path
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with TemporaryDirectory(prefix=".partial-", dir=folder) as staging:
-                model.save_pretrained(staging)
+                save_model(model, staging)
                 base.tokenizer.save_pretrained(staging)
                 card = model_card(run, model.config.is_encoder_decoder)
                 Path(staging, "README.md").write_text(card, encoding="utf-8")

@@ -1,4 +1,4 @@
-"""Loading pretrained models and their configs: safetensors only, remote code on request."""
+"""Loading and saving pretrained models: safetensors only, remote code on request."""
 
 import threading
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from ray_rlhf import hardware, heap
 from ray_rlhf.errors import InputError, first_line
+from ray_rlhf.importing import hidden
 from ray_rlhf.models.matmul import choose_products
 from ray_rlhf.models.quantization import bitsandbytes
 from ray_rlhf.places import fetched, is_address
@@ -78,6 +79,12 @@ def load_skeleton(name: str, trust_remote_code: bool, kind: Kind) -> hf.PreTrain
     config, auto_class = _blueprint(name, trust_remote_code, kind)
     with loading(f"a {kind} from", name), _building, torch.device("meta"):
         return auto_class.from_config(config, trust_remote_code=trust_remote_code)
+
+
+def save_model(model: hf.PreTrainedModel, folder: Path | str, **options: Any) -> None:
+    """transformers would import DeepSpeed to unwrap the model, which is slow and prints."""
+    with _building, hidden("deepspeed"):
+        model.save_pretrained(folder, **options)
 
 
 def refuse_incomplete(name: str, model: hf.PreTrainedModel, missing: list[str]) -> None:

@@ -17,7 +17,7 @@ from ray_rlhf.models.adapter_files import write_adapter
 from ray_rlhf.models.anatomy import branch_blocks, matrix_of, set_matrix, target_layers
 from ray_rlhf.models.base import kind_of, load_base
 from ray_rlhf.models.calibration import each_gram
-from ray_rlhf.models.loading import load_frozen
+from ray_rlhf.models.loading import load_frozen, save_model
 from ray_rlhf.models.overlays import Factors
 from ray_rlhf.models.quantization import quantizable
 from ray_rlhf.models.tokenizer import read_tokenizer
@@ -52,7 +52,7 @@ def write_start(plan: Plan, folder: Path) -> None:
     write_adapter(folder / INITIAL, model, config.lora, [factors], {}, plan.base_name)
     if config.rewrites_base:
         known = {name: one for name, one in model.state_dict().items() if name not in missing}
-        model.save_pretrained(folder / BASE, state_dict=known)
+        save_model(model, folder / BASE, state_dict=known)
         read_tokenizer(settings.name, settings.trust_remote_code).save_pretrained(folder / BASE)
     del model
     torch.cuda.empty_cache()

@@ -148,3 +148,11 @@ def test_push_uploads_the_export_and_keeps_it_if_the_hub_refuses(project, hub, m
     assert f"{hub.address}/me/model" in kit.command("export", run, "out", "--push=me/model").stdout
     assert hub.files == {path.name: path.read_bytes() for path in project.glob("out/[!.]*")}
     assert hub.created.get("private") or hub.created["visibility"] == "private"
+
+
+def test_export_loads_no_trainer_and_no_tracker(project):
+    run = ray_rlhf.train("offline.yaml", ["train.steps=1"])
+    command = [sys.executable, "-X", "importtime", "-m", "ray_rlhf", "export", run, "out"]
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    loaded = {line.rpartition("|")[2].strip() for line in report.splitlines()}
+    assert "torch" in loaded and not loaded & {"deepspeed", "mlflow"}
