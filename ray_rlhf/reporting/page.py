@@ -13,21 +13,16 @@ from ray_rlhf.reporting.terminal import evaluation
 
 
 def page(title: str, runs: list[History], sweeps: dict[str, Standings]) -> bytes:
-    return (
-        _template()
-        .render(
-            title=title,
-            runs=runs,
-            sweeps={
-                name: (one, list(sweep_plots(name, one, runs))) for name, one in sweeps.items()
-            },
-            plots=list(run_plots(runs)),
-            held_out=_held_out,
-            settings=_settings(runs),
-            plotly=files("plotly").joinpath("package_data/plotly.min.js").read_text("utf-8"),
-        )
-        .encode(errors="backslashreplace")
-    )
+    template = _template()
+    return template.render(
+        title=title,
+        runs=runs,
+        sweeps={name: (one, list(sweep_plots(name, one, runs))) for name, one in sweeps.items()},
+        plots=list(run_plots(runs)),
+        held_out=_held_out,
+        settings=_settings(runs),
+        plotly=files("plotly").joinpath("package_data/plotly.min.js").read_text("utf-8"),
+    ).encode(errors="backslashreplace")
 
 
 @cache
