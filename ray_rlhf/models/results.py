@@ -12,7 +12,7 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.models import adapter_files
 from ray_rlhf.models.anatomy import branch_blocks, target_layers, vocabulary_tensors, widths
 from ray_rlhf.models.base import load_base
-from ray_rlhf.models.loading import loading
+from ray_rlhf.models.loading import loading, save_model
 from ray_rlhf.models.overlays import Factors
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.roles import Overlaid
@@ -38,7 +38,7 @@ def save_result(trained: Overlaid, folder: Path, base_name: str | None = None) -
     else:
         plain = load_base(config.model, config.classifies, seed=config.seed).merged()
         plain.load_state_dict(trained.trainable.get("policy", {}) | whole, strict=False)
-        plain.save_pretrained(folder)
+        save_model(plain, folder)
     if heads:
         adapter_files.write_tensors(folder / HEADS, heads)
     base.tokenizer.save_pretrained(folder)
