@@ -2,6 +2,8 @@
 
 import csv
 import json
+import subprocess
+import sys
 from dataclasses import replace
 from itertools import pairwise
 
@@ -103,6 +105,13 @@ def command(*arguments, status=0):
     result = CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False)
     assert result.exit_code == status, result.output
     return result
+
+
+def imported(*arguments, **options):
+    """The modules that a command loads in a fresh process."""
+    line = [sys.executable, "-X", "importtime", "-m", "ray_rlhf", *arguments]
+    report = subprocess.run(line, capture_output=True, text=True, **options).stderr
+    return {row.rpartition("|")[2].strip() for row in report.splitlines()}
 
 
 def json_lines(path):

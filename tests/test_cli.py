@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 
 from tests import kit
@@ -39,7 +36,5 @@ def test_bad_input_gets_one_message_and_status_2(project, arguments, message):
 
 @pytest.mark.parametrize("arguments", ["--help", "train demo seed=x", "train demo data.train=./x"])
 def test_help_and_config_errors_load_no_heavy_library(tmp_path, arguments):
-    command = [sys.executable, "-X", "importtime", "-m", "ray_rlhf", *arguments.split()]
-    report = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path).stderr
-    loaded = {line.rpartition("|")[2].strip() for line in report.splitlines()}
+    loaded = kit.imported(*arguments.split(), cwd=tmp_path)
     assert "typer" in loaded and not loaded & {"torch", "ray", "transformers", "datasets"}

@@ -152,7 +152,5 @@ def test_push_uploads_the_export_and_keeps_it_if_the_hub_refuses(project, hub, m
 
 def test_export_loads_no_trainer_and_no_tracker(project):
     run = ray_rlhf.train("offline.yaml", ["train.steps=1"])
-    command = [sys.executable, "-X", "importtime", "-m", "ray_rlhf", "export", run, "out"]
-    report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    loaded = {line.rpartition("|")[2].strip() for line in report.splitlines()}
+    loaded = kit.imported("export", run, "out", check=True)
     assert "torch" in loaded and not loaded & {"deepspeed", "mlflow"}
