@@ -21,6 +21,10 @@ class Lost(RunError):
     """A worker or a node died. The run may go on from its last checkpoint."""
 
 
+class OutOfMemory(Lost):
+    """The learner ran out of GPU memory. The run may go on with settings that need less."""
+
+
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, for quoting in one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -14,12 +14,14 @@ class Hardware:
     cuda: bool
     native_bfloat16: bool
     threads: int
+    gpu_gb: float | None = None  # the memory of one GPU, if it is known
 
 
 def probe(cards_allowed: bool = True) -> Hardware:
     threads = torch.get_num_threads()
     if cards_allowed and torch.cuda.is_available():
-        return Hardware(True, torch.cuda.is_bf16_supported(including_emulation=False), threads)
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        return Hardware(True, native, threads, memory_gb(on_card=True))
     return Hardware(False, torch.cpu._is_avx512_bf16_supported(), threads)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class Weights:
 
 @dataclass(frozen=True)
 class Request:
-    """One chunk of sampling. Its result depends on nothing but itself and the weights."""
+    """One sampler's share of a step. Its result depends on nothing but itself and the weights."""
 
     prompts: list[list[int]]
     seeds: list[tuple[int, ...]]  # one for each prompt
@@ -51,8 +51,20 @@ class Request:
 class TrunkOutput:
     """What the frozen part of the model computed for one sample, without padding."""
 
-    hidden: Tensor | None  # [positions, width], after the last trunk block
+    # After the last trunk block, each [positions, width]. `prompt` is all but the prompt's last
+    # position, in pieces; samples with a common prefix hold the very same tensors for it.
+    prompt: tuple[Tensor, ...]
+    response: Tensor | None
     encoded: Tensor | None  # [prompt length, width], from a seq2seq model's encoder
+
+    def between(self, start: int, end: int) -> list[Tensor]:
+        """The pieces that hold these positions."""
+        assert self.response is not None
+        found, at = [], 0
+        for piece in (*self.prompt, self.response):
+            found.append(piece[max(start - at, 0) : max(end - at, 0)])
+            at += len(piece)
+        return found
 
 
 @dataclass(frozen=True)
@@ -62,6 +74,17 @@ class Response:
     text: str
     ended: bool  # by an end token or a stop string, as opposed to the length limit
     trunk: TrunkOutput | None = None
+
+    def with_trunk(self, trunk: TrunkOutput | None) -> Response:
+        return replace(self, trunk=trunk)
+
+
+@dataclass(frozen=True)
+class Finished:
+    """Responses that a sampler has finished, and the decode steps taken since its last report."""
+
+    responses: dict[int, Response]  # by their index in the request
+    decode_steps: int
 
 
 @dataclass(frozen=True)
@@ -86,6 +109,9 @@ class Sample:
     def tokens(self) -> Tokens:
         ids = self.prompt.ids + self.response.ids
         return Tokens(ids, [(len(self.prompt.ids), len(ids))], self.response.trunk)
+
+    def with_trunk(self, trunk: TrunkOutput | None) -> Sample:
+        return Sample(self.prompt, self.response.with_trunk(trunk))
 
 
 @dataclass(frozen=True)
@@ -151,6 +177,13 @@ class Result:
     files: dict[str, bytes]
 
 
+@dataclass(frozen=True)
+class Notice:
+    """A worker's message for the user. A run shows each text once."""
+
+    text: str
+
+
 class Reading(NamedTuple):
     """A trial's metric after a step. None: not finite, or not measured."""
 
@@ -183,4 +216,4 @@ class Trial:
         return self.readings[-1] if self.readings else Reading(0, None, None, None)
 
 
-News = StepResult | Snapshot | Result  # what the loop has for the driver to store
+News = StepResult | Snapshot | Result | Notice  # what the loop has for the driver

@@ -21,6 +21,7 @@ import pytest
 import requests
 import yaml
 
+from ray_rlhf import notices
 from tests import kit, tiny
 
 
@@ -29,6 +30,11 @@ def _quick_collections():
     """Every run collects garbage, and would visit all the libraries' objects to do so."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_notices():
+    notices.take()
 
 
 @pytest.fixture(scope="session")

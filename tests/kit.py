@@ -2,9 +2,9 @@
 
 import csv
 import json
+import random
 import subprocess
 import sys
-from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -17,6 +17,7 @@ from ray_rlhf import load_config
 from ray_rlhf.cli import app
 from ray_rlhf.config.resolve import resolve
 from ray_rlhf.records import Prompt, Request, Response, Sample, Weights
+from ray_rlhf.rollout.protocol import in_chunks
 
 PROMPTS = ["the film", "a story of the sea is not", "what", "the food was bad and so"]
 # Every offline method finds what it needs in these.
@@ -45,16 +46,30 @@ def sample(prompt_ids=(5,), ids=(6,), *, prompt="", text="", ended=True, **colum
     return Sample(Prompt(prompt, list(prompt_ids), columns), response)
 
 
-def draw(sampler, source=None, prompts=PROMPT_IDS, seeds=None, cache_bytes=2**30, temperature=None):
-    """Samples under the weights of `source`, a policy, or else under the sampler's own."""
-    weights = Weights((sampler.version or 0) + 1, (source or sampler.policy).export_weights())
-    request = Request(
-        prompts,
-        [(seed,) for seed in seeds or range(len(prompts))],
-        sampler.settings.temperature if temperature is None else temperature,
-        cache_bytes,
-    )
-    responses = sampler.sample(weights, request)
+def sharing_prompts(seed):
+    """Groups of equal prompts, most of which start with one of two long prefixes."""
+    rng, prompts = random.Random(seed), []
+    prefixes = [[], *(rng.choices(range(5, 99), k=rng.randint(20, 70)) for _ in range(2))]
+    for _ in range(6):
+        prompt = rng.choice(prefixes) + rng.choices(range(5, 99), k=rng.randint(1, 40))
+        prompts += [prompt] * rng.randint(1, 4)
+    return prompts
+
+
+def weights(sampler, source=None):
+    """A new version, from `source`, a policy, or else from the sampler's own."""
+    return Weights((sampler.version or 0) + 1, (source or sampler.policy).export_weights())
+
+
+def request(sampler, prompts=PROMPT_IDS, seeds=None, cache_bytes=2**30, temperature=None):
+    temperature = sampler.settings.temperature if temperature is None else temperature
+    return Request(prompts, [(n,) for n in seeds or range(len(prompts))], temperature, cache_bytes)
+
+
+def draw(sampler, source=None, prompts=PROMPT_IDS, seeds=None, **options):
+    sampler.load(weights(sampler, source))
+    (finished,) = in_chunks(sampler, request(sampler, prompts, seeds, **options), len(prompts))
+    responses = finished.responses.values()
     return [Sample(Prompt("", ids), one) for ids, one in zip(prompts, responses, strict=True)]
 
 
@@ -63,7 +78,7 @@ def tokens(samples):
 
 
 def uncached(samples):
-    return [replace(s, response=replace(s.response, trunk=None)) for s in samples]
+    return [one.with_trunk(None) for one in samples]
 
 
 def response_ids(samples):
@@ -141,8 +156,8 @@ def marked(tokenizer, tokens):
 
 def assert_same_run(run, expected, within=0.0):
     """The same result, and the same steps, samples and gradient norms on the way."""
-    (weights,) = expected.glob("[am]*/*model.safetensors")
-    for path in weights.parent.glob("*.safetensors"):
+    (result,) = expected.glob("[am]*/*model.safetensors")
+    for path in result.parent.glob("*.safetensors"):
         found, wanted = load_file(run / path.relative_to(expected)), load_file(path)
         torch.testing.assert_close(found, wanted, atol=within, rtol=0, msg=lambda m: f"{run}: {m}")
     for name, key in (("samples", "response_ids"), ("metrics", "step"), ("metrics", "grad_norm")):

@@ -40,6 +40,9 @@ ARCHITECTURES = {
     "t5": dict(d_model=32, d_kv=8, d_ff=48, num_layers=3, num_heads=4, decoder_start_token_id=PAD),
     "phi3": _LLAMA,
     "qwen3": _LLAMA | dict(head_dim=8),
+    "gemma3_text": _LLAMA
+    | dict(head_dim=8, sliding_window=4, layer_types=["sliding_attention", "full_attention"] * 2)
+    | dict(num_hidden_layers=4, query_pre_attn_scalar=8),
     "granite": _LLAMA | dict(logits_scaling=2.0),
     "mixtral": _LLAMA | dict(num_local_experts=2),
     "bart": dict(

@@ -27,6 +27,13 @@ class Experience:
         """Per token; summed over a response, it estimates the KL from the reference."""
         return self.logprobs - self.reference
 
+    @property
+    def tied(self) -> Tensor:
+        """[samples]: true in each group that has no two different scores."""
+        groups = self.scores.view(-1, self.group_size)
+        varied = (groups[:, :, None] > groups[:, None]).flatten(1).any(1)  # never true of NaN
+        return ~varied.repeat_interleave(self.group_size)
+
 
 @dataclass(frozen=True)
 class Targets:
@@ -57,13 +64,14 @@ class Loss:
 
 
 class Algorithm(ABC):
-    # False where the advantages do not read `Experience.logprobs`; a step of one update then
-    # needs no pass of the policy beforehand.
-    needs_logprobs = True
-
     def __init__(self, settings: Any) -> None:
         self.settings = settings
         self.kl_coef: float = settings.kl_coef
+
+    @property
+    def needs_logprobs(self) -> bool:
+        """Whether the advantages depend on the policy's log-probs or values."""
+        return True
 
     @abstractmethod
     def advantages(self, experience: Experience) -> tuple[Tensor, Tensor]:
@@ -75,6 +83,10 @@ class Algorithm(ABC):
             logprobs, targets.logprobs, targets.advantages, low, high
         )
         return Loss(loss, {"policy/clip_fraction": clipped})
+
+    def zero_gradient(self, experience: Experience) -> Tensor:
+        """[samples]: true where the scores alone show that the gradient is exactly zero."""
+        return torch.zeros(len(experience.scores), dtype=torch.bool)
 
     def holds_policy(self, step: int) -> bool:
         """Whether only the critic learns at this step."""

@@ -10,7 +10,10 @@ from ray_rlhf.config.algorithms import GRPOSettings
 
 class GRPO(Algorithm):
     settings: GRPOSettings
-    needs_logprobs = False
+
+    @property
+    def needs_logprobs(self) -> bool:
+        return False
 
     def advantages(self, experience: Experience) -> tuple[Tensor, Tensor]:
         groups = experience.scores.view(-1, experience.group_size)
@@ -22,8 +25,13 @@ class GRPO(Algorithm):
         advantages = centred.view(-1, 1) * experience.mask
         return advantages, torch.zeros_like(advantages)
 
+    def zero_gradient(self, experience: Experience) -> Tensor:
+        return experience.tied & (self.kl_coef == 0)
+
     def loss(self, logprobs: Tensor, values: Tensor, targets: Targets) -> Loss:
         policy = super().loss(logprobs, values, targets)
+        if not self.kl_coef:
+            return Loss(policy.total, policy.metrics | {"loss/policy": policy.total})
         kl = k3(logprobs, targets.reference)
         return Loss(
             policy.total + self.kl_coef * kl,

@@ -7,6 +7,10 @@ from ray_rlhf.algorithms.base import Algorithm, Experience
 
 
 class RLOO(Algorithm):
+    @property
+    def needs_logprobs(self) -> bool:
+        return self.kl_coef > 0
+
     def advantages(self, experience: Experience) -> tuple[Tensor, Tensor]:
         rewards = experience.scores - self.kl_coef * experience.log_ratio.sum(1)
         groups = rewards.view(-1, experience.group_size)
@@ -15,3 +19,6 @@ class RLOO(Algorithm):
         # A sample with no score, or with no others, has NaN here and teaches nothing.
         advantages = (groups - baseline).nan_to_num().view(-1, 1) * experience.mask
         return advantages, torch.zeros_like(advantages)
+
+    def zero_gradient(self, experience: Experience) -> Tensor:
+        return experience.tied & (self.kl_coef == 0)

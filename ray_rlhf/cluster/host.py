@@ -14,9 +14,11 @@ from ray_rlhf import hardware
 from ray_rlhf.cluster import nodes
 from ray_rlhf.cluster.crew import Crew
 from ray_rlhf.cluster.placement import Spot, needs, wanted
+from ray_rlhf.cluster.sizing import sized
 from ray_rlhf.config.layout import divided
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError, Lost, first_line
+from ray_rlhf.gpus import check_gpus
 from ray_rlhf.records import News, Order, Snapshot
 from ray_rlhf.training.plan import Plan
 
@@ -48,8 +50,8 @@ class RayHost:
             with ExitStack() as turn:
                 learner = self._room(laid_out, ask, turn)[0]
                 here = self.private
-                self.hardware = hardware.probe(learner.gpus > 0) if here else _probe_at(learner)
-        return plan.resolved(self.hardware, self.cards)
+                self.hardware = hardware.probe(learner.gpus > 0) if here else self._probe(learner)
+        return sized(plan, self.hardware, self.cards)
 
     def run(
         self, plan: Plan, start: Snapshot | None, folder: Path, ask: Callable[[], Order]
@@ -87,6 +89,20 @@ class RayHost:
         turn.callback(_placing.release)
         return nodes.wait_for_room(config, self.say, pause)
 
+    def _probe(self, learner: Spot) -> hardware.Hardware:
+        """The hardware of a rank's place."""
+        if learner.node.drives and not learner.gpus:
+            return _probe_here(cards_allowed=False)[0]
+        where = {"num_gpus": learner.gpus, "label_selector": nodes.pinned(learner.node.id)}
+        task = ray.remote(_probe_here).options(num_cpus=0, **where)
+        try:
+            found, notes = ray.get(task.remote(learner.gpus > 0))
+        except InputError as error:
+            raise InputError(f"on {learner.node.name}, {getattr(error, 'cause', error)}") from None
+        for note in notes:
+            self.say(f"On {learner.node.name}: {note}")
+        return found
+
     def _on_what_is_left(self, plan: Plan) -> Plan:
         """After a node's loss, each `auto` of the workers is chosen again, if cards are left."""
         if (cards := cluster_cards()) in (0, self.cards):
@@ -107,14 +123,7 @@ def cluster_cards() -> int:
     return int(sum(node.gpus for node in nodes.possible_nodes()))
 
 
-def _probe_at(learner: Spot) -> hardware.Hardware:
-    """The hardware of a rank's place."""
-    if learner.node.drives and not learner.gpus:
-        return _probe(cards_allowed=False)
-    where = {"num_gpus": learner.gpus, "label_selector": nodes.pinned(learner.node.id)}
-    return ray.get(ray.remote(_probe).options(num_cpus=0, **where).remote(learner.gpus > 0))
-
-
-def _probe(cards_allowed: bool) -> hardware.Hardware:
+def _probe_here(cards_allowed: bool) -> tuple[hardware.Hardware, list[str]]:
+    notes = check_gpus() if cards_allowed else []
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return replace(hardware.probe(cards_allowed), threads=cores or 1)
+    return replace(hardware.probe(cards_allowed), threads=cores or 1), notes

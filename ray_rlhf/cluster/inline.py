@@ -1,15 +1,17 @@
 """Hosting a run in this process, with no Ray."""
 
-from collections.abc import Callable, Generator
-from functools import cached_property
+from collections.abc import Callable, Generator, Iterator
+from functools import cached_property, partial
 from pathlib import Path
 
 from ray_rlhf import hardware, heap
+from ray_rlhf.cluster.sizing import sized
 from ray_rlhf.config.settings import Config
 from ray_rlhf.models.policy import Policy
-from ray_rlhf.records import News, Order, Request, Response, Sample, Scores, Snapshot, Weights
+from ray_rlhf.records import Finished, News, Order, Request, Sample, Scores, Snapshot, Weights
 from ray_rlhf.rewards.scorer import Scorer
-from ray_rlhf.rollout.sampler import Sampler
+from ray_rlhf.rollout.protocol import in_chunks
+from ray_rlhf.rollout.sampler import NativeSampler
 from ray_rlhf.training.plan import Plan
 from ray_rlhf.training.workers import Workers
 
@@ -21,8 +23,8 @@ class InlineWorkers(Workers):
         self.config, self.policy, self.samplers = config, policy, 1
 
     @cached_property
-    def sampler(self) -> Sampler:
-        return Sampler(self.config, self.policy)
+    def sampler(self) -> NativeSampler:
+        return NativeSampler(self.config, self.policy)
 
     @cached_property
     def scorer(self) -> Scorer:
@@ -32,17 +34,22 @@ class InlineWorkers(Workers):
         if "rollout" in self.config.roles:
             _ = self.scorer, self.config.rollout.workers and self.sampler
 
-    def sample_chunks(self, weights: Weights, requests: list[Request]) -> list[list[Response]]:
-        return [self.sampler.sample(weights, request) for request in requests]
+    def start_sampling(
+        self, weights: Weights, requests: list[Request], size: int
+    ) -> list[Iterator[Finished]]:
+        self.sampler.load(weights)
+        return [in_chunks(self.sampler, request, size) for request in requests]
 
-    def score_chunks(self, chunks: list[list[Sample]], step: int, evaluating: bool) -> list[Scores]:
-        return [self.scorer.score(chunk, step, evaluating) for chunk in chunks]
+    def start_scoring(
+        self, chunk: list[Sample], number: int, step: int, evaluating: bool
+    ) -> Callable[[], Scores]:
+        return partial(self.scorer.score, chunk, step, evaluating)
 
 
 class InlineHost:
     def resolve(self, plan: Plan, ask: Callable[[], Order]) -> Plan:
         found = hardware.probe()
-        return plan.resolved(found, gpus=int(found.cuda))
+        return sized(plan, found, gpus=int(found.cuda))
 
     def run(
         self, plan: Plan, start: Snapshot | None, folder: Path, ask: Callable[[], Order]

@@ -31,13 +31,14 @@ def generate(run: Run, prompts: list[str]) -> tuple[list[str], list[str]]:
         policy = restore_policy(run, with_reference=False)
         maker = PromptMaker(config, encoder_of(policy.base, config))
         workers = InlineWorkers(config, policy)
-        samples = workers.sample(
+        chunks = workers.sample(
             Weights(0, policy.export_weights()),
             [maker(item, tally) for item in items],
             seed=(config.seed, Purpose.EVALUATE),
             temperature=chosen(config.eval.temperature),
         )
-    return [sample.response.text for sample in samples], tally.lines()
+        responses = [sample.response.text for samples, _ in chunks for sample in samples]
+    return responses, tally.lines()
 
 
 def _item(text: str, number: int, settings: DataSettings) -> Item:

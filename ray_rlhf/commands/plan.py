@@ -1,14 +1,14 @@
 """Showing where a run's workers would go and what they would hold, without loading weights."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from rich.table import Table
 
 from ray_rlhf.cluster.placement import Node, Spot, place_or_refuse
-from ray_rlhf.commands.train import checked, scratch_file
+from ray_rlhf.commands.train import check_own_gpus, checked, scratch_file
 from ray_rlhf.config.base import chosen
 from ray_rlhf.config.layout import divided
 from ray_rlhf.config.loading import load_config
@@ -26,16 +26,19 @@ def show_plan(config: Config, gpus: int | None, memory: float | None = None) -> 
 
     `memory` is the GiB of each card, or without cards of the machine.
     """
+    if gpus is None:
+        check_own_gpus(config)
     config, notes = checked(config, bool(config.data.eval or config.data.eval_fraction))
     split = split_rows(config)
 
     from ray_rlhf import hardware
+    from ray_rlhf.cluster.sizing import fullest
     from ray_rlhf.reporting.chatter import Chatter
     from ray_rlhf.training.memory import Estimator
     from ray_rlhf.training.plan import make_plan
 
     with Chatter().capturing(), scratch_file() as spool:
-        plan, spots = _placed(make_plan(config, split, spool), gpus)
+        plan, spots = _placed(make_plan(config, split, spool), gpus, memory)
         estimate = Estimator(plan)
     terminal, table = Terminal(), Table("worker", "node", "card", "share", "GiB", box=None)
     terminal.say(*plan.describe(), *split.notes, *notes)
@@ -44,24 +47,15 @@ def show_plan(config: Config, gpus: int | None, memory: float | None = None) -> 
         card, share = ("CPU", "") if spot.card is None else (str(spot.card), f"{spot.gpus:g}")
         table.add_row(spot.worker, spot.node.name, card, share, f"{sizes[spot.role]:.1f}")
     terminal.console.print(table)
-    most, where = _fullest(sizes, spots)
+    most, where = fullest(sizes, spots)
     terminal.say(f"GiB are estimates. The most is {most:.1f}, on {where}")
     if memory is None and gpus is None and spots[0].node.id is None:
         memory = hardware.memory_gb(on_card=spots[0].gpus > 0)
     if memory is not None and most > memory:
         terminal.say(f"That will not fit in {memory:.1f} GiB")
-        terminal.say(*_savings(plan.config, lambda one: _fullest(estimate(one), spots)[0], memory))
+        terminal.say(*_savings(plan.config, lambda one: fullest(estimate(one), spots)[0], memory))
     if config.cluster.inline:
         terminal.say("With cluster.inline, one process takes every role")
-
-
-def _fullest(sizes: dict[str, float], spots: list[Spot]) -> tuple[float, str]:
-    """Of the cards, if any is used."""
-    loads: defaultdict[str, float] = defaultdict(float)
-    for spot in [spot for spot in spots if spot.gpus] or spots:
-        load = f"card {spot.card} of {spot.node.name}" if spot.gpus else spot.node.name
-        loads[load] += sizes[spot.role]
-    return max((load, where) for where, load in loads.items())
 
 
 def _savings(config: Config, peak: Callable[[Config], float], room: float) -> Iterator[str]:
@@ -83,11 +77,12 @@ def _savings(config: Config, peak: Callable[[Config], float], room: float) -> It
     yield "  which is not enough: it needs more cards, rollout.workers=0, or a smaller model"
 
 
-def _placed(plan: "Plan", gpus: int | None) -> tuple["Plan", list[Spot]]:
+def _placed(plan: "Plan", gpus: int | None, memory: float | None) -> tuple["Plan", list[Spot]]:
     from ray_rlhf import hardware
     from ray_rlhf.cluster.session import cluster_given, ray_session
+    from ray_rlhf.cluster.sizing import sized
 
-    config, supposed = plan.config, hardware.Hardware(cuda=True, native_bfloat16=True, threads=1)
+    config, supposed = plan.config, hardware.Hardware(True, True, threads=1, gpu_gb=memory)
     if gpus is None and not config.cluster.inline and cluster_given(config.cluster.address):
         with ray_session(config.cluster.address, cpus=0, gpus=0):
             from ray_rlhf.cluster import host, nodes
@@ -95,8 +90,9 @@ def _placed(plan: "Plan", gpus: int | None) -> tuple["Plan", list[Spot]]:
             cards = host.cluster_cards()
             spots = nodes.check_fit(divided(config, cards))
             # A look at a card would wait until it is free.
-            return plan.resolved(supposed if spots[0].gpus else hardware.probe(False), cards), spots
+            return sized(plan, supposed if spots[0].gpus else hardware.probe(False), cards), spots
     cards = hardware.cards() if gpus is None else gpus
-    plan = plan.resolved(supposed if gpus else hardware.probe(cards > 0), cards)
+    found = supposed if gpus else hardware.probe(cards > 0)
+    plan = sized(plan, replace(found, gpu_gb=memory or found.gpu_gb), cards)
     here = Node("this machine", cpus=float("inf"), gpus=cards)
     return plan, place_or_refuse(plan.config, [here], owner="this machine")

@@ -5,10 +5,11 @@ from contextlib import closing
 from functools import partial
 
 from ray_rlhf.cluster import Host
+from ray_rlhf.cluster.sizing import smaller
 from ray_rlhf.commands.resuming import origin
 from ray_rlhf.commands.stopping import Stop
-from ray_rlhf.errors import Lost, RunError
-from ray_rlhf.records import Order, Result, Snapshot, StepResult
+from ray_rlhf.errors import Lost, OutOfMemory, RunError
+from ray_rlhf.records import Notice, Order, Result, Snapshot, StepResult
 from ray_rlhf.store.checkpoints import Checkpoint
 from ray_rlhf.store.folder import RunFolder
 from ray_rlhf.training.plan import Plan
@@ -25,7 +26,7 @@ def supervised(
     enough: Callable[[int], bool] = lambda step: False,
 ) -> Generator[StepResult, None, None]:
     """Each step's result, once it is stored. At a step that is `enough`, the run finishes."""
-    config, own, losses = plan.config, origin(plan), 0
+    config, own, losses, said = plan.config, origin(plan), 0, set[str]()
     again = "the same command" + " without train.resume=false" * (not config.train.resume)
     if config.lora and config.corrects:
         if not saved:
@@ -44,6 +45,11 @@ def supervised(
         try:
             with closing(host.run(plan, start, folder.path, ask)) as run:
                 for news in run:
+                    if isinstance(news, Notice):
+                        if news.text not in said:
+                            said.add(news.text)
+                            say(news.text)
+                        continue
                     stop.gently = True
                     if isinstance(news, Result):
                         folder.finish(config.result_name, news)
@@ -54,6 +60,10 @@ def supervised(
                         folder.record(news)
                         step = news.step
                         yield news
+        except OutOfMemory:
+            stop.gently, (plan, change) = False, smaller(plan)
+            back = saved.snapshot.step if saved else 0
+            say(f"The learner ran out of GPU memory, and goes back to step {back} with {change}")
         except Lost as loss:
             stop.gently, losses = False, losses + 1
             if stop.asked or folder.finished:

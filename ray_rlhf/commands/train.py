@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from ray_rlhf.cluster.session import cluster_given
 from ray_rlhf.config.base import chosen
 from ray_rlhf.config.paths import check_paths
 from ray_rlhf.config.runs import is_run, open_run, starting_model
@@ -12,6 +13,7 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.data.rows import InMemory
 from ray_rlhf.data.split import Split, split_rows
 from ray_rlhf.errors import InputError
+from ray_rlhf.gpus import check_gpus
 from ray_rlhf.importing import hurried
 from ray_rlhf.places import joined
 from ray_rlhf.reporting.terminal import Terminal
@@ -30,6 +32,12 @@ def check_rewards_given(config: Config, evaluates: bool) -> None:
             )
 
 
+def check_own_gpus(config: Config) -> None:
+    """A cluster's GPUs are checked on their node, once the run has joined it."""
+    if config.cluster.inline or (config.learner.gpus and not cluster_given(config.cluster.address)):
+        Terminal().say(*check_gpus())
+
+
 def train_one(
     config: Config,
     data: InMemory | None = None,
@@ -38,6 +46,7 @@ def train_one(
 ) -> str:
     """Return the run's place."""
     evaluates = bool(eval_data is not None or config.data.eval or config.data.eval_fraction)
+    check_own_gpus(config)
     config, notes = checked(config, evaluates)
     folder = RunFolder(config.output_dir)
     folder.check(config)

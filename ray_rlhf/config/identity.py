@@ -12,7 +12,8 @@ from ray_rlhf.places import SUBFOLDERS, fetched, is_address
 
 # These say where a run goes and how fast, and not what it learns.
 NEUTRAL = re.compile(
-    r"output_dir|(cluster|learner|scorer|tracking)\b.*|rollout\.(workers|gpus|chunk_size|cache_gb)"
+    r"output_dir|(cluster|learner|scorer|tracking)\b.*"
+    r"|rollout\.(workers|gpus|chunk_size|compile|cache_gb)"
     r"|train\.(checkpoint_every|keep_checkpoints|resume)"
 )
 _FREE_ON_RESUMING = re.compile(

@@ -26,7 +26,8 @@ def resolve(
         "train.steps": math.ceil(rows * (config.train.epochs or 1) / config.rows_per_step(rows)),
         "train.learning_rate": _learning_rate(config, reach),
         "eval.temperature": config.rollout.temperature,
-        "learner.micro_batch_tokens": 4096 if cuda else 1024,
+        "learner.micro_batch_tokens": 4096 if cuda else 2048,
+        "learner.activations": "keep",
         **divide(config, gpus),
     }
     if isinstance(algorithm, OnlineSettings):

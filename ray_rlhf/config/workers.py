@@ -41,8 +41,13 @@ class RolloutSettings(RoleSettings):
     max_staleness: Whole = 0
     """Steps by which the sampler's weights lag, so that the roles overlap."""
     chunk_size: Count | Auto = "auto"
-    """Samples decoded together, and scored together. auto: 64 on a CPU, 256 on a GPU. Several
-    samplers divide a step further. Lower it to save memory, or to give several scorers a share."""
+    """The most rows that a sampler decodes at once, and the samples that are scored together. auto:
+    64 on a CPU; on a GPU as many as its memory holds, from 8 to 256. Lower it to save memory, or to
+    give several scorers a share."""
+    compile: bool | Auto = "auto"
+    """CUDA graphs and `torch.compile` for the decode step. auto: on a GPU, graphs from the start,
+    and compiled after 20,000 decode steps; on a CPU, neither. true compiles at once, on a CPU too.
+    false decodes eagerly."""
     cache_gb: NonNegative | Auto = "auto"
     """How much trunk output travels with a step's samples; the learner recomputes the rest. auto:
     1."""
@@ -55,9 +60,11 @@ class LearnerSettings(RoleSettings):
     offload: Literal["none", "optimizer", "all"] = "none"
     """Keep in the host's memory the optimiser (from stage 1), or the blocks too (stage 3)."""
     micro_batch_tokens: Count | Auto = "auto"
-    """Tokens in a forward pass. auto: 1024 on a CPU, 4096 on a GPU."""
-    activations: Literal["keep", "recompute", "compress"] = "keep"
-    """What the trained blocks hold for the backward pass."""
+    """Tokens in a forward pass, of the learner and of the sampler's prefill. auto: 2048 on a CPU;
+    on a GPU as many as its memory holds, from 512 to 8192."""
+    activations: Literal["auto", "keep", "recompute", "compress"] = "auto"
+    """What the trained blocks hold for the backward pass. auto: `keep`, unless a GPU's memory calls
+    for `recompute`."""
     compression: Literal["L1", "L1.1", "L1.2", "L2", "L2.1", "L2.2"] = "L2"
     """The level of `compress`."""
 

@@ -6,9 +6,8 @@ Parts are skipped by standing something in for them during one call.
 
 import inspect
 import logging
-import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -18,11 +17,9 @@ from torch import Tensor, nn
 
 from ray_rlhf.errors import InputError
 from ray_rlhf.models.anatomy import decoder_blocks
-from ray_rlhf.models.attention import IMPLEMENTATION, Flat
+from ray_rlhf.models.attention_probe import probe_attention
 
 logger = logging.getLogger(__name__)
-
-_WINDOWS = ("sliding_window", "attention_chunk_size")
 
 
 class Backbone:
@@ -33,19 +30,23 @@ class Backbone:
         self._head = model.get_output_embeddings()
         self._blocks = list(decoder_blocks(model))
         self._cut = 0 if unfrozen == -1 else len(self._blocks) - unfrozen
+        # These hooks stay for good, since torch.compile cannot trace one being added.
+        self._taps: dict[str, Tensor] | None = None
+        self._head.register_forward_pre_hook(self._tap_hidden)
+        self._blocks[self._cut - 1].register_forward_hook(self._tap_trunk)
         with torch.no_grad():
             self._probe()
-            self._reach = self._flat_reach()
+            self.layers, self._reach = probe_attention(model, self.run, len(self._blocks))
         found = self.replays, self._plain_head, self._reach
-        logger.info("replay: %s; plain head: %s; flat up to: %s", *found)
+        logger.info("replay: %s; plain head: %s; packed up to: %s", *found)
 
     @property
     def replays(self) -> bool:
         """Whether a record of the trunk's output saves any work."""
         return self._live < self._cut
 
-    def flattens(self, length: int) -> bool:
-        """Whether rows of up to this length can run flat, with our own attention."""
+    def packs(self, length: int) -> bool:
+        """Whether rows of up to this length can run with our own attention."""
         return length <= self._reach
 
     @property
@@ -68,6 +69,15 @@ class Backbone:
             raise InputError(f"{type(self.model).__name__} does not call its own output head")
         return seen[0], output
 
+    def decode(self, **inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """For one token a row: the logits, the head's input, and the trunk's output."""
+        taps = self._taps = {}
+        try:
+            logits = self.model(**inputs, use_cache=False).logits
+        finally:
+            self._taps = None
+        return logits[:, 0], taps["hidden"][:, 0], taps["trunk"][:, 0]
+
     def encode(self, ids: Tensor, mask: Tensor) -> Tensor:
         return self.model.get_encoder()(input_ids=ids, attention_mask=mask)[0]
 
@@ -76,12 +86,14 @@ class Backbone:
         return self._head(hidden) if self._plain_head else self._own_logits(hidden)
 
     @contextmanager
-    def recording(self) -> Iterator[list[Tensor]]:
-        """Collect the trunk's output of each call."""
+    def recording(self, wanted: bool = True) -> Iterator[list[Tensor]]:
+        """Collect the trunk's output of each call, if it is `wanted`."""
         record: list[Tensor] = []
-        with self._blocks[self._cut - 1].register_forward_hook(
-            lambda _, args, out: record.append(out if self._extras is None else out[0])
-        ):
+
+        def keep(_: nn.Module, args: Any, output: Any) -> None:
+            record.append(output if self._extras is None else output[0])
+
+        with self._blocks[self._cut - 1].register_forward_hook(keep) if wanted else nullcontext():
             yield record
 
     @contextmanager
@@ -115,6 +127,14 @@ class Backbone:
         finally:
             for block in blocks:
                 del block.forward
+
+    def _tap_hidden(self, _: nn.Module, args: tuple[Tensor]) -> None:
+        if self._taps is not None:
+            self._taps["hidden"] = args[0]
+
+    def _tap_trunk(self, _: nn.Module, args: Any, output: Any) -> None:
+        if self._taps is not None:
+            self._taps["trunk"] = output if self._extras is None else output[0]
 
     def _own_logits(self, hidden: Tensor) -> Tensor:
         """Through the model's own forward, for those that cap, scale or shift their logits."""
@@ -158,35 +178,6 @@ class Backbone:
         bare = self._plain_head and type(self._head) is nn.Linear and self._head.bias is None
         if bare and whole.dtype == self._head.weight.dtype == torch.bfloat16:
             self._head.forward = partial(_centred, self._head.weight, self._head.weight.mean(0))
-
-    def _flat_reach(self) -> float:
-        """Our attention is plainly causal, so it serves only up to the size of a window."""
-        config, attended = self.model.config, []
-        if self.seq2seq or config._attn_implementation not in ("sdpa", IMPLEMENTATION):
-            return 0
-        if getattr(config.get_text_config(), "attn_temperature_tuning", False):
-            return 0  # it counts positions itself, and only long rows would show that
-        # Equally many tokens either way, so that the products round alike.
-        flat = Flat([[1, 2, 3, 4], [8, 7, 6, 5]], [0, 0], self.model.device)
-        whole = self.run(input_ids=flat.ids[0, flat.places], use_cache=False)[0].float()
-
-        def attend(module: nn.Module, *arguments: Any) -> Tensor:
-            attended.append(module)
-            return flat.attend(module, *arguments)
-
-        config._attn_implementation = IMPLEMENTATION
-        with suppress(AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError):
-            found = self.run(**flat.inputs(attend), use_cache=False)[0][0, flat.places]
-            rounding = 0.05 if self.model.dtype == torch.bfloat16 else 1e-3
-            close = (found - whole).norm() <= rounding * whole.norm()
-            flat.ids[0, :4] += 8  # a recurrence would carry this into the next row
-            again = self.run(**flat.inputs(), use_cache=False)[0][0, 4:]
-            apart = (again - found[1]).norm() <= 1e-4 * again.norm()
-            if close and apart and len(attended) == len(set(attended)) == len(self._blocks):
-                windows = (getattr(config.get_text_config(), name, None) for name in _WINDOWS)
-                return min(filter(None, windows), default=math.inf)
-        config._attn_implementation = "sdpa"
-        return 0
 
     def _replay_matches(self, trunk: Tensor, inputs: dict[str, Any], whole: Tensor) -> bool:
         try:

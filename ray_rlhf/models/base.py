@@ -7,7 +7,6 @@ from typing import Any, Self
 import torch
 import transformers as hf
 
-from ray_rlhf import hardware
 from ray_rlhf.config.base import chosen
 from ray_rlhf.config.model import ModelSettings
 from ray_rlhf.config.settings import Config
@@ -15,7 +14,7 @@ from ray_rlhf.errors import InputError
 from ray_rlhf.models import overlays
 from ray_rlhf.models.adapter_files import StoredAdapter, published_start, read_adapter
 from ray_rlhf.models.anatomy import head_modules
-from ray_rlhf.models.loading import Kind, load_frozen, load_skeleton, refuse_incomplete
+from ray_rlhf.models.loading import Kind, load_frozen, load_skeleton, refuse_incomplete, to_device
 from ray_rlhf.models.quantization import dequantize, quantize
 from ray_rlhf.models.tokenizer import end_tokens, extended_tokenizer
 from ray_rlhf.models.vocabulary import fit_vocabulary
@@ -53,7 +52,7 @@ def run_base(config: Config, learning: bool) -> Base:
 
     def load() -> Base:
         base = load_base(config.model, config.classifies, seed)
-        base.model.to(hardware.device())
+        to_device(base.model)
         return base
 
     if learning and config.learner.zero_stage == 3:  # a whole copy would undo the sharding

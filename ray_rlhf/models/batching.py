@@ -1,11 +1,16 @@
 """Padding token ids, and packing rows into micro-batches under a token budget."""
 
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
-Stem = tuple[int, ...]  # the tokens at a row's start, which other rows may share
+from ray_rlhf.models.prefixes import Ids, common_length
+
+# FlashAttention is given a copy of a shared prefix's keys for each row. So the rows of a packed
+# batch, each counted whole, may hold this many times its budget of tokens.
+KEYS_PER_TOKEN = 8
 
 
 def length_mask(lengths: Sequence[int]) -> Tensor:
@@ -36,32 +41,32 @@ def pack(rows: Iterable[int], lengths: Sequence[int], budget: int) -> list[list[
     return batches
 
 
-def by_stem(rows: Iterable[int], lengths: Sequence[int], stems: Sequence[Stem]) -> list[list[int]]:
-    """The rows of each stem, longest first."""
-    families: dict[Stem, list[int]] = {}
-    for row in sorted(rows, key=lambda row: -lengths[row]):
-        families.setdefault(stems[row], []).append(row)
-    return list(families.values())
+def by_prompt(rows: Iterable[int], prompts: Sequence[Ids]) -> list[int]:
+    """In an order in which rows that share a prefix are neighbours."""
+    return sorted(rows, key=lambda row: (prompts[row], row))
 
 
-def pack_flat(
-    rows: Iterable[int], lengths: Sequence[int], budget: int, stems: Sequence[Stem]
+def pack_shared(
+    rows: Iterable[int], lengths: Sequence[int], budget: int, prompts: Sequence[Ids]
 ) -> list[list[int]]:
-    """The same for flat batches, which hold a stem once. Its rows stay together if they fit.
+    """The same for packed batches, which hold a shared prefix once.
 
-    Attention alone still pads, to at most twice the budget.
+    The rows of one prompt stay together if they fit.
     """
-
-    def fits(batch: list[int]) -> bool:
-        tails = sum(lengths[row] - len(stems[row]) for row in batch)
-        flat = tails + sum(map(len, {stems[row] for row in batch}))
-        return flat <= budget and len(batch) * max(lengths[row] for row in batch) <= 2 * budget
-
     batches: list[list[int]] = []
-    for family in by_stem(rows, lengths, stems):
-        for part in [family] if fits(family) else [[row] for row in family]:
-            if batches and fits(batches[-1] + part):
+    tokens = keys = 0  # of the last batch
+    for prompt, members in groupby(by_prompt(rows, prompts), prompts.__getitem__):
+        group = list(members)
+        whole = sum(lengths[row] for row in group)
+        fits = whole - (len(group) - 1) * len(prompt) <= budget and whole <= KEYS_PER_TOKEN * budget
+        for part in [group] if fits else [[row] for row in group]:
+            whole = sum(lengths[row] for row in part)
+            alone = whole - (len(part) - 1) * len(prompt)
+            added = alone - (common_length(prompts[batches[-1][-1]], prompt) if batches else 0)
+            if batches and tokens + added <= budget and keys + whole <= KEYS_PER_TOKEN * budget:
                 batches[-1] += part
+                tokens, keys = tokens + added, keys + whole
             else:
                 batches.append(part)
+                tokens, keys = alone, whole
     return batches

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ray_rlhf import hardware
 from ray_rlhf.config.settings import Config
+from ray_rlhf.models import rope
 from ray_rlhf.models.base import run_base
 from ray_rlhf.models.batching import pad
 from ray_rlhf.models.roles import Overlaid
@@ -25,7 +26,8 @@ def classify(model: hf.PreTrainedModel, rows: Sequence[list[int]]) -> Tensor:
     ids, mask = (tensor.to(model.device) for tensor in pad(rows, fill=fill))
     config.pad_token_id = fill
     try:
-        return model(input_ids=ids, attention_mask=mask.long()).logits.float()
+        with rope.sequence_lengths(model, mask.sum(1, keepdim=True)):
+            return model(input_ids=ids, attention_mask=mask.long()).logits.float()
     finally:
         config.pad_token_id = own
 

@@ -1,4 +1,4 @@
-"""Sequences as a model's inputs: flat where it allows that, and otherwise padded on the right.
+"""Sequences as a model's inputs: packed where it allows that, and otherwise padded on the right.
 
 Causal attention never looks to the right, so a decoder needs no mask for that padding.
 """
@@ -6,43 +6,81 @@ Causal attention never looks to the right, so a decoder needs no mask for that p
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ray_rlhf.models.attention import Flat
+from ray_rlhf.models import rope
 from ray_rlhf.models.backbone import Backbone
 from ray_rlhf.models.batching import length_mask, pad
-from ray_rlhf.records import Tokens
+from ray_rlhf.models.packed import PackedBatch
+from ray_rlhf.models.prefixes import Segment, extend, shared_prefixes
+from ray_rlhf.records import Tokens, TrunkOutput
 
 
 class Layout(NamedTuple):
     inputs: dict[str, Any]
     places: Tensor  # among all the decoder's positions, those that predict the scored tokens
+    lengths: Tensor  # broadcasts to the input ids: the length of each one's sequence
     trunk: Tensor | None  # its output for these inputs, if every sequence brought its own
 
 
 def lay_out(backbone: Backbone, sequences: Sequence[Tokens], padded: bool) -> Layout:
-    device = backbone.model.device
-    trunks = [s.trunk.hidden for s in sequences if s.trunk and s.trunk.hidden is not None]
-    replay = backbone.replays and len(trunks) == len(sequences)
+    device, inputs = backbone.model.device, {}
+    trunks = [one.trunk for one in sequences if one.trunk and one.trunk.response is not None]
+    if not backbone.replays or len(trunks) < len(sequences):
+        trunks = []
     if backbone.seq2seq:
-        ids, scored = pad([[backbone.start_token, *one.scored[:-1]] for one in sequences])
-        inputs = {"decoder_input_ids": ids.to(device), **_encoded(backbone, sequences)}
+        rows = [[backbone.start_token, *one.scored[:-1]] for one in sequences]
+        scored = [np.arange(len(row)) for row in rows]
+        inputs = _encoded(backbone, sequences)
     else:
         rows = [one.ids[: one.spans[-1][1] - 1] for one in sequences]
-        scored = torch.zeros(len(rows), max(map(len, rows)), dtype=torch.bool)
-        for row, one in enumerate(sequences):
-            for start, end in one.spans:
-                scored[row, start - 1 : end - 1] = True
-        if not padded and backbone.flattens(scored.shape[1]):
-            flat = Flat(rows, [one.spans[0][0] for one in sequences], device)
-            own = [trunk[shared:] for trunk, shared in zip(trunks, flat.shared, strict=False)]
-            trunk = torch.cat(own)[None].to(device) if replay else None
-            return Layout(flat.inputs(), flat.places[scored.to(device)], trunk)
-        inputs = {"input_ids": pad(rows)[0].to(device)}
-    trunk = pad_sequence(trunks, batch_first=True).to(device) if replay else None
-    return Layout(inputs, scored.flatten().nonzero()[:, 0].to(device), trunk)
+        scored = [np.concatenate([np.arange(*span) - 1 for span in one.spans]) for one in sequences]
+        if not padded and backbone.packs(max(map(len, rows))):
+            return _packed(backbone, rows, [one.spans[0][0] for one in sequences], scored, trunks)
+    ids = pad(rows)[0].to(device)
+    inputs["decoder_input_ids" if backbone.seq2seq else "input_ids"] = ids
+    places = np.concatenate([row * ids.shape[1] + own for row, own in enumerate(scored)])
+    lengths = torch.tensor([[len(row)] for row in rows], device=device)
+    hidden = [torch.cat(one.between(0, ids.shape[1])) for one in trunks]
+    trunk = pad_sequence(hidden, batch_first=True).to(device) if trunks else None
+    return Layout(inputs, torch.from_numpy(places).to(device), lengths, trunk)
+
+
+def _packed(
+    backbone: Backbone,
+    rows: list[list[int]],
+    prompt_lengths: list[int],
+    scored: list[np.ndarray],
+    trunks: list[TrunkOutput],
+) -> Layout:
+    device, limit = backbone.model.device, rope.short_limit(backbone.model)
+    any_long = max(map(len, rows)) > limit  # a prefix has other keys in a long row than in a short
+    prompts = [
+        tuple(row[:length]) if (len(row) > limit) == any_long else ()
+        for row, length in zip(rows, prompt_lengths, strict=True)
+    ]
+    owners: dict[Segment, int] = {}  # the first row of each segment
+    lasts = []
+    for number, shared in enumerate(shared_prefixes(prompts)):
+        last = extend(shared, tuple(rows[number]))
+        assert last
+        lasts.append(last)
+        for segment in last.path:
+            owners.setdefault(segment, number)
+    batch = PackedBatch(list(owners), device)
+    places = np.concatenate(
+        [batch.indices(one)[own] for one, own in zip(lasts, scored, strict=True)]
+    )
+    lengths = np.repeat([len(rows[row]) for row in owners.values()], [len(s.ids) for s in owners])
+    trunk = None
+    if trunks:
+        pieces = [trunks[row].between(one.start, one.end) for one, row in owners.items()]
+        trunk = torch.cat([piece for some in pieces for piece in some])[None].to(device)
+    places_there, lengths_there = (torch.from_numpy(one).to(device) for one in (places, lengths))
+    return Layout(batch.inputs(), places_there, lengths_there[None], trunk)
 
 
 def _encoded(backbone: Backbone, sequences: Sequence[Tokens]) -> dict[str, Any]:

@@ -13,8 +13,9 @@ from torch import nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from ray_rlhf import hardware, heap
-from ray_rlhf.errors import InputError, first_line
+from ray_rlhf.errors import InputError, RunError, first_line
 from ray_rlhf.importing import hidden
+from ray_rlhf.models import rope
 from ray_rlhf.models.matmul import choose_products
 from ray_rlhf.models.quantization import bitsandbytes
 from ray_rlhf.places import fetched, is_address
@@ -67,11 +68,25 @@ def load_frozen(
         for parameter in model.parameters():
             parameter.data = parameter.data.to(getattr(torch, dtype))
     _fuse_activations(model)
+    rope.separate_rows(model)
     choose_products(model)
     if hardware.device().type == "cpu":
         heap.keep_freed()
+    else:  # cuDNN plans anew for each shape, and has been wrong with few KV heads
+        torch.backends.cuda.enable_cudnn_sdp(False)
     missing = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
     return model.eval().requires_grad_(False), sorted(missing)
+
+
+def to_device(model: hf.PreTrainedModel) -> hf.PreTrainedModel:
+    try:
+        return model.to(hardware.device())
+    except torch.OutOfMemoryError:
+        raise RunError(
+            f"the GPU has no room for the weights of {model.name_or_path}. Set model.quantization "
+            "(or a reward's `quantization`) to nf4, or rollout.workers=0 so that sampler and "
+            "learner share one copy; ray-rlhf plan shows what each worker needs"
+        ) from None
 
 
 def load_skeleton(name: str, trust_remote_code: bool, kind: Kind) -> hf.PreTrainedModel:

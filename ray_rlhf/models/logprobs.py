@@ -15,7 +15,9 @@ _ROWS_A_THREAD = 4
 
 def in_slices(logits: Tensor, *beside: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """On a CPU, so few rows that their copies stay in its cache, and take no fresh pages."""
-    rows = _ROWS_A_THREAD * torch.get_num_threads() if logits.is_cpu else max(len(logits), 1)
+    if not logits.is_cpu or torch.compiler.is_compiling():
+        return iter([(logits, *beside)])
+    rows = _ROWS_A_THREAD * torch.get_num_threads()
     return zip(*(tensor.split(rows) for tensor in (logits, *beside)), strict=True)
 
 

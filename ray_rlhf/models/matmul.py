@@ -34,7 +34,7 @@ def _onednn_wins() -> tuple[bool, bool]:
 
 def _forward(layer: Any, x: Tensor) -> Tensor:
     weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-    if weight.requires_grad or not x.numel():
+    if weight.requires_grad or not x.numel() or torch.compiler.is_compiling():
         return nn.functional.linear(x, weight, layer.bias)
     return (_FrozenLinear.apply if x.requires_grad else _linear)(x, weight, layer.bias)
 

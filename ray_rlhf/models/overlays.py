@@ -40,6 +40,7 @@ class Dropout:
 class Switch:
     on: tuple[str, ...] = ()
     dropout: Dropout | None = None
+    fused: bool = False  # each layer's `fused` stands in for its factors
 
     def bookmark(self) -> Callable[[], AbstractContextManager[None]]:
         """A way to compute as now again later, with the same overlays and dropout masks."""
@@ -76,6 +77,7 @@ class LoraLinear(nn.Module):
         self.base = base
         self.switch = switch
         self.factors = nn.ModuleDict()
+        self.fused: Callable[[Tensor, Tensor], Tensor] | None = None  # a sampler sets it
 
     @property
     def weight(self) -> Tensor:
@@ -84,6 +86,8 @@ class LoraLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.base(x)
+        if self.switch.fused:
+            return y if self.fused is None else self.fused(x, y)
         for name in self.switch.on:
             if name in self.factors:
                 factors = self.factors[name]

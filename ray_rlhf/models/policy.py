@@ -1,7 +1,7 @@
 """Log-probabilities and values of responses, and the weights that travel to the sampler."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import safetensors.torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ray_rlhf import hardware
 from ray_rlhf.config.settings import Config
+from ray_rlhf.models import rope
 from ray_rlhf.models.backbone import Backbone
 from ray_rlhf.models.base import run_base
 from ray_rlhf.models.layouts import lay_out
@@ -61,8 +62,7 @@ class Policy(Overlaid):
     @contextmanager
     def after_reference(self, sequences: Sequence[Tokens]) -> Iterator[Tensor]:
         """The reference's log-probs. Within the block, the same sequences skip the trunk."""
-        with ExitStack() as stack, torch.no_grad():
-            trunk = stack.enter_context(self.backbone.recording()) if self.backbone.replays else []
+        with self.backbone.recording(self.backbone.replays) as trunk, torch.no_grad():
             logprobs = self.forward(sequences, reference=True).logprobs
         with self.backbone.replaying(trunk[0]) if trunk else nullcontext():
             yield logprobs
@@ -96,8 +96,13 @@ class Policy(Overlaid):
     def _hidden(self, sequences: Sequence[Tokens], role: tuple[str, ...]) -> Tensor:
         """[tokens, width]: the states that predict each scored token."""
         self.switch.on = role
-        inputs, places, trunk = lay_out(self.backbone, sequences, padded=bool(self.switch.dropout))
-        with nullcontext() if trunk is None else self.backbone.replaying(trunk), self.saving_less():
+        padded = bool(self.switch.dropout)
+        inputs, places, lengths, trunk = lay_out(self.backbone, sequences, padded)
+        with (
+            nullcontext() if trunk is None else self.backbone.replaying(trunk),
+            rope.sequence_lengths(self.model, lengths),
+            self.saving_less(),
+        ):
             hidden, _ = self.backbone.run(**inputs, use_cache=False)
         self.switch.on = POLICY
         return hidden.flatten(0, 1).index_select(0, places)

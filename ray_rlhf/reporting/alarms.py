@@ -47,6 +47,8 @@ class Watch:
     def _kl(self) -> str | None:
         assert isinstance(self.config.algorithm, OnlineSettings)
         kl, target = self._now("kl/mean"), self.config.algorithm.kl_target or 0
+        if math.isnan(kl) and self.evaluated:  # with no penalty, only evaluations measure it
+            kl = self.evaluations[-1].get("eval/kl", math.nan)
         if kl > max(15, self._now("response/length") / 4, 2 * target):
             return (
                 f"KL is running away, at {kl:.0f} for a response. Raise algorithm.kl_coef, or "
@@ -80,7 +82,7 @@ class Watch:
     def _gap(self) -> str | None:
         rounds = self.config.model.dtype == "bfloat16"
         if (gap := self._now("policy/logprob_gap")) > (0.1 if rounds else 0.01):
-            advice = "Set model.dtype=float32" if rounds else "Try rollout.chunk_size=1"
+            advice = "Set model.dtype=float32" if rounds else "Run ray-rlhf doctor"
             return f"Sampler and learner disagree by {gap:.2g} in a token's log-prob. {advice}"
         return None
 

@@ -67,7 +67,8 @@ def evaluation(metrics: Metrics, judges: Iterable[str]) -> str:
 def _status(step: int, steps: int, metrics: Metrics, seconds_a_step: float) -> str:
     left = timedelta(seconds=round((steps - step) * seconds_a_step))
     if "reward/mean" in metrics:
-        figures = f"reward {metrics['reward/mean']:.3f}  KL {metrics['kl/mean']:z.2f}"
+        figures = f"reward {metrics['reward/mean']:.3f}"
+        figures += "" if math.isnan(kl := metrics["kl/mean"]) else f"  KL {kl:z.2f}"
     else:
         figures = "  ".join(f"{n} {metrics[n]:.3f}" for n in ("loss", "accuracy") if n in metrics)
     status = f"step {step}/{steps}  {figures}  {left} left"

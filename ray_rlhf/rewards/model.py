@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 import transformers as hf
 
-from ray_rlhf import hardware
+from ray_rlhf import hardware, notices
 from ray_rlhf.config.base import chosen, suggest
 from ray_rlhf.config.data import DataSettings
 from ray_rlhf.config.model import ModelSettings
@@ -27,6 +27,7 @@ from ray_rlhf.models.loading import (
     load_skeleton,
     read_config,
     refuse_incomplete,
+    to_device,
 )
 from ray_rlhf.models.quantization import quantize
 from ray_rlhf.models.tokenizer import read_tokenizer
@@ -43,7 +44,8 @@ class Classifier:
         dtype = chosen(config.model.dtype) if hardware.probe().native_bfloat16 else "float32"
         source = source.model_copy(update={"dtype": dtype})
         model, tokenizer = kept(f"reward {settings.id}", source, lambda: _load(settings, source))
-        self.model, self.encoder = model.to(hardware.device()), Encoder(tokenizer, data)
+        self.model, self.encoder = to_device(model), Encoder(tokenizer, data)
+        self.budget = _BATCH_TOKENS[hardware.device().type]
         self.label = _label_index(settings, model.config)
         self.limit = tokenizer.model_max_length
         self.limit = min(self.limit, context_length(model.config) or self.limit)
@@ -59,11 +61,23 @@ class Classifier:
     @torch.no_grad()
     def __call__(self, batch: Batch) -> list[float]:
         rows = [self._ids(sample) for sample in batch.samples]
-        budget = _BATCH_TOKENS[self.model.device.type]
-        scores = torch.empty(len(rows))
-        for part in pack(range(len(rows)), [len(row) for row in rows], budget):
-            scores[part] = self._score([rows[index] for index in part]).cpu()
-        return scores.tolist()
+        lengths, scores = [len(row) for row in rows], torch.empty(len(rows))
+        while True:
+            try:
+                for part in pack(range(len(rows)), lengths, self.budget):
+                    scores[part] = self._score([rows[index] for index in part]).cpu()
+                return scores.tolist()
+            except torch.OutOfMemoryError:
+                if len(part) == 1:
+                    raise RewardError(
+                        f"the reward '{self.settings.id}' ran out of GPU memory on one sample; set "
+                        "its `quantization` to nf4, or scorer.gpus=0 to score on the CPU"
+                    ) from None
+            self.budget = len(part) * lengths[part[0]] // 2
+            notices.post(
+                f"The reward '{self.settings.id}' ran out of GPU memory, and goes on with "
+                f"{self.budget} tokens at once"
+            )
 
     def _score(self, rows: list[list[int]]) -> torch.Tensor:
         config, logits = self.model.config, classify(self.model, rows)

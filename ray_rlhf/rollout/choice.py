@@ -1,9 +1,43 @@
 """Choosing each row's next token from its own random number."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
+from ray_rlhf.models.logprobs import in_slices, log_softmax
+from ray_rlhf.models.q_heads import QHeads
+
 _BLOCK = 256
+
+
+@dataclass(frozen=True)
+class Chooser:
+    top_k: int | None
+    top_p: float | None
+    q_heads: QHeads | None  # ILQL's, which guide the choice with this strength:
+    guidance: float
+
+    def guided(self, logits: Tensor, hidden: Tensor) -> Tensor:
+        if self.guidance and self.q_heads:
+            return logits + self.guidance * self.q_heads.advantages(hidden)
+        return logits
+
+    def __call__(
+        self, logits: Tensor, uniforms: Tensor, temperature: float
+    ) -> tuple[Tensor, Tensor]:
+        """Tokens, and their log-probs before any top-k or top-p, as the learner will see them."""
+        parts = [self._pick(some, own, temperature) for some, own in in_slices(logits, uniforms)]
+        tokens, logprobs = map(torch.cat, zip(*parts, strict=True))
+        return tokens, logprobs
+
+    def _pick(self, logits: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        logprobs = log_softmax(logits, temperature or 1.0)
+        if temperature == 0:
+            tokens = logprobs.argmax(1)
+        else:
+            tokens = draw(restrict(logprobs.exp(), self.top_k, self.top_p), uniforms)
+        return tokens, logprobs.gather(1, tokens[:, None])[:, 0]
 
 
 def restrict(probabilities: Tensor, top_k: int | None, top_p: float | None) -> Tensor:
@@ -15,7 +49,8 @@ def restrict(probabilities: Tensor, top_k: int | None, top_p: float | None) -> T
         ordered = probabilities.sort(descending=True).values
         running = ordered.cumsum(1)
         last = torch.searchsorted(running, top_p * running[:, -1:])
-        probabilities = probabilities * (probabilities >= ordered.gather(1, last))
+        floor = ordered.gather(1, last.clamp(max=ordered.shape[1] - 1))  # past the end if NaN
+        probabilities = probabilities * (probabilities >= floor)
     return probabilities
 
 

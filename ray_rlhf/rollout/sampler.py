@@ -1,159 +1,132 @@
-"""The decode loop. Each distinct prompt is read once, and finished rows leave the batch."""
+"""Our own sampler. It turns a request into rows, has a decoder finish them, and adds their text."""
 
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+import gc
+from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from ray_rlhf import notices
 from ray_rlhf.config.algorithms import ILQLSettings
+from ray_rlhf.config.base import chosen
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import RunError
-from ray_rlhf.models.logprobs import in_slices, log_softmax
+from ray_rlhf.models import rope
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.tokenizer import end_tokens
-from ray_rlhf.records import Request, Response, TrunkOutput, Weights
-from ray_rlhf.rollout.choice import draw, restrict
-from ray_rlhf.rollout.decoding import Decoding
-from ray_rlhf.rollout.flat_decoding import FlatDecoding
+from ray_rlhf.records import Finished, Request, Response, TrunkOutput, Weights
+from ray_rlhf.rollout.choice import Chooser
+from ray_rlhf.rollout.padded import PaddedDecoder
+from ray_rlhf.rollout.paged import PagedDecoder
+from ray_rlhf.rollout.rows import Ending, Row
 from ray_rlhf.rollout.text import Detokenizer
 
-
-@dataclass
-class _Row:
-    """A response as it grows."""
-
-    prompt: list[int]
-    context: list[int]  # what its text carries on from
-    keeps_trunk: bool
-    ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    ended: bool = False
-    trunk: list[Tensor] = field(default_factory=list)  # pieces of [positions, width]
-    encoded: Tensor | None = None
+_FEWEST_PREFILL_TOKENS = 256
 
 
-class Sampler:
+class NativeSampler:
     def __init__(self, config: Config, policy: Policy | None = None) -> None:
+        """It samples from `policy`, or else loads its own."""
         self.settings = config.rollout
         self.policy = policy or Policy(config, learning=False)
         self.backbone, tokenizer = self.policy.backbone, self.policy.base.tokenizer
         algorithm = config.algorithm
-        self.guidance = algorithm.decode_beta if isinstance(algorithm, ILQLSettings) else 0.0
-        self.end_tokens = end_tokens(tokenizer, self.policy.model)
-        self.detokenizer = Detokenizer(tokenizer, self.settings.stop)
+        guidance = algorithm.decode_beta if isinstance(algorithm, ILQLSettings) else 0.0
+        self.chooser = Chooser(
+            self.settings.top_k, self.settings.top_p, self.policy.q_heads, guidance
+        )
+        detokenizer = Detokenizer(tokenizer, self.settings.stop)
+        self.ending = Ending(end_tokens(tokenizer, self.policy.model), detokenizer)
+        self.slots = chosen(config.rollout.chunk_size)
+        self.prefill_tokens = chosen(config.learner.micro_batch_tokens)
         self.version: int | None = None
 
-    def sample(self, weights: Weights, request: Request) -> list[Response]:
+    @cached_property
+    def paged(self) -> PagedDecoder:
+        return PagedDecoder(self.policy, self.chooser, self.ending, self.settings.compile)
+
+    def load(self, weights: Weights) -> None:
         if weights.version != self.version:
             self.policy.import_weights(weights.payload)
             self.version = weights.version
-        return self.respond(request)
 
     @torch.no_grad()
-    def respond(self, request: Request) -> list[Response]:
-        """Under the weights that the policy has now."""
-        rows = self._rows(request)
-        record = self.backbone.replays and rows[0].keeps_trunk
-        with ExitStack() as stack:
-            recorded = stack.enter_context(self.backbone.recording()) if record else []
-            self._decode(request, rows, recorded)
-        return [self._response(row) for row in rows]
-
-    def _decode(self, request: Request, rows: list[_Row], recorded: list[Tensor]) -> None:
-        device, limit = self.policy.model.device, self.settings.max_new_tokens
-        draws = [np.random.default_rng(seed).random(limit) for seed in request.seeds]
-        uniforms = torch.from_numpy(np.stack(draws)).to(device)
-        state = self._read_prompts(rows, recorded)
-        for position in range(limit):
-            tokens, logprobs = self._choose(
-                state.hidden, uniforms[:, position], request.temperature
-            )
-            for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
-                self._append(row, token, logprob)
-            going = _closing_ranks([row.ended for row in rows])
-            if not going or position == limit - 1:
+    def generate(self, request: Request) -> Iterator[Finished]:
+        """If the GPU runs out of memory, the unfinished rows start again, fewer at a time."""
+        left = set(range(len(request.prompts)))
+        while left:
+            try:
+                rows = [row for row in self._rows(request) if row.index in left]
+                for finished, steps in self._decode(rows, request.temperature):
+                    left -= {row.index for row in finished}
+                    yield Finished({row.index: self._response(row) for row in finished}, steps)
                 return
-            if len(going) < len(rows):
-                rows = [rows[index] for index in going]
-                tokens, uniforms = tokens[going], uniforms[going]
-                state.select(going)
-            state.advance(tokens)
-            if recorded:
-                for row, piece in zip(rows, recorded.pop(), strict=True):
-                    if row.keeps_trunk:
-                        row.trunk.append(piece)
+            except torch.OutOfMemoryError:
+                pass  # its traceback holds the tensors, so they are freed only after this block
+            self._use_less(len(left))
 
-    def _choose(
-        self, hidden: Tensor, uniforms: Tensor, temperature: float
-    ) -> tuple[Tensor, Tensor]:
-        """Tokens, and their log-probs before any top-k or top-p, as the learner will see them."""
-        logits = self.backbone.logits(hidden)
-        if self.guidance and self.policy.q_heads:
-            logits = logits + self.guidance * self.policy.q_heads.advantages(hidden)
-        parts = [self._pick(some, own, temperature) for some, own in in_slices(logits, uniforms)]
-        tokens, logprobs = map(torch.cat, zip(*parts, strict=True))
-        return tokens, logprobs
+    def release(self, forget_size: bool = False) -> None:
+        """Free the KV cache, for a learner in the same process."""
+        if self.backbone.layers:
+            self.paged.release(forget_size)
 
-    def _pick(self, logits: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        logprobs = log_softmax(logits, temperature or 1.0)
-        if temperature == 0:
-            tokens = logprobs.argmax(1)
-        else:
-            weights = restrict(logprobs.exp(), self.settings.top_k, self.settings.top_p)
-            tokens = draw(weights, uniforms)
-        return tokens, logprobs.gather(1, tokens[:, None])[:, 0]
+    def _decode(self, rows: list[Row], temperature: float) -> Iterator[tuple[list[Row], int]]:
+        """Under longrope, short rows go first. One that grows long is read again with the rest."""
+        most, short = self.settings.max_new_tokens, rope.short_limit(self.policy.model)
+        for row in rows:
+            row.limit = int(np.clip(short + 1 - len(row.prompt), 0, most))
+        for _ in range(2):
+            if going := [row for row in rows if row.room]:
+                packs = self.backbone.packs(max(len(row.prompt) for row in going) + most)
+                decoder = (
+                    self.paged if packs else PaddedDecoder(self.backbone, self.chooser, self.ending)
+                )
+                for done, steps in decoder.decode(
+                    going, temperature, self.slots, self.prefill_tokens
+                ):
+                    yield [row for row in done if row.ended or row.limit == most], steps
+            for row in rows:
+                row.limit, row.keeps_trunk = most, row.keeps_trunk and not row.ids
 
-    def _append(self, row: _Row, token: int, logprob: float) -> None:
-        if np.isnan(logprob):
-            raise RunError("the policy's logits are not finite; lower train.learning_rate")
-        row.ids.append(token)
-        row.logprobs.append(logprob)
-        row.ended = token in self.end_tokens or (
-            bool(self.settings.stop) and self.detokenizer.stopped(row.context, row.ids)
+    def _use_less(self, rows: int) -> None:
+        if (slots := min(self.slots, rows)) == 1 and self.prefill_tokens <= _FEWEST_PREFILL_TOKENS:
+            raise RunError(
+                "the sampler ran out of GPU memory with one row at a time. Lower "
+                "rollout.max_new_tokens or data.max_prompt_tokens, set model.quantization=nf4, or "
+                "set rollout.workers=0 so that it shares the learner's weights"
+            )
+        self.slots = max(slots // 2, 1)
+        if self.prefill_tokens > _FEWEST_PREFILL_TOKENS:
+            self.prefill_tokens //= 2
+        self.release(forget_size=True)
+        gc.collect()
+        torch.cuda.empty_cache()
+        notices.post(
+            f"The sampler ran out of GPU memory, and goes on with {self.slots} rows at once; "
+            f"rollout.chunk_size={self.slots} would start so"
         )
 
-    def _rows(self, request: Request) -> list[_Row]:
+    def _rows(self, request: Request) -> list[Row]:
         """Rows keep their trunk's output, in order, while even full-length ones would fit."""
-        model, backbone = self.policy.model, self.backbone
+        model, backbone, most = self.policy.model, self.backbone, self.settings.max_new_tokens
         position_bytes = model.config.get_text_config().hidden_size * model.dtype.itemsize
         worthwhile = backbone.replays or backbone.seq2seq
-        rows, spent = [], 0
-        for prompt in request.prompts:
-            spent += (len(prompt) + self.settings.max_new_tokens) * position_bytes
+        rows, spent = list[Row](), 0
+        for index, (prompt, seed) in enumerate(zip(request.prompts, request.seeds, strict=True)):
+            shared = bool(rows) and rows[-1].prompt == prompt
+            spent += (most + (0 if shared else len(prompt))) * position_bytes
             context = [] if backbone.seq2seq else prompt
-            rows.append(_Row(prompt, context, worthwhile and spent <= request.cache_bytes))
+            uniforms = np.random.default_rng(seed).random(most)
+            keeps = worthwhile and spent <= request.cache_bytes
+            rows.append(Row(index, prompt, context, uniforms, keeps, most))
         return rows
 
-    def _read_prompts(self, rows: list[_Row], recorded: list[Tensor]) -> Decoding | FlatDecoding:
-        numbers: dict[tuple[int, ...], int] = {}
-        sources = [numbers.setdefault(tuple(row.prompt), len(numbers)) for row in rows]
-        prompts, limit = [list(prompt) for prompt in numbers], self.settings.max_new_tokens
-        start = self.backbone, prompts, torch.tensor(sources, device=self.policy.model.device)
-        flat = self.backbone.flattens(max(map(len, prompts)) + limit)
-        state = FlatDecoding(*start, limit) if flat else Decoding(*start)
-        trunks = state.by_prompt(recorded.pop()) if recorded else None
-        for index, row in enumerate(rows):
-            if row.keeps_trunk and trunks:
-                row.trunk.append(trunks[sources[index]])
-            if row.keeps_trunk and state.encoded is not None:
-                row.encoded = state.encoded[index, : len(row.prompt)].to("cpu", copy=True)
-        return state
-
-    def _response(self, row: _Row) -> Response:
-        hidden = torch.cat(row.trunk).cpu() if row.trunk else None
-        words = row.ids[:-1] if row.ids[-1] in self.end_tokens else row.ids
-        return Response(
-            ids=row.ids,
-            logprobs=row.logprobs,
-            text=self.detokenizer.text(row.context, words),
-            ended=row.ended,
-            trunk=TrunkOutput(hidden, row.encoded) if row.keeps_trunk else None,
-        )
-
-
-def _closing_ranks(ended: list[bool]) -> list[int]:
-    """The rows that go on. The last fill the gaps, so that most keep their place in the cache."""
-    going = [index for index, gone in enumerate(ended) if not gone]
-    return [going.pop() if ended[index] else index for index in range(len(going))]
+    def _response(self, row: Row) -> Response:
+        trunk = None
+        if row.keeps_trunk:
+            hidden = torch.cat(row.response_trunk).cpu() if row.response_trunk else None
+            trunk, row.response_trunk = TrunkOutput(row.prompt_trunk, hidden, row.encoded), []
+        words = row.ids[:-1] if row.ids[-1] in self.ending.end_tokens else row.ids
+        text = self.ending.detokenizer.text(row.context, words)
+        return Response(row.ids, row.logprobs, text, row.ended, trunk)

@@ -81,7 +81,9 @@ class Engine:
             for name, parameters in model.trainable.items()
             if parameters
         ]
-        self.optimizer = torch.optim.AdamW(groups, weight_decay=config.train.weight_decay)
+        fused = hardware.device().type == "cuda" and config.learner.offload == "none"
+        decay = config.train.weight_decay
+        self.optimizer = torch.optim.AdamW(groups, weight_decay=decay, fused=fused or None)
         if self.stage == 0:
             self.optimizer.register_step_pre_hook(self._guard_plain_step)
         if not dist.is_initialized():

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import replace
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 import safetensors.torch
@@ -28,10 +29,23 @@ from ray_rlhf.training.state import State
 _SAMPLES_CHECKED = 4  # of a stale step, under the weights that drew them
 
 
+class _Minibatch(NamedTuple):
+    rows: list[int]  # without those whose gradient is known to be zero
+    tokens: int  # of all its responses; the loss is the mean over these
+
+
 class Learner:
-    def __init__(self, config: Config, ranks: Ranks = ALONE, start: State | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        ranks: Ranks = ALONE,
+        start: State | None = None,
+        measures_kl: bool = False,
+    ) -> None:
+        """With `measures_kl`, the reference runs even where there is no KL penalty."""
         assert isinstance(config.algorithm, OnlineSettings)
         self.config, self.settings = config, config.algorithm
+        self.runs_reference = measures_kl or config.algorithm.kl_coef > 0
         self.policy = Policy(config, learning=True)
         self.engine = Engine(self.policy, config, ranks, start)
         self.reader = Reader(self.policy, self.engine.forward, ranks)
@@ -75,27 +89,35 @@ class Learner:
             self.lagging.pop(self.step - lag, None)
         self.step += 1
         self.engine.begin(self.step, samples[0].tokens)
-        minibatches = self._minibatches(samples, scores)
-        # One update on every sample meets the old log-probs on its way, so they need no pass.
-        whole = [len(rows) for rows in minibatches] == [len(samples)]
-        on_the_way = whole and not stale and not self.algorithm.needs_logprobs
-        sampled = sampled_logprobs(samples)
-        experience = self._experience(samples, scores, read_policy=not on_the_way)
-        if stale:
-            experience = replace(experience, stale=sampled)
-        targets, mask = self.algorithm.targets(experience), experience.mask
+        experience = self._experience(samples, scores)
+        mask, sampled = experience.mask, sampled_logprobs(samples)
+        needed = ~self.algorithm.zero_gradient(experience) | self.runs_reference
+        minibatches = self._minibatches(samples, scores, needed.tolist())
+        needed[[row for minibatch in minibatches for row in minibatch.rows]] = True
+        read = needed.nonzero()[:, 0].tolist()
 
-        updates = [self._update(samples, rows, targets, mask, on_the_way) for rows in minibatches]
+        # With one update per step, the old log-probs are those of that update's forward pass.
+        whole = [len(minibatch.rows) for minibatch in minibatches] == [len(read)]
+        on_the_way = whole and not stale and not self.algorithm.needs_logprobs
+        if self.runs_reference:
+            experience = replace(experience, reference=self.reader.read(samples, True)[0])
+        if read and not on_the_way:
+            logprobs, values = self.reader.read(samples, rows=read)
+            experience = replace(experience, logprobs=logprobs, values=values)
+        targets = self.algorithm.targets(replace(experience, stale=sampled if stale else None))
+
+        updates = [self._update(samples, one, targets, mask, on_the_way) for one in minibatches]
         applied = [update for update in updates if update]
         metrics = {"loss": math.nan, "grad_norm": math.nan}
         if applied:
             metrics = {name: fmean(update[name] for update in applied) for name in applied[0]}
 
-        gap = (experience.logprobs - sampled)[mask].abs().mean().item()
+        gap = (experience.logprobs - sampled)[mask & needed[:, None]].abs().mean().item()
         if stale:
             metrics["policy/stale_gap"], gap = gap, self._gap_under(stale, samples)
+        kl = experience.log_ratio.sum(1).mean().item() if self.runs_reference else math.nan
         metrics |= {
-            "kl/mean": experience.log_ratio.sum(1).mean().item(),
+            "kl/mean": kl,
             "kl/coef": self.algorithm.kl_coef,
             "policy/entropy": -sampled[mask].mean().item(),
             "policy/logprob_gap": gap,
@@ -104,8 +126,8 @@ class Learner:
             "updates/skipped": len(updates) - len(applied),
             **hardware.peak_memory(),
         }
-        if math.isfinite(metrics["kl/mean"]):
-            self.algorithm.adapt_kl_coef(metrics["kl/mean"], len(samples))
+        if math.isfinite(kl):
+            self.algorithm.adapt_kl_coef(kl, len(samples))
         return metrics
 
     def _gap_under(self, weights: Weights, samples: list[Sample]) -> float:
@@ -114,8 +136,10 @@ class Learner:
             gaps = self.reader.read(some)[0] - sampled_logprobs(some)
         return gaps[response_mask(some)].abs().mean().item()
 
-    def _minibatches(self, samples: list[Sample], scores: list[float | None]) -> list[list[int]]:
-        """The rows of each of this step's updates."""
+    def _minibatches(
+        self, samples: list[Sample], scores: list[float | None], needed: list[bool]
+    ) -> list[_Minibatch]:
+        """One for each update. It keeps one row at least, as Adam moves on a zero gradient too."""
         settings, size = self.settings, chosen(self.settings.minibatch_size)
         rows = [
             row
@@ -124,26 +148,35 @@ class Learner:
         ]
         random = np.random.default_rng((self.config.seed, Purpose.MINIBATCH, self.step))
         orders = [random.permutation(rows).tolist() for _ in range(chosen(settings.epochs))]
-        return [order[at : at + size] for order in orders for at in range(0, len(rows), size)]
+        parts = [order[at : at + size] for order in orders for at in range(0, len(rows), size)]
+        return [
+            _Minibatch(
+                [row for row in part if needed[row]] or part[:1],
+                sum(len(samples[row].response.ids) for row in part),
+            )
+            for part in parts
+        ]
 
-    def _experience(
-        self, samples: list[Sample], scores: list[float | None], read_policy: bool
-    ) -> Experience:
-        reference, zeros = self.reader.read(samples, reference=True)
-        logprobs, values = self.reader.read(samples) if read_policy else (zeros.clone(), zeros)
+    def _experience(self, samples: list[Sample], scores: list[float | None]) -> Experience:
+        """With the shaped scores, and zeros for all that a model must compute."""
         shaped = self.shape_scores(
             torch.from_numpy(np.array(scores, dtype=float)),  # None becomes NaN
             torch.tensor([sample.response.ended for sample in samples]),
         )
-        return Experience(
-            response_mask(samples), logprobs, reference, values, shaped, self.config.group_size
-        )
+        mask = response_mask(samples)
+        logprobs, reference, values = torch.zeros(3, *mask.shape)
+        return Experience(mask, logprobs, reference, values, shaped, self.config.group_size)
 
     def _update(
-        self, samples: list[Sample], rows: list[int], targets: Targets, mask: Tensor, first: bool
+        self,
+        samples: list[Sample],
+        minibatch: _Minibatch,
+        targets: Targets,
+        mask: Tensor,
+        first: bool,
     ) -> Metrics | None:
         """One optimiser update; None if it was skipped. `first` fills in `targets.logprobs`."""
-        tokens = int(mask[rows].sum())
+        rows, tokens = minibatch
         sums: defaultdict[str, float] = defaultdict(float)
         for part, counts in self.reader.sample_batches(rows, samples):
             logprobs, values, _ = self.engine.forward([samples[row].tokens for row in part])

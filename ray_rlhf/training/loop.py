@@ -4,7 +4,6 @@ Every rank runs it. It stores nothing: the first rank yields all that there is t
 """
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -12,10 +11,14 @@ from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import Any
 
+import torch
+
+from ray_rlhf import notices
 from ray_rlhf.config.base import chosen
 from ray_rlhf.data.stream import rows_at
+from ray_rlhf.errors import OutOfMemory
 from ray_rlhf.models.results import save_result
-from ray_rlhf.records import Example, Metrics, News, Order, Result, Snapshot, StepResult
+from ray_rlhf.records import Example, Metrics, News, Notice, Order, Result, Snapshot, StepResult
 from ray_rlhf.training import summaries
 from ray_rlhf.training.colocated import Colocated
 from ray_rlhf.training.engine import Engine
@@ -24,7 +27,7 @@ from ray_rlhf.training.learner import Learner
 from ray_rlhf.training.offline import OfflineLearner
 from ray_rlhf.training.plan import Plan
 from ray_rlhf.training.ranks import ALONE, Ranks
-from ray_rlhf.training.rollouts import Rollouts, Scored
+from ray_rlhf.training.rollouts import Pending, Rollouts
 from ray_rlhf.training.state import State
 from ray_rlhf.training.workers import Workers
 
@@ -32,7 +35,7 @@ Outcome = tuple[Metrics, list[Example]]
 
 
 def online_step(
-    plan: Plan, learner: Learner, rollouts: Rollouts, orders: dict[int, Future[Scored]], step: int
+    plan: Plan, learner: Learner, rollouts: Rollouts, orders: dict[int, Pending], step: int
 ) -> Outcome:
     """The weights that sample a step follow from its number, and never from timing."""
     config, lag = plan.config, plan.config.rollout.max_staleness
@@ -43,13 +46,16 @@ def online_step(
     batch = rollouts.collect(orders.pop(step))
     began = perf_counter()
     metrics = learner.learn(batch.samples, batch.scores.total, batch.version)
-    metrics |= batch.seconds | {"time/learn": perf_counter() - began}
+    seconds, tokens = perf_counter() - began, sum(len(one.tokens.ids) for one in batch.samples)
+    metrics |= batch.speed | {"time/learn": seconds, "learn/tokens_per_second": tokens / seconds}
     metrics |= summaries.step_metrics(batch.samples, batch.scores, config.group_size)
     return metrics, summaries.examples(batch.samples, batch.scores, config.train.log_samples)
 
 
 def offline_step(plan: Plan, learner: OfflineLearner, step: int) -> Outcome:
-    return learner.learn(_rows(plan, step)), []
+    rows, began = _rows(plan, step), perf_counter()
+    metrics = learner.learn(rows)
+    return metrics | {"learn/tokens_per_second": metrics["tokens"] / (perf_counter() - began)}, []
 
 
 def steps(
@@ -76,10 +82,19 @@ def run(
     ranks: Ranks = ALONE,
 ) -> Iterator[News]:
     """Each step's result, the checkpoints and, unless it is paused first, the trained model."""
+    try:
+        yield from _run(plan, workers, start, ask, ranks)
+    except torch.OutOfMemoryError:  # ZeRO's state is unknown after half a backward pass
+        raise OutOfMemory("the learner ran out of GPU memory") from None
+
+
+def _run(
+    plan: Plan, workers: Workers, start: Snapshot | None, ask: Callable[[], Order], ranks: Ranks
+) -> Iterator[News]:
     config, last = plan.config, chosen(plan.config.train.steps)
     learner: Learner | OfflineLearner
     if config.online:
-        learner = Learner(config, ranks, State.of(start) if start else None)
+        learner = Learner(config, ranks, State.of(start) if start else None, plan.measures_kl)
     else:
         moments = plan.data.reward_moments
         learner = OfflineLearner(config, moments, ranks, State.of(start) if start else None)
@@ -97,6 +112,7 @@ def run(
         done = ranks.from_first(ask) == "finish"
         for result in () if done else steps(plan, learner.step, train, measure):
             if ranks.first:
+                yield from map(Notice, notices.take())
                 yield result
             step, order = result.step, ranks.from_first(ask)
             if step and (order != "go" or step == last or (every and step % every == 0)):

@@ -1,5 +1,7 @@
 """An estimate of what each role's worker holds at its peak."""
 
+import heapq
+import math
 from typing import Any
 
 from torch import nn
@@ -14,13 +16,17 @@ from ray_rlhf.models.compression import LEVELS
 from ray_rlhf.models.logprobs import CHUNK_ROWS
 from ray_rlhf.models.quantization import quantizable
 from ray_rlhf.rewards.model import reward_skeleton
+from ray_rlhf.rollout.kv_cache import PAGE_TOKENS
+from ray_rlhf.rollout.scheduler import READ_AHEAD
 from ray_rlhf.training.plan import Plan
 
 _OWN_GIB_CPU = 1.0  # libraries, and what the allocator holds spare
 _OWN_GIB_CARD = 0.5  # CUDA's context and workspaces
 _LOGIT_COPIES = 3  # float32 ones: logits, log-probs, and probabilities or their gradient
 _SAVED = 1.0  # for the backward pass, in units of a block's linear layers' inputs and outputs
-_SENSITIVE_SHARE = 1 / 3  # of that, which a fixed level of compression keeps at 8 bits
+_MOST_PROMPTS = 4096
+_PREFILLED = 0.7  # held at once by a pass without gradients, in the same units
+_SENSITIVE_SHARE = 1 / 3  # of the saved, which a fixed level of compression keeps at 8 bits
 
 
 class Estimator:
@@ -30,29 +36,34 @@ class Estimator:
         config, self.plan = plan.config, plan
         self.model = base_skeleton(config.model, config.classifies).model
         self.text, self.blocks = self.model.config.get_text_config(), decoder_blocks(self.model)
-        self.longest = max(_length(config, row) for row in plan.data.train)
+        self.longest = longest_row(plan)
+        # The lengths of the longest prompts to train on, and of those held out.
+        sampled = plan.data.train if config.online else ()
+        self.prompts = heapq.nlargest(_MOST_PROMPTS, (len(prompt.ids) for prompt in sampled))
+        self.held_out = sorted((len(one.ids) for one in plan.data.held_out.prompts), reverse=True)
+        linears = filter(is_linear, self.blocks[-1].modules())
+        self.block_width = sum(sum(widths(layer)) for layer in linears)
         self.logit_row = 0 if config.classifies else 4 * _LOGIT_COPIES * self.text.vocab_size
         judges = [reward for reward in config.rewards if isinstance(reward, ModelReward)]
-        self.judges = list(map(reward_skeleton, judges))
+        self.judges = [(_sizes(model), own) for model, own in map(reward_skeleton, judges)]
+        self.sizes, self.blocks_size = _sizes(self.model), count_parameters(self.blocks)
 
     def __call__(self, config: Config) -> dict[str, float]:
         """GiB by role, on its card if it has one."""
         size = 2 if config.model.dtype == "bfloat16" else 4
-        base, decoding = _weights(self.model, config.model, size), self._decoding(config, size)
+        base, decoding = _weights(self.sizes, config.model, size), self._decoding(config, size)
         working = self._activations(config, size)
         working += CHUNK_ROWS["cuda" if config.learner.gpus else "cpu"] * self.logit_row
         if "rollout" in config.roles and not config.rollout.workers:
             working = max(working, decoding)
         learning = base + self._trained(config) + working
         if config.learner.zero_stage == 3:
-            learning -= (
-                count_parameters(self.blocks) * size * (1 - 1 / chosen(config.learner.workers))
-            )
+            learning -= self.blocks_size * size * (1 - 1 / chosen(config.learner.workers))
         # It loads the whole base before it divides it, or on a CPU before it quantises it.
         loading = base if config.learner.gpus else self.plan.base_size * size
         found = {
             "learner": max(learning, loading),
-            "rollout": base + self.plan.trainable_size * size + decoding,
+            "rollout": base + 2 * self.plan.trainable_size * size + decoding,
             "scorer": sum(_weights(*judge, size) for judge in self.judges),
         }
         own = _OWN_GIB_CARD if config.learner.gpus else _OWN_GIB_CPU
@@ -71,8 +82,7 @@ class Estimator:
         learner, unfrozen = config.learner, config.model.num_layers_unfrozen
         rows = config.train.batch_size / chosen(learner.workers)
         tokens = max(min(chosen(learner.micro_batch_tokens), rows * self.longest), self.longest)
-        layers = filter(is_linear, self.blocks[-1].modules())
-        held = whole = _SAVED * sum(sum(widths(layer)) for layer in layers) * size
+        held = whole = _SAVED * self.block_width * size
         if learner.activations == "recompute":
             held = self.text.hidden_size * size
         if learner.activations == "compress":
@@ -83,20 +93,45 @@ class Estimator:
         return tokens * ((len(self.blocks) if unfrozen == -1 else unfrozen) * held + 2 * whole)
 
     def _decoding(self, config: Config, size: int) -> float:
-        size = size if config.learner.gpus else 4
-        heads = self.text.num_attention_heads
-        share = (getattr(self.text, "num_key_value_heads", None) or heads) / heads
-        cache = 2 * len(self.blocks) * self.text.hidden_size * share * self.longest * size
-        return min(chosen(config.rollout.chunk_size), config.train.batch_size) * (
-            cache + self.logit_row
-        )
+        """The KV cache keeps the larger of the sizes that training and evaluation need."""
+        rollout, heads = config.rollout, self.text.num_attention_heads
+        page = PAGE_TOKENS["cuda" if config.learner.gpus else "cpu"]
+        samplers = chosen(rollout.workers) or chosen(config.learner.workers)
+        rows = prompt_tokens = 0
+        for prompts, group, samples in (
+            (self.prompts, config.group_size, config.train.batch_size * config.online),
+            (self.held_out, 1, len(self.held_out)),
+        ):
+            own = math.ceil(samples / samplers)
+            slots = min(chosen(rollout.chunk_size), own)
+            # A group's prompt stays until its last row ends, so about twice as many are held.
+            held = math.ceil(min(own, slots * (min(group, 2) + READ_AHEAD)) / group)
+            pages = sum(math.ceil((length - 1) / page) for length in prompts[:held])
+            rows, prompt_tokens = max(rows, slots), max(prompt_tokens, pages * page)
+        tokens = prompt_tokens + rows * math.ceil(rollout.max_new_tokens / page) * page
+        kv_heads = getattr(self.text, "num_key_value_heads", None) or heads
+        width = getattr(self.text, "head_dim", None) or self.text.hidden_size // heads
+        cache = tokens * 2 * len(self.blocks) * kv_heads * width * size
+        prefilled = min(chosen(config.learner.micro_batch_tokens), prompt_tokens)
+        return cache + rows * self.logit_row + prefilled * _PREFILLED * self.block_width * size
 
 
-def _weights(model: nn.Module, settings: ModelSettings, size: int) -> float:
+def longest_row(plan: Plan) -> int:
+    """In tokens, of the rows to train on."""
+    return max(_length(plan.config, row) for row in plan.data.train)
+
+
+def _sizes(model: nn.Module) -> tuple[int, int]:
+    """Its parameters, and those of them that can be quantised."""
+    packed = sum(layer.weight.numel() for layer in quantizable(model).values())
+    return count_parameters(model), packed
+
+
+def _weights(sizes: tuple[int, int], settings: ModelSettings, size: int) -> float:
     scales = (8 + 32 / 256 if settings.double_quantization else 32) / 64
     each = {"none": size, "int8": 1, "nf4": (4 + scales) / 8}[settings.quantization]
-    packed = sum(layer.weight.numel() for layer in quantizable(model).values())
-    return count_parameters(model) * size - packed * (size - each)
+    parameters, packed = sizes
+    return parameters * size - packed * (size - each)
 
 
 def _length(config: Config, row: Any) -> int:

@@ -31,6 +31,7 @@ class Plan:
     base_name: str  # which a worker that loads a copy still writes into the result
     notes: list[str]
     choices: dict[str, Any] = field(default_factory=dict)  # what each `auto` became
+    measures_kl: bool = False  # at each step, even with no KL penalty; a sweep may rank by it
 
     def resolved(self, hardware: Hardware, gpus: int) -> Self:
         config, choices = resolve(

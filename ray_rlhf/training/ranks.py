@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ray_rlhf import hardware
-from ray_rlhf.models.batching import Stem, by_stem, pack, pack_flat
+from ray_rlhf.models.batching import by_prompt, pack, pack_shared
+from ray_rlhf.models.prefixes import Ids
 
 T = TypeVar("T")
 
@@ -37,17 +38,22 @@ class Ranks:
         return self.index == 0
 
     def deal(
-        self, rows: Iterable[int], lengths: Sequence[int], budget: int, stems: Sequence[Stem] = ()
+        self, rows: Iterable[int], lengths: Sequence[int], budget: int, prompts: Sequence[Ids] = ()
     ) -> list[MicroBatch]:
-        """This rank's micro-batches. All ranks get equally many, or ZeRO would hang."""
-        if stems:
-            ordered = [row for family in by_stem(rows, lengths, stems) for row in family]
-            hands = [pack_flat(run, lengths, budget, stems) for run in self._runs(ordered, lengths)]
+        """This rank's micro-batches. All ranks get equally many, or ZeRO would hang.
+
+        With `prompts` they are packed batches, and rows that share a prefix stay together.
+        """
+        if prompts:
+            ordered = by_prompt(rows, prompts)
+            runs = self._runs(ordered, lengths)
+            hands = [pack_shared(run, lengths, budget, prompts) for run in runs]
         else:
             ordered = sorted(rows, key=lambda row: -lengths[row])
             hands = [pack(ordered[at :: self.count], lengths, budget) for at in range(self.count)]
         own = [MicroBatch(part, True) for part in hands[self.index]]
-        return own + [MicroBatch(ordered[-1:], False)] * (max(map(len, hands)) - len(own))
+        shortest = sorted(ordered, key=lengths.__getitem__)[:1]
+        return own + [MicroBatch(shortest, False)] * (max(map(len, hands)) - len(own))
 
     def from_first(self, compute: Callable[[], T]) -> T:
         box: list[Any] = [compute() if self.first else None]
@@ -60,6 +66,12 @@ class Ranks:
         if self.count > 1:
             dist.all_gather_object(values, value, group=self.group)
         return values
+
+    def scatter(self, values: list[T] | None, source: int) -> T:
+        """The rank `source` gives a value for each rank."""
+        box: list[Any] = [None]
+        dist.scatter_object_list(box, values, src=source, group=self.group)
+        return box[0]
 
     def totals(self, sums: Mapping[str, float]) -> dict[str, float]:
         totals: defaultdict[str, float] = defaultdict(float)

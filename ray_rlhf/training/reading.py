@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from ray_rlhf.config.base import chosen
-from ray_rlhf.models.batching import Stem, length_mask
+from ray_rlhf.models.batching import length_mask
+from ray_rlhf.models.prefixes import Ids
 from ray_rlhf.records import Sample
 from ray_rlhf.training.ranks import ALONE, MicroBatch, Ranks
+from ray_rlhf.training.trunks import fetch_trunks
 
 
 @dataclass(frozen=True)
@@ -20,22 +22,33 @@ class Reader:
     ranks: Ranks = ALONE
 
     def micro_batches(
-        self, rows: Iterable[int], lengths: Sequence[int], stems: Sequence[Stem] = ()
+        self, rows: Iterable[int], lengths: Sequence[int], prompts: Sequence[Ids] = ()
     ) -> list[MicroBatch]:
         budget = chosen(self.model.config.learner.micro_batch_tokens)
-        return self.ranks.deal(rows, lengths, budget, stems)
+        return self.ranks.deal(rows, lengths, budget, prompts)
 
     def sample_batches(self, rows: Iterable[int], samples: list[Sample]) -> list[MicroBatch]:
+        """This rank's share of the rows. It gets their trunk outputs from whichever has them."""
         lengths = [len(sample.prompt.ids) + len(sample.response.ids) for sample in samples]
-        flat = self.model.backbone.flattens(max(lengths))
-        return self.micro_batches(rows, lengths, [tuple(s.prompt.ids) for s in samples if flat])
+        backbone = self.model.backbone
+        prompts = [tuple(one.prompt.ids) for one in samples] if backbone.packs(max(lengths)) else ()
+        batches = self.micro_batches(rows, lengths, prompts)
+        if self.ranks.count > 1 and (backbone.replays or backbone.seq2seq):
+            fetch_trunks(self.ranks, samples, (row for one in batches for row in one.rows))
+        return batches
 
     @torch.no_grad()
-    def read(self, samples: list[Sample], reference: bool = False) -> tuple[Tensor, Tensor]:
-        """A policy's log-probs and values for sampled responses, each [samples, length]."""
+    def read(
+        self, samples: list[Sample], reference: bool = False, rows: Iterable[int] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """A policy's log-probs and values for sampled responses, each [samples, length].
+
+        If `rows` are given, the others hold zeros.
+        """
+        rows = range(len(samples)) if rows is None else rows
         mask = response_mask(samples)
         tables = torch.zeros(2, *mask.shape)
-        for part, counts in self.sample_batches(range(len(samples)), samples):
+        for part, counts in self.sample_batches(rows, samples):
             outputs = self.forward([samples[row].tokens for row in part], reference=reference)
             if counts:
                 place(tables[0], part, mask, outputs.logprobs)

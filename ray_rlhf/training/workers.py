@@ -1,20 +1,16 @@
-"""The loop's view of the sampler and the scorer: work goes out in fixed chunks, in order."""
+"""The loop's view of the samplers and the scorers: work goes out in fixed chunks, in order."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import TypeVar
+from collections.abc import Callable, Iterator
 
 from ray_rlhf.config.base import chosen
 from ray_rlhf.config.settings import Config
-from ray_rlhf.records import Prompt, Request, Response, Sample, Scores, Weights
-
-T = TypeVar("T")
+from ray_rlhf.records import Finished, Prompt, Request, Sample, Scores, Weights
 
 
 class Sampling(ABC):
-    """A subclass says where a chunk runs. The chunks themselves never depend on which is free."""
+    """A subclass says where a request runs. The requests never depend on which sampler is free."""
 
     def __init__(self, config: Config) -> None:
         self.chunk_size = chosen(config.rollout.chunk_size)
@@ -22,48 +18,50 @@ class Sampling(ABC):
         self.samplers = chosen(config.rollout.workers) or chosen(config.learner.workers)
 
     @abstractmethod
-    def sample_chunks(self, weights: Weights, requests: list[Request]) -> list[list[Response]]: ...
+    def start_sampling(
+        self, weights: Weights, requests: list[Request], size: int
+    ) -> list[Iterator[Finished]]:
+        """There is a request for each sampler. For each, its responses in chunks of `size`."""
 
     def sample(
         self, weights: Weights, prompts: list[Prompt], seed: tuple[int, ...], temperature: float
-    ) -> list[Sample]:
-        """A response to each prompt, drawn with `seed` and the prompt's place in the list."""
-        size = min(self.chunk_size, math.ceil(len(prompts) / self.samplers))
+    ) -> Iterator[tuple[list[Sample], int]]:
+        """The samples in order, some at a time as they finish, and the decode steps taken.
+
+        Each is drawn with `seed` and its prompt's place in the list.
+        """
+        total = len(prompts)
+        size = min(self.chunk_size, math.ceil(total / self.samplers))
+        chunks = [range(at, min(at + size, total)) for at in range(0, total, size)]
+        shares = [
+            [index for chunk in chunks[sampler :: self.samplers] for index in chunk]
+            for sampler in range(min(self.samplers, len(chunks)))
+        ]
         requests = [
             Request(
-                prompts=[prompts[index].ids for index in chunk],
-                seeds=[(*seed, index) for index in chunk],
+                prompts=[prompts[index].ids for index in share],
+                seeds=[(*seed, index) for index in share],
                 temperature=temperature,
-                cache_bytes=int(self.cache_bytes * len(chunk) / len(prompts)),
+                cache_bytes=int(self.cache_bytes * len(share) / total),
             )
-            for chunk in _chunks(range(len(prompts)), size)
+            for share in shares
         ]
-        responses = [one for chunk in self.sample_chunks(weights, requests) for one in chunk]
-        return [Sample(*pair) for pair in zip(prompts, responses, strict=True)]
+        streams = self.start_sampling(weights, requests, size)
+        for number, chunk in enumerate(chunks):
+            finished = next(streams[number % self.samplers])
+            pairs = zip(chunk, finished.responses.values(), strict=True)
+            yield [Sample(prompts[index], one) for index, one in pairs], finished.decode_steps
+        for stream in streams:  # so that each sampler cleans up
+            next(stream, None)
 
 
 class Workers(Sampling):
     @abstractmethod
     def load(self) -> None:
-        """Return once the sampler and the scorer are ready."""
+        """Return once the samplers and the scorers are ready."""
 
     @abstractmethod
-    def score_chunks(
-        self, chunks: list[list[Sample]], step: int, evaluating: bool
-    ) -> list[Scores]: ...
-
-    def score(self, samples: list[Sample], step: int, evaluating: bool = False) -> Scores:
-        """A reward sees the same chunks however many workers there are."""
-        light = [replace(s, response=replace(s.response, trunk=None)) for s in samples]
-        joined = Scores([], {}, {})
-        for scores in self.score_chunks(_chunks(light, self.chunk_size), step, evaluating):
-            joined.total.extend(scores.total)
-            for name, values in scores.by_reward.items():
-                joined.by_reward.setdefault(name, []).extend(values)
-            for name, measured in scores.measures.items():
-                joined.measures.setdefault(name, []).extend(measured)
-        return joined
-
-
-def _chunks(items: Sequence[T], size: int) -> list[list[T]]:
-    return [list(items[at : at + size]) for at in range(0, len(items), size)]
+    def start_scoring(
+        self, chunk: list[Sample], number: int, step: int, evaluating: bool
+    ) -> Callable[[], Scores]:
+        """`number` is the chunk's within its step. The function returned waits for the scores."""

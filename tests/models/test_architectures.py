@@ -3,7 +3,7 @@ import torch
 
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.results import save_result
-from ray_rlhf.rollout.sampler import Sampler
+from ray_rlhf.rollout.sampler import NativeSampler
 from tests import kit, tiny
 
 
@@ -15,7 +15,7 @@ def test_logprobs_equal_plain_transformers_and_peft(tmp_path, architecture, unfr
     config = kit.settings(name, f"model.num_layers_unfrozen={unfrozen}", "rollout.temperature=0.7")
     policy = Policy(config, learning=True)
     kit.disturb(policy)
-    samples = kit.draw(Sampler(config), policy)
+    samples = kit.draw(NativeSampler(config), policy)
     save_result(policy, tmp_path)
 
     adapted = kit.plain_logprobs(tiny.plain(name, tmp_path), samples, 0.7)
@@ -34,7 +34,7 @@ def test_gradients_equal_plain_pefts(tmp_path, architecture):
     config = kit.settings(name, "model.num_layers_unfrozen=1")
     policy = Policy(config, learning=True)
     kit.disturb(policy)
-    samples = kit.draw(Sampler(config), policy)
+    samples = kit.draw(NativeSampler(config), policy)
     save_result(policy, tmp_path)
     model = tiny.plain(name, tmp_path).requires_grad_(True)
 

@@ -3,48 +3,86 @@ import random
 import pytest
 import torch
 
-from ray_rlhf.models.attention import Flat
+from ray_rlhf.models.attention import Layer
+from ray_rlhf.models.packed import PackedBatch
 from ray_rlhf.models.policy import Policy
+from ray_rlhf.models.prefixes import extend, shared_prefixes
 from ray_rlhf.records import Tokens
 from tests import kit, tiny
 
 
+def packed(rows):
+    lasts = [extend(*pair) for pair in zip(shared_prefixes(rows), rows, strict=True)]
+    segments = dict.fromkeys(segment for last in lasts for segment in last.path)
+    return PackedBatch(list(segments), torch.device("cpu")), lasts
+
+
 @pytest.mark.parametrize("seed", range(20))
-def test_flat_rows_come_back_whole_and_hold_each_stem_once(seed):
+def test_packed_rows_come_back_whole_and_hold_each_prefix_once(seed):
     rng = random.Random(seed)
-    stems = [rng.choices(range(2), k=rng.randint(0, 3)) for _ in range(8)]
-    rows = [stem + rng.choices(range(2), k=rng.randint(not stem, 4)) for stem in stems]
-    flat = Flat(rows, list(map(len, stems)), torch.device("cpu"))
-    inputs = flat.inputs()
-    for row, places, real in zip(rows, flat.places, flat.mask, strict=True):
-        assert inputs["input_ids"][0, places[real]].tolist() == row
-        assert inputs["position_ids"][0, places[real]].tolist() == list(range(len(row)))
-    repeated = sum(map(len, stems)) - sum(map(len, set(map(tuple, stems))))
-    assert flat.ids.numel() == sum(map(len, rows)) - repeated
+    rows = [tuple(rng.choices(range(2), k=rng.randint(1, 7))) for _ in range(rng.randint(1, 9))]
+    batch, lasts = packed(rows)
+    for row, last in zip(rows, lasts, strict=True):
+        assert tuple(batch.ids[0, batch.indices(last)].tolist()) == row
+        assert batch.positions[0, batch.indices(last)].tolist() == list(range(len(row)))
+    assert batch.ids.numel() == len({row[: at + 1] for row in rows for at in range(len(row))})
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_packed_attention_and_its_gradients_equal_each_rows_own(seed):
+    """The rows are long enough to be cut into several tiles."""
+    rng, window = random.Random(seed), [None, 37][seed % 2]
+    rows = [(0,) * rng.randint(0, 400) + (n,) * rng.randint(1, 90) for n in range(1, 6)]
+    batch, lasts = packed(rows)
+    torch.manual_seed(seed)
+    tensors = [torch.randn(1, n, batch.ids.numel(), 8, requires_grad=True) for n in (4, 2, 2)]
+    output = batch.attend(Layer(0, 4, 2, 8, 8, window), *tensors, 0.3)[0]
+    found, expected = [], []
+    for row, last in zip(rows, lasts, strict=True):
+        own = [one[:, :, batch.indices(last)] for one in tensors]
+        mask = torch.ones(len(row), len(row), dtype=torch.bool).tril().triu(1 - (window or 999))
+        plain = torch.nn.functional.scaled_dot_product_attention
+        expected.append(plain(*own, mask, scale=0.3, enable_gqa=True)[0].transpose(0, 1))
+        found.append(output[batch.indices(last)])
+    both = torch.cat(found), torch.cat(expected)
+    kit.assert_close(*both)
+    gradients = (torch.autograd.grad(one.square().sum(), tensors) for one in both)
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
-    ("architecture", "reach"), [("gpt2", 99), ("llama", 99), ("opt", 99), ("mistral", 4), ("t5", 0)]
+    ("architecture", "windows"),
+    [
+        ("gpt2", [None] * 3),
+        ("llama", [None] * 3),
+        ("opt", [None] * 3),
+        ("mistral", [4] * 3),
+        ("gemma3_text", [4, None] * 2),
+        ("bloom", []),
+        ("t5", []),
+    ],
 )
-def test_a_model_runs_flat_as_far_as_its_attention_is_plainly_causal(
-    tmp_path, architecture, reach, dtype
+def test_the_probe_finds_the_layers_that_our_attention_can_serve(
+    tmp_path, architecture, windows, dtype
 ):
     config = kit.settings(tiny.language_model(tmp_path, architecture), f"model.dtype={dtype}")
     backbone = Policy(config, learning=False).backbone
-    assert sum(map(backbone.flattens, range(1, 100))) == reach
+    assert [layer.window for layer in backbone.layers] == windows
+    assert backbone.packs(1000) == bool(windows)
 
 
-def test_a_shared_prompt_is_computed_once_and_gets_every_rows_gradient(tmp_path):
+def test_a_shared_prefix_is_computed_once_and_gets_every_rows_gradient(tmp_path):
     policy = Policy(kit.settings(tiny.language_model(tmp_path, "llama")), learning=True)
     kit.disturb(policy)
     rows = [Tokens([5, 6, 7, *own], [(3, 3 + len(own))]) for own in ([8], [9, 10, 11], [8, 12])]
+    rows.append(Tokens([5, 6, 20, 21, 22], [(4, 5)]))  # another prompt that starts alike
     seen = []
     policy.branch[0].register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[:2]))
 
     together = policy(rows).logprobs
     alone = torch.cat([policy([row]).logprobs for row in rows])
-    assert seen[0] == (1, 3 + 0 + 2 + 1)
+    assert seen[0] == (1, 3 + 0 + 2 + 1 + 2)
     kit.assert_close(together, alone)
     adapter = list(policy.trainable["policy"].values())
     gradients = (torch.autograd.grad(one.sum(), adapter) for one in (together, alone))

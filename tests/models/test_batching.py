@@ -2,10 +2,8 @@ import random
 from itertools import groupby
 
 import pytest
-import torch
 
-from ray_rlhf.models.attention import Flat
-from ray_rlhf.models.batching import pack, pack_flat, pad
+from ray_rlhf.models.batching import KEYS_PER_TOKEN, pack, pack_shared, pad
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -30,16 +28,16 @@ def test_the_mask_gives_the_rows_back_even_where_they_hold_the_pad(seed, left):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_flat_packing_counts_a_stem_once_and_keeps_its_rows_together(seed):
+def test_packing_counts_a_shared_prefix_once_and_keeps_a_prompts_rows_together(seed):
     rng = random.Random(seed)
-    stems = [(0,) * rng.randint(1, 8) for _ in range(40)]
-    lengths = [len(stem) + rng.randint(1, 9) for stem in stems]
+    prompts = [(0,) * rng.randint(1, 5) + (rng.randrange(2),) for _ in range(40)]
+    lengths = [len(prompt) + rng.randint(1, 9) for prompt in prompts]
     rows, budget = rng.sample(range(40), rng.randint(1, 40)), rng.randint(1, 150)
-    batches = pack_flat(rows, lengths, budget, stems)
+    batches = pack_shared(rows, lengths, budget, prompts)
     assert sorted(row for batch in batches for row in batch) == sorted(rows)
     for batch in (batch for batch in batches if len(batch) > 1):
-        own = [[*stems[row], *[1] * (lengths[row] - len(stems[row]))] for row in batch]
-        flat = Flat(own, [len(stems[row]) for row in batch], torch.device("cpu"))
-        assert flat.ids.numel() <= budget and flat.places.numel() <= 2 * budget
-    order = [stems[row] for batch in batches for row in batch]
+        prefixes = {prompts[row][: at + 1] for row in batch for at in range(len(prompts[row]))}
+        assert len(prefixes) + sum(lengths[row] - len(prompts[row]) for row in batch) <= budget
+        assert sum(lengths[row] for row in batch) <= KEYS_PER_TOKEN * budget
+    order = [prompts[row] for batch in batches for row in batch]
     assert len(list(groupby(order))) == len(set(order))

@@ -7,7 +7,7 @@ import transformers as hf
 from ray_rlhf import InputError
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.results import save_result
-from ray_rlhf.rollout.sampler import Sampler
+from ray_rlhf.rollout.sampler import NativeSampler
 from tests import kit, tiny
 
 TOP = "model.num_layers_unfrozen=1"
@@ -39,7 +39,7 @@ def test_the_end_token_is_scored_where_it_is_also_the_pad(tmp_path):
 
 def test_the_trunk_is_not_run_again_for_cached_samples(gpt2):
     config = kit.settings(gpt2, TOP)
-    policy, samples, calls = Policy(config, learning=True), kit.draw(Sampler(config)), []
+    policy, samples, calls = Policy(config, learning=True), kit.draw(NativeSampler(config)), []
     policy.model.transformer.h[0].mlp.register_forward_hook(lambda *_: calls.append(1))
     policy(kit.tokens(samples)), policy(kit.tokens(samples), reference=True)
     assert not calls
@@ -84,7 +84,7 @@ def test_without_lora_the_top_blocks_train_against_a_frozen_copy(tmp_path, gpt2,
     config = kit.settings(gpt2, TOP, f"model.adapter={adapter}", lora=None)
     policy = Policy(config, learning=True)
     kit.disturb(policy)
-    samples = kit.draw(Sampler(config), policy)
+    samples = kit.draw(NativeSampler(config), policy)
     save_result(policy, tmp_path / "model")
 
     assert all(name.startswith("transformer.h.2.") for name in policy.trainable["policy"])

@@ -6,7 +6,7 @@ from ray_rlhf.models import correction
 from ray_rlhf.models.base import load_base
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.quantization import Packed, bitsandbytes
-from ray_rlhf.rollout.sampler import Sampler
+from ray_rlhf.rollout.sampler import NativeSampler
 from tests import kit, tiny
 
 NF4 = "model.quantization=nf4"
@@ -55,7 +55,7 @@ def test_after_sampling_the_gradient_is_that_of_a_plain_model_with_those_weights
     quantized, plain = (Policy(one, learning=True) for one in (config, kit.settings(str(tmp_path))))
     for policy in (quantized, plain):
         kit.disturb(policy)
-    samples = kit.uncached(kit.draw(Sampler(config, quantized)))
+    samples = kit.uncached(kit.draw(NativeSampler(config, quantized)))
     for policy in (quantized, plain):
         logprobs = policy(kit.tokens(samples)).logprobs
         kit.assert_close(logprobs, kit.sampled_logprobs(samples))

@@ -17,11 +17,13 @@ from ray_rlhf.commands.stopping import Stop
 from ray_rlhf.commands.supervising import supervised
 from ray_rlhf.commands.train import scratch_file
 from ray_rlhf.data.split import split_rows
+from ray_rlhf.records import Prompt, Response, Sample, TrunkOutput
 from ray_rlhf.store.folder import RunFolder
 from ray_rlhf.training import loop
 from ray_rlhf.training.plan import make_plan
 from ray_rlhf.training.ranks import LOOPBACK, form_group
 from ray_rlhf.training.starting import started
+from ray_rlhf.training.trunks import fetch_trunks
 
 
 class Host(InlineHost):
@@ -30,6 +32,24 @@ class Host(InlineHost):
 
     def run(self, plan, start, folder, ask):
         return loop.run(plan, InlineWorkers(plan.config), start, ask, self.ranks)
+
+
+def check_trunks(ranks):
+    """The first rank holds 6 groups of 4 under one system prompt; each gets its own rows alone."""
+    system, samples = torch.zeros(9, 2), []
+    for group in range(6):
+        prompt = system, torch.full((3, 2), group)
+        for row in range(4 * group, 4 * group + 4):
+            trunk = TrunkOutput(prompt, torch.full((1, 2), row), None) if ranks.first else None
+            samples.append(Sample(Prompt("", [group]), Response([1], [0.0], "", True, trunk)))
+    own = range(8 * ranks.index, 8 * ranks.index + 8)
+    for rows in own[::2], own:
+        fetch_trunks(ranks, samples, rows)
+    trunks = {row: one.response.trunk for row, one in enumerate(samples) if one.response.trunk}
+    assert ranks.first or list(trunks) == list(own)
+    for row, trunk in trunks.items():
+        assert torch.cat(trunk.between(8, 13))[:, 0].tolist() == [0, *[row // 4] * 3, row]
+    assert len({id(piece) for row in own for piece in trunks[row].prompt}) == 1 + 2
 
 
 def train(host, config):
@@ -50,5 +70,6 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     jobs, rank, count = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
     ranks = form_group(dist.FileStore(f"{jobs}.store", count), rank, count, LOOPBACK)
+    check_trunks(ranks)
     for name, overrides in json.loads(jobs.read_text()):
         train(Host(ranks), ray_rlhf.load_config(name, overrides))

@@ -1,3 +1,4 @@
+import math
 from functools import partial
 
 import pytest
@@ -6,7 +7,7 @@ import torch
 
 from ray_rlhf import RunError
 from ray_rlhf.models.results import save_result
-from ray_rlhf.rollout.sampler import Sampler
+from ray_rlhf.rollout.sampler import NativeSampler
 from ray_rlhf.training.learner import Learner
 from tests import kit, tiny
 
@@ -22,8 +23,8 @@ UNEVEN = [kit.sample([5, 6], [7]), kit.sample([5, 6], range(10, 19))]
 def learner():
     built = []
 
-    def build(*overrides, **sections):
-        built.append(Learner(kit.settings(*overrides, **sections)))
+    def build(*overrides, measures_kl=False, **sections):
+        built.append(Learner(kit.settings(*overrides, **sections), measures_kl=measures_kl))
         return built[-1]
 
     yield build
@@ -32,7 +33,7 @@ def learner():
 
 
 def steps(learner, count):
-    sampler = Sampler(learner.config)
+    sampler = NativeSampler(learner.config)
     return [learner.learn(kit.draw(sampler, learner.policy, PROMPTS), SCORES) for _ in range(count)]
 
 
@@ -45,7 +46,7 @@ def test_the_first_minibatch_sees_the_samplers_logprobs(learner, gpt2):
     assert tiny.plain(gpt2).config.resid_pdrop == 0.1
     one = learner(gpt2, TOP, "rollout.temperature=0.6", "learner.micro_batch_tokens=30")
     kit.disturb(one.policy)
-    samples = kit.draw(Sampler(one.config), one.policy, PROMPTS)
+    samples = kit.draw(NativeSampler(one.config), one.policy, PROMPTS)
     loss, log_ratios = one.algorithm.loss, []
 
     def watched(logprobs, values, targets):
@@ -59,7 +60,7 @@ def test_the_first_minibatch_sees_the_samplers_logprobs(learner, gpt2):
 
 def test_the_learner_sees_the_ids_that_were_sampled(learner, gpt2):
     one, seen, tokenizer = learner(gpt2, *ONE_UPDATE), [], tiny.tokenizer()
-    samples = kit.draw(Sampler(one.config), prompts=PROMPTS)
+    samples = kit.draw(NativeSampler(one.config), prompts=PROMPTS)
     samples[0] = kit.sample([5], tokenizer.convert_tokens_to_ids(list("the")), text="the")
     assert tokenizer.encode("the") != samples[0].response.ids
     one.policy.model.get_input_embeddings().register_forward_pre_hook(
@@ -67,7 +68,7 @@ def test_the_learner_sees_the_ids_that_were_sampled(learner, gpt2):
     )
     one.learn(samples, SCORES)
     for sample in samples:
-        for ids in sample.prompt.ids, sample.response.ids[:-1]:  # a shared prompt is there once
+        for ids in sample.prompt.ids[1:], sample.response.ids[:-1]:  # a shared prefix is there once
             assert any(row[at : at + len(ids)] == ids for row in seen for at in range(len(row)))
 
 
@@ -101,6 +102,29 @@ def test_zero_stage_and_micro_batches_change_nothing(learner, gpt2, algorithm):
         kit.assert_close(tensors, results[0][1])
 
 
+@pytest.mark.parametrize(
+    "updates", [ONE_UPDATE, ("algorithm.epochs=2", "algorithm.minibatch_size=2")]
+)
+@pytest.mark.parametrize("algorithm", ["grpo", "rloo", "ppo"])
+def test_without_a_kl_penalty_skipped_passes_change_nothing(learner, gpt2, algorithm, updates):
+    """In the second step every group is tied, and Adam's momentum still moves the weights."""
+    options = *GRPO, f"algorithm.name={algorithm}", *updates, "algorithm.kl_coef=0"
+    one, whole = (learner(gpt2, TOP, *options, measures_kl=measures) for measures in (False, True))
+    samples, passes = kit.draw(NativeSampler(one.config), prompts=PROMPTS), []
+    one.policy.register_forward_pre_hook(
+        lambda _, args, options: passes.append((args[0], options)), with_kwargs=True
+    )
+    for step, scores in enumerate([[0.0, 1.0, 0.1, 0.1, 1.0, 0.5, 0.3, None], [1.0] * 8]):
+        found, expected = one.learn(samples, scores), whole.learn(samples, scores)
+        assert math.isnan(found["kl/mean"]) and math.isfinite(expected["kl/mean"])
+        for name in "loss", "grad_norm", "updates/applied":
+            assert found[name] == pytest.approx(expected[name], abs=1e-4)
+        kit.assert_close(weights(one), weights(whole), within=2e-4)
+        if not step and updates == ONE_UPDATE and algorithm != "ppo":
+            assert [len(rows) for rows, _ in passes] == [4]
+    assert not any(options.get("reference") for _, options in passes)
+
+
 def test_from_a_trained_adapter_kl_starts_at_zero_and_the_reference_stays(learner, gpt2, tmp_path):
     expected = kit.plain_logprobs(tiny.peft_adapter(tmp_path, gpt2), UNEVEN)
     one = learner(gpt2, TOP, f"model.adapter={tmp_path}")
@@ -125,7 +149,7 @@ def test_with_tied_embeddings_the_reference_stays_an_untouched_model(learner, gp
 def test_a_model_that_always_ends_at_once(learner, tmp_path, algorithm):
     name = tiny.language_model(tmp_path, "gptj", partial(tiny.eager_to_end, push=100.0))
     one = learner(name, TOP, *GRPO, f"algorithm.name={algorithm}")
-    samples = kit.draw(Sampler(one.config), prompts=PROMPTS)
+    samples = kit.draw(NativeSampler(one.config), prompts=PROMPTS)
     assert {(*s.response.ids, s.response.text) for s in samples} == {(tiny.END, "")}
     metrics = one.learn(samples, SCORES)
     assert metrics["updates/skipped"] == 0 and metrics["policy/logprob_gap"] < 1e-5

@@ -84,15 +84,17 @@ def test_three_ranks_carry_a_run_on_and_hand_it_back(project):
         kit.assert_same_run(run, project / "alone" / name, within=2e-5)
 
 
-@pytest.mark.parametrize("flat", [False, True])
+@pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("seed", range(20))
-def test_every_row_counts_once_and_every_rank_works_as_often(seed, flat):
+def test_every_row_counts_once_and_every_rank_works_as_often(seed, packed):
     draw = random.Random(seed)
     lengths = [draw.randint(1, 30) for _ in range(12)]
     rows, count = draw.sample(range(12), draw.randint(1, 12)), draw.randint(1, 5)
-    stems = [(draw.randrange(3),) for _ in lengths if flat]
-    hands = [Ranks(rank, count).deal(rows, lengths, 40, stems) for rank in range(count)]
+    prompts = [(draw.randrange(3),) for _ in lengths if packed]
+    hands = [Ranks(rank, count).deal(rows, lengths, 40, prompts) for rank in range(count)]
     assert len({len(hand) for hand in hands}) == 1
     parts = [part for hand in hands for part in hand]
     assert sorted(row for part in parts if part.counts for row in part.rows) == sorted(rows)
-    assert all(0 < len(part.rows) * lengths[part.rows[0]] <= 40 * (1 + flat) for part in parts)
+    assert all(
+        part.rows and sum(lengths[row] - packed for row in part.rows) <= 40 for part in parts
+    )

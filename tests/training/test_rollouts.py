@@ -8,6 +8,7 @@ import torch
 import ray_rlhf
 from ray_rlhf import algorithms
 from ray_rlhf.algorithms.base import Experience
+from ray_rlhf.cluster.inline import InlineWorkers
 from tests import kit, tiny
 
 
@@ -48,6 +49,26 @@ def test_a_step_is_learnt_while_the_next_is_being_scored(project):
     reward = ray_rlhf.FunctionReward.of(waits_for_step_1, timeout=60)
     train("rollout.max_staleness=1", rewards=reward)
     assert [line["reward/mean"] for line in kit.json_lines(metrics)] == [0, 0, 0]
+
+
+def test_scoring_starts_while_later_chunks_are_still_sampled(project, monkeypatch):
+    def start_scoring(workers, chunk, *others, real=InlineWorkers.start_scoring):
+        started.append((len(chunk), workers.sampler.paged.runner.steps))
+        return real(workers, chunk, *others)
+
+    started = []
+    monkeypatch.setattr(InlineWorkers, "start_scoring", start_scoring)
+    (metrics,) = kit.json_lines(train("rollout.chunk_size=6", "train.steps=1") / "metrics.jsonl")
+    assert started == [(6, 6), (6, 12), (4, 18)] and metrics["rollout/decode_steps"] == 18
+    tokens = metrics["rollout/tokens_per_second"] * metrics["time/rollout"]
+    assert tokens == pytest.approx(16 * metrics["response/length"])
+    assert metrics["learn/tokens_per_second"] * metrics["time/learn"] > tokens
+
+
+def test_without_a_kl_penalty_only_evaluations_measure_it(project):
+    run = train("algorithm.kl_coef=0", "data.eval=prompts.jsonl")
+    last = kit.json_lines(run / "metrics.jsonl")[-1]
+    assert last["kl/mean"] is None and last["eval/kl"] != 0
 
 
 def test_a_rewards_fault_ends_a_run_that_overlaps(project):

@@ -9,6 +9,7 @@ from ray_rlhf import shelf
 from ray_rlhf.commands.report import leave_report
 from ray_rlhf.commands.sweep.checks import check_goal, doubts, witnesses
 from ray_rlhf.commands.sweep.planner import Planner
+from ray_rlhf.commands.train import check_own_gpus
 from ray_rlhf.config.goal import Goal
 from ray_rlhf.config.sweeps import Sweep
 from ray_rlhf.data.rows import InMemory
@@ -23,7 +24,8 @@ def run_sweep(sweep: Sweep, data: InMemory | None, eval_data: InMemory | None) -
     settings, terminal = sweep.settings, Terminal()
     folder, say = SweepFolder(settings.output_dir), terminal.say
     planner = Planner(sweep, data, eval_data, folder.spool)
-    witnesses(settings.space, planner.config)  # before anything slow is imported
+    first, _ = witnesses(settings.space, planner.config)[0]  # before anything slow is imported
+    check_own_gpus(first)
     folder.check()
 
     from ray_rlhf.cluster import hosts

@@ -82,6 +82,9 @@ class _Lane:
         plan, held_out_hash, _ = self.planner.plan(trial.values)
         folder = RunFolder(self.ledger.folder.trial_place(trial))
         plan = replace(plan, config=plan.config.model_copy(update={"output_dir": folder.place}))
+        goal, evaluates = self.ledger.goal, bool(plan.data.held_out.prompts)
+        if goal.metric == "kl/mean" or (goal.max_kl is not None and not evaluates):
+            plan = replace(plan, measures_kl=True)
         trial.trainable = plan.trainable_size
 
         def enough(step: int) -> bool:

@@ -1,0 +1,19 @@
+"""Messages for the user from deep inside a worker, such as that a fast path was given up.
+
+Whoever hosts the worker takes them after each piece of work, and passes them to the driver.
+"""
+
+import logging
+
+logger = logging.getLogger(__name__)
+
+_waiting: list[str] = []
+
+
+def post(text: str) -> None:
+    logger.warning(text)
+    _waiting.append(text)
+
+
+def take() -> list[str]:
+    return [_waiting.pop(0) for _ in range(len(_waiting))]

@@ -1,0 +1,26 @@
+"""What the training loop needs of a sampler, whichever engine is behind it."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+from ray_rlhf.records import Finished, Request, Response, Weights
+
+
+class Sampler(Protocol):
+    def load(self, weights: Weights) -> None:
+        """Sample with this version of the adapter from now on."""
+
+    def generate(self, request: Request) -> Iterator[Finished]:
+        """One response to each prompt, reported as rows finish."""
+
+
+def in_chunks(sampler: Sampler, request: Request, size: int) -> Iterator[Finished]:
+    """The responses in their prompts' order, `size` at a time, as soon as a chunk is whole."""
+    waiting: dict[int, Response] = {}
+    start, steps, total = 0, 0, len(request.prompts)
+    for finished in sampler.generate(request):
+        waiting |= finished.responses
+        steps += finished.decode_steps
+        while (chunk := range(start, min(start + size, total))) and waiting.keys() >= set(chunk):
+            yield Finished({index: waiting.pop(index) for index in chunk}, steps)
+            start, steps = chunk.stop, 0

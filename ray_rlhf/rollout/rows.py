@@ -1,0 +1,49 @@
+"""A response as it grows, and when it ends."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from math import isnan
+
+import numpy as np
+from torch import Tensor
+
+from ray_rlhf.errors import RunError
+from ray_rlhf.rollout.text import Detokenizer
+
+
+@dataclass(eq=False)
+class Row:
+    index: int  # in the request
+    prompt: list[int]
+    context: list[int]  # what its text carries on from
+    uniforms: np.ndarray  # a random number for each token that it may write
+    keeps_trunk: bool
+    limit: int  # a decoder lets go of it at this many tokens
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    ended: bool = False
+    # The trunk's output, in pieces of [positions, width].
+    prompt_trunk: tuple[Tensor, ...] = ()
+    response_trunk: list[Tensor] = field(default_factory=list)
+    encoded: Tensor | None = None
+
+    @property
+    def room(self) -> int:
+        """How many more tokens it may write."""
+        return 0 if self.ended else self.limit - len(self.ids)
+
+
+@dataclass(frozen=True)
+class Ending:
+    end_tokens: Collection[int]
+    detokenizer: Detokenizer
+
+    def append(self, row: Row, token: int, logprob: float) -> None:
+        """Add a token to the row, and end it at an end token or a stop string."""
+        if isnan(logprob):
+            raise RunError("the policy's logits are not finite; lower train.learning_rate")
+        row.ids.append(token)
+        row.logprobs.append(logprob)
+        row.ended = token in self.end_tokens or (
+            bool(self.detokenizer.stop) and self.detokenizer.stopped(row.context, row.ids)
+        )

@@ -1,0 +1,103 @@
+"""Continuous batching: which rows decode, and which segments are prefilled or freed.
+
+The schedule follows from the rows alone, and never from a clock, so a run on a CPU is repeatable.
+"""
+
+import heapq
+import math
+from collections import Counter, deque
+from collections.abc import Iterator
+from itertools import groupby, islice
+
+from ray_rlhf.models.batching import KEYS_PER_TOKEN
+from ray_rlhf.models.prefixes import Ids, Segment, extend, shared_prefixes
+from ray_rlhf.rollout.kv_cache import KVCache, Pool
+from ray_rlhf.rollout.rows import Row
+
+_SHORTEST_PREFIX = 16  # tokens; sharing fewer between groups is not worth a page
+_RAREST_PREFIX = 1 / 8  # of the slots; a page of `prefixes` costs as if all of them read it
+READ_AHEAD = 1 / 4  # of the slots: waiting rows whose prompts may share a prefill
+
+
+class Scheduler:
+    """Rows wait in order, and take a slot as soon as one is free."""
+
+    def __init__(self, rows: list[Row], cache: KVCache, slots: int, budget: int) -> None:
+        self.cache, self.slots, self.budget = cache, slots, budget
+        self.waiting, self.active = deque(rows), list[Row]()
+        self.responses: dict[Row, Segment] = {}  # each one's path holds the row's prompt
+        self.pools: dict[Segment, Pool] = {}
+        self._segment(rows)
+        self.users = Counter(one for response in self.responses.values() for one in response.path)
+        self._bound_pools(rows)
+
+    def admit(self) -> Iterator[list[Segment]]:
+        """Fill the free slots. Yields the batches to prefill, each with its pages reserved."""
+        free = min(self.slots - len(self.active), len(self.waiting))
+        admitted = [self.waiting.popleft() for _ in range(free)]
+        self.active += admitted
+        needed = self._unread(admitted)
+        # A prefill of one prompt takes as long as a decode step, so the next rows' join it.
+        ahead = islice(self.waiting, int(READ_AHEAD * self.slots) if needed else 0)
+        batch, tokens, keys = list[Segment](), 0, 0
+        for segment in needed | self._unread(list(ahead)):
+            tokens, keys = tokens + len(segment.ids), keys + segment.end
+            if batch and (tokens > self.budget or keys > KEYS_PER_TOKEN * self.budget):
+                if segment not in needed:
+                    break
+                yield batch
+                batch, tokens, keys = [], len(segment.ids), segment.end
+            self.pools[segment].reserve(segment, len(segment.ids))
+            batch.append(segment)
+        if batch:
+            yield batch
+
+    def retire(self) -> list[Row]:
+        """Take the finished rows out, and free the pages that no other row needs."""
+        finished = [row for row in self.active if not row.room]
+        self.active = [row for row in self.active if row.room]
+        segments = [segment for row in finished for segment in self.responses[row].path]
+        self.users.subtract(segments)
+        for pool in self.cache:
+            pool.free(segment for segment in segments if not self.users[segment])
+        return finished
+
+    def _bound_pools(self, rows: list[Row]) -> None:
+        """Tell each pool the most pages that these rows can hold at once."""
+        responses, *shared = self.cache
+        own = [math.ceil(row.room / responses.page_tokens) for row in rows]
+        responses.most = responses.used + sum(heapq.nlargest(self.slots, own))
+        for pool in shared:
+            pages = {
+                segment: math.ceil(len(segment.ids) / pool.page_tokens)
+                for segment in self.pools
+                if self.pools[segment] is pool
+            }
+            held = (sum(pages.get(one, 0) for one in self.responses[row].path) for row in rows)
+            longest = heapq.nlargest(int((1 + READ_AHEAD) * self.slots), held)
+            pool.most = min(sum(longest), sum(pages.values()))
+
+    def _unread(self, rows: list[Row]) -> dict[Segment, None]:
+        segments = (segment for row in rows for segment in self.responses[row].path[:-1])
+        return {segment: None for segment in segments if segment not in self.pools[segment].pages}
+
+    def _segment(self, rows: list[Row]) -> None:
+        """A prompt's last token is not prefilled: it is the input of the row's first step."""
+        groups: list[tuple[Ids, list[Row]]] = []
+        size, page = self.cache.prompts.readers, self.cache.prompts.page_tokens
+        for prompt, same in groupby(rows, lambda row: (*row.prompt, *row.ids)[:-1]):
+            members = list(same)
+            groups += [(prompt, members[at : at + size]) for at in range(0, len(members), size)]
+
+        def worthwhile(tokens: int, sharing: list[int]) -> bool:
+            readers = sum(len(groups[number][1]) for number in sharing)
+            return tokens >= _SHORTEST_PREFIX and readers >= _RAREST_PREFIX * self.slots
+
+        longest = max(self.budget // page, 1) * page
+        prefixes = shared_prefixes([prompt for prompt, _ in groups], worthwhile, longest)
+        for (prompt, members), prefix in zip(groups, prefixes, strict=True):
+            self.pools |= dict.fromkeys(prefix.path if prefix else (), self.cache.prefixes)
+            last = extend(prefix, prompt, longest)
+            for segment in last.path if last else ():
+                self.pools.setdefault(segment, self.cache.prompts)
+            self.responses |= {row: Segment(last, ()) for row in members}
