@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from enum import StrEnum
 from importlib.metadata import version
 from pathlib import Path
@@ -13,8 +14,9 @@ from typing import Annotated
 
 import typer
 
-from ray_rlhf import api
+from ray_rlhf import api, notices
 from ray_rlhf.commands.data import show_data
+from ray_rlhf.commands.doctor import examine
 from ray_rlhf.commands.evaluate import evaluate_run
 from ray_rlhf.commands.export import export as export_run
 from ray_rlhf.commands.generate import generate as generate_from
@@ -103,6 +105,16 @@ def plan(
 
 
 @app.command()
+def doctor(as_json: AsJson = False) -> None:
+    """Check this machine's GPU or CPU against plain transformers and PEFT, and time it."""
+    with _exit_status():
+        findings = examine(lambda line: typer.echo(printable(line), err=as_json))
+    if as_json:
+        typer.echo(json.dumps(asdict(findings)))
+    raise typer.Exit(0 if all(check.ok for check in findings.checks) else 1)
+
+
+@app.command()
 def data(
     config: ConfigArgument,
     overrides: Overrides = None,
@@ -122,7 +134,7 @@ def evaluate(run: RunArgument, overrides: Overrides = None, as_json: AsJson = Fa
     """Score a run's result on held-out data."""
     with _exit_status():
         metrics, notes = evaluate_run(open_run(run, overrides or ()))
-    _note(notes)
+    _note([*notes, *notices.take()])
     known = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
     table = "\n".join(f"{name:<24} {value:z.4f}" for name, value in metrics.items())
     typer.echo(json.dumps(known) if as_json else printable(table))
@@ -146,7 +158,7 @@ def generate(
     overrides = [f"{key}={value}" for key, value in given.items() if value is not None]
     with _exit_status():
         responses, notes = generate_from(open_run(run, [*(changes or ()), *overrides]), prompts)
-    _note(notes)
+    _note([*notes, *notices.take()])
     for prompt, response in zip(prompts, responses, strict=True):
         if as_json:
             typer.echo(json.dumps({"prompt": prompt, "response": response}))
