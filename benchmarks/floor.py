@@ -29,12 +29,14 @@ def floors(run):
     blocks, unfrozen = decoder_blocks(model), config.model.num_layers_unfrozen
     whole, head = count_parameters(blocks), model.get_output_embeddings().weight.numel()
     branch = whole if unfrozen == -1 else count_parameters(blocks[-unfrozen:])
-    passes = 1 + 2 * config.algorithm.epochs  # the reference; forward and backward in each epoch
+    # The reference, if there is a KL penalty; forward and backward in each epoch.
+    passes = (config.algorithm.kl_coef > 0) + 2 * config.algorithm.epochs
     lines = [json.loads(line) for line in (run / "samples.jsonl").read_text().splitlines()]
     for step in range(1, config.train.steps + 1):
         samples = [line for line in lines if line["step"] == step]
         written = sum(len(one["response_ids"]) for one in samples)
-        prompts = sum(map(len, {tuple(one["prompt_ids"]) for one in samples}))
+        distinct = {tuple(one["prompt_ids"]) for one in samples}
+        prompts = len({ids[: end + 1] for ids in distinct for end in range(len(ids))})
         read = prompts + written - len(samples)  # no block reads a response's last token
         weights = read * (whole + passes * branch) + written * (1 + passes) * head
         yield 2 * (weights + _scoring(config.rewards[0], samples)) / rate(config.model.dtype)

@@ -1,61 +1,55 @@
-"""How soon gpt2 reaches a reward of 0.8: at our default rate, and at the best of three in TRL."""
+"""Reward against steps, for ray-rlhf and TRL: the same objective and learning rate, in float32."""
 
 import argparse
-import math
-import tempfile
+import json
+from pathlib import Path
 from statistics import fmean
 
-from running import metrics, ray_rlhf
+from running import metrics, ray_rlhf, write_rows
 from versus_trl import HERE, theirs
 
-from ray_rlhf import load_config
-
-GOAL, WINDOW, MOST_STEPS = 0.8, 3, 100
-
-
-def arrival(name, steps, limit=math.inf):
-    """`steps` gives each one's seconds, reward and KL. It is left once it cannot beat `limit`."""
-    seen, total = [], 0
-    for seconds, *figures in steps:
-        seen.append(figures)
-        reward, kl = map(fmean, zip(*seen[-WINDOW:], strict=True))
-        if (total := total + seconds) > limit or reward >= GOAL:
-            break
-    print(f"| {name} | {len(seen)} | {total:.0f} | {reward:.2f} | {kl:.1f} |", flush=True)
-    return total if reward >= GOAL else math.inf
+GOAL, WINDOW, EVERY = 0.8, 3, 5
+# What `train.learning_rate: auto` chooses for these two blocks.
+SETTINGS = "model.name=distilbert/distilgpt2", "model.dtype=float32", "train.learning_rate=2e-3"
 
 
-def ours(settings, run):
-    """The run is extended by ten steps at a time."""
-    for done in range(0, MOST_STEPS, 10):
-        ray_rlhf("train", *settings, f"output_dir={run}", f"train.steps={done + 10}")
-        for line in metrics(run)[done:]:
-            # TRL's KL is this estimate, for each token.
-            yield line["time/step"], line["reward/mean"], line["loss/kl"] * line["response/length"]
+def ours(settings, folder):
+    """Each step's reward, and its KL for a response by TRL's estimate."""
+    ray_rlhf("train", *settings, f"output_dir={folder}", "cluster.inline=true")
+    return [[s["reward/mean"], s["loss/kl"] * s["response/length"]] for s in metrics(folder)]
+
+
+def trl(settings, _):
+    return [[s["reward"], s["kl"] * s["completions/mean_length"]] for s in theirs(settings)]
+
+
+def curve(trainer, seed, args):
+    """Means over the last few steps. A finished run is kept, so the race can be resumed."""
+    name = f"{trainer.__name__}-{seed}-{args.steps}"
+    if not (kept := args.out / f"{name}.jsonl").exists():
+        own = f"data.train={args.prompts}", f"seed={seed}", f"train.steps={args.steps}"
+        write_rows(kept, trainer([HERE / "workloads/grpo.yaml", *SETTINGS, *own], args.out / name))
+    steps = [json.loads(line) for line in kept.read_text().splitlines()]
+    windows = (steps[max(end - WINDOW, 0) : end] for end in range(1, len(steps) + 1))
+    return [[*map(fmean, zip(*window, strict=True))] for window in windows]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prompts", default=HERE.parent / "configs/data/prompts_train.jsonl")
-    parser.add_argument("--rates", nargs="+", default=["3e-3", "1e-3", "3e-4"])
-    parser.add_argument("--patience", type=float, default=4, help="for TRL, times our seconds")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=25)
+    parser.add_argument("--out", type=Path, default=Path("runs/race"))
     args = parser.parse_args()
-    settings = [HERE / "workloads/grpo.yaml", f"data.train={args.prompts}"]
-    print("| trainer | steps | seconds | reward | KL |\n" + "| --- " * 5 + "|")
-    with tempfile.TemporaryDirectory() as run:
-        own, best = arrival("ours", ours([*settings, "train.learning_rate=auto"], run)), math.inf
-        dtype = f"model.dtype={load_config(f'{run}/config.yaml').model.dtype}"
-    for rate in args.rates:
-        lines = theirs(
-            [*settings, dtype, f"train.learning_rate={rate}", f"train.steps={MOST_STEPS}"]
-        )
-        steps = (
-            (one["time/step"], one["reward"], one["kl"] * one["completions/mean_length"])
-            for one in lines
-        )
-        best = min(best, arrival(f"TRL at {rate}", steps, min(best, args.patience * own)))
-        lines.close()
-    print(f"{best / own:.1f}× as soon" if best < math.inf else f"over {args.patience}× as soon")
+    shown = range(EVERY, args.steps + 1, EVERY)
+    heads = ["trainer", "seed", *(f"step {step}" for step in shown), f"steps to {GOAL}", "last KL"]
+    print(f"| {' | '.join(heads)} |\n" + "| --- " * len(heads) + "|")
+    for name, trainer in ("TRL", trl), ("ours", ours):
+        for seed in range(args.seeds):
+            rewards, kls = zip(*curve(trainer, seed, args), strict=True)
+            arrival = next((at for at, one in enumerate(rewards, 1) if one >= GOAL), "not reached")
+            cells = [name, seed, *(f"{rewards[at - 1]:.2f}" for at in shown), arrival]
+            print(f"| {' | '.join(map(str, cells))} | {kls[-1]:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

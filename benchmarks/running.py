@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 
-def python(*arguments, **environment):
+def python(*arguments, interpreter=sys.executable, **environment):
     done = subprocess.run(
-        [sys.executable, *map(str, arguments)],
+        [interpreter, *map(str, arguments)],
         env=os.environ | environment,
         capture_output=True,
         text=True,

@@ -1,8 +1,9 @@
 """Give TRL the work that a ray-rlhf config describes, and print each step as JSON.
 
-TRL runs without gradient checkpointing or saving, which is its fastest. Its PPO cannot take a
-reward model with another tokenizer, so there it scores with a tiny model that costs next to
-nothing. Its PPO always has a separate critic; that trains the same top blocks as the policy.
+TRL gets the config's learning rate, seed and objective. It runs without gradient checkpointing or
+saving, which is its fastest. Its PPO cannot take a reward model with another tokenizer, so there it
+scores with a tiny model that costs next to nothing. Its PPO always has a separate critic; that
+trains the same top blocks as the policy.
 """
 
 import json
@@ -17,7 +18,7 @@ import transformers as hf
 
 import ray_rlhf
 from ray_rlhf.data.rows import read_rows
-from ray_rlhf.hardware import peak_memory
+from ray_rlhf.rewards.user_code import find_callable
 
 MICRO_BATCHES = 4
 
@@ -30,11 +31,8 @@ class Steps(hf.TrainerCallback):
 
     def on_log(self, *_, logs, **__):
         if "train_runtime" not in logs:
-            print(
-                "step",
-                json.dumps(logs | {"time/step": time.perf_counter() - self.began} | peak_memory()),
-                flush=True,
-            )
+            seconds = time.perf_counter() - self.began
+            print("step", json.dumps(logs | {"time/step": seconds}), flush=True)
         self.began = time.perf_counter()
 
 
@@ -58,6 +56,7 @@ class Peer:
         )
         self.arguments = {
             "output_dir": scratch,
+            "seed": config.seed,
             "learning_rate": config.train.learning_rate,
             "per_device_train_batch_size": config.train.batch_size // MICRO_BATCHES,
             "gradient_accumulation_steps": MICRO_BATCHES,
@@ -107,19 +106,25 @@ class Peer:
         from trl import GRPOConfig, GRPOTrainer
 
         config, rows = self.config, self.rows
-        if maths := config.rewards[0].type == "math":
+        if "question" in rows[0]:
+            system = config.data.system_prompt
+            before = [{"role": "system", "content": system}] if system else []
             rows = [
-                row | {"prompt": [{"role": "user", "content": row["question"]}]} for row in rows
+                row | {"prompt": [*before, {"role": "user", "content": row["question"]}]}
+                for row in rows
             ]
         return GRPOTrainer(
             model=self.policy,
-            reward_funcs=right_answer if maths else self._sentiment(),
+            reward_funcs=self._reward(),
             args=GRPOConfig(
                 max_steps=config.train.steps,
                 num_generations=config.group_size,
                 max_completion_length=config.rollout.max_new_tokens,
                 temperature=config.rollout.temperature,
                 beta=config.algorithm.kl_coef,
+                # Our objective: the mean over the batch's tokens, with the plain k3 penalty.
+                loss_type="dapo",
+                use_bias_correction_kl=False,
                 disable_dropout=True,
                 **self.arguments,
             ),
@@ -152,8 +157,13 @@ class Peer:
             peft_config=self.lora,
         )
 
-    def _sentiment(self):
+    def _reward(self):
         reward = self.config.rewards[0]
+        if reward.type == "math":
+            return right_answer
+        if reward.type == "function":
+            function = find_callable(reward)
+            return lambda completions, **_: function(list(map(text_of, completions)))
         classify = hf.pipeline("text-classification", reward.name, dtype=self.dtype, top_k=None)
 
         def sentiment(prompts, completions, **_):
@@ -164,13 +174,18 @@ class Peer:
         return sentiment
 
 
+def text_of(completion):
+    return completion if isinstance(completion, str) else completion[0]["content"]
+
+
 def right_answer(completions, answer, **_):
     pairs = zip(completions, answer, strict=True)
-    return [float(reply[0]["content"].endswith(gold.split()[-1])) for reply, gold in pairs]
+    return [float(text_of(reply).endswith(gold.split()[-1])) for reply, gold in pairs]
 
 
 if __name__ == "__main__":
     config = ray_rlhf.load_config(sys.argv[1], sys.argv[2:])
+    hf.set_seed(config.seed)
     with tempfile.TemporaryDirectory() as scratch:
         trainer = getattr(Peer(config, scratch), config.algorithm.name)()
         trainer.add_callback(Steps())
