@@ -78,6 +78,9 @@ class PagedAttention:
             found = output * reads, reads.float(), top.where(reads, LOWEST_SCORE)
         else:
             scores, top = shifted_scores(query, key, view.bias, scale)
+            if scores.dtype != torch.float32:  # `top` is rounded, at times by enough to overflow
+                rest = scores.amax(2, keepdim=True).clamp_min_(LOWEST_SCORE)
+                scores, top = scores.sub_(rest), top.float() + rest
             weights = scores.exp_()
             found = weights @ value, weights.sum(2, keepdim=True, dtype=torch.float32), top
         return tuple(one.view(len(view.owners), group, -1) for one in found)
