@@ -131,7 +131,8 @@ def main():
     parser.add_argument("--prompts", default=HERE.parent / "configs/data/prompts_train.jsonl")
     parser.add_argument("--gsm8k", default="openai/gsm8k", help="a hub id, or its train.jsonl")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    likeliest = DTYPES if probe().native_bfloat16 else DTYPES[::-1]
+    # Emulated bfloat16 is many times slower than float32, so it is tried only on request.
+    likeliest = DTYPES if probe().native_bfloat16 else DTYPES[1:]
     parser.add_argument("--dtype", choices=DTYPES, default=likeliest[0], help="ours")
     parser.add_argument("--trl-dtypes", nargs="+", choices=DTYPES, default=likeliest)
     parser.add_argument("--steps", type=int, default=4, help="at least 2")

@@ -81,7 +81,6 @@ def test_auto_fits_one_gpu_and_the_estimates_are_near(project, large, gb, quanti
     plan = make_plan(config, split_rows(config), project / "tokens")
     plan = sized(plan, Hardware(True, True, 1, gib), gpus=1)
     estimated, peaks = Estimator(plan)(plan.config), counted(plan)
-    print(plan.choices, estimated, peaks)
     assert sum(peaks.values()) < gib
     for role, peak in peaks.items():
         assert estimated[role] == pytest.approx(peak, rel=0.25)

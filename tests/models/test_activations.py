@@ -39,7 +39,8 @@ def test_recomputing_gives_the_same_gradient_from_less(tmp_path, architecture, o
     name, found, saved = tiny.language_model(tmp_path, architecture), [], []
 
     def count(tensor):
-        saved[-1] += tensor.numel()
+        # What a backward pass saves, it frees at once.
+        saved[-1] += tensor.numel() * (torch._C._current_graph_task_id() == -1)
         return tensor
 
     for kind in ("keep", "recompute"):

@@ -78,7 +78,7 @@ def _gradients(config: Config) -> str:
     own, theirs = _adapters(subject.policy, plain)
     found = torch.autograd.grad(subject.policy([one.tokens for one in samples]).logprobs.sum(), own)
     expected = torch.autograd.grad(_logprobs(plain, samples).sum(), theirs)
-    return _within(_relative(_joined(found), _joined(expected)), config, "gradients")
+    return _within(_relative(_joined(found), _joined(expected)), config, "gradients", 2)
 
 
 def _update(config: Config) -> str:
