@@ -14,7 +14,8 @@ from ray_rlhf.models import rope
 from ray_rlhf.models.backbone import Backbone
 from ray_rlhf.models.base import run_base
 from ray_rlhf.models.layouts import lay_out
-from ray_rlhf.models.logprobs import token_logprobs, token_logprobs_of_trained_head
+from ray_rlhf.models.logprobs import CHUNK_ROWS, token_logprobs, token_logprobs_of_trained_head
+from ray_rlhf.models.matmul import prepack
 from ray_rlhf.models.roles import CRITIC, POLICY, REFERENCE, Overlaid
 from ray_rlhf.records import QValues, Tokens
 
@@ -38,6 +39,8 @@ class Policy(Overlaid):
             for parameter in self.trainable["policy"].values():
                 parameter.data = parameter.data.to(self.model.dtype)
         self.backbone = Backbone(self.model, config.model.num_layers_unfrozen)
+        if learning:
+            prepack(self.model.get_output_embeddings(), CHUNK_ROWS["cpu"])
         self.temperature = config.rollout.temperature if config.online else 1.0
 
     def forward(self, sequences: Sequence[Tokens], *, reference: bool = False) -> Outputs:

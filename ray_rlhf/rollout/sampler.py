@@ -13,6 +13,7 @@ from ray_rlhf.config.base import chosen
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import RunError
 from ray_rlhf.models import rope
+from ray_rlhf.models.matmul import prepack
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.tokenizer import end_tokens
 from ray_rlhf.records import Finished, Request, Response, TrunkOutput, Weights
@@ -41,6 +42,8 @@ class NativeSampler:
         self.slots = chosen(config.rollout.chunk_size)
         self.prefill_tokens = chosen(config.learner.micro_batch_tokens)
         self.version: int | None = None
+        if policy is None:
+            prepack(self.policy.model, self.slots)
 
     @cached_property
     def paged(self) -> PagedDecoder:

@@ -14,6 +14,7 @@ from ray_rlhf.models.anatomy import count_parameters, decoder_blocks, is_linear,
 from ray_rlhf.models.base import base_skeleton
 from ray_rlhf.models.compression import LEVELS
 from ray_rlhf.models.logprobs import CHUNK_ROWS
+from ray_rlhf.models.matmul import MOST_PREPACKED
 from ray_rlhf.models.quantization import quantizable
 from ray_rlhf.rewards.model import reward_skeleton
 from ray_rlhf.rollout.kv_cache import PAGE_TOKENS
@@ -57,13 +58,17 @@ class Estimator:
         if "rollout" in config.roles and not config.rollout.workers:
             working = max(working, decoding)
         learning = base + self._trained(config) + working
+        if size == 4 and not (config.learner.gpus or config.classifies):  # the prepacked head
+            learning += self.text.vocab_size * self.text.hidden_size * size
         if config.learner.zero_stage == 3:
             learning -= self.blocks_size * size * (1 - 1 / chosen(config.learner.workers))
         # It loads the whole base before it divides it, or on a CPU before it quantises it.
         loading = base if config.learner.gpus else self.plan.base_size * size
+        small = size == 4 and self.plan.base_size <= MOST_PREPACKED
+        prepacked = small and not config.rollout.gpus and config.model.quantization == "none"
         found = {
             "learner": max(learning, loading),
-            "rollout": base + 2 * self.plan.trainable_size * size + decoding,
+            "rollout": base * (1 + prepacked) + 2 * self.plan.trainable_size * size + decoding,
             "scorer": sum(_weights(*judge, size) for judge in self.judges),
         }
         own = _OWN_GIB_CARD if config.learner.gpus else _OWN_GIB_CPU

@@ -23,3 +23,16 @@ def test_every_choice_gives_torchs_own_outputs_and_gradients(monkeypatch, wins, 
     assert "FrozenLinear" in found.grad_fn.name()
     kit.assert_close(found, expected)
     kit.assert_close(*(torch.autograd.grad(one.sum(), inputs)[0] for one in (found, expected)))
+
+
+@pytest.mark.skipif(not torch.cpu._is_avx2_supported(), reason="needs an x86 CPU")
+@pytest.mark.parametrize("rows", [1, 5, 300])
+def test_prepacked_weights_give_torchs_own_outputs_for_any_rows(rows):
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Linear(8, 70, bias=False), Conv1D(9, 70)).requires_grad_(False)
+    matmul.prepack(fast := deepcopy(plain), rows=16)
+    assert all(layer.forward.keywords["packed"].is_mkldnn for layer in fast)
+    inputs = torch.randn(rows, 1, 8, requires_grad=True)
+    both = fast(inputs), plain(inputs)
+    kit.assert_close(*both)
+    kit.assert_close(*(torch.autograd.grad(one.sum(), inputs)[0] for one in both))
