@@ -9,8 +9,14 @@ from running import metrics, ray_rlhf, write_rows
 from versus_trl import HERE, theirs
 
 GOAL, WINDOW, EVERY = 0.8, 3, 5
-# What `train.learning_rate: auto` chooses for these two blocks.
-SETTINGS = "model.name=distilbert/distilgpt2", "model.dtype=float32", "train.learning_rate=2e-3"
+SETTINGS = [  # what differs from the `grpo` workload
+    "model.name=distilbert/distilgpt2",
+    "model.dtype=float32",
+    "rollout.max_new_tokens=12",
+    "train.batch_size=32",
+    "algorithm.minibatch_size=32",
+    "train.learning_rate=2e-3",  # what `auto` chooses for these two blocks
+]
 
 
 def ours(settings, folder):
