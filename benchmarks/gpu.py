@@ -99,7 +99,7 @@ def main():
     print("\n| work | by | tokens a second |\n| --- | --- | --- |")
     with tempfile.TemporaryDirectory() as scratch, Chatter().capturing():
         folder, prompts = Path(scratch), speed.random_prompts(args.rows, args.prompt_tokens)
-        model = write_random_model(folder / "model", "qwen2", **speed.SHAPES[args.size])
+        model = write_random_model(folder / "model", "llama", **speed.SHAPES[args.size])
         config = settings(model, f"rollout.max_new_tokens={args.new_tokens}")
         show(in_this_process(config, prompts, folder))
         torch.compiler.reset()

@@ -91,7 +91,8 @@ def gradients(config):
 
     held = {}
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        exact, whole = gradient(), sum(held.values())
+        policy(rows[:4])
+    exact, whole = gradient(), sum(held.values())
     for level in ("L1.1", "L1", "L1.2", "L2", "L2.1", "L2.2"):
         policy.compressor, used = None, Compressor(level, policy.branch, exact.device)
         if level == "L2":

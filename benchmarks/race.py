@@ -3,14 +3,16 @@
 import argparse
 import json
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, mode
 
+import transformers as hf
 from running import metrics, ray_rlhf, write_rows
 from versus_trl import HERE, theirs
 
 GOAL, WINDOW, EVERY = 0.8, 3, 5
+MODEL = "distilbert/distilgpt2"
 SETTINGS = [  # what differs from the `grpo` workload
-    "model.name=distilbert/distilgpt2",
+    f"model.name={MODEL}",
     "model.dtype=float32",
     "rollout.max_new_tokens=12",
     "train.batch_size=32",
@@ -29,11 +31,20 @@ def trl(settings, _):
     return [[s["reward"], s["kl"] * s["completions/mean_length"]] for s in theirs(settings)]
 
 
+def of_one_length(prompts, path):
+    """TRL pads prompts on the left, which shifts gpt2's positions when it computes log-probs."""
+    rows = [json.loads(line) for line in Path(prompts).read_text().splitlines()]
+    ids = hf.AutoTokenizer.from_pretrained(MODEL)([row["prompt"] for row in rows]).input_ids
+    usual = mode(map(len, ids))
+    return write_rows(path, [row for row, own in zip(rows, ids, strict=True) if len(own) == usual])
+
+
 def curve(trainer, seed, args):
     """Means over the last few steps. A finished run is kept, so the race can be resumed."""
     name = f"{trainer.__name__}-{seed}-{args.steps}"
     if not (kept := args.out / f"{name}.jsonl").exists():
-        own = f"data.train={args.prompts}", f"seed={seed}", f"train.steps={args.steps}"
+        prompts = of_one_length(args.prompts, args.out / f"{name}-prompts.jsonl")
+        own = f"data.train={prompts}", f"seed={seed}", f"train.steps={args.steps}"
         write_rows(kept, trainer([HERE / "workloads/grpo.yaml", *SETTINGS, *own], args.out / name))
     steps = [json.loads(line) for line in kept.read_text().splitlines()]
     windows = (steps[max(end - WINDOW, 0) : end] for end in range(1, len(steps) + 1))

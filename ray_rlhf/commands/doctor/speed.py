@@ -41,7 +41,7 @@ def machine() -> dict[str, str]:
 def measure(folder: Path, speed: dict[str, float]) -> str:
     """Fill in `speed`, and say on what."""
     size = _SIZE[hardware.device().type]
-    model = write_random_model(folder / size, "qwen2", **SHAPES[size])
+    model = write_random_model(folder / size, "llama", **SHAPES[size])
     config = settings(model, f"rollout.max_new_tokens={_TOKENS}")
     subject, prompts = Subject(Policy(config, learning=True)), random_prompts(_ROWS, _TOKENS)
     speed["sampler_tokens_per_second"] = sampling_speed(subject, prompts)
