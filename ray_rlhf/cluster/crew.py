@@ -57,11 +57,10 @@ class Crew:
         runs = {role: assign(ray.put(own)) for role, own in settings.items()}
         self._post("run", runs.pop("learner"))
         # Ray gives a worker the fullest card with room, so with cards each role waits its turn.
-        # The scorer always waits: its imports would slow Ray Train's start, which takes longest.
         in_turn, due = any(spot.gpus for spot in self.spots), list(self.actors)
         while not self.idle:
             self._watch(bare.cluster.wait_seconds)
-            while due and not (self.unplaced and (in_turn or due[0] == "scorer")):
+            while due and not (in_turn and self.unplaced):
                 role = due.pop(0)
                 self.actors[role] = self.actors[role] or self._start_actors(role)
                 for actor in self.actors[role]:
