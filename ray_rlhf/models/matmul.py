@@ -13,12 +13,13 @@ from transformers.pytorch_utils import Conv1D
 
 from ray_rlhf import hardware
 
-_FEW_ROWS, _LARGE_WEIGHT = 128, 2**19
+_FEW_ROWS, _SMALL_WEIGHT, _LARGE_WEIGHT = 128, 2**16, 2**19
 MOST_PREPACKED = 2**29  # parameters; a larger model is not worth a second copy
 
 
 def choose_products(model: nn.Module) -> None:
-    for layer in model.modules() if _has_onednn() else ():
+    x86 = torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()
+    for layer in model.modules() if x86 and hardware.device().type == "cpu" else ():
         if type(layer) is Conv1D:  # the same numbers, laid out as oneDNN wants them
             weight = layer.get_parameter("weight")
             weight.data = weight.T.contiguous().T
@@ -31,19 +32,15 @@ def prepack(model: nn.Module, rows: int) -> None:
 
     Otherwise each product rearranges the weight first, which is slow beside a product of few rows.
     """
-    if not _has_onednn() or sum(one.numel() for one in model.parameters()) > MOST_PREPACKED:
+    if sum(one.numel() for one in model.parameters()) > MOST_PREPACKED:
         return
     for layer in model.modules():
-        # A layer whose own weights train is parametrised, and so of another type.
-        if type(layer) in (nn.Linear, Conv1D) and layer.weight.dtype == torch.float32:
+        # A quantised layer has another forward, and one whose own weights train another type.
+        ours = getattr(layer.forward, "func", None) is _forward
+        if ours and type(layer) in (nn.Linear, Conv1D) and layer.weight.numel() >= _SMALL_WEIGHT:
             weight = _weight(layer).contiguous()
             packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
             layer.forward = partial(_forward, layer, packed=packed)
-
-
-def _has_onednn() -> bool:
-    x86 = torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()
-    return x86 and hardware.device().type == "cpu"
 
 
 @cache

@@ -6,7 +6,9 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from ray_rlhf.models import matmul
-from tests import kit
+from ray_rlhf.models.policy import Policy
+from ray_rlhf.rollout.sampler import NativeSampler
+from tests import kit, tiny
 
 
 @pytest.mark.skipif(not torch.cpu._is_avx2_supported(), reason="needs an x86 CPU")
@@ -29,10 +31,22 @@ def test_every_choice_gives_torchs_own_outputs_and_gradients(monkeypatch, wins, 
 @pytest.mark.parametrize("rows", [1, 5, 300])
 def test_prepacked_weights_give_torchs_own_outputs_for_any_rows(rows):
     torch.manual_seed(0)
-    plain = nn.Sequential(nn.Linear(8, 70, bias=False), Conv1D(9, 70)).requires_grad_(False)
-    matmul.prepack(fast := deepcopy(plain), rows=16)
+    plain = nn.Sequential(nn.Linear(99, 700, bias=False), Conv1D(95, 700)).requires_grad_(False)
+    matmul.choose_products(fast := deepcopy(plain))
+    matmul.prepack(fast, rows=16)
     assert all(layer.forward.keywords["packed"].is_mkldnn for layer in fast)
-    inputs = torch.randn(rows, 1, 8, requires_grad=True)
+    inputs = torch.randn(rows, 1, 99, requires_grad=True)
     both = fast(inputs), plain(inputs)
     kit.assert_close(*both)
     kit.assert_close(*(torch.autograd.grad(one.sum(), inputs)[0] for one in both))
+
+
+@pytest.mark.parametrize("override", ["lora.rank=4", "lora=null", "model.quantization=nf4"])
+def test_a_prepacked_sampler_follows_trained_and_quantised_weights(tmp_path, monkeypatch, override):
+    monkeypatch.setattr(matmul, "_SMALL_WEIGHT", 0)
+    config = kit.settings(tiny.language_model(tmp_path, "llama"), override)
+    sampler, policy = NativeSampler(config), Policy(config, learning=True)
+    kit.disturb(policy)
+    samples = kit.draw(sampler, policy)
+    found = torch.tensor([value for one in samples for value in one.response.logprobs])
+    kit.assert_close(found, policy(kit.tokens(samples)).logprobs.detach())
