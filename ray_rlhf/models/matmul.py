@@ -37,7 +37,7 @@ def prepack(model: nn.Module, rows: int) -> None:
     for layer in model.modules():
         # A quantised layer has another forward, and one whose own weights train another type.
         ours = getattr(layer.forward, "func", None) is _forward
-        if ours and type(layer) in (nn.Linear, Conv1D) and layer.weight.numel() >= _SMALL_WEIGHT:
+        if ours and type(layer) in (nn.Linear, Conv1D) and _weight(layer).numel() >= _SMALL_WEIGHT:
             weight = _weight(layer).contiguous()
             packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
             layer.forward = partial(_forward, layer, packed=packed)
