@@ -25,7 +25,7 @@ available_node_types:
       InstanceType: m6i.2xlarge
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}
-  gpu_worker:  # one 24 GB card each. Remove InstanceMarketOptions for on-demand machines
+  gpu_worker:  # one 24 GB GPU each. Remove InstanceMarketOptions for on-demand machines
     min_workers: 0
     max_workers: 4
     resources: {CPU: 8, GPU: 1}

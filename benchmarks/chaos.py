@@ -13,13 +13,13 @@ from pathlib import Path
 import psutil
 from tiny_runs import identical, prepare, start, step_reached
 
-from tests.cluster.rig import Rig, kill_family, until
+from tests.cluster.rig import Rig, kill_tree, until
 
 VICTIMS = ["rollout-0", "scorer-0", "learner-0", "rollout-1", "driver", "learner-1", "ray_train"]
 
 
 def worker(run, name):
-    """Its process, if that is alive. The log names each process that has had its place."""
+    """The worker's process, if it is alive. Its log names each process that it has had."""
     with suppress(OSError, IndexError, psutil.NoSuchProcess):
         pid = re.findall(r"^process (\d+) on", (run / f"logs/{name}.log").read_text(), re.M)[-1]
         process = psutil.Process(int(pid))
@@ -73,7 +73,7 @@ def everything(config, out, kills, seed):
                 driver.kill()
                 driver = start(config, run, *settings)
             elif victim == "node":
-                kill_family(next(node for node in rig.nodes if node in process.parents()))
+                kill_tree(next(node for node in rig.nodes if node in process.parents()))
             else:
                 until(lambda victim=victim: worker(run, victim)).kill()
         finish(driver)

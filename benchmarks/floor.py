@@ -8,8 +8,8 @@ import torch
 import transformers as hf
 
 from ray_rlhf import hardware, load_config
-from ray_rlhf.models.anatomy import count_parameters, decoder_blocks
 from ray_rlhf.models.loading import load_skeleton
+from ray_rlhf.models.modules import count_parameters, decoder_blocks
 
 
 @cache

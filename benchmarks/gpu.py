@@ -19,25 +19,25 @@ from versus_trl import HERE, steps_of_trl
 
 from ray_rlhf import notices
 from ray_rlhf.commands.doctor import speed
-from ray_rlhf.commands.doctor.subject import Subject, settings, write_random_model
+from ray_rlhf.commands.doctor.random_policy import RandomPolicy, settings, write_random_model
 from ray_rlhf.models.policy import Policy
-from ray_rlhf.models.results import save_result
-from ray_rlhf.reporting.chatter import Chatter
+from ray_rlhf.models.saving import save_result
+from ray_rlhf.reporting.library_logs import LibraryLogs
 
 # Without these, vLLM reports its use, and opens a socket to a public address to learn its own.
 VLLM_GUARD = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
 
 def in_this_process(config, prompts, folder):
-    subject = Subject(Policy(config, learning=True))
-    save_result(subject.policy, folder / "adapter")
-    yield "sampling", "ours", speed.sampling_speed(subject, prompts)
-    subject.sampler.release()
+    random_policy = RandomPolicy(Policy(config, learning=True))
+    save_result(random_policy.policy, folder / "adapter")
+    yield "sampling", "ours", speed.sampling_speed(random_policy, prompts)
+    random_policy.sampler.release()
     config.rollout.compile = True
-    subject = Subject(subject.policy)
-    yield "sampling", "ours, with torch.compile", speed.sampling_speed(subject, prompts)
-    yield "forward and backward", "ours", speed.learning_speed(subject, prompts)
-    yield "sampling", "`generate` with PEFT", speed.generate_speed(subject, prompts)
+    random_policy = RandomPolicy(random_policy.policy)
+    yield "sampling", "ours, with torch.compile", speed.sampling_speed(random_policy, prompts)
+    yield "forward and backward", "ours", speed.learning_speed(random_policy, prompts)
+    yield "sampling", "`generate` with PEFT", speed.generate_speed(random_policy, prompts)
 
 
 def of_vllm(config, prompts, folder, interpreter):
@@ -97,7 +97,7 @@ def main():
 
     print(", ".join(f"{name} {value}" for name, value in speed.machine().items()))
     print("\n| work | by | tokens a second |\n| --- | --- | --- |")
-    with tempfile.TemporaryDirectory() as scratch, Chatter().capturing():
+    with tempfile.TemporaryDirectory() as scratch, LibraryLogs().capturing():
         folder, prompts = Path(scratch), speed.random_prompts(args.rows, args.prompt_tokens)
         model = write_random_model(folder / "model", "llama", **speed.SHAPES[args.size])
         config = settings(model, f"rollout.max_new_tokens={args.new_tokens}")

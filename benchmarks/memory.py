@@ -11,14 +11,14 @@ import yaml
 from running import metrics, ray_rlhf, write_rows
 
 from ray_rlhf import load_config
-from ray_rlhf.config.runs import with_start_in
 from ray_rlhf.data.split import split_rows
 from ray_rlhf.hardware import Hardware
-from ray_rlhf.models.compression import Compressor, allot
+from ray_rlhf.models.activations.compression import Compressor, allocate_bits
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.records import Tokens
+from ray_rlhf.runs.finished import with_init_from
+from ray_rlhf.training.lora_init import write_init
 from ray_rlhf.training.plan import make_plan
-from ray_rlhf.training.starting import write_start
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NF4 = "model.quantization=nf4"
@@ -48,8 +48,8 @@ def policy_of(config, *overrides):
     folder = config.parent / "-".join(("start", *overrides))
     if plan.config.corrects and not folder.exists():
         folder.mkdir()
-        write_start(plan, folder)
-    return Policy(with_start_in(plan.config, str(folder)), learning=True)
+        write_init(plan, folder)
+    return Policy(with_init_from(plan.config, str(folder)), learning=True)
 
 
 def held_out(config, policy):
@@ -98,7 +98,7 @@ def gradients(config):
         if level == "L2":
             measured = used.measure(lambda: policy(rows[4:5]).logprobs.sum(), policy.trained())
         if used.adaptive:
-            used.allotted = allot(*measured, used.bits)
+            used.bits_by_site = allocate_bits(*measured, used.bits)
         policy.compressor = used
         cosine = torch.cosine_similarity(gradient(), exact, 0)
         ratio = whole / (whole - used.exact_bytes + used.stored_bytes)

@@ -9,7 +9,7 @@ import transformers as hf
 from running import metrics, ray_rlhf, write_rows
 from versus_trl import HERE, theirs
 
-GOAL, WINDOW, EVERY = 0.8, 3, 5
+OBJECTIVE, WINDOW, EVERY = 0.8, 3, 5
 MODEL = "distilbert/distilgpt2"
 SETTINGS = [  # what differs from the `grpo` workload
     f"model.name={MODEL}",
@@ -40,13 +40,13 @@ def of_one_length(prompts, path):
 
 
 def curve(trainer, seed, args):
-    """Means over the last few steps. A finished run is kept, so the race can be resumed."""
+    """Means over the last few steps. A finished run is saved, so the race can be resumed."""
     name = f"{trainer.__name__}-{seed}-{args.steps}"
-    if not (kept := args.out / f"{name}.jsonl").exists():
+    if not (saved := args.out / f"{name}.jsonl").exists():
         prompts = of_one_length(args.prompts, args.out / f"{name}-prompts.jsonl")
         own = f"data.train={prompts}", f"seed={seed}", f"train.steps={args.steps}"
-        write_rows(kept, trainer([HERE / "workloads/grpo.yaml", *SETTINGS, *own], args.out / name))
-    steps = [json.loads(line) for line in kept.read_text().splitlines()]
+        write_rows(saved, trainer([HERE / "workloads/grpo.yaml", *SETTINGS, *own], args.out / name))
+    steps = [json.loads(line) for line in saved.read_text().splitlines()]
     windows = (steps[max(end - WINDOW, 0) : end] for end in range(1, len(steps) + 1))
     return [[*map(fmean, zip(*window, strict=True))] for window in windows]
 
@@ -59,12 +59,20 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("runs/race"))
     args = parser.parse_args()
     shown = range(EVERY, args.steps + 1, EVERY)
-    heads = ["trainer", "seed", *(f"step {step}" for step in shown), f"steps to {GOAL}", "last KL"]
+    heads = [
+        "trainer",
+        "seed",
+        *(f"step {step}" for step in shown),
+        f"steps to {OBJECTIVE}",
+        "last KL",
+    ]
     print(f"| {' | '.join(heads)} |\n" + "| --- " * len(heads) + "|")
     for name, trainer in ("TRL", trl), ("ours", ours):
         for seed in range(args.seeds):
             rewards, kls = zip(*curve(trainer, seed, args), strict=True)
-            arrival = next((at for at, one in enumerate(rewards, 1) if one >= GOAL), "not reached")
+            arrival = next(
+                (at for at, one in enumerate(rewards, 1) if one >= OBJECTIVE), "not reached"
+            )
             cells = [name, seed, *(f"{rewards[at - 1]:.2f}" for at in shown), arrival]
             print(f"| {' | '.join(map(str, cells))} | {kls[-1]:.1f} |", flush=True)
 

@@ -17,8 +17,8 @@ def main():
     print("| ranks | ZeRO | rollout workers | adapter | grad_norm |\n" + "| --- " * 5 + "|")
     for ranks, stage in product((1, 2, 3), range(4)):
         samplers, run = 1 + (ranks + stage) % 2, out / f"{ranks}-{stage}"
-        layout = f"learner={{workers: {ranks}, zero_stage: {stage}, micro_batch_tokens: 30}}"
-        ray_rlhf("train", config, f"output_dir={run}", layout, f"rollout.workers={samplers}")
+        learner = f"learner={{workers: {ranks}, zero_stage: {stage}, micro_batch_tokens: 30}}"
+        ray_rlhf("train", config, f"output_dir={run}", learner, f"rollout.workers={samplers}")
         adapter, norm = gaps(run, out / "inline")
         print(f"| {ranks} | {stage} | {samplers} | {adapter:.1e} | {norm:.1e} |", flush=True)
 

@@ -12,7 +12,7 @@ from peak_memory import host_peak
 from running import python
 
 from ray_rlhf import hardware
-from ray_rlhf.commands.doctor.subject import settings
+from ray_rlhf.commands.doctor.random_policy import settings
 from ray_rlhf.records import Request
 from ray_rlhf.rollout.rows import Row
 from ray_rlhf.rollout.sampler import NativeSampler
@@ -40,7 +40,7 @@ def cost(model, short, long):
 def long_tail(model):
     """The lengths are drawn first, and end tokens are ignored, so that the tail is known."""
     sampler, random = NativeSampler(settings(model)), np.random.default_rng(0)
-    sampler.ending.end_tokens.clear()
+    sampler.stop_criteria.end_tokens.clear()
     lengths = random.lognormal(np.log(44), 0.9, 512).clip(1, 400).astype(int)
     prompts = random.integers(10, 9000, (64, 8)).repeat(8, 0).tolist()
     rows = [Row(n, prompts[n], [], random.random(k), False, k) for n, k in enumerate(lengths)]

@@ -1,4 +1,4 @@
-# Teach distilgpt2 to finish reviews on a positive note, in a few minutes on a CPU.
+# Train distilgpt2 to finish reviews on a positive note, in a few minutes on a CPU.
 model:
   name: distilbert/distilgpt2
   num_layers_unfrozen: 2

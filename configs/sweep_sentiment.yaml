@@ -1,4 +1,4 @@
-# Which rank, alpha, depth and learning rate teach distilgpt2 the most within a KL of 8?
+# Which rank, alpha, depth and learning rate improve distilgpt2 the most within a KL of 8?
 base: demo
 settings:
   train.steps: 24

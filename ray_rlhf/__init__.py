@@ -10,15 +10,15 @@ from ray_rlhf.config.algorithms import (
     RLOOSettings,
     SFTSettings,
 )
-from ray_rlhf.config.course import EvalSettings, TrackingSettings, TrainSettings
 from ray_rlhf.config.data import DataSettings, DataSource
 from ray_rlhf.config.loading import load_config
 from ray_rlhf.config.model import Headers, LoraSettings, ModelSettings
 from ray_rlhf.config.rewards import FunctionReward, HttpReward, MathReward, ModelReward
 from ray_rlhf.config.settings import Config
-from ray_rlhf.config.sweeps import SweepSettings
+from ray_rlhf.config.training import EvalSettings, TrackingSettings, TrainSettings
 from ray_rlhf.config.workers import ClusterSettings, LearnerSettings, RoleSettings, RolloutSettings
 from ray_rlhf.errors import InputError, RewardError, RunError
+from ray_rlhf.sweeps.settings import SweepSettings
 
 __all__ = [
     "ClusterSettings",

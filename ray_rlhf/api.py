@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from ray_rlhf.commands.pipeline import train_stages
-from ray_rlhf.commands.sweep import run_sweep
 from ray_rlhf.commands.train import train_one
 from ray_rlhf.config.loading import ConfigSource, load_config, read_raw
 from ray_rlhf.config.rewards import BaseReward, FunctionReward
 from ray_rlhf.config.stages import load_stages
-from ray_rlhf.config.sweeps import SweepSource, load_sweep
 from ray_rlhf.config.syntax import Raw, set_value
 from ray_rlhf.data.rows import InMemory
 from ray_rlhf.errors import InputError
-from ray_rlhf.places import is_address
+from ray_rlhf.storage import is_uri
+from ray_rlhf.sweeps.driver import run_sweep
+from ray_rlhf.sweeps.settings import SweepSource, load_sweep
 
 GivenReward = Callable[..., Any] | BaseReward | Mapping[str, Any]
 
@@ -28,20 +28,20 @@ def train(
     data: InMemory | None = None,
     eval_data: InMemory | None = None,
 ) -> Path | str:
-    """Train, and return the run's folder or its address; for a pipeline, its last stage's.
+    """Train, and return the run's folder or its URI; for a pipeline, its last stage's.
 
     `config` and `overrides` are as for `load_config`. `rewards` (callables or reward settings),
-    `data` and `eval_data` (prompts or rows) take the place of those in the settings.
+    `data` and `eval_data` (prompts or rows) replace those in the settings.
     """
     raw = read_raw(config)
     if "stages" not in raw:
-        raw = _in_place_of(load_config(raw, overrides), rewards, data, eval_data)
-        place = train_one(load_config(raw), data, eval_data)
+        raw = _with_arguments(load_config(raw, overrides), rewards, data, eval_data)
+        uri = train_one(load_config(raw), data, eval_data)
     elif any(given is not None for given in (rewards, data, eval_data)):
         raise InputError("a pipeline's stages name their own rewards and data")
     else:
-        place = train_stages(load_stages(raw, overrides))
-    return place if is_address(place) else Path(place)
+        uri = train_stages(load_stages(raw, overrides))
+    return uri if is_uri(uri) else Path(uri)
 
 
 def sweep(
@@ -52,23 +52,23 @@ def sweep(
     data: InMemory | None = None,
     eval_data: InMemory | None = None,
 ) -> Path | str:
-    """Search settings, and return the sweep's folder or its address.
+    """Search settings, and return the sweep's folder or its URI.
 
     `config` is a sweep's file, recipe or settings. The other arguments are as for `train`.
     """
     search = load_sweep(config, overrides)
-    search = replace(search, base=_in_place_of(search.base, rewards, data, eval_data))
-    place = run_sweep(search, data, eval_data)
-    return place if is_address(place) else Path(place)
+    search = replace(search, base=_with_arguments(search.base, rewards, data, eval_data))
+    uri = run_sweep(search, data, eval_data)
+    return uri if is_uri(uri) else Path(uri)
 
 
-def _in_place_of(
+def _with_arguments(
     settings: ConfigSource,
     rewards: GivenReward | Sequence[GivenReward] | None,
     data: InMemory | None,
     eval_data: InMemory | None,
 ) -> Raw:
-    """The settings, less what the caller's own rewards and rows replace."""
+    """The settings, with the caller's rewards put in and the data that it replaces taken out."""
     raw = read_raw(settings)
     if rewards is not None:
         listed = rewards if isinstance(rewards, Sequence) else [rewards]

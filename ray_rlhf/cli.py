@@ -24,15 +24,15 @@ from ray_rlhf.commands.plan import show_plan
 from ray_rlhf.commands.recipes import copy_recipe, recipe_lines
 from ray_rlhf.commands.report import write_report
 from ray_rlhf.config.algorithms import ILQLSettings
-from ray_rlhf.config.runs import open_run
 from ray_rlhf.config.stages import load_one
 from ray_rlhf.convert import convert as convert_file
 from ray_rlhf.errors import InputError, RunError
-from ray_rlhf.reporting.card import UNGUIDED
+from ray_rlhf.reporting.model_card import UNGUIDED
 from ray_rlhf.reporting.terminal import printable
+from ray_rlhf.runs.finished import open_run
 
 ConfigArgument = Annotated[str, typer.Argument(help="A YAML file, or the name of a recipe.")]
-RunArgument = Annotated[str, typer.Argument(help="A finished run's folder, or its address.")]
+RunArgument = Annotated[str, typer.Argument(help="A finished run's folder, or its URI.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(help="Settings to change, as dotted.key=value.")
 ]
@@ -92,14 +92,14 @@ def plan(
     config: ConfigArgument,
     overrides: Overrides = None,
     gpus: Annotated[
-        int | None, typer.Option(min=0, help="Plan for one machine with this many cards.")
+        int | None, typer.Option(min=0, help="Plan for one machine with this many GPUs.")
     ] = None,
     memory: Annotated[
-        float | None, typer.Option(min=0, help="GiB of each card, if not this machine's.")
+        float | None, typer.Option(min=0, help="GiB of each GPU, if not this machine's.")
     ] = None,
     stage: Stage = None,
 ) -> None:
-    """Show each worker's node, card and estimated memory, without loading weights."""
+    """Show each worker's node, GPU and estimated memory, without loading weights."""
     with _exit_status():
         show_plan(load_one(config, overrides or (), stage), gpus, memory)
 
@@ -143,7 +143,7 @@ def evaluate(run: RunArgument, overrides: Overrides = None, as_json: AsJson = Fa
 @app.command()
 def generate(
     run: RunArgument,
-    prompts: Annotated[list[str], typer.Argument(help="Text to answer, or to carry on.")],
+    prompts: Annotated[list[str], typer.Argument(help="Text to answer, or to continue.")],
     temperature: Annotated[
         float | None, typer.Option(min=0, help="0 is greedy. By default, eval.temperature.")
     ] = None,
@@ -180,8 +180,8 @@ def export(
     """Write a run's result as a merged, standalone model."""
     with _exit_status():
         finished = open_run(run)
-        folder, address = export_run(finished, out, dtype, push)
-    typer.echo(f"The model is in {folder}" + (f" and at {address}" if address else ""))
+        folder, url = export_run(finished, out, dtype, push)
+    typer.echo(f"The model is in {folder}" + (f" and at {url}" if url else ""))
     if isinstance(finished.config.algorithm, ILQLSettings):
         typer.echo(UNGUIDED)
 
@@ -194,7 +194,7 @@ def report(
         typer.Option(help="By default report.html: in the folder, or for several here."),
     ] = None,
 ) -> None:
-    """Write one offline page of plots, warnings, samples and settings. Runs are overlaid."""
+    """Write one offline page of plots, warnings, samples and settings. Runs share the plots."""
     with _exit_status():
         typer.echo(printable(f"The report is {write_report(runs, out)}"))
 

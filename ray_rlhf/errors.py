@@ -1,4 +1,4 @@
-"""Faults that are explained in one message, with no traceback of our own."""
+"""Errors that are shown as one message, without a traceback."""
 
 
 class RunError(Exception):
@@ -9,7 +9,7 @@ class InputError(RunError):
     """The settings, the data or the resources are wrong."""
 
 
-class Crowded(InputError):
+class ClusterBusy(InputError):
     """The cluster had no room in time."""
 
 
@@ -17,14 +17,14 @@ class RewardError(RunError):
     """A reward raised, hung, or returned something other than scores."""
 
 
-class Lost(RunError):
+class WorkerLost(RunError):
     """A worker or a node died. The run may go on from its last checkpoint."""
 
 
-class OutOfMemory(Lost):
+class OutOfMemory(WorkerLost):
     """The learner ran out of GPU memory. The run may go on with settings that need less."""
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of a library's error, for quoting in one of ours."""
+    """The first line of a library's error, to quote in one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

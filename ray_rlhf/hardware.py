@@ -8,6 +8,8 @@ from pathlib import Path
 import torch
 from psutil import virtual_memory
 
+from ray_rlhf.internals.torch import cpu_supports
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -17,12 +19,12 @@ class Hardware:
     gpu_gb: float | None = None  # the memory of one GPU, if it is known
 
 
-def probe(cards_allowed: bool = True) -> Hardware:
+def probe(gpus_allowed: bool = True) -> Hardware:
     threads = torch.get_num_threads()
-    if cards_allowed and torch.cuda.is_available():
+    if gpus_allowed and torch.cuda.is_available():
         native = torch.cuda.is_bf16_supported(including_emulation=False)
-        return Hardware(True, native, threads, memory_gb(on_card=True))
-    return Hardware(False, torch.cpu._is_avx512_bf16_supported(), threads)
+        return Hardware(True, native, threads, memory_gb(on_gpu=True))
+    return Hardware(False, cpu_supports("avx512_bf16"), threads)
 
 
 def is_amd() -> bool:
@@ -30,7 +32,7 @@ def is_amd() -> bool:
     return info.exists() and "AuthenticAMD" in info.read_text()
 
 
-def cards() -> int:
+def gpu_count() -> int:
     return torch.cuda.device_count()
 
 
@@ -40,8 +42,8 @@ def device() -> torch.device:
     return torch.device("cpu")
 
 
-def memory_gb(on_card: bool) -> float:
-    total = torch.cuda.get_device_properties(0).total_memory if on_card else virtual_memory().total
+def memory_gb(on_gpu: bool) -> float:
+    total = torch.cuda.get_device_properties(0).total_memory if on_gpu else virtual_memory().total
     return total / 2**30
 
 

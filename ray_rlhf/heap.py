@@ -7,19 +7,19 @@ _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
 
 
 def keep_freed() -> None:
-    """For tensors on a CPU. Faulting in a fresh page takes longer than computing on it."""
+    """Reuse freed memory for CPU tensors. A page fault takes longer than computing on the page."""
     _call("mallopt", _MMAP_THRESHOLD, 2**25)
     _call("mallopt", _TRIM_THRESHOLD, 2**30)
     _call("mallopt", _TOP_PAD, 2**26)  # with less, a thread's emptied heap is unmapped
 
 
 def return_large_blocks() -> None:
-    """As they are freed. Otherwise each thread comes to keep the memory of a checkpoint."""
+    """Return large blocks when they are freed, or each thread would hold a checkpoint's worth."""
     _call("mallopt", _MMAP_THRESHOLD, 2**17)
 
 
-def tidy() -> None:
-    """Between runs. Overlays and optimisers refer to themselves."""
+def release_unused() -> None:
+    """Call between runs. Adapters and optimisers have reference cycles, so collect them first."""
     gc.collect()
     _call("malloc_trim", 0)
 

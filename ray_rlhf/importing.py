@@ -1,4 +1,4 @@
-"""Importing modules: by name, in a hurry, or without one that they would bring along."""
+"""Helpers for importing modules."""
 
 import gc
 import sys
@@ -9,16 +9,16 @@ from inspect import getmembers, isclass
 from typing import Any
 
 
-def implementation(module: str, kind: type) -> Any:
-    """The one subclass of `kind` that the module defines. So a new method is listed nowhere."""
+def find_subclass(module: str, kind: type) -> Any:
+    """The one subclass of `kind` that the module defines, so that algorithms need no registry."""
     classes = (one for _, one in getmembers(import_module(module), isclass))
     (found,) = (one for one in classes if issubclass(one, kind) and one.__module__ == module)
     return found
 
 
 @contextmanager
-def hurried() -> Iterator[None]:
-    """torch and transformers make many objects, which the collector would keep visiting."""
+def gc_paused() -> Iterator[None]:
+    """Importing torch and transformers is faster while the garbage collector is off."""
     collecting = gc.isenabled()
     gc.disable()
     try:
@@ -29,8 +29,8 @@ def hurried() -> Iterator[None]:
 
 
 @contextmanager
-def hidden(module: str) -> Iterator[None]:
-    """As if it were not installed, unless it has been imported already."""
+def hide_module(module: str) -> Iterator[None]:
+    """In the block, importing the module fails, unless it has been imported already."""
     sys.modules.setdefault(module, None)  # type: ignore[arg-type]
     try:
         yield

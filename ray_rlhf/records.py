@@ -10,9 +10,9 @@ if TYPE_CHECKING:
 
 Messages = list[dict[str, Any]]
 Metrics = dict[str, float]
-Span = tuple[int, int]  # from, and up to
-# What the driver wants after a step: another; a checkpoint and an end; or the result as it is now.
-Order = Literal["go", "pause", "finish"]
+Span = tuple[int, int]  # start, and end (exclusive)
+# What the loop should do after a step: continue, save a checkpoint and stop, or finish early.
+Command = Literal["go", "pause", "finish"]
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Prompt:
     content: str | Messages  # the user's own, without a chat template's markup
     ids: list[int]
     columns: dict[str, Any] = field(default_factory=dict)
-    continued: bool = True  # the response carries this text on, as opposed to answering it
+    continued: bool = True  # whether the response continues this text, or answers it
 
     @property
     def text(self) -> str:
@@ -39,20 +39,20 @@ class Weights:
 
 @dataclass(frozen=True)
 class Request:
-    """One sampler's share of a step. Its result depends on nothing but itself and the weights."""
+    """One sampler's share of a step. Its responses depend only on this and the weights."""
 
     prompts: list[list[int]]
     seeds: list[tuple[int, ...]]  # one for each prompt
     temperature: float
-    cache_bytes: int  # how much of the trunk's output may travel back with the responses
+    cache_bytes: int  # the most trunk output to send back with the responses
 
 
 @dataclass(frozen=True)
 class TrunkOutput:
     """What the frozen part of the model computed for one sample, without padding."""
 
-    # After the last trunk block, each [positions, width]. `prompt` is all but the prompt's last
-    # position, in pieces; samples with a common prefix hold the very same tensors for it.
+    # Hidden states after the last trunk block, each [positions, width]. `prompt` covers all but the
+    # prompt's last position, in pieces. Samples that share a prefix share its tensors.
     prompt: tuple[Tensor, ...]
     response: Tensor | None
     encoded: Tensor | None  # [prompt length, width], from a seq2seq model's encoder
@@ -72,7 +72,7 @@ class Response:
     ids: list[int]
     logprobs: list[float]  # the sampler's, at its temperature
     text: str
-    ended: bool  # by an end token or a stop string, as opposed to the length limit
+    ended: bool  # true after an end token or a stop string; false if cut off
     trunk: TrunkOutput | None = None
 
     def with_trunk(self, trunk: TrunkOutput | None) -> Response:
@@ -89,10 +89,10 @@ class Finished:
 
 @dataclass(frozen=True)
 class Tokens:
-    """One sequence as the learner reads it. An encoder reads what comes before the first span."""
+    """One sequence for the learner. In a seq2seq model, the encoder gets the ids before `spans`."""
 
     ids: list[int]
-    spans: list[Span]  # where the loss falls
+    spans: list[Span]  # the tokens that are in the loss
     trunk: TrunkOutput | None = None
 
     @property
@@ -115,16 +115,16 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Lesson:
-    """A row of offline data."""
+class TrainingExample:
+    """One row of an offline algorithm's data, tokenised."""
 
-    number: int  # tells it from the run's other lessons, held-out ones included
+    number: int  # unique in the run; negative for a held-out example
     sequences: list[Tokens]  # one, or a chosen and a rejected one
     reward: float | None = None
 
 
 class QValues(NamedTuple):
-    """What ILQL's heads say of each response token."""
+    """The outputs of ILQL's heads for each response token."""
 
     q: Tensor  # [2, tokens]
     q_logprobs: Tensor  # [2, tokens], with Q over the vocabulary taken as logits
@@ -142,8 +142,8 @@ class Scores:
 
 
 @dataclass(frozen=True)
-class Example:
-    """A scored sample, as people read it."""
+class LoggedSample:
+    """A scored sample, as a line of samples.jsonl stores it."""
 
     prompt: str
     response: str
@@ -157,8 +157,8 @@ class Example:
 class StepResult:
     step: int  # 0 is the evaluation before training
     metrics: Metrics
-    examples: list[Example]
-    eval_examples: list[Example]
+    samples: list[LoggedSample]
+    eval_samples: list[LoggedSample]
 
 
 @dataclass(frozen=True)
@@ -184,36 +184,4 @@ class Notice:
     text: str
 
 
-class Reading(NamedTuple):
-    """A trial's metric after a step. None: not finite, or not measured."""
-
-    step: int
-    value: float | None
-    stderr: float | None
-    kl: float | None
-
-
-@dataclass
-class Trial:
-    """One point of a sweep, and how it has fared."""
-
-    number: int  # from 1
-    values: dict[str, Any]  # by the dotted names of the sweep's space
-    status: Literal["running", "finished", "stopped", "failed"] = "running"
-    readings: list[Reading] = field(default_factory=list)
-    stop_at: int | None = None  # the step at which the scheduler ended it
-    steps: int = 0
-    trainable: int | None = None
-    seconds: float = 0.0  # in its steps
-    cause: str = ""  # of its failure
-
-    @property
-    def name(self) -> str:
-        return f"{self.number:03d}"
-
-    @property
-    def last(self) -> Reading:
-        return self.readings[-1] if self.readings else Reading(0, None, None, None)
-
-
-News = StepResult | Snapshot | Result | Notice  # what the loop has for the driver
+Event = StepResult | Snapshot | Result | Notice  # what the loop yields to the driver

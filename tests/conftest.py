@@ -2,7 +2,7 @@ import gc
 import os
 import secrets
 
-# Before any library reads them: the tests use no GPU, and no address but loopback.
+# Before any library reads them: the tests use no GPU, and no network but loopback.
 os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",
     "CUDA_VISIBLE_DEVICES": "",
@@ -19,7 +19,6 @@ os.environ |= {"RAY_worker_niceness": "0", "OMP_WAIT_POLICY": "PASSIVE"}
 
 import pytest
 import requests
-import yaml
 
 from ray_rlhf import notices
 from tests import kit, tiny
@@ -52,40 +51,14 @@ def project(tmp_path, gpt2, monkeypatch):
     """The working directory, holding a user's configs, data and reward."""
     folder = tmp_path / "project"
     folder.mkdir()
-    kit.write_lines(folder / "prompts.jsonl", [{"prompt": prompt} for prompt in kit.PROMPTS])
-    kit.write_lines(folder / "rows.jsonl", kit.ROWS)
-    (folder / "mine.py").write_text(
-        "def vowels(responses):\n"
-        "    return [sum(map(text.count, 'aeiou')) for text in responses]\n"
-        "def broken(responses):\n"
-        "    return 1 / 0\n"
-    )
-    settings = {
-        "model": {"name": gpt2, "num_layers_unfrozen": 2, "dtype": "float32"},
-        "data": {"train": "prompts.jsonl", "eval": "prompts.jsonl"},
-        "algorithm": {"name": "grpo"},
-        "rollout": {"max_new_tokens": 6, "samples_per_prompt": 4},
-        "rewards": [{"type": "function", "path": "mine.py:vowels"}],
-        "train": {"steps": 3, "batch_size": 16, "learning_rate": 0.01},
-    }
-    (folder / "tiny.yaml").write_text(yaml.safe_dump(settings))
-    offline = {
-        "model": settings["model"],
-        "lora": {"rank": 4, "alpha": 12},
-        "data": {"train": "rows.jsonl", "eval": "rows.jsonl"},
-        "algorithm": {"name": "sft"},
-        "rollout": {"max_new_tokens": 6},
-        "train": {"steps": 3, "learning_rate": 0.01},
-        "cluster": {"inline": True},
-    }
-    (folder / "offline.yaml").write_text(yaml.safe_dump(offline))
+    kit.write_project(folder, gpt2)
     monkeypatch.chdir(folder)
     return folder
 
 
 @pytest.fixture
 def s3(tmp_path, monkeypatch):
-    """The address of an empty bucket on loopback."""
+    """The URI of an empty bucket on loopback."""
     from moto.server import ThreadedMotoServer
 
     server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)

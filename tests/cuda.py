@@ -19,14 +19,14 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ray_rlhf import hardware
-from ray_rlhf.models import flash
-from ray_rlhf.training.ranks import LOOPBACK, form_group
+from ray_rlhf.models.attention import flash
+from ray_rlhf.training.collectives import LOOPBACK, init_process_group
 
 CUDA = torch.device("cuda", 0)
 aten = torch.ops.aten
 _READS = {aten._local_scalar_dense, aten.equal, aten.nonzero, aten.masked_select}
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
-_PLACE = {"device": CUDA, "is_cuda": True, "is_cpu": False, "is_meta": False}
+_ON_DEVICE = {"device": CUDA, "is_cuda": True, "is_cpu": False, "is_meta": False}
 
 
 class Device:
@@ -80,7 +80,7 @@ def on_device(tensor):
 def simulated_cuda(gib=math.inf, meta=False, claims_gib=80.0):
     """It runs out of memory at `gib`, and tells `auto` that it has `claims_gib`."""
     if not dist.is_initialized():
-        form_group(dist.HashStore(), 0, 1, LOOPBACK)
+        init_process_group(dist.HashStore(), 0, 1, LOOPBACK)
     device, run_backward = Device(meta, gib * 2**30), torch.autograd._engine_run_backward
 
     def backward_pass(*args, **kwargs):  # torch leaves a function mode on its way here
@@ -88,18 +88,18 @@ def simulated_cuda(gib=math.inf, meta=False, claims_gib=80.0):
             return run_backward(*args, **kwargs)
 
     def hook(hooks, pack, unpack, set_up=torch.autograd.graph.saved_tensors_hooks.__init__):
-        def packing(tensor):  # and it is called from within one
+        def pack_on_device(tensor):  # and it is called from within one
             with _Functions(device):
                 return pack(tensor)
 
-        set_up(hooks, packing, unpack)
+        set_up(hooks, pack_on_device, unpack)
 
     class Generator(torch.Generator):
-        def __new__(cls, place="cpu"):
+        def __new__(cls, target="cpu"):
             return super().__new__(cls)
 
-        def __init__(self, place="cpu"):
-            if torch.device(place).type == "cuda":
+        def __init__(self, target="cpu"):
+            if torch.device(target).type == "cuda":
                 device.generators.add(self)
 
     replaced = {
@@ -140,9 +140,9 @@ class _Functions(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs, name, device = kwargs or {}, getattr(func, "__name__", ""), self.device
-        if name == "__get__" and (asked := getattr(func.__self__, "__name__", "")) in _PLACE:
+        if name == "__get__" and (asked := getattr(func.__self__, "__name__", "")) in _ON_DEVICE:
             shown = on_device(args[0]) and not _called_by_deepspeed()
-            return _PLACE[asked] if shown else func(*args)
+            return _ON_DEVICE[asked] if shown else func(*args)
         if name in ("to", "cpu") and isinstance(args[0], torch.Tensor):
             return self._to(func, *args, **kwargs)
         if name in ("tolist", "numpy") and on_device(args[0]) and not _called_by_deepspeed():
@@ -162,14 +162,14 @@ class _Functions(TorchFunctionMode):
 
     def _to(self, func, tensor, *args, copy=False, **kwargs):
         if func.__name__ == "cpu":
-            place, dtype = torch.device("cpu"), None
+            target, dtype = torch.device("cpu"), None
         elif args and isinstance(args[0], torch.Tensor):
-            place, dtype = CUDA if on_device(args[0]) else args[0].device, args[0].dtype
+            target, dtype = CUDA if on_device(args[0]) else args[0].device, args[0].dtype
         else:
-            place, dtype, *_ = torch._C._nn._parse_to(*args, **kwargs)
-        moves = place is not None and (place.type == "cuda") != on_device(tensor)
+            target, dtype, *_ = torch._C._nn._parse_to(*args, **kwargs)
+        moves = target is not None and (target.type == "cuda") != on_device(tensor)
         if moves and not _called_by_deepspeed():
-            return self._moved(tensor.to(dtype or tensor.dtype), place.type == "cuda")
+            return self._moved(tensor.to(dtype or tensor.dtype), target.type == "cuda")
         return tensor.to(dtype or tensor.dtype, copy=copy)
 
     def _moved(self, tensor, there):
@@ -286,15 +286,15 @@ def _varlen_attention(query, key, value, query_starts, key_starts, *_, scale, **
     assert query.dtype == key.dtype == value.dtype == torch.bfloat16
     assert query_starts.dtype == key_starts.dtype == torch.int32
 
-    def places(starts, count):
+    def sequence_indices(starts, count):
         """Each token's sequence, and its distance from that sequence's start and end."""
         tokens = torch.arange(count, device=starts.device)
         owners = (tokens[:, None] >= starts[1:]).sum(1)
         return owners, tokens - starts[owners], starts[owners + 1] - tokens
 
     (asking, _, query_left), (owners, offsets, key_left) = (
-        places(query_starts, len(query)),
-        places(key_starts, len(key)),
+        sequence_indices(query_starts, len(query)),
+        sequence_indices(key_starts, len(key)),
     )
     visible, behind = asking[:, None] == owners, key_left - query_left[:, None]
     before, after = options.get("window_size", (-1, -1))

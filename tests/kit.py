@@ -6,19 +6,22 @@ import random
 import subprocess
 import sys
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from pyarrow import fs
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 from ray_rlhf import load_config
 from ray_rlhf.cli import app
-from ray_rlhf.config.resolve import resolve
 from ray_rlhf.records import Prompt, Request, Response, Sample, Weights
 from ray_rlhf.rollout.protocol import in_chunks
+from ray_rlhf.training.auto import resolve
 
+FORMAT_1 = Path(__file__).parent / "commands/format_1"
 PROMPTS = ["the film", "a story of the sea is not", "what", "the food was bad and so"]
 # Every offline method finds what it needs in these.
 ROWS = [
@@ -28,7 +31,7 @@ ROWS = [
 PROMPT_IDS = [[5, 6, 7, 8, 9, 10, 11], [20], [30, 31, 32], [30, 31, 32], [40, 41, 42, 43, 44]]
 
 
-def settings(model="none", *overrides, reach=1, **sections):
+def settings(model="none", *overrides, trained_width=1, **sections):
     """Resolved settings for float32 on a CPU."""
     base = {
         "model": {"name": model},
@@ -38,7 +41,9 @@ def settings(model="none", *overrides, reach=1, **sections):
         "train": {"steps": 10, "batch_size": 8, "learning_rate": 0.01},
     }
     config = load_config(base | sections, overrides)
-    return resolve(config, rows=8, cuda=False, native_bfloat16=False, gpus=0, reach=reach)[0]
+    return resolve(
+        config, rows=8, cuda=False, native_bfloat16=False, gpus=0, trained_width=trained_width
+    )[0]
 
 
 def sample(prompt_ids=(5,), ids=(6,), *, prompt="", text="", ended=True, **columns):
@@ -142,6 +147,38 @@ def write_lines(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
+def write_project(folder, gpt2):
+    """A user's configs, data and rewards."""
+    write_lines(folder / "prompts.jsonl", [{"prompt": prompt} for prompt in PROMPTS])
+    write_lines(folder / "rows.jsonl", ROWS)
+    (folder / "mine.py").write_text(
+        "def vowels(responses):\n"
+        "    return [sum(map(text.count, 'aeiou')) for text in responses]\n"
+        "def broken(responses):\n"
+        "    return 1 / 0\n"
+    )
+    settings = {
+        "model": {"name": gpt2, "num_layers_unfrozen": 2, "dtype": "float32"},
+        "data": {"train": "prompts.jsonl", "eval": "prompts.jsonl"},
+        "algorithm": {"name": "grpo"},
+        "rollout": {"max_new_tokens": 6, "samples_per_prompt": 4},
+        "rewards": [{"type": "function", "path": "mine.py:vowels"}],
+        "train": {"steps": 3, "batch_size": 16, "learning_rate": 0.01},
+    }
+    (folder / "tiny.yaml").write_text(yaml.safe_dump(settings))
+    offline = {
+        "model": settings["model"],
+        "lora": {"rank": 4, "alpha": 12},
+        "data": {"train": "rows.jsonl", "eval": "rows.jsonl"},
+        "algorithm": {"name": "sft"},
+        "rollout": {"max_new_tokens": 6},
+        "train": {"steps": 3, "learning_rate": 0.01},
+        "cluster": {"inline": True},
+    }
+    (folder / "offline.yaml").write_text(yaml.safe_dump(offline))
+    return folder
+
+
 def chat(*texts, first="user"):
     """Messages whose speakers take turns."""
     speakers = ["user", "assistant"][:: 1 if first == "user" else -1]
@@ -169,16 +206,16 @@ def assert_same_run(run, expected, within=0.0):
         assert found == close, run
 
 
-def stored(address):
-    """The names of the files under an address, by pyarrow alone."""
-    system, root = fs.FileSystem.from_uri(address)
+def stored(uri):
+    """The names of the files under a URI, by pyarrow alone."""
+    system, root = fs.FileSystem.from_uri(uri)
     found = system.get_file_info(fs.FileSelector(root, allow_not_found=True, recursive=True))
     return [info.path.removeprefix(f"{root}/") for info in found if info.is_file]
 
 
-def download(address, folder):
-    system, root = fs.FileSystem.from_uri(address)
-    for name in stored(address):
+def download(uri, folder):
+    system, root = fs.FileSystem.from_uri(uri)
+    for name in stored(uri):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(system.open_input_file(f"{root}/{name}").read())
     return folder

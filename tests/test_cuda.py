@@ -5,7 +5,7 @@ import torch
 
 import ray_rlhf
 from ray_rlhf import notices
-from ray_rlhf.models import flash
+from ray_rlhf.models.attention import flash
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.rollout.sampler import NativeSampler
 from tests import cuda, kit, tiny

@@ -6,10 +6,10 @@ import pytest
 import yaml
 
 import ray_rlhf
-from ray_rlhf.commands.sweep.checks import witnesses
 from ray_rlhf.config.base import Settings
 from ray_rlhf.config.stages import load_stages
-from ray_rlhf.config.sweeps import load_sweep
+from ray_rlhf.sweeps.checks import check_space
+from ray_rlhf.sweeps.settings import load_sweep
 from tests import kit
 
 ROOT = Path(__file__).parents[1]
@@ -26,7 +26,7 @@ def test_each_config_loads(text):
     raw = yaml.safe_load(text)
     if "space" in raw:
         sweep = load_sweep(raw)
-        assert witnesses(sweep.settings.space, sweep.config)
+        assert check_space(sweep.settings.space, sweep.config)
     elif "stages" in raw:
         assert [stage.name for stage in load_stages(raw)] == list(raw["stages"])
     else:  # perhaps only a section

@@ -1,4 +1,4 @@
-"""What an online algorithm is given, and what it must provide."""
+"""The base class of the online algorithms, and the tensors that they are given."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields
@@ -12,15 +12,15 @@ from ray_rlhf.algorithms.losses import clipped_policy_loss
 
 @dataclass(frozen=True)
 class Experience:
-    """A step's samples as they stood before any update. Padding holds zeros."""
+    """A step's samples as tensors, before any update. Padding is zeros."""
 
     mask: Tensor  # [samples, length], true at response tokens
     logprobs: Tensor  # [samples, length]
     reference: Tensor  # [samples, length]
     values: Tensor  # [samples, length]
     scores: Tensor  # [samples], NaN where no reward applied
-    group_size: int  # each run of this many samples shares a prompt
-    stale: Tensor | None = None  # [samples, length]: the sampler's log-probs, if its weights lagged
+    group_size: int  # so many consecutive samples share a prompt
+    rollout_logprobs: Tensor | None = None  # [samples, length]: the sampler's, if off-policy
 
     @property
     def log_ratio(self) -> Tensor:
@@ -37,23 +37,23 @@ class Experience:
 
 @dataclass(frozen=True)
 class Targets:
-    """What the loss holds fixed: [samples, length], or [tokens] once selected."""
+    """The constants of the loss: [samples, length], or [tokens] after `select`."""
 
     advantages: Tensor
     returns: Tensor
-    logprobs: Tensor
+    old_logprobs: Tensor
     reference: Tensor
     values: Tensor
 
     def select(self, rows: list[int], mask: Tensor, device: torch.device) -> Self:
-        """The response tokens of some samples, in order."""
+        """The response tokens of some samples, concatenated."""
         tensors = (getattr(self, field.name) for field in fields(self))
         return type(self)(*(tensor[rows][mask[rows]].to(device) for tensor in tensors))
 
 
 @dataclass(frozen=True)
 class Loss:
-    """For each token, or each pair. The learner divides their sum by the whole update's count."""
+    """A loss for each token or pair. The learner divides the sum by the whole update's count."""
 
     total: Tensor
     metrics: dict[str, Tensor]
@@ -64,6 +64,8 @@ class Loss:
 
 
 class Algorithm(ABC):
+    """`advantages` takes a step's `Experience`, and `loss` takes one micro-batch's log-probs."""
+
     def __init__(self, settings: Any) -> None:
         self.settings = settings
         self.kl_coef: float = settings.kl_coef
@@ -73,14 +75,19 @@ class Algorithm(ABC):
         """Whether the advantages depend on the policy's log-probs or values."""
         return True
 
+    @property
+    def clip_range(self) -> tuple[float, float]:
+        """How far the probability ratio may fall below 1, and rise above it."""
+        return self.settings.clip, self.settings.clip_high or self.settings.clip
+
     @abstractmethod
     def advantages(self, experience: Experience) -> tuple[Tensor, Tensor]:
         """Advantages and the critic's returns, each [samples, length]."""
 
     def loss(self, logprobs: Tensor, values: Tensor, targets: Targets) -> Loss:
-        low, high = self.settings.clip, self.settings.clip_high or self.settings.clip
+        """The loss of each token. All tensors are [tokens]. The default is PPO's policy loss."""
         loss, clipped = clipped_policy_loss(
-            logprobs, targets.logprobs, targets.advantages, low, high
+            logprobs, targets.old_logprobs, targets.advantages, *self.clip_range
         )
         return Loss(loss, {"policy/clip_fraction": clipped})
 
@@ -88,22 +95,9 @@ class Algorithm(ABC):
         """[samples]: true where the scores alone show that the gradient is exactly zero."""
         return torch.zeros(len(experience.scores), dtype=torch.bool)
 
-    def holds_policy(self, step: int) -> bool:
+    def freezes_policy(self, step: int) -> bool:
         """Whether only the critic learns at this step."""
         return False
-
-    def targets(self, experience: Experience) -> Targets:
-        advantages, returns = self.advantages(experience)
-        if experience.stale is not None:  # a truncated importance weight for each token
-            ratio = (experience.logprobs - experience.stale).exp()
-            advantages = advantages * ratio.clamp(max=self.settings.importance_clip)
-        return Targets(
-            advantages.float(),
-            returns.float(),
-            experience.logprobs,
-            experience.reference,
-            experience.values,
-        )
 
     def adapt_kl_coef(self, kl: float, samples: int) -> None:
         if target := self.settings.kl_target:

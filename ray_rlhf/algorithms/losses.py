@@ -1,4 +1,4 @@
-"""Per-token losses. Every tensor is [tokens]."""
+"""Losses that several algorithms share. Tensors are [tokens], unless a function says otherwise."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ _EXP_LIMIT = 10.0
 
 
 def bounded_exp(x: Tensor) -> Tensor:
-    """exp, carried on as a straight line where it would soon overflow. It keeps a gradient."""
+    """exp, continued as a straight line above a limit. Unlike a clamp, it still has a gradient."""
     capped = x.clamp(max=_EXP_LIMIT)
     return capped.exp() * (1 + (x - capped))
 
@@ -15,7 +15,7 @@ def bounded_exp(x: Tensor) -> Tensor:
 def clipped_policy_loss(
     logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, low: float, high: float
 ) -> tuple[Tensor, Tensor]:
-    """PPO's surrogate, and where its clip was active."""
+    """PPO's clipped surrogate loss, and a mask of the tokens that were clipped."""
     ratio = bounded_exp(logprobs - old_logprobs)
     plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - low, 1 + high)
     return torch.maximum(plain, clipped), clipped > plain
@@ -30,3 +30,12 @@ def k3(logprobs: Tensor, reference: Tensor) -> Tensor:
     """Schulman's estimator of KL(policy || reference), which is never negative."""
     gap = reference - logprobs
     return bounded_exp(gap) - gap - 1
+
+
+def bradley_terry_loss(scores: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    """scores [pairs, 2], chosen first -> the loss and the metrics of each pair."""
+    chosen, rejected = scores.unbind(1)
+    margin = chosen - rejected
+    accuracy = (margin.sign() + 1) / 2  # a tie counts half
+    metrics = {"accuracy": accuracy, "margin": margin, "chosen": chosen, "rejected": rejected}
+    return -torch.nn.functional.logsigmoid(margin), metrics

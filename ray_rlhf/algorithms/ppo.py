@@ -31,7 +31,7 @@ class PPO(Algorithm):
             policy.metrics | {"loss/policy": policy.total, "loss/value": value},
         )
 
-    def holds_policy(self, step: int) -> bool:
+    def freezes_policy(self, step: int) -> bool:
         return step <= self.settings.critic_warmup_steps
 
 

@@ -1,4 +1,4 @@
-"""RLOO (Ahmadian et al. 2024): a sample against its group's others, with the KL in the reward."""
+"""RLOO (Ahmadian et al. 2024): a leave-one-out baseline, with the KL penalty in the reward."""
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ class RLOO(Algorithm):
         groups = rewards.view(-1, experience.group_size)
         others = (~groups.isnan()).sum(1, keepdim=True) - 1
         baseline = (groups.nansum(1, keepdim=True) - groups) / others
-        # A sample with no score, or with no others, has NaN here and teaches nothing.
+        # A sample with no score, or alone in its group, is NaN here and gets no advantage.
         advantages = (groups - baseline).nan_to_num().view(-1, 1) * experience.mask
         return advantages, torch.zeros_like(advantages)
 

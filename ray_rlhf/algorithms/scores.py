@@ -7,7 +7,7 @@ from ray_rlhf.config.algorithms import OnlineSettings
 
 
 class ScoreShaper:
-    """Penalises a missing end token, scales by the deviation of all scores so far, then clips."""
+    """Subtracts `missing_eos_penalty`, divides by the running standard deviation, and clips."""
 
     def __init__(self, settings: OnlineSettings) -> None:
         self.settings = settings

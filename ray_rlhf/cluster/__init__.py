@@ -1,4 +1,4 @@
-"""Where a run's roles live: on Ray, or inline. No other package imports Ray."""
+"""Running a run's roles on Ray, or inline in this process."""
 
 from __future__ import annotations
 
@@ -11,65 +11,79 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     from ray_rlhf.config.settings import Config
-    from ray_rlhf.records import News, Order, Snapshot
+    from ray_rlhf.records import Command, Event, Snapshot
     from ray_rlhf.training.plan import Plan
 
 
 class Host(Protocol):
-    def resolve(self, plan: Plan, ask: Callable[[], Order]) -> Plan:
-        """The plan with every `auto` chosen for this hardware, if it fits here."""
+    """Runs the training loop somewhere: a plan goes in, and the loop's events come out.
+
+    `next_command` returns what the driver wants the loop to do after the current step.
+    """
+
+    def resolve(self, plan: Plan, next_command: Callable[[], Command]) -> Plan:
+        """Choose every `auto` for this hardware. Raises if the run cannot fit."""
 
     def run(
-        self, plan: Plan, start: Snapshot | None, folder: Path, ask: Callable[[], Order]
-    ) -> Generator[News, None, None]:
-        """What the loop yields; `Lost` if it has to start again."""
+        self, plan: Plan, start: Snapshot | None, folder: Path, next_command: Callable[[], Command]
+    ) -> Generator[Event, None, None]:
+        """Yield the loop's events. Raises `WorkerLost` if the run must restart."""
 
     def release(self, last: bool = False) -> None:
-        """End the workers, which otherwise stay for the next run."""
+        """End the workers, which otherwise stay up for the next run."""
 
 
 @contextmanager
-def hosting(config: Config, say: Callable[[str], None]) -> Iterator[Host]:
-    with hosts([config], say, most=1, keeps=False) as (host,):
+def open_host(config: Config, say: Callable[[str], None]) -> Iterator[Host]:
+    with open_hosts([config], say, most=1, cache_models=False) as (host,):
         yield host
 
 
 @contextmanager
-def hosts(
-    configs: list[Config], say: Callable[[str], None], most: int, keeps: bool, on_cpus: int = 1
+def open_hosts(
+    configs: list[Config],
+    say: Callable[[str], None],
+    most: int,
+    cache_models: bool,
+    without_gpus: int = 1,
 ) -> Iterator[list[Host]]:
-    """As many as there is room for, where each may run any of these settings.
+    """As many hosts as the cluster has room for, up to `most`. Each can run any of the configs.
 
-    A private Ray without cards has no measure of room, and makes it for `on_cpus` of them.
+    A private Ray with no GPUs has no natural limit, so it gets `without_gpus` hosts.
     """
     if configs[0].cluster.inline:
         from ray_rlhf.cluster.inline import InlineHost
 
         yield [InlineHost()]
         return
+
     from ray_rlhf import hardware
-    from ray_rlhf.cluster.placement import Node, runs_at_once, wanted
+    from ray_rlhf.cluster.placement import Node, runs_at_once, workers_of
     from ray_rlhf.cluster.session import ray_session
-    from ray_rlhf.config.layout import divided
+    from ray_rlhf.training.allocation import allocated
 
-    cards = hardware.cards()
-    workers = {worker[:2]: worker[2] for one in configs for worker in wanted(divided(one, cards))}
+    gpus = hardware.gpu_count()
+    shares = {
+        one[:2]: one.gpus for config in configs for one in workers_of(allocated(config, gpus))
+    }
 
-    def fitting(nodes: list[Node], cards: int) -> int:
-        return min(runs_at_once(divided(one, cards), nodes, most) for one in configs)
+    def fitting(nodes: list[Node], gpus: int) -> int:
+        return min(runs_at_once(allocated(one, gpus), nodes, most) for one in configs)
 
-    here = Node("this machine", math.inf, cards)
-    cpus = len(workers) * (fitting([here], cards) if any(workers.values()) else min(on_cpus, most))
-    with ray_session(configs[0].cluster.address, cpus, cards) as private, ExitStack() as stack:
-        from ray_rlhf.cluster.host import RayHost, cluster_cards
-        from ray_rlhf.cluster.nodes import check_fit, possible_nodes
+    here = Node("this machine", math.inf, gpus)
+    cpus = len(shares) * (
+        fitting([here], gpus) if any(shares.values()) else min(without_gpus, most)
+    )
+    with ray_session(configs[0].cluster.address, cpus, gpus) as private, ExitStack() as stack:
+        from ray_rlhf.cluster.host import RayHost
+        from ray_rlhf.cluster.nodes import check_fit, cluster_gpus, possible_nodes
 
         for config in configs:
-            check_fit(divided(config, cluster_cards()))
+            check_fit(allocated(config, cluster_gpus()))
         nodes = [node for node in possible_nodes() if node.cpus]
-        count = fitting(nodes, cluster_cards())
+        count = fitting(nodes, cluster_gpus())
         neighbours = (count - 1) // max(len(nodes), 1)
-        made: list[Host] = [RayHost(private, say, neighbours, keeps) for _ in range(count)]
-        for host in made:
+        hosts: list[Host] = [RayHost(private, say, neighbours, cache_models) for _ in range(count)]
+        for host in hosts:
             stack.callback(host.release, last=True)
-        yield made
+        yield hosts

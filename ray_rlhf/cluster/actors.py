@@ -9,16 +9,17 @@ from typing import Any
 import ray
 
 from ray_rlhf import notices
-from ray_rlhf.cluster.process import Assignment, Seat
+from ray_rlhf.cluster.channel import Channel
+from ray_rlhf.cluster.worker_env import Assignment, WorkerEnvironment
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import RewardError, RunError, first_line
-from ray_rlhf.importing import hurried
+from ray_rlhf.importing import gc_paused
+from ray_rlhf.internals.ray import ping
 from ray_rlhf.records import Finished, Notice, Request, Sample, Scores, Weights
 from ray_rlhf.rollout.protocol import in_chunks
-from ray_rlhf.training.workers import Workers
 
 _GRACE_SECONDS = 10
-_DEATHS = (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError)
+DEATHS = (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError)
 _ROLES = {
     "rollout": "ray_rlhf.rollout.sampler:NativeSampler",
     "scorer": "ray_rlhf.rewards.scorer:Scorer",
@@ -26,50 +27,52 @@ _ROLES = {
 
 
 class RoleActor:
-    """Holds one plain object. It is built in a call, since a constructor's error loses its type.
+    """A Ray actor that holds a sampler or a scorer.
 
-    Ray starts it again when it dies. It keeps nothing that matters: each call names its run
-    and brings its weights.
+    Ray restarts it when it dies. Nothing is lost, because every call names its run and brings its
+    weights. The worker is built in `load`, since an error in a constructor loses its type.
     """
 
-    def __init__(self, seat: Seat, role: str) -> None:
-        self.seat, self.role = seat, role
+    def __init__(self, environment: WorkerEnvironment, role: str) -> None:
+        self.environment, self.role = environment, role
         self.number = 0
-        self.held: Any = None
+        self.worker: Any = None
 
     def load(self, run: Assignment) -> int:
         if run.number < self.number:
             raise RunError("a run that has ended asked for more samples")
-        if run.number > self.number or self.held is None:
-            self.number, self.held = run.number, None
-            self.seat.take(run.logs)
-            config, inputs = ray.get(run.settings)
-            with hurried():
+        if run.number > self.number or self.worker is None:
+            self.number, self.worker = run.number, None
+            self.environment.apply(run.logs)
+            config, input_files = ray.get(run.settings)
+            with gc_paused():
                 kind = pkgutil.resolve_name(_ROLES[self.role])
-                self.held = kind(inputs.carried(config, run.relay))
+                self.worker = kind(input_files.localize(config, run.services))
         return os.getpid()
 
     def sample(
         self, run: Assignment, weights: Weights, request: Request, size: int
     ) -> Iterator[Finished]:
         self.load(run)
-        self.held.load(weights)
-        for chunk in in_chunks(self.held, request, size):
-            _pass_notices_on(run)
+        self.worker.load(weights)
+        for chunk in in_chunks(self.worker, request, size):
+            _forward_notices(run)
             yield chunk
 
     def score(self, run: Assignment, *arguments: Any) -> Scores:
         self.load(run)
-        scores = self.held.score(*arguments)
-        _pass_notices_on(run)
+        scores = self.worker.score(*arguments)
+        _forward_notices(run)
         return scores
 
 
-class RayWorkers(Workers):
+class RayWorkers:
+    """The `Workers` that call Ray actors, and repeat a call whose actor died."""
+
     def __init__(
         self, config: Config, actors: dict[str, list[Any]], runs: dict[str, Assignment]
     ) -> None:
-        super().__init__(config)
+        self.sampler_count = len(actors["rollout"])
         self.rewards, self.restarts = config.rewards, config.cluster.max_restarts
         self.actors, self.runs = actors, runs
         self.processes: dict[str, set[int]] = {}
@@ -90,14 +93,14 @@ class RayWorkers(Workers):
     ) -> Callable[[], Scores]:
         index = number % len(self.actors["scorer"])
         attempts = self._attempts("scorer", index, "score", chunk, step, evaluating)
-        # The scorer keeps each reward's deadline itself, unless one is stuck in native code.
+        # The scorer enforces each reward's timeout itself, unless one is stuck in native code.
         seconds = sum(reward.timeout for reward in self.rewards) + _GRACE_SECONDS
 
         def wait() -> Scores:
             for call in attempts:
                 try:
                     return _get(call, seconds)
-                except _DEATHS as error:
+                except DEATHS as error:
                     death = error
                 except ray.exceptions.GetTimeoutError:
                     names = " or ".join(f"'{reward.id}'" for reward in self.rewards)
@@ -108,7 +111,7 @@ class RayWorkers(Workers):
         return wait
 
     def _sample(self, index: int, *arguments: Any) -> Iterator[Finished]:
-        """After a death the whole request is sampled again, so that every row rounds as before."""
+        """After a death, repeat the whole request: a smaller batch would round differently."""
         attempts = self._attempts("rollout", index, "sample", *arguments)
 
         def chunks() -> Iterator[Finished]:
@@ -119,14 +122,14 @@ class RayWorkers(Workers):
                         delivered += 1
                         yield chunk
                     return
-                except _DEATHS as error:
+                except DEATHS as error:
                     death = error
             raise self._gave_up("rollout", death)
 
         return chunks()
 
     def _attempts(self, role: str, index: int, method: str, *arguments: Any) -> Iterator[Any]:
-        """A call that starts now, and then its repeats. Each comes once its worker has loaded."""
+        """Start a call now, and yield it and then its retries, each once the actor has loaded."""
         call, run = getattr(self.actors[role][index], method).remote, self.runs[role]
         loading, first = self._load(role, index), call(run, *arguments)
 
@@ -143,34 +146,33 @@ class RayWorkers(Workers):
         return self.actors[role][index].load.remote(self.runs[role])
 
     def _wait_until_ready(self, role: str, index: int, loading: Any) -> bool:
-        """True if the worker died on the way."""
+        """Returns true if the actor died meanwhile."""
         for deaths in count():
             try:
                 process = _get(loading)
                 break
-            except _DEATHS as error:
+            except DEATHS as error:
                 if deaths >= self.restarts:
                     raise self._gave_up(role, error) from None
-            # Calls fail for as long as a start takes, and that must count as one death.
-            ready = self.actors[role][index].__ray_ready__.options(max_task_retries=-1)
-            ray.wait([ready.remote()])
+            # Calls fail until the actor is back, so wait for that and count one death.
+            ray.wait([ping(self.actors[role][index], through_restarts=True)])
             loading = self._load(role, index)
         known = self.processes.setdefault(worker := f"{role}-{index}", {process})
         if process not in known:
             known.add(process)
-            ray.get(self.runs[role].relay.put.remote(f"{worker} died, and has been started again"))
+            self.runs[role].services.call(Channel.send, f"{worker} died, and has been restarted")
         return deaths > 0
 
     def _gave_up(self, role: str, death: Exception) -> RunError:
         return RunError(
-            f"a {role} worker kept dying, beyond cluster.max_restarts ({self.restarts}); see its "
-            f"log in logs/. {first_line(death)}"
+            f"a {role} worker died more often than cluster.max_restarts ({self.restarts}) allows; "
+            f"see its log in logs/. {first_line(death)}"
         )
 
 
-def _pass_notices_on(run: Assignment) -> None:
+def _forward_notices(run: Assignment) -> None:
     for text in notices.take():
-        ray.get(run.relay.put.remote(Notice(text)))
+        run.services.call(Channel.send, Notice(text))
 
 
 def _get(call: Any, timeout: float | None = None) -> Any:

@@ -1,4 +1,4 @@
-"""Hosting a run on Ray."""
+"""The `Host` that runs on Ray."""
 
 import os
 import threading
@@ -12,29 +12,39 @@ import ray
 
 from ray_rlhf import hardware
 from ray_rlhf.cluster import nodes
-from ray_rlhf.cluster.crew import Crew
-from ray_rlhf.cluster.placement import Spot, needs, wanted
-from ray_rlhf.cluster.sizing import sized
-from ray_rlhf.config.layout import divided
+from ray_rlhf.cluster.placement import Placement, Worker, describe_needs, workers_of
+from ray_rlhf.cluster.sizing import fit_to_hardware
+from ray_rlhf.cluster.worker_group import WorkerGroup
+from ray_rlhf.config.base import with_values
 from ray_rlhf.config.settings import Config
-from ray_rlhf.errors import InputError, Lost, first_line
+from ray_rlhf.errors import InputError, WorkerLost, first_line
 from ray_rlhf.gpus import check_gpus
-from ray_rlhf.records import News, Order, Snapshot
+from ray_rlhf.records import Command, Event, Snapshot
+from ray_rlhf.training.allocation import allocated
 from ray_rlhf.training.plan import Plan
 
-_placing = threading.Lock()  # two hosts that looked for room at once would choose the same
+_scheduling = threading.Lock()  # two hosts that looked for room at once would choose the same
 
 
 class RayHost:
-    def __init__(
-        self, private: bool, say: Callable[[str], None], neighbours: int = 0, keeps: bool = False
-    ) -> None:
-        """It shares a node's cores with its `neighbours`, which are other hosts."""
-        self.private, self.say, self.neighbours, self.keeps = private, say, neighbours, keeps
-        self.crew: Crew | None = None
-        self.layout: list[tuple[str, int, float]] = []
+    """Finds room for a run's workers, starts them, and reuses them if the next run needs the same.
 
-    def resolve(self, plan: Plan, ask: Callable[[], Order]) -> Plan:
+    `neighbours` is the number of other hosts with which it shares a node's cores.
+    """
+
+    def __init__(
+        self,
+        private: bool,
+        say: Callable[[str], None],
+        neighbours: int = 0,
+        cache_models: bool = False,
+    ) -> None:
+        self.private, self.say = private, say
+        self.neighbours, self.cache_models = neighbours, cache_models
+        self.group: WorkerGroup | None = None
+        self.workers: list[Worker] = []  # of that group
+
+    def resolve(self, plan: Plan, next_command: Callable[[], Command]) -> Plan:
         try:
             ray.cloudpickle.dumps(plan.config)
         except Exception as error:
@@ -42,88 +52,87 @@ class RayHost:
                 f"a reward cannot be sent to Ray's workers ({first_line(error)}); name it as "
                 "file.py:name, or set cluster.inline=true"
             ) from None
-        self.asked, self.cards = plan.config, cluster_cards()
-        laid_out = divided(plan.config, self.cards)
-        if not (self.crew and self.crew.idle and wanted(laid_out) == self.layout):
-            nodes.check_fit(laid_out)
+        self.unresolved, self.gpus = plan.config, nodes.cluster_gpus()
+        config = allocated(plan.config, self.gpus)
+        if not (self.group and self.group.idle and workers_of(config) == self.workers):
+            nodes.check_fit(config)
             self.release()
-            with ExitStack() as turn:
-                learner = self._room(laid_out, ask, turn)[0]
-                here = self.private
-                self.hardware = hardware.probe(learner.gpus > 0) if here else self._probe(learner)
-        return sized(plan, self.hardware, self.cards)
+            with ExitStack() as scheduling:
+                rank = self._wait_for_room(config, next_command, scheduling)[0]
+                self.hardware = hardware.probe(rank.gpus > 0) if self.private else self._probe(rank)
+        return fit_to_hardware(plan, self.hardware, self.gpus)
 
     def run(
-        self, plan: Plan, start: Snapshot | None, folder: Path, ask: Callable[[], Order]
-    ) -> Generator[News, None, None]:
-        if not self.crew:
-            plan, cores = self._on_what_is_left(plan), self.hardware.threads
-            with ExitStack() as turn:
-                spots, self.layout = self._room(plan.config, ask, turn), wanted(plan.config)
-                self.crew = Crew(spots, cores // (1 + self.neighbours), self.keeps, turn.pop_all())
+        self, plan: Plan, start: Snapshot | None, folder: Path, next_command: Callable[[], Command]
+    ) -> Generator[Event, None, None]:
+        if not self.group:
+            plan, cores = self._reallocate(plan), self.hardware.threads // (1 + self.neighbours)
+            with ExitStack() as scheduling:
+                placements = self._wait_for_room(plan.config, next_command, scheduling)
+                self.workers = workers_of(plan.config)
+                self.group = WorkerGroup(placements, cores, self.cache_models, scheduling.pop_all())
         try:
-            for item in self.crew.news(plan, start, folder / "logs", ask):
-                if isinstance(item, str):
-                    self.say(item)
+            for event in self.group.run(plan, start, folder / "logs", next_command):
+                if isinstance(event, str):
+                    self.say(event)
                 else:
-                    yield item
+                    yield event
         except Exception as error:
-            self.release(last=not self.keeps and not isinstance(error, Lost))
+            self.release(last=not self.cache_models and not isinstance(error, WorkerLost))
             raise
 
     def release(self, last: bool = False) -> None:
-        if crew := self.crew:
-            self.crew = None
-            with crew.ending:
-                if not (last and self.private):  # which ends next, and takes all with it
-                    crew.wind_up()
+        if group := self.group:
+            self.group = None
+            with group.cleanup:
+                if not (last and self.private):  # a private Ray is about to end anyway
+                    group.stop_learner()
 
-    def _room(self, config: Config, ask: Callable[[], Order], turn: ExitStack) -> list[Spot]:
+    def _wait_for_room(
+        self, config: Config, next_command: Callable[[], Command], scheduling: ExitStack
+    ) -> list[Placement]:
+        """Takes the scheduling lock, and leaves it to `scheduling` to release."""
+
         def pause() -> None:
-            if ask() == "pause":
+            if next_command() == "pause":
                 raise KeyboardInterrupt
             time.sleep(0.2)
 
-        while not _placing.acquire(blocking=False):
+        while not _scheduling.acquire(blocking=False):
             pause()
-        turn.callback(_placing.release)
+        scheduling.callback(_scheduling.release)
         return nodes.wait_for_room(config, self.say, pause)
 
-    def _probe(self, learner: Spot) -> hardware.Hardware:
-        """The hardware of a rank's place."""
-        if learner.node.drives and not learner.gpus:
-            return _probe_here(cards_allowed=False)[0]
-        where = {"num_gpus": learner.gpus, "label_selector": nodes.pinned(learner.node.id)}
+    def _probe(self, rank: Placement) -> hardware.Hardware:
+        """The hardware that this learner rank will have."""
+        if rank.node.has_driver and not rank.gpus:
+            return _probe_here(gpus_allowed=False)[0]
+        where = {"num_gpus": rank.gpus, "label_selector": nodes.node_selector(rank.node.id)}
         task = ray.remote(_probe_here).options(num_cpus=0, **where)
         try:
-            found, notes = ray.get(task.remote(learner.gpus > 0))
+            found, notes = ray.get(task.remote(rank.gpus > 0))
         except InputError as error:
-            raise InputError(f"on {learner.node.name}, {getattr(error, 'cause', error)}") from None
+            raise InputError(f"on {rank.node.name}, {getattr(error, 'cause', error)}") from None
         for note in notes:
-            self.say(f"On {learner.node.name}: {note}")
+            self.say(f"On {rank.node.name}: {note}")
         return found
 
-    def _on_what_is_left(self, plan: Plan) -> Plan:
-        """After a node's loss, each `auto` of the workers is chosen again, if cards are left."""
-        if (cards := cluster_cards()) in (0, self.cards):
+    def _reallocate(self, plan: Plan) -> Plan:
+        """After a node is lost, choose `workers: auto` and `gpus: auto` for the remaining GPUs."""
+        if (gpus := nodes.cluster_gpus()) in (0, self.gpus):
             return plan
-        layout = divided(self.asked, cards).roles
-        roles = {
-            name: role.model_copy(
-                update={"workers": layout[name].workers, "gpus": layout[name].gpus}
-            )
-            for name, role in plan.config.roles.items()
+        roles = allocated(self.unresolved, gpus).roles
+        changes = {
+            f"{name}.{key}": getattr(roles[name], key)
+            for name in plan.config.roles
+            for key in ("workers", "gpus")
         }
-        config = plan.config.model_copy(update=roles)
-        self.say(f"With {cards} cards, the run now takes {needs(config)}")
+        config = with_values(plan.config, changes)
+        self.say(f"With {gpus} GPUs, the run now takes {describe_needs(config)}")
         return replace(plan, config=config)
 
 
-def cluster_cards() -> int:
-    return int(sum(node.gpus for node in nodes.possible_nodes()))
-
-
-def _probe_here(cards_allowed: bool) -> tuple[hardware.Hardware, list[str]]:
-    notes = check_gpus() if cards_allowed else []
+def _probe_here(gpus_allowed: bool) -> tuple[hardware.Hardware, list[str]]:
+    notes = check_gpus() if gpus_allowed else []
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return replace(hardware.probe(cards_allowed), threads=cores or 1), notes
+    return replace(hardware.probe(gpus_allowed), threads=cores or 1), notes

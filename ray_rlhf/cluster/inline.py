@@ -1,26 +1,26 @@
-"""Hosting a run in this process, with no Ray."""
+"""The `Host` that runs every role in this process, without Ray."""
 
 from collections.abc import Callable, Generator, Iterator
 from functools import cached_property, partial
 from pathlib import Path
 
 from ray_rlhf import hardware, heap
-from ray_rlhf.cluster.sizing import sized
+from ray_rlhf.cluster.sizing import fit_to_hardware
 from ray_rlhf.config.settings import Config
 from ray_rlhf.models.policy import Policy
-from ray_rlhf.records import Finished, News, Order, Request, Sample, Scores, Snapshot, Weights
+from ray_rlhf.records import Command, Event, Finished, Request, Sample, Scores, Snapshot, Weights
 from ray_rlhf.rewards.scorer import Scorer
 from ray_rlhf.rollout.protocol import in_chunks
 from ray_rlhf.rollout.sampler import NativeSampler
 from ray_rlhf.training.plan import Plan
-from ray_rlhf.training.workers import Workers
 
 
-class InlineWorkers(Workers):
+class InlineWorkers:
+    """The `Workers` that call a sampler and a scorer directly."""
+
     def __init__(self, config: Config, policy: Policy | None = None) -> None:
-        """The sampler uses `policy`, or else loads its own."""
-        super().__init__(config)
-        self.config, self.policy, self.samplers = config, policy, 1
+        """The sampler shares `policy` if one is given, and otherwise loads its own."""
+        self.config, self.policy, self.sampler_count = config, policy, 1
 
     @cached_property
     def sampler(self) -> NativeSampler:
@@ -47,17 +47,17 @@ class InlineWorkers(Workers):
 
 
 class InlineHost:
-    def resolve(self, plan: Plan, ask: Callable[[], Order]) -> Plan:
+    def resolve(self, plan: Plan, next_command: Callable[[], Command]) -> Plan:
         found = hardware.probe()
-        return sized(plan, found, gpus=int(found.cuda))
+        return fit_to_hardware(plan, found, gpus=int(found.cuda))
 
     def run(
-        self, plan: Plan, start: Snapshot | None, folder: Path, ask: Callable[[], Order]
-    ) -> Generator[News, None, None]:
+        self, plan: Plan, start: Snapshot | None, folder: Path, next_command: Callable[[], Command]
+    ) -> Generator[Event, None, None]:
         from ray_rlhf.training import loop  # DeepSpeed is slow to load, and only training needs it
 
-        heap.tidy()
-        yield from loop.run(plan, InlineWorkers(plan.config), start, ask)
+        heap.release_unused()
+        yield from loop.run(plan, InlineWorkers(plan.config), start, next_command)
 
     def release(self, last: bool = False) -> None:
         """It holds nothing between runs."""

@@ -1,13 +1,18 @@
-"""Which node and card each worker gets. Each takes one CPU, and a share of one card or none."""
+"""Which node and GPU each worker gets. A worker takes one CPU, and a share of one GPU or none.
+
+This needs no Ray, so `ray-rlhf plan` can use it for machines that do not exist yet.
+docs/architecture.md says why a Ray placement group cannot do this job.
+"""
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from ray_rlhf.config.base import chosen
+from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError
 
-ORDER = ("learner", "rollout", "scorer")  # in which they start, and so take their cards
+_ROLES = ("learner", "rollout", "scorer")  # they start, and take their GPUs, in this sequence
 
 
 @dataclass(frozen=True)
@@ -15,75 +20,86 @@ class Node:
     name: str
     cpus: float
     gpus: float
-    id: str | None = None  # Ray's; None for a node that the cluster could add
-    drives: bool = False  # the driver is here, and with it the user's files
+    id: str | None = None  # Ray's; None for a node that the autoscaler could add
+    has_driver: bool = False  # and with it the user's files
+
+
+class Worker(NamedTuple):
+    role: str
+    number: int
+    gpus: float
 
 
 @dataclass(frozen=True)
-class Spot:
+class Placement:
     role: str
-    index: int
+    number: int
     gpus: float
     node: Node
-    card: int | None  # counted among the node's free cards
+    gpu: int | None  # its index among the node's free GPUs
 
     @property
-    def worker(self) -> str:
-        return f"{self.role}-{self.index}"
+    def name(self) -> str:
+        return f"{self.role}-{self.number}"
 
 
-def place(config: Config, nodes: list[Node], runs: int = 1) -> list[Spot] | None:
-    """None if they do not fit. Ranks go on as few nodes as may be."""
+def find_placements(config: Config, nodes: list[Node], runs: int = 1) -> list[Placement] | None:
+    """The workers of so many runs, or None if they do not fit. Ranks go on the fewest nodes."""
     cpus = [node.cpus for node in nodes]
-    cards = [[1.0] * math.floor(node.gpus) + [round(node.gpus % 1, 4)] for node in nodes]
-    by_cards = sorted(range(len(nodes)), key=lambda n: (not nodes[n].id, -nodes[n].gpus))
-    by_files = sorted(range(len(nodes)), key=lambda n: (not nodes[n].id, not nodes[n].drives))
-    spots = []
-    for role, index, gpus in sorted(wanted(config), key=lambda worker: not worker[2]) * runs:
-        for n in by_cards if gpus else by_files:
-            # As Ray does, take the fullest card that has room.
-            room = [(free, card) for card, free in enumerate(cards[n]) if gpus and free >= gpus]
-            if cpus[n] >= 1 and (room or not gpus):
+    free = [[1.0] * math.floor(node.gpus) + [round(node.gpus % 1, 4)] for node in nodes]
+    by_gpus = sorted(range(len(nodes)), key=lambda n: (not nodes[n].id, -nodes[n].gpus))
+    driver_first = sorted(
+        range(len(nodes)), key=lambda n: (not nodes[n].id, not nodes[n].has_driver)
+    )
+    placements = []
+    for worker in sorted(workers_of(config), key=lambda worker: not worker.gpus) * runs:
+        share = worker.gpus
+        for n in by_gpus if share else driver_first:
+            room = [(left, gpu) for gpu, left in enumerate(free[n]) if share and left >= share]
+            if cpus[n] >= 1 and (room or not share):
                 break
         else:
             return None
         cpus[n] -= 1
-        card = min(room)[1] if gpus else None
-        if card is not None:
-            cards[n][card] = round(cards[n][card] - gpus, 4)
-        spots.append(Spot(role, index, gpus, nodes[n], card))
-    return sorted(spots, key=lambda spot: ORDER.index(spot.role))
+        gpu = min(room)[1] if share else None  # the fullest that has room, as Ray will choose
+        if gpu is not None:
+            free[n][gpu] = round(free[n][gpu] - share, 4)
+        placements.append(Placement(*worker, nodes[n], gpu))
+    return sorted(placements, key=lambda placement: _ROLES.index(placement.role))
 
 
 def runs_at_once(config: Config, nodes: list[Node], most: int) -> int:
-    """At least one."""
-    return next((runs for runs in range(1, most) if not place(config, nodes, runs + 1)), most)
+    """How many such runs fit, from 1 to `most`."""
+    return next((n for n in range(1, most) if not find_placements(config, nodes, n + 1)), most)
 
 
-def place_or_refuse(config: Config, nodes: list[Node], owner: str = "Ray") -> list[Spot]:
-    if spots := place(config, nodes):
-        return spots
+def placements_or_refuse(config: Config, nodes: list[Node], owner: str = "Ray") -> list[Placement]:
+    if placements := find_placements(config, nodes):
+        return placements
+    workers = workers_of(config)
     has = {"CPU": sum(node.cpus for node in nodes), "GPU": sum(node.gpus for node in nodes)}
-    needed = {"CPU": len(wanted(config)), "GPU": sum(gpus for *_, gpus in wanted(config))}
+    needed = {"CPU": len(workers), "GPU": sum(worker.gpus for worker in workers)}
     short = [f"{has[kind]:g} {kind}s" for kind in has if round(needed[kind], 4) > has[kind]]
-    lack = f"has {' and '.join(short)}" if short else "has no nodes and cards with room for each"
-    raise InputError(f"the run needs {needs(config)}, but {owner} {lack}")
+    lack = f"has {' and '.join(short)}" if short else "has no nodes and GPUs with room for each"
+    raise InputError(f"the run needs {describe_needs(config)}, but {owner} {lack}")
 
 
-def wanted(config: Config) -> list[tuple[str, int, float]]:
-    """(role, index, GPUs) of each worker."""
-    roles = [(role, config.roles[role]) for role in ORDER if role in config.roles]
-    return [(role, n, chosen(one.gpus)) for role, one in roles for n in range(chosen(one.workers))]
+def workers_of(config: Config) -> list[Worker]:
+    return [
+        Worker(role, number, not_auto(config.roles[role].gpus))
+        for role in _ROLES
+        if role in config.roles
+        for number in range(not_auto(config.roles[role].workers))
+    ]
 
 
-def needs(config: Config) -> str:
+def describe_needs(config: Config) -> str:
     """Such as "3 CPUs (rollout 1, scorer 1, learner 1)"."""
-    counts = {role: chosen(one.workers) for role, one in config.roles.items() if one.workers}
-    shares = {role: chosen(config.roles[role].gpus) for role in counts if config.roles[role].gpus}
+    counts = {role: not_auto(one.workers) for role, one in config.roles.items() if one.workers}
+    shares = {role: not_auto(config.roles[role].gpus) for role in counts if config.roles[role].gpus}
     text = f"{sum(counts.values())} CPUs ({', '.join(f'{r} {n}' for r, n in counts.items())})"
     if shares:
         each = ", ".join(f"{role} {counts[role]} × {share:g}" for role, share in shares.items())
-        text += (
-            f" and {sum(counts[role] * share for role, share in shares.items()):g} GPUs ({each})"
-        )
+        total = sum(counts[role] * share for role, share in shares.items())
+        text += f" and {total:g} GPUs ({each})"
     return text

@@ -1,4 +1,4 @@
-"""The ranks find each other through the relay, so that none has to listen on every interface."""
+"""Forming the ranks' process group through our key-value store, which opens no port of its own."""
 
 import os
 from typing import Any
@@ -8,27 +8,29 @@ import ray
 import torch
 import torch.distributed as dist
 
-from ray_rlhf.training.ranks import LOOPBACK, Ranks, form_group
+from ray_rlhf.cluster.kv_store import KeyValueStore
+from ray_rlhf.cluster.services import Services
+from ray_rlhf.training.collectives import LOOPBACK, Ranks, init_process_group
 
-_stores: list[dist.Store] = []  # torch keeps only the native half of one alive
+_stores: list[dist.Store] = []  # torch holds a reference only to a store's C++ half
 
 
-class _RelayStore(dist.Store):
-    def __init__(self, relay: Any) -> None:
+class _TorchStore(dist.Store):
+    def __init__(self, services: Services) -> None:
         super().__init__()
-        self.relay = relay
+        self.call = services.call
 
     def set(self, key: str, value: Any) -> None:
-        ray.get(self.relay.post.remote(key, value.encode() if isinstance(value, str) else value))
+        self.call(KeyValueStore.set, key, value.encode() if isinstance(value, str) else value)
 
     def get(self, key: str) -> bytes:
-        return ray.get(self.relay.wait_for.remote(key))
+        return self.call(KeyValueStore.get, key)
 
     def add(self, key: str, value: int) -> int:
-        return ray.get(self.relay.add.remote(key, value))
+        return self.call(KeyValueStore.add, key, value)
 
     def check(self, keys: list[str]) -> bool:
-        return ray.get(self.relay.has.remote(keys))
+        return self.call(KeyValueStore.has, keys)
 
     def wait(self, keys: list[str], timeout: Any = None) -> None:
         for key in keys:
@@ -38,13 +40,13 @@ class _RelayStore(dist.Store):
         return self
 
 
-def join_ranks(relay: Any, rank: int, count: int) -> Ranks:
-    """They talk on the interface that Ray uses, where gloo would go by the host's name."""
-    if torch.cuda.is_available() and (cards := ray.get_gpu_ids()):
-        torch.cuda.set_device(os.environ["CUDA_VISIBLE_DEVICES"].split(",").index(str(cards[0])))
-    if count == 1:
-        return form_group(dist.HashStore(), 0, 1, LOOPBACK)
-    own, interfaces = ray.util.get_node_ip_address(), psutil.net_if_addrs().items()
-    names = (name for name, found in interfaces if any(one.address == own for one in found))
-    _stores.append(_RelayStore(relay))
-    return form_group(_stores[-1], rank, count, next(names, LOOPBACK))
+def join_ranks(services: Services, rank: int, world_size: int) -> Ranks:
+    """The ranks use the same network interface as Ray. gloo would choose one by the host's name."""
+    if torch.cuda.is_available() and (gpus := ray.get_gpu_ids()):
+        torch.cuda.set_device(os.environ["CUDA_VISIBLE_DEVICES"].split(",").index(str(gpus[0])))
+    if world_size == 1:
+        return init_process_group(dist.HashStore(), 0, 1, LOOPBACK)
+    ip, interfaces = ray.util.get_node_ip_address(), psutil.net_if_addrs().items()
+    names = (name for name, found in interfaces if any(one.address == ip for one in found))
+    _stores.append(_TorchStore(services))
+    return init_process_group(_stores[-1], rank, world_size, next(names, LOOPBACK))

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ _GUARD = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this binds to loopback
     "RAY_AUTH_MODE": "token",  # other users of the machine can reach loopback
 }
-# Nobody reads a private Ray's metrics or streamed logs, and each wake-up stalls a role's threads.
+# Nobody reads a private Ray's metrics or streamed logs, and collecting them stalls the workers.
 _QUIET = {
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
@@ -40,7 +40,7 @@ def cluster_given(address: str | None) -> bool:
 
 @contextmanager
 def ray_session(address: str | None, cpus: int, gpus: int) -> Iterator[bool]:
-    """Ray, for the length of the block; true if it is a private one."""
+    """Use the running Ray, join a cluster, or start a private Ray. Yields whether it is private."""
     if _running():
         yield False
     elif address := _address(address):
@@ -68,12 +68,8 @@ def _address(given: str | None) -> str | None:
 @contextmanager
 def private_ray(cpus: int, gpus: int = 0) -> Iterator[None]:
     with _environment(_GUARD | _QUIET | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}):
-        from ray._private import ray_constants
-        from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+        from ray_rlhf.internals.ray import loopback_only
 
-        # For a program that imported Ray, or ran it, before it called us.
-        clusters, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
-        AuthenticationTokenLoader.instance().reset_cache()
         inherited = {
             "HOME": str(Path.home()),
             "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
@@ -81,21 +77,18 @@ def private_ray(cpus: int, gpus: int = 0) -> Iterator[None]:
         mark = secrets.token_hex(8)
         earlier = set(psutil.Process().children())
         started: set[psutil.Process] = set()
-        try:
+        with loopback_only(), ExitStack() as cleanup:
+            cleanup.callback(_shut_down, started, mark)
             with tempfile.TemporaryDirectory() as home, _environment({"HOME": home, _MARK: mark}):
-                # Without this file, the head asks cloud metadata addresses where it is.
+                # Without this file, the head asks cloud metadata services where it is.
                 Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
                 options = dict(num_cpus=cpus, num_gpus=gpus, runtime_env={"env_vars": inherited})
                 try:
                     with keeping_interrupts():
                         _init("local", **options)
                 finally:
-                    started = set(psutil.Process().children()) - earlier
+                    started |= set(psutil.Process().children()) - earlier
             yield
-        finally:
-            _shut_down(started, mark)
-            ray_constants.ENABLE_RAY_CLUSTER = clusters
-            AuthenticationTokenLoader.instance().reset_cache()
 
 
 @contextmanager
@@ -125,12 +118,12 @@ def _init(address: str, **options: Any) -> None:
         **options,
     )
     if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, on_terminate)  # Ray put its own there
+        signal.signal(signal.SIGTERM, on_terminate)  # Ray installed its own handler
 
 
 @contextmanager
 def keeping_interrupts() -> Iterator[None]:
-    """Python drops a Ctrl-C that arrives within a fork's hooks. It is raised after the block."""
+    """Python drops a Ctrl-C that arrives during a fork's hooks. This raises it after the block."""
     usual, dropped = sys.unraisablehook, list[Any]()
     sys.unraisablehook = lambda fault: (
         dropped.append if fault.exc_type is KeyboardInterrupt else usual
@@ -147,22 +140,22 @@ def _shut_down(started: set[psutil.Process], mark: str) -> None:
     """`ray.shutdown` returns while its workers and agents, and their children, still run."""
     import ray
 
-    family = set(started)
+    processes = set(started)
     for process in started:
         with suppress(psutil.NoSuchProcess):
-            family.update(process.children(recursive=True))
+            processes.update(process.children(recursive=True))
     try:
         ray.shutdown()
     finally:
-        # An agent that was just being born as its raylet ended is nobody's child any more.
+        # An agent that was starting when its raylet ended has no parent, so find it by the mark.
         for process in psutil.process_iter():
             with suppress(psutil.Error):
                 if process.environ().get(_MARK) == mark:
-                    family.add(process)
-        for process in family:
+                    processes.add(process)
+        for process in processes:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
-        psutil.wait_procs(family, timeout=2)
+        psutil.wait_procs(processes, timeout=2)
 
 
 @contextmanager

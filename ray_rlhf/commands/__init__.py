@@ -1,1 +1,1 @@
-"""What each command does, in a file of its own. These load torch only once input is checked."""
+"""One module for each command. They import torch only after the input has been checked."""

@@ -1,4 +1,4 @@
-"""Showing a run's rows as the model will see them."""
+"""`data`: showing a run's rows as the model will see them."""
 
 import json
 import sys
@@ -8,12 +8,13 @@ from typing import Any
 
 from rich.text import Text
 
-from ray_rlhf.commands.train import located, scratch_file
 from ray_rlhf.config.paths import input_paths
 from ray_rlhf.config.settings import Config
+from ray_rlhf.data.disk_dataset import temporary_file
 from ray_rlhf.data.split import split_rows
-from ray_rlhf.records import Lesson, Prompt, Tokens
+from ray_rlhf.records import Prompt, Tokens, TrainingExample
 from ray_rlhf.reporting.terminal import Terminal, printable
+from ray_rlhf.runs.checks import with_inputs_found
 
 _SHOWN = 3
 
@@ -22,18 +23,20 @@ def show_data(config: Config, as_json: bool, rows: int | None) -> None:
     others = [
         str(path) for name, path in input_paths(config) if not name.startswith(("model", "data"))
     ]
-    config = located(config, but=others)
+    config = with_inputs_found(config, skip=others)
     split = split_rows(config)
 
-    from ray_rlhf.data.sets import encode_sets
+    from ray_rlhf.data.tokenized import tokenize_data
     from ray_rlhf.models.base import base_skeleton
-    from ray_rlhf.reporting.chatter import Chatter
+    from ray_rlhf.reporting.library_logs import LibraryLogs
     from ray_rlhf.training.plan import encoder_of, with_headers
 
-    with Chatter().capturing(), scratch_file() as spool:
+    with LibraryLogs().capturing(), temporary_file() as tokens_path:
         config = with_headers(config, split.conversational)
         base = base_skeleton(config.model, config.classifies)
-        data = encode_sets(config, encoder_of(base, config), split.train(), split.eval, spool)
+        data = tokenize_data(
+            config, encoder_of(base, config), split.train(), split.eval, tokens_path
+        )
 
         def decode(ids: list[int]) -> str:
             return base.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
@@ -49,7 +52,7 @@ def show_data(config: Config, as_json: bool, rows: int | None) -> None:
             labels = ", ".join(f"{key} {value}" for key, value in about.items())
             terminal.console.rule(Text(f"{labels}, {len(tokens.ids)} tokens"), align="left")
             marked, shown = Text(), 0
-            # Each piece is cut from the text so far, since alone it might lose its first space.
+            # Decode the whole prefix each time, since a piece alone might lose its first space.
             for start, end in [*tokens.spans, (len(tokens.ids),) * 2]:
                 before, through = decode(tokens.ids[:start]), decode(tokens.ids[:end])
                 marked.append(printable(before[shown:]))
@@ -61,7 +64,7 @@ def show_data(config: Config, as_json: bool, rows: int | None) -> None:
         terminal.say(*data.describe(), *split.notes, _legend(config))
 
 
-def _sequences(rows: Iterable[Prompt | Lesson]) -> Iterator[tuple[dict[str, Any], Tokens]]:
+def _sequences(rows: Iterable[Prompt | TrainingExample]) -> Iterator[tuple[dict[str, Any], Tokens]]:
     for number, row in enumerate(rows, 1):
         if isinstance(row, Prompt):
             yield {"row": number}, Tokens(row.ids, [])

@@ -1,13 +1,13 @@
-"""Scoring a finished run on held-out data, in this process."""
+"""`eval`: scoring a finished run on held-out data, in this process."""
 
-from ray_rlhf.commands.finished import loaded_here
+from ray_rlhf.commands.local_run import on_this_machine
 from ray_rlhf.config.algorithms import DPOSettings
-from ray_rlhf.config.base import chosen
-from ray_rlhf.config.runs import HELD_OUT, Run, open_run
+from ray_rlhf.config.base import not_auto
 from ray_rlhf.data.items import Item
 from ray_rlhf.data.split import eval_items, split_rows
 from ray_rlhf.errors import InputError
 from ray_rlhf.records import Metrics, Weights
+from ray_rlhf.runs.finished import HELD_OUT, Run, open_run
 
 
 def evaluate_run(run: Run) -> tuple[Metrics, list[str]]:
@@ -17,8 +17,8 @@ def evaluate_run(run: Run) -> tuple[Metrics, list[str]]:
         config.rewards = []
     items = _held_out_again(run) if config.data.eval_fraction else eval_items(config)
     if not items:
-        raise InputError(f"the run in {run.place} held no data out; add data.eval=FILE")
-    with loaded_here(run) as run:
+        raise InputError(f"the run in {run.uri} held no data out; add data.eval=FILE")
+    with on_this_machine(run) as run:
         return _measure(run, items)
 
 
@@ -35,30 +35,30 @@ def _held_out_again(run: Run) -> list[Item]:
 
 
 def _measure(run: Run, items: list[Item]) -> tuple[Metrics, list[str]]:
+    from ray_rlhf import algorithms
     from ray_rlhf.cluster.inline import InlineWorkers
-    from ray_rlhf.data.sets import encode_held_out
-    from ray_rlhf.data.tally import Tally
+    from ray_rlhf.data.row_counts import RowCounts
+    from ray_rlhf.data.tokenized import tokenize_held_out
     from ray_rlhf.models.base import base_skeleton
     from ray_rlhf.models.classifier import RewardModel
-    from ray_rlhf.models.results import restore_policy, trained_config
     from ray_rlhf.rewards.scorer import check_rewards
-    from ray_rlhf.training import objectives
+    from ray_rlhf.runs.restoring import restore_policy, trained_config
     from ray_rlhf.training.evaluation import evaluate
+    from ray_rlhf.training.model_runner import ModelRunner
     from ray_rlhf.training.plan import encoder_of
-    from ray_rlhf.training.reading import Reader
     from ray_rlhf.training.rollouts import Rollouts
 
-    config, tally = trained_config(run), Tally()
+    config, counts = trained_config(run), RowCounts()
     columns: dict[str, None] = {}
     encoder = encoder_of(base_skeleton(config.model, config.classifies), config)
-    held_out = encode_held_out(config, encoder, items, tally, columns)
+    held_out = tokenize_held_out(config, encoder, items, counts, columns)
     check_rewards(config, columns)
 
     compares = config.online or isinstance(config.algorithm, DPOSettings)
     policy = None if config.classifies else restore_policy(run, with_reference=compares)
     model = policy or RewardModel(config, learning=False)
-    reader, rollouts = Reader(model, model), Rollouts(config, InlineWorkers(config, policy))
-    objective = None if config.online else objectives.build(reader)
-    weights = Weights(chosen(config.train.steps), policy.export_weights() if policy else b"")
-    metrics, _ = evaluate(reader, objective, rollouts, held_out, lambda: weights)
-    return metrics, [f"{len(held_out):,} rows", *tally.lines()]
+    runner, rollouts = ModelRunner(model, model), Rollouts(config, InlineWorkers(config, policy))
+    offline = None if config.online else algorithms.build_offline(model, model)
+    weights = Weights(not_auto(config.train.steps), policy.export_weights() if policy else b"")
+    metrics, _ = evaluate(runner, offline, rollouts, held_out, lambda: weights)
+    return metrics, [f"{len(held_out):,} rows", *counts.lines()]

@@ -1,44 +1,47 @@
-"""Sampling from a finished run, in this process."""
+"""`generate`: sampling from a finished run, in this process."""
 
 import json
 
-from ray_rlhf.commands.finished import loaded_here
-from ray_rlhf.config.base import chosen
+from ray_rlhf.commands.local_run import on_this_machine
+from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.data import DataSettings
-from ray_rlhf.config.runs import Run
 from ray_rlhf.data.files import Row
+from ray_rlhf.data.formats import read_item, template_fields
 from ray_rlhf.data.items import Item
-from ray_rlhf.data.layouts import read_item, template_fields
-from ray_rlhf.data.stream import Purpose
+from ray_rlhf.data.shuffling import Purpose
 from ray_rlhf.errors import InputError
 from ray_rlhf.records import Weights
+from ray_rlhf.runs.finished import Run
 
 
 def generate(run: Run, prompts: list[str]) -> tuple[list[str], list[str]]:
     """A response to each prompt, and lines about any that were shortened."""
     if run.config.classifies:
-        raise InputError(f"{run.place} is a reward model, which scores text and writes none")
+        raise InputError(f"{run.uri} is a reward model, which scores text and writes none")
     items = [_item(text, number, run.config.data) for number, text in enumerate(prompts, 1)]
 
     from ray_rlhf.cluster.inline import InlineWorkers
-    from ray_rlhf.data.prompts import PromptMaker
-    from ray_rlhf.data.tally import Tally
-    from ray_rlhf.models.results import restore_policy
+    from ray_rlhf.data.prompts import PromptEncoder
+    from ray_rlhf.data.row_counts import RowCounts
+    from ray_rlhf.runs.restoring import restore_policy
+    from ray_rlhf.training import rollouts
     from ray_rlhf.training.plan import encoder_of
 
-    with loaded_here(run) as run:
-        config, tally = run.config, Tally()
+    with on_this_machine(run) as run:
+        config, counts = run.config, RowCounts()
         policy = restore_policy(run, with_reference=False)
-        maker = PromptMaker(config, encoder_of(policy.base, config))
+        encode = PromptEncoder(config, encoder_of(policy.base, config))
         workers = InlineWorkers(config, policy)
-        chunks = workers.sample(
+        chunks = rollouts.generate(
+            config,
+            workers,
             Weights(0, policy.export_weights()),
-            [maker(item, tally) for item in items],
+            [encode(item, counts) for item in items],
             seed=(config.seed, Purpose.EVALUATE),
-            temperature=chosen(config.eval.temperature),
+            temperature=not_auto(config.eval.temperature),
         )
         responses = [sample.response.text for samples, _ in chunks for sample in samples]
-    return responses, tally.lines()
+    return responses, counts.lines()
 
 
 def _item(text: str, number: int, settings: DataSettings) -> Item:

@@ -24,27 +24,28 @@ class OnlineSettings(MethodSettings):
     learns_from = "prompts"
 
     epochs: Count | Auto = "auto"
-    """Passes over a step's samples. auto: PPO 4, others 1."""
+    """Epochs over each step's samples. auto: 4 for PPO, else 1."""
     minibatch_size: Count | Auto = "auto"
-    """Samples in an update. auto: a quarter of the batch for PPO, else all of it."""
+    """Samples in each optimiser update. auto: a quarter of the batch for PPO, else all of it."""
     kl_coef: NonNegative = 0.02
-    """The penalty's weight. Raise it if the text degrades."""
+    """The coefficient of the KL penalty. Raise it if the text degrades."""
     kl_target: Positive | None = None
-    """Each step multiplies `kl_coef` by 1 + clip(KL / target - 1, ±0.2) × samples / horizon."""
+    """Adapt `kl_coef` towards this KL: each step multiplies it by 1 + clip(KL / target - 1, ±0.2) ×
+    samples / `kl_horizon`."""
     kl_horizon: Count = 10_000
-    """That horizon, in samples."""
+    """The horizon of that adaptation, in samples."""
     clip: Positive = 0.2
-    """The ratio's lower clip."""
+    """The probability ratio is clipped below at 1 - `clip`."""
     clip_high: Positive | None = None
-    """Its upper clip. null: the same."""
+    """It is clipped above at 1 + `clip_high`. null: the same as `clip`."""
     importance_clip: Annotated[Positive, Field(ge=1)] = 2.0
-    """The most weight that a stale token gets."""
+    """The largest importance weight of an off-policy token, with `rollout.max_staleness`."""
     score_clip: Positive | None = None
     """Clip scores to ± this, after any scaling."""
     scale_scores: bool = False
-    """Divide by the deviation of all scores so far, after any penalty."""
+    """Divide scores by the standard deviation of all scores so far, after any penalty."""
     missing_eos_penalty: NonNegative = 0.0
-    """Taken from the score of a response that was cut off."""
+    """Subtracted from the score of a response that was cut off."""
     mask_truncated: bool = False
     """Responses that were cut off count in baselines, but not in the loss."""
 
@@ -61,16 +62,17 @@ class PPOSettings(OnlineSettings):
     lam: Share = 0.95
     """GAE's λ."""
     value_clip: Positive = 0.2
-    """The value loss's clip."""
+    """The clip range of the value loss."""
     value_coef: NonNegative = 0.1
-    """Its weight."""
+    """The weight of the value loss."""
     critic: Literal["shared", "separate"] = "shared"
-    """A value head on the policy's branch, or on an adapter of its own."""
+    """`shared` puts a value head on the policy's adapter; `separate` gives the critic an adapter of
+    its own."""
     critic_init: Text | None = None
     """A decoder reward model's run or LoRA adapter, on the same base, to start a separate critic
     from. It may adapt only unfrozen blocks."""
     critic_warmup_steps: Whole = 0
-    """Steps in which only the critic moves."""
+    """Steps in which only the critic trains."""
 
     @model_validator(mode="after")
     def _init_needs_own_adapter(self) -> Self:
@@ -82,7 +84,7 @@ class PPOSettings(OnlineSettings):
 class GRPOSettings(OnlineSettings):
     name: Literal["grpo"] = "grpo"
     scale_advantages: bool = True
-    """false leaves out the division by the group's deviation."""
+    """Divide advantages by their group's standard deviation."""
 
 
 class RLOOSettings(OnlineSettings):
@@ -112,7 +114,7 @@ class DPOSettings(MethodSettings):
 
     name: Literal["dpo"] = "dpo"
     beta: Positive = 0.1
-    """Higher stays nearer the reference."""
+    """DPO's β. A higher one stays closer to the reference."""
 
 
 class ILQLSettings(MethodSettings):
@@ -120,7 +122,7 @@ class ILQLSettings(MethodSettings):
 
     name: Literal["ilql"] = "ilql"
     tau: Share = 0.7
-    """The value's expectile."""
+    """The expectile of the value loss."""
     gamma: Share = 0.99
     """The discount."""
     cql_coef: NonNegative = 0.1
@@ -128,14 +130,14 @@ class ILQLSettings(MethodSettings):
     lm_coef: NonNegative = 1.0
     """The weight of the language-model term."""
     loss_beta: NonNegative = 0.0
-    """That term is weighted by exp(`loss_beta` × (Q - V))."""
+    """Each token of that term is weighted by exp(`loss_beta` × (Q - V))."""
     decode_beta: NonNegative = 1.0
-    """The guidance's strength."""
+    """The strength of the guidance by Q - V when decoding."""
     polyak: Annotated[Positive, Field(le=1)] = 0.1
-    """How far the target heads move. trlx's 0.001, every 5 steps, would leave them near zero in a
-    run of a few hundred steps."""
+    """The Polyak rate of the target Q heads. trlx's 0.001, every 5 steps, would leave them near
+    zero in a run of a few hundred steps."""
     polyak_every: Count = 1
-    """Steps between their moves."""
+    """Steps between updates of the target Q heads."""
 
 
 AlgorithmSettings = Annotated[

@@ -1,12 +1,14 @@
 """The base of every settings class, and the value types that they share."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from operator import attrgetter
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 T = TypeVar("T")
+S = TypeVar("S", bound="Settings")
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -49,7 +51,21 @@ def suggest(name: object, known: Iterable[str]) -> str:
     return f"choose from {', '.join(known)}"
 
 
-def chosen(value: T | Auto) -> T:
-    """A setting whose `auto` has been resolved."""
+def with_values(settings: S, values: Mapping[str, Any]) -> S:
+    """A copy with these `section.key` values. They are not validated."""
+    for dotted, value in values.items():
+        section, key = dotted.split(".")
+        changed = getattr(settings, section).model_copy(update={key: value})
+        settings = settings.model_copy(update={section: changed})
+    return settings
+
+
+def only_auto(settings: Settings, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the `section.key` values that the settings leave at `auto`."""
+    return {key: value for key, value in values.items() if attrgetter(key)(settings) == "auto"}
+
+
+def not_auto(value: T | Auto) -> T:
+    """Narrow the type of a setting whose `auto` has been resolved."""
     assert value != "auto", "the settings have not been resolved"
     return value

@@ -29,11 +29,11 @@ class DataSource(Settings):
     path: Text
     """A file, a glob, a folder or a hub id. A bare string stands for this."""
     subset: Text | None = None
-    """Of a hub's set."""
+    """The subset (configuration) of a hub dataset."""
     data_dir: Text | None = None
-    """A folder within the set."""
+    """A folder within the dataset."""
     split: Text | None = None
-    """null: train, or for `data.eval` validation or else test."""
+    """null: `train`; for `data.eval`, `validation` or else `test`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -48,35 +48,37 @@ class DataSource(Settings):
 
 class DataSettings(Settings):
     train: DataSource | None = None
-    """The source of the rows. Required, unless they are passed in memory."""
+    """The training data. Required, unless rows are passed in memory."""
     eval: DataSource | None = None
-    """The source of held-out rows."""
+    """The held-out data."""
     eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """Hold out this share of `train`, in place of `eval`; the same rows for every method."""
+    """Hold out this share of `train`, as an alternative to `eval`. Every algorithm holds out the
+    same rows."""
     format: Format = "auto"
-    """The layout. auto: told from the columns."""
+    """The dataset format. auto: detected from the columns."""
     columns: dict[str, str] = Field(default_factory=dict)
-    """Our name: yours, such as `{prompt: article, completion: summary}`."""
+    """Maps our column names to yours, such as `{prompt: article, completion: summary}`."""
     system_prompt: Text | None = None
-    """For rows with no system message."""
+    """A system prompt for rows that have none."""
     prompt_template: Text | None = None
     """Builds the prompt from columns: `"summarize: {article}"`. `{{` and `}}` are plain braces."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Passed to the template."""
+    """Keyword arguments for the chat template."""
     max_prompt_tokens: Count = 1024
-    """Also bounded by the model's context, less `rollout.max_new_tokens` when sampling."""
+    """The longest prompt. It is also limited by the model's context, less `rollout.max_new_tokens`
+    when sampling."""
     max_response_tokens: Count = 1024
-    """For offline methods."""
+    """The longest response, for offline algorithms."""
     truncate: Literal["left", "right", "drop"] = "left"
-    """The side on which a prompt is cut; `drop` leaves a long row out."""
+    """The side on which a long prompt is truncated; `drop` leaves a long row out."""
     answer_phrase: Text | None = None
-    """Takes the place of GSM8K's `####`, such as `"The final answer is "`."""
+    """Replaces GSM8K's `####`, for example with `"The final answer is "`."""
     chunk_chars: Count = 2000
-    """Raw text: a chunk's characters."""
+    """Raw text is split into chunks of this many characters."""
     chunk_overlap: Whole = 0
-    """Those that it shares with the last."""
+    """Characters that a chunk shares with the one before."""
     chunk_prefix: str = ""
-    """Text before each chunk, which takes no loss."""
+    """Text to put before each chunk. It is not in the loss."""
 
     @field_validator("format", mode="before")
     @classmethod

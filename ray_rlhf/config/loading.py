@@ -63,7 +63,7 @@ def find_file(name: str) -> Path:
 
 
 class _InMemory(dict[str, Any]):
-    """A function reward's settings, keeping hold of its callable while they are overridden."""
+    """A function reward's settings as a dictionary that also holds its callable."""
 
     original: FunctionReward
 

@@ -8,7 +8,7 @@ from ray_rlhf.config.base import Auto, Count, NonNegative, Positive, Quantizatio
 
 
 class Headers(Settings):
-    """What opens each turn of a conversation, for a tokenizer with no chat template."""
+    """The text that opens each turn of a conversation, if the tokenizer has no chat template."""
 
     system: str = "### System:\n"
     """Before a system prompt."""
@@ -31,14 +31,14 @@ class ModelSettings(Settings):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """auto: bfloat16 where the hardware computes it natively. Trained weights are float32."""
     quantization: Quantization = "none"
-    """Of the base, through bitsandbytes, for learner and sampler alike."""
+    """Quantises the frozen base with bitsandbytes, for both learner and sampler."""
     double_quantization: bool = False
-    """NF4's scales in 8 bits: 4.1 bits a weight in place of 4.5."""
+    """Stores NF4's scales in 8 bits, so a weight takes 4.1 bits instead of 4.5."""
     chat_template: Text | None = None
     """A Jinja file, or a model whose template to use."""
     headers: Headers | Auto | None = "auto"
-    """What opens each turn if the tokenizer has no template. auto: only where the data has
-    conversations; null: never."""
+    """The text that opens each turn if the tokenizer has no chat template. auto: only if the data
+    has conversations; null: never."""
     eos_token: Text | None = None
     """A token of the vocabulary that ends a response."""
     trust_remote_code: bool = False
@@ -59,24 +59,26 @@ class ModelSettings(Settings):
 
 class LoraSettings(Settings):
     rank: Count = 16
-    """Of each layer's update."""
+    """LoRA's rank (PEFT's `r`)."""
     alpha: Positive = 32
-    """Scales the update."""
+    """LoRA's alpha."""
     scaling: Literal["linear", "rsqrt"] = "linear"
-    """By alpha / rank, or with `rsqrt` by alpha / √rank."""
+    """`linear` scales the update by alpha / rank, and `rsqrt` (rsLoRA) by alpha / √rank."""
     targets: Literal["all", "attention", "mlp"] | Annotated[list[Text], Field(min_length=1)] = "all"
-    """The blocks' linear layers: a group, or a list of names."""
+    """The linear layers to adapt in each unfrozen block: a group, or a list of module names."""
     dropout: Annotated[NonNegative, Field(lt=1)] = 0.0
-    """On the adapter's inputs. Offline only: online, the learner would disagree with the
+    """Dropout on the adapter's inputs. Offline only: online, the learner would disagree with the
     sampler."""
     init: Literal["default", "gaussian", "loftq", "calibrated"] = "default"
-    """`default` is PEFT's uniform start. `loftq` and `calibrated` correct a quantised base."""
+    """`default` is PEFT's initialisation. `loftq` and `calibrated` correct a quantised base's
+    error."""
     loftq_rounds: Count = 5
-    """Turns of fitting and quantising again."""
+    """LoftQ's iterations of fitting and quantising."""
     calibration_rows: Count = 32
     """Training rows that `calibrated` reads."""
     init_from: Text | None = None
-    """An adapter of the same rank, at whose factors this one starts. The reference keeps them."""
+    """An adapter of the same rank to initialise this one from. The reference includes those initial
+    weights."""
 
     @property
     def scale(self) -> float:

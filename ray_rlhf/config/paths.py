@@ -10,7 +10,7 @@ from typing import Any
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.syntax import STAGE_PREFIX, Raw
 from ray_rlhf.errors import InputError
-from ray_rlhf.places import is_address
+from ray_rlhf.storage import is_uri
 
 RUN_KEYS = re.compile(
     r"model\.(name|adapter)|lora\.init_from|algorithm\.critic_init|rewards\.\d+\.name"
@@ -26,14 +26,14 @@ def matching_files(pattern: str) -> list[Path]:
     """What a path or a glob names, in a fixed order."""
     if Path(pattern).exists():
         return [Path(pattern)]
-    # The folders that exist are meant as they are spelt, brackets and all.
+    # A bracket in a folder that exists is part of its name, and not a glob.
     root = next(folder for folder in Path(pattern).parents if folder.exists())
     rest = Path(pattern).relative_to(root)
     names = glob.glob(str(rest), root_dir=root, recursive=True)  # noqa: PTH207
     return [root / name for name in sorted(names)]
 
 
-def modules_beside(file: Path) -> list[Path]:
+def sibling_modules(file: Path) -> list[Path]:
     """A Python file, and those that it could import from its own folder."""
     packages = [marker.parent for marker in file.parent.glob("*/__init__.py")]
     return sorted([*file.parent.glob("*.py"), *(f for one in packages for f in one.rglob("*.py"))])
@@ -50,17 +50,17 @@ def anchor_paths(raw: Raw, folder: Path) -> None:
             parent[key] = "".join(local)
 
 
-def output_place(output_dir: str) -> str:
-    """A submitted job works in a temporary copy, so its relative paths go to the home folder."""
-    if is_address(output_dir):
+def resolve_output_dir(output_dir: str) -> str:
+    """An absolute path or a URI. A submitted job's folder is temporary, so it uses ~/ray-rlhf."""
+    if is_uri(output_dir):
         return output_dir.rstrip("/")
     temporary = "/runtime_resources/working_dir_files/" in str(Path.cwd())
     root = Path.home() / "ray-rlhf" if temporary else Path.cwd()
     return str((root / expanded(output_dir)).resolve())
 
 
-def input_paths(config: Config, addresses: bool = False) -> Iterator[tuple[str, Path]]:
-    """(dotted name, path or glob) of each local input, and if asked of the others."""
+def input_paths(config: Config, uris: bool = False) -> Iterator[tuple[str, Path]]:
+    """(dotted name, path or glob) of each local input and, with `uris`, of each remote one."""
     in_memory = {
         f"rewards.{index}.path"
         for index, reward in enumerate(config.rewards)
@@ -69,24 +69,24 @@ def input_paths(config: Config, addresses: bool = False) -> Iterator[tuple[str, 
     for dotted, parent, key in strings(config.model_dump()):
         if dotted not in in_memory and (local := _local_path(dotted, parent[key], Path.cwd())):
             yield dotted, Path(local[0])
-        elif addresses and RUN_KEYS.fullmatch(dotted) and is_address(parent[key]):
+        elif uris and RUN_KEYS.fullmatch(dotted) and is_uri(parent[key]):
             yield dotted, Path(parent[key])
 
 
-def check_paths(config: Config, but: Collection[str] = ()) -> None:
+def check_paths(config: Config, skip: Collection[str] = ()) -> None:
     for dotted, path in input_paths(config):
-        if str(path) not in but and not matching_files(str(path)):
+        if str(path) not in skip and not matching_files(str(path)):
             raise InputError(f"{dotted}: {path} does not exist")
 
 
 def _local_path(dotted: str, value: str, folder: Path) -> tuple[str, str] | None:
-    """The absolute path that a setting names and what follows it, if it names one."""
+    """If the setting names a local file: its absolute path, and any `:function` after it."""
     if not _PATH_KEYS.fullmatch(dotted) or not value:
         return None
-    if is_address(value):
+    if is_uri(value):
         if RUN_KEYS.fullmatch(dotted):
             return None
-        raise InputError(f"{dotted}: only a run or a model can be an address; download {value}")
+        raise InputError(f"{dotted}: only a run or a model can be a URI; download {value}")
     if dotted.startswith("rewards") and dotted.endswith("path"):
         file, colon, name = value.rpartition(":")
         if not file.endswith(".py"):
@@ -95,7 +95,7 @@ def _local_path(dotted: str, value: str, folder: Path) -> tuple[str, str] | None
     path = folder / expanded(value)
     if not path.exists() and _HUB_ID.fullmatch(value) and not _FILE_SUFFIX.fullmatch(value):
         return None
-    # A file keeps its own name: that of a link's target, as in the hub's cache, may lack a suffix.
+    # Do not resolve the file itself: a link's target in the hub's cache has no suffix.
     return str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name), ""
 
 

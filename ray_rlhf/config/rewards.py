@@ -20,11 +20,11 @@ class BaseReward(Settings):
     id: Text | None = None
     """Its metrics are `reward/<id>` and `eval/<id>`. null: the type, or the function's name."""
     weight: float = 1.0
-    """In the sum."""
+    """Its weight in the sum of the rewards."""
     eval_only: bool = False
-    """Scored only in evaluations, and in no sum: a judge that training cannot game."""
+    """Use it only in evaluations, outside the sum: a judge that training cannot game."""
     timeout: Positive = 300.0
-    """Seconds for one chunk of samples."""
+    """Seconds allowed for one chunk of samples."""
 
     def default_id(self) -> str:
         return self.type
@@ -48,7 +48,7 @@ class FunctionReward(BaseReward):
     path: Text
     """`file.py:name` or `package.module:name`."""
     args: dict[str, Any] = Field(default_factory=dict)
-    """For the function, or for a class's constructor."""
+    """Keyword arguments for the function, or for a class's constructor."""
     _function: Callable[..., Any] | None = PrivateAttr(default=None)
 
     @classmethod
@@ -78,7 +78,7 @@ class FunctionReward(BaseReward):
 class MathReward(BaseReward):
     type: Literal["math"] = "math"
     column: Text = "answer"
-    """That has the gold answer."""
+    """The column that has the gold answer."""
     strict: bool = False
     """Never take the last number for the answer."""
 
@@ -86,15 +86,15 @@ class MathReward(BaseReward):
 class HttpReward(BaseReward):
     type: Literal["http"] = "http"
     url: Text
-    """To post each chunk to."""
+    """The URL to post each chunk of samples to."""
     retries: Whole = 3
-    """After a failed connection, or status 429, 500, 502, 503 or 504."""
+    """Retries after a failed connection, or status 429, 500, 502, 503 or 504."""
 
     @field_validator("url")
     @classmethod
     def _is_http(cls, url: str) -> str:
         if not re.match(r"https?://[^/\s]", url):
-            raise ValueError(f"should be an http:// or https:// address, not '{url}'")
+            raise ValueError(f"should be an http:// or https:// URL, not '{url}'")
         return url
 
 

@@ -16,21 +16,24 @@ from ray_rlhf.config.base import (
     Settings,
     Text,
 )
-from ray_rlhf.config.course import EvalSettings, TrackingSettings, TrainSettings
 from ray_rlhf.config.data import DataSettings
 from ray_rlhf.config.model import LoraSettings, ModelSettings
 from ray_rlhf.config.rewards import RewardSettings, with_ids
+from ray_rlhf.config.training import EvalSettings, TrackingSettings, TrainSettings
 from ray_rlhf.config.workers import ClusterSettings, LearnerSettings, RoleSettings, RolloutSettings
 
 
 class Config(Settings):
+    """All the settings of one run. `load_config` builds it from a file or a dictionary."""
+
     seed: Seed = 0
-    """Fixes the adapter's start, the order of the rows and every sample."""
+    """Seeds the adapter's initial weights, the shuffling of the rows and every sample."""
     output_dir: Text = "runs/run"
-    """The run's folder, or an address. For a file, by default `runs/<its name>`."""
+    """The run's folder, or a URI such as `s3://bucket/run`. A config file defaults to `runs/<its
+    name>`."""
     model: ModelSettings
     lora: LoraSettings | None = Field(default_factory=LoraSettings)
-    """null trains the top blocks themselves, against a frozen copy."""
+    """null trains the unfrozen blocks' own weights, with a frozen copy as the reference."""
     data: DataSettings = Field(default_factory=DataSettings)
     algorithm: AlgorithmSettings
     rollout: RolloutSettings = Field(default_factory=RolloutSettings)
@@ -48,7 +51,7 @@ class Config(Settings):
 
     @property
     def classifies(self) -> bool:
-        """Whether the model gives a score, as opposed to text."""
+        """Whether the model is a reward model, which gives a score and no text."""
         return isinstance(self.algorithm, RewardModelSettings)
 
     @property
@@ -57,7 +60,7 @@ class Config(Settings):
 
     @property
     def corrects(self) -> bool:
-        """Whether the adapter starts at the base's quantisation error."""
+        """Whether the adapter is initialised to correct the base's quantisation error."""
         return self.lora is not None and self.lora.init in ("loftq", "calibrated")
 
     @property
@@ -74,7 +77,7 @@ class Config(Settings):
 
     @property
     def roles(self) -> dict[str, RoleSettings]:
-        """Those that the run starts. An offline one samples only for its rewards to evaluate."""
+        """The roles that the run starts. An offline run samples only to evaluate with rewards."""
         names = ("rollout", "scorer", "learner") if self.online or self.rewards else ("learner",)
         return {name: getattr(self, name) for name in names}
 
@@ -88,11 +91,11 @@ class Config(Settings):
         return self.train.batch_size // self.group_size
 
     def evaluates_after(self, step: int) -> bool:
-        """Where there is held-out data."""
+        """Whether held-out data, if there is any, is evaluated after this step."""
         return step == self.train.steps or bool(self.eval.every and step % self.eval.every == 0)
 
     def rows_per_step(self, rows: int) -> int:
-        """A prompt may repeat within a step, for new samples; a fixed response does not."""
+        """Online, a prompt may repeat within a step. Offline, an example never does."""
         return self.prompts_per_step if self.online else min(self.train.batch_size, rows)
 
     @field_validator("rewards")

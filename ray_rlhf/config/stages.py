@@ -1,4 +1,4 @@
-"""A pipeline's settings: those that it shares, and each stage's own laid over them."""
+"""Loading a pipeline: each stage's own settings are merged over the shared ones."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -9,13 +9,13 @@ from pathlib import Path
 
 from ray_rlhf.config.base import suggest
 from ray_rlhf.config.loading import ConfigSource, load_config, read_raw
-from ray_rlhf.config.paths import RUN_KEYS, output_place, strings
+from ray_rlhf.config.paths import RUN_KEYS, resolve_output_dir, strings
 from ray_rlhf.config.settings import Config
-from ray_rlhf.config.syntax import RIVALS, STAGE_PREFIX, Raw, apply_override
+from ray_rlhf.config.syntax import ALTERNATIVES, STAGE_PREFIX, Raw, apply_override
 from ray_rlhf.errors import InputError
-from ray_rlhf.places import fetched, joined
+from ray_rlhf.storage import join_path, local_path
 
-# Half of one of these and half of another would make no sense.
+# These are replaced whole, and never merged.
 _WHOLE = ("data.train", "data.eval", "data.columns")
 
 
@@ -44,11 +44,11 @@ def load_stages(raw: Raw, overrides: Iterable[str] = ()) -> list[Stage]:
             with in_stage(name):
                 apply_override(stages[name], override)
 
-    root = output_place(str(shared.get("output_dir") or "runs/run"))
+    root = resolve_output_dir(str(shared.get("output_dir") or "runs/run"))
     loaded: list[Stage] = []
     for name, settings in stages.items():
         with in_stage(name):
-            folder = joined(root, name)
+            folder = join_path(root, name)
             if "output_dir" in settings:
                 raise InputError(f"its folder is {folder}; set output_dir for the pipeline")
             needs = _link(settings, root, stages, {stage.name: stage.config for stage in loaded})
@@ -69,7 +69,7 @@ def load_one(source: ConfigSource, overrides: Iterable[str], stage: str | None) 
     found = stages[stage or next(iter(stages))]
     model = found.config.model
     for name, folder in found.needs.items():
-        if folder in (model.name, model.adapter) and not any(Path(fetched(folder)).glob("*")):
+        if folder in (model.name, model.adapter) and not any(Path(local_path(folder)).glob("*")):
             raise InputError(f"stage {stage} takes its tokenizer from {name}, so train that first")
     return found.config
 
@@ -95,7 +95,9 @@ def _merged_stages(shared: Raw, stages: object) -> dict[str, Raw]:
 
 
 def _merge(shared: Raw, own: Raw, prefix: str = "") -> Raw:
-    replaced = {RIVALS.get(f"{prefix}{key}") for key, value in own.items() if value is not None}
+    replaced = {
+        ALTERNATIVES.get(f"{prefix}{key}") for key, value in own.items() if value is not None
+    }
     merged = {key: value for key, value in shared.items() if key not in replaced}
     for key, value in own.items():
         groups = isinstance(value, dict) and isinstance(merged.get(key), dict)
@@ -106,7 +108,7 @@ def _merge(shared: Raw, own: Raw, prefix: str = "") -> Raw:
 
 
 def _link(settings: Raw, root: str, stages: Raw, earlier: dict[str, Config]) -> dict[str, str]:
-    """Put each stage's folder in place of its name, wherever a run may be named."""
+    """Wherever a setting names an earlier stage, replace the name with that stage's folder."""
     needs = {}
     for dotted, parent, key in strings(settings):
         if RUN_KEYS.fullmatch(dotted) and (name := parent[key]) in stages:
@@ -117,5 +119,5 @@ def _link(settings: Raw, root: str, stages: Raw, earlier: dict[str, Config]) -> 
                 )
             if dotted.startswith("rewards") and not earlier[name].classifies:
                 raise InputError(f"{dotted} is '{name}', which does not train a reward model")
-            parent[key] = needs[name] = joined(root, name)
+            parent[key] = needs[name] = join_path(root, name)
     return needs

@@ -15,8 +15,8 @@ _TEXT_KEYS = re.compile(
     r"output_dir|data\.(system_prompt|prompt_template|answer_phrase|chunk_prefix)"
     r"|model\.(eos_token|headers\.\w+)|rewards\.\d+\.(id|label)"
 )
-# Two ways to say one thing. The later one given takes the other's place.
-RIVALS = {
+# Pairs of settings that exclude each other. Setting one removes the other.
+ALTERNATIVES = {
     "train.steps": "epochs",
     "train.epochs": "steps",
     "data.eval": "eval_fraction",
@@ -50,7 +50,7 @@ _Loader.add_implicit_resolver(
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789"
 )
-# As trlx dumps an optimiser's betas. No other Python object is read.
+# trlx dumps an optimiser's betas as a tuple. No other Python object is loaded.
 _Loader.add_constructor(
     "tag:yaml.org,2002:python/tuple", _Loader.yaml_constructors["tag:yaml.org,2002:seq"]
 )
@@ -94,8 +94,8 @@ def set_value(raw: Raw, dotted: str, value: Any) -> None:
         slot = _slot(node, key, ".".join(keys[:depth]))
         if depth == len(keys) - 1:
             node[slot] = value
-            if value not in (None, "auto") and dotted in RIVALS:
-                node.pop(RIVALS[dotted], None)
+            if value not in (None, "auto") and dotted in ALTERNATIVES:
+                node.pop(ALTERNATIVES[dotted], None)
             break
         if node[slot] is None:
             node[slot] = [] if keys[depth + 1].isdecimal() else {}
@@ -110,7 +110,7 @@ def set_value(raw: Raw, dotted: str, value: Any) -> None:
 
 
 def _slot(node: Any, key: str, parent: str) -> str | int:
-    """Where `key` lives in `node`, made if it is new. One past a list's end appends."""
+    """The key or index in `node`, which is created if new. One past a list's end appends."""
     if isinstance(node, dict):
         node.setdefault(key, None)
         return key
@@ -121,3 +121,11 @@ def _slot(node: Any, key: str, parent: str) -> str | int:
     if int(key) == len(node):
         node.append(None)
     return int(key)
+
+
+def flatten(node: Any, prefix: str = "") -> dict[str, Any]:
+    """Nested settings by their dotted names."""
+    if not isinstance(node, dict | list):
+        return {prefix[:-1]: node}
+    items = node.items() if isinstance(node, dict) else enumerate(node)
+    return {k: v for key, value in items for k, v in flatten(value, f"{prefix}{key}.").items()}

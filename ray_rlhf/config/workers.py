@@ -17,29 +17,29 @@ from ray_rlhf.config.base import (
 
 class RoleSettings(Settings):
     workers: Count | Auto = 1
-    """Each takes one of Ray's CPUs. auto: by the number of cards."""
+    """The number of workers. Each takes one of Ray's CPUs. auto: by the number of GPUs."""
     gpus: Annotated[float, Field(ge=0, le=1)] | Auto = "auto"
-    """Each worker's share of one card. Ray places workers by it, and does not hold them to it."""
+    """Each worker's share of one GPU. Ray schedules by it, but does not enforce it."""
 
 
 class RolloutSettings(RoleSettings):
     workers: Whole | Auto = 1
-    """Each takes one of Ray's CPUs. auto: by the number of cards. 0 samples in the learner's ranks,
-    on their own weights, which saves a copy of the model."""
+    """The number of samplers. auto: by the number of GPUs. With 0 the learner's ranks sample on
+    their own weights, which saves a copy of the model."""
     max_new_tokens: Count = 256
     """A response is cut off here."""
     temperature: Positive = 1.0
-    """Of the sampler, the policy and the reference alike."""
+    """The sampling temperature. The policy's and the reference's log-probs use it too."""
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
-    """Narrows the draw; log-probs stay those of the whole distribution."""
+    """Nucleus sampling. Log-probs are still those of the whole distribution."""
     top_k: Whole | None = None
-    """Likewise."""
+    """Top-k sampling, with the same log-probs."""
     stop: list[Text] = Field(default_factory=list)
     """Strings that end a response. The learner keeps their tokens; rewards see the text before."""
     samples_per_prompt: Count | Auto = "auto"
-    """auto: PPO 1; GRPO and RLOO 8, and they need at least 2."""
+    """The group size. auto: 1 for PPO; 8 for GRPO and RLOO, which need at least 2."""
     max_staleness: Whole = 0
-    """Steps by which the sampler's weights lag, so that the roles overlap."""
+    """How many steps the sampler's weights lag behind, so that sampling overlaps with learning."""
     chunk_size: Count | Auto = "auto"
     """The most rows that a sampler decodes at once, and the samples that are scored together. auto:
     64 on a CPU; on a GPU as many as its memory holds, from 8 to 256. Lower it to save memory, or to
@@ -49,31 +49,32 @@ class RolloutSettings(RoleSettings):
     and compiled after 20,000 decode steps; on a CPU, neither. true compiles at once, on a CPU too.
     false decodes eagerly."""
     cache_gb: NonNegative | Auto = "auto"
-    """How much trunk output travels with a step's samples; the learner recomputes the rest. auto:
-    1."""
+    """GiB of trunk output to send with a step's samples; the learner recomputes the rest. auto: 1.
+    """
 
 
 class LearnerSettings(RoleSettings):
     zero_stage: Annotated[int, Field(ge=0, le=3)] = 2
-    """What the ranks divide: 0 nothing, 1 the optimiser, 2 the gradients too, 3 the decoder's
-    blocks too."""
+    """What ZeRO shards: 0 nothing, 1 the optimiser state, 2 also the gradients, 3 also the
+    decoder's blocks."""
     offload: Literal["none", "optimizer", "all"] = "none"
-    """Keep in the host's memory the optimiser (from stage 1), or the blocks too (stage 3)."""
+    """Offload to CPU memory: the optimiser state (from stage 1), or with `all` also the blocks
+    (stage 3)."""
     micro_batch_tokens: Count | Auto = "auto"
     """Tokens in a forward pass, of the learner and of the sampler's prefill. auto: 2048 on a CPU;
     on a GPU as many as its memory holds, from 512 to 8192."""
     activations: Literal["auto", "keep", "recompute", "compress"] = "auto"
-    """What the trained blocks hold for the backward pass. auto: `keep`, unless a GPU's memory calls
-    for `recompute`."""
+    """What the trained blocks save for the backward pass; `recompute` is gradient checkpointing.
+    auto: `keep`, or `recompute` if a GPU's memory needs it."""
     compression: Literal["L1", "L1.1", "L1.2", "L2", "L2.1", "L2.2"] = "L2"
-    """The level of `compress`."""
+    """The level of `activations: compress`."""
 
     @model_validator(mode="after")
     def _can_run(self) -> Self:
         if self.zero_stage < (stage := {"none": 0, "optimizer": 1, "all": 3}[self.offload]):
             raise ValueError(f"offload: {self.offload} needs a zero_stage of at least {stage}")
         if self.workers != 1 and self.gpus != "auto" and 0 < self.gpus <= 0.5:
-            raise ValueError("two ranks cannot share a card, so gpus should be above 0.5")
+            raise ValueError("two ranks cannot share a GPU, so gpus should be above 0.5")
         if self.activations == "compress" and self.compression >= "L2" and self.zero_stage == 3:
             raise ValueError(
                 f"compression: {self.compression} takes gradients of its own, which zero_stage: 3 "
@@ -89,12 +90,12 @@ class ClusterSettings(Settings):
     inline: bool = False
     """Run in one process without Ray, as for a debugger."""
     max_restarts: Whole = 5
-    """Deaths over one chunk, or restarts with no new checkpoint, before the run gives up."""
+    """How often a worker may die on one chunk, or the run restart without a new checkpoint."""
     wait_seconds: NonNegative = 3600.0
     """How long to wait for room on a busy or growing cluster."""
 
     @model_validator(mode="after")
-    def _one_place(self) -> Self:
+    def _inline_has_no_cluster(self) -> Self:
         if self.inline and self.address:
             raise ValueError("an inline run uses no Ray, so it takes no address")
         return self

@@ -24,10 +24,10 @@ def convert(path: Path) -> str:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except InputError as error:
         raise InputError(f"{error}; {kinds}") from None
-    for kind, reader in _KINDS.items():
-        if reader.recognises(draft := Draft(raw)):
+    for kind, converter in _KINDS.items():
+        if converter.recognises(draft := Draft(raw)):
             try:
-                reader.fill(draft)
+                converter.fill(draft)
             except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
                 raise InputError(
                     f"{path}: a value has the wrong type, at or near {draft.latest}: "

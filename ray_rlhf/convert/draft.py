@@ -1,4 +1,4 @@
-"""Our settings, as they are made from another trainer's. What is never taken is listed."""
+"""A config that is being converted from another trainer's."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -12,6 +12,8 @@ from ray_rlhf.errors import InputError
 
 
 class Draft:
+    """Converters `take` their settings and `put` ours. What is not taken is listed at the end."""
+
     def __init__(self, theirs: Raw) -> None:
         self.theirs = dict(_dotted(theirs))
         self.left = dict.fromkeys(self.theirs, "")  # each with the reason, if there is one
@@ -28,7 +30,7 @@ class Draft:
         return self.peek(key, default)
 
     def take_if(self, key: str, *values: Any) -> bool:
-        """For a setting that is ours already at these values."""
+        """Take the setting only if it has one of these values, which match our behaviour."""
         if found := self.peek(key) in values:
             self.take(key)
         return found
@@ -49,7 +51,7 @@ class Draft:
         try:
             load(self.ours | stand_ins)
         except InputError as error:
-            self.notes += [f"To mend: {line}" for line in str(error).splitlines()]
+            self.notes += [f"To fix: {line}" for line in str(error).splitlines()]
 
     def text(self, kind: str) -> str:
         head = [f"Converted from {kind}.", *self.notes]
@@ -64,7 +66,7 @@ class Draft:
 
 
 def _comments(lines: list[str]) -> str:
-    """Nothing in them can end the comment."""
+    """YAML comments. Line breaks are escaped, so that no value can end its comment."""
     spelt = ("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines)
     return "".join(f"# {line}\n" for line in spelt)
 

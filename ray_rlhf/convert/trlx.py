@@ -93,7 +93,7 @@ def _lora(draft: Draft, online: bool) -> None:
         if not any(key.startswith(f"{section}.") for key in draft.theirs):
             continue
         if str(draft.peek(kind, "lora")).lower() != "lora":
-            draft.notes.append("LoRA is the only kind of adapter, so it takes this one's place.")
+            draft.notes.append("LoRA is the only kind of adapter, so it replaces this one.")
             draft.ours["lora"] = {}
             continue
         # Their defaults, which are not ours.
@@ -113,7 +113,7 @@ def _lora(draft: Draft, online: bool) -> None:
         if isinstance(targets, str) and targets not in ("all", "attention", "mlp"):
             draft.put("lora.targets", "all" if targets == "all-linear" else [targets])
             if not re.fullmatch(r"[\w.-]+", targets):
-                draft.notes.append("To mend: lora.targets takes names, and not a pattern")
+                draft.notes.append("To fix: lora.targets takes names, and not a pattern")
         if not online:
             draft.carry({f"{section}.lora_dropout": "lora.dropout"})
         elif not draft.take_if(f"{section}.lora_dropout", 0, None):

@@ -1,8 +1,8 @@
 """trlx's sweeps: `tune_config`, and for each dotted setting a `strategy` and its `values`."""
 
-from ray_rlhf.config.sweeps import load_sweep
 from ray_rlhf.convert import trlx
 from ray_rlhf.convert.draft import Draft
+from ray_rlhf.sweeps.settings import load_sweep
 
 _SEARCHES = {"random": "random", "bayesopt": "optuna", "bohb": "optuna"}
 _SCHEDULERS = {"fifo": "none", "hyperband": "asha", "hyperbandforbohb": "asha"}

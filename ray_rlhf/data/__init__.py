@@ -1,1 +1,1 @@
-"""From files and hub sets to tokens."""
+"""From files and hub datasets to tokens: rows, then items, then prompts or training examples."""

@@ -27,6 +27,8 @@ _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
 class Cells:
+    """Typed access to one row's columns. A wrong value raises an error that names the row."""
+
     def __init__(self, row: Row, renamed: dict[str, str]) -> None:
         self.row, self.size = row, 0
         self.read: set[str] = set()
@@ -42,7 +44,7 @@ class Cells:
     def has(self, name: str) -> bool:
         return self.values.get(name) is not None
 
-    def get(self, name: str, why: str = "which its layout needs") -> Any:
+    def get(self, name: str, why: str = "which its format needs") -> Any:
         for key in (name, name.lower()):
             if key in self.values:
                 self.read.add(key)
@@ -59,7 +61,7 @@ class Cells:
         listed = (f"{n}{' (null)' if v is None else ''}" for n, v in self.row.values.items())
         return f"{', '.join(listed):.300}"
 
-    def text(self, name: str, why: str = "which its layout needs") -> str:
+    def text(self, name: str, why: str = "which its format needs") -> str:
         value = self.get(name, why)
         if isinstance(value, bool) or not isinstance(value, str | int | float) or value != value:
             self.refuse(f"'{name}' should be text, not {value!r:.80}")
@@ -85,7 +87,7 @@ class Cells:
         return [self._message(message) for message in value]
 
     def structure(self, name: str) -> Any:
-        """A table holds a list or a mapping as JSON, or as pandas prints it."""
+        """The cell's list or mapping. In a CSV file it is JSON, or Python's repr from pandas."""
         value = self.get(name)
         if isinstance(value, str):
             self._check_size(len(value))

@@ -1,4 +1,4 @@
-"""From text or messages to the token ids that a model reads, and to where the loss falls."""
+"""Applying the chat template and the tokenizer, and finding the tokens that are in the loss."""
 
 from bisect import bisect_left, bisect_right
 from functools import cached_property
@@ -7,7 +7,7 @@ from typing import Any
 import transformers as hf
 
 from ray_rlhf.config.data import DataSettings
-from ray_rlhf.data.items import Item, as_messages, is_taught, said_by_assistant, under_system
+from ray_rlhf.data.items import Item, as_messages, assistant_turn, is_supervised, with_system_prompt
 from ray_rlhf.errors import InputError
 from ray_rlhf.models import chat
 from ray_rlhf.records import Messages, Span, Tokens
@@ -16,6 +16,8 @@ _NEEDS_TEMPLATE = "needs a chat template, and this tokenizer has none; set model
 
 
 class Encoder:
+    """Text or messages go in, and token ids come out. `exchange` also gives the loss spans."""
+
     def __init__(
         self,
         tokenizer: hf.PreTrainedTokenizerBase,
@@ -28,13 +30,13 @@ class Encoder:
         self.seq2seq, self.context = seq2seq, context
         self.chat = bool(tokenizer.chat_template)
         self.end: int = tokenizer.eos_token_id
-        if seq2seq:  # its decoder ends as it always has, whatever a template shows its encoder
+        if seq2seq:  # the decoder's EOS stays its own, whatever the chat template uses
             self.end = (tokenizer(text_target="").input_ids or [self.end])[-1]
         if settings.system_prompt and not self.chat:
             raise InputError(f"data.system_prompt {_NEEDS_TEMPLATE}")
 
     def prompt(self, content: str | Messages, raw: bool = False) -> list[int]:
-        """What a response is sampled after. `raw` text goes through no chat template."""
+        """The ids to sample a response after. `raw` text does not go through the chat template."""
         if self.chat and not raw:
             messages = as_messages(content)
             prefilled = messages[-1]["role"] == "assistant"
@@ -47,12 +49,12 @@ class Encoder:
             del ids[0]
         closed = ids[-1:] == [self.end] and not content.endswith(self.tokenizer.eos_token)
         if closed and not self.seq2seq:
-            del ids[-1]  # the response has to carry the text on
+            del ids[-1]  # the response must continue the text
         start = self.tokenizer.bos_token_id
         return ids or [self.end if start is None else start]  # a first word needs a token before it
 
     def exchange(self, item: Item, reply: Messages) -> Tokens:
-        """The prompt's tokens just as the sampler would read them, and then the reply's."""
+        """The prompt's tokens exactly as the sampler would get them, and then the reply's."""
         response = reply[-1]["content"]
         if self.chat and not item.raw:
             return self._conversation(item, reply)
@@ -97,19 +99,20 @@ class Encoder:
             last = Tokens(before + after, [(len(before), end)])
         else:
             last = self._closed(before, after)
-        taught = range(0 if item.teaches_prompt else len(prompt), len(turns))
-        earlier = [index for index in taught if is_taught(turns[index])]
+        supervised_turns = range(0 if item.supervises_prompt else len(prompt), len(turns))
+        earlier = [index for index in supervised_turns if is_supervised(turns[index])]
         return Tokens(last.ids, self._spans(turns, earlier, opening) + last.spans)
 
-    def _spans(self, turns: Messages, taught: list[int], text: str) -> list[Span]:
-        """The tokens of some of the turns that were rendered as `text`, with their end tokens.
+    def _spans(self, turns: Messages, supervised_turns: list[int], text: str) -> list[Span]:
+        """The token spans of the supervised turns in `text`, with their end tokens.
 
-        Rendered with a mark in place of each, the template shows what it puts between them.
+        Rendering with a marker instead of each such turn shows the markup between them.
         """
-        if not taught:
+        if not supervised_turns:
             return []
         marked = [
-            said_by_assistant(chat.MARK)[0] if i in taught else t for i, t in enumerate(turns)
+            assistant_turn(chat.MARK)[0] if i in supervised_turns else t
+            for i, t in enumerate(turns)
         ]
         first, *between = self._render(marked, add_generation_prompt=True).split(chat.MARK)
         offsets = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
@@ -125,7 +128,7 @@ class Encoder:
         return [(begin, end) for begin, end in spans if begin < end]
 
     def _following(self, before: list[int], whole: list[int], text: str) -> list[int]:
-        """`text` as it is tokenised in its place, unless a token there would straddle the join."""
+        """The tokens of `text` after `before`. If a token straddles the join, tokenise it alone."""
         return whole[len(before) :] if whole[: len(before)] == before else self._bare(text)
 
     def _closed(self, before: list[int], response: list[int], ends: bool = True) -> Tokens:
@@ -141,7 +144,7 @@ class Encoder:
     def _render(self, messages: Messages, **options: Any) -> str:
         options |= self.settings.chat_template_kwargs
         return chat.render(
-            self.tokenizer, under_system(self.settings.system_prompt, messages), **options
+            self.tokenizer, with_system_prompt(self.settings.system_prompt, messages), **options
         )
 
     def _bare(self, text: str) -> list[int]:

@@ -1,4 +1,4 @@
-"""The rows of one file, as its type spells them. No cell is given a type that it did not have."""
+"""Reading the rows of one file. Cells keep the types that the file gave them."""
 
 import csv
 import gzip
@@ -18,7 +18,7 @@ from ray_rlhf.errors import InputError, first_line
 class Row:
     origin: str  # for messages: "prompts.jsonl, line 3"
     values: dict[str, Any]
-    all_text: bool = False  # from a table, where a list has to be written out
+    all_text: bool = False  # from a CSV file, where a list is written as text
 
 
 def file_type(path: Path) -> str:
@@ -26,12 +26,12 @@ def file_type(path: Path) -> str:
 
 
 def read_file(path: Path, lines_are_prompts: bool) -> Iterator[Row]:
-    reader = READERS.get(file_type(path))
-    if reader is None:
-        raise InputError(f"{path} is of no known type; data files end in {', '.join(READERS)}")
+    parser = PARSERS.get(file_type(path))
+    if parser is None:
+        raise InputError(f"{path} is of no known type; data files end in {', '.join(PARSERS)}")
     try:
         yield from (
-            _prompt_lines(path) if reader is _document and lines_are_prompts else reader(path)
+            _prompt_lines(path) if parser is _document and lines_are_prompts else parser(path)
         )
     except UnicodeError:
         with _bytes(path) as file:
@@ -58,8 +58,8 @@ def _json(path: Path) -> Iterator[Row]:
         for index, (number, line) in enumerate(lines):
             if index == 0 and (line.lstrip().startswith("[") or line.strip() == "{"):
                 rows = _parse_json(line + file.read(), path, number)
-                for place, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
-                    yield _json_row(f"{path}, row {place}", row)
+                for position, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
+                    yield _json_row(f"{path}, row {position}", row)
             else:
                 yield _json_row(f"{path}, line {number}", _parse_json(line.rstrip(), path, number))
 
@@ -82,7 +82,7 @@ def _json_row(origin: str, values: Any) -> Row:
 
 
 def _table(path: Path) -> Iterator[Row]:
-    """The header tells which of a comma, a semicolon and a tab divides the cells, and how."""
+    """The header shows whether a comma, a semicolon or a tab separates the cells."""
     csv.field_size_limit(2**31 - 1)
     with _text(path) as file:
         header = next((line for line in file if line.strip()), "")
@@ -120,16 +120,16 @@ def _is_quoted(path: Path, dialect: dict[str, Any]) -> bool:
 
 def _cells(path: Path, dialect: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
     with _text(path) as file:
-        reader, line = csv.reader(file, strict=True, **dialect), 1
+        parser, line = csv.reader(file, strict=True, **dialect), 1
         try:
-            for cells in reader:
+            for cells in parser:
                 hint = line == 1 and "".join(cells)[:5] in ("sep=", "sep=,", "sep=;")  # Excel's
                 if any(cell.strip() for cell in cells) and not hint:
                     yield f"{path}, line {line}", cells
-                line = reader.line_num + 1
+                line = parser.line_num + 1
         except csv.Error as error:
             raise InputError(
-                f"{path}, line {line}: a double quote is unclosed or out of place ({error}); "
+                f"{path}, line {line}: a double quote is unclosed or misplaced ({error}); "
                 'within a quoted cell, write it as ""'
             ) from None
 
@@ -157,7 +157,7 @@ def _prompt_lines(path: Path) -> Iterator[Row]:
             yield Row(f"{path}, line {number}", {"prompt": line.removesuffix("\n")})
 
 
-READERS: dict[str, Callable[[Path], Iterator[Row]]] = {
+PARSERS: dict[str, Callable[[Path], Iterator[Row]]] = {
     ".jsonl": _json,
     ".ndjson": _json,
     ".json": _json,

@@ -1,4 +1,4 @@
-"""The one record that every layout is read into."""
+"""The record that a row of any dataset format is read into."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,10 +18,10 @@ class Item:
     unused: Sequence[str] = ()  # the columns that an offline method did not read
     fields: dict[str, str] = field(default_factory=dict)  # what a prompt template was filled with
     system: str = ""  # from a column of its own
-    separator: str = ""  # before the reply, where that carries the prompt's text on
-    teaches_prompt: bool = False  # the loss falls on the prompt's assistant turns too
+    separator: str = ""  # goes between prompt and reply, if the reply continues the text
+    supervises_prompt: bool = False  # the loss falls on the prompt's assistant turns too
     raw: bool = False  # part of a document, to which no chat template applies
-    ends: bool = True  # false for a chunk that its document goes on from
+    ends: bool = True  # false for a chunk that is not its document's last
 
     @property
     def has_prompt(self) -> bool:
@@ -36,16 +36,16 @@ def as_messages(content: str | Messages) -> Messages:
     return [{"role": "user", "content": content}] if isinstance(content, str) else content
 
 
-def is_taught(turn: dict[str, Any]) -> bool:
-    """OpenAI's layout gives a turn that is only context a weight of 0."""
+def is_supervised(turn: dict[str, Any]) -> bool:
+    """In OpenAI's format, a turn with a weight of 0 is only context."""
     return turn["role"] == "assistant" and turn.get("weight") != 0
 
 
-def said_by_assistant(text: str) -> Messages:
+def assistant_turn(text: str) -> Messages:
     return [{"role": "assistant", "content": text}]
 
 
-def under_system(system: str | None, messages: Messages) -> Messages:
+def with_system_prompt(system: str | None, messages: Messages) -> Messages:
     """The messages, opened by this system prompt unless they have their own."""
     if not (system or "").strip() or (messages and messages[0]["role"] == "system"):
         return messages

@@ -1,15 +1,17 @@
-"""An item as a prompt to sample from."""
+"""Tokenising items for sampling."""
 
 from ray_rlhf.config.settings import Config
-from ray_rlhf.data.cutting import shorten_prompt
 from ray_rlhf.data.encoding import Encoder
 from ray_rlhf.data.items import Item
-from ray_rlhf.data.tally import Dropped, Tally
+from ray_rlhf.data.row_counts import Dropped, RowCounts
+from ray_rlhf.data.truncation import shorten_prompt
 from ray_rlhf.errors import InputError
 from ray_rlhf.records import Prompt
 
 
-class PromptMaker:
+class PromptEncoder:
+    """An item goes in, and a `Prompt` comes out, truncated to the limit. May raise `Dropped`."""
+
     def __init__(self, config: Config, encoder: Encoder) -> None:
         self.encoder, self.limit = encoder, config.data.max_prompt_tokens
         if context := encoder.context:
@@ -21,14 +23,14 @@ class PromptMaker:
                 )
             self.limit = min(self.limit, context if encoder.seq2seq else context - new_tokens)
 
-    def __call__(self, item: Item, tally: Tally) -> Prompt:
+    def __call__(self, item: Item, counts: RowCounts) -> Prompt:
         encoder = self.encoder
         ids = encoder.prompt(item.prompt, item.raw)
         if len(ids) > self.limit:
             reason = f"the prompt is over {self.limit} tokens (data.max_prompt_tokens)"
             if encoder.settings.truncate == "drop":
                 raise Dropped(reason)
-            tally.shorten(item, reason)
+            counts.shorten(item, reason)
             cut = shorten_prompt(
                 item, encoder, lambda one: len(encoder.prompt(one.prompt, one.raw)), self.limit
             )

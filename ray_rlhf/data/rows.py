@@ -8,7 +8,7 @@ from typing import Any
 
 from ray_rlhf.config.data import DataSource
 from ray_rlhf.config.paths import matching_files
-from ray_rlhf.data.files import READERS, Row, file_type, read_file
+from ray_rlhf.data.files import PARSERS, Row, file_type, read_file
 from ray_rlhf.errors import InputError, first_line
 
 InMemory = Iterable[str | list[dict[str, Any]] | Mapping[str, Any]]
@@ -25,7 +25,7 @@ class Rows:
     skipped: Sequence[str] = ()  # a folder's files of other splits
 
     def __iter__(self) -> Iterator[Row]:
-        """Those that are not blank, of which there must be one."""
+        """The rows that are not blank. Raises if there are none."""
         empty = True
         for row in self.read():
             if not all(map(_is_blank, row.values.values())):
@@ -37,12 +37,12 @@ class Rows:
 
 def read_rows(source: DataSource, splits: tuple[str, ...], lines_are_prompts: bool = True) -> Rows:
     """`splits` are those to take from a data set, by preference, unless the source names one."""
-    folder, card = Path(source.path), Path(source.path, "README.md")
+    folder, readme = Path(source.path), Path(source.path, "README.md")
     files = [path for path in matching_files(source.path) if path.is_file()]
     if files and (source.subset or source.data_dir or source.split):
         raise InputError(f"{source.path} names files, which have no subset, data_dir or split")
     names: dict[Path, str] = {}
-    if folder.is_dir() and not (card.is_file() and b"\nconfigs:" in card.read_bytes()):
+    if folder.is_dir() and not (readme.is_file() and b"\nconfigs:" in readme.read_bytes()):
         names = _data_files(folder / (source.data_dir or source.subset or ""))
         files = _of_split(names, source, splits)
     if not files:
@@ -74,16 +74,16 @@ def _data_files(folder: Path) -> dict[Path, str]:
         path: name
         for path in sorted(folder.rglob("*"))
         if path.is_file()
-        and file_type(path) in READERS
+        and file_type(path) in PARSERS
         and not _NOT_DATA.search(name := path.relative_to(folder).as_posix())
     }
     if not names:
-        raise InputError(f"{folder} holds no data file; those end in {', '.join(READERS)}")
+        raise InputError(f"{folder} holds no data file; those end in {', '.join(PARSERS)}")
     return names
 
 
 def _of_split(names: dict[Path, str], source: DataSource, splits: tuple[str, ...]) -> list[Path]:
-    """The files that are named for the split. Otherwise, those that are named for no other."""
+    """The files named after the split, or else those that are not named after another split."""
 
     def named(*words: str) -> list[Path]:
         pattern = rf"(?<![a-z])({'|'.join(map(re.escape, words))})(?![a-z])"

@@ -1,4 +1,4 @@
-"""A run's rows, checked and divided into those to train and to evaluate on. No tokenizer yet."""
+"""Checking a run's rows, and splitting them into training and held-out ones, before tokenising."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
@@ -8,10 +8,10 @@ from functools import partial
 from ray_rlhf.config.data import DataSettings
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.files import Row
-from ray_rlhf.data.items import Item, said_by_assistant
-from ray_rlhf.data.layouts import read_item
+from ray_rlhf.data.formats import read_item
+from ray_rlhf.data.items import Item, assistant_turn
 from ray_rlhf.data.rows import EVAL_SPLITS, TRAIN_SPLITS, InMemory, given_rows, read_rows
-from ray_rlhf.data.stream import drawn
+from ray_rlhf.data.shuffling import drawn
 from ray_rlhf.errors import InputError
 
 
@@ -22,7 +22,7 @@ class Split:
     conversational: bool
     columns: set[str]
     held_out_hash: str | None  # with `eval_fraction`
-    notes: list[str]  # on files and columns that were passed over
+    notes: list[str]  # about files and columns that were not used
 
 
 def split_rows(
@@ -57,10 +57,10 @@ def split_rows(
 
     digest, evaluated = hashlib.sha256(), []
     if held:
-        kept = _evaluated(config, len(held))
+        selected = _evaluated(config, len(held))
         for number, item in enumerate(part(True)):
             digest.update(ascii(item.columns or item.replies).encode())
-            if number in kept:
+            if number in selected:
                 evaluated.append(item)
     else:
         evaluated = eval_items(config, eval_data)
@@ -71,25 +71,25 @@ def split_rows(
 
 
 def eval_items(config: Config, eval_data: InMemory | None = None) -> list[Item]:
-    """Those of `data.eval`."""
+    """The items of `data.eval`, or of `eval_data`."""
     if eval_data is not None:
         rows = given_rows(eval_data, "eval_data")
     elif config.data.eval:
         rows = read_rows(config.data.eval, EVAL_SPLITS, config.online or bool(config.rewards))
     else:
         return []
-    items = partial(_items, config, rows, prompts_do=bool(config.rewards))
-    kept = _evaluated(config, sum(1 for _ in items()))
-    return [item for number, item in enumerate(items()) if number in kept]
+    items = partial(_items, config, rows, allow_prompt_only=bool(config.rewards))
+    selected = _evaluated(config, sum(1 for _ in items()))
+    return [item for number, item in enumerate(items()) if number in selected]
 
 
 def _evaluated(config: Config, count: int) -> set[int]:
-    return drawn(count, config.eval.max_rows, seed=0)  # alike in every run
+    return drawn(count, config.eval.max_rows, seed=0)  # the same rows in every run
 
 
-def _items(config: Config, rows: Iterable[Row], prompts_do: bool = False) -> Iterator[Item]:
+def _items(config: Config, rows: Iterable[Row], allow_prompt_only: bool = False) -> Iterator[Item]:
     for row in rows:
-        item = read_item(row, config.data, config.algorithm.learns_from, prompts_do)
+        item = read_item(row, config.data, config.algorithm.learns_from, allow_prompt_only)
         if config.online and not item.has_prompt:
             raise InputError(f"{row.origin}: the prompt is empty; it should be text or messages")
         yield from _chunks(item, config.data) if item.raw else [item]
@@ -102,6 +102,6 @@ def _chunks(document: Item, settings: DataSettings) -> Iterator[Item]:
         yield replace(
             document,
             origin=f"{document.origin}, chunk {number}",
-            replies=[said_by_assistant(text[start : start + size])],
+            replies=[assistant_turn(text[start : start + size])],
             ends=start + size >= len(text),
         )

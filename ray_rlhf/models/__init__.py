@@ -1,1 +1,1 @@
-"""One frozen base model, cut into a trunk and a branch that adapters turn into roles."""
+"""One frozen base model, split into a trunk and a branch, with an adapter for each role."""

@@ -1,7 +1,7 @@
 """Running any transformers language model in parts: trunk, branch and output head.
 
-The model's own forward always runs, so it builds its masks, rotary tables and ALiBi as ever.
-Parts are skipped by standing something in for them during one call.
+The model's own forward always runs, so it builds its masks, rotary tables and ALiBi as usual. A
+part is skipped by replacing its `forward` for one call.
 """
 
 import inspect
@@ -16,13 +16,19 @@ import transformers as hf
 from torch import Tensor, nn
 
 from ray_rlhf.errors import InputError
-from ray_rlhf.models.anatomy import decoder_blocks
-from ray_rlhf.models.attention_probe import probe_attention
+from ray_rlhf.internals.torch import skipping_hooks
+from ray_rlhf.models.attention.probe import probe_attention
+from ray_rlhf.models.modules import decoder_blocks
 
 logger = logging.getLogger(__name__)
 
 
 class Backbone:
+    """Token ids go in, and hidden states or logits come out, optionally from a recorded trunk.
+
+    The constructor probes which shortcuts give the same result as the whole model.
+    """
+
     def __init__(self, model: hf.PreTrainedModel, unfrozen: int) -> None:
         self.model = model
         self.seq2seq: bool = model.config.is_encoder_decoder
@@ -30,24 +36,24 @@ class Backbone:
         self._head = model.get_output_embeddings()
         self._blocks = list(decoder_blocks(model))
         self._cut = 0 if unfrozen == -1 else len(self._blocks) - unfrozen
-        # These hooks stay for good, since torch.compile cannot trace one being added.
+        # These hooks are permanent, because torch.compile cannot trace adding one.
         self._taps: dict[str, Tensor] | None = None
         self._head.register_forward_pre_hook(self._tap_hidden)
         self._blocks[self._cut - 1].register_forward_hook(self._tap_trunk)
         with torch.no_grad():
             self._probe()
-            self.layers, self._reach = probe_attention(model, self.run, len(self._blocks))
-        found = self.replays, self._plain_head, self._reach
+            self.layers, self._longest_packed = probe_attention(model, self.run, len(self._blocks))
+        found = self.replays, self._plain_head, self._longest_packed
         logger.info("replay: %s; plain head: %s; packed up to: %s", *found)
 
     @property
     def replays(self) -> bool:
-        """Whether a record of the trunk's output saves any work."""
+        """Whether replaying the trunk's recorded output saves any work."""
         return self._live < self._cut
 
     def packs(self, length: int) -> bool:
         """Whether rows of up to this length can run with our own attention."""
-        return length <= self._reach
+        return length <= self._longest_packed
 
     @property
     def start_token(self) -> int:
@@ -56,7 +62,7 @@ class Backbone:
         return self.model.generation_config.decoder_start_token_id if token is None else token
 
     def run(self, **inputs: Any) -> tuple[Tensor, Any]:
-        """What the output head would be given, [rows, positions, width], and the model's output."""
+        """The output head's input, [rows, positions, width], and the model's other outputs."""
         seen = []
 
         def intercept(_: nn.Module, args: tuple[Tensor]) -> Tensor:
@@ -87,18 +93,18 @@ class Backbone:
 
     @contextmanager
     def recording(self, wanted: bool = True) -> Iterator[list[Tensor]]:
-        """Collect the trunk's output of each call, if it is `wanted`."""
+        """Record the trunk's output of each call, if it is `wanted`."""
         record: list[Tensor] = []
 
         def keep(_: nn.Module, args: Any, output: Any) -> None:
-            record.append(output if self._extras is None else output[0])
+            record.append(self._hidden_states(output))
 
         with self._blocks[self._cut - 1].register_forward_hook(keep) if wanted else nullcontext():
             yield record
 
     @contextmanager
     def replaying(self, recorded: Tensor) -> Iterator[None]:
-        """Stand `recorded` in for the trunk's blocks."""
+        """In the block, skip the trunk and use its `recorded` output."""
         extras = list(self._extras or ())
 
         def carry(_: nn.Module, args: Any, out: tuple[Any, ...]) -> None:
@@ -128,24 +134,25 @@ class Backbone:
             for block in blocks:
                 del block.forward
 
+    def _hidden_states(self, block_output: Any) -> Tensor:
+        return block_output if self._extras is None else block_output[0]
+
     def _tap_hidden(self, _: nn.Module, args: tuple[Tensor]) -> None:
         if self._taps is not None:
             self._taps["hidden"] = args[0]
 
     def _tap_trunk(self, _: nn.Module, args: Any, output: Any) -> None:
         if self._taps is not None:
-            self._taps["trunk"] = output if self._extras is None else output[0]
+            self._taps["trunk"] = self._hidden_states(output)
 
     def _own_logits(self, hidden: Tensor) -> Tensor:
-        """Through the model's own forward, for those that cap, scale or shift their logits."""
+        """Logits from the model's own forward, for models that cap, scale or shift them."""
         token = torch.zeros(1, 1, dtype=torch.long, device=hidden.device)
         with ExitStack() as stack:
             stack.enter_context(self._skipping(self._blocks, self._extras or ()))
             stack.enter_context(self._head.register_forward_pre_hook(lambda _, a: hidden[None]))
-            # Past the blocks' hooks, by which ZeRO-3 would gather them once for each chunk.
-            for block in self._blocks:
-                block._compiled_call_impl = block.forward
-                stack.callback(setattr, block, "_compiled_call_impl", None)
+            # ZeRO-3's hooks would gather the blocks again for each chunk.
+            stack.enter_context(skipping_hooks(self._blocks))
             return self.model(**self._probe_inputs(token)).logits[0]
 
     def _probe_inputs(self, ids: Tensor) -> dict[str, Any]:
@@ -167,14 +174,14 @@ class Backbone:
         plain = isinstance(outputs[0], Tensor)
         self._extras = None if plain else (None,) * (len(outputs[0]) - 1)
 
-        # Where the first block hands position biases up to the others, it has to stay live.
+        # If the first block passes position biases to the others, it must still run.
         for self._live in (0, 1, self._cut):  # noqa: B020
             trunk = outputs[0] if plain else outputs[0][0]
             if not self.replays or self._replay_matches(trunk, inputs, whole):
                 break
 
-        loud = whole[0] * 100  # a soft cap leaves small logits as they are
-        self._plain_head = torch.equal(self._head(loud), self._own_logits(loud))
+        scaled = whole[0] * 100  # a soft cap leaves small logits as they are
+        self._plain_head = torch.equal(self._head(scaled), self._own_logits(scaled))
         bare = self._plain_head and type(self._head) is nn.Linear and self._head.bias is None
         if bare and whole.dtype == self._head.weight.dtype == torch.bfloat16:
             self._head.forward = partial(_centred, self._head.weight, self._head.weight.mean(0))
@@ -188,9 +195,9 @@ class Backbone:
 
 
 def _centred(weight: Tensor, mean_row: Tensor, hidden: Tensor) -> Tensor:
-    """Logits may all lie near -100, where bfloat16 steps by 0.5.
+    """An output head for bfloat16 that subtracts each row's mean logit before rounding.
 
-    Taking their mean off inside the matmul, before it rounds, keeps the digits and the softmax.
+    Logits may all lie near -100, where bfloat16 steps by 0.5. The softmax is unchanged.
     """
     rows = hidden.flatten(0, -2)
     logits = torch.addmm(-(rows.detach() @ mean_row)[:, None], rows, weight.T)

@@ -7,39 +7,41 @@ from typing import Any, Self
 import torch
 import transformers as hf
 
-from ray_rlhf.config.base import chosen
+from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.model import ModelSettings
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError
-from ray_rlhf.models import overlays
-from ray_rlhf.models.adapter_files import StoredAdapter, published_start, read_adapter
-from ray_rlhf.models.anatomy import head_modules
+from ray_rlhf.models.cache import load_cached
 from ray_rlhf.models.loading import Kind, load_frozen, load_skeleton, refuse_incomplete, to_device
-from ray_rlhf.models.quantization import dequantize, quantize
+from ray_rlhf.models.lora import layers as lora_layers
+from ray_rlhf.models.lora.files import StoredAdapter, published_start, read_adapter
+from ray_rlhf.models.modules import head_modules
+from ray_rlhf.models.quantization.weights import dequantize, quantize
 from ray_rlhf.models.tokenizer import end_tokens, extended_tokenizer
 from ray_rlhf.models.vocabulary import fit_vocabulary
-from ray_rlhf.shelf import kept
 
 
 @dataclass
 class Base:
+    """A frozen pretrained model, its tokenizer, and the adapter that the run starts from."""
+
     model: hf.PreTrainedModel
     tokenizer: hf.PreTrainedTokenizerBase
-    start: StoredAdapter  # empty without one; its factors are not yet on the model
+    start: StoredAdapter  # empty without `model.adapter`; not yet added to the model
     added: range  # the ids of the tokens that this run adds
     untrained: list[str] = field(default_factory=list)  # a classifier's tensors that are random
 
     def merged(self, dtype: torch.dtype | None = None) -> hf.PreTrainedModel:
         """A plain transformers model that needs no adapter, and ends where the sampler would."""
         dequantize(self.model)
-        overlays.merge_factors(self.model.to(dtype), self.start.factors)
+        lora_layers.merge_lora(self.model.to(dtype), self.start.lora_weights)
         if self.model.can_generate():
             self.model.generation_config.eos_token_id = end_tokens(self.tokenizer, self.model)
             self.model.generation_config.pad_token_id = self.tokenizer.pad_token_id
         return self.model
 
-    def twin(self) -> Self:
-        """Modules of its own to lay overlays on, which share the frozen weights' memory."""
+    def copy_sharing_weights(self) -> Self:
+        """A copy of the modules that shares the frozen weights' memory, to add adapters to."""
         heads = [module.parameters() for module in head_modules(self.model).values()]
         frozen = set(self.model.parameters()).difference(*heads)
         shared: dict[int, Any] = {id(one): type(one)(one.data, False) for one in frozen}
@@ -47,7 +49,7 @@ class Base:
 
 
 def run_base(config: Config, learning: bool) -> Base:
-    """On this process's device. The trials of a sweep load it once."""
+    """The base on this process's device. A sweep's trials load it only once."""
     seed = config.seed if learning and config.classifies else None
 
     def load() -> Base:
@@ -56,17 +58,19 @@ def run_base(config: Config, learning: bool) -> Base:
         return base
 
     if learning and config.learner.zero_stage == 3:  # a whole copy would undo the sharding
-        kept("base", None, lambda: None)
+        load_cached("base", None, lambda: None)
         return load()
-    return kept("base", (_source(config.model), config.classifies, seed), load).twin()
+    return load_cached(
+        "base", (_source(config.model), config.classifies, seed), load
+    ).copy_sharing_weights()
 
 
 def load_base(settings: ModelSettings, classifier: bool = False, seed: int | None = None) -> Base:
-    """A language model, or a classifier with one output. Only with a `seed` may its head be new."""
+    """A language model, or a classifier with one output. A new head needs a `seed`."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed or 0)
         model, missing = load_frozen(
-            settings.name, chosen(settings.dtype), settings.trust_remote_code, kind_of(classifier)
+            settings.name, not_auto(settings.dtype), settings.trust_remote_code, kind_of(classifier)
         )
     base = _fitted(model, settings)
     if classifier:
@@ -84,7 +88,7 @@ def base_skeleton(settings: ModelSettings, classifier: bool = False) -> Base:
         model = load_skeleton(settings.name, settings.trust_remote_code, kind_of(classifier))
         return _fitted(model, settings)
 
-    return kept("skeleton", (_source(settings), classifier), load).twin()
+    return load_cached("skeleton", (_source(settings), classifier), load).copy_sharing_weights()
 
 
 def _source(settings: ModelSettings) -> dict[str, Any]:
@@ -104,7 +108,7 @@ def _fitted(model: hf.PreTrainedModel, settings: ModelSettings) -> Base:
 
 
 def _fit_head(base: Base, missing: list[str]) -> list[str]:
-    """Take on the adapter's head, in float32, and return the tensors that are still missing."""
+    """Load the adapter's head in float32, and return the tensors that are still missing."""
     model, start = base.model, base.start
     for module in head_modules(model).values():
         module.float().register_forward_pre_hook(lambda _, args: (args[0].float(), *args[1:]))
@@ -113,7 +117,7 @@ def _fit_head(base: Base, missing: list[str]) -> list[str]:
         if own[name].shape != start.head[name].shape:
             raise InputError(f"the adapter's head has {len(start.head[name])} outputs, and not one")
         own[name].data.copy_(start.head[name])
-    # transformers reads a decoder at its last token that is not the pad, which would skip the end.
+    # transformers scores a decoder at its last non-pad token, which would skip the end token.
     config = model.config.get_text_config()
     if config.pad_token_id == base.tokenizer.eos_token_id:
         config.pad_token_id = None

@@ -1,4 +1,4 @@
-"""Padding token ids, and packing rows into micro-batches under a token budget."""
+"""Padding token ids, and grouping rows into micro-batches under a token budget."""
 
 from collections.abc import Iterable, Sequence
 from itertools import groupby
@@ -9,12 +9,12 @@ from torch import Tensor
 from ray_rlhf.models.prefixes import Ids, common_length
 
 # FlashAttention is given a copy of a shared prefix's keys for each row. So the rows of a packed
-# batch, each counted whole, may hold this many times its budget of tokens.
+# batch, each counted unshared, may hold this many times its budget of tokens.
 KEYS_PER_TOKEN = 8
 
 
 def length_mask(lengths: Sequence[int]) -> Tensor:
-    """[rows, longest], true at each row's first `length` places."""
+    """[rows, longest], true at each row's first `length` positions."""
     return torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
 
 
@@ -30,8 +30,10 @@ def pad(
     return ids, mask
 
 
-def pack(rows: Iterable[int], lengths: Sequence[int], budget: int) -> list[list[int]]:
-    """Rows of like length in batches of at most `budget` padded tokens, or else of one row."""
+def padded_micro_batches(
+    rows: Iterable[int], lengths: Sequence[int], budget: int
+) -> list[list[int]]:
+    """Batches of similar lengths, with at most `budget` tokens after padding, or only one row."""
     batches: list[list[int]] = []
     for row in sorted(rows, key=lambda row: -lengths[row]):
         if batches and (len(batches[-1]) + 1) * lengths[batches[-1][0]] <= budget:
@@ -42,14 +44,14 @@ def pack(rows: Iterable[int], lengths: Sequence[int], budget: int) -> list[list[
 
 
 def by_prompt(rows: Iterable[int], prompts: Sequence[Ids]) -> list[int]:
-    """In an order in which rows that share a prefix are neighbours."""
+    """Sort the rows so that those which share a prefix are neighbours."""
     return sorted(rows, key=lambda row: (prompts[row], row))
 
 
-def pack_shared(
+def packed_micro_batches(
     rows: Iterable[int], lengths: Sequence[int], budget: int, prompts: Sequence[Ids]
 ) -> list[list[int]]:
-    """The same for packed batches, which hold a shared prefix once.
+    """Batches of at most `budget` tokens, where a shared prefix counts once, or of only one row.
 
     The rows of one prompt stay together if they fit.
     """
@@ -57,16 +59,19 @@ def pack_shared(
     tokens = keys = 0  # of the last batch
     for prompt, members in groupby(by_prompt(rows, prompts), prompts.__getitem__):
         group = list(members)
-        whole = sum(lengths[row] for row in group)
-        fits = whole - (len(group) - 1) * len(prompt) <= budget and whole <= KEYS_PER_TOKEN * budget
+        unshared = sum(lengths[row] for row in group)
+        fits = (
+            unshared - (len(group) - 1) * len(prompt) <= budget
+            and unshared <= KEYS_PER_TOKEN * budget
+        )
         for part in [group] if fits else [[row] for row in group]:
-            whole = sum(lengths[row] for row in part)
-            alone = whole - (len(part) - 1) * len(prompt)
-            added = alone - (common_length(prompts[batches[-1][-1]], prompt) if batches else 0)
-            if batches and tokens + added <= budget and keys + whole <= KEYS_PER_TOKEN * budget:
+            unshared = sum(lengths[row] for row in part)
+            own_tokens = unshared - (len(part) - 1) * len(prompt)
+            added = own_tokens - (common_length(prompts[batches[-1][-1]], prompt) if batches else 0)
+            if batches and tokens + added <= budget and keys + unshared <= KEYS_PER_TOKEN * budget:
                 batches[-1] += part
-                tokens, keys = tokens + added, keys + whole
+                tokens, keys = tokens + added, keys + unshared
             else:
                 batches.append(part)
-                tokens, keys = alone, whole
+                tokens, keys = own_tokens, unshared
     return batches

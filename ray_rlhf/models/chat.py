@@ -33,7 +33,7 @@ class Closing:
     """What a template puts after a last response."""
 
     text: str
-    through: str  # that text up to and with its first special token; empty if it has none
+    through: str  # that text through its first special token; empty if it has none
     token: int | None
 
 
@@ -57,7 +57,8 @@ def closing(tokenizer: hf.PreTrainedTokenizerBase, **options: Any) -> Closing:
 def missing_tokens(tokenizer: hf.PreTrainedTokenizerBase, candidates: list[str]) -> list[str]:
     """The special tokens that the template writes and the vocabulary lacks.
 
-    They are among `candidates`, which came with the template, or else are told by their looks.
+    They are taken from `candidates`, which came with the template, or else recognised by their
+    form.
     """
     rendered = render(tokenizer, _EXCHANGE, add_generation_prompt=True)
     wanted = [token for token in candidates if token.strip() and token in rendered]

@@ -1,4 +1,4 @@
-"""Sequence classifiers: reading one in batches, and the reward model that a run trains."""
+"""Sequence classifiers: scoring a batch, and the reward model that a run trains."""
 
 from collections.abc import Sequence
 from itertools import count
@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from ray_rlhf import hardware
 from ray_rlhf.config.settings import Config
 from ray_rlhf.models import rope
+from ray_rlhf.models.adapter_model import AdapterModel
 from ray_rlhf.models.base import run_base
 from ray_rlhf.models.batching import pad
-from ray_rlhf.models.roles import Overlaid
 from ray_rlhf.records import Tokens
 
 
@@ -20,7 +20,7 @@ def classify(model: hf.PreTrainedModel, rows: Sequence[list[int]]) -> Tensor:
     config = model.config.get_text_config()
     own = fill = config.pad_token_id
     if own is None:
-        # A decoder is read at its last token that is not the pad, so that must end no row.
+        # A decoder is scored at its last non-pad token, so pad with a token that ends no row.
         last = {row[-1] for row in rows}
         fill = next(token for token in count() if token not in last)
     ids, mask = (tensor.to(model.device) for tensor in pad(rows, fill=fill))
@@ -32,7 +32,9 @@ def classify(model: hf.PreTrainedModel, rows: Sequence[list[int]]) -> Tensor:
         config.pad_token_id = own
 
 
-class RewardModel(Overlaid):
+class RewardModel(AdapterModel):
+    """Token sequences go in, and one score for each comes out."""
+
     def __init__(self, config: Config, *, learning: bool) -> None:
         base = run_base(config, learning)
         super().__init__(base, config, with_critic=False)
@@ -47,5 +49,5 @@ class RewardModel(Overlaid):
 
     def forward(self, sequences: Sequence[Tokens]) -> Tensor:
         """[sequences]: their scores."""
-        with self.saving_less():
+        with self.saving_activation_memory():
             return classify(self.model, [sequence.ids for sequence in sequences])[:, 0]

@@ -14,14 +14,14 @@ from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from ray_rlhf import hardware, heap
 from ray_rlhf.errors import InputError, RunError, first_line
-from ray_rlhf.importing import hidden
+from ray_rlhf.importing import hide_module
 from ray_rlhf.models import rope
-from ray_rlhf.models.matmul import choose_products
-from ray_rlhf.models.quantization import bitsandbytes
-from ray_rlhf.places import fetched, is_address
+from ray_rlhf.models.matmul import use_fast_matmuls
+from ray_rlhf.models.quantization.weights import bitsandbytes
+from ray_rlhf.storage import is_uri, local_path
 
 Kind = Literal["language model", "reward model", "classifier"]
-_building = threading.Lock()  # transformers patches torch, for all threads, while it builds a model
+_building = threading.Lock()  # while it builds a model, transformers patches torch globally
 
 
 @contextmanager
@@ -30,14 +30,14 @@ def loading(what: str, name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, SafetensorError) as error:
-        known = is_address(name) or Path(name).exists()
+        known = is_uri(name) or Path(name).exists()
         where = "folder" if known else "no such folder, so taken as a hub id"
         raise InputError(f"cannot load {what} {name} ({where}): {first_line(error)}") from None
 
 
 def read_config(name: str, trust_remote_code: bool) -> hf.PretrainedConfig:
     with loading("the model", name):
-        return hf.AutoConfig.from_pretrained(fetched(name), trust_remote_code=trust_remote_code)
+        return hf.AutoConfig.from_pretrained(local_path(name), trust_remote_code=trust_remote_code)
 
 
 def context_length(config: hf.PretrainedConfig) -> int | None:
@@ -48,28 +48,28 @@ def context_length(config: hf.PretrainedConfig) -> int | None:
 def load_frozen(
     name: str, dtype: str, trust_remote_code: bool, kind: Kind
 ) -> tuple[hf.PreTrainedModel, list[str]]:
-    """A model with no dropout and no gradients, and the tensors that its checkpoint lacked."""
-    config, auto_class = _blueprint(name, trust_remote_code, kind)
-    if stored_packed := _is_bitsandbytes(config):
+    """A frozen model in eval mode, and the names of the tensors that its checkpoint lacked."""
+    config, auto_class = _config_and_class(name, trust_remote_code, kind)
+    if stored_quantized := _is_bitsandbytes(config):
         bitsandbytes()
     with loading("the model", name), _building:
         model, report = auto_class.from_pretrained(
-            fetched(name),
+            local_path(name),
             config=config,
             dtype=getattr(torch, dtype),
             use_safetensors=True,
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
-            device_map="cpu" if stored_packed else None,
+            device_map="cpu" if stored_quantized else None,
         )
-    if stored_packed:
+    if stored_quantized:
         model = model.dequantize(getattr(torch, dtype))
         for parameter in model.parameters():
             parameter.data = parameter.data.to(getattr(torch, dtype))
     _fuse_activations(model)
     rope.separate_rows(model)
-    choose_products(model)
+    use_fast_matmuls(model)
     if hardware.device().type == "cpu":
         heap.keep_freed()
     else:  # cuDNN plans anew for each shape, and has been wrong with few KV heads
@@ -91,14 +91,14 @@ def to_device(model: hf.PreTrainedModel) -> hf.PreTrainedModel:
 
 def load_skeleton(name: str, trust_remote_code: bool, kind: Kind) -> hf.PreTrainedModel:
     """A model's modules and shapes, without weights."""
-    config, auto_class = _blueprint(name, trust_remote_code, kind)
+    config, auto_class = _config_and_class(name, trust_remote_code, kind)
     with loading(f"a {kind} from", name), _building, torch.device("meta"):
         return auto_class.from_config(config, trust_remote_code=trust_remote_code)
 
 
 def save_model(model: hf.PreTrainedModel, folder: Path | str, **options: Any) -> None:
     """transformers would import DeepSpeed to unwrap the model, which is slow and prints."""
-    with _building, hidden("deepspeed"):
+    with _building, hide_module("deepspeed"):
         model.save_pretrained(folder, **options)
 
 
@@ -109,7 +109,9 @@ def refuse_incomplete(name: str, model: hf.PreTrainedModel, missing: list[str]) 
         )
 
 
-def _blueprint(name: str, trust_remote_code: bool, kind: Kind) -> tuple[hf.PretrainedConfig, Any]:
+def _config_and_class(
+    name: str, trust_remote_code: bool, kind: Kind
+) -> tuple[hf.PretrainedConfig, Any]:
     config = read_config(name, trust_remote_code)
     if kind == "language model":
         seq2seq = config.is_encoder_decoder

@@ -14,7 +14,7 @@ _ROWS_A_THREAD = 4
 
 
 def in_slices(logits: Tensor, *beside: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """On a CPU, so few rows that their copies stay in its cache, and take no fresh pages."""
+    """On a CPU, split the rows into slices that fit in its cache. On a GPU, do not split."""
     if not logits.is_cpu or torch.compiler.is_compiling():
         return iter([(logits, *beside)])
     rows = _ROWS_A_THREAD * torch.get_num_threads()
@@ -29,7 +29,7 @@ def log_softmax(logits: Tensor, temperature: float) -> Tensor:
 
 def token_logprobs(head: Head, hidden: Tensor, tokens: Tensor, temperature: float) -> Tensor:
     """hidden [n, width], tokens [n] -> [n]. Differentiable in `hidden`; the head is frozen."""
-    return _Chunked.apply(hidden, tokens, head, temperature)
+    return _ChunkedLogprobs.apply(hidden, tokens, head, temperature)
 
 
 def token_logprobs_of_trained_head(head: Head, hidden: Tensor, tokens: Tensor) -> Tensor:
@@ -43,14 +43,14 @@ def token_logprobs_of_trained_head(head: Head, hidden: Tensor, tokens: Tensor) -
     return torch.cat([checkpoint(pick, *chunk, use_reentrant=False) for chunk in chunks])
 
 
-class _Chunked(torch.autograd.Function):
-    """Each row's gradient is taken while its logits exist, so they are never kept or redone."""
+class _ChunkedLogprobs(torch.autograd.Function):
+    """Computes each chunk's gradient in the forward pass, so its logits need not be saved."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, tokens: Tensor, head: Head, temperature: float) -> Tensor:
         with_gradient = ctx.needs_input_grad[0]
         rows = CHUNK_ROWS[hidden.device.type]
-        picked, slopes = [], []
+        picked, gradients = [], []
         for chunk, chosen in zip(hidden.split(rows), tokens[:, None].split(rows), strict=True):
             chunk = chunk.detach().requires_grad_(with_gradient)
             with torch.set_grad_enabled(with_gradient):
@@ -63,13 +63,13 @@ class _Chunked(torch.autograd.Function):
                     # d(-log p[token]) / d(logits) = (p - one_hot(token)) / temperature
                     error.copy_(logprobs.exp_().scatter_(1, own, picked[-1].expm1()))
             if with_gradient:
-                slopes += torch.autograd.grad(logits, chunk, errors)
+                gradients += torch.autograd.grad(logits, chunk, errors)
         if with_gradient:
-            ctx.save_for_backward(torch.cat(slopes))
+            ctx.save_for_backward(torch.cat(gradients))
             ctx.factor = -1 / temperature
         return torch.cat(picked)[:, 0]
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
-        (slopes,) = ctx.saved_tensors
-        return (slopes * (ctx.factor * upstream[:, None])).to(slopes.dtype), None, None, None
+        (gradients,) = ctx.saved_tensors
+        return (gradients * (ctx.factor * upstream[:, None])).to(gradients.dtype), None, None, None

@@ -1,7 +1,7 @@
-"""Frozen float32 linear layers on an x86 CPU, each product by the library that is fastest at it.
+"""Faster matmuls for frozen float32 linear layers on an x86 CPU.
 
-torch gives them all to MKL, which is slow with few rows, and on AMD processors with AVX-512 at any
-size. bfloat16 goes to oneDNN already.
+torch sends them all to MKL, which is slower than oneDNN with few rows, and at any size on AMD
+processors with AVX-512. bfloat16 goes to oneDNN already.
 """
 
 from functools import cache, partial
@@ -12,15 +12,16 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ray_rlhf import hardware
+from ray_rlhf.internals.torch import cpu_supports, onednn_linear, onednn_prepack
 
 _FEW_ROWS, _SMALL_WEIGHT, _LARGE_WEIGHT = 128, 2**16, 2**19
 MOST_PREPACKED = 2**29  # parameters; a larger model is not worth a second copy
 
 
-def choose_products(model: nn.Module) -> None:
-    x86 = torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()
+def use_fast_matmuls(model: nn.Module) -> None:
+    x86 = torch.backends.mkldnn.is_available() and cpu_supports("avx2")
     for layer in model.modules() if x86 and hardware.device().type == "cpu" else ():
-        if type(layer) is Conv1D:  # the same numbers, laid out as oneDNN wants them
+        if type(layer) is Conv1D:  # the same values, with the strides that oneDNN wants
             weight = layer.get_parameter("weight")
             weight.data = weight.T.contiguous().T
         if type(layer) in (nn.Linear, Conv1D) and layer.weight.dtype == torch.float32:
@@ -28,36 +29,37 @@ def choose_products(model: nn.Module) -> None:
 
 
 def prepack(model: nn.Module, rows: int) -> None:
-    """Keep each frozen weight a second time, in the layout that oneDNN multiplies from.
+    """Store each frozen weight a second time, in oneDNN's blocked memory format.
 
-    Otherwise each product rearranges the weight first, which is slow beside a product of few rows.
+    Otherwise every matmul first rearranges the weight, which dominates when there are few rows.
     """
     if sum(one.numel() for one in model.parameters()) > MOST_PREPACKED:
         return
     for layer in model.modules():
-        # A quantised layer has another forward, and one whose own weights train another type.
+        # Skip quantised layers, which have another forward, and trainable ones, which have another
+        # type.
         ours = getattr(layer.forward, "func", None) is _forward
         if ours and type(layer) in (nn.Linear, Conv1D) and _weight(layer).numel() >= _SMALL_WEIGHT:
             weight = _weight(layer).contiguous()
-            packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
-            layer.forward = partial(_forward, layer, packed=packed)
+            prepacked = onednn_prepack(weight, rows)
+            layer.forward = partial(_forward, layer, prepacked=prepacked)
 
 
 @cache
 def _onednn_wins() -> tuple[bool, bool]:
-    """With large weights and many rows; with everything."""
-    return hardware.is_amd(), hardware.is_amd() and torch.cpu._is_avx512_supported()
+    """Whether oneDNN is faster for large weights with many rows, and whether it always is."""
+    return hardware.is_amd(), hardware.is_amd() and cpu_supports("avx512")
 
 
 def _weight(layer: Any) -> Tensor:
     return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
 
 
-def _forward(layer: Any, x: Tensor, packed: Tensor | None = None) -> Tensor:
+def _forward(layer: Any, x: Tensor, prepacked: Tensor | None = None) -> Tensor:
     weight = _weight(layer)
     if weight.requires_grad or not x.numel() or torch.compiler.is_compiling():
         return nn.functional.linear(x, weight, layer.bias)
-    return (_FrozenLinear.apply if x.requires_grad else _linear)(x, weight, layer.bias, packed)
+    return (_FrozenLinear.apply if x.requires_grad else _linear)(x, weight, layer.bias, prepacked)
 
 
 class _FrozenLinear(torch.autograd.Function):
@@ -69,20 +71,16 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         _, always = _onednn_wins()
-        gradient = _onednn(upstream, ctx.weight.T) if always else upstream @ ctx.weight
+        gradient = onednn_linear(upstream, ctx.weight.T) if always else upstream @ ctx.weight
         return gradient, None, None, None
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, packed: Tensor | None) -> Tensor:
-    if packed is not None:
-        return _onednn(x, packed, bias)
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, prepacked: Tensor | None) -> Tensor:
+    if prepacked is not None:
+        return onednn_linear(x, prepacked, bias)
     (with_many, always), few = _onednn_wins(), x.numel() <= _FEW_ROWS * x.shape[-1]
     if few and not always and bias is None and weight.numel() < 4 * _LARGE_WEIGHT:
         return (weight @ x.flatten(0, -2).T).T.contiguous().view(*x.shape[:-1], -1)
     if always or (weight.numel() >= _LARGE_WEIGHT and (few or with_many)):
-        return _onednn(x, weight, bias)
+        return onednn_linear(x, weight, bias)
     return nn.functional.linear(x, weight, bias)
-
-
-def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")

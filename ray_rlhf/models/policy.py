@@ -1,4 +1,4 @@
-"""Log-probabilities and values of responses, and the weights that travel to the sampler."""
+"""The policy: a language model with a run's adapters."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -11,12 +11,12 @@ from torch import Tensor
 from ray_rlhf import hardware
 from ray_rlhf.config.settings import Config
 from ray_rlhf.models import rope
+from ray_rlhf.models.adapter_model import CRITIC, POLICY, REFERENCE, AdapterModel
 from ray_rlhf.models.backbone import Backbone
 from ray_rlhf.models.base import run_base
-from ray_rlhf.models.layouts import lay_out
+from ray_rlhf.models.inputs import build_inputs
 from ray_rlhf.models.logprobs import CHUNK_ROWS, token_logprobs, token_logprobs_of_trained_head
 from ray_rlhf.models.matmul import prepack
-from ray_rlhf.models.roles import CRITIC, POLICY, REFERENCE, Overlaid
 from ray_rlhf.records import QValues, Tokens
 
 
@@ -28,9 +28,14 @@ class Outputs(NamedTuple):
     q: QValues | None = None
 
 
-class Policy(Overlaid):
+class Policy(AdapterModel):
+    """Token sequences go in, and the log-probs and values of their scored tokens come out.
+
+    The same object is the reference and the critic, by switching adapters.
+    """
+
     def __init__(self, config: Config, *, learning: bool) -> None:
-        """A learner's adapter is float32; a sampler's has the base's dtype."""
+        """With `learning` the adapter is float32. A sampler's has the base's dtype."""
         super().__init__(run_base(config, learning), config, with_critic=learning)
         self.to(hardware.device())
         for parameter in self.trained():
@@ -77,7 +82,7 @@ class Policy(Overlaid):
                 name: tensor.detach().to(
                     "cpu", self.model.dtype if name in adapter else tensor.dtype, copy=True
                 )
-                for name, tensor in self._travelling().items()
+                for name, tensor in self._sampler_weights().items()
             }
         )
 
@@ -86,26 +91,26 @@ class Policy(Overlaid):
 
     def copy_weights(self) -> dict[str, Tensor]:
         """Unlike exported ones, these are not rounded to the base's dtype."""
-        return {name: tensor.detach().clone() for name, tensor in self._travelling().items()}
+        return {name: tensor.detach().clone() for name, tensor in self._sampler_weights().items()}
 
     def set_weights(self, tensors: dict[str, Tensor]) -> None:
-        for name, tensor in self._travelling().items():
+        for name, tensor in self._sampler_weights().items():
             tensor.data.copy_(tensors[name])
 
-    def _travelling(self) -> dict[str, Tensor]:
+    def _sampler_weights(self) -> dict[str, Tensor]:
         guides = self.q_heads.state_dict() if self.q_heads else {}
         return {**self.trainable["policy"], **self.trainable.get("tokens", {}), **guides}
 
     def _hidden(self, sequences: Sequence[Tokens], role: tuple[str, ...]) -> Tensor:
         """[tokens, width]: the states that predict each scored token."""
-        self.switch.on = role
+        self.switch.active = role
         padded = bool(self.switch.dropout)
-        inputs, places, lengths, trunk = lay_out(self.backbone, sequences, padded)
+        inputs, indices, lengths, trunk = build_inputs(self.backbone, sequences, padded)
         with (
             nullcontext() if trunk is None else self.backbone.replaying(trunk),
             rope.sequence_lengths(self.model, lengths),
-            self.saving_less(),
+            self.saving_activation_memory(),
         ):
             hidden, _ = self.backbone.run(**inputs, use_cache=False)
-        self.switch.on = POLICY
-        return hidden.flatten(0, 1).index_select(0, places)
+        self.switch.active = POLICY
+        return hidden.flatten(0, 1).index_select(0, indices)

@@ -1,4 +1,4 @@
-"""ILQL's heads: a value, two Q functions over the vocabulary, and the targets that follow them."""
+"""ILQL's heads: a value function, two Q functions over the vocabulary, and their targets."""
 
 from copy import deepcopy
 
@@ -21,7 +21,7 @@ class QHeads(nn.Module):
 
     def __init__(self, table: Tensor, seed: int) -> None:
         super().__init__()
-        self._table = (table,)  # the base's, which must not count as this module's own
+        self._table = (table,)  # in a tuple, so that it does not become this module's parameter
         width = table.shape[1]
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
@@ -41,11 +41,14 @@ class QHeads(nn.Module):
         taken = (self._table[0][tokens].float() - self.centre) / self.spread
         outputs = [head(state) for head in self.q]
         with torch.no_grad():
-            targets = torch.stack([_of_taken(head(state), taken) for head in self.targets])
+            targets = torch.stack([_q_of_tokens(head(state), taken) for head in self.targets])
         return QValues(
-            q=torch.stack([_of_taken(output, taken) for output in outputs]),
+            q=torch.stack([_q_of_tokens(output, taken) for output in outputs]),
             q_logprobs=torch.stack(
-                [token_logprobs(self._over_tokens, out[:, 1:], tokens, 1.0) for out in outputs]
+                [
+                    token_logprobs(self._q_over_vocabulary, out[:, 1:], tokens, 1.0)
+                    for out in outputs
+                ]
             ),
             target=targets.amin(0),
             value=self.value(state)[:, 0],
@@ -55,29 +58,30 @@ class QHeads(nn.Module):
         """[n, width] -> [n, vocabulary]: the smaller target Q, less the value."""
         state = hidden.float()
         first, second = (
-            out[:, :1] + self._over_tokens(out[:, 1:]) for out in (h(state) for h in self.targets)
+            out[:, :1] + self._q_over_vocabulary(out[:, 1:])
+            for out in (h(state) for h in self.targets)
         )
         return torch.minimum(first, second) - self.value(state)
 
     @torch.no_grad()
-    def follow(self, rate: float) -> None:
+    def update_targets(self, rate: float) -> None:
         for target, learned in zip(self.targets.parameters(), self.q.parameters(), strict=True):
             target.lerp_(learned, rate)
 
-    def _over_tokens(self, direction: Tensor) -> Tensor:
+    def _q_over_vocabulary(self, direction: Tensor) -> Tensor:
         table, direction = self._table[0], direction / self.spread
         return (direction.to(table.dtype) @ table.T).float() - (direction @ self.centre)[:, None]
 
 
 class _Head(nn.Module):
-    """It starts at zero, so that decoding starts unguided."""
+    """A two-layer MLP whose output starts at zero, so that decoding starts unguided."""
 
     def __init__(self, width: int, outputs: int) -> None:
         super().__init__()
         self.first, self.last = nn.Linear(width, width), nn.Linear(width, outputs)
         nn.init.zeros_(self.last.weight)
         nn.init.zeros_(self.last.bias)
-        # An Adam step moves an output in proportion to the width, unless the inputs shrink with it.
+        # An Adam step moves the output in proportion to the width, so scale the inputs down.
         self.scale = min(1.0, 128 / width)
 
     def forward(self, state: Tensor) -> Tensor:
@@ -86,5 +90,5 @@ class _Head(nn.Module):
         return self.last(self.scale * nn.functional.gelu(inner))
 
 
-def _of_taken(output: Tensor, taken: Tensor) -> Tensor:
+def _q_of_tokens(output: Tensor, taken: Tensor) -> Tensor:
     return output[:, 0] + (output[:, 1:] * taken).sum(1)

@@ -8,15 +8,15 @@ import transformers as hf
 from ray_rlhf.config.model import Headers, ModelSettings
 from ray_rlhf.errors import InputError
 from ray_rlhf.models import chat
-from ray_rlhf.models.adapter_files import adapter_folder
 from ray_rlhf.models.loading import loading
-from ray_rlhf.places import fetched
+from ray_rlhf.models.lora.files import adapter_folder
+from ray_rlhf.storage import local_path
 
 
 def read_tokenizer(name: str, trust_remote_code: bool) -> hf.PreTrainedTokenizerBase:
     with loading("the tokenizer of", name):
         tokenizer = hf.AutoTokenizer.from_pretrained(
-            fetched(name), trust_remote_code=trust_remote_code
+            local_path(name), trust_remote_code=trust_remote_code
         )
     # Given a folder with no tokenizer files, transformers builds a tokenizer of special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
@@ -44,7 +44,7 @@ def extended_tokenizer(settings: ModelSettings) -> tuple[hf.PreTrainedTokenizerB
         end = settings.eos_token or tokenizer.sep_token or "<|endoftext|>"
         tokenizer.add_special_tokens({"eos_token": end})
     if settings.chat_template:
-        _adopt_template(tokenizer, settings.chat_template, settings.trust_remote_code)
+        _set_chat_template(tokenizer, settings.chat_template, settings.trust_remote_code)
     elif isinstance(settings.headers, Headers) and not tokenizer.chat_template:
         tokenizer.chat_template = chat.header_template(tokenizer, settings.headers)
     if settings.eos_token:
@@ -61,15 +61,15 @@ def end_tokens(tokenizer: hf.PreTrainedTokenizerBase, model: hf.PreTrainedModel)
     listed = model.generation_config.eos_token_id
     others = [*listed] if isinstance(listed, list) else [listed]
     if tokenizer.chat_template:
-        with suppress(InputError):  # one that needs arguments of its own
+        with suppress(InputError):  # a template that needs arguments
             others.append(chat.closing(tokenizer).token)
     return sorted({tokenizer.eos_token_id, *others} - {None})
 
 
-def _adopt_template(
+def _set_chat_template(
     tokenizer: hf.PreTrainedTokenizerBase, source: str, trust_remote_code: bool
 ) -> None:
-    """With the tokens that it needs. The one that ends its responses becomes the end token."""
+    """Also adds the template's special tokens. The one that ends a response becomes the EOS."""
     theirs: list[str] = []
     if Path(source).is_file():
         with loading("the chat template", source):

@@ -5,13 +5,13 @@ import transformers as hf
 from torch import Tensor, nn
 
 from ray_rlhf.errors import InputError
-from ray_rlhf.models.anatomy import vocabulary_tensors
-from ray_rlhf.models.matmul import choose_products
+from ray_rlhf.models.matmul import use_fast_matmuls
+from ray_rlhf.models.modules import vocabulary_tensors
 
 
 @torch.no_grad()
 def fit_vocabulary(model: hf.PreTrainedModel, stored: dict[str, Tensor], added: range) -> None:
-    """Take on a starting adapter's embeddings, and start each added token at their mean."""
+    """Load a starting adapter's embeddings, and initialise each added token at their mean."""
     known = len(model.get_input_embeddings().weight)
     known = max([known, *(len(tensor) for tensor in stored.values())])
     size = max(known, added.stop if added else 0)
@@ -43,11 +43,11 @@ def _resize(model: hf.PreTrainedModel, size: int) -> None:
     model.resize_token_embeddings(size, mean_resizing=False)
     model.config.tie_word_embeddings = said
     model.requires_grad_(False)
-    choose_products(model)
+    use_fast_matmuls(model)
 
 
 class AddedRows(nn.Module):
-    """Trainable changes to those rows. At the mean, a token could never be the likeliest."""
+    """Trainable offsets for added tokens' rows. At the mean, a token is never the likeliest."""
 
     def __init__(self, model: hf.PreTrainedModel, added: range) -> None:
         super().__init__()

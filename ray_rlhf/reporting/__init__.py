@@ -1,1 +1,1 @@
-"""What a run leaves in its folder and shows in the terminal."""
+"""Showing a run to people: the terminal, warnings, trackers and the HTML report."""

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from ray_rlhf.config.settings import Config
-from ray_rlhf.records import Example, Metrics
-from ray_rlhf.reporting.alarms import Alarm, Watch
+from ray_rlhf.records import LoggedSample, Metrics
+from ray_rlhf.reporting.run_warnings import RunWarning, WarningMonitor
 
 _POINTS = 500
 
@@ -16,11 +16,11 @@ class History:
     name: str
     config: Config
     steps: dict[int, Metrics]
-    samples: dict[int, list[Example]]  # of the first step that has some, and of the last
+    samples: dict[int, list[LoggedSample]]  # of the first step that has some, and of the last
 
-    def alarms(self) -> list[Alarm]:
-        watch = Watch(self.config)
-        return [alarm for step, line in self.steps.items() for alarm in watch.see(step, line)]
+    def warnings(self) -> list[RunWarning]:
+        monitor = WarningMonitor(self.config)
+        return [one for step, line in self.steps.items() for one in monitor.check(step, line)]
 
     def curve(self, *names: str) -> list[list[float]]:
         """A column for each metric, or `step`. On a long run, a point is the mean of several."""

@@ -1,23 +1,23 @@
-"""A report as one HTML page, which holds all that it needs."""
+"""The report: one HTML page that needs no other file and no network."""
 
 import json
 from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from ray_rlhf.config.identity import shown_settings
 from ray_rlhf.reporting.history import History
-from ray_rlhf.reporting.plots import run_plots, sweep_plots
-from ray_rlhf.reporting.standings import Standings
-from ray_rlhf.reporting.terminal import evaluation
+from ray_rlhf.reporting.plots import Plot, run_plots
+from ray_rlhf.reporting.progress import evaluation
+from ray_rlhf.reporting.redaction import redacted_settings
 
 
-def page(title: str, runs: list[History], sweeps: dict[str, Standings]) -> bytes:
+def page(title: str, runs: list[History], sweeps: dict[str, tuple[Any, list[Plot]]]) -> bytes:
+    """`sweeps` has each sweep's leaderboard and plots, by name."""
     template = _template()
     return template.render(
         title=title,
         runs=runs,
-        sweeps={name: (one, list(sweep_plots(name, one, runs))) for name, one in sweeps.items()},
+        sweeps=sweeps,
         plots=list(run_plots(runs)),
         held_out=_held_out,
         settings=_settings(runs),
@@ -41,8 +41,8 @@ def _held_out(run: History) -> list[str]:
 
 
 def _settings(runs: list[History]) -> dict[str, list[str]]:
-    """Each one's values by run, or once where they agree. Those that differ come first."""
-    own = [shown_settings(run.config) for run in runs]
+    """Each setting's value in each run, or one value if they agree. Differences come first."""
+    own = [redacted_settings(run.config) for run in runs]
     rows: dict[str, Any] = {}
     for key in dict.fromkeys(key for one in own for key in one):
         values = [json.dumps(one[key], ensure_ascii=False) if key in one else "" for one in own]

@@ -14,7 +14,7 @@ Log = Callable[[int, Metrics], Any]
 
 
 @dataclass(frozen=True)
-class Tracked:
+class TrackedRun:
     id: str  # the same at each resume
     project: str
     name: str
@@ -24,7 +24,7 @@ class Tracked:
 
 
 @contextmanager
-def tensorboard(run: Tracked) -> Iterator[Log]:
+def tensorboard(run: TrackedRun) -> Iterator[Log]:
     from torch.utils.tensorboard import SummaryWriter
 
     def log(step: int, metrics: Metrics) -> None:
@@ -37,7 +37,7 @@ def tensorboard(run: Tracked) -> Iterator[Log]:
 
 
 @contextmanager
-def wandb(run: Tracked) -> Iterator[Log]:
+def wandb(run: TrackedRun) -> Iterator[Log]:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
@@ -47,7 +47,7 @@ def wandb(run: Tracked) -> Iterator[Log]:
         name=run.name,
         config=run.settings,
         dir=run.folder / "logs",
-        resume="allow",  # and it then passes over the steps that it has
+        resume="allow",  # it then ignores the steps that it already has
         reinit="create_new",
         # Its metadata would hold the command line, with any secret in an override.
         settings=wandb.Settings(console="off", silent=True, x_disable_meta=True),
@@ -56,7 +56,7 @@ def wandb(run: Tracked) -> Iterator[Log]:
 
 
 @contextmanager
-def mlflow(run: Tracked) -> Iterator[Log]:
+def mlflow(run: TrackedRun) -> Iterator[Log]:
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     import mlflow
     from mlflow.entities import Param
@@ -88,6 +88,6 @@ def mlflow(run: Tracked) -> Iterator[Log]:
     client.set_terminated(run_id)
 
 
-TRACKERS: dict[str, Callable[[Tracked], AbstractContextManager[Log]]] = {
+TRACKERS: dict[str, Callable[[TrackedRun], AbstractContextManager[Log]]] = {
     tracker.__name__: tracker for tracker in (tensorboard, wandb, mlflow)
 }

@@ -1,17 +1,17 @@
 """Feeding trackers from threads of their own, so that neither a fault nor a hang stops training."""
 
 import math
-import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
+from queue import Queue
 
 from ray_rlhf.errors import InputError, first_line
 from ray_rlhf.records import Metrics
-from ray_rlhf.reporting.trackers import TRACKERS, Log, Tracked
+from ray_rlhf.reporting.trackers import TRACKERS, Log, TrackedRun
 
-_PATIENCE_SECONDS = 60  # at a run's end
+_FLUSH_SECONDS = 60  # at a run's end
 
 
 class _UnfinishedError(Exception):
@@ -25,50 +25,54 @@ def check_installed(names: Iterable[str]) -> None:
 
 
 @contextmanager
-def tracking(names: Iterable[str], run: Tracked, say: Callable[[str], None]) -> Iterator[Log]:
-    feeds: list[_Feed] = []
+def tracking(names: Iterable[str], run: TrackedRun, say: Callable[[str], None]) -> Iterator[Log]:
+    threads: list[_TrackerThread] = []
     last, finished = -1, False
 
     def log(step: int, metrics: Metrics) -> None:
         nonlocal last
-        if last < 0:  # only now, so that no thread imports a library while the learner does
-            feeds.extend(_Feed(name, run, say) for name in dict.fromkeys(names))
-        for feed in feeds if step > last else ():  # steps are done again after a worker's death
-            feed.due.put((step, {k: v for k, v in metrics.items() if math.isfinite(v)}))
+        if last < 0:  # start late, so that no thread imports while the learner does
+            threads.extend(_TrackerThread(name, run, say) for name in dict.fromkeys(names))
+        for thread in threads if step > last else ():  # a restart repeats steps
+            thread.queue.put((step, {k: v for k, v in metrics.items() if math.isfinite(v)}))
         last = max(last, step)
 
     try:
         yield log
         finished = True
     finally:
-        for feed in feeds:
-            feed.due.put(finished)
-        for feed in feeds:
-            feed.wait()
+        for thread in threads:
+            thread.queue.put(finished)
+        for thread in threads:
+            thread.wait()
 
 
-class _Feed:
-    def __init__(self, name: str, run: Tracked, say: Callable[[str], None]) -> None:
+class _TrackerThread:
+    def __init__(self, name: str, run: TrackedRun, say: Callable[[str], None]) -> None:
         self.name, self.run, self.say, self.failed = name, run, say, False
-        self.due: queue.Queue[tuple[int, Metrics] | bool] = queue.Queue()
+        self.queue: Queue[tuple[int, Metrics] | bool] = Queue()
         self.thread = threading.Thread(target=self._work, daemon=True)
         self.thread.start()
 
     def wait(self) -> None:
-        self.thread.join(_PATIENCE_SECONDS)
+        self.thread.join(_FLUSH_SECONDS)
         if self.thread.is_alive():
             self.say(f"The tracker {self.name} does not answer, so it may lack the last steps")
 
     def _work(self) -> None:
-        with self._forgiving(), suppress(_UnfinishedError), TRACKERS[self.name](self.run) as log:
-            while not isinstance(item := self.due.get(), bool):
-                with self._forgiving():
+        with (
+            self._reporting_errors(),
+            suppress(_UnfinishedError),
+            TRACKERS[self.name](self.run) as log,
+        ):
+            while not isinstance(item := self.queue.get(), bool):
+                with self._reporting_errors():
                     log(*item)
             if not item:
                 raise _UnfinishedError
 
     @contextmanager
-    def _forgiving(self) -> Iterator[None]:
+    def _reporting_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:

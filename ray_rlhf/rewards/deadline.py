@@ -9,7 +9,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-class Overdue(BaseException):
+class RewardTimeout(BaseException):
     """Not an Exception, so that a reward's own `except Exception` cannot swallow it."""
 
 
@@ -23,7 +23,7 @@ def _under_alarm(seconds: float, call: Callable[[], T]) -> T:
     """An alarm also breaks into a runaway regex, and leaves the reward free to use signals."""
 
     def ring(*_: object) -> None:
-        raise Overdue
+        raise RewardTimeout
 
     handler = signal.signal(signal.SIGALRM, ring)
     timer = signal.setitimer(signal.ITIMER_REAL, seconds, 1)
@@ -45,5 +45,5 @@ def _in_thread(seconds: float, call: Callable[[], T]) -> T:
 
     threading.Thread(target=run, daemon=True).start()
     if wait([result], seconds).not_done:
-        raise Overdue
+        raise RewardTimeout
     return result.result()

@@ -13,7 +13,7 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError
 from ray_rlhf.records import Messages, Sample
 from ray_rlhf.rewards.base import Batch
-from ray_rlhf.rewards.user_code import blamed_on, find_callable
+from ray_rlhf.rewards.user_code import find_callable, user_errors
 
 
 def _completion(sample: Sample) -> str | Messages:
@@ -39,7 +39,7 @@ class Function:
         self.function: Any = find_callable(settings)
         self.args = settings.args
         if inspect.isclass(self.function):
-            with blamed_on(settings.id):
+            with user_errors(settings.id):
                 self.function, self.args = self.function(**settings.args), {}
         self.parameters = inspect.signature(self.function).parameters
         self.takes_all = any(p.kind is p.VAR_KEYWORD for p in self.parameters.values())
@@ -53,7 +53,7 @@ class Function:
                 inspect.signature(function).bind(**args)
                 if "__call__" not in dir(function):
                     raise TypeError("the class has no __call__ method")
-                return  # what an instance asks for is known once it is built
+                return  # an instance's arguments are known only once it is built
             signature = inspect.signature(function)
             signature.bind(
                 **{name: None for name in offered if name in signature.parameters} | args
@@ -72,7 +72,8 @@ class Function:
                 global_step=max(batch.step - 1, 0), max_steps=self.config.train.steps
             ),
             "log_metric": lambda name, value: batch.measures[name].append(float(value)),
-            "log_extra": lambda column, values: None,  # TRL's table of completions has no peer here
+            # We have no equivalent of TRL's completions table.
+            "log_extra": lambda column, values: None,
         }
         if self._wants("tokenizer"):
             offered["tokenizer"] = self._tokenizer

@@ -7,19 +7,18 @@ import torch
 import transformers as hf
 
 from ray_rlhf import hardware, notices
-from ray_rlhf.config.base import chosen, suggest
+from ray_rlhf.config.base import not_auto, suggest
 from ray_rlhf.config.data import DataSettings
 from ray_rlhf.config.model import ModelSettings
 from ray_rlhf.config.rewards import ModelReward
-from ray_rlhf.config.runs import is_run, open_run, quantized_run
 from ray_rlhf.config.settings import Config
-from ray_rlhf.data.cutting import shorten, with_contents
 from ray_rlhf.data.encoding import Encoder
-from ray_rlhf.data.items import as_messages, said_by_assistant
+from ray_rlhf.data.items import as_messages, assistant_turn
+from ray_rlhf.data.truncation import shorten, with_contents
 from ray_rlhf.errors import InputError, RewardError
-from ray_rlhf.models import adapter_files, overlays
 from ray_rlhf.models.base import load_base
-from ray_rlhf.models.batching import pack
+from ray_rlhf.models.batching import padded_micro_batches
+from ray_rlhf.models.cache import load_cached
 from ray_rlhf.models.classifier import classify
 from ray_rlhf.models.loading import (
     context_length,
@@ -29,11 +28,13 @@ from ray_rlhf.models.loading import (
     refuse_incomplete,
     to_device,
 )
-from ray_rlhf.models.quantization import quantize
+from ray_rlhf.models.lora import files as lora_files
+from ray_rlhf.models.lora import layers as lora_layers
+from ray_rlhf.models.quantization.weights import quantize
 from ray_rlhf.models.tokenizer import read_tokenizer
 from ray_rlhf.records import Sample
 from ray_rlhf.rewards.base import Batch
-from ray_rlhf.shelf import kept
+from ray_rlhf.runs.finished import is_run, open_run, quantized_run
 
 _BATCH_TOKENS = {"cpu": 768, "cuda": 16384}
 
@@ -41,9 +42,11 @@ _BATCH_TOKENS = {"cpu": 768, "cuda": 16384}
 class Classifier:
     def __init__(self, settings: ModelReward, config: Config) -> None:
         self.settings, (source, data) = settings, _source(settings)
-        dtype = chosen(config.model.dtype) if hardware.probe().native_bfloat16 else "float32"
+        dtype = not_auto(config.model.dtype) if hardware.probe().native_bfloat16 else "float32"
         source = source.model_copy(update={"dtype": dtype})
-        model, tokenizer = kept(f"reward {settings.id}", source, lambda: _load(settings, source))
+        model, tokenizer = load_cached(
+            f"reward {settings.id}", source, lambda: _load(settings, source)
+        )
         self.model, self.encoder = to_device(model), Encoder(tokenizer, data)
         self.budget = _BATCH_TOKENS[hardware.device().type]
         self.label = _label_index(settings, model.config)
@@ -64,7 +67,7 @@ class Classifier:
         lengths, scores = [len(row) for row in rows], torch.empty(len(rows))
         while True:
             try:
-                for part in pack(range(len(rows)), lengths, self.budget):
+                for part in padded_micro_batches(range(len(rows)), lengths, self.budget):
                     scores[part] = self._score([rows[index] for index in part]).cpu()
                 return scores.tolist()
             except torch.OutOfMemoryError:
@@ -91,7 +94,7 @@ class Classifier:
         prompt = as_messages(sample.prompt.content)
 
         def encode(pieces: Sequence[str]) -> list[int]:
-            before, reply = with_contents(prompt, pieces[:-1]), said_by_assistant(pieces[-1])
+            before, reply = with_contents(prompt, pieces[:-1]), assistant_turn(pieces[-1])
             return self.encoder.whole(before, reply, sample.prompt.continued)
 
         pieces = [*(turn["content"] for turn in prompt), sample.response.text]
@@ -113,7 +116,9 @@ def _load(
 ) -> tuple[hf.PreTrainedModel, hf.PreTrainedTokenizerBase]:
     if source.adapter or is_run(settings.name):
         base = load_base(source, classifier=True)
-        overlays.add_factors(base.model, overlays.Switch(("own",)), "own", base.start.factors)
+        lora_layers.add_lora(
+            base.model, lora_layers.AdapterSwitch(("own",)), "own", base.start.lora_weights
+        )
         return base.model, base.tokenizer
     model, missing = load_frozen(source.name, source.dtype, source.trust_remote_code, "classifier")
     refuse_incomplete(source.name, model, missing)
@@ -122,7 +127,7 @@ def _load(
 
 
 def _source(settings: ModelReward) -> tuple[ModelSettings, DataSettings]:
-    """The model that `name` stands for, and how it was shown its text."""
+    """The model that `name` refers to, and the data settings that it was trained with."""
     name, data, folder = settings.name, DataSettings(), Path(settings.name)
     source = ModelSettings(name=name)
     if run := open_run(name) if is_run(name) else quantized_run(name):
@@ -132,8 +137,8 @@ def _source(settings: ModelReward) -> tuple[ModelSettings, DataSettings]:
                 f"{run.config.algorithm.name}, which has no head to score with"
             )
         source, data = run.model, run.config.data
-    elif (folder / adapter_files.CONFIG).is_file():
-        source = ModelSettings(name=adapter_files.base_of(folder), adapter=name)
+    elif (folder / lora_files.CONFIG).is_file():
+        source = ModelSettings(name=lora_files.base_of(folder), adapter=name)
     own = {
         "trust_remote_code": settings.trust_remote_code,
         "quantization": settings.quantization or source.quantization,

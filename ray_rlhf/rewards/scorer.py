@@ -10,8 +10,8 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import RewardError
 from ray_rlhf.records import Sample, Scores
 from ray_rlhf.rewards.base import Batch, Reward
-from ray_rlhf.rewards.deadline import Overdue, within
-from ray_rlhf.rewards.user_code import blamed_on, user_traceback
+from ray_rlhf.rewards.deadline import RewardTimeout, within
+from ray_rlhf.rewards.user_code import user_errors, user_traceback
 
 # By name, so that a scorer with no model among its rewards never imports torch.
 KINDS = {
@@ -23,12 +23,14 @@ KINDS = {
 
 
 def check_rewards(config: Config, columns: Collection[str]) -> None:
-    """Raise whatever can be known to be wrong without loading a model."""
+    """Raise any error in the rewards' settings that shows without loading a model."""
     for settings in config.rewards:
         pkgutil.resolve_name(KINDS[settings.type]).check(settings, config, columns)
 
 
 class Scorer:
+    """A chunk of samples goes in, and each reward's scores and their weighted sum come out."""
+
     def __init__(self, config: Config) -> None:
         self.rewards: list[tuple[BaseReward, Reward]] = [
             (settings, pkgutil.resolve_name(KINDS[settings.type])(settings, config))
@@ -54,12 +56,12 @@ class Scorer:
 def _call(settings: BaseReward, reward: Reward, batch: Batch) -> list[float | None]:
     who = f"the reward '{settings.id}'"
     try:
-        with blamed_on(settings.id):
+        with user_errors(settings.id):
             result = within(settings.timeout, lambda: reward(batch))
-    except Overdue as overdue:
-        place = user_traceback(overdue).splitlines()[1:-1][:12]
+    except RewardTimeout as timeout:
+        stack = user_traceback(timeout).splitlines()[1:-1][:12]
         message = f"{who} gave no answer within its `timeout` of {settings.timeout:g} s"
-        raise RewardError("\n".join([message, *place])) from None
+        raise RewardError("\n".join([message, *stack])) from None
 
     values = result.tolist() if hasattr(result, "tolist") else result
     if not isinstance(values, list | tuple):

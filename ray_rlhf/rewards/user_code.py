@@ -1,4 +1,4 @@
-"""Importing a user's reward, and showing its faults as that user's traceback."""
+"""Importing a user's reward, and showing its errors with only the user's own stack frames."""
 
 import asyncio
 import concurrent
@@ -25,7 +25,7 @@ _NOT_THE_USERS = (
 
 
 @contextmanager
-def blamed_on(reward_id: str | None) -> Iterator[None]:
+def user_errors(reward_id: str | None) -> Iterator[None]:
     try:
         yield
     except RunError:
@@ -44,7 +44,7 @@ def find_callable(settings: FunctionReward) -> Callable[..., Any]:
     if settings.function:
         return settings.function
     source, _, name = settings.path.rpartition(":")
-    with blamed_on(settings.id):
+    with user_errors(settings.id):
         module = _from_file(Path(source)) if source.endswith(".py") else _from_package(source)
     if not callable(found := getattr(module, name, None)):
         known = [key for key, value in vars(module).items() if callable(value)]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ray_rlhf.models.attention import Layer
+from ray_rlhf.models.attention.registry import Layer
 from ray_rlhf.models.prefixes import Segment
 
 PAGE_TOKENS = {"cpu": 32, "cuda": 128}
@@ -18,23 +18,23 @@ _GROWTH = 1.5
 class PageTable(NamedTuple):
     """Which rows attend to each page of one pool."""
 
-    readers: Tensor  # [pages, readers]: rows of the decode step
-    lengths: Tensor  # [pages, readers]: the page's tokens, or 0 where there is no reader
+    rows: Tensor  # [pages, rows per page]: indices of the decode step's rows
+    lengths: Tensor  # [pages, rows per page]: the page's tokens, or 0 for an unused entry
     starts: Tensor  # [pages]: the position of the page's first token
 
 
 class Pool:
-    """Pages that up to `readers` rows attend to together. Those in use are always the first."""
+    """Pages to which up to `rows_per_page` rows attend. The pages in use are always the first."""
 
-    def __init__(self, layers: list[Layer], readers: int, like: Tensor) -> None:
-        self.layers, self.readers, self.like = layers, readers, like
+    def __init__(self, layers: list[Layer], rows_per_page: int, like: Tensor) -> None:
+        self.layers, self.rows_per_page, self.like = layers, rows_per_page, like
         self.page_tokens = PAGE_TOKENS["cuda" if like.is_cuda else "cpu"]
         self.capacity = 0
         self.keys: list[Tensor] = []  # for each layer, [pages, KV heads, tokens, width]
         self.values: list[Tensor] = []
         self.pages: dict[Segment, list[int]] = {}
         self.used = 0
-        self.most = math.inf  # pages; it grows past this only as far as it must
+        self.most = math.inf  # the most pages needed; it limits growth ahead of need
 
     def reserve(self, segment: Segment, tokens: int) -> None:
         """Give the segment pages for this many tokens in all. Call `allocate` before using them."""
@@ -58,7 +58,7 @@ class Pool:
         return True
 
     def free(self, segments: Iterable[Segment]) -> None:
-        """The last pages move into the gaps."""
+        """Free the segments' pages, and move the last pages into the gaps."""
         freed = sorted(page for segment in segments for page in self.pages.pop(segment, ()))
         self.used -= len(freed)
         gaps, moves = (page for page in freed if page < self.used), []
@@ -73,17 +73,19 @@ class Pool:
                 tensor.index_copy_(0, targets, tensor.index_select(0, sources))
 
     def slots(self, segment: Segment, offsets: np.ndarray) -> np.ndarray:
-        """[2, tokens]: the page of each of these tokens of the segment, and its place there."""
-        pages, places = np.divmod(offsets, self.page_tokens)
-        return np.stack([np.take(self.pages[segment], pages), places])
+        """[2, tokens]: the page of each of these tokens of the segment, and its offset there."""
+        pages, within = np.divmod(offsets, self.page_tokens)
+        return np.stack([np.take(self.pages[segment], pages), within])
 
-    def table(self, readers: Mapping[Segment, Sequence[int]], pages: int, rows: int) -> PageTable:
-        """For the first `pages`. A segment without ids is a response, which is still growing."""
-        # Where there is no reader, zeros are added to some row. On a GPU, all to one would queue.
-        table = np.arange(pages * self.readers).reshape(pages, self.readers) % rows
+    def table(self, attending: Mapping[Segment, Sequence[int]], pages: int, rows: int) -> PageTable:
+        """The table of the first `pages`. A segment without ids is a response that is still
+        growing.
+        """
+        # An unused entry adds zeros to some row. Spread them, or a GPU would serialise the adds.
+        table = np.arange(pages * self.rows_per_page).reshape(pages, self.rows_per_page) % rows
         lengths, starts = np.zeros_like(table), np.zeros(pages, dtype=table.dtype)
         for segment, own in self.pages.items():
-            found = readers.get(segment, ())
+            found = attending.get(segment, ())
             for number, page in enumerate(own if found else ()):
                 before = number * self.page_tokens
                 starts[page], table[page, : len(found)] = segment.start + before, found
@@ -99,7 +101,7 @@ class Pool:
 
 
 class KVCache(NamedTuple):
-    """A pool for each kind of segment, since each has another number of rows that read it."""
+    """One pool for each kind of segment, since different numbers of rows attend to them."""
 
     responses: Pool  # one row's own tokens, from its prompt's last
     prompts: Pool  # what the rows of one group share

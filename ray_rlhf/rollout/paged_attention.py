@@ -1,6 +1,6 @@
 """Attention for one new token a row, over the pages of the KV cache.
 
-Each page is attended by all of its readers at once, so a shared prefix is read once. The pages'
+All the rows that share a page attend to it at once, so a shared prefix is read once. The pages'
 results are then merged for each row by log-sum-exp. No shape depends on a row's length.
 """
 
@@ -10,17 +10,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ray_rlhf.models import flash
-from ray_rlhf.models.attention import LOWEST_SCORE, Layer, shifted_scores
+from ray_rlhf.models.attention import flash
+from ray_rlhf.models.attention.registry import LOWEST_SCORE, Layer, shifted_scores
 from ray_rlhf.rollout.kv_cache import PageTable, Pool
 
 
 class _View(NamedTuple):
     """How one kind of layer sees a pool. Each KV head of each page is an entry of its own."""
 
-    owners: Tensor  # [entries × readers]: the row and KV head that each query comes from
+    owners: Tensor  # [entries × rows per page]: the row and KV head that each query comes from
     bias: Tensor  # [entries, queries, tokens]
-    used: Tensor  # [entries]: the tokens that any reader sees
+    used: Tensor  # [entries]: the tokens that any row sees
 
 
 class PagedAttention:
@@ -34,7 +34,7 @@ class PagedAttention:
         with_flash: Sequence[bool],
     ) -> None:
         self.pools, self.positions, self.with_flash = pools, positions, with_flash
-        self.pages, self.places = slots[0], slots[1]
+        self.pages, self.offsets = slots[0], slots[1]
         self.views: dict[tuple[int, int, int | None], tuple[list[_View], Tensor]] = {}
 
     def __call__(
@@ -42,7 +42,7 @@ class PagedAttention:
     ) -> Tensor:
         own, rows, group = self.pools[0][0], len(query), layer.heads // layer.kv_heads
         for cache, new in (own.keys[layer.number], key), (own.values[layer.number], value):
-            cache[self.pages, :, self.places] = new[:, :, 0].to(cache.dtype)
+            cache[self.pages, :, self.offsets] = new[:, :, 0].to(cache.dtype)
         kind = layer.heads, layer.kv_heads, layer.window
         if kind not in self.views:
             views = [self._view(layer, *pair) for pair in self.pools]
@@ -88,9 +88,9 @@ class PagedAttention:
     def _view(self, layer: Layer, pool: Pool, table: PageTable) -> _View:
         device, group = self.positions.device, layer.heads // layer.kv_heads
         heads = torch.arange(layer.kv_heads, device=device)
-        owners = table.readers[:, None] * layer.kv_heads + heads[:, None]
-        # [pages, readers]: where each reader's new token is, counted from the page's start
-        reached = self.positions[table.readers] - table.starts[:, None]
+        owners = table.rows[:, None] * layer.kv_heads + heads[:, None]
+        # [pages, rows per page]: where each row's new token is, counted from the page's start
+        reached = self.positions[table.rows] - table.starts[:, None]
         seen = torch.minimum(reached + 1, table.lengths).clamp(min=0)
         tokens = torch.arange(pool.page_tokens, device=device)
         visible = tokens < seen[..., None]

@@ -1,4 +1,4 @@
-"""Reading segments of prompts into the KV cache, in one packed batch."""
+"""Prefill: computing the keys and values of prompt segments, in one packed batch."""
 
 from itertools import accumulate
 
@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ray_rlhf.models.attention import Layer
+from ray_rlhf.models.attention.packed_batch import PackedBatch
+from ray_rlhf.models.attention.registry import Layer
 from ray_rlhf.models.backbone import Backbone
-from ray_rlhf.models.packed import PackedBatch
 from ray_rlhf.models.prefixes import Segment
 from ray_rlhf.rollout.kv_cache import KVCache, Pool
 
@@ -33,8 +33,8 @@ def prefill(
     def with_cache(kind: str, layer: Layer, new: Tensor) -> Tensor:
         """Store the new keys or values, and put the cached ones before them."""
         by_token = new[0].transpose(0, 1).to(cache.prompts.like.dtype)
-        for pool, pages, places, tokens in writes:
-            getattr(pool, kind)[layer.number][pages, :, places] = by_token[tokens]
+        for pool, pages, offsets, tokens in writes:
+            getattr(pool, kind)[layer.number][pages, :, offsets] = by_token[tokens]
         old = [getattr(pool, kind)[layer.number][pages, :, at] for pool, pages, at in reads]
         return torch.cat([*old, by_token]).transpose(0, 1)[None]
 
@@ -52,5 +52,5 @@ def prefill(
 
 def _slots(pool: Pool, segments: list[Segment]) -> tuple[Tensor, Tensor]:
     slots = np.concatenate([pool.slots(one, np.arange(len(one.ids))) for one in segments], 1)
-    pages, places = torch.from_numpy(slots).to(pool.like.device)
-    return pages, places
+    pages, offsets = torch.from_numpy(slots).to(pool.like.device)
+    return pages, offsets

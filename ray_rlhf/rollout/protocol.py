@@ -15,7 +15,7 @@ class Sampler(Protocol):
 
 
 def in_chunks(sampler: Sampler, request: Request, size: int) -> Iterator[Finished]:
-    """The responses in their prompts' order, `size` at a time, as soon as a chunk is whole."""
+    """Yield the responses in their prompts' order, in chunks of `size`, as each is complete."""
     waiting: dict[int, Response] = {}
     start, steps, total = 0, 0, len(request.prompts)
     for finished in sampler.generate(request):

@@ -1,4 +1,4 @@
-"""A response as it grows, and when it ends."""
+"""A response while it is being sampled, and when it ends."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -8,17 +8,17 @@ import numpy as np
 from torch import Tensor
 
 from ray_rlhf.errors import RunError
-from ray_rlhf.rollout.text import Detokenizer
+from ray_rlhf.rollout.detokenizer import Detokenizer
 
 
 @dataclass(eq=False)
 class Row:
     index: int  # in the request
     prompt: list[int]
-    context: list[int]  # what its text carries on from
+    context: list[int]  # the tokens that its text continues; empty for a seq2seq model
     uniforms: np.ndarray  # a random number for each token that it may write
     keeps_trunk: bool
-    limit: int  # a decoder lets go of it at this many tokens
+    limit: int  # the decoder stops at this many tokens
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     ended: bool = False
@@ -34,7 +34,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Ending:
+class StopCriteria:
     end_tokens: Collection[int]
     detokenizer: Detokenizer
 

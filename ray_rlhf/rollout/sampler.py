@@ -1,4 +1,4 @@
-"""Our own sampler. It turns a request into rows, has a decoder finish them, and adds their text."""
+"""The built-in sampler."""
 
 import gc
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import torch
 
 from ray_rlhf import notices
 from ray_rlhf.config.algorithms import ILQLSettings
-from ray_rlhf.config.base import chosen
+from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import RunError
 from ray_rlhf.models import rope
@@ -17,37 +17,41 @@ from ray_rlhf.models.matmul import prepack
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.tokenizer import end_tokens
 from ray_rlhf.records import Finished, Request, Response, TrunkOutput, Weights
-from ray_rlhf.rollout.choice import Chooser
-from ray_rlhf.rollout.padded import PaddedDecoder
-from ray_rlhf.rollout.paged import PagedDecoder
-from ray_rlhf.rollout.rows import Ending, Row
-from ray_rlhf.rollout.text import Detokenizer
+from ray_rlhf.rollout.detokenizer import Detokenizer
+from ray_rlhf.rollout.padded_decoder import PaddedDecoder
+from ray_rlhf.rollout.paged_decoder import PagedDecoder
+from ray_rlhf.rollout.rows import Row, StopCriteria
+from ray_rlhf.rollout.token_sampling import TokenSampler
 
 _FEWEST_PREFILL_TOKENS = 256
 
 
 class NativeSampler:
+    """A `Request` of prompts goes in, and responses with log-probs and text come out."""
+
     def __init__(self, config: Config, policy: Policy | None = None) -> None:
-        """It samples from `policy`, or else loads its own."""
+        """Sample from `policy` if one is given, and otherwise load one."""
         self.settings = config.rollout
         self.policy = policy or Policy(config, learning=False)
         self.backbone, tokenizer = self.policy.backbone, self.policy.base.tokenizer
         algorithm = config.algorithm
         guidance = algorithm.decode_beta if isinstance(algorithm, ILQLSettings) else 0.0
-        self.chooser = Chooser(
+        self.token_sampler = TokenSampler(
             self.settings.top_k, self.settings.top_p, self.policy.q_heads, guidance
         )
         detokenizer = Detokenizer(tokenizer, self.settings.stop)
-        self.ending = Ending(end_tokens(tokenizer, self.policy.model), detokenizer)
-        self.slots = chosen(config.rollout.chunk_size)
-        self.prefill_tokens = chosen(config.learner.micro_batch_tokens)
+        self.stop_criteria = StopCriteria(end_tokens(tokenizer, self.policy.model), detokenizer)
+        self.slots = not_auto(config.rollout.chunk_size)
+        self.prefill_tokens = not_auto(config.learner.micro_batch_tokens)
         self.version: int | None = None
         if policy is None:
             prepack(self.policy.model, self.slots)
 
     @cached_property
     def paged(self) -> PagedDecoder:
-        return PagedDecoder(self.policy, self.chooser, self.ending, self.settings.compile)
+        return PagedDecoder(
+            self.policy, self.token_sampler, self.stop_criteria, self.settings.compile
+        )
 
     def load(self, weights: Weights) -> None:
         if weights.version != self.version:
@@ -67,7 +71,7 @@ class NativeSampler:
                 return
             except torch.OutOfMemoryError:
                 pass  # its traceback holds the tensors, so they are freed only after this block
-            self._use_less(len(left))
+            self._reduce_memory(len(left))
 
     def release(self, forget_size: bool = False) -> None:
         """Free the KV cache, for a learner in the same process."""
@@ -75,7 +79,7 @@ class NativeSampler:
             self.paged.release(forget_size)
 
     def _decode(self, rows: list[Row], temperature: float) -> Iterator[tuple[list[Row], int]]:
-        """Under longrope, short rows go first. One that grows long is read again with the rest."""
+        """With longrope, rows first decode while short. One that grows long is prefilled again."""
         most, short = self.settings.max_new_tokens, rope.short_limit(self.policy.model)
         for row in rows:
             row.limit = int(np.clip(short + 1 - len(row.prompt), 0, most))
@@ -83,7 +87,9 @@ class NativeSampler:
             if going := [row for row in rows if row.room]:
                 packs = self.backbone.packs(max(len(row.prompt) for row in going) + most)
                 decoder = (
-                    self.paged if packs else PaddedDecoder(self.backbone, self.chooser, self.ending)
+                    self.paged
+                    if packs
+                    else PaddedDecoder(self.backbone, self.token_sampler, self.stop_criteria)
                 )
                 for done, steps in decoder.decode(
                     going, temperature, self.slots, self.prefill_tokens
@@ -92,7 +98,7 @@ class NativeSampler:
             for row in rows:
                 row.limit, row.keeps_trunk = most, row.keeps_trunk and not row.ids
 
-    def _use_less(self, rows: int) -> None:
+    def _reduce_memory(self, rows: int) -> None:
         if (slots := min(self.slots, rows)) == 1 and self.prefill_tokens <= _FEWEST_PREFILL_TOKENS:
             raise RunError(
                 "the sampler ran out of GPU memory with one row at a time. Lower "
@@ -111,7 +117,9 @@ class NativeSampler:
         )
 
     def _rows(self, request: Request) -> list[Row]:
-        """Rows keep their trunk's output, in order, while even full-length ones would fit."""
+        """The first rows keep their trunk output, for as long as full-length ones fit
+        `cache_bytes`.
+        """
         model, backbone, most = self.policy.model, self.backbone, self.settings.max_new_tokens
         position_bytes = model.config.get_text_config().hidden_size * model.dtype.itemsize
         worthwhile = backbone.replays or backbone.seq2seq
@@ -130,6 +138,6 @@ class NativeSampler:
         if row.keeps_trunk:
             hidden = torch.cat(row.response_trunk).cpu() if row.response_trunk else None
             trunk, row.response_trunk = TrunkOutput(row.prompt_trunk, hidden, row.encoded), []
-        words = row.ids[:-1] if row.ids[-1] in self.ending.end_tokens else row.ids
-        text = self.ending.detokenizer.text(row.context, words)
+        content = row.ids[:-1] if row.ids[-1] in self.stop_criteria.end_tokens else row.ids
+        text = self.stop_criteria.detokenizer.text(row.context, content)
         return Response(row.ids, row.logprobs, text, row.ended, trunk)

@@ -15,12 +15,12 @@ from ray_rlhf.rollout.kv_cache import KVCache, Pool
 from ray_rlhf.rollout.rows import Row
 
 _SHORTEST_PREFIX = 16  # tokens; sharing fewer between groups is not worth a page
-_RAREST_PREFIX = 1 / 8  # of the slots; a page of `prefixes` costs as if all of them read it
+_RAREST_PREFIX = 1 / 8  # of the slots; a page of `prefixes` costs as if all of them used it
 READ_AHEAD = 1 / 4  # of the slots: waiting rows whose prompts may share a prefill
 
 
 class Scheduler:
-    """Rows wait in order, and take a slot as soon as one is free."""
+    """Rows wait in a queue. `admit` fills the free slots, and `retire` takes finished rows out."""
 
     def __init__(self, rows: list[Row], cache: KVCache, slots: int, budget: int) -> None:
         self.cache, self.slots, self.budget = cache, slots, budget
@@ -36,11 +36,11 @@ class Scheduler:
         free = min(self.slots - len(self.active), len(self.waiting))
         admitted = [self.waiting.popleft() for _ in range(free)]
         self.active += admitted
-        needed = self._unread(admitted)
-        # A prefill of one prompt takes as long as a decode step, so the next rows' join it.
+        needed = self._not_prefilled(admitted)
+        # Prefilling one prompt takes as long as a decode step, so add the next rows' prompts.
         ahead = islice(self.waiting, int(READ_AHEAD * self.slots) if needed else 0)
         batch, tokens, keys = list[Segment](), 0, 0
-        for segment in needed | self._unread(list(ahead)):
+        for segment in needed | self._not_prefilled(list(ahead)):
             tokens, keys = tokens + len(segment.ids), keys + segment.end
             if batch and (tokens > self.budget or keys > KEYS_PER_TOKEN * self.budget):
                 if segment not in needed:
@@ -77,21 +77,21 @@ class Scheduler:
             longest = heapq.nlargest(int((1 + READ_AHEAD) * self.slots), held)
             pool.most = min(sum(longest), sum(pages.values()))
 
-    def _unread(self, rows: list[Row]) -> dict[Segment, None]:
+    def _not_prefilled(self, rows: list[Row]) -> dict[Segment, None]:
         segments = (segment for row in rows for segment in self.responses[row].path[:-1])
         return {segment: None for segment in segments if segment not in self.pools[segment].pages}
 
     def _segment(self, rows: list[Row]) -> None:
         """A prompt's last token is not prefilled: it is the input of the row's first step."""
         groups: list[tuple[Ids, list[Row]]] = []
-        size, page = self.cache.prompts.readers, self.cache.prompts.page_tokens
+        size, page = self.cache.prompts.rows_per_page, self.cache.prompts.page_tokens
         for prompt, same in groupby(rows, lambda row: (*row.prompt, *row.ids)[:-1]):
             members = list(same)
             groups += [(prompt, members[at : at + size]) for at in range(0, len(members), size)]
 
         def worthwhile(tokens: int, sharing: list[int]) -> bool:
-            readers = sum(len(groups[number][1]) for number in sharing)
-            return tokens >= _SHORTEST_PREFIX and readers >= _RAREST_PREFIX * self.slots
+            sharing_rows = sum(len(groups[number][1]) for number in sharing)
+            return tokens >= _SHORTEST_PREFIX and sharing_rows >= _RAREST_PREFIX * self.slots
 
         longest = max(self.budget // page, 1) * page
         prefixes = shared_prefixes([prompt for prompt, _ in groups], worthwhile, longest)

@@ -5,40 +5,42 @@ from collections.abc import Callable
 
 import torch
 
-from ray_rlhf.data.sets import HeldOut
-from ray_rlhf.records import Example, Metrics, Weights
-from ray_rlhf.training import summaries
-from ray_rlhf.training.objectives.base import Objective
-from ray_rlhf.training.reading import Reader
+from ray_rlhf.algorithms.offline import OfflineAlgorithm
+from ray_rlhf.data.tokenized import HeldOut
+from ray_rlhf.records import LoggedSample, Metrics, Weights
+from ray_rlhf.training.metrics import eval_metrics, samples_to_log
+from ray_rlhf.training.model_runner import ModelRunner
+from ray_rlhf.training.offline_loss import mean_loss
 from ray_rlhf.training.rollouts import Rollouts
 
-_CHECKED_AT_START = 4  # samples, of a policy that should equal its reference
+_KL_SAMPLES_AT_START = 4  # the policy should equal its reference then, so a few are enough
 
 
 @torch.no_grad()
 def evaluate(
-    reader: Reader,
-    objective: Objective | None,
+    runner: ModelRunner,
+    offline: OfflineAlgorithm | None,
     rollouts: Rollouts,
     held_out: HeldOut,
-    weights: Callable[[], Weights],
-) -> tuple[Metrics, list[Example]]:
-    config, metrics, examples = rollouts.config, {}, []
+    export_weights: Callable[[], Weights],
+) -> tuple[Metrics, list[LoggedSample]]:
+    """Rewards and KL on the held-out prompts, and an offline algorithm's loss on the examples."""
+    config, metrics, logged = rollouts.config, {}, []
     if held_out.prompts:
-        now = weights()
-        found = rollouts.collect(rollouts.order(now, held_out.prompts, now.version, True))
-        samples, scores = found.samples, found.scores
-        metrics = summaries.eval_metrics(config, samples, scores)
-        examples = summaries.examples(samples, scores, config.train.log_samples)
+        weights = export_weights()
+        pending = rollouts.submit(weights, held_out.prompts, weights.version, evaluating=True)
+        batch = rollouts.result(pending)
+        metrics = eval_metrics(config, batch.samples, batch.scores)
+        logged = samples_to_log(batch.samples, batch.scores, config.train.log_samples)
         if config.online:
-            some = samples if now.version else samples[:_CHECKED_AT_START]
-            gap = reader.read(some)[0] - reader.read(some, reference=True)[0]
-            metrics["eval/kl"] = gap.sum(1).mean().item()
-    if objective and held_out.lessons:
-        means = objective.means(held_out.lessons)
+            some = batch.samples if weights.version else batch.samples[:_KL_SAMPLES_AT_START]
+            logprobs, _ = runner.compute_logprobs(some)
+            reference, _ = runner.compute_logprobs(some, reference=True)
+            metrics["eval/kl"] = (logprobs - reference).sum(1).mean().item()
+    if offline and held_out.examples:
+        means = mean_loss(offline, runner, held_out.examples)
         metrics |= {f"eval/{name}": value for name, value in means.items()}
-        if (right := means.get("accuracy")) is not None:
-            metrics["eval/accuracy_stderr"] = math.sqrt(
-                max(right * (1 - right), 0) / len(held_out.lessons)
-            )
-    return metrics, examples
+        if (accuracy := means.get("accuracy")) is not None:
+            variance = max(accuracy * (1 - accuracy), 0)
+            metrics["eval/accuracy_stderr"] = math.sqrt(variance / len(held_out.examples))
+    return metrics, logged

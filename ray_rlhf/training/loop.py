@@ -1,6 +1,6 @@
 """The training loop. An online step samples, scores and learns; an offline step only learns.
 
-Every rank runs it. It stores nothing: the first rank yields all that there is to keep.
+Every rank runs the loop. It writes no files: rank 0 yields events, and the driver stores them.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,120 +14,137 @@ from typing import Any
 import torch
 
 from ray_rlhf import notices
-from ray_rlhf.config.base import chosen
-from ray_rlhf.data.stream import rows_at
+from ray_rlhf.config.base import not_auto
+from ray_rlhf.data.shuffling import rows_at
 from ray_rlhf.errors import OutOfMemory
-from ray_rlhf.models.results import save_result
-from ray_rlhf.records import Example, Metrics, News, Notice, Order, Result, Snapshot, StepResult
-from ray_rlhf.training import summaries
-from ray_rlhf.training.colocated import Colocated
+from ray_rlhf.models.saving import save_result
+from ray_rlhf.records import (
+    Command,
+    Event,
+    LoggedSample,
+    Metrics,
+    Notice,
+    Result,
+    Snapshot,
+    StepResult,
+)
+from ray_rlhf.training.collectives import SINGLE_RANK, Ranks
+from ray_rlhf.training.colocated import ColocatedSamplers
 from ray_rlhf.training.engine import Engine
 from ray_rlhf.training.evaluation import evaluate
 from ray_rlhf.training.learner import Learner
+from ray_rlhf.training.metrics import samples_to_log, step_metrics
 from ray_rlhf.training.offline import OfflineLearner
 from ray_rlhf.training.plan import Plan
-from ray_rlhf.training.ranks import ALONE, Ranks
 from ray_rlhf.training.rollouts import Pending, Rollouts
 from ray_rlhf.training.state import State
 from ray_rlhf.training.workers import Workers
 
-Outcome = tuple[Metrics, list[Example]]
+Outcome = tuple[Metrics, list[LoggedSample]]
 
 
 def online_step(
-    plan: Plan, learner: Learner, rollouts: Rollouts, orders: dict[int, Pending], step: int
+    plan: Plan, learner: Learner, rollouts: Rollouts, pending: dict[int, Pending], step: int
 ) -> Outcome:
-    """The weights that sample a step follow from its number, and never from timing."""
+    """Step t is always sampled from the weights after step t - 1 - `max_staleness`."""
     config, lag = plan.config, plan.config.rollout.max_staleness
-    for due in range(step, min(step + lag, chosen(config.train.steps)) + 1):
-        if due not in orders:
+    for due in range(step, min(step + lag, not_auto(config.train.steps)) + 1):
+        if due not in pending:
             prompts = [prompt for prompt in _rows(plan, due) for _ in range(config.group_size)]
-            orders[due] = rollouts.order(learner.weights(max(due - 1 - lag, 0)), prompts, due)
-    batch = rollouts.collect(orders.pop(step))
+            pending[due] = rollouts.submit(learner.weights(max(due - 1 - lag, 0)), prompts, due)
+    batch = rollouts.result(pending.pop(step))
+
     began = perf_counter()
     metrics = learner.learn(batch.samples, batch.scores.total, batch.version)
     seconds, tokens = perf_counter() - began, sum(len(one.tokens.ids) for one in batch.samples)
-    metrics |= batch.speed | {"time/learn": seconds, "learn/tokens_per_second": tokens / seconds}
-    metrics |= summaries.step_metrics(batch.samples, batch.scores, config.group_size)
-    return metrics, summaries.examples(batch.samples, batch.scores, config.train.log_samples)
+
+    metrics |= batch.timings | {"time/learn": seconds, "learn/tokens_per_second": tokens / seconds}
+    metrics |= step_metrics(batch.samples, batch.scores, config.group_size)
+    return metrics, samples_to_log(batch.samples, batch.scores, config.train.log_samples)
 
 
 def offline_step(plan: Plan, learner: OfflineLearner, step: int) -> Outcome:
-    rows, began = _rows(plan, step), perf_counter()
-    metrics = learner.learn(rows)
+    examples, began = _rows(plan, step), perf_counter()
+    metrics = learner.learn(examples)
     return metrics | {"learn/tokens_per_second": metrics["tokens"] / (perf_counter() - began)}, []
-
-
-def steps(
-    plan: Plan, done: int, train: Callable[[int], Outcome], measure: Callable[[], Outcome]
-) -> Iterator[StepResult]:
-    if plan.data.held_out and not done:
-        metrics, shown = measure()
-        yield StepResult(0, metrics, [], shown)
-    for step in range(done + 1, chosen(plan.config.train.steps) + 1):
-        began = perf_counter()
-        (metrics, examples), shown = train(step), []
-        metrics["time/step"] = perf_counter() - began
-        if plan.data.held_out and plan.config.evaluates_after(step):
-            measured, shown = measure()
-            metrics |= measured
-        yield StepResult(step, metrics, examples, shown)
 
 
 def run(
     plan: Plan,
     workers: Workers,
     start: Snapshot | None = None,
-    ask: Callable[[], Order] = lambda: "go",
-    ranks: Ranks = ALONE,
-) -> Iterator[News]:
-    """Each step's result, the checkpoints and, unless it is paused first, the trained model."""
+    next_command: Callable[[], Command] = lambda: "go",
+    ranks: Ranks = SINGLE_RANK,
+) -> Iterator[Event]:
+    """Yield each step's result, the checkpoints and, unless paused first, the trained model."""
     try:
-        yield from _run(plan, workers, start, ask, ranks)
+        yield from _run(plan, workers, start, next_command, ranks)
     except torch.OutOfMemoryError:  # ZeRO's state is unknown after half a backward pass
         raise OutOfMemory("the learner ran out of GPU memory") from None
 
 
 def _run(
-    plan: Plan, workers: Workers, start: Snapshot | None, ask: Callable[[], Order], ranks: Ranks
-) -> Iterator[News]:
-    config, last = plan.config, chosen(plan.config.train.steps)
-    learner: Learner | OfflineLearner
-    if config.online:
-        learner = Learner(config, ranks, State.of(start) if start else None, plan.measures_kl)
-    else:
-        moments = plan.data.reward_moments
-        learner = OfflineLearner(config, moments, ranks, State.of(start) if start else None)
-    own = Colocated(learner) if "rollout" in config.roles and not config.rollout.workers else None
-
-    with closing(learner.engine), closing(Rollouts(config, workers, ranks, own)) as rollouts:
-        if isinstance(learner, Learner):
-            objective, train = None, partial(online_step, plan, learner, rollouts, {})
-        else:
-            objective, train = learner.objective, partial(offline_step, plan, learner)
-        held_out, every = plan.data.held_out, config.train.checkpoint_every
-        measure = partial(evaluate, learner.reader, objective, rollouts, held_out, learner.weights)
-        ranks.from_first(workers.load)
-
-        done = ranks.from_first(ask) == "finish"
-        for result in () if done else steps(plan, learner.step, train, measure):
-            if ranks.first:
+    plan: Plan,
+    workers: Workers,
+    start: Snapshot | None,
+    next_command: Callable[[], Command],
+    ranks: Ranks,
+) -> Iterator[Event]:
+    config, learner = plan.config, _build_learner(plan, start, ranks)
+    last, every = not_auto(config.train.steps), config.train.checkpoint_every
+    shares_weights = "rollout" in config.roles and not config.rollout.workers
+    colocated = ColocatedSamplers(learner) if shares_weights else None
+    with closing(learner.engine), closing(Rollouts(config, workers, ranks, colocated)) as rollouts:
+        ranks.broadcast(workers.load)
+        done = ranks.broadcast(next_command) == "finish"
+        for result in () if done else _steps(plan, learner, rollouts):
+            if ranks.is_main:
                 yield from map(Notice, notices.take())
                 yield result
-            step, order = result.step, ranks.from_first(ask)
-            if step and (order != "go" or step == last or (every and step % every == 0)):
+            step, command = result.step, ranks.broadcast(next_command)
+            if step and (command != "go" or step == last or (every and step % every == 0)):
                 state = learner.state()
-                if ranks.first:
+                if ranks.is_main:
                     yield state.snapshot()
                 del state
-            if order == "finish":
+            if command == "finish":
                 break
-            if order == "pause" and step < last:
+            if command == "pause" and step < last:
                 return
         with learner.engine.gathered(frozen_too=True):
-            trained = _result(learner.engine, plan.base_name) if ranks.first else None
+            trained = _export(learner.engine, plan.base_name) if ranks.is_main else None
         if trained:
             yield trained
+
+
+def _build_learner(plan: Plan, start: Snapshot | None, ranks: Ranks) -> Learner | OfflineLearner:
+    state = State.of(start) if start else None
+    if plan.config.online:
+        return Learner(plan.config, ranks, state, plan.measures_kl)
+    return OfflineLearner(plan.config, plan.data.reward_moments, ranks, state)
+
+
+def _steps(
+    plan: Plan, learner: Learner | OfflineLearner, rollouts: Rollouts
+) -> Iterator[StepResult]:
+    """The remaining steps, with their evaluations. Step 0 is the evaluation before training."""
+    if isinstance(learner, Learner):
+        offline, train = None, partial(online_step, plan, learner, rollouts, {})
+    else:
+        offline, train = learner.algorithm, partial(offline_step, plan, learner)
+    held_out = plan.data.held_out
+    measure = partial(evaluate, learner.runner, offline, rollouts, held_out, learner.weights)
+    if held_out and not learner.step:
+        metrics, eval_samples = measure()
+        yield StepResult(0, metrics, [], eval_samples)
+    for step in range(learner.step + 1, not_auto(plan.config.train.steps) + 1):
+        began = perf_counter()
+        (metrics, samples), eval_samples = train(step), []
+        metrics["time/step"] = perf_counter() - began
+        if held_out and plan.config.evaluates_after(step):
+            measured, eval_samples = measure()
+            metrics |= measured
+        yield StepResult(step, metrics, samples, eval_samples)
 
 
 def _rows(plan: Plan, step: int) -> list[Any]:
@@ -135,7 +152,7 @@ def _rows(plan: Plan, step: int) -> list[Any]:
     return rows.take(rows_at(range(len(rows)), step, config.rows_per_step(len(rows)), config.seed))
 
 
-def _result(engine: Engine, base_name: str) -> Result:
+def _export(engine: Engine, base_name: str) -> Result:
     with TemporaryDirectory(prefix="ray-rlhf-") as folder:
         save_result(engine.model, Path(folder), base_name)
         files = filter(Path.is_file, Path(folder).rglob("*"))

@@ -5,30 +5,32 @@ from pathlib import Path
 from typing import Any, Self
 
 from ray_rlhf.config.model import Headers
-from ray_rlhf.config.resolve import resolve
-from ray_rlhf.config.runs import quantized_run
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.encoding import Encoder
-from ray_rlhf.data.sets import Sets, encode_sets
 from ray_rlhf.data.split import Split
+from ray_rlhf.data.tokenized import TokenizedData, tokenize_data
 from ray_rlhf.hardware import Hardware
-from ray_rlhf.models.anatomy import branch_blocks
+from ray_rlhf.models.adapter_model import AdapterModel
 from ray_rlhf.models.base import Base, base_skeleton
 from ray_rlhf.models.loading import context_length
-from ray_rlhf.models.roles import Overlaid
+from ray_rlhf.models.modules import branch_blocks
 from ray_rlhf.models.tokenizer import load_tokenizer
 from ray_rlhf.rewards.scorer import check_rewards
+from ray_rlhf.runs.finished import quantized_run
+from ray_rlhf.training.auto import resolve
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A checked config with its tokenised data. It is all that the training loop is given."""
+
     config: Config
-    data: Sets
+    data: TokenizedData
     base_size: int
     trainable_size: int
-    reach: int  # the model's width times the blocks that train
+    trained_width: int  # the hidden size times the number of blocks that train
     added_tokens: list[str]
-    base_name: str  # which a worker that loads a copy still writes into the result
+    base_name: str  # the base model as the user named it, since a worker may load a copy
     notes: list[str]
     choices: dict[str, Any] = field(default_factory=dict)  # what each `auto` became
     measures_kl: bool = False  # at each step, even with no KL penalty; a sweep may rank by it
@@ -40,7 +42,7 @@ class Plan:
             cuda=hardware.cuda,
             native_bfloat16=hardware.native_bfloat16,
             gpus=gpus,
-            reach=self.reach,
+            trained_width=self.trained_width,
         )
         return replace(self, config=config, choices=choices)
 
@@ -69,40 +71,46 @@ class Plan:
         return lines
 
 
-def make_plan(config: Config, split: Split, spool: Path, data: Sets | None = None) -> Plan:
-    """`data` are the tokens of `split`, if an earlier plan has made them."""
+def make_plan(
+    config: Config, split: Split, tokens_path: Path, data: TokenizedData | None = None
+) -> Plan:
+    """Check the config against the model's shapes, and tokenise unless `data` is given."""
     config = with_headers(config, split.conversational)
     base = base_skeleton(config.model, config.classifies)
     notes = []
-    if config.lora and config.corrects and _corrected_already(config, base):
+    if config.lora and config.corrects and _start_is_corrected(config, base):
         notes.append(
             f"lora.init: {config.lora.init} is not used, as the starting adapter allows for it"
         )
         config = config.model_copy(
             update={"lora": config.lora.model_copy(update={"init": "default"})}
         )
-    if base.start.factors and not config.model.adapter:
+    if base.start.lora_weights and not config.model.adapter:
         notes.append("The run starts from the adapter in the model's loftq_init folder")
-    model = Overlaid(base, config, with_critic=True)
-    data = data or encode_sets(config, encoder_of(base, config), split.train(), split.eval, spool)
+    model = AdapterModel(base, config, with_critic=True)
+    data = data or tokenize_data(
+        config, encoder_of(base, config), split.train(), split.eval, tokens_path
+    )
     check_rewards(config, data.columns)
     trainable = sum(tensor.numel() for tensor in model.trained())
     added = base.tokenizer.convert_ids_to_tokens(list(base.added))
     blocks = len(branch_blocks(base.model, config.model.num_layers_unfrozen))
-    reach = blocks * base.model.config.get_text_config().hidden_size
-    return Plan(config, data, model.base_size, trainable, reach, added, config.model.name, notes)
+    trained_width = blocks * base.model.config.get_text_config().hidden_size
+    return Plan(
+        config, data, model.base_size, trainable, trained_width, added, config.model.name, notes
+    )
 
 
-def _corrected_already(config: Config, base: Base) -> bool:
-    """An adapter that was trained on the quantised base would be thrown off by a correction."""
+def _start_is_corrected(config: Config, base: Base) -> bool:
+    """Whether the starting adapter was made for the quantised base, and needs no correction."""
     if not config.model.adapter:
-        return bool(base.start.factors)
+        return bool(base.start.lora_weights)
     run = quantized_run(config.model.adapter)
     return run is not None and run.config.model.quantization == config.model.quantization
 
 
 def with_headers(config: Config, conversational: bool) -> Config:
-    """`model.headers` are used where the data has conversations, and the tokenizer no template."""
+    """Resolve `model.headers`: `auto` needs conversations, and a tokenizer with no template."""
     bare = config.model.model_copy(update={"headers": None})
     headers = config.model.headers
     if headers == "auto":
@@ -114,6 +122,6 @@ def with_headers(config: Config, conversational: bool) -> Config:
 
 def encoder_of(base: Base, config: Config) -> Encoder:
     seq2seq, context = base.model.config.is_encoder_decoder, context_length(base.model.config)
-    if context and config.classifies:  # an encoder may keep some of its positions for padding
+    if context and config.classifies:  # an encoder may reserve some positions for padding
         context = min(context, base.tokenizer.model_max_length)
     return Encoder(base.tokenizer, config.data, seq2seq, context)

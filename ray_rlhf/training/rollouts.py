@@ -1,41 +1,42 @@
-"""Ordering scored samples. With staleness they are made beside learning, in the order asked."""
+"""Turning prompts into scored samples."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from ray_rlhf.config.base import chosen
+from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.settings import Config
-from ray_rlhf.data.stream import Purpose
-from ray_rlhf.records import Metrics, Prompt, Sample, Scores, Weights
-from ray_rlhf.training.ranks import ALONE, Ranks
-from ray_rlhf.training.workers import Sampling, Workers
+from ray_rlhf.data.shuffling import Purpose
+from ray_rlhf.records import Metrics, Prompt, Request, Sample, Scores, Weights
+from ray_rlhf.training.collectives import SINGLE_RANK, Ranks
+from ray_rlhf.training.workers import Samplers, Workers
 
 
 @dataclass(frozen=True)
-class Scored:
+class ScoredBatch:
     samples: list[Sample]
     scores: Scores
-    version: int  # of the weights that drew them
-    speed: Metrics
+    version: int  # of the weights that sampled it
+    timings: Metrics
 
 
 class _Sampled(NamedTuple):
     samples: list[Sample]
     scoring: list[Callable[[], Scores]]  # each waits for one chunk's scores
-    speed: Metrics
+    timings: Metrics
 
 
 class Pending(NamedTuple):
-    """Each is None on a rank that has no part in it."""
+    """A submitted batch. Each future is None on a rank that has no part in that work."""
 
     sampled: Future[_Sampled] | None
-    scored: Future[Scored] | None
+    scored: Future[ScoredBatch] | None
 
 
-class _AtOnce(Executor):
+class _InlineExecutor(Executor):
     def submit(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         future: Future[Any] = Future()
         future.set_result(call(*args, **kwargs))
@@ -43,72 +44,122 @@ class _AtOnce(Executor):
 
 
 class Rollouts:
-    """The first rank talks to the workers. All ranks sample together where there are none."""
+    """`submit` takes weights and prompts, and `result` returns their scored samples.
+
+    With `max_staleness`, batches are made in background threads while the learner works. Only
+    rank 0 talks to the workers. With `colocated`, every rank samples on its own weights.
+    """
 
     def __init__(
-        self, config: Config, workers: Workers, ranks: Ranks = ALONE, own: Sampling | None = None
+        self,
+        config: Config,
+        workers: Workers,
+        ranks: Ranks = SINGLE_RANK,
+        colocated: Samplers | None = None,
     ) -> None:
-        self.config, self.workers, self.ranks, self.own = config, workers, ranks, own
-        ahead = config.online and config.rollout.max_staleness > 0
-        self.sampling = ThreadPoolExecutor(1) if ahead and not own else _AtOnce()
-        self.scoring = ThreadPoolExecutor(1) if ahead else _AtOnce()
+        self.config, self.workers, self.ranks, self.colocated = config, workers, ranks, colocated
+        overlaps = config.online and config.rollout.max_staleness > 0
+        self.sampling = ThreadPoolExecutor(1) if overlaps and not colocated else _InlineExecutor()
+        self.scoring = ThreadPoolExecutor(1) if overlaps else _InlineExecutor()
 
-    def order(
+    def submit(
         self, weights: Weights, prompts: list[Prompt], step: int, evaluating: bool = False
     ) -> Pending:
-        """Every evaluation uses the same random numbers, so only the model differs."""
-        seed: tuple[int, ...] = (self.config.seed, Purpose.SAMPLE, step)
-        temperature = self.config.rollout.temperature
-        if evaluating:
-            seed = (self.config.eval_seed, Purpose.EVALUATE)
-            temperature = chosen(self.config.eval.temperature)
+        if not (self.ranks.is_main or self.colocated):
+            return Pending(None, None)
+        sampled = self.sampling.submit(self._sample, weights, prompts, step, evaluating)
+        if not self.ranks.is_main:
+            return Pending(sampled, None)
+        return Pending(sampled, self.scoring.submit(_wait_for_scores, sampled, weights.version))
 
-        def sample() -> _Sampled:
-            began, samples, steps = perf_counter(), list[Sample](), 0
-            scoring: list[Callable[[], Scores]] = []
-            size, source = self.workers.chunk_size, self.own or self.workers
-            for finished, taken in source.sample(weights, prompts, seed, temperature):
-                samples, steps = samples + finished, steps + taken
-                # A reward sees the same chunks however many workers there are.
-                ready = len(samples) if len(samples) == len(prompts) else len(samples) + 1 - size
-                for at in range(len(scoring) * size, ready, size) if self.ranks.first else ():
-                    chunk = _without_trunks(samples[at : at + size])
-                    scoring.append(self.workers.start_scoring(chunk, at // size, step, evaluating))
-            seconds, tokens = perf_counter() - began, sum(len(one.response.ids) for one in samples)
-            speed = {"rollout/tokens_per_second": tokens / seconds, "rollout/decode_steps": steps}
-            return _Sampled(samples, scoring, {"time/rollout": seconds, **speed})
-
-        def score() -> Scored:
-            assert sampled
-            (samples, scoring, speed), began = sampled.result(), perf_counter()
-            scores = _joined([wait() for wait in scoring])
-            speed = speed | {"time/reward": perf_counter() - began}
-            return Scored(_without_trunks(samples), scores, weights.version, speed)
-
-        sampled = self.sampling.submit(sample) if self.ranks.first or self.own else None
-        return Pending(sampled, self.scoring.submit(score) if self.ranks.first else None)
-
-    def collect(self, order: Pending) -> Scored:
-        """Trunk outputs are not broadcast: a rank has only those that it received or computed."""
-        scored = self.ranks.from_first(lambda: order.scored and order.scored.result())
-        assert scored
-        return replace(scored, samples=order.sampled.result().samples) if order.sampled else scored
+    def result(self, pending: Pending) -> ScoredBatch:
+        """Every rank gets all the samples, but only the trunk outputs that it already holds."""
+        batch = self.ranks.broadcast(lambda: pending.scored and pending.scored.result())
+        assert batch
+        return (
+            replace(batch, samples=pending.sampled.result().samples) if pending.sampled else batch
+        )
 
     def close(self) -> None:
-        for lane in (self.sampling, self.scoring):
-            lane.shutdown(wait=False, cancel_futures=True)
+        for executor in (self.sampling, self.scoring):
+            executor.shutdown(wait=False, cancel_futures=True)
+
+    def _sample(
+        self, weights: Weights, prompts: list[Prompt], step: int, evaluating: bool
+    ) -> _Sampled:
+        """Sample a response to each prompt, and start scoring each chunk as soon as it is full."""
+        config, size = self.config, not_auto(self.config.rollout.chunk_size)
+        seed: tuple[int, ...] = (config.seed, Purpose.SAMPLE, step)
+        temperature = config.rollout.temperature
+        if evaluating:  # every evaluation has the same random numbers, so only the model differs
+            seed = (config.eval_seed, Purpose.EVALUATE)
+            temperature = not_auto(config.eval.temperature)
+        began, samples, steps = perf_counter(), list[Sample](), 0
+        scoring: list[Callable[[], Scores]] = []
+        samplers = self.colocated or self.workers
+        for finished, taken in generate(config, samplers, weights, prompts, seed, temperature):
+            samples, steps = samples + finished, steps + taken
+            # A reward sees the same chunks however many workers there are.
+            ready = len(samples) if len(samples) == len(prompts) else len(samples) + 1 - size
+            for at in range(len(scoring) * size, ready, size) if self.ranks.is_main else ():
+                chunk = [one.with_trunk(None) for one in samples[at : at + size]]
+                scoring.append(self.workers.start_scoring(chunk, at // size, step, evaluating))
+        seconds, tokens = perf_counter() - began, sum(len(one.response.ids) for one in samples)
+        timings = {
+            "time/rollout": seconds,
+            "rollout/tokens_per_second": tokens / seconds,
+            "rollout/decode_steps": steps,
+        }
+        return _Sampled(samples, scoring, timings)
 
 
-def _without_trunks(samples: list[Sample]) -> list[Sample]:
-    return [sample.with_trunk(None) for sample in samples]
+def generate(
+    config: Config,
+    samplers: Samplers,
+    weights: Weights,
+    prompts: list[Prompt],
+    seed: tuple[int, ...],
+    temperature: float,
+) -> Iterator[tuple[list[Sample], int]]:
+    """Yield the samples chunk by chunk, each chunk with the number of decode steps that it took.
+
+    Chunks go to the samplers round-robin, and a sample's seed is `seed` and its index. So the
+    result never depends on which sampler is faster.
+    """
+    total, count = len(prompts), samplers.sampler_count
+    size = min(not_auto(config.rollout.chunk_size), math.ceil(total / count))
+    chunks = [range(at, min(at + size, total)) for at in range(0, total, size)]
+    shares = [
+        [index for chunk in chunks[sampler::count] for index in chunk]
+        for sampler in range(min(count, len(chunks)))
+    ]
+    requests = [
+        Request(
+            prompts=[prompts[index].ids for index in share],
+            seeds=[(*seed, index) for index in share],
+            temperature=temperature,
+            cache_bytes=int(not_auto(config.rollout.cache_gb) * 2**30 * len(share) / total),
+        )
+        for share in shares
+    ]
+    streams = samplers.start_sampling(weights, requests, size)
+    for number, chunk in enumerate(chunks):
+        finished = next(streams[number % count])
+        pairs = zip(chunk, finished.responses.values(), strict=True)
+        yield [Sample(prompts[index], one) for index, one in pairs], finished.decode_steps
+    for stream in streams:  # run each to its end, so that its sampler cleans up
+        next(stream, None)
 
 
-def _joined(chunks: list[Scores]) -> Scores:
-    joined = Scores([], {}, {})
-    for scores in chunks:
-        joined.total.extend(scores.total)
-        for name, values in scores.by_reward.items():
-            joined.by_reward.setdefault(name, []).extend(values)
-        for name, measured in scores.measures.items():
-            joined.measures.setdefault(name, []).extend(measured)
-    return joined
+def _wait_for_scores(sampled: Future[_Sampled], version: int) -> ScoredBatch:
+    """The batch is about to be broadcast, so it has no trunk outputs."""
+    (samples, scoring, timings), began = sampled.result(), perf_counter()
+    scores = Scores([], {}, {})
+    for chunk in (wait() for wait in scoring):
+        scores.total.extend(chunk.total)
+        for name, values in chunk.by_reward.items():
+            scores.by_reward.setdefault(name, []).extend(values)
+        for name, measured in chunk.measures.items():
+            scores.measures.setdefault(name, []).extend(measured)
+    timings = timings | {"time/reward": perf_counter() - began}
+    return ScoredBatch([one.with_trunk(None) for one in samples], scores, version, timings)

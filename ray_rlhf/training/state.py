@@ -1,4 +1,4 @@
-"""A learner's state by name, on its way into a snapshot or out of one."""
+"""A learner's tensors and counters, as they go into a checkpoint or come out of one."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -9,6 +9,7 @@ from ray_rlhf import algorithms
 from ray_rlhf.algorithms.base import Experience
 from ray_rlhf.algorithms.scores import ScoreShaper
 from ray_rlhf.models.batching import length_mask
+from ray_rlhf.training.learner import compute_advantages
 from tests.kit import assert_close
 
 GRPO, PPO, RLOO = ray_rlhf.GRPOSettings, ray_rlhf.PPOSettings, ray_rlhf.RLOOSettings
@@ -19,7 +20,7 @@ def advantages(settings, scores, log_ratios=None):
     zeros = torch.zeros(len(scores), 1)
     logprobs = zeros if log_ratios is None else torch.tensor(log_ratios)[:, None]
     group = Experience(zeros == 0, logprobs, zeros, zeros, torch.tensor(scores), len(scores))
-    return algorithms.build(settings).targets(group).advantages[:, 0]
+    return compute_advantages(algorithms.build(settings), group).advantages[:, 0]
 
 
 def test_a_missing_reward_is_left_out_of_the_baseline():
@@ -30,7 +31,7 @@ def test_a_missing_reward_is_left_out_of_the_baseline():
 
 @pytest.mark.parametrize("settings", [GRPO(), RLOO(), PPO()])
 @pytest.mark.parametrize("scores", [[0.5, 0.5, 0.5], [0.1] * 7, [nan, 2.0, nan]])
-def test_rewards_that_are_all_equal_teach_nothing(settings, scores):
+def test_rewards_that_are_all_equal_give_no_advantage(settings, scores):
     scored = ~torch.tensor(scores).isnan()
     found = advantages(settings, scores)
     assert found.isfinite().all() and found[scored].abs().max() < 1e-3
@@ -59,7 +60,9 @@ def test_ppo_equals_the_sum_in_the_paper(seed):
     expected = torch.tensor(expected)
 
     algorithm = algorithms.build(PPO(kl_coef=0.1, gamma=gamma, lam=lam))
-    targets = algorithm.targets(Experience(mask, logprobs, reference, values, scores, 1))
+    targets = compute_advantages(
+        algorithm, Experience(mask, logprobs, reference, values, scores, 1)
+    )
     assert_close(targets.returns[mask], expected + values[mask])
     assert_close(targets.advantages[mask], (expected - expected.mean()) / expected.std(False))
 

@@ -7,6 +7,7 @@ import ray_rlhf
 from ray_rlhf import algorithms
 from ray_rlhf.algorithms.base import Experience
 from ray_rlhf.algorithms.losses import clipped_policy_loss, clipped_value_loss, k3
+from ray_rlhf.training.learner import compute_advantages
 from tests.kit import assert_close
 
 
@@ -32,7 +33,7 @@ def test_a_reference_100_above_the_policy_gives_finite_gradients(name, old):
     algorithm = algorithms.build(getattr(ray_rlhf, f"{name}Settings")())
     ones = torch.ones(2, 3)
     step = Experience(ones == 1, old * ones, -ones, 0 * ones, torch.tensor([0.0, 1.0]), 2)
-    targets = algorithm.targets(step).select([0, 1], step.mask, "cpu")
+    targets = compute_advantages(algorithm, step).select([0, 1], step.mask, "cpu")
     logprobs = torch.full((6,), -101.0, requires_grad=True)
     loss = algorithm.loss(logprobs, torch.zeros(6), targets).total.sum()
     loss.backward()

@@ -3,8 +3,9 @@ import math
 import torch
 
 from ray_rlhf import ILQLSettings
+from ray_rlhf.algorithms.dpo import dpo_loss
 from ray_rlhf.algorithms.ilql import ilql_loss
-from ray_rlhf.algorithms.preferences import dpo_loss, reward_model_loss
+from ray_rlhf.algorithms.reward_model import reward_model_loss
 from ray_rlhf.records import QValues
 from tests.kit import assert_close
 

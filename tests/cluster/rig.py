@@ -21,13 +21,13 @@ GUARD = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
 }
-# As `ray.cluster_utils` starts one. `ray start` adds no node to a Ray that is kept to loopback.
+# As `ray.cluster_utils` starts one. `ray start` adds no node to a Ray that is bound to loopback.
 NODE = """
 import os, signal, sys
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 address, cpus, gpus, folder = sys.argv[1:]
-os.environ["CUDA_VISIBLE_DEVICES"] = "90,91,92,93"  # cards that no machine has
+os.environ["CUDA_VISIBLE_DEVICES"] = "90,91,92,93"  # GPUs that no machine has
 sizes = dict(num_cpus=int(cpus), num_gpus=int(gpus), object_store_memory=2**28)
 ports = dict(min_worker_port=0, max_worker_port=0, dashboard_agent_listen_port=0)
 where = dict(gcs_address=address, node_ip_address="127.0.0.1", temp_dir=folder)
@@ -51,7 +51,7 @@ def until(condition, seconds=300):
     return found
 
 
-def kill_family(process):
+def kill_tree(process):
     with suppress(psutil.NoSuchProcess):
         for one in [process, *process.children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
@@ -62,7 +62,7 @@ def kill_family(process):
 class Rig:
     def __init__(self):
         self.home = Path(mkdtemp(prefix="rig"))  # short, since Ray's sockets lie below it
-        # Without this file, the head asks cloud metadata addresses where it is.
+        # Without this file, the head asks cloud metadata services where it is.
         (self.home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         self.for_drivers = GUARD | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
         self.environment = (
@@ -96,11 +96,11 @@ class Rig:
 
     def lose_nodes(self):
         while self.nodes:
-            kill_family(self.nodes.pop())
+            kill_tree(self.nodes.pop())
 
     def close(self):
         self.lose_nodes()
-        kill_family(self.head)
+        kill_tree(self.head)
         shutil.rmtree(self.home, ignore_errors=True)
 
     def _start(self, *command):

@@ -15,6 +15,7 @@ from ray.core.generated.autoscaler_pb2 import ClusterConfig
 from ray.job_submission import JobSubmissionClient
 
 import ray_rlhf
+from ray_rlhf.internals.ray import free_resources, is_restarting, ping, reload_auth_token
 from tests import kit
 from tests.cluster.rig import RAY, ROOT, Rig, until
 
@@ -34,7 +35,7 @@ def shared_rig():
     with closing(rig), pytest.MonkeyPatch.context() as patch:
         for name, value in rig.for_drivers.items():
             patch.setenv(name, value)
-        ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+        reload_auth_token()
         with ray.init(rig.address, log_to_driver=False):
             yield rig
 
@@ -60,9 +61,19 @@ def lines(path):
 
 def test_a_plan_that_can_never_fit_is_refused(project, rig):
     add_node(rig, cpus=2)
+    until(lambda: 2 in [node.get("CPU") for node in free_resources().values()])
     needs = r"needs 5 CPUs \(rollout 2, scorer 1, learner 2\), but Ray has 2 CPUs"
     with pytest.raises(ray_rlhf.InputError, match=needs):
         ray_rlhf.train("tiny.yaml", ["rollout.workers=2", "learner.workers=2"])
+
+
+def test_rays_private_state_shows_an_actor_that_cannot_restart(rig):
+    add_node(rig, cpus=1)
+    actor = ray.remote(type("Idle", (), {})).options(num_cpus=1, max_restarts=-1).remote()
+    assert ray.get(ping(actor)) and not is_restarting(actor)
+    rig.lose_nodes()
+    until(lambda: is_restarting(actor))
+    ray.kill(actor)
 
 
 def test_workers_land_as_planned_and_their_deaths_change_nothing(project, rig, capsys):
@@ -79,22 +90,22 @@ def test_workers_land_as_planned_and_their_deaths_change_nothing(project, rig, c
 
     maths = ["algorithm={name: ppo, epochs: 1}", "rollout.max_staleness=1", "train.steps=7"]
     maths += ["train.learning_rate=1e-3", "train.checkpoint_every=3"]
-    layout = ["learner.workers=2", "learner.zero_stage=3", "rollout.workers=2"]
-    planned = kit.command("plan", "tiny.yaml", *maths, *layout).stdout
+    workers = ["learner.workers=2", "learner.zero_stage=3", "rollout.workers=2"]
+    planned = kit.command("plan", "tiny.yaml", *maths, *workers).stdout
     inline = ray_rlhf.train("tiny.yaml", [*maths, "output_dir=inline", "cluster.inline=true"])
-    run = ray_rlhf.train("tiny.yaml", [*maths, *layout], rewards=killing)
+    run = ray_rlhf.train("tiny.yaml", [*maths, *workers], rewards=killing)
 
     kit.assert_same_run(run, inline, within=2e-5)
     printed = capsys.readouterr().out
     assert "rollout-1 died" in printed and "scorer-0 died" in printed
     assert "Going back to step 3, as a learner rank died" in printed
-    spots = re.findall(r"(\w+-\d) +127.0.0.1 \((\w+)\) +(\w+)", planned)
-    assert [card for *_, card in spots] == ["0", "1", "0", "0", "CPU"]
-    for worker, node, card in spots:
+    placements = re.findall(r"(\w+-\d) +127.0.0.1 \((\w+)\) +(\w+)", planned)
+    assert [gpu for *_, gpu in placements] == ["0", "1", "0", "0", "CPU"]
+    for worker, node, gpu in placements:
         landed = re.findall(
-            r"on node (\w+) with cards \['?9?(\d?)", (logs / f"{worker}.log").read_text()
+            r"on node (\w+) with GPUs \['?9?(\d?)", (logs / f"{worker}.log").read_text()
         )
-        assert set(landed) == {(node, card.replace("CPU", ""))}
+        assert set(landed) == {(node, gpu.replace("CPU", ""))}
 
 
 def test_a_run_waits_for_a_cluster_to_grow_and_outlives_a_node(project, rig, capsys):
@@ -113,7 +124,7 @@ def test_a_run_waits_for_a_cluster_to_grow_and_outlives_a_node(project, rig, cap
                 rig.lose_nodes()
 
     inline = ray_rlhf.train("offline.yaml", ["train.steps=60", "output_dir=inline"])
-    report(node_group_configs=[{"name": "spot", "resources": {"CPU": 1}, "max_count": 1}])
+    report(node_group_configs=[{"name": "workers", "resources": {"CPU": 1}, "max_count": 1}])
     try:
         with ThreadPoolExecutor() as pool:
             scaled = pool.submit(autoscale)

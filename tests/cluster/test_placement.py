@@ -9,23 +9,23 @@ import pytest
 import yaml
 
 from ray_rlhf import InputError, load_config
-from ray_rlhf.cluster.placement import Node, place, place_or_refuse, runs_at_once
-from ray_rlhf.config.layout import divided
+from ray_rlhf.cluster.placement import Node, find_placements, placements_or_refuse, runs_at_once
+from ray_rlhf.training.allocation import allocated
 
 ROOT = Path(__file__).parents[2]
 AUTO = "learner.workers=auto rollout.workers=auto"
 
 
-def laid_out(cards, overrides=""):
-    return divided(load_config("demo", overrides.split()), cards)
+def demo_on(sizes, overrides=""):
+    return allocated(load_config("demo", overrides.split()), sizes)
 
 
-def machines(*cards):
-    return [Node(str(number), 16, gpus, id=str(number)) for number, gpus in enumerate(cards)]
+def machines(*sizes):
+    return [Node(str(number), 16, gpus, id=str(number)) for number, gpus in enumerate(sizes)]
 
 
 @pytest.mark.parametrize(
-    ("cards", "overrides", "expected"),
+    ("sizes", "overrides", "expected"),
     [
         ([1], "", "l 0:0, r 0:0, s 0:0"),
         ([2], "", "l 0:0, r 0:1, s 0:1"),
@@ -39,22 +39,22 @@ def machines(*cards):
         ([2], "algorithm=null algorithm.name=sft rewards=[] learner.workers=auto", "l 0:0, l 0:1"),
     ],
 )
-def test_auto_layouts(cards, overrides, expected):
-    spots = place(laid_out(sum(cards), overrides), machines(*cards))
-    assert ", ".join(f"{s.role[0]} {s.node.name}:{s.card}" for s in spots) == expected
+def test_auto_placements(sizes, overrides, expected):
+    placements = find_placements(demo_on(sum(sizes), overrides), machines(*sizes))
+    assert ", ".join(f"{s.role[0]} {s.node.name}:{s.gpu}" for s in placements) == expected
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_auto_shares_always_fit_and_no_two_ranks_meet(seed):
     draw = random.Random(seed)
-    cards = [draw.choice([1, 2, 4]) for _ in range(draw.randint(1, 2))]
-    counts = draw.randint(1, sum(cards)), draw.randint(0, 6), draw.randint(1, 3)
+    sizes = [draw.choice([1, 2, 4]) for _ in range(draw.randint(1, 2))]
+    counts = draw.randint(1, sum(sizes)), draw.randint(0, 6), draw.randint(1, 3)
     overrides = "learner.workers={} rollout.workers={} scorer.workers={}".format(*counts)
-    spots, load = place(laid_out(sum(cards), overrides), machines(*cards)), Counter()
-    for spot in spots:
-        load[spot.node, spot.card] += spot.gpus
-    assert len(spots) == sum(counts) and 0 < min(load.values()) <= max(load.values()) < 1.0001
-    assert len({(s.node, s.card) for s in spots if s.role == "learner"}) == counts[0]
+    placements, load = find_placements(demo_on(sum(sizes), overrides), machines(*sizes)), Counter()
+    for one in placements:
+        load[one.node, one.gpu] += one.gpus
+    assert len(placements) == sum(counts) and 0 < min(load.values()) <= max(load.values()) < 1.0001
+    assert len({(s.node, s.gpu) for s in placements if s.role == "learner"}) == counts[0]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_auto_shares_always_fit_and_no_two_ranks_meet(seed):
 )
 def test_a_plan_that_cannot_fit_is_refused_with_each_roles_needs(nodes, overrides, message):
     with pytest.raises(InputError) as refusal:
-        place_or_refuse(laid_out(int(nodes[0].gpus), overrides), nodes)
+        placements_or_refuse(demo_on(int(nodes[0].gpus), overrides), nodes)
     assert message in str(refusal.value)
 
 
@@ -86,12 +86,12 @@ def test_the_ray_jobs_settings_fit_its_cluster():
     (group,) = job["rayClusterSpec"]["workerGroupSpecs"]
     limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
     nodes = [Node("", int(limits["cpu"]), limits["nvidia.com/gpu"])] * group["replicas"]
-    config = divided(load_config(recipe, overrides), int(sum(node.gpus for node in nodes)))
-    assert (ROOT / script).exists() and all(spot.gpus for spot in place(config, nodes)[:2])
+    config = allocated(load_config(recipe, overrides), int(sum(node.gpus for node in nodes)))
+    assert (ROOT / script).exists() and all(one.gpus for one in find_placements(config, nodes)[:2])
 
 
 @pytest.mark.parametrize(
-    ("cards", "overrides", "runs"),
+    ("sizes", "overrides", "runs"),
     [
         ([8], "", 2),
         ([2, 2], "rollout.workers=0 scorer.gpus=0", 4),
@@ -99,5 +99,5 @@ def test_the_ray_jobs_settings_fit_its_cluster():
         ([1], "", 1),
     ],
 )
-def test_as_many_trials_run_at_once_as_fit(cards, overrides, runs):
-    assert runs_at_once(laid_out(sum(cards), overrides), machines(*cards), most=9) == runs
+def test_as_many_trials_run_at_once_as_fit(sizes, overrides, runs):
+    assert runs_at_once(demo_on(sum(sizes), overrides), machines(*sizes), most=9) == runs

@@ -9,6 +9,7 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 import pytest
@@ -19,6 +20,9 @@ from tests import kit
 
 TRAIN = [sys.executable, "-m", "ray_rlhf", "train", "tiny.yaml"]
 UNSHARE = ["unshare", "--net", "--map-root-user"]
+# In a network namespace with only loopback, an attempt to leave it finds no route, and is counted.
+COUNTING = 'ip link set lo up && "$@"; status=$?; cat /proc/net/snmp* > counters.txt; exit $status'
+ISOLATED = [*UNSHARE, "sh", "-c", COUNTING, "sh"]
 
 
 @dataclass
@@ -28,9 +32,9 @@ class Ending:
     left_running: list
 
 
-def watch(command, interrupt_when=lambda family: False, env=None):
+def watch(command, interrupt_when=lambda children: False, env=None):
     """Run a command, noting every process that it starts."""
-    family, deadline, interrupted = set(), time.monotonic() + 400, False
+    children, deadline, interrupted = set(), time.monotonic() + 400, False
     with open("terminal.txt", "w+") as terminal:  # noqa: PTH123
         driver = psutil.Popen(
             command,
@@ -43,18 +47,23 @@ def watch(command, interrupt_when=lambda family: False, env=None):
         )
         try:
             while driver.poll() is None:
-                assert time.monotonic() < deadline
+                assert time.monotonic() < deadline, hang_report(driver)
                 with suppress(psutil.NoSuchProcess):
-                    family.update(driver.children(recursive=True))
-                if not interrupted and (interrupted := interrupt_when(family)):
+                    children.update(driver.children(recursive=True))
+                if not interrupted and (interrupted := interrupt_when(children)):
                     os.killpg(driver.pid, signal.SIGINT)
                 time.sleep(0.3)
-            assert len(family) > 1
+            assert len(children) > 1
             terminal.seek(0)
-            return Ending(driver.returncode, terminal.read(), list(filter(alive, family)))
+            return Ending(driver.returncode, terminal.read(), list(filter(alive, children)))
         finally:
-            for process in filter(alive, [driver, *family]):
+            for process in filter(alive, [driver, *children]):
                 process.kill()
+
+
+def hang_report(driver):
+    running = [" ".join(one.cmdline())[:80] for one in filter(alive, driver.children(True))]
+    return "\n".join([Path("terminal.txt").read_text(), "Still running:", *running])
 
 
 def alive(process):
@@ -63,27 +72,40 @@ def alive(process):
 
 
 def can_isolate():
-    tools = all(map(shutil.which, ["unshare", "strace", "ip"]))
+    tools = all(map(shutil.which, ["unshare", "ip"]))
     return tools and subprocess.run([*UNSHARE, "true"]).returncode == 0
+
+
+def outward_attempts():
+    """How often the last ISOLATED command tried to reach a host, by the kernel's count."""
+    text = Path("counters.txt").read_text()
+    names, values = (line.split() for line in re.findall(r"^Ip: (.*)", text, re.M))
+    ipv6 = re.findall(r"^Ip6OutNoRoutes\s+(\d+)", text, re.M)
+    return int(values[names.index("OutNoRoutes")]) + sum(map(int, ipv6))
+
+
+@pytest.mark.parametrize("kind", ["SOCK_STREAM", "SOCK_DGRAM"])
+def test_an_outward_connection_would_be_counted(project, kind):
+    if not can_isolate():
+        pytest.skip("needs ip and network namespaces")
+    connect = f"from socket import *; socket(AF_INET, {kind}).connect_ex(('192.0.2.1', 9))"
+    subprocess.run([*ISOLATED, sys.executable, "-c", connect], check=True)
+    assert outward_attempts() == 1
 
 
 def test_a_finished_run_is_quiet_keeps_to_loopback_and_leaves_no_process(project, tmp_path):
     home = tmp_path / "home"
     home.mkdir()
-    loopback_only = [*UNSHARE, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    trace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect", "-o", "trace.txt"]
     bare = {"HOME": str(home), "PATH": os.environ["PATH"], "OMP_WAIT_POLICY": "PASSIVE"}
     bare["RAY_worker_niceness"] = "0"
-    ending = watch([*loopback_only, *trace, *TRAIN], env=bare) if can_isolate() else watch(TRAIN)
+    ending = watch([*ISOLATED, *TRAIN], env=bare) if can_isolate() else watch(TRAIN)
 
     assert (ending.status, ending.left_running) == (0, []), ending.output
     ours = r"grpo on|4 rows|3 steps|auto:|step \d|held out|The r|warning|[┏┃┡│├└]"
     assert [line for line in ending.output.splitlines() if not re.match(ours, line)] == []
     if not can_isolate():
-        pytest.skip("the network's part needs strace, ip and network namespaces")
-    calls = [line for line in (project / "trace.txt").read_text().splitlines() if "AF_INET" in line]
-    addresses = {re.search(r'"([^"]*)"', line)[1] for line in calls}
-    assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+        pytest.skip("the network's part needs ip and network namespaces")
+    assert outward_attempts() == 0
     assert not (home / "ray_bootstrap_config.yaml").exists() and not (home / "ray_results").exists()
 
 
@@ -95,12 +117,12 @@ def test_a_rewards_fault_shows_its_traceback_and_leaves_no_process(project):
 
 
 def test_ctrl_c_as_ray_starts_leaves_no_process(project):
-    ending = watch(TRAIN, lambda family: len(family) > 3)
+    ending = watch(TRAIN, lambda children: len(children) > 3)
     assert (ending.status, ending.left_running) == (130, []), ending.output
     assert "Traceback" not in ending.output
 
 
-def test_an_interrupt_that_python_would_drop_is_kept():
+def test_an_interrupt_that_python_would_drop_is_raised():
     class Interrupted:
         def __del__(self):
             raise KeyboardInterrupt

@@ -7,16 +7,16 @@ import torch
 import transformers as hf
 
 import ray_rlhf
-from ray_rlhf.cluster.sizing import sized
+from ray_rlhf.cluster.sizing import fit_to_hardware
 from ray_rlhf.commands.doctor.speed import SHAPES
 from ray_rlhf.data.split import split_rows
 from ray_rlhf.hardware import Hardware
 from ray_rlhf.models.policy import Policy
-from ray_rlhf.rollout import paged
+from ray_rlhf.rollout import paged_decoder
 from ray_rlhf.rollout.sampler import NativeSampler
 from ray_rlhf.training.memory import Estimator
+from ray_rlhf.training.model_runner import ModelRunner
 from ray_rlhf.training.plan import make_plan
-from ray_rlhf.training.reading import Reader
 from tests import kit, tiny
 from tests.cuda import simulated_cuda
 
@@ -39,7 +39,7 @@ def large(project, monkeypatch):
             model = hf.AutoModelForCausalLM.from_config(config, dtype=dtype)
         return model, {"missing_keys": [], "mismatched_keys": []}
 
-    def prefill(backbone, cache, segments, record, real=paged.prefill, seen=set()):  # noqa: B006
+    def prefill(backbone, cache, segments, record, real=paged_decoder.prefill, seen=set()):  # noqa: B006
         """A pass like an earlier one, beside a cache of the same size, holds no more."""
         key = id(backbone), *(len(one.ids) for one in segments), *(pool.capacity for pool in cache)
         return {} if key in seen else seen.add(key) or real(backbone, cache, segments, record)
@@ -49,7 +49,7 @@ def large(project, monkeypatch):
     prompts = [{"prompt": f"{number:03}" + "#" * 1021} for number in range(256)]
     kit.write_lines(project / "long.jsonl", prompts)
     monkeypatch.setattr(hf.AutoModelForCausalLM, "from_pretrained", skeleton)
-    monkeypatch.setattr(paged, "prefill", prefill)
+    monkeypatch.setattr(paged_decoder, "prefill", prefill)
 
 
 def counted(plan):
@@ -67,7 +67,7 @@ def counted(plan):
         policy = Policy(config, learning=True)
         optimizer = torch.optim.AdamW(policy.trained())
         samples = [kit.sample(ids, [1] * 256) for ids in groups]
-        for rows, _ in Reader(policy, policy).sample_batches(range(256), samples)[:2]:
+        for rows, _ in ModelRunner(policy, policy).sample_batches(range(256), samples)[:2]:
             policy([samples[row].tokens for row in rows]).logprobs.sum().backward()
             optimizer.step()
         peaks["learner"] = device.peak / 2**30 + CONTEXT_GIB
@@ -79,7 +79,7 @@ def test_auto_fits_one_gpu_and_the_estimates_are_near(project, large, gb, quanti
     gib = gb * 1e9 / 2**30
     config = ray_rlhf.load_config("tiny.yaml", [*LARGE, f"model.quantization={quantization}"])
     plan = make_plan(config, split_rows(config), project / "tokens")
-    plan = sized(plan, Hardware(True, True, 1, gib), gpus=1)
+    plan = fit_to_hardware(plan, Hardware(True, True, 1, gib), gpus=1)
     estimated, peaks = Estimator(plan)(plan.config), counted(plan)
     assert sum(peaks.values()) < gib
     for role, peak in peaks.items():

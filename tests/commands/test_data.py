@@ -9,10 +9,10 @@ def test_json_gives_each_sequence_with_its_mask(project):
     assert len(lines) == 8 and "4 rows to train on" in result.stderr
     for line, response in zip(lines, [" good<end>", " was bad<end>"], strict=False):
         assert line["text"] == tiny.tokenizer().decode(line["input_ids"]) == f"the film{response}"
-        taught = [
+        supervised_turns = [
             token for token, on in zip(line["input_ids"], line["loss_mask"], strict=True) if on
         ]
-        assert tiny.tokenizer().decode(taught) == response
+        assert tiny.tokenizer().decode(supervised_turns) == response
     assert not (project / "runs").exists()
 
 

@@ -11,7 +11,7 @@ import transformers as hf
 from safetensors.torch import load_file
 
 import ray_rlhf
-from ray_rlhf.models.results import save_result
+from ray_rlhf.models.saving import save_result
 from tests import kit, tiny
 
 IDS = [5, 320, 6, 321, 7]
@@ -92,8 +92,8 @@ def test_export_replaces_only_an_untouched_export(project):
     kit.command("export", run, out)
     kit.command("export", run, out, "--dtype=bfloat16")
     assert {one.dtype for one in load_file(out / "model.safetensors").values()} == {torch.bfloat16}
-    card = (out / "README.md").read_text()
-    assert "trained with sft" in card and str(project.parent.parent) not in card
+    readme = (out / "README.md").read_text()
+    assert "trained with sft" in readme and str(project.parent.parent) not in readme
     for name in ("notes.txt", "README.md"):
         (out / name).write_text("mine")
         before = {path: path.read_bytes() for path in out.iterdir()}
@@ -106,10 +106,10 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body, answer = self.rfile.read(int(self.headers["Content-Length"])), {}
-        address = f"{self.server.address}/me/model"
+        url = f"{self.server.url}/me/model"
         allowed = self.headers["Authorization"] == "Bearer good"
         if self.path == "/api/repos/create":
-            self.server.created, answer = json.loads(body), {"url": address}
+            self.server.created, answer = json.loads(body), {"url": url}
         elif self.path == "/api/models/me/model/preupload/main":
             plain = {"uploadMode": "regular", "shouldIgnore": False}
             answer = {"files": [file | plain for file in json.loads(body)["files"]]}
@@ -118,7 +118,7 @@ class Hub(BaseHTTPRequestHandler):
                 if line["key"] == "file":
                     file = line["value"]
                     self.server.files[file["path"]] = base64.b64decode(file["content"])
-            answer = {"commitUrl": f"{address}/commit/{'0' * 40}", "commitOid": "0" * 40}
+            answer = {"commitUrl": f"{url}/commit/{'0' * 40}", "commitOid": "0" * 40}
         self.send_response(200 if allowed else 401)
         self.end_headers()
         self.wfile.write(json.dumps(answer).encode())
@@ -130,8 +130,8 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files, server.address = {}, f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.address)
+        server.files, server.url = {}, f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
         threading.Thread(target=server.serve_forever).start()
         yield server
@@ -145,7 +145,7 @@ def test_push_uploads_the_export_and_keeps_it_if_the_hub_refuses(project, hub, m
     assert (project / "out/model.safetensors").exists() and not hub.files
 
     monkeypatch.setenv("HF_TOKEN", "good")
-    assert f"{hub.address}/me/model" in kit.command("export", run, "out", "--push=me/model").stdout
+    assert f"{hub.url}/me/model" in kit.command("export", run, "out", "--push=me/model").stdout
     assert hub.files == {path.name: path.read_bytes() for path in project.glob("out/[!.]*")}
     assert hub.created.get("private") or hub.created["visibility"] == "private"
 

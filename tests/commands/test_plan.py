@@ -45,6 +45,6 @@ def test_the_memory_counts_the_weights_and_what_zero_divides(project):
     assert "not fit" not in kit.command("plan", "offline.yaml", *own, "--memory=8").stdout
 
 
-def test_too_few_cards_are_refused(project):
+def test_too_few_gpus_are_refused(project):
     refusal = kit.command("plan", "tiny.yaml", "learner.workers=2", "--gpus=1", status=2).stderr
     assert "learner 2 × 1), but this machine has 1 GPUs" in refusal

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import ray_rlhf
-from ray_rlhf.config.runs import open_run
 from ray_rlhf.models.base import load_base
 from ray_rlhf.models.policy import Policy
+from ray_rlhf.runs.finished import open_run
 from tests import kit, tiny
 
 NF4 = ["model.quantization=nf4", "cluster.inline=true"]

@@ -5,11 +5,11 @@ import pytest
 import yaml
 
 from ray_rlhf import InputError, load_config
-from ray_rlhf.commands.sweep.checks import witnesses
 from ray_rlhf.config.loading import RECIPES
 from ray_rlhf.config.paths import check_paths
 from ray_rlhf.config.stages import load_one
-from ray_rlhf.config.sweeps import load_sweep
+from ray_rlhf.sweeps.checks import check_space
+from ray_rlhf.sweeps.settings import load_sweep
 from tests import kit
 
 LEAST = {"model": {"name": "org/model"}, "algorithm": {"name": "grpo"}}
@@ -19,7 +19,7 @@ LEAST = {"model": {"name": "org/model"}, "algorithm": {"name": "grpo"}}
 def test_recipes_load_by_name_and_leave_the_dtype_to_the_hardware(recipe):
     if recipe.startswith("sweep"):
         sweep = load_sweep(recipe)
-        config = witnesses(sweep.settings.space, sweep.config)[0]
+        config = check_space(sweep.settings.space, sweep.config)[0]
         config.output_dir = sweep.settings.output_dir
     else:
         config = load_one(recipe, [], stage=None)
@@ -141,5 +141,5 @@ def test_auto_follows_the_algorithm():
     ],
 )
 def test_the_auto_rate_follows_method_and_size(reach, overrides, rate):
-    config = kit.settings("none", "train.learning_rate=auto", *overrides, reach=reach)
+    config = kit.settings("none", "train.learning_rate=auto", *overrides, trained_width=reach)
     assert config.train.learning_rate == rate

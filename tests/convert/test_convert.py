@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 import ray_rlhf
-from ray_rlhf.config.identity import flat
+from ray_rlhf.config.syntax import flatten
 from tests import kit
 
 PPO = """
@@ -66,9 +66,9 @@ def convert(text, out="ours.yaml"):
     """Our settings by their dotted names, and the names of theirs that are listed as left."""
     Path("theirs.yml").write_text(text)
     Path(out).write_text(printed := kit.command("convert", "theirs.yml").stdout)
-    assert "To mend" not in printed
+    assert "To fix" not in printed
     left = [line[4:].partition(":")[0] for line in printed.splitlines() if line.startswith("#   ")]
-    return flat(yaml.safe_load(printed)), set(left)
+    return flatten(yaml.safe_load(printed)), set(left)
 
 
 @pytest.mark.parametrize("lora", [PEFT, DELTA, "peft_config: null"])

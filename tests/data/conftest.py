@@ -3,8 +3,8 @@ from itertools import count
 import pytest
 
 from ray_rlhf.data.encoding import Encoder
-from ray_rlhf.data.sets import encode_sets
 from ray_rlhf.data.split import split_rows
+from ray_rlhf.data.tokenized import tokenize_data
 from tests import kit, tiny
 
 
@@ -19,19 +19,19 @@ def build(tmp_path):
         config = kit.settings(algorithm={"name": method}, data=data)
         split = split_rows(config, rows)
         encoder = Encoder(tokenizer or tiny.chat_tokenizer(), config.data, seq2seq, context)
-        spool = tmp_path / f".tokens{next(numbers)}"
-        return encode_sets(config, encoder, split.train(), split.eval, spool)
+        path = tmp_path / f".tokens{next(numbers)}"
+        return tokenize_data(config, encoder, split.train(), split.eval, path)
 
     return build
 
 
 @pytest.fixture
-def taught(build):
+def supervised(build):
     """The text of a row's sequences, with «marks» around the tokens that the loss falls on."""
 
-    def taught(row, method="sft", tokenizer=None, **options):
+    def supervised(row, method="sft", tokenizer=None, **options):
         tokenizer = tokenizer or tiny.chat_tokenizer()
-        lessons = build([row], method, tokenizer, **options).train
-        return [kit.marked(tokenizer, one) for lesson in lessons for one in lesson.sequences]
+        examples = build([row], method, tokenizer, **options).train
+        return [kit.marked(tokenizer, one) for example in examples for one in example.sequences]
 
-    return taught
+    return supervised

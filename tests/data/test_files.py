@@ -77,7 +77,7 @@ def test_the_same_rows_give_the_same_tokens_however_they_were_saved(build, tmp_p
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     tokenizer = tiny.chat_tokenizer()
     expected = [tokenizer.apply_chat_template(kit.chat(*row.values())).input_ids for row in ROWS]
-    assert [lesson.sequences[0].ids for lesson in build(tmp_path / name).train] == expected
+    assert [example.sequences[0].ids for example in build(tmp_path / name).train] == expected
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -122,7 +122,7 @@ def test_a_table_may_hold_messages(build, tmp_path, write):
 def test_a_text_file_is_a_prompt_a_line_or_else_a_document(build, tmp_path):
     (tmp_path / "a.txt").write_bytes(b"one\r\n\r\ntwo\r\n")
     assert [prompt.text for prompt in build(tmp_path / "a.txt", "ppo").train] == ["one", "two"]
-    ((tokens,),) = [lesson.sequences for lesson in build(tmp_path / "a.txt").train]
+    ((tokens,),) = [example.sequences for example in build(tmp_path / "a.txt").train]
     assert kit.marked(tiny.chat_tokenizer(), tokens) == "<start>«one\n\ntwo\n<end>»"
 
 

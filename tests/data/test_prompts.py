@@ -3,7 +3,7 @@ import random
 import pytest
 
 from ray_rlhf import InputError
-from ray_rlhf.data.stream import rows_at
+from ray_rlhf.data.shuffling import rows_at
 from tests import kit, tiny
 
 BASE, CHAT = tiny.tokenizer(), tiny.chat_tokenizer()
@@ -65,10 +65,10 @@ def test_truncation_cuts_the_users_text_and_never_the_templates(build, seed, sid
     sets = build([{"a": text}], "ppo", **options)
     head, tail = "<start>[user]Q: ", "?<end>[assistant]"
     shown = CHAT.decode(sets.train[0].ids)
-    kept = shown[len(head) : -len(tail)]
-    assert shown == head + kept + tail and sets.tally.shortened.total() == 1
+    left = shown[len(head) : -len(tail)]
+    assert shown == head + left + tail and sets.counts.shortened.total() == 1
     assert limit - 5 <= len(sets.train[0].ids) <= limit
-    assert text.endswith(kept) if side == "left" else text.startswith(kept)
+    assert text.endswith(left) if side == "left" else text.startswith(left)
 
 
 def test_a_long_conversation_loses_its_oldest_exchanges_whole(seen):
@@ -88,8 +88,8 @@ def test_eval_fraction_holds_the_same_rows_out_for_every_method(build):
     held = [prompt.text for prompt in sets.held_out.prompts]
     assert len(held) == 3
     assert sorted([*(prompt.text for prompt in sets.train), *held]) == list("abcdefghij")
-    lessons = build(rows, "dpo", BASE, eval_fraction=0.3).held_out.lessons
-    assert [BASE.decode(lesson.sequences[0].ids[0]) for lesson in lessons] == held
+    examples = build(rows, "dpo", BASE, eval_fraction=0.3).held_out.examples
+    assert [BASE.decode(example.sequences[0].ids[0]) for example in examples] == held
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def test_a_folders_test_file_is_never_trained_on(tmp_path):
     assert read_rows(DataSource(path=str(tmp_path)), ("train",)).skipped == ["test.jsonl"]
 
 
-def test_a_data_set_laid_out_as_on_the_hub(tmp_path, monkeypatch):
+def test_a_data_set_structured_as_on_the_hub(tmp_path, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     folder = tmp_path / "set"
     for subset in ("main", "other"):

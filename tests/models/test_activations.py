@@ -3,8 +3,8 @@ import random
 import pytest
 import torch
 
-from ray_rlhf.models.compression import Compressor, allot
-from ray_rlhf.models.packing import GROUP, Squeezed
+from ray_rlhf.models.activations.compression import Compressor, allocate_bits
+from ray_rlhf.models.activations.low_bit import GROUP, LowBitTensor
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.records import Tokens
 from tests import kit, tiny
@@ -14,7 +14,7 @@ SEQUENCES = [Tokens(list(range(5, 45)), [(10, 40)]), Tokens(list(range(60, 90)),
 
 def gradient(policy):
     policy.zero_grad()
-    with policy.dropping_out([(1, 40), (2, 30)]):
+    with policy.lora_dropout([(1, 40), (2, 30)]):
         logprobs, values, _ = policy(SEQUENCES)
     (logprobs.sum() + values.sum()).backward()
     return torch.cat([tensor.grad.flatten() for tensor in policy.trained()])
@@ -66,10 +66,10 @@ def test_measured_bits_beat_even_ones_within_the_same_budget(gpt2):
     policy = disturbed(gpt2, "algorithm.name=sft")
     exact, compressor = gradient(policy), Compressor("L2", policy.branch, torch.device("cpu"))
     found = compressor.measure(lambda: policy(SEQUENCES).logprobs.sum(), policy.trained())
-    policy.compressor, compressor.allotted = compressor, allot(*found, mean=4)
+    policy.compressor, compressor.bits_by_site = compressor, allocate_bits(*found, mean=4)
     error = (gradient(policy) - exact).norm()
     assert 32 * compressor.stored_bytes / compressor.exact_bytes < 4.8
-    compressor.allotted = dict.fromkeys(compressor.allotted, 4)
+    compressor.bits_by_site = dict.fromkeys(compressor.bits_by_site, 4)
     assert error < 0.8 * (gradient(policy) - exact).norm()
 
 
@@ -88,18 +88,18 @@ def test_a_tensor_that_is_saved_twice_is_stored_once_and_weights_not_at_all():
 @pytest.mark.parametrize("bits", range(1, 9))
 def test_packed_bits_restore_within_a_step_and_without_bias(bits):
     draw = torch.Generator().manual_seed(bits)
-    flat = torch.randn(random.Random(bits).randint(GROUP + 1, 4 * GROUP), generator=draw) + 50
-    copies = [Squeezed.of(flat, bits, draw) for _ in range(200)]
-    errors, step = torch.stack([copy.restored() for copy in copies]) - flat, copies[0].step.max()
+    vector = torch.randn(random.Random(bits).randint(GROUP + 1, 4 * GROUP), generator=draw) + 50
+    copies = [LowBitTensor.of(vector, bits, draw) for _ in range(200)]
+    errors, step = torch.stack([copy.restored() for copy in copies]) - vector, copies[0].step.max()
     assert errors.abs().max() <= 1.01 * step and errors.mean(0).abs().max() < 0.15 * step
     assert copies[0].nbytes == len(copies[0].low) * (GROUP * bits // 8 + 8)
-    assert torch.equal(Squeezed.of(torch.ones(5), bits, draw).restored(), torch.ones(5))
+    assert torch.equal(LowBitTensor.of(torch.ones(5), bits, draw).restored(), torch.ones(5))
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_bits_keep_to_the_budget_and_follow_the_sensitivity(seed):
     draw = random.Random(seed)
     sensitivity, mean = {str(n): 10 ** draw.uniform(-4, 4) for n in range(9)}, draw.randint(2, 4)
-    bits = allot(sensitivity, dict.fromkeys(sensitivity, 100), mean)
+    bits = allocate_bits(sensitivity, dict.fromkeys(sensitivity, 100), mean)
     in_order = [bits[site] for site in sorted(sensitivity, key=sensitivity.get)]
     assert in_order == sorted(in_order) and sum(in_order) == 9 * mean

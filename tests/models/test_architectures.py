@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from ray_rlhf.models.policy import Policy
-from ray_rlhf.models.results import save_result
+from ray_rlhf.models.saving import save_result
 from ray_rlhf.rollout.sampler import NativeSampler
 from tests import kit, tiny
 
@@ -40,7 +40,7 @@ def test_gradients_equal_plain_pefts(tmp_path, architecture):
 
     policy(kit.tokens(samples)).logprobs.mean().backward()
     kit.plain_logprobs(model, samples).mean().backward()
-    for path, factors in policy.adapters["policy"].items():
+    for path, lora_weights in policy.adapters["policy"].items():
         layer = model.base_model.model.get_submodule(path)
-        kit.assert_close(factors.down.grad, layer.lora_A.default.weight.grad)
-        kit.assert_close(factors.up.grad, layer.lora_B.default.weight.grad)
+        kit.assert_close(lora_weights.lora_A.grad, layer.lora_A.default.weight.grad)
+        kit.assert_close(lora_weights.lora_B.grad, layer.lora_B.default.weight.grad)

@@ -3,8 +3,8 @@ import random
 import pytest
 import torch
 
-from ray_rlhf.models.attention import Layer
-from ray_rlhf.models.packed import PackedBatch
+from ray_rlhf.models.attention.packed_batch import PackedBatch
+from ray_rlhf.models.attention.registry import Layer
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.prefixes import extend, shared_prefixes
 from ray_rlhf.records import Tokens

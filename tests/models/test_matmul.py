@@ -5,13 +5,14 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from ray_rlhf.internals.torch import cpu_supports
 from ray_rlhf.models import matmul
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.rollout.sampler import NativeSampler
 from tests import kit, tiny
 
 
-@pytest.mark.skipif(not torch.cpu._is_avx2_supported(), reason="needs an x86 CPU")
+@pytest.mark.skipif(not cpu_supports("avx2"), reason="needs an x86 CPU")
 @pytest.mark.parametrize("wins", [(False, False), (True, False), (True, True)])
 @pytest.mark.parametrize("length", [3, 100])
 def test_every_choice_gives_torchs_own_outputs_and_gradients(monkeypatch, wins, length):
@@ -19,7 +20,7 @@ def test_every_choice_gives_torchs_own_outputs_and_gradients(monkeypatch, wins, 
     torch.manual_seed(0)
     layers = nn.Linear(8, 1024, bias=False), Conv1D(1024, 1024), nn.Linear(1024, 8)
     plain = nn.Sequential(*layers).requires_grad_(False)
-    matmul.choose_products(fast := deepcopy(plain))
+    matmul.use_fast_matmuls(fast := deepcopy(plain))
     inputs = torch.randn(2, length, 8, requires_grad=True)
     found, expected = fast(inputs), plain(inputs)
     assert "FrozenLinear" in found.grad_fn.name()
@@ -27,14 +28,14 @@ def test_every_choice_gives_torchs_own_outputs_and_gradients(monkeypatch, wins, 
     kit.assert_close(*(torch.autograd.grad(one.sum(), inputs)[0] for one in (found, expected)))
 
 
-@pytest.mark.skipif(not torch.cpu._is_avx2_supported(), reason="needs an x86 CPU")
+@pytest.mark.skipif(not cpu_supports("avx2"), reason="needs an x86 CPU")
 @pytest.mark.parametrize("rows", [1, 5, 300])
 def test_prepacked_weights_give_torchs_own_outputs_for_any_rows(rows):
     torch.manual_seed(0)
     plain = nn.Sequential(nn.Linear(99, 700, bias=False), Conv1D(95, 700)).requires_grad_(False)
-    matmul.choose_products(fast := deepcopy(plain))
+    matmul.use_fast_matmuls(fast := deepcopy(plain))
     matmul.prepack(fast, rows=16)
-    assert all(layer.forward.keywords["packed"].is_mkldnn for layer in fast)
+    assert all(layer.forward.keywords["prepacked"].is_mkldnn for layer in fast)
     inputs = torch.randn(rows, 1, 99, requires_grad=True)
     both = fast(inputs), plain(inputs)
     kit.assert_close(*both)

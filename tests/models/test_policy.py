@@ -6,7 +6,7 @@ import transformers as hf
 
 from ray_rlhf import InputError
 from ray_rlhf.models.policy import Policy
-from ray_rlhf.models.results import save_result
+from ray_rlhf.models.saving import save_result
 from ray_rlhf.rollout.sampler import NativeSampler
 from tests import kit, tiny
 
@@ -71,9 +71,11 @@ def test_lora_options_survive_saving(tmp_path, gpt2, option):
     kit.assert_close(policy(kit.tokens(SAMPLES)).logprobs, expected)
 
 
-def test_gaussian_factors_have_a_deviation_of_one_over_the_rank(gpt2):
+def test_gaussian_init_has_a_deviation_of_one_over_the_rank(gpt2):
     policy = Policy(kit.settings(gpt2, "lora.init=gaussian"), learning=True)
-    downs = torch.cat([factors.down.flatten() for factors in policy.adapters["policy"].values()])
+    downs = torch.cat(
+        [lora_weights.lora_A.flatten() for lora_weights in policy.adapters["policy"].values()]
+    )
     assert downs.std().item() == pytest.approx(1 / 4, rel=0.05)
 
 

@@ -2,10 +2,10 @@ import pytest
 import torch
 import transformers as hf
 
-from ray_rlhf.models import correction
 from ray_rlhf.models.base import load_base
 from ray_rlhf.models.policy import Policy
-from ray_rlhf.models.quantization import Packed, bitsandbytes
+from ray_rlhf.models.quantization import correction
+from ray_rlhf.models.quantization.weights import QuantizedWeight, bitsandbytes
 from ray_rlhf.rollout.sampler import NativeSampler
 from tests import kit, tiny
 
@@ -68,33 +68,33 @@ def test_after_sampling_the_gradient_is_that_of_a_plain_model_with_those_weights
 def test_only_the_codes_are_held(gpt2, kind, bits):
     config = kit.settings(gpt2, f"model.quantization={kind}")
     layer = load_base(config.model).model.transformer.h[0].mlp.c_fc
-    assert layer.packed.codes.nbytes == 32 * 128 * bits // 8
+    assert layer.quantized.codes.nbytes == 32 * 128 * bits // 8
     assert layer.weight.untyped_storage().nbytes() == 4
 
 
 @pytest.mark.parametrize("shape", [(48, 64), (128, 32)])
-def test_the_factors_are_the_best_of_their_rank(shape):
+def test_the_lora_weights_are_the_best_of_their_rank(shape):
     draw, config = (
         torch.Generator().manual_seed(0),
         kit.settings("none", NF4, "lora.loftq_rounds=1"),
     )
     matrix, inputs = torch.randn(shape, generator=draw), torch.randn(200, shape[1], generator=draw)
     inputs *= torch.logspace(-1, 1, shape[1])
-    error, gram = matrix - Packed.of(matrix, config.model).matrix(), inputs.T @ inputs
+    error, gram = matrix - QuantizedWeight.of(matrix, config.model).matrix(), inputs.T @ inputs
     root = torch.linalg.cholesky(gram + 0.01 * gram.diagonal().mean() * torch.eye(shape[1]))
     fits = (
         (correction.loftq(matrix, config.model, config.lora)[1], torch.eye(shape[1])),
         (correction.calibrated(matrix, gram, config.model, config.lora), root),
     )
-    for factors, weight in fits:
+    for lora_weights, weight in fits:
         left, values, right = torch.linalg.svd(error @ weight, full_matrices=False)
         best = (left[:, :4] * values[:4]) @ right[:4] @ weight.inverse()
-        kit.assert_close(factors.scale * factors.up @ factors.down, best)
+        kit.assert_close(lora_weights.scale * lora_weights.lora_B @ lora_weights.lora_A, best)
 
 
 @pytest.mark.parametrize("matrix", [torch.zeros(8, 64), torch.linspace(-1, 2, 512).view(8, 64)])
 @pytest.mark.parametrize("gram", [torch.zeros(64, 64), torch.ones(64, 64)])
 def test_too_few_rows_give_a_finite_fit_that_can_learn(matrix, gram):
     config = kit.settings("none", NF4)
-    factors = correction.calibrated(matrix, gram, config.model, config.lora)
-    assert factors.down.isfinite().all() and (factors.up.norm(dim=0) > 0).all()
+    lora_weights = correction.calibrated(matrix, gram, config.model, config.lora)
+    assert lora_weights.lora_A.isfinite().all() and (lora_weights.lora_B.norm(dim=0) > 0).all()

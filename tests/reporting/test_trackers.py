@@ -68,7 +68,7 @@ def test_a_resumed_run_is_one_tracked_run(read, capsys):
 
 
 def test_a_server_that_never_answers_stops_no_training(monkeypatch, capsys):
-    monkeypatch.setattr(tracking, "_PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(tracking, "_FLUSH_SECONDS", 0.5)
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     with socket.create_server(("127.0.0.1", 0)) as deaf:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{deaf.getsockname()[1]}")

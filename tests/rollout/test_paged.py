@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ray_rlhf import notices
 from ray_rlhf.models.policy import Policy
-from ray_rlhf.rollout import runner
+from ray_rlhf.rollout import step_runner
 from ray_rlhf.rollout.rows import Row
 from ray_rlhf.rollout.sampler import NativeSampler
 from tests import kit, tiny
@@ -100,10 +100,10 @@ def test_under_longrope_a_row_is_as_when_alone(tmp_path):
 
 @pytest.fixture
 def compiled_by(monkeypatch):
-    """Sets the back end of torch.compile, since the default one takes a minute."""
+    """TokenizedData the back end of torch.compile, since the default one takes a minute."""
     torch.compiler.reset()
     yield lambda backend: monkeypatch.setattr(
-        runner.torch, "compile", partial(torch.compile, backend=backend)
+        step_runner.torch, "compile", partial(torch.compile, backend=backend)
     )
     torch.compiler.reset()
 

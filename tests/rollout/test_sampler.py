@@ -71,9 +71,9 @@ def test_a_stop_string_that_spans_tokens(gpt2):
 def test_trunk_outputs_stay_within_their_budget(gpt2):
     sampler = NativeSampler(kit.settings(gpt2, TOP))
     samples = kit.draw(sampler, cache_bytes=4000)
-    kept = [one.response.trunk for one in samples if one.response.trunk]
-    pieces = {piece for trunk in kept for piece in (*trunk.prompt, trunk.response)}
-    assert 0 < len(kept) < len(samples)
+    recorded = [one.response.trunk for one in samples if one.response.trunk]
+    pieces = {piece for trunk in recorded for piece in (*trunk.prompt, trunk.response)}
+    assert 0 < len(recorded) < len(samples)
     assert sum(piece.untyped_storage().nbytes() for piece in pieces) <= 4000
     kit.assert_close(sampler.policy(kit.tokens(samples)).logprobs, kit.sampled_logprobs(samples))
 

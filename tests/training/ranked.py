@@ -12,17 +12,17 @@ import torch.distributed as dist
 
 import ray_rlhf
 from ray_rlhf.cluster.inline import InlineHost, InlineWorkers
-from ray_rlhf.commands.resuming import beginning
-from ray_rlhf.commands.stopping import Stop
-from ray_rlhf.commands.supervising import supervised
-from ray_rlhf.commands.train import scratch_file
+from ray_rlhf.data.disk_dataset import temporary_file
 from ray_rlhf.data.split import split_rows
 from ray_rlhf.records import Prompt, Response, Sample, TrunkOutput
-from ray_rlhf.store.folder import RunFolder
+from ray_rlhf.runs.folder import RunFolder
+from ray_rlhf.runs.interrupts import Interrupts
+from ray_rlhf.runs.resuming import find_start
+from ray_rlhf.runs.supervising import Supervisor
 from ray_rlhf.training import loop
+from ray_rlhf.training.collectives import LOOPBACK, init_process_group
+from ray_rlhf.training.lora_init import with_stored_init
 from ray_rlhf.training.plan import make_plan
-from ray_rlhf.training.ranks import LOOPBACK, form_group
-from ray_rlhf.training.starting import started
 from ray_rlhf.training.trunks import fetch_trunks
 
 
@@ -30,8 +30,8 @@ class Host(InlineHost):
     def __init__(self, ranks):
         self.ranks = ranks
 
-    def run(self, plan, start, folder, ask):
-        return loop.run(plan, InlineWorkers(plan.config), start, ask, self.ranks)
+    def run(self, plan, start, folder, next_command):
+        return loop.run(plan, InlineWorkers(plan.config), start, next_command, self.ranks)
 
 
 def check_trunks(ranks):
@@ -40,13 +40,13 @@ def check_trunks(ranks):
     for group in range(6):
         prompt = system, torch.full((3, 2), group)
         for row in range(4 * group, 4 * group + 4):
-            trunk = TrunkOutput(prompt, torch.full((1, 2), row), None) if ranks.first else None
+            trunk = TrunkOutput(prompt, torch.full((1, 2), row), None) if ranks.is_main else None
             samples.append(Sample(Prompt("", [group]), Response([1], [0.0], "", True, trunk)))
-    own = range(8 * ranks.index, 8 * ranks.index + 8)
+    own = range(8 * ranks.rank, 8 * ranks.rank + 8)
     for rows in own[::2], own:
         fetch_trunks(ranks, samples, rows)
     trunks = {row: one.response.trunk for row, one in enumerate(samples) if one.response.trunk}
-    assert ranks.first or list(trunks) == list(own)
+    assert ranks.is_main or list(trunks) == list(own)
     for row, trunk in trunks.items():
         assert torch.cat(trunk.between(8, 13))[:, 0].tolist() == [0, *[row // 4] * 3, row]
     assert len({id(piece) for row in own for piece in trunks[row].prompt}) == 1 + 2
@@ -54,22 +54,24 @@ def check_trunks(ranks):
 
 def train(host, config):
     folder = RunFolder(config.output_dir)
-    with scratch_file() as spool:
-        plan = host.resolve(make_plan(config, split_rows(config), spool), Stop().order)
-        saved = host.ranks.from_first(lambda: beginning(plan, folder, False).checkpoint)
-        if host.ranks.first:
+    with temporary_file() as tokens_path:
+        plan = host.resolve(
+            make_plan(config, split_rows(config), tokens_path), Interrupts().next_command
+        )
+        saved = host.ranks.broadcast(lambda: find_start(plan, folder, False).checkpoint)
+        if host.ranks.is_main:
             folder.start(plan.config, None, resuming=bool(saved))
-            list(supervised(host, plan, folder, saved, print, Stop()))
+            Supervisor(host, plan, folder, saved, print, Interrupts()).run()
         else:
             if plan.config.corrects:
-                plan = started(plan, folder.path, folder.place)
+                plan = with_stored_init(plan, folder.path, folder.uri)
             assert not list(host.run(plan, saved and saved.snapshot, None, bool))
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     jobs, rank, count = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
-    ranks = form_group(dist.FileStore(f"{jobs}.store", count), rank, count, LOOPBACK)
+    ranks = init_process_group(dist.FileStore(f"{jobs}.store", count), rank, count, LOOPBACK)
     check_trunks(ranks)
     for name, overrides in json.loads(jobs.read_text()):
         train(Host(ranks), ray_rlhf.load_config(name, overrides))

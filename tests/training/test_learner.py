@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 
 from ray_rlhf import RunError
-from ray_rlhf.models.results import save_result
+from ray_rlhf.models.saving import save_result
 from ray_rlhf.rollout.sampler import NativeSampler
 from ray_rlhf.training.learner import Learner
 from tests import kit, tiny
@@ -50,7 +50,7 @@ def test_the_first_minibatch_sees_the_samplers_logprobs(learner, gpt2):
     loss, log_ratios = one.algorithm.loss, []
 
     def watched(logprobs, values, targets):
-        log_ratios.append((logprobs - targets.logprobs).abs().max().item())
+        log_ratios.append((logprobs - targets.old_logprobs).abs().max().item())
         return loss(logprobs, values, targets)
 
     one.algorithm.loss = watched
@@ -82,8 +82,8 @@ def test_the_gradient_is_the_token_mean_however_it_is_batched(learner, gpt2, tmp
     model = tiny.plain(gpt2, tmp_path).requires_grad_(True)
     advantages = torch.tensor([-1.0] + [1.0] * 9) * 0.5 / (0.5**0.5 + 1e-4)
     (-advantages * kit.plain_logprobs(model, UNEVEN)).mean().backward()
-    for path, factors in one.policy.adapters["policy"].items():
-        gradient = one.engine.optimizer.state[factors.up]["exp_avg"] / (1 - 0.9)
+    for path, lora_weights in one.policy.adapters["policy"].items():
+        gradient = one.engine.optimizer.state[lora_weights.lora_B]["exp_avg"] / (1 - 0.9)
         expected = model.base_model.model.get_submodule(path).lora_B.default.weight.grad
         kit.assert_close(gradient, expected, within=1e-5)
 
@@ -141,7 +141,7 @@ def test_with_tied_embeddings_the_reference_stays_an_untouched_model(learner, gp
     steps(one, 5)
     ids = torch.tensor(PROMPTS[:1])
     assert (one.policy.model(ids).logits - untouched(ids).logits).abs().max() > 0.01
-    one.policy.switch.on = ()
+    one.policy.switch.active = ()
     kit.assert_close(one.policy.model(ids).logits, untouched(ids).logits, within=1e-5)
 
 

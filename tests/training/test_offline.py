@@ -6,9 +6,10 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file
 
-from ray_rlhf.models.results import save_result
-from ray_rlhf.records import Lesson, Tokens
+from ray_rlhf.models.saving import save_result
+from ray_rlhf.records import Tokens, TrainingExample
 from ray_rlhf.training.offline import OfflineLearner
+from ray_rlhf.training.offline_loss import mean_loss
 from tests import kit, tiny
 
 TOP = "model.num_layers_unfrozen=2"
@@ -19,8 +20,8 @@ SEQUENCES = [
     Tokens([30, 31, tiny.END], [(1, 3)]),
 ]
 TURNS = Tokens([9, 10, 11, tiny.END, 12, 13, tiny.END, 14], [(2, 4), (5, 7)])
-SINGLES = [Lesson(n, [one], reward=float(n)) for n, one in enumerate(SEQUENCES)]
-PAIRS = [Lesson(0, SEQUENCES[:2]), Lesson(1, SEQUENCES[2:])]
+SINGLES = [TrainingExample(n, [one], reward=float(n)) for n, one in enumerate(SEQUENCES)]
+PAIRS = [TrainingExample(0, SEQUENCES[:2]), TrainingExample(1, SEQUENCES[2:])]
 
 
 @pytest.fixture
@@ -52,23 +53,24 @@ def trained(learner):
 
 
 def test_the_standard_error_of_a_loss_counts_rows(learner, gpt2):
-    lessons = [Lesson(n, [Tokens([5, 6 + n, 9 + n], [(1, 3)])]) for n in range(6)]
-    by_row = [plain_sum(tiny.plain(gpt2), lesson.sequences[0]) / 2 for lesson in lessons]
+    examples = [TrainingExample(n, [Tokens([5, 6 + n, 9 + n], [(1, 3)])]) for n in range(6)]
+    by_row = [plain_sum(tiny.plain(gpt2), example.sequences[0]) / 2 for example in examples]
     with torch.no_grad():
-        found = learner(gpt2, "sft").objective.means(lessons)["loss_stderr"]
+        sft = learner(gpt2, "sft")
+        found = mean_loss(sft.algorithm, sft.runner, examples)["loss_stderr"]
     assert found == pytest.approx(pstdev(map(float, by_row)) / 6**0.5, rel=1e-3)
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "t5"])
 def test_sfts_loss_is_that_of_plain_transformers_and_peft(learner, tmp_path, architecture):
     name = tiny.language_model(tmp_path / "base", architecture)
-    lessons = SINGLES if architecture == "t5" else [*SINGLES, Lesson(9, [TURNS])]
-    sequences = [lesson.sequences[0] for lesson in lessons]
+    examples = SINGLES if architecture == "t5" else [*SINGLES, TrainingExample(9, [TURNS])]
+    sequences = [example.sequences[0] for example in examples]
     count = sum(len(one.scored) for one in sequences)
     sft = learner(name, "sft", TOP)
-    first = sft.learn(lessons)["loss"]
+    first = sft.learn(examples)["loss"]
     save_result(sft.model, tmp_path / "adapter")
-    second = sft.learn(lessons)["loss"]
+    second = sft.learn(examples)["loss"]
     for found, adapter in ((first, None), (second, tmp_path / "adapter")):
         plain = tiny.plain(name, adapter)
         expected = sum(plain_sum(plain, one) for one in sequences) / count
@@ -78,10 +80,10 @@ def test_sfts_loss_is_that_of_plain_transformers_and_peft(learner, tmp_path, arc
 
 @pytest.mark.parametrize("method", ["sft", "reward_model", "dpo", "ilql"])
 def test_micro_batches_change_nothing(learner, gpt2, method):
-    lessons, found = SINGLES if method in ("sft", "ilql") else PAIRS, []
+    examples, found = SINGLES if method in ("sft", "ilql") else PAIRS, []
     for budget in (1, 1000):
         one = learner(gpt2, method, TOP, f"learner.micro_batch_tokens={budget}")
-        found.append([one.learn(lessons)[name] for name in ("loss", "grad_norm")])
+        found.append([one.learn(examples)[name] for name in ("loss", "grad_norm")])
     assert found[0] == pytest.approx(found[1], rel=1e-4)
 
 

@@ -2,16 +2,19 @@
 
 import json
 import random
+import shutil
 import subprocess
 import sys
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
 
 import ray_rlhf
-from ray_rlhf.training.ranks import Ranks
+from ray_rlhf.training.collectives import Ranks
 from tests import kit, tiny
 
+SHARED = ["cluster.inline=true", "learner.micro_batch_tokens=24", "train.learning_rate=1e-3"]
 PPO = ["algorithm.name=ppo", "algorithm.epochs=1", "algorithm.minibatch_size=3"]
 # Five samples of uneven length, in micro-batches that the ranks get uneven numbers of.
 FIVE = ["rollout.samples_per_prompt=1", "train.batch_size=5", *PPO]
@@ -56,32 +59,46 @@ def on_ranks(count, jobs):
             rank.kill()
 
 
-def test_three_ranks_carry_a_run_on_and_hand_it_back(project):
-    """One process takes steps 1 and 4, so checkpoints cross to another number of ranks."""
-    for architecture in ("gemma2", "t5"):
-        tiny.language_model(project / architecture, architecture)
-    shared = ["cluster.inline=true", "learner.micro_batch_tokens=24", "train.learning_rate=1e-3"]
-    jobs = []
-    for name, (config, maths, layout) in CASES.items():
-        own = [*shared, *maths, f"output_dir=ranks/{name}"]
-        ray_rlhf.train(config, [*own, "train.steps=4", f"output_dir=alone/{name}"])
-        ray_rlhf.train(config, [*own, "train.steps=1"])
-        jobs.append((config, [*own, *layout, "train.steps=3"]))
-    on_ranks(3, jobs)
+@pytest.fixture(scope="module")
+def three_ranks(tmp_path_factory, gpt2):
+    """A project where each case has had step 1 in one process, and steps 2 and 3 on three ranks.
 
-    # The result that ZeRO-3 gathered, in plain PEFT.
-    run = project / "ranks/stage 3"
+    The ranks are slow to start, so the same three run all the cases.
+    """
+    project = kit.write_project(tmp_path_factory.mktemp("ranks"), gpt2)
+    with chdir(project):
+        for architecture in ("gemma2", "t5"):
+            tiny.language_model(project / architecture, architecture)
+        jobs = []
+        for name, (config, maths, workers) in CASES.items():
+            own = [*SHARED, *maths, f"output_dir=ranks/{name}"]
+            ray_rlhf.train(config, [*own, "train.steps=1"])
+            jobs.append((config, [*own, *workers, "train.steps=3"]))
+        on_ranks(3, jobs)
+        shutil.copytree("ranks/stage 3", "gathered")
+    return project
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_three_ranks_continue_a_run_and_hand_it_back(three_ranks, monkeypatch, name):
+    monkeypatch.chdir(three_ranks)
+    config, maths, _ = CASES[name]
+    run, alone = (
+        ray_rlhf.train(config, [*SHARED, *maths, "train.steps=4", f"output_dir={folder}/{name}"])
+        for folder in ("ranks", "alone")
+    )
+    kit.assert_same_run(run, alone, within=2e-5)
+
+
+def test_the_adapter_that_zero_3_gathered_loads_in_plain_peft(three_ranks):
+    run = three_ranks / "gathered"
     last = kit.json_lines(run / "eval_samples.jsonl")[-1]
     sample = kit.sample(last["prompt_ids"], last["response_ids"])
     found, base = (
-        kit.plain_logprobs(tiny.plain("gemma2", adapter), [sample]).sum().item()
+        kit.plain_logprobs(tiny.plain(three_ranks / "gemma2", adapter), [sample]).sum().item()
         for adapter in (run / "adapter", None)
     )
     assert found == pytest.approx(last["logprob"], abs=1e-4) != base
-
-    for name, (config, maths, _) in CASES.items():
-        run = ray_rlhf.train(config, [*shared, *maths, f"output_dir=ranks/{name}", "train.steps=4"])
-        kit.assert_same_run(run, project / "alone" / name, within=2e-5)
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -91,10 +108,10 @@ def test_every_row_counts_once_and_every_rank_works_as_often(seed, packed):
     lengths = [draw.randint(1, 30) for _ in range(12)]
     rows, count = draw.sample(range(12), draw.randint(1, 12)), draw.randint(1, 5)
     prompts = [(draw.randrange(3),) for _ in lengths if packed]
-    hands = [Ranks(rank, count).deal(rows, lengths, 40, prompts) for rank in range(count)]
-    assert len({len(hand) for hand in hands}) == 1
-    parts = [part for hand in hands for part in hand]
-    assert sorted(row for part in parts if part.counts for row in part.rows) == sorted(rows)
+    shards = [Ranks(rank, count).shard(rows, lengths, 40, prompts) for rank in range(count)]
+    assert len({len(shard) for shard in shards}) == 1
+    parts = [part for shard in shards for part in shard]
+    assert sorted(row for part in parts if part.weight for row in part.rows) == sorted(rows)
     assert all(
         part.rows and sum(lengths[row] - packed for row in part.rows) <= 40 for part in parts
     )

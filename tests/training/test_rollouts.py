@@ -9,6 +9,7 @@ import ray_rlhf
 from ray_rlhf import algorithms
 from ray_rlhf.algorithms.base import Experience
 from ray_rlhf.cluster.inline import InlineWorkers
+from ray_rlhf.training.learner import compute_advantages
 from tests import kit, tiny
 
 
@@ -20,9 +21,9 @@ def train(*overrides, **given):
 
 @pytest.mark.parametrize("lag", [1, 2])
 def test_a_step_is_sampled_from_the_adapter_of_a_fixed_earlier_step(project, gpt2, lag):
-    stale = f"rollout.max_staleness={lag}"
-    first = train(stale, "train.steps=1", "output_dir=first")
-    run = train(stale, f"train.steps={lag + 2}")
+    staleness = f"rollout.max_staleness={lag}"
+    first = train(staleness, "train.steps=1", "output_dir=first")
+    run = train(staleness, f"train.steps={lag + 2}")
     base, trained = tiny.plain(gpt2), tiny.plain(gpt2, first / "adapter")
     for line in kit.json_lines(run / "samples.jsonl"):
         sample = kit.sample(line["prompt_ids"], line["response_ids"])
@@ -34,8 +35,10 @@ def test_a_step_is_sampled_from_the_adapter_of_a_fixed_earlier_step(project, gpt
 
 @pytest.mark.parametrize("lag", [0, 1])
 def test_sampling_in_the_learner_changes_nothing(project, lag):
-    stale = f"rollout.max_staleness={lag}"
-    kit.assert_same_run(train(stale, "rollout.workers=0", "output_dir=own"), train(stale), 1e-6)
+    staleness = f"rollout.max_staleness={lag}"
+    kit.assert_same_run(
+        train(staleness, "rollout.workers=0", "output_dir=own"), train(staleness), 1e-6
+    )
 
 
 def test_a_step_is_learnt_while_the_next_is_being_scored(project):
@@ -80,5 +83,5 @@ def test_the_importance_weight_is_truncated():
     grpo = algorithms.build(ray_rlhf.GRPOSettings(scale_advantages=False, importance_clip=1.5))
     now, sampler = torch.tensor([[0.2, 0.9]] * 2).log(), torch.tensor([[0.4, 0.1]] * 2).log()
     mask, scores = torch.ones(2, 2, dtype=torch.bool), torch.tensor([0.0, 2.0])
-    targets = grpo.targets(Experience(mask, now, now, 0 * now, scores, 2, stale=sampler))
+    targets = compute_advantages(grpo, Experience(mask, now, now, 0 * now, scores, 2, sampler))
     kit.assert_close(targets.advantages, [[-0.5, -1.5], [0.5, 1.5]])

@@ -1,4 +1,4 @@
-"""Checking this machine's device paths against plain transformers and PEFT, and timing them."""
+"""`doctor`: checking this machine's code paths against plain transformers and PEFT."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -28,7 +28,7 @@ class Findings:
 
 
 def examine(say: Callable[[str], None]) -> Findings:
-    """`say` is given each finding as it is made."""
+    """Run every check. `say` is called with each finding at once."""
     findings = Findings()
 
     def add(check: Check) -> None:
@@ -43,11 +43,11 @@ def examine(say: Callable[[str], None]) -> Findings:
         return findings
 
     from ray_rlhf.commands.doctor import checks, speed
-    from ray_rlhf.reporting.chatter import Chatter
+    from ray_rlhf.reporting.library_logs import LibraryLogs
 
     findings.machine = speed.machine()
     say(", ".join(f"{name} {value}" for name, value in findings.machine.items()))
-    with Chatter().capturing(), TemporaryDirectory(prefix="ray-rlhf-") as folder:
+    with LibraryLogs().capturing(), TemporaryDirectory(prefix="ray-rlhf-") as folder:
         for name, check in checks.for_this_device(Path(folder)).items():
             add(_attempt(name, check))
         add(_attempt("speed", lambda: speed.measure(Path(folder), findings.speed)))

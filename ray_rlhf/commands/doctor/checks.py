@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ray_rlhf import hardware
-from ray_rlhf.commands.doctor.subject import GROUP, Subject, settings, write_random_model
+from ray_rlhf.commands.doctor.random_policy import GROUP, RandomPolicy, settings, write_random_model
 from ray_rlhf.config.settings import Config
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.records import Sample
@@ -37,7 +37,7 @@ class Mismatch(Exception):
 
 
 def for_this_device(folder: Path) -> dict[str, Callable[[], str]]:
-    """By name. Each returns what it measured, or raises."""
+    """The checks by name. Each returns what it measured, or raises."""
     found, checks = hardware.probe(), dict[str, Callable[[], str]]()
     qwen = write_random_model(folder / "qwen", "qwen3", **_TINY, **_QWEN, **_WINDOW)
     bloom = write_random_model(folder / "bloom", "bloom", **_TINY)
@@ -65,37 +65,39 @@ def for_this_device(folder: Path) -> dict[str, Callable[[], str]]:
 
 @torch.no_grad()
 def _sampling(config: Config) -> str:
-    subject = Subject(Policy(config, learning=False))
-    samples = subject.sample(_PROMPTS)
+    random_policy = RandomPolicy(Policy(config, learning=False))
+    samples = random_policy.sample(_PROMPTS)
     found = torch.tensor([value for one in samples for value in one.response.logprobs])
-    expected = _logprobs(subject.plain(torch.float32), samples).cpu()
+    expected = _logprobs(random_policy.plain(torch.float32), samples).cpu()
     return _within((found - expected).abs().mean(), config, "log-probs")
 
 
 def _gradients(config: Config) -> str:
-    subject = Subject(Policy(config, learning=True))
-    samples, plain = subject.sample(_PROMPTS), subject.plain(torch.float32)
-    own, theirs = _adapters(subject.policy, plain)
-    found = torch.autograd.grad(subject.policy([one.tokens for one in samples]).logprobs.sum(), own)
+    random_policy = RandomPolicy(Policy(config, learning=True))
+    samples, plain = random_policy.sample(_PROMPTS), random_policy.plain(torch.float32)
+    own, theirs = _adapters(random_policy.policy, plain)
+    found = torch.autograd.grad(
+        random_policy.policy([one.tokens for one in samples]).logprobs.sum(), own
+    )
     expected = torch.autograd.grad(_logprobs(plain, samples).sum(), theirs)
-    return _within(_relative(_joined(found), _joined(expected)), config, "gradients", 2)
+    return _within(_relative(_flattened(found), _flattened(expected)), config, "gradients", 2)
 
 
 def _update(config: Config) -> str:
     """One step of GRPO, against torch's AdamW."""
     learner = Learner(config)
     with closing(learner.engine):
-        subject = Subject(learner.policy, disturbed=False)
-        samples, plain = subject.sample(_PROMPTS[1:]), subject.plain(torch.float32)
+        random_policy = RandomPolicy(learner.policy, randomize=False)
+        samples, plain = random_policy.sample(_PROMPTS[1:]), random_policy.plain(torch.float32)
         own, theirs = _adapters(learner.policy, plain)
-        before, scores = _joined(own), np.tile([1.0, -1.0], GROUP)
+        before, scores = _flattened(own), np.tile([1.0, -1.0], GROUP)
         learner.learn(samples, scores.tolist())
-        moved = _joined(own) - before
+        moved = _flattened(own) - before
     advantages = np.repeat(scores, [len(one.response.ids) for one in samples])
     logprobs = _logprobs(plain, samples)
     (-logprobs * logprobs.new_tensor(advantages.tolist())).mean().backward()
     torch.optim.AdamW(theirs, lr=1e-3, weight_decay=config.train.weight_decay).step()
-    return _within(_relative(moved, _joined(theirs) - before), config, "the weights' moves", 10)
+    return _within(_relative(moved, _flattened(theirs) - before), config, "the weights' moves", 10)
 
 
 def _logprobs(plain: Any, samples: list[Sample]) -> Tensor:
@@ -109,17 +111,17 @@ def _logprobs(plain: Any, samples: list[Sample]) -> Tensor:
 
 
 def _adapters(policy: Policy, plain: Any) -> tuple[list[Tensor], list[Tensor]]:
-    """The same tensors of both, in the same order."""
+    """The LoRA tensors of our policy, and the matching ones of PEFT's model."""
     own: list[Tensor] = []
     theirs: list[Tensor] = []
-    for path, factors in policy.adapters["policy"].items():
+    for path, lora_weights in policy.adapters["policy"].items():
         layer = plain.base_model.model.get_submodule(path)
-        own += [factors.down, factors.up]
+        own += [lora_weights.lora_A, lora_weights.lora_B]
         theirs += [layer.lora_A.default.weight, layer.lora_B.default.weight]
     return own, theirs
 
 
-def _joined(tensors: Any) -> Tensor:
+def _flattened(tensors: Any) -> Tensor:
     return torch.cat([tensor.detach().flatten() for tensor in tensors])
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ray_rlhf import hardware
-from ray_rlhf.commands.doctor.subject import GROUP, Subject, settings, write_random_model
+from ray_rlhf.commands.doctor.random_policy import GROUP, RandomPolicy, settings, write_random_model
 from ray_rlhf.models.policy import Policy
 
 _NAMES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads"
@@ -39,30 +39,36 @@ def machine() -> dict[str, str]:
 
 
 def measure(folder: Path, speed: dict[str, float]) -> str:
-    """Fill in `speed`, and say on what."""
+    """Fill in `speed`, and return a description of the workload."""
     size = _SIZE[hardware.device().type]
     model = write_random_model(folder / size, "llama", **SHAPES[size])
     config = settings(model, f"rollout.max_new_tokens={_TOKENS}")
-    subject, prompts = Subject(Policy(config, learning=True)), random_prompts(_ROWS, _TOKENS)
-    speed["sampler_tokens_per_second"] = sampling_speed(subject, prompts)
-    speed["generate_tokens_per_second"] = generate_speed(subject, prompts)
-    speed["learner_tokens_per_second"] = learning_speed(subject, prompts)
+    random_policy, prompts = (
+        RandomPolicy(Policy(config, learning=True)),
+        random_prompts(_ROWS, _TOKENS),
+    )
+    speed["sampler_tokens_per_second"] = sampling_speed(random_policy, prompts)
+    speed["generate_tokens_per_second"] = generate_speed(random_policy, prompts)
+    speed["learner_tokens_per_second"] = learning_speed(random_policy, prompts)
     return f"a {size} model in {config.model.dtype}, {_ROWS} rows of {_TOKENS} + {_TOKENS} tokens"
 
 
 def random_prompts(rows: int, tokens: int) -> list[list[int]]:
-    """One for each group."""
+    """One prompt for each group."""
     return np.random.default_rng(0).integers(2, 10_000, (rows // GROUP, tokens)).tolist()
 
 
-def sampling_speed(subject: Subject, prompts: list[list[int]]) -> float:
-    return per_second(lambda: sum(len(one.response.ids) for one in subject.sample(prompts)))
+def sampling_speed(random_policy: RandomPolicy, prompts: list[list[int]]) -> float:
+    return per_second(lambda: sum(len(one.response.ids) for one in random_policy.sample(prompts)))
 
 
-def generate_speed(subject: Subject, prompts: list[list[int]]) -> float:
+def generate_speed(random_policy: RandomPolicy, prompts: list[list[int]]) -> float:
     """The adapter has the base's dtype, which is PEFT's fastest short of merging it."""
-    dtype, most = subject.policy.model.dtype, subject.policy.config.rollout.max_new_tokens
-    plain = subject.plain(dtype).to(dtype)
+    dtype, most = (
+        random_policy.policy.model.dtype,
+        random_policy.policy.config.rollout.max_new_tokens,
+    )
+    plain = random_policy.plain(dtype).to(dtype)
     ids = torch.tensor(prompts).repeat_interleave(GROUP, 0).to(hardware.device())
     options: dict[str, Any] = dict(do_sample=True, top_k=0, max_new_tokens=most, pad_token_id=0)
 
@@ -73,10 +79,10 @@ def generate_speed(subject: Subject, prompts: list[list[int]]) -> float:
     return per_second(generate)
 
 
-def learning_speed(subject: Subject, prompts: list[list[int]]) -> float:
+def learning_speed(random_policy: RandomPolicy, prompts: list[list[int]]) -> float:
     """Forward and backward over the prompts' and responses' tokens, two groups at a time."""
-    rows, policy = [one.tokens for one in subject.sample(prompts)], subject.policy
-    subject.sampler.release()
+    rows, policy = [one.tokens for one in random_policy.sample(prompts)], random_policy.policy
+    random_policy.sampler.release()
 
     def learn() -> int:
         for at in range(0, len(rows), 2 * GROUP):

@@ -1,0 +1,71 @@
+"""Copying the user's models, adapters and reward files to a worker whose node lacks them."""
+
+from dataclasses import dataclass
+from functools import partial, reduce
+from pathlib import Path
+from typing import Any, Self
+
+from ray_rlhf.cluster.file_server import FileServer
+from ray_rlhf.cluster.services import Services
+from ray_rlhf.config.paths import input_paths, sibling_modules
+from ray_rlhf.config.settings import Config
+from ray_rlhf.fingerprint import fingerprint
+from ray_rlhf.storage import SUBFOLDERS, cached_folder, is_needed
+
+_CHUNK_BYTES = 2**26
+Signatures = dict[str, tuple[int, str] | None]  # by the file's name within a folder
+
+
+@dataclass(frozen=True)
+class InputFiles:
+    """The files that the driver sees at each local path in the settings, apart from the data."""
+
+    by_setting: dict[str, tuple[Path, Signatures]]
+
+    @classmethod
+    def of(cls, config: Config, rewards: bool) -> Self:
+        found = {}
+        for dotted, path in input_paths(config):
+            if not dotted.startswith("data." if rewards else ("data.", "rewards.")):
+                folder = path if path.is_dir() else path.parent
+                files = {str(file.relative_to(folder)): _signature(file) for file in _needed(path)}
+                found[dotted] = folder, files
+        return cls(found)
+
+    def localize(self, config: Config, services: Services) -> Config:
+        """Download what this node lacks or has a different version of, and point `config` at it."""
+        for dotted, (folder, files) in self.by_setting.items():
+            if any(_signature(folder / name) != wanted for name, wanted in files.items()):
+                copy = cached_folder((folder, files), partial(_download, services, folder, files))
+                *parents, key = dotted.split(".")
+                owner = reduce(_child, parents, config)
+                setattr(owner, key, getattr(owner, key).replace(str(folder), str(copy), 1))
+        return config
+
+
+def _needed(path: Path) -> list[Path]:
+    if path.suffix == ".py":
+        files = sibling_modules(path)
+    else:
+        files = [path, *(file for name in (".", *SUBFOLDERS) for file in (path / name).glob("*"))]
+    return sorted(file for file in files if file.is_file() and is_needed(file.name))
+
+
+def _signature(path: Path) -> tuple[int, str] | None:
+    """The file's size and fingerprint, or None if it cannot be read."""
+    try:
+        return path.stat().st_size, fingerprint([path], ends_only=True)
+    except OSError:
+        return None
+
+
+def _download(services: Services, folder: Path, files: Signatures, target: Path) -> None:
+    for name in files:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        with (target / name).open("wb") as file:
+            while chunk := services.call(FileServer.read, folder / name, file.tell(), _CHUNK_BYTES):
+                file.write(chunk)
+
+
+def _child(node: Any, key: str) -> Any:
+    return node[int(key)] if key.isdecimal() else getattr(node, key)

@@ -1,0 +1,41 @@
+"""One actor on the driver's node that hosts the services which a worker group shares.
+
+The services are plain classes: `Channel`, `KeyValueStore`, `FileServer` and `Launcher`. They share
+an actor only because each further process would slow the start of every run.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from ray_rlhf import heap
+from ray_rlhf.cluster.worker_env import WorkerEnvironment
+
+
+class ServiceActor:
+    """Each call runs in a thread of its own, so a service's methods may block."""
+
+    def __init__(self, environment: WorkerEnvironment, logs: Path, classes: list[type]) -> None:
+        environment.apply(logs)
+        heap.return_large_blocks()
+        self.services = {cls.__name__: cls() for cls in classes}
+
+    def call(self, qualified_name: str, *arguments: Any) -> Any:
+        service, method = qualified_name.split(".")
+        return getattr(self.services[service], method)(*arguments)
+
+
+@dataclass(frozen=True)
+class Services:
+    """A handle that any process can use, as in `services.call(Channel.send, event)`."""
+
+    actor: Any
+
+    def submit(self, method: Callable[..., Any], *arguments: Any) -> ray.ObjectRef:
+        return self.actor.call.remote(method.__qualname__, *arguments)
+
+    def call(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        return ray.get(self.submit(method, *arguments))

@@ -1,0 +1,62 @@
+"""Setting up a Ray worker's process: its log file, threads, GPUs and credentials."""
+
+import os
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from ray_rlhf import heap
+from ray_rlhf.models import cache
+from ray_rlhf.runs.locks import register_worker
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What the workers of one role need to know about one run."""
+
+    number: int  # of the run, among those that the worker group has served
+    logs: Path
+    services: Any
+    settings: Any  # an object ref, so that a process which only passes it on need not unpickle it
+
+
+@dataclass(frozen=True)
+class WorkerEnvironment:
+    name: str
+    threads: int
+    cuda: bool
+    cache_models: bool = False
+    # These do not go through Ray's runtime environment, which its dashboard and logs show.
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
+
+    def apply(self, logs: Path) -> None:
+        """Call this at the start of each run, and the first time before torch is imported."""
+        heap.release_unused()
+        if self.cache_models:
+            cache.enable()
+        if logs.is_dir():  # on another node, the output goes to Ray's own logs
+            with (logs / f"{self.name}.log").open("ab") as log:
+                for descriptor in (1, 2):
+                    os.dup2(log.fileno(), descriptor)
+            register_worker(logs.parent)
+        node, gpus = ray.get_runtime_context().get_node_id(), ray.get_gpu_ids()
+        os.write(1, f"process {os.getpid()} on node {node[:6]} with GPUs {gpus}\n".encode())
+        os.environ |= self.secrets
+        if not self.cuda:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray shows every GPU to a worker that has none
+        # Ray gives a worker one thread. The roles take turns, so each may use all the cores.
+        os.environ["OMP_NUM_THREADS"] = str(self.threads)
+        # Idle threads spin just long enough to bridge two operations. Spinning longer would take
+        # cores from the other roles when they overlap.
+        os.environ.setdefault("GOMP_SPINCOUNT", "20000")
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(self.threads)
+
+
+def driver_secrets() -> dict[str, str]:
+    """This process's credentials for the hub and for S3."""
+    names = ("HF_TOKEN", "HF_ENDPOINT", "AWS_")
+    return {name: value for name, value in os.environ.items() if name.startswith(names)}

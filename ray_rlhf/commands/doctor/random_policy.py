@@ -1,0 +1,87 @@
+"""A random model with a random adapter: as ray-rlhf runs it, and as transformers and PEFT do."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import peft
+import tokenizers
+import torch
+import transformers as hf
+
+from ray_rlhf import hardware
+from ray_rlhf.config.loading import load_config
+from ray_rlhf.config.settings import Config
+from ray_rlhf.models.base import load_base
+from ray_rlhf.models.loading import save_model
+from ray_rlhf.models.policy import Policy
+from ray_rlhf.models.quantization.weights import dequantize
+from ray_rlhf.models.saving import save_result
+from ray_rlhf.records import Prompt, Request, Sample
+from ray_rlhf.rollout.protocol import in_chunks
+from ray_rlhf.rollout.sampler import NativeSampler
+from ray_rlhf.training.auto import resolve
+
+GROUP = 8
+
+
+def write_random_model(folder: Path, architecture: str, **shape: Any) -> Path:
+    """Its tokenizer has the words t0, t1 and so on; t0 ends a response."""
+    config = hf.AutoConfig.for_model(architecture, eos_token_id=0, bos_token_id=None, **shape)
+    torch.manual_seed(0)
+    with hardware.device():
+        model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    save_model(model.cpu(), folder)
+    words = tokenizers.models.WordLevel({f"t{n}": n for n in range(config.vocab_size)}, "t1")
+    core = tokenizers.Tokenizer(words)
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="t0")
+    tokenizer.save_pretrained(folder)
+    # Otherwise transformers would choose the architecture's own tokenizer class.
+    config.tokenizer_class = type(tokenizer).__name__
+    config.save_pretrained(folder)
+    return folder
+
+
+def settings(model: Path, *overrides: str) -> Config:
+    """GRPO with LoRA on every block, as `auto` sets it up on this device."""
+    given = {
+        "model": {"name": str(model)},
+        "algorithm": {"name": "grpo", "kl_coef": 0},
+        "rollout": {"samples_per_prompt": GROUP, "max_new_tokens": 16},
+        "train": {"steps": 1, "batch_size": 2 * GROUP, "learning_rate": 1e-3},
+    }
+    config, found = load_config(given, overrides), hardware.probe()
+    native = found.native_bfloat16
+    return resolve(config, rows=1, cuda=found.cuda, native_bfloat16=native, gpus=0)[0]
+
+
+class RandomPolicy:
+    def __init__(self, policy: Policy, randomize: bool = True) -> None:
+        """A new adapter is zero, which would hide a fault in its products, so `randomize` it."""
+        generator = torch.Generator().manual_seed(0)
+        for tensor in policy.trainable["policy"].values() if randomize else ():
+            tensor.data.copy_(0.02 * torch.randn(tensor.shape, generator=generator))
+        self.policy, self.sampler = policy, NativeSampler(policy.config, policy)
+
+    def sample(self, prompts: list[list[int]]) -> list[Sample]:
+        """A group of responses to each prompt."""
+        rows = [ids for ids in prompts for _ in range(GROUP)]
+        request = Request(rows, [(row,) for row in range(len(rows))], 1.0, 2**30)
+        (finished,) = in_chunks(self.sampler, request, len(rows))
+        return [Sample(Prompt("", rows[row]), one) for row, one in finished.responses.items()]
+
+    def plain(self, dtype: torch.dtype) -> Any:
+        """PEFT's model, with the same adapter. A quantised base has the weights that it unpacks."""
+        own = self.policy.config.model
+        model = hf.AutoModelForCausalLM.from_pretrained(own.name, dtype=dtype)
+        if own.quantization != "none":
+            unpacked = load_base(own).model
+            dequantize(unpacked)
+            model.load_state_dict(unpacked.state_dict())
+        with TemporaryDirectory(prefix="ray-rlhf-") as folder:
+            save_result(self.policy, Path(folder))
+            adapted = peft.PeftModel.from_pretrained(
+                model, folder, is_trainable=True, torch_device="cpu"
+            )
+        return adapted.to(hardware.device()).eval()

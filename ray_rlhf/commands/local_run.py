@@ -1,0 +1,41 @@
+"""Adapting a finished run's config to this machine, which may not be the one that trained it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from ray_rlhf import notices
+from ray_rlhf.errors import RunError
+from ray_rlhf.gpus import check_gpus
+from ray_rlhf.runs.finished import Run
+
+
+@contextmanager
+def on_this_machine(run: Run) -> Iterator[Run]:
+    """The run with no `auto` left. The libraries' logs are discarded meanwhile."""
+    ignored = check_gpus()
+
+    import torch
+
+    from ray_rlhf import hardware
+    from ray_rlhf.reporting.library_logs import LibraryLogs
+    from ray_rlhf.training.auto import resolve
+
+    found = hardware.probe()
+    config, _ = resolve(
+        run.config, rows=1, cuda=found.cuda, native_bfloat16=found.native_bfloat16, gpus=0
+    )
+    config.rollout.max_staleness = 0  # nothing learns here
+    # Quantised weights would change.
+    if not found.native_bfloat16 and config.model.quantization == "none":
+        config.model.dtype = "float32"
+    with LibraryLogs().capturing():
+        for note in ignored:
+            notices.post(note)
+        try:
+            yield replace(run, config=config)
+        except torch.OutOfMemoryError:
+            raise RunError(
+                "the GPU ran out of memory; lower learner.micro_batch_tokens, which is "
+                f"{config.learner.micro_batch_tokens}"
+            ) from None

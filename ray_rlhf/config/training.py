@@ -1,0 +1,70 @@
+"""Settings for training, evaluation and trackers."""
+
+from typing import Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from ray_rlhf.config.base import Auto, Count, NonNegative, Positive, Seed, Settings, Text, Whole
+
+
+class TrainSettings(Settings):
+    steps: Count | Auto = "auto"
+    """The number of steps. auto: as many as `epochs` needs, or one epoch."""
+    epochs: Positive | None = None
+    """The number of epochs, as an alternative to `steps`."""
+    batch_size: Count = 64
+    """Rows in a step, over all ranks. Online it counts samples, and must be a multiple of
+    `rollout.samples_per_prompt`."""
+    learning_rate: Positive | Auto = "auto"
+    """AdamW's peak learning rate. auto, with LoRA: online, 3 / (hidden size × unfrozen blocks), at
+    most 3e-3; offline, 3e-4 (DPO 1e-4); with `rsqrt` scaling, divided by √rank. Without LoRA: 1e-5.
+    """
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """The learning rate schedule after the warm-up."""
+    warmup_steps: Whole = 0
+    """Steps in which the learning rate rises linearly."""
+    weight_decay: NonNegative = 0.0
+    """AdamW's weight decay."""
+    max_grad_norm: NonNegative | None = 1.0
+    """The gradient norm to clip to. null or 0: no clipping."""
+    log_samples: Whole = 8
+    """Samples written for each step and each evaluation."""
+    checkpoint_every: Whole = 10
+    """Steps between checkpoints. The last step is always saved, and with 0 no other is."""
+    keep_checkpoints: Count = 2
+    """How many checkpoints to keep. An old one is deleted only once a new one is complete."""
+    resume: bool = True
+    """Resume from the folder's checkpoint. false moves the earlier run to `previous/` and starts at
+    step 0."""
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.epochs and self.steps != "auto":
+            raise ValueError("give steps or epochs, not both")
+        return self
+
+
+class EvalSettings(Settings):
+    every: Whole = 10
+    """Steps between evaluations. There is always one before the first step and one after the last.
+    """
+    max_rows: Count = 256
+    """The most held-out rows to use. Every evaluation has the same rows and random numbers."""
+    temperature: NonNegative | Auto = "auto"
+    """The sampling temperature in evaluations. auto: `rollout.temperature`. 0 is greedy."""
+    seed: Seed | None = None
+    """Chooses the rows of `data.eval_fraction` and evaluation's random numbers. null: `seed`."""
+
+
+class TrackingSettings(Settings):
+    to: list[Literal["tensorboard", "wandb", "mlflow"]] = Field(default_factory=list)
+    """Trackers that get each step's metrics. Each is an extra of the package."""
+    project: Text = "ray-rlhf"
+    """Weights & Biases' project, and MLflow's experiment."""
+    name: Text | None = None
+    """The run's name in the trackers. null: its folder's name."""
+
+    @field_validator("to", mode="before")
+    @classmethod
+    def _one_or_more(cls, given: object) -> object:
+        return [given] if isinstance(given, str) else given or []

@@ -1,0 +1,110 @@
+"""Tokenising items for the offline algorithms."""
+
+import sys
+from collections.abc import Sequence
+
+from ray_rlhf.config.settings import Config
+from ray_rlhf.data.encoding import Encoder
+from ray_rlhf.data.items import Item, as_messages, assistant_turn
+from ray_rlhf.data.row_counts import Dropped, RowCounts
+from ray_rlhf.data.truncation import shorten, shorten_prompt, with_contents
+from ray_rlhf.records import Messages, Tokens
+
+
+class ExampleEncoder:
+    """An item goes in, and its sequences come out, truncated to the limits. May raise `Dropped`."""
+
+    def __init__(self, config: Config, encoder: Encoder) -> None:
+        self.encoder, self.settings, self.classifies = encoder, config.data, config.classifies
+        self.context = encoder.context or sys.maxsize
+        self.needs_text = config.algorithm.learns_from != "pairs"  # one of a pair may be empty
+
+    def __call__(self, item: Item, counts: RowCounts) -> list[Tokens]:
+        if not all(item.replies) or (self.needs_text and not _says_something(item.replies[0])):
+            raise Dropped("there is no response")
+        if item.prompt == []:
+            raise Dropped("nothing comes before the response")
+        if _alike(item.replies):
+            raise Dropped("chosen and rejected are the same")
+        if any(self.encoder.hides_tool_calls(as_messages(item.prompt) + r) for r in item.replies):
+            raise Dropped("the chat template does not show tool calls")
+        sequences = [self._encode(item, reply) for reply in item.replies]
+        longest = max(len(sequence.ids) for sequence in sequences)
+        settings = self.settings
+        if longest <= min(settings.max_prompt_tokens, settings.max_response_tokens, self.context):
+            return sequences
+
+        prompt = self._prompt_length(item)
+        prompt_limit, response_limit = self._limits(prompt, longest - prompt)
+        overlong = [
+            f"the {part} is too long (data.max_{part}_tokens, or the model's context)"
+            for part, excess in (
+                ("prompt", prompt - prompt_limit),
+                ("response", longest - prompt - response_limit),
+            )
+            if excess > 0
+        ]
+        if not overlong:
+            return sequences
+        if settings.truncate == "drop":
+            raise Dropped(overlong[0])
+        fitted = self._fit(item, prompt_limit, response_limit)
+        if fitted is None:
+            raise Dropped("the templates alone fill the limits on tokens")
+        if _alike(fitted):
+            raise Dropped("chosen and rejected differ only past the limit on tokens")
+        counts.shorten(item, overlong[-1])
+        return fitted
+
+    def _limits(self, prompt: int, response: int) -> tuple[int, int]:
+        """In a shared context the response has priority, but the prompt gets up to a quarter."""
+        prompt_limit = min(self.settings.max_prompt_tokens, self.context)
+        response_limit = min(self.settings.max_response_tokens, self.context)
+        if self.encoder.seq2seq:
+            return prompt_limit, response_limit
+        reserved = min(prompt, prompt_limit, self.context // 4)
+        response_limit = min(response_limit, self.context - reserved)
+        return min(prompt_limit, self.context - min(response, response_limit)), response_limit
+
+    def _fit(self, item: Item, prompt_limit: int, response_limit: int) -> list[Tokens] | None:
+        cut: Item | None = item
+        if self._prompt_length(item) > prompt_limit:
+            cut = shorten_prompt(item, self.encoder, self._prompt_length, prompt_limit)
+        if cut is None:
+            return None
+        limit = self._prompt_length(cut) + response_limit
+        fitted = [self._fit_reply(cut, reply, limit) for reply in cut.replies]
+        whole = [sequence for sequence in fitted if sequence and sequence.spans]
+        return whole if len(whole) == len(fitted) else None
+
+    def _fit_reply(self, item: Item, reply: Messages, limit: int) -> Tokens | None:
+        if not self.classifies:  # a response that was cut off did not end, so it has no end token
+            tokens = self._encode(item, reply)
+            spans = [(start, min(end, limit)) for start, end in tokens.spans if start < limit]
+            return Tokens(tokens.ids[:limit], spans)
+
+        def encode(last_first: Sequence[str]) -> Tokens:
+            return self._encode(item, with_contents(reply, last_first[::-1]))
+
+        texts = [turn["content"] for turn in reversed(reply)]
+        cut = shorten(self.encoder.tokenizer, texts, lambda p: len(encode(p).ids), limit, False)
+        return None if cut is None else encode(cut)
+
+    def _encode(self, item: Item, reply: Messages) -> Tokens:
+        if not self.classifies:
+            return self.encoder.exchange(item, reply)
+        ids = self.encoder.whole(item.prompt, reply)
+        return Tokens(ids, [(len(ids) - 1, len(ids))])
+
+    def _prompt_length(self, item: Item) -> int:
+        if self.classifies:
+            return len(self.encoder.whole(item.prompt, assistant_turn(""), continued=True))
+        return self.encoder.exchange(item, assistant_turn("")).spans[-1][0]
+
+
+def _says_something(reply: Messages) -> bool:
+    return any(turn["content"].strip() or "tool_calls" in turn for turn in reply)
+
+
+def _alike(pair: Sequence[object]) -> bool:
+    return len(pair) == 2 and pair[0] == pair[1]

@@ -1,0 +1,143 @@
+"""A run's tokenised data: the training set on disk, and the held-out set in memory."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import fmean, pstdev
+from typing import Any, TypeVar
+
+from ray_rlhf.config.settings import Config
+from ray_rlhf.data.disk_dataset import DiskDataset
+from ray_rlhf.data.encoding import Encoder
+from ray_rlhf.data.examples import ExampleEncoder
+from ray_rlhf.data.items import Item
+from ray_rlhf.data.prompts import PromptEncoder
+from ray_rlhf.data.row_counts import Dropped, RowCounts
+from ray_rlhf.errors import InputError
+from ray_rlhf.records import Prompt, Tokens, TrainingExample
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    prompts: list[Prompt]  # to sample from, where there are rewards
+    examples: list[TrainingExample]
+
+    def __len__(self) -> int:
+        return max(len(self.prompts), len(self.examples))
+
+
+@dataclass(frozen=True)
+class TokenizedData:
+    train: DiskDataset[Any]  # of prompts, or for an offline algorithm of training examples
+    held_out: HeldOut
+    columns: list[str]  # what the rewards can read
+    counts: RowCounts
+    reward_moments: tuple[float, float] = (0.0, 1.0)  # mean and deviation of scored rows
+
+    def describe(self) -> list[str]:
+        counts = f"{len(self.train):,} rows to train on, {len(self.held_out):,} to evaluate on"
+        return [counts, *self.counts.lines()]
+
+
+@dataclass
+class _StoredPrompts:
+    """Writes prompts as JSON and reads them back. A column that a row lacks becomes None."""
+
+    all_columns: dict[str, None] = field(default_factory=dict)
+    unwritable: dict[int, dict[str, Any]] = field(default_factory=dict)  # dates, bytes, objects
+
+    def entry(self, number: int, prompt: Prompt) -> Any:
+        self.all_columns |= dict.fromkeys(prompt.columns)
+        with suppress(TypeError, ValueError):
+            if json.loads(json.dumps(prompt.columns)) == prompt.columns:
+                return prompt.content, prompt.ids, prompt.columns, prompt.continued
+        self.unwritable[number] = prompt.columns
+        return prompt.content, prompt.ids, {}, prompt.continued
+
+    def __call__(self, number: int, entry: Any) -> Prompt:
+        content, ids, columns, continued = entry
+        return Prompt(
+            content, ids, self.all_columns | self.unwritable.get(number, columns), continued
+        )
+
+
+def tokenize_data(
+    config: Config,
+    encoder: Encoder,
+    train: Iterable[Item],
+    held_out: list[Item],
+    path: Path,
+) -> TokenizedData:
+    """The rows to train on are written to `path`."""
+    counts, stored, moments = RowCounts(), _StoredPrompts(), (0.0, 1.0)
+    dataset: DiskDataset[Any]
+    if config.online:
+        prompts = _encode_all(PromptEncoder(config, encoder), train, counts, "train")
+        dataset = DiskDataset(
+            path, (stored.entry(n, one) for n, (_, one) in enumerate(prompts)), stored
+        )
+    else:
+        examples = _encode_all(ExampleEncoder(config, encoder), train, counts, "train")
+        entries = (([(one.ids, one.spans) for one in made], item.reward) for item, made in examples)
+        dataset = DiskDataset(path, entries, _example)
+    if config.algorithm.learns_from == "scores":
+        rewards = [example.reward for example in dataset]
+        moments = fmean(rewards), pstdev(rewards) or 1.0
+    evaluated = tokenize_held_out(config, encoder, held_out, counts, stored.all_columns)
+    return TokenizedData(dataset, evaluated, list(stored.all_columns), counts, moments)
+
+
+def tokenize_held_out(
+    config: Config,
+    encoder: Encoder,
+    items: list[Item],
+    counts: RowCounts,
+    all_columns: dict[str, None],
+) -> HeldOut:
+    """The rows' column names are added to `all_columns`."""
+    prompts: list[Prompt] = []
+    answered = [item for item in items if item.replies]
+    made = _encode_all(ExampleEncoder(config, encoder), answered, counts, "evaluate")
+    examples = [
+        TrainingExample(-n, sequences, item.reward) for n, (item, sequences) in enumerate(made, 1)
+    ]
+    if "rollout" in config.roles:
+        asked = [item for item in items if item.prompt != []]
+        encode = PromptEncoder(config, encoder)
+        prompts = [
+            one
+            for _, one in _encode_all(
+                encode, asked, RowCounts() if examples else counts, "evaluate"
+            )
+        ]
+        all_columns |= dict.fromkeys(name for prompt in prompts for name in prompt.columns)
+    return HeldOut([replace(one, columns=all_columns | one.columns) for one in prompts], examples)
+
+
+def _encode_all(
+    encode: Callable[[Item, RowCounts], T], items: Iterable[Item], counts: RowCounts, purpose: str
+) -> Iterator[tuple[Item, T]]:
+    seen = encoded = 0
+    for item in items:
+        seen += 1
+        try:
+            made = encode(item, counts)
+        except Dropped as reason:
+            counts.drop(item, str(reason))
+        except InputError as error:
+            raise InputError(f"{item.origin}: {error}") from None
+        else:
+            encoded += 1
+            yield item, made
+    if seen and not encoded:
+        raise InputError(f"no row is left to {purpose} on: {'; '.join(counts.lines())}")
+
+
+def _example(number: int, entry: Any) -> TrainingExample:
+    sequences, reward = entry
+    tokens = [Tokens(ids, [(start, end) for start, end in spans]) for ids, spans in sequences]
+    return TrainingExample(number, tokens, reward)

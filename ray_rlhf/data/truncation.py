@@ -1,0 +1,72 @@
+"""Truncating to a number of tokens. Only the user's text is cut, and never a template's."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import transformers as hf
+
+from ray_rlhf.data.encoding import Encoder
+from ray_rlhf.data.items import Item
+from ray_rlhf.records import Messages
+
+Measure = Callable[[Item], int]
+
+
+def shorten(
+    tokenizer: hf.PreTrainedTokenizerBase,
+    pieces: Sequence[str],
+    measure: Callable[[Sequence[str]], int],
+    limit: int,
+    from_left: bool,
+) -> list[str] | None:
+    """Cut the pieces one after another until `measure` is `limit`. None if no text is left."""
+    pieces = list(pieces)
+    length = measure(pieces)
+    for index, piece in enumerate(pieces):
+        if length <= limit:
+            return pieces
+        tokens = tokenizer.encode(piece, add_special_tokens=False)
+        while tokens and (excess := length - limit) > 0:
+            tokens = tokens[excess:] if from_left else tokens[:-excess]
+            text = tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+            pieces[index] = text.strip("\ufffd")  # half a character, where the cut fell inside one
+            length = measure(pieces)
+    return pieces if length <= limit and any(pieces) else None
+
+
+def with_contents(messages: Messages, contents: Sequence[str]) -> Messages:
+    return [turn | {"content": text} for turn, text in zip(messages, contents, strict=True)]
+
+
+def shorten_prompt(item: Item, encoder: Encoder, measure: Measure, limit: int) -> Item | None:
+    """A conversation first loses its oldest exchanges, and only then is text cut."""
+    template, from_left = encoder.settings.prompt_template, encoder.settings.truncate == "left"
+    if isinstance(item.prompt, list):
+        item = _latest_turns(item, item.prompt, measure, limit)
+    prompt = item.prompt
+    turns = [] if isinstance(prompt, str) else [t for t in prompt if t["role"] != "system"]
+    names = sorted(item.fields, key=lambda name: -len(item.fields[name]))
+
+    def rebuilt(pieces: Sequence[str]) -> Item:
+        if template and names:
+            pieces = [template.format_map(dict(zip(names, pieces, strict=True)))]
+        if isinstance(prompt, str):
+            return replace(item, prompt=pieces[0])
+        texts = iter(pieces)
+        contents = [t["content"] if t["role"] == "system" else next(texts) for t in prompt]
+        return replace(item, prompt=with_contents(prompt, contents))
+
+    pieces = [item.fields[name] for name in names] or [t["content"] for t in turns] or [str(prompt)]
+    cut = shorten(encoder.tokenizer, pieces, lambda p: measure(rebuilt(p)), limit, from_left)
+    return None if cut is None else rebuilt(cut)
+
+
+def _latest_turns(item: Item, messages: Messages, measure: Measure, limit: int) -> Item:
+    def from_turn(start: int) -> Item:
+        system = [turn for turn in messages[:start] if turn["role"] == "system"]
+        return replace(item, prompt=system + messages[start:])
+
+    starts = [index for index, turn in enumerate(messages) if turn["role"] == "user"] or [0]
+    fitting = bisect_left(starts, True, key=lambda start: measure(from_turn(start)) <= limit)
+    return from_turn(starts[min(fitting, len(starts) - 1)])

@@ -1,0 +1,49 @@
+"""torch's private APIs."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map as tree_map
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+
+def cpu_supports(feature: Literal["avx2", "avx512", "avx512_bf16"]) -> bool:
+    return getattr(torch.cpu, f"_is_{feature}_supported")()
+
+
+def onednn_prepack(weight: Tensor, rows: int) -> Tensor:
+    """A copy of the weight in oneDNN's blocked format, for inputs of about this many rows."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` by oneDNN, without a gradient. The weight may be prepacked."""
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+
+
+def mark_dynamic(tensor: Tensor, axis: int) -> None:
+    """Ask torch.compile not to specialise on this size."""
+    torch._dynamo.maybe_mark_dynamic(tensor, axis)
+
+
+def data_key(tensor: Tensor) -> Hashable:
+    """Equal for tensors that start at the same memory, until that memory is written to."""
+    return StorageWeakRef(tensor.untyped_storage()), tensor.storage_offset(), tensor._version
+
+
+@contextmanager
+def skipping_hooks(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """In the block, calling one of the modules runs its `forward` and none of its hooks."""
+    modules = list(modules)
+    for module in modules:
+        module._compiled_call_impl = module.forward
+    try:
+        yield
+    finally:
+        for module in modules:
+            module._compiled_call_impl = None

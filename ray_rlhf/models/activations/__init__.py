@@ -1,0 +1,1 @@
+"""Saving activation memory, by recomputing or by compressing."""

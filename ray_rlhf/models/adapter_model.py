@@ -1,0 +1,203 @@
+"""One base model with a run's adapters and heads, which make it policy, reference or critic."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from copy import deepcopy
+
+import torch
+from torch import Tensor, nn
+
+from ray_rlhf.config.algorithms import ILQLSettings, PPOSettings, SFTSettings
+from ray_rlhf.config.model import LoraSettings
+from ray_rlhf.config.settings import Config
+from ray_rlhf.errors import InputError
+from ray_rlhf.models.activations.compression import Compressor
+from ray_rlhf.models.activations.recompute import recomputing
+from ray_rlhf.models.base import Base
+from ray_rlhf.models.lora import files as lora_files
+from ray_rlhf.models.lora import layers as lora_layers
+from ray_rlhf.models.modules import branch_blocks, count_parameters, head_modules, target_layers
+from ray_rlhf.models.q_heads import QHeads
+from ray_rlhf.models.vocabulary import AddedRows
+from ray_rlhf.runs.finished import quantized_run
+
+# The adapters that make up each role. `start` is the frozen `model.adapter`, and `initial` is the
+# policy's own adapter at step 0, if that was not zero.
+REFERENCE = ("start", "initial")
+POLICY = ("start", "policy")
+CRITIC = ("start", "initial", "critic_start", "critic")
+
+Named = dict[str, nn.Parameter]
+
+
+class AdapterModel(nn.Module):
+    """Takes a base model and a config, and adds the adapters and heads that the config needs.
+
+    `trainable` has the parameters to train, by optimiser group. The base may be a skeleton without
+    weights.
+    """
+
+    def __init__(self, base: Base, config: Config, with_critic: bool) -> None:
+        super().__init__()
+        self.base, self.model, self.config = base, base.model, config
+        self.base_size = count_parameters(self.model)
+        self.switch = lora_layers.AdapterSwitch(POLICY)
+        algorithm = config.algorithm
+        ppo = algorithm if with_critic and isinstance(algorithm, PPOSettings) else None
+        self.separate_critic = ppo is not None and ppo.critic == "separate"
+        names = ["policy", "critic"] if self.separate_critic else ["policy"]
+        branch = branch_blocks(self.model, config.model.num_layers_unfrozen)
+        self.branch = tuple(branch.values())
+        self.compressor: Compressor | None = None  # the learner's engine sets it
+
+        self.adapters: dict[str, dict[str, lora_layers.LoraWeights]] = {
+            "start": dict(base.start.lora_weights)
+        }
+        self.value_head = self._value_head(ppo, branch) if ppo else None
+        self.trainable = (
+            self._add_lora(names, branch) if config.lora else self._add_copies(names, branch)
+        )
+        self.q_heads = self.added_rows = None
+        if self.value_head:
+            head = dict(self.value_head.named_parameters("value"))
+            self.trainable["critic"] = self.trainable.get("critic", {}) | head
+        if config.classifies:
+            modules = head_modules(self.model).items()
+            self.trainable["head"] = {k: v for n, m in modules for k, v in m.named_parameters(n)}
+        if isinstance(algorithm, ILQLSettings):
+            self.q_heads = QHeads(self.model.get_output_embeddings().weight, config.seed)
+            self.trainable["head"] = self.q_heads.learned()
+        # SFT has no reference that this would change.
+        if base.added and isinstance(algorithm, SFTSettings):
+            self.added_rows = AddedRows(self.model, base.added)
+            self.trainable["tokens"] = dict(self.added_rows.named_parameters("added"))
+
+    def trained(self) -> list[nn.Parameter]:
+        return [tensor for named in self.trainable.values() for tensor in named.values()]
+
+    def heads(self) -> dict[str, Tensor]:
+        if self.q_heads:
+            return self.q_heads.state_dict()
+        return dict(self.trainable.get("critic") or self.trainable.get("head") or {})
+
+    def saving_activation_memory(self) -> AbstractContextManager[None]:
+        """A context for a forward pass, which applies `learner.activations`."""
+        if torch.is_grad_enabled() and self.config.learner.activations == "recompute":
+            return recomputing(self.branch, self.switch)
+        compressing = torch.is_grad_enabled() and self.compressor
+        return compressing.compressing() if compressing else nullcontext()
+
+    @contextmanager
+    def lora_dropout(self, rows: list[tuple[int, int]]) -> Iterator[None]:
+        """In the block, the policy's adapter has dropout. `rows` has each row's seed and length."""
+        if self.config.lora and self.config.lora.dropout:
+            generators = [(torch.Generator(self.model.device).manual_seed(s), n) for s, n in rows]
+            self.switch.dropout = lora_layers.Dropout(
+                "policy", self.config.lora.dropout, generators
+            )
+        try:
+            yield
+        finally:
+            self.switch.dropout = None
+
+    def _add_lora(self, names: list[str], branch: dict[str, nn.Module]) -> dict[str, Named]:
+        lora = self.config.lora
+        assert lora
+        generator = torch.Generator().manual_seed(self.config.seed)
+        for name in names:
+            if self.config.continues_adapter:
+                self.adapters[name] = self._continue_start_adapter(branch)
+                continue
+            self.adapters[name] = {
+                path: lora_layers.init_lora(self.model.get_submodule(path), lora, generator)
+                for path in (target_layers(branch, lora.targets) if branch else ())
+            }
+        if self.config.corrects:
+            self._check_rank(lora)
+        if lora.init_from:
+            self._init_from(lora.init_from)
+        for name, adapter in self.adapters.items():
+            lora_layers.add_lora(self.model, self.switch, name, adapter)
+        return {
+            name: {
+                k: v
+                for p, f in self.adapters[name].items()
+                for k, v in f.by_checkpoint_name(p).items()
+            }
+            for name in names
+        }
+
+    def _check_rank(self, lora: LoraSettings) -> None:
+        for path, lora_weights in self.adapters["policy"].items():
+            if lora.rank > (width := min(len(lora_weights.lora_B), lora_weights.lora_A.shape[1])):
+                raise InputError(
+                    f"lora.rank is {lora.rank}, but lora.init: {lora.init} can fit at most "
+                    f"{width} to {path}"
+                )
+
+    def _init_from(self, source: str) -> None:
+        initial, own = (
+            lora_files.read_adapter(source, self.model).lora_weights,
+            self.adapters["policy"],
+        )
+        for path, lora_weights in initial.items():
+            if path not in own or len(own[path].lora_A) != len(lora_weights.lora_A):
+                raise InputError(
+                    f"lora.init_from: {source} has rank {len(lora_weights.lora_A)} on {path}, "
+                    "which lora.rank, lora.targets or model.num_layers_unfrozen rule out"
+                )
+            own[path].lora_A.data.copy_(lora_weights.lora_A)
+            own[path].lora_B.data.copy_(
+                lora_weights.lora_B * (lora_weights.scale / own[path].scale)
+            )
+        self.adapters["initial"] = deepcopy({path: own[path] for path in initial})
+
+    def _continue_start_adapter(
+        self, branch: dict[str, nn.Module]
+    ) -> dict[str, lora_layers.LoraWeights]:
+        """Take the starting adapter's weights in the unfrozen blocks, to train them further."""
+        start = self.adapters["start"]
+        if paths := [path for path in start if _within(branch, path)]:
+            return {path: start.pop(path) for path in paths}
+        raise InputError(
+            f"algorithm.continue_adapter: {self.config.model.adapter} adapts none of the unfrozen "
+            "blocks; raise model.num_layers_unfrozen"
+        )
+
+    def _add_copies(self, names: list[str], branch: dict[str, nn.Module]) -> dict[str, Named]:
+        if self.model.device.type != "meta":
+            lora_layers.merge_lora(self.model, self.adapters["start"])
+        paths = [path for name, block in branch.items() for path, _ in block.named_parameters(name)]
+        return lora_layers.add_trainable_copies(self.model, self.switch, names, paths)
+
+    def _value_head(self, ppo: PPOSettings, branch: dict[str, nn.Module]) -> nn.Linear:
+        head = nn.Linear(self.model.get_output_embeddings().in_features, 1)
+        nn.init.zeros_(head.weight)
+        nn.init.zeros_(head.bias)
+        if not ppo.critic_init:
+            return head
+        if (run := quantized_run(ppo.critic_init)) and run.config.corrects:
+            raise InputError(
+                f"algorithm.critic_init: {ppo.critic_init} holds a correction for quantisation, "
+                "which would add to the policy's; train it with lora.init: default"
+            )
+        stored = lora_files.read_adapter(ppo.critic_init, self.model)
+        scalar = {
+            name.partition(".")[2]: tensor
+            for name, tensor in stored.head.items()
+            if name.startswith(("score.", "value."))
+        }
+        if "weight" not in scalar or scalar["weight"].shape != head.weight.shape:
+            raise InputError(f"algorithm.critic_init: {ppo.critic_init} has no scalar head")
+        if outside := [path for path in stored.lora_weights if not _within(branch, path)]:
+            raise InputError(
+                f"algorithm.critic_init: {ppo.critic_init} adapts {outside[0]}, which is in the "
+                "trunk that the critic shares; raise model.num_layers_unfrozen"
+            )
+        head.load_state_dict(scalar, strict=False)
+        self.adapters["critic_start"] = stored.lora_weights
+        return head
+
+
+def _within(branch: dict[str, nn.Module], path: str) -> bool:
+    return path.startswith(tuple(f"{name}." for name in branch))

@@ -1,0 +1,96 @@
+"""Building a model's inputs: a packed batch if the model allows it, and else right-padded rows.
+
+Causal attention never looks to the right, so a decoder needs no mask for that padding.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from ray_rlhf.models import rope
+from ray_rlhf.models.attention.packed_batch import PackedBatch
+from ray_rlhf.models.backbone import Backbone
+from ray_rlhf.models.batching import length_mask, pad
+from ray_rlhf.models.prefixes import Segment, extend, shared_prefixes
+from ray_rlhf.records import Tokens, TrunkOutput
+
+
+class ModelInputs(NamedTuple):
+    inputs: dict[str, Any]
+    indices: Tensor  # of the positions that predict the scored tokens, among all rows' positions
+    lengths: Tensor  # broadcasts to the input ids: the length of each one's sequence
+    trunk: Tensor | None  # the trunk's output for these inputs, if every sequence has its own
+
+
+def build_inputs(backbone: Backbone, sequences: Sequence[Tokens], padded: bool) -> ModelInputs:
+    device, inputs = backbone.model.device, {}
+    trunks = [one.trunk for one in sequences if one.trunk and one.trunk.response is not None]
+    if not backbone.replays or len(trunks) < len(sequences):
+        trunks = []
+    if backbone.seq2seq:
+        rows = [[backbone.start_token, *one.scored[:-1]] for one in sequences]
+        scored = [np.arange(len(row)) for row in rows]
+        inputs = _encoded(backbone, sequences)
+    else:
+        rows = [one.ids[: one.spans[-1][1] - 1] for one in sequences]
+        scored = [np.concatenate([np.arange(*span) - 1 for span in one.spans]) for one in sequences]
+        if not padded and backbone.packs(max(map(len, rows))):
+            return _packed(backbone, rows, [one.spans[0][0] for one in sequences], scored, trunks)
+    ids = pad(rows)[0].to(device)
+    inputs["decoder_input_ids" if backbone.seq2seq else "input_ids"] = ids
+    indices = np.concatenate([row * ids.shape[1] + own for row, own in enumerate(scored)])
+    lengths = torch.tensor([[len(row)] for row in rows], device=device)
+    hidden = [torch.cat(one.between(0, ids.shape[1])) for one in trunks]
+    trunk = pad_sequence(hidden, batch_first=True).to(device) if trunks else None
+    return ModelInputs(inputs, torch.from_numpy(indices).to(device), lengths, trunk)
+
+
+def _packed(
+    backbone: Backbone,
+    rows: list[list[int]],
+    prompt_lengths: list[int],
+    scored: list[np.ndarray],
+    trunks: list[TrunkOutput],
+) -> ModelInputs:
+    device, limit = backbone.model.device, rope.short_limit(backbone.model)
+    any_long = max(map(len, rows)) > limit  # longrope gives a prefix other keys in a long row
+    prompts = [
+        tuple(row[:length]) if (len(row) > limit) == any_long else ()
+        for row, length in zip(rows, prompt_lengths, strict=True)
+    ]
+    owners: dict[Segment, int] = {}  # the first row of each segment
+    lasts = []
+    for number, shared in enumerate(shared_prefixes(prompts)):
+        last = extend(shared, tuple(rows[number]))
+        assert last
+        lasts.append(last)
+        for segment in last.path:
+            owners.setdefault(segment, number)
+    batch = PackedBatch(list(owners), device)
+    indices = np.concatenate(
+        [batch.indices(one)[own] for one, own in zip(lasts, scored, strict=True)]
+    )
+    lengths = np.repeat([len(rows[row]) for row in owners.values()], [len(s.ids) for s in owners])
+    trunk = None
+    if trunks:
+        pieces = [trunks[row].between(one.start, one.end) for one, row in owners.items()]
+        trunk = torch.cat([piece for some in pieces for piece in some])[None].to(device)
+    indices_on_device, lengths_on_device = (
+        torch.from_numpy(one).to(device) for one in (indices, lengths)
+    )
+    return ModelInputs(batch.inputs(), indices_on_device, lengths_on_device[None], trunk)
+
+
+def _encoded(backbone: Backbone, sequences: Sequence[Tokens]) -> dict[str, Any]:
+    device, prompts = backbone.model.device, [one.ids[: one.spans[0][0]] for one in sequences]
+    mask = length_mask([len(prompt) for prompt in prompts]).long().to(device)
+    recorded = [s.trunk.encoded for s in sequences if s.trunk and s.trunk.encoded is not None]
+    if len(recorded) == len(sequences):
+        encoded = pad_sequence(recorded, batch_first=True).to(device)
+    else:
+        encoded = backbone.encode(pad(prompts)[0].to(device), mask)
+    return {"encoder_outputs": (encoded,), "attention_mask": mask}

@@ -1,0 +1,191 @@
+"""Adapters on disk, in PEFT's format."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+import transformers as hf
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers.utils import cached_file
+
+from ray_rlhf.config.model import LoraSettings
+from ray_rlhf.errors import InputError
+from ray_rlhf.internals.transformers import has_file
+from ray_rlhf.models.loading import loading
+from ray_rlhf.models.lora.layers import LoraWeights
+from ray_rlhf.models.modules import head_modules, is_linear, vocabulary_tensors, widths
+from ray_rlhf.runs.finished import HEADS
+from ray_rlhf.storage import PUBLISHED_START, local_path
+
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+_PREFIX = "base_model.model."
+# With these options an adapter is more than a sum of low-rank updates to the original base.
+_VARIANTS = ("use_dora", "alora_invocation_tokens", "layer_replication", "target_parameters")
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+@dataclass
+class StoredAdapter:
+    """The tensors of an adapter's folder."""
+
+    lora_weights: dict[str, LoraWeights] = field(
+        default_factory=dict
+    )  # by the layer that they update
+    head: dict[str, Tensor] = field(default_factory=dict)  # a reward model's, or a critic's
+    # The full matrices, if tokens were added.
+    embeddings: dict[str, Tensor] = field(default_factory=dict)
+
+
+def adapter_folder(source: str) -> Path:
+    """The folder of an adapter that is given as a folder, a run's folder or a hub id."""
+    folder = Path(local_path(source))
+    if not folder.exists():
+        with loading("the adapter", source):
+            patterns = [CONFIG, WEIGHTS, HEADS, "*token*", "chat_template*", "vocab*", "merges*"]
+            folder = Path(huggingface_hub.snapshot_download(source, allow_patterns=patterns))
+    if (folder / "adapter" / CONFIG).exists():
+        return folder / "adapter"
+    if (folder / "model" / "config.json").exists():
+        raise InputError(f"{source} holds a whole model; give {folder / 'model'} as model.name")
+    for name in (CONFIG, WEIGHTS):
+        if not (folder / name).exists():
+            raise InputError(f"{source} is neither an adapter nor a finished run: it has no {name}")
+    return folder
+
+
+def published_start(name: str) -> str | None:
+    """The adapter that a published LoftQ model comes with, and is incomplete without."""
+    model = local_path(name)
+    with loading("the model", name):
+        if has_file(model, CONFIG, PUBLISHED_START):
+            return str(Path(cached_file(model, WEIGHTS, subfolder=PUBLISHED_START)).parent)
+    return None
+
+
+def base_of(folder: Path) -> str:
+    with loading("the adapter", str(folder)):
+        return json.loads((folder / CONFIG).read_bytes())["base_model_name_or_path"]
+
+
+def read_adapter(source: str, model: hf.PreTrainedModel) -> StoredAdapter:
+    """A LoRA adapter, checked against the shapes of `model`, which may be a skeleton."""
+    folder = adapter_folder(source)
+    with loading("the adapter", str(folder)):
+        config = json.loads((folder / CONFIG).read_bytes())
+        stored = load_file(folder / WEIGHTS)
+        heads = load_file(folder / HEADS) if (folder / HEADS).exists() else {}
+    if folder.name == PUBLISHED_START:  # its base has been rewritten already
+        config.pop("init_lora_weights", None)
+    _check_plain_lora(source, config)
+    tensors = {key.removeprefix(_PREFIX): tensor.float() for key, tensor in stored.items()}
+    layers = dict(model.named_modules())
+
+    lora_weights = {}
+    for key in [key for key in tensors if key.endswith(".lora_A.weight")]:
+        path = key.removesuffix(".lora_A.weight")
+        lora_A, lora_B = tensors.pop(key), tensors.pop(f"{path}.lora_B.weight")
+        shape = (lora_A.shape[1], lora_B.shape[0])
+        if path not in layers or not is_linear(layers[path]) or widths(layers[path]) != shape:
+            raise InputError(
+                f"the adapter {source} does not fit {model.name_or_path}, which has no linear "
+                f"layer {path} of {shape[0]} inputs and {shape[1]} outputs"
+            )
+        lora_weights[path] = LoraWeights(lora_A, lora_B, _scale(config, path, rank=len(lora_A)))
+
+    own = vocabulary_tensors(model, aliases=True)
+    tokens = len(model.get_input_embeddings().weight)
+    embeddings = {key: tensors.pop(key) for key in own.keys() & tensors.keys()}
+    head = ("score.", *(f"{name}." for name in head_modules(model)))
+    for key, tensor in tensors.items():
+        # A classifier has none, so it is ignored.
+        output_head = not model.can_generate() and len(tensor) >= tokens
+        if not key.startswith(head) and not output_head:
+            raise InputError(f"the adapter {source} holds more than linear LoRA, such as {key}")
+    return StoredAdapter(lora_weights, heads | tensors, embeddings)
+
+
+def write_adapter(
+    folder: Path,
+    model: hf.PreTrainedModel,
+    lora: LoraSettings,
+    parts: list[dict[str, LoraWeights]],
+    whole: dict[str, Tensor],
+    base_name: str,
+) -> None:
+    """Write the `parts` as one adapter, by concatenating their ranks.
+
+    The tensors in `whole` replace the base's own when it is loaded.
+    """
+    import peft  # slow to import, and only needed at the end of a run
+
+    paths = dict.fromkeys(path for part in parts for path in part)
+    adapter = {path: _concatenate([part[path] for part in parts if path in part]) for path in paths}
+    sizes: dict[str, Any]
+    if all((len(one.lora_A), one.scale) == (lora.rank, lora.scale) for one in adapter.values()):
+        sizes = dict(r=lora.rank, lora_alpha=lora.alpha, use_rslora=lora.scaling == "rsqrt")
+    else:
+        own = {
+            path: (len(one.lora_A), one.scale * len(one.lora_A)) for path, one in adapter.items()
+        }
+        rank, alpha = max(own.values())
+        sizes = dict(
+            r=rank,
+            lora_alpha=alpha,
+            rank_pattern={path: other for path, (other, _) in own.items() if other != rank},
+            alpha_pattern={path: other for path, (_, other) in own.items() if other != alpha},
+        )
+    task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+    peft.LoraConfig(
+        task_type=task if model.can_generate() else "SEQ_CLS",
+        base_model_name_or_path=base_name,
+        target_modules=list(adapter),
+        modules_to_save=list(head_modules(model)) or None,
+        fan_in_fan_out=any(isinstance(module, hf.Conv1D) for module in model.modules()),
+        inference_mode=True,
+        **sizes,
+    ).save_pretrained(str(folder))
+    tensors = {f"{_PREFIX}{name}": tensor for name, tensor in whole.items()}
+    for path, lora_weights in adapter.items():
+        tensors[f"{_PREFIX}{path}.lora_A.weight"] = lora_weights.lora_A
+        tensors[f"{_PREFIX}{path}.lora_B.weight"] = lora_weights.lora_B
+    write_tensors(folder / WEIGHTS, tensors)
+
+
+def write_tensors(path: Path, tensors: dict[str, Any]) -> None:
+    # Copies, since safetensors refuses views of one buffer, which ZeRO makes of parameters.
+    copies = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+    save_file(copies, path, metadata={"format": "pt"})
+
+
+def _concatenate(parts: list[LoraWeights]) -> LoraWeights:
+    if len(parts) == 1:
+        return parts[0]
+    lora_A = torch.cat([part.lora_A.float() for part in parts])
+    lora_B = torch.cat([part.lora_B.float() * part.scale for part in parts], dim=1)
+    return LoraWeights(lora_A.detach(), lora_B.detach(), scale=1.0)
+
+
+def _scale(config: dict[str, Any], path: str, rank: int) -> float:
+    patterns = (config.get("alpha_pattern") or {}).items()
+    matching = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", path))
+    alpha = next(matching, config["lora_alpha"])
+    return alpha / (rank**0.5 if config.get("use_rslora") else rank)
+
+
+def _check_plain_lora(source: str, config: dict[str, Any]) -> None:
+    unsupported = [key for key in _VARIANTS if config.get(key)]
+    if config.get("peft_type") != "LORA":
+        unsupported.append(f"peft_type {config.get('peft_type')}")
+    if config.get("init_lora_weights", True) not in _PLAIN_INITS:
+        unsupported.append(f"init_lora_weights {config['init_lora_weights']}")
+    if unsupported:
+        raise InputError(
+            f"the adapter {source} is not plain LoRA ({unsupported[0]}); merge it into its base "
+            "with PEFT and give the result as model.name"
+        )

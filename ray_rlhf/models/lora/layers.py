@@ -1,0 +1,168 @@
+"""Layers that hold several named adapters over one frozen base, and the switch that selects them.
+
+PEFT's own switch flips `requires_grad`, so it cannot change between a forward pass and its
+backward, as policy and critic must. These adapters never write to the base.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from ray_rlhf.config.model import LoraSettings
+from ray_rlhf.models.modules import matrix_of, set_matrix, widths
+
+
+@dataclass(frozen=True)
+class Dropout:
+    """LoRA dropout. Each row has its own generator, so its mask does not depend on the batch."""
+
+    adapter: str
+    rate: float
+    rows: list[tuple[torch.Generator, int]]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        tokens, width = x.numel() // x.shape[-1], x.shape[-1]  # some blocks flatten their rows
+        keep = x.new_zeros(
+            len(self.rows), math.ceil(tokens / len(self.rows)), width, dtype=torch.bool
+        )
+        for mask, (generator, length) in zip(keep, self.rows, strict=True):
+            drawn = torch.rand(length, width, generator=generator, device=x.device)
+            mask[:length] = drawn[: len(mask)] >= self.rate
+        return x * keep.flatten(0, 1)[:tokens].view(x.shape) / (1 - self.rate)
+
+
+@dataclass
+class AdapterSwitch:
+    """Shared by all the layers of a model. It says which adapters a forward pass uses."""
+
+    active: tuple[str, ...] = ()
+    dropout: Dropout | None = None
+    fused: bool = False  # use each layer's `fused` function instead of its adapters
+
+    def snapshot(self) -> Callable[[], AbstractContextManager[None]]:
+        """Returns a context that restores the present adapters and dropout masks."""
+        active, dropout = self.active, self.dropout
+        generators = [generator for generator, _ in dropout.rows] if dropout else []
+        states = [generator.get_state() for generator in generators]
+
+        @contextmanager
+        def restored() -> Iterator[None]:
+            later, self.active, self.dropout = (self.active, self.dropout), active, dropout
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+            try:
+                yield
+            finally:
+                self.active, self.dropout = later
+
+        return restored
+
+
+class LoraWeights(nn.Module):
+    """One layer's low-rank update, `scale * lora_B @ lora_A`."""
+
+    def __init__(self, lora_A: Tensor, lora_B: Tensor, scale: float) -> None:
+        super().__init__()
+        self.lora_A = nn.Parameter(lora_A, requires_grad=False)  # [rank, inputs]
+        self.lora_B = nn.Parameter(lora_B, requires_grad=False)  # [outputs, rank]
+        self.scale = scale
+
+    def by_checkpoint_name(self, path: str) -> dict[str, nn.Parameter]:
+        """These names are part of the checkpoint format."""
+        return {f"{path}.down": self.lora_A, f"{path}.up": self.lora_B}
+
+
+class LoraLinear(nn.Module):
+    """A frozen linear layer, plus the updates of whichever of its adapters are active."""
+
+    def __init__(self, base: nn.Module, switch: AdapterSwitch) -> None:
+        super().__init__()
+        self.base = base
+        self.switch = switch
+        self.adapters = nn.ModuleDict()
+        self.fused: Callable[[Tensor, Tensor], Tensor] | None = None  # a sampler sets it
+
+    @property
+    def weight(self) -> Tensor:
+        """Some blocks read their layers' dtype from here."""
+        return self.base.get_parameter("weight")
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.base(x)
+        if self.switch.fused:
+            return y if self.fused is None else self.fused(x, y)
+        for name in self.switch.active:
+            if name in self.adapters:
+                lora, dropout = self.adapters[name], self.switch.dropout
+                assert isinstance(lora, LoraWeights)
+                inputs = dropout(x) if dropout and dropout.adapter == name else x
+                low = inputs.flatten(0, -2) @ lora.lora_A.to(x.dtype).T
+                lora_B = lora.lora_B.to(x.dtype)
+                y = torch.addmm(y.flatten(0, -2), low, lora_B.T, alpha=lora.scale).view_as(y)
+        return y
+
+
+class _TrainableCopies(nn.Module):
+    """For `lora: null`: replaces a frozen parameter with the active role's trainable copy."""
+
+    def __init__(self, switch: AdapterSwitch) -> None:
+        super().__init__()
+        self.switch = switch
+        self.copies = nn.ParameterDict()
+
+    def forward(self, frozen: Tensor) -> Tensor:
+        for name in self.switch.active:
+            if name in self.copies:
+                return self.copies[name].to(frozen.dtype)
+        return frozen
+
+
+def init_lora(layer: nn.Module, lora: LoraSettings, generator: torch.Generator) -> LoraWeights:
+    """PEFT's initialisation: a random A, and a B of zeros."""
+    inputs, outputs = widths(layer)
+    lora_A = torch.empty(lora.rank, inputs)
+    if lora.init == "gaussian":
+        lora_A.normal_(std=1 / lora.rank, generator=generator)
+    else:
+        lora_A.uniform_(-1 / math.sqrt(inputs), 1 / math.sqrt(inputs), generator=generator)
+    return LoraWeights(lora_A, torch.zeros(outputs, lora.rank), lora.scale)
+
+
+def add_lora(
+    model: nn.Module, switch: AdapterSwitch, name: str, adapter: dict[str, LoraWeights]
+) -> None:
+    for path, lora_weights in adapter.items():
+        layer = model.get_submodule(path)
+        if not isinstance(layer, LoraLinear):
+            layer = LoraLinear(layer, switch)
+            model.set_submodule(path, layer)
+        layer.adapters[name] = lora_weights
+
+
+def add_trainable_copies(
+    model: nn.Module, switch: AdapterSwitch, names: list[str], paths: list[str]
+) -> dict[str, dict[str, nn.Parameter]]:
+    """For each name, float32 copies of the parameters at `paths`."""
+    made: dict[str, dict[str, nn.Parameter]] = {name: {} for name in names}
+    for path in paths:
+        stand_in, frozen = _TrainableCopies(switch), model.get_parameter(path)
+        for name in names:
+            copy = nn.Parameter(frozen.float().clone(memory_format=torch.contiguous_format), False)
+            stand_in.copies[name] = made[name][path] = copy
+        owner, _, attribute = path.rpartition(".")
+        parametrize.register_parametrization(model.get_submodule(owner), attribute, stand_in)
+    return made
+
+
+def merge_lora(model: nn.Module, adapter: dict[str, LoraWeights]) -> None:
+    """Add an adapter permanently into a freshly loaded model's weights."""
+    for path, lora_weights in adapter.items():
+        layer = model.get_submodule(path)
+        matrix = matrix_of(layer)
+        update = (lora_weights.scale * lora_weights.lora_B @ lora_weights.lora_A).to(matrix.device)
+        set_matrix(layer, (matrix.float() + update).to(matrix.dtype))

@@ -1,0 +1,47 @@
+"""Writing a run's result."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ray_rlhf.models.adapter_model import AdapterModel
+from ray_rlhf.models.base import load_base
+from ray_rlhf.models.loading import save_model
+from ray_rlhf.models.lora import files as lora_files
+from ray_rlhf.models.lora.layers import LoraWeights
+from ray_rlhf.models.modules import branch_blocks, target_layers, vocabulary_tensors, widths
+from ray_rlhf.runs.finished import HEADS
+
+
+def save_result(trained: AdapterModel, folder: Path, base_name: str | None = None) -> None:
+    """Write a PEFT adapter, or without LoRA a transformers model, with its tokenizer and heads.
+
+    `base_name` is the base as the user named it, in case the learner loaded a copy.
+    """
+    config, base, heads = trained.config, trained.base, trained.heads()
+    whole: dict[str, Tensor] = dict(heads) if config.classifies else {}
+    if trained.added_rows:
+        whole |= trained.added_rows.changed(trained.model)
+    elif base.added or base.start.embeddings:
+        whole |= vocabulary_tensors(trained.model)
+
+    if config.lora:
+        parts = [trained.adapters["start"], trained.adapters["policy"]]
+        parts = parts if any(parts) else [_zero_adapter(trained)]
+        name = base_name or config.model.name
+        lora_files.write_adapter(folder, trained.model, config.lora, parts, whole, name)
+    else:
+        plain = load_base(config.model, config.classifies, seed=config.seed).merged()
+        plain.load_state_dict(trained.trainable.get("policy", {}) | whole, strict=False)
+        save_model(plain, folder)
+    if heads:
+        lora_files.write_tensors(folder / HEADS, heads)
+    base.tokenizer.save_pretrained(folder)
+
+
+def _zero_adapter(trained: AdapterModel) -> dict[str, LoraWeights]:
+    """PEFT cannot load an adapter with no LoRA weights, so a head alone is saved with zeros."""
+    path = target_layers(branch_blocks(trained.model, 1), "all")[0]
+    inputs, outputs = widths(trained.model.get_submodule(path))
+    return {path: LoraWeights(torch.zeros(1, inputs), torch.zeros(outputs, 1), scale=1.0)}

@@ -1,0 +1,96 @@
+"""What the terminal shows of a run: a progress bar, evaluations, and samples before and after."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from time import monotonic
+
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+from rich.table import Table
+from rich.text import Text
+
+from ray_rlhf.records import LoggedSample, Metrics, StepResult
+from ray_rlhf.reporting.terminal import Terminal, printable
+
+_SHOWN = 6
+
+
+@contextmanager
+def progress_display(
+    terminal: Terminal, steps: int, judges: list[str]
+) -> Iterator[Callable[[StepResult], None]]:
+    """Yields a listener for each step. Outside a terminal, a line for each step replaces the bar.
+
+    `judges` are the ids of the `eval_only` rewards, which are shown separately.
+    """
+    live = terminal.console.is_terminal
+    columns = SpinnerColumn(), BarColumn(20), TextColumn("{task.description}", markup=False)
+    compared: list[list[LoggedSample]] = []  # the samples of step 0 and of the latest evaluation
+    began, count = math.nan, 0
+
+    def on_step(result: StepResult) -> None:
+        nonlocal began, count
+        step, metrics = result.step, result.metrics
+        if step:
+            began, count = began if count else monotonic() - metrics["time/step"], count + 1
+            status = _status(step, steps, metrics, (monotonic() - began) / count)
+            bar.update(task, completed=step, description=status)
+            if not live or step == steps:
+                terminal.say(status)
+        else:
+            bar.update(task, description="the first step")
+        if any(name.startswith("eval/") for name in metrics):
+            terminal.say(f"held out at step {step}: {evaluation(metrics, judges)}")
+        if result.eval_samples and (compared or not step):  # a resumed run has no "before"
+            compared[1:] = [result.eval_samples]
+
+    with Progress(*columns, console=terminal.console, disable=not live, transient=True) as bar:
+        task = bar.add_task("loading the models", total=steps)
+        yield on_step
+    if len(compared) == 2:
+        terminal.console.print(_comparison(*compared))
+
+
+def evaluation(metrics: Metrics, judges: Iterable[str]) -> str:
+    errors = {"reward": "eval/stderr", "accuracy": "eval/accuracy_stderr"}
+    figures = []
+    for name in ("loss", "accuracy", "reward", *judges):
+        if not math.isnan(value := metrics.get(f"eval/{name}", math.nan)):
+            error = metrics.get(errors.get(name, ""), math.nan)
+            figures.append(f"{name} {value:.3f}" + f" ± {error:.3f}" * (not math.isnan(error)))
+    if "eval/kl" in metrics:
+        figures.append(f"KL {metrics['eval/kl']:z.2f}")
+    return "  ".join(figures)
+
+
+def _status(step: int, steps: int, metrics: Metrics, seconds_a_step: float) -> str:
+    left = timedelta(seconds=round((steps - step) * seconds_a_step))
+    if "reward/mean" in metrics:
+        figures = f"reward {metrics['reward/mean']:.3f}"
+        figures += "" if math.isnan(kl := metrics["kl/mean"]) else f"  KL {kl:z.2f}"
+    else:
+        figures = "  ".join(f"{n} {metrics[n]:.3f}" for n in ("loss", "accuracy") if n in metrics)
+    status = f"step {step}/{steps}  {figures}  {left} left"
+    if missing := metrics.get("reward/missing"):
+        status += f"  ({missing} samples had no reward)"
+    if skipped := metrics["updates/skipped"]:
+        status += f"  ({skipped} updates were not finite, and were skipped)"
+    return status
+
+
+def _comparison(before: list[LoggedSample], after: list[LoggedSample]) -> Table:
+    table = Table("prompt", "before", "reward", "after", "reward", show_lines=True)
+    for pair in zip(before[:_SHOWN], after, strict=False):
+        cells = [pair[0].prompt]
+        for sample in pair:
+            cells += [sample.response, "" if sample.reward is None else f"{sample.reward:.2f}"]
+        table.add_row(*map(_cell, cells))
+    return table
+
+
+def _cell(text: str) -> Text:
+    """On one line, and cut to a readable length."""
+    text = " ".join(text.split())
+    text = text if len(text) <= 240 else f"{text[:239]}…"
+    return Text(printable(text))

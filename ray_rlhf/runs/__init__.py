@@ -1,0 +1,1 @@
+"""A run on disk and its life: its folder, checkpoints and identity; resuming and supervising."""

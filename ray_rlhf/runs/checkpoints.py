@@ -1,0 +1,105 @@
+"""Checkpoints on disk. The manifest is written last, and marks a checkpoint as complete."""
+
+import json
+import re
+import shutil
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from ray_rlhf.errors import InputError, first_line
+from ray_rlhf.fingerprint import fingerprint
+from ray_rlhf.records import Snapshot
+from ray_rlhf.runs.files import write_atomically
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+_TENSORS, _STATE = "tensors.safetensors", "state.json"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Which run a checkpoint belongs to."""
+
+    settings: dict[str, Any]
+    reward_code: str | None  # a hash; None where a reward was passed in memory
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    snapshot: Snapshot
+    origin: Origin
+
+
+class Checkpoints:
+    """A run's `checkpoints/` folder."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def save(self, checkpoint: Checkpoint, keep: int) -> None:
+        snapshot = checkpoint.snapshot
+        state = {"step": snapshot.step, "counters": snapshot.counters, **vars(checkpoint.origin)}
+        files = {_TENSORS: snapshot.tensors, _STATE: _json(state)}
+        folder = self.path / f"step-{snapshot.step:06d}"
+        try:
+            for name, content in files.items():
+                write_atomically(folder / name, content)
+            hashes = {name: fingerprint([content]) for name, content in files.items()}
+            write_atomically(folder / MANIFEST, _json({"format": FORMAT, "sha256": hashes}))
+        except OSError:
+            shutil.rmtree(folder, ignore_errors=True)  # a full disk needs the room back
+            raise
+        for old in self._complete()[:-keep]:
+            (old / MANIFEST).unlink()
+            shutil.rmtree(old)
+
+    def latest(self) -> tuple[Checkpoint | None, list[str]]:
+        """The latest valid checkpoint, and a message for each damaged one after it."""
+        faults: list[str] = []
+        for folder in reversed(self._complete()):
+            try:
+                return _read(folder), faults
+            except (OSError, ValueError, KeyError, TypeError) as error:
+                faults.append(f"checkpoints/{folder.name} is damaged ({first_line(error)})")
+        return None, faults
+
+    def clear_after(self, step: int) -> None:
+        """Rename the damaged checkpoints after this step, and delete the incomplete ones."""
+        complete = self._complete()
+        for at, folder in self._folders().items():
+            if folder not in complete:
+                shutil.rmtree(folder)
+            elif at > step:
+                names = (self.path / f"damaged-{number}-{folder.name}" for number in count(1))
+                folder.rename(next(name for name in names if not name.exists()))
+
+    def _folders(self) -> dict[int, Path]:
+        named = (re.fullmatch(r"step-(\d+)", path.name) for path in self.path.glob("step-*/"))
+        return dict(sorted((int(found[1]), self.path / found[0]) for found in named if found))
+
+    def _complete(self) -> list[Path]:
+        return [folder for folder in self._folders().values() if (folder / MANIFEST).exists()]
+
+
+def _read(folder: Path) -> Checkpoint:
+    manifest = json.loads((folder / MANIFEST).read_bytes())
+    if manifest["format"] > FORMAT:
+        raise InputError(
+            f"checkpoints/{folder.name} has format {manifest['format']}, and this ray-rlhf reads "
+            f"up to format {FORMAT}; upgrade it"
+        )
+    files = {name: (folder / name).read_bytes() for name in (_TENSORS, _STATE)}
+    for name, content in files.items():
+        if fingerprint([content]) != manifest["sha256"][name]:
+            raise ValueError(f"{name} is not as it was written")
+    state = json.loads(files[_STATE])
+    return Checkpoint(
+        Snapshot(state["step"], files[_TENSORS], state["counters"]),
+        Origin(state["settings"], state["reward_code"]),
+    )
+
+
+def _json(value: Any) -> bytes:
+    return json.dumps(value, indent=2).encode() + b"\n"

@@ -1,0 +1,24 @@
+"""Writing a file so that a crash leaves either the old one or the new."""
+
+import os
+from pathlib import Path
+
+from ray_rlhf.storage import Remote, is_uri
+
+
+def write_into(uri: str, name: str, content: bytes) -> None:
+    if not is_uri(uri):
+        return write_atomically(Path(uri, name), content)
+    remote = Remote(uri)
+    with remote.errors_as_bad_input(), remote.write(name) as file:
+        file.write(content)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)

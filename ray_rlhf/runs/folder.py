@@ -1,0 +1,136 @@
+"""A run's folder. Only the driver writes to it, so the nodes need share no disk."""
+
+import secrets
+import shutil
+from collections.abc import Callable
+from itertools import count
+from pathlib import Path
+
+import yaml
+
+from ray_rlhf.config.paths import input_paths
+from ray_rlhf.config.settings import Config
+from ray_rlhf.errors import InputError
+from ray_rlhf.records import Result, StepResult
+from ray_rlhf.runs import journal
+from ray_rlhf.runs.checkpoints import Checkpoint, Checkpoints
+from ray_rlhf.runs.files import write_atomically
+from ray_rlhf.runs.finished import BASE, HELD_OUT, INITIAL, RESULT_MARKERS, STAGE_RECORD
+from ray_rlhf.runs.output import REPORT, OutputFolder
+from ray_rlhf.storage import RESULTS, is_uri, join_path
+
+_TRACKING_ID = "tracking_id.txt"
+_HEADER = "# The settings of this ray-rlhf run, resolved. `ray-rlhf train` accepts this file.\n"
+
+
+class RunFolder(OutputFolder):
+    """The driver gives it the loop's events, and it writes them so that a crash loses nothing."""
+
+    contents = (
+        *("config.yaml", *journal.FILES, "logs", HELD_OUT, *RESULTS, STAGE_RECORD, "checkpoints"),
+        *(BASE, INITIAL, REPORT, _TRACKING_ID, "tensorboard"),
+    )
+
+    def __init__(self, output_dir: str) -> None:
+        super().__init__(output_dir)
+        self.journal = journal.Journal(self.path)
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+
+    @property
+    def finished(self) -> bool:
+        return any((self.path / name / mark).exists() for name, mark in RESULT_MARKERS.items())
+
+    def check(self, config: Config) -> None:
+        """Refuse a folder in which starting would disturb anything but an earlier run."""
+        nearest = next(path for path in (self.path, *self.path.parents) if path.exists())
+        if not nearest.is_dir():
+            raise InputError(f"output_dir: {nearest} is a file, not a folder")
+        if is_uri(self.uri) and not self._mirror:
+            return  # a remote folder is checked once it is locked and downloaded
+        present, settings = self._present(), self.path / "config.yaml"
+        ours = settings.is_file() and settings.read_bytes().startswith(_HEADER.encode())
+        if present and not ours:
+            raise InputError(
+                f"output_dir: {self.uri} holds a {present[0].name} that is not from a run; "
+                "choose another folder"
+            )
+        for dotted, source in input_paths(config, uris=True):
+            own = [join_path(self.uri, path.name) for path in present]
+            if present and (source == Path(self.uri) or any(map(source.is_relative_to, own))):
+                raise InputError(
+                    f"{dotted} is part of the earlier run in {self.uri}; choose another output_dir"
+                )
+
+    def start(self, config: Config, held_out_hash: str | None, resuming: bool) -> str | None:
+        """Write config.yaml. If earlier files had to move to previous/, return where they are."""
+        with self._writing(InputError):
+            present = self._present()
+            if resuming:
+                present = [path for path in present if path.name in (*RESULTS, STAGE_RECORD)]
+            moved_to = self._move_to_previous(present) if present else None
+            self._upload()
+            settings = config.model_dump()
+            settings["train"]["resume"] = True
+            text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+            write_atomically(self.path / "config.yaml", (_HEADER + text).encode())
+            self.logs.mkdir(exist_ok=True)
+            if held_out_hash:
+                write_atomically(self.path / HELD_OUT, held_out_hash.encode())
+            self._upload()
+        return moved_to
+
+    def tracking_id(self) -> str:
+        """The id under which trackers know this run. It is created on first use."""
+        if not (path := self.path / _TRACKING_ID).exists():
+            with self._writing():
+                write_atomically(path, secrets.token_hex(8).encode())
+        return path.read_text().strip()
+
+    def save_init(self, write: Callable[[Path], None]) -> None:
+        """Have `write` fill a temporary folder, and then move its contents into this one."""
+        partial = self.path / ".start.partial"
+        with self._writing():
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            write(partial)
+            for path in partial.iterdir():
+                path.rename(self.path / path.name)
+            partial.rmdir()
+            self._upload()
+
+    def rewind(self, to: Checkpoint | None) -> None:
+        """Forget the steps after a checkpoint, or all of them."""
+        step = to.snapshot.step if to else -1
+        with self._writing():
+            self.checkpoints.clear_after(step)
+            self.journal.cut_after(step)
+            self._upload()
+
+    def record(self, result: StepResult) -> None:
+        with self._writing():
+            self.journal.record(result)
+
+    def save(self, checkpoint: Checkpoint, keep: int) -> None:
+        with self._writing():
+            self.journal.flush()
+            self.checkpoints.save(checkpoint, keep)
+            self._upload()
+
+    def finish(self, name: str, result: Result) -> None:
+        """Write the result under a temporary name, and rename it once it is complete."""
+        partial = self.path / f".{name}.partial"
+        with self._writing():
+            shutil.rmtree(partial, ignore_errors=True)
+            for file, content in result.files.items():
+                write_atomically(partial / file, content)
+            partial.rename(self.path / name)
+            self._upload()
+
+    def _move_to_previous(self, paths: list[Path]) -> str:
+        names = (f"previous/{number}" for number in count(1))
+        name = next(name for name in names if not (self.path / name).exists())
+        (self.path / name).mkdir(parents=True)
+        shutil.copy(self.path / "config.yaml", self.path / name)
+        for path in reversed(paths):  # config.yaml moves last, since it marks the rest as ours
+            path.replace(self.path / name / path.name)
+        return join_path(self.uri, name)

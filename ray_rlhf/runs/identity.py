@@ -1,0 +1,88 @@
+"""A run's identity: the settings and inputs that determine its weights."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ray_rlhf.config.paths import RUN_KEYS, input_paths, strings
+from ray_rlhf.config.settings import Config
+from ray_rlhf.config.syntax import flatten
+from ray_rlhf.fingerprint import fingerprint
+from ray_rlhf.storage import SUBFOLDERS, is_uri, local_path
+
+# These change where a run goes and how fast it is, but not what it learns.
+NEUTRAL = re.compile(
+    r"output_dir|(cluster|learner|scorer|tracking)\b.*"
+    r"|rollout\.(workers|gpus|chunk_size|compile|cache_gb)"
+    r"|train\.(checkpoint_every|keep_checkpoints|resume)"
+)
+_FREE_ON_RESUMING = re.compile(
+    r"(eval|data\.(train|eval))\b.*|train\.log_samples|.*\.trust_remote_code"
+    r"|rewards\.\d+\.(timeout|retries|url)"
+)
+_CONTENT = "sha256:"
+
+
+class Identity:
+    """A checkpoint resumes only under the same `values`. `changes` lists any differences."""
+
+    def __init__(self, config: Config, rows_digest: str, scored: bool = False) -> None:
+        """`config` is resolved. Files count by their content, so they may move.
+
+        With `scored`, the rewards and sampling settings that only evaluation uses count too.
+        """
+        counted = [reward for reward in config.rewards if scored or not reward.eval_only]
+        samples = config.online or (scored and "rollout" in config.roles)
+        config = config.model_copy(update={"rewards": counted})
+        self.values = _affecting_weights(config, samples, config.model_dump(mode="json"))
+        # A checkpoint lacks settings that are newer than it. Those count only if they are not at
+        # their default.
+        given = config.model_dump(mode="json", exclude_defaults=True)
+        self.given = _affecting_weights(config, samples, given).keys()
+        paths = {dotted: str(path) for dotted, path in input_paths(config)}
+        for dotted, owner, key in strings(config.model_dump()):
+            if RUN_KEYS.fullmatch(dotted) and is_uri(owner[key]):
+                paths[dotted] = local_path(owner[key])
+        for dotted in paths.keys() & self.values.keys():
+            if dotted.endswith(".path"):  # a reward's code may be fixed
+                self.values[dotted] = Path(self.values[dotted]).name
+            else:
+                self.values[dotted] = _CONTENT + _weights_digest(Path(paths[dotted]))
+        self.values["data.train"] = _CONTENT + rows_digest
+
+    def changes(self, stored: dict[str, Any]) -> list[str]:
+        return differences(stored, self.values, self.given)
+
+
+def differences(stored: dict[str, Any], values: dict[str, Any], given: Iterable[str]) -> list[str]:
+    found = []
+    for name in dict.fromkeys([*stored, *given]):
+        was, now = stored.get(name), values.get(name)
+        if was != now and _CONTENT in f"{was}{now}":
+            found.append(f"{name} has other content")
+        elif was != now:
+            found.append(f"{name} was {_shown(was)} and is now {_shown(now)}")
+    return found
+
+
+def _affecting_weights(config: Config, samples: bool, dumped: dict[str, Any]) -> dict[str, Any]:
+    unused = [] if samples else ["rewards.", "rollout."]
+    if config.train.schedule == "constant":
+        unused.append("train.steps")
+    return {
+        name: value
+        for name, value in flatten(dumped).items()
+        if not (NEUTRAL.fullmatch(name) or _FREE_ON_RESUMING.fullmatch(name))
+        and not name.startswith(tuple(unused))
+    }
+
+
+def _weights_digest(path: Path) -> str:
+    folders = [path, *(path / name for name in SUBFOLDERS)]
+    weights = sorted(file for folder in folders for file in folder.glob("*.safetensors"))
+    return fingerprint([path] if path.is_file() else weights, ends_only=True)
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else f"{value!r:.60}"

@@ -1,0 +1,39 @@
+"""Ctrl-C and SIGTERM: the first lets the step finish and be saved, and a second quits at once."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from ray_rlhf.records import Command
+
+
+class Interrupts:
+    """Turns signals into commands for the training loop."""
+
+    def __init__(self) -> None:
+        self.received = False
+        self.can_save = False  # false until the workers are up
+        self.quitting = False  # the main thread has left, and the other threads must follow
+
+    def next_command(self) -> Command:
+        if self.quitting:
+            raise KeyboardInterrupt
+        return "pause" if self.received else "go"
+
+    @contextmanager
+    def handling(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                        undo.callback(signal.signal, number, signal.signal(number, self._handle))
+            yield
+
+    def _handle(self, *_: object) -> None:
+        again, self.received = self.received, True
+        if again or not self.can_save:
+            self.quitting = True
+            raise KeyboardInterrupt
+        os.write(2, b"\nSaving after this step; Ctrl-C again quits at once\n")  # takes no lock

@@ -1,0 +1,50 @@
+"""Following a run: trackers and warnings at each step, and the report at its end."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from ray_rlhf.config.settings import Config
+from ray_rlhf.records import StepResult
+from ray_rlhf.reporting.page import page
+from ray_rlhf.reporting.redaction import redacted_settings
+from ray_rlhf.reporting.run_warnings import WarningMonitor
+from ray_rlhf.reporting.trackers import TrackedRun
+from ray_rlhf.reporting.tracking import tracking
+from ray_rlhf.runs.checkpoints import Checkpoint
+from ray_rlhf.runs.folder import RunFolder
+from ray_rlhf.runs.histories import read_histories
+
+
+@contextmanager
+def monitoring(
+    config: Config,
+    folder: RunFolder,
+    checkpoint: Checkpoint | None,
+    say: Callable[[str], None],
+    sweep: str | None = None,
+) -> Iterator[Callable[[StepResult], None]]:
+    """Yields a listener for each step. `sweep` names the sweep that the run is a trial of."""
+    first = checkpoint.snapshot.step + 1 if checkpoint else 0
+    monitor, settings = WarningMonitor(config), config.tracking
+    for step, metrics in folder.journal.steps().items():
+        if step < first:
+            monitor.check(step, metrics)
+    name = f"{settings.name or sweep}/{folder.name}" if sweep else settings.name or folder.name
+    run_id = folder.tracking_id() if settings.to else ""
+    run = TrackedRun(run_id, settings.project, name, folder.path, redacted_settings(config), first)
+
+    def on_step(result: StepResult) -> None:
+        log(result.step, result.metrics)
+        for warning in monitor.check(result.step, result.metrics):
+            say(f"warning at step {warning.step}: {warning.text}")
+
+    def report() -> bytes:
+        return page(folder.name, read_histories(folder.name, folder.path), {})
+
+    try:
+        with tracking(settings.to, run, say) as log:
+            yield on_step
+    except Exception:
+        folder.save_report(report, say)
+        raise
+    folder.save_report(report, say)

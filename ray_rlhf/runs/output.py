@@ -1,0 +1,73 @@
+"""An `output_dir`, local or remote, which one driver locks at a time."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from ray_rlhf.config.paths import resolve_output_dir
+from ray_rlhf.errors import InputError, RunError, first_line
+from ray_rlhf.runs import locks
+from ray_rlhf.runs.files import write_atomically
+from ray_rlhf.runs.mirror import Mirror
+from ray_rlhf.storage import Remote, cache_folder, is_uri
+
+REPORT = "report.html"
+
+
+class OutputFolder:
+    """`uri` is the path or URI that the user gave, and `path` the local folder to work in."""
+
+    contents: tuple[str, ...]  # the files and folders in it that are ours
+
+    def __init__(self, output_dir: str) -> None:
+        self.uri = resolve_output_dir(output_dir)
+        self.path = cache_folder(self.uri) if is_uri(self.uri) else Path(self.uri)
+        self.name = Path(self.uri.partition("?")[0] if is_uri(self.uri) else self.uri).name
+        self.logs = self.path / "logs"
+        self.tokens_path = self.path / ".tokens"  # the tokenised data, deleted when the work ends
+        self._mirror: Mirror | None = None
+
+    @contextmanager
+    def locked(self, say: Callable[[str], None]) -> Iterator[None]:
+        """Lock the folder for this driver, and download it if it is remote."""
+        with ExitStack() as stack:
+            with self._writing(InputError):
+                self.path.mkdir(parents=True, exist_ok=True)
+                token = stack.enter_context(locks.locked(self.path, self.uri, say))
+            if is_uri(self.uri):
+                lease = locks.Lease(Remote(self.uri), token)
+                stack.enter_context(lease.held(say))
+                self._mirror = Mirror(lease.remote, lease, self.path)
+                self._mirror.pull(self.contents)
+                stack.callback(self._leave, self._mirror)
+            yield
+
+    def save_report(self, render: Callable[[], bytes], say: Callable[[str], None]) -> None:
+        """An error here is only reported, so that it cannot fail a run or a sweep."""
+        try:
+            with self._writing():
+                write_atomically(self.path / REPORT, render())
+                self._upload()
+        except Exception as error:
+            say(f"The report could not be written: {first_line(error)}")
+
+    def _present(self) -> list[Path]:
+        return [self.path / name for name in self.contents if (self.path / name).exists()]
+
+    def _upload(self) -> None:
+        if self._mirror:
+            self._mirror.push()
+
+    def _leave(self, mirror: Mirror) -> None:
+        # Only logs are left to upload, unless the run already failed.
+        with suppress(OSError, RunError):
+            mirror.push(deleting=False)
+            mirror.clear()
+
+    @contextmanager
+    def _writing(self, kind: type[RunError] = RunError) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            cause = error.strerror or first_line(error)
+            raise kind(f"output_dir: cannot write to {self.uri}: {cause}") from None

@@ -1,0 +1,92 @@
+"""Deciding whether to resume, restart or skip the run that is already in the output folder."""
+
+import inspect
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ray_rlhf.config.base import not_auto
+from ray_rlhf.config.paths import sibling_modules
+from ray_rlhf.config.rewards import FunctionReward, HttpReward
+from ray_rlhf.config.settings import Config
+from ray_rlhf.errors import InputError
+from ray_rlhf.fingerprint import fingerprint
+from ray_rlhf.hardware import Hardware
+from ray_rlhf.rewards.user_code import find_callable
+from ray_rlhf.runs.checkpoints import Checkpoint, Origin
+from ray_rlhf.runs.finished import BASE, INITIAL
+from ray_rlhf.runs.folder import RunFolder
+from ray_rlhf.runs.identity import Identity
+from ray_rlhf.training.plan import Plan
+
+_AFRESH = "choose another output_dir, or add train.resume=false to move that run to previous/"
+
+
+@dataclass(frozen=True)
+class StartPoint:
+    plan: Plan
+    checkpoint: Checkpoint | None = None  # None: from step 0
+    finished: bool = False  # nothing is left to do
+    notes: list[str] = field(default_factory=list)
+
+
+def find_start(plan: Plan, folder: RunFolder, outdated: bool) -> StartPoint:
+    """Changes nothing in the folder. `outdated` marks a finished stage whose inputs changed."""
+    if not plan.config.train.resume:
+        return StartPoint(plan)
+    checkpoint, faults = folder.checkpoints.latest()
+    if not checkpoint and faults:
+        raise InputError(
+            f"cannot resume in {folder.uri}: {'; '.join(faults)}. Restore it, {_AFRESH}"
+        )
+    if not checkpoint:
+        return StartPoint(plan)
+
+    same = _in_dtype(plan, checkpoint.origin.settings["model.dtype"])
+    config = same.resolved(Hardware(cuda=False, native_bfloat16=False, threads=1), 0).config
+    changes = Identity(config, plan.data.train.digest).changes(checkpoint.origin.settings)
+    done, steps, code = checkpoint.snapshot.step, not_auto(config.train.steps), _reward_code(config)
+    if steps < done:
+        changes.append(f"train.steps is {steps}")
+    same_code = code is not None and code == checkpoint.origin.reward_code
+    if folder.finished and steps <= done:  # there is nothing to resume
+        return StartPoint(plan, finished=same_code and not changes and not outdated)
+    if folder.finished and changes and outdated:
+        return StartPoint(plan)
+    if changes:
+        raise InputError(
+            f"cannot resume the run in {folder.uri} from step {done}, as "
+            f"{'; '.join(changes[:5])}. Undo that, {_AFRESH}"
+        )
+    for name in (INITIAL, BASE)[: config.corrects + config.rewrites_base]:
+        if not (folder.path / name).is_dir():
+            raise InputError(f"the run in {folder.uri} has lost its {name}/. Restore it, {_AFRESH}")
+    notes = [*faults, f"Resuming from the checkpoint of step {done}"]
+    if code and not same_code:
+        notes.append("A reward's code or url has changed since then")
+    return StartPoint(same, checkpoint, notes=notes)
+
+
+def origin(plan: Plan) -> Origin:
+    return Origin(Identity(plan.config, plan.data.train.digest).values, _reward_code(plan.config))
+
+
+def _in_dtype(plan: Plan, dtype: str) -> Plan:
+    """`model.dtype: auto` stays what it first became, even on other hardware."""
+    if plan.config.model.dtype != "auto":
+        return plan
+    model = plan.config.model.model_copy(update={"dtype": dtype})
+    return replace(plan, config=plan.config.model_copy(update={"model": model}))
+
+
+def _reward_code(config: Config) -> str | None:
+    """A fingerprint of the rewards' code and URLs; None if one has no source file."""
+    parts: list[Path | bytes] = []
+    for reward in config.rewards:
+        if isinstance(reward, HttpReward):
+            parts.append(reward.url.encode())
+        if isinstance(reward, FunctionReward):
+            source = getattr(inspect.getmodule(find_callable(reward)), "__file__", None)
+            if reward.function or not source:
+                return None
+            parts += sibling_modules(Path(source)) if ".py:" in reward.path else [Path(source)]
+    return fingerprint(parts)

@@ -1,0 +1,110 @@
+"""The driver's loop: it stores the training loop's events, and restarts after a failure."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+
+from ray_rlhf.cluster import Host
+from ray_rlhf.cluster.sizing import reduce_learner_memory
+from ray_rlhf.errors import OutOfMemory, RunError, WorkerLost
+from ray_rlhf.records import Command, Notice, Result, Snapshot, StepResult
+from ray_rlhf.runs.checkpoints import Checkpoint
+from ray_rlhf.runs.folder import RunFolder
+from ray_rlhf.runs.interrupts import Interrupts
+from ray_rlhf.runs.resuming import origin
+from ray_rlhf.training.lora_init import with_stored_init, write_init
+from ray_rlhf.training.plan import Plan
+
+StepListener = Callable[[StepResult], None]
+
+
+@dataclass
+class Supervisor:
+    """Runs a plan on a host until its result is in `folder`, starting from `checkpoint`.
+
+    Each step is stored, and then passed to the `listeners`, such as the progress bar. The run
+    finishes early at a step for which `stop_early` is true.
+    """
+
+    host: Host
+    plan: Plan
+    folder: RunFolder
+    checkpoint: Checkpoint | None
+    say: Callable[[str], None]
+    interrupts: Interrupts
+    listeners: Sequence[StepListener] = ()
+    stop_early: Callable[[int], bool] = lambda step: False
+
+    def __post_init__(self) -> None:
+        self.config, self.origin = self.plan.config, origin(self.plan)
+        self.step, self.restarts, self.notices = 0, 0, set[str]()
+
+    def run(self) -> None:
+        """Raises `KeyboardInterrupt` after saving, if the user interrupted the run."""
+        config, folder, interrupts = self.config, self.folder, self.interrupts
+        again = "the same command" + " without train.resume=false" * (not config.train.resume)
+        if config.lora and config.corrects:
+            if not self.checkpoint:
+                self.say(f"Computing the adapter's start by {config.lora.init}")
+                folder.save_init(partial(write_init, self.plan))
+            self.plan = with_stored_init(self.plan, folder.path, folder.uri)
+        while not interrupts.received and not folder.finished:
+            try:
+                self._attempt()
+            except OutOfMemory:
+                interrupts.can_save = False
+                self.plan, change = reduce_learner_memory(self.plan)
+                self.say(
+                    f"The learner ran out of GPU memory, and goes back to step {self._saved_step} "
+                    f"with {change}"
+                )
+            except WorkerLost as cause:
+                interrupts.can_save, self.restarts = False, self.restarts + 1
+                if interrupts.received or folder.finished:
+                    break
+                if self.restarts > (most := config.cluster.max_restarts):
+                    raise RunError(
+                        f"{cause}, and cluster.max_restarts ({most}) is used up with no new "
+                        f"checkpoint; see logs/. To resume, give {again}"
+                    ) from None
+                self.say(f"Going back to step {self._saved_step}, as {cause}")
+        if interrupts.received:
+            if self.checkpoint and not folder.finished:
+                self.say(f"Step {self._saved_step} is saved; to resume, give {again}")
+            raise KeyboardInterrupt
+
+    @property
+    def _saved_step(self) -> int:
+        return self.checkpoint.snapshot.step if self.checkpoint else 0
+
+    def _attempt(self) -> None:
+        """Train from the last checkpoint."""
+        self.folder.rewind(self.checkpoint)
+        self.step, start = self._saved_step, self.checkpoint.snapshot if self.checkpoint else None
+        with closing(
+            self.host.run(self.plan, start, self.folder.path, self._next_command)
+        ) as events:
+            for event in events:
+                if not isinstance(event, Notice):
+                    self.interrupts.can_save = True
+                    self._store(event)
+                elif event.text not in self.notices:
+                    self.notices.add(event.text)
+                    self.say(event.text)
+
+    def _store(self, event: StepResult | Snapshot | Result) -> None:
+        if isinstance(event, Result):
+            self.folder.finish(self.config.result_name, event)
+        elif isinstance(event, Snapshot):
+            self.checkpoint, self.restarts = Checkpoint(event, self.origin), 0
+            self.folder.save(self.checkpoint, self.config.train.keep_checkpoints)
+        else:
+            self.folder.record(event)
+            self.step = event.step
+            for listener in self.listeners:
+                listener(event)
+
+    def _next_command(self) -> Command:
+        command = self.interrupts.next_command()
+        return "finish" if self.stop_early(self.step) else command

@@ -1,1 +1,0 @@
-"""What a run stores: its folder and its checkpoints, on a disk or behind an address."""

@@ -1,0 +1,104 @@
+"""Checking a sweep before its first trial."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from itertools import product
+from math import prod
+from random import Random
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ray_rlhf.config.base import suggest
+from ray_rlhf.errors import InputError
+from ray_rlhf.sweeps.objective import Objective
+from ray_rlhf.sweeps.settings import SweepSettings
+from ray_rlhf.sweeps.space import Range
+
+if TYPE_CHECKING:
+    from ray_rlhf.training.plan import Plan
+
+T = TypeVar("T")
+_TRIES = 32
+
+
+def check_space(space: dict[str, Range], build: Callable[[dict[str, Any]], T]) -> list[T]:
+    """Call `build` on a few points that together cover every value in the space.
+
+    A value is refused only if it fails in every combination, since settings can rule each other
+    out.
+    """
+    found: list[tuple[dict[str, Any], T]] = []
+    faults: list[tuple[str, InputError]] = []
+    for dotted, span in space.items():
+        for value in span.test_values:
+            if any(point[dotted] == value for point, _ in found):
+                continue
+            for point in _points_with(space, dotted, value):
+                try:
+                    found.append((point, build(point)))
+                    break
+                except InputError as error:
+                    fault = f"space.{dotted}: no trial can have {value!r}: ", error
+            else:
+                faults.append(fault)
+    if faults:
+        raise InputError(f"{faults[0][0] if found else ''}{faults[0][1]}")
+    return [built for _, built in found]
+
+
+def _points_with(space: dict[str, Range], dotted: str, value: Any) -> list[dict[str, Any]]:
+    axes, random = (
+        [[value] if key == dotted else s.test_values for key, s in space.items()],
+        Random(0),
+    )
+    if prod(map(len, axes)) <= _TRIES:
+        points = list(product(*axes))
+    else:
+        points = [tuple(map(random.choice, axes)) for _ in range(_TRIES)]
+    return [dict(zip(space, point, strict=True)) for point in points]
+
+
+def rankable(plan: Plan) -> list[str]:
+    """The metrics of this run that a sweep can rank by."""
+    config, held_out = plan.config, plan.data.held_out
+    names = ["loss", "grad_norm", "time/step"]
+    if config.online:
+        names += ["reward/mean", "kl/mean", "response/length"]
+        names += [f"reward/{reward.id}" for reward in config.rewards if not reward.eval_only]
+    if held_out.prompts:
+        names += ["eval/reward"] * any(not reward.eval_only for reward in config.rewards)
+        names += ["eval/length", *(f"eval/{reward.id}" for reward in config.rewards)]
+        names += ["eval/accuracy"] * any(reward.type == "math" for reward in config.rewards)
+        names += ["eval/kl"] * config.online
+    if held_out.examples and not config.online:
+        names.append("eval/loss")
+        names += ["eval/accuracy", "eval/margin"] * (config.algorithm.learns_from == "pairs")
+    return names
+
+
+def check_objective(objective: Objective, plan: Plan) -> None:
+    config, known = plan.config, rankable(plan)
+    if objective.metric.startswith("eval/") and not plan.data.held_out:
+        raise InputError(f"metric: {objective.metric} needs data.eval or data.eval_fraction")
+    if objective.metric not in known:
+        raise InputError(
+            f"metric: a sweep of {config.algorithm.name} cannot rank by {objective.metric}; "
+            f"{suggest(objective.metric, known)}"
+        )
+    if objective.max_kl is not None and not config.online:
+        raise InputError(f"max_kl: {config.algorithm.name} reports no KL")
+
+
+def fairness_notes(settings: SweepSettings, objective: Objective) -> list[str]:
+    """Notes on anything that makes the trials' ranking unfair."""
+    if not objective.metric.startswith("eval/"):
+        return [f"{objective.metric} is of a trial's last step, and not of held-out data"]
+    changing = r"algorithm|data(?!\.train)"
+    if objective.metric != "eval/loss":
+        changing = r"rewards|data(?!\.train)|rollout($|\.(top_|stop|max_new))"
+    return [
+        f"{dotted} may change what {objective.metric} measures, and not only how well a trial does"
+        for dotted in settings.space
+        if re.match(changing, dotted)
+    ]

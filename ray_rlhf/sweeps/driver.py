@@ -1,0 +1,70 @@
+"""A sweep, from its settings to a winner."""
+
+import shutil
+from contextlib import ExitStack
+
+from rich.live import Live
+
+from ray_rlhf.data.rows import InMemory
+from ray_rlhf.errors import RunError
+from ray_rlhf.models import cache
+from ray_rlhf.reporting.terminal import Terminal
+from ray_rlhf.runs.checks import check_own_gpus
+from ray_rlhf.storage import join_path
+from ray_rlhf.sweeps.checks import check_objective, check_space, fairness_notes
+from ray_rlhf.sweeps.folder import BEST, TABLE, SweepFolder
+from ray_rlhf.sweeps.objective import Objective
+from ray_rlhf.sweeps.planner import Planner
+from ray_rlhf.sweeps.report import render_report
+from ray_rlhf.sweeps.settings import Sweep
+
+
+def run_sweep(sweep: Sweep, data: InMemory | None, eval_data: InMemory | None) -> str:
+    """Returns the sweep's path or URI."""
+    settings, terminal = sweep.settings, Terminal()
+    folder, say = SweepFolder(settings.output_dir), terminal.say
+    planner = Planner(sweep, data, eval_data, folder.tokens_path)
+    first, _ = check_space(settings.space, planner.config)[0]  # before anything slow is imported
+    check_own_gpus(first)
+    folder.check()
+
+    from ray_rlhf.cluster import open_hosts
+    from ray_rlhf.reporting.library_logs import LibraryLogs
+    from ray_rlhf.sweeps.registry import TrialRegistry
+    from ray_rlhf.sweeps.trial_runner import run_trials
+
+    library_logs = LibraryLogs()
+    with library_logs.capturing(), cache.enabled(), folder.locked(say), ExitStack() as stack:
+        folder.check()
+        stack.callback(shutil.rmtree, folder.tokens_path, ignore_errors=True)
+        planned = check_space(settings.space, planner.plan)
+        objective = Objective.of(settings, planned[0].plan.config)
+        for one in planned:
+            check_objective(objective, one.plan)
+        registry = TrialRegistry(sweep, objective, folder, planned[0].plan)
+        say(
+            *planned[0].plan.data.describe(),
+            *planned[0].notes,
+            *fairness_notes(settings, objective),
+        )
+        if registry.remaining:
+            folder.logs.mkdir(exist_ok=True)
+            library_logs.write_to(folder.logs / "driver.log")
+            configs, asked = [one.plan.config for one in planned], settings.max_concurrent
+            most, without_gpus = registry.remaining, 1
+            if asked != "auto":
+                most, without_gpus = min(most, asked), asked
+            hosts = stack.enter_context(open_hosts(configs, say, most, True, without_gpus))
+            say(f"{registry.remaining} trials to run, {len(hosts)} at a time, in {folder.uri}")
+            if (console := terminal.console).is_terminal:
+                table = lambda: registry.leaderboard.table(console.width, console.height // 2)  # noqa: E731
+                stack.enter_context(Live(console=console, get_renderable=table, transient=True))
+            run_trials(hosts, planner, registry, say)
+        registry.write()
+        folder.save_report(lambda: render_report({folder.name: folder.uri}), say)
+
+    terminal.console.print(registry.leaderboard.table(terminal.console.width))
+    if not objective.ranked(registry.trials):
+        raise RunError(f"no trial can win; {join_path(folder.uri, TABLE)} says how each ended")
+    say(*registry.leaderboard.verdict(), f"Its settings are in {join_path(folder.uri, BEST)}")
+    return folder.uri

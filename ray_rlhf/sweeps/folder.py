@@ -1,0 +1,90 @@
+"""A sweep's folder: sweep.json, trials.csv and best.yaml. Each trial has a run folder in it."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+import yaml
+
+from ray_rlhf.config.settings import Config
+from ray_rlhf.errors import InputError, first_line
+from ray_rlhf.runs.files import write_atomically
+from ray_rlhf.runs.output import REPORT, OutputFolder
+from ray_rlhf.storage import join_path
+from ray_rlhf.sweeps.objective import Objective
+from ray_rlhf.sweeps.trial import Reading, Trial
+
+FORMAT = 1
+RECORDS, TABLE, BEST = "sweep.json", "trials.csv", "best.yaml"
+
+
+class SweepFolder(OutputFolder):
+    contents = (RECORDS, TABLE, BEST, "logs", REPORT)
+
+    def trial_uri(self, trial: Trial) -> str:
+        return join_path(self.uri, f"trials/{trial.name}")
+
+    def check(self) -> None:
+        for name in (TABLE, BEST, "trials", "config.yaml"):
+            if (self.path / name).exists() and not (self.path / RECORDS).exists():
+                raise InputError(
+                    f"output_dir: {self.uri} holds a {name} that is not from a sweep; "
+                    "choose another folder"
+                )
+
+    def results(self) -> tuple[Objective, list[Trial]]:
+        stored, trials = self._read()
+        basis = stored["basis"]
+        return Objective(
+            basis["metric"], 1 if basis["mode"] == "max" else -1, stored["max_kl"]
+        ), trials
+
+    def read(self) -> tuple[dict[str, Any], list[Trial]]:
+        """The settings that the stored trials share, and the trials."""
+        stored, trials = self._read()
+        return stored["basis"], trials
+
+    def _read(self) -> tuple[dict[str, Any], list[Trial]]:
+        if not (path := self.path / RECORDS).exists():
+            return {"basis": {}}, []
+        try:
+            stored = json.loads(path.read_bytes())
+            if stored["format"] > FORMAT:
+                raise InputError(
+                    f"{RECORDS} has format {stored['format']}, and this ray-rlhf reads up to "
+                    f"format {FORMAT}; upgrade it"
+                )
+            trials = [Trial(**one) for one in stored["trials"]]
+            for trial in trials:
+                trial.readings = [Reading(*reading) for reading in trial.readings]
+            return {"basis": stored["basis"], "max_kl": stored.get("max_kl")}, trials
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{join_path(self.uri, RECORDS)} is damaged ({first_line(error)}); restore it, or "
+                "choose another output_dir"
+            ) from None
+
+    def write(
+        self,
+        basis: dict[str, Any],
+        objective: Objective,
+        trials: list[Trial],
+        table: str,
+        best: Config | None,
+    ) -> None:
+        stored = {
+            "format": FORMAT,
+            "basis": basis,
+            "max_kl": objective.max_kl,
+            "trials": [asdict(one) for one in trials],
+        }
+        with self._writing():
+            write_atomically(self.path / RECORDS, json.dumps(stored, indent=1).encode())
+            write_atomically(self.path / TABLE, table.encode())
+            if best:
+                settings = best.model_dump(exclude={"output_dir"})
+                text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+                write_atomically(self.path / BEST, text.encode())
+            else:
+                (self.path / BEST).unlink(missing_ok=True)
+            self._upload()

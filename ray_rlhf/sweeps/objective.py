@@ -1,0 +1,51 @@
+"""The metric by which a sweep ranks its trials."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+from ray_rlhf.config.settings import Config
+from ray_rlhf.records import Metrics
+from ray_rlhf.sweeps.settings import SweepSettings
+from ray_rlhf.sweeps.trial import Reading, Trial
+
+_COSTS = ("loss", "grad_norm", "eval/loss", "eval/kl", "kl/mean", "time/step")
+
+
+@dataclass(frozen=True)
+class Objective:
+    metric: str
+    sign: int  # 1 if more is better, and otherwise -1
+    max_kl: float | None
+
+    @classmethod
+    def of(cls, settings: SweepSettings, config: Config) -> Self:
+        metric = settings.metric
+        if metric == "auto":
+            metric = "eval/reward" if "rollout" in config.roles else "eval/loss"
+        rises = metric not in _COSTS if settings.mode == "auto" else settings.mode == "max"
+        return cls(metric, 1 if rises else -1, settings.max_kl)
+
+    def read(self, step: int, metrics: Metrics) -> Reading:
+        error = "eval/stderr" if self.metric == "eval/reward" else f"{self.metric}_stderr"
+        names = self.metric, error, "eval/kl" if "eval/kl" in metrics else "kl/mean"
+        figures = (metrics.get(name, math.nan) for name in names)
+        return Reading(step, *(one if math.isfinite(one) else None for one in figures))
+
+    def over_max_kl(self, reading: Reading) -> bool:
+        return self.max_kl is not None and (reading.kl is None or reading.kl > self.max_kl)
+
+    def score(self, reading: Reading) -> float | None:
+        """Higher is better. None means that the trial cannot win."""
+        return (
+            None
+            if reading.value is None or self.over_max_kl(reading)
+            else self.sign * reading.value
+        )
+
+    def ranked(self, trials: Iterable[Trial]) -> list[Trial]:
+        """The trials that can win, with the best first."""
+        finished = (one for one in trials if one.status == "finished")
+        able = [one for one in finished if self.score(one.last) is not None]
+        return sorted(able, key=lambda one: (-(self.score(one.last) or 0), one.trainable))

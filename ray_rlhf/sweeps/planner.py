@@ -1,0 +1,85 @@
+"""Plans for trials. The data is read and tokenised again only where a setting changes it."""
+
+from __future__ import annotations
+
+import json
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ray_rlhf.config.settings import Config
+from ray_rlhf.data.rows import InMemory
+from ray_rlhf.data.split import Split, split_rows
+from ray_rlhf.errors import InputError
+from ray_rlhf.runs.checks import check_config
+from ray_rlhf.sweeps.settings import Sweep
+
+if TYPE_CHECKING:
+    from ray_rlhf.data.tokenized import TokenizedData
+    from ray_rlhf.training.plan import Plan
+
+
+class Planned(NamedTuple):
+    plan: Plan
+    held_out_hash: str | None
+    notes: list[str]
+
+
+class Planner:
+    """A trial's values go in, and its `Plan` comes out."""
+
+    def __init__(
+        self, sweep: Sweep, data: InMemory | None, eval_data: InMemory | None, tokens_folder: Path
+    ) -> None:
+        self.sweep, self.data, self.eval_data, self.tokens_folder = (
+            sweep,
+            data,
+            eval_data,
+            tokens_folder,
+        )
+        self.splits: dict[str, Split | InputError] = {}
+        self.tokenized: dict[str, TokenizedData] = {}
+        self.lock = threading.Lock()
+
+    def config(self, values: dict[str, Any]) -> tuple[Config, list[str]]:
+        config = self.sweep.config(values)
+        held_out = self.eval_data is not None or config.data.eval or config.data.eval_fraction
+        if config.data.eval_fraction and any(key.startswith("data.train") for key in values):
+            raise InputError(
+                "trials with other data.train would hold out other rows; set data.eval"
+            )
+        return check_config(config, bool(held_out))
+
+    def plan(self, values: dict[str, Any]) -> Planned:
+        from ray_rlhf.training.plan import make_plan
+
+        config, notes = self.config(values)
+        with self.lock:
+            split, key = self._split(config), _data_key(config)
+            self.tokens_folder.mkdir(exist_ok=True)
+            plan = make_plan(
+                config,
+                split,
+                self.tokens_folder / str(len(self.tokenized)),
+                self.tokenized.get(key),
+            )
+            self.tokenized[key] = plan.data
+        return Planned(plan, split.held_out_hash, split.notes + notes)
+
+    def _split(self, config: Config) -> Split:
+        if (key := _data_key(config)) not in self.splits:
+            try:
+                self.splits[key] = split_rows(config, self.data, self.eval_data)
+            except InputError as error:
+                self.splits[key] = error
+        if isinstance(split := self.splits[key], InputError):
+            raise split
+        return split
+
+
+def _data_key(config: Config) -> str:
+    """All the settings that affect the tokenised data."""
+    model = config.model.model_dump(exclude={"num_layers_unfrozen", "dtype"})
+    use = config.algorithm.learns_from, config.classifies, bool(config.rewards)
+    limits = config.rollout.max_new_tokens, config.eval.max_rows, config.eval_seed
+    return json.dumps([model, config.data.model_dump(mode="json"), use, limits])

@@ -1,0 +1,54 @@
+"""A sweep's plots: its metric against each setting."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ray_rlhf.config.syntax import flatten
+from ray_rlhf.reporting.history import History
+from ray_rlhf.reporting.plots import COLOURS, Plot, escape_label
+from ray_rlhf.sweeps.leaderboard import Leaderboard, settings_of, short
+
+_ALWAYS = ("lora.rank", "lora.alpha", "model.num_layers_unfrozen")
+
+
+def sweep_plots(name: str, leaderboard: Leaderboard, runs: list[History]) -> Iterator[Plot]:
+    """Each trial is a point, at its last evaluation."""
+    settings = {run.name: flatten(run.config.model_dump(mode="json")) for run in runs}
+    trials = [trial for trial in leaderboard.trials if trial.last.value is not None]
+    own = [settings.get(f"{name}/{trial.name}", {}) | trial.values for trial in trials]
+    keys = *_ALWAYS, *leaderboard.searched
+    axes: dict[str, list[Any]] = {key: [one.get(key) for one in own] for key in keys}
+    axes["trainable parameters"] = [trial.trainable for trial in trials]
+    axes["seconds of training"] = [trial.seconds for trial in trials]
+    for key, xs in axes.items() if trials else ():
+        axis: dict[str, Any] = {"title": {"text": escape_label(key)}}
+        numbers = all(type(x) in (int, float) for x in xs)
+        if key in _ALWAYS or not numbers:
+            ordered = sorted(xs, key=lambda x: (x == -1, x)) if numbers else xs
+            labels = {
+                repr(x): "all" if (key, x) == (_ALWAYS[2], -1) else escape_label(short(x))
+                for x in ordered
+            }
+            axis |= {"type": "category", "categoryarray": list(labels.values())}
+            xs = [labels[repr(x)] for x in xs]
+        elif min(xs) > 0 and max(xs) > 10 * min(xs):
+            axis["type"] = "log"
+        plot = Plot(f"{leaderboard.objective.metric} against {key}", axis)
+        for colour, status in zip(
+            COLOURS, sorted({*map(leaderboard.status, trials)}), strict=False
+        ):
+            rows = [at for at, trial in enumerate(trials) if leaderboard.status(trial) == status]
+            plot.traces.append(
+                {
+                    "x": [xs[at] for at in rows],
+                    "y": [trials[at].last.value for at in rows],
+                    "error_y": {"array": [trials[at].last.stderr or 0 for at in rows]},
+                    "text": [
+                        escape_label(f"{trials[at].name}: {settings_of(trials[at])}") for at in rows
+                    ],
+                    "name": status,
+                    "mode": "markers",
+                    "marker": {"color": colour, "size": 9},
+                }
+            )
+        yield plot

@@ -1,0 +1,116 @@
+"""Ray Tune's searchers and ASHA, as functions of the trials so far.
+
+Each call replays the trials to a new searcher or scheduler. So a sweep resumes from plain JSON,
+where Tune's `Tuner` would load pickles.
+"""
+
+from collections.abc import Iterator
+from itertools import chain, product
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import optuna
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler
+from ray.tune.search.optuna import OptunaSearch
+
+from ray_rlhf.sweeps.objective import Objective
+from ray_rlhf.sweeps.settings import SweepSettings
+from ray_rlhf.sweeps.space import Range
+from ray_rlhf.sweeps.trial import Trial
+
+_RANDOM_AT_FIRST = 5  # Optuna's default of 10 would be most of a sweep on few GPUs
+_REPEATS = 8  # after this many repeats of earlier points, choose at random
+
+Values = dict[str, Any]
+
+
+def suggest(
+    settings: SweepSettings, objective: Objective, trials: list[Trial], seed: int
+) -> Values:
+    """A point that no trial has had. The caller makes sure that one exists."""
+    space, random = settings.space, np.random.default_rng((seed, len(trials)))
+    points: Iterator[Values] = _at_random(space, random)
+    if settings.search == "grid":
+        grid = product(*(span.values or () for span in space.values()))
+        points = (dict(zip(space, point, strict=True)) for point in grid)
+    if settings.search == "optuna":
+        points = chain(_by_optuna(space, objective, trials, random), points)
+    tried = [trial.values for trial in trials]
+    return next(point for point in points if point not in tried)
+
+
+def should_stop(
+    settings: SweepSettings, objective: Objective, trials: list[Trial], own: Trial, first: int
+) -> bool:
+    """Whether ASHA, with its first rung at step `first`, stops a trial at its last reading."""
+    if settings.scheduler != "asha" or own.last.step < first:
+        return False
+    if objective.score(own.last) is None:
+        return True
+    rungs = dict(grace_period=first, max_t=own.last.step + 1, stop_last_trials=False)
+    asha = ASHAScheduler(
+        "step", "score", "max", reduction_factor=settings.reduction_factor, **rungs
+    )
+    # A trial that cannot win does not count in the rungs.
+    others = [
+        one for one in trials if one.status != "failed" and objective.score(one.last) is not None
+    ]
+    for trial in [*(other for other in others if other is not own), own]:
+        asha.on_trial_add(None, handle := SimpleNamespace(trial_id=trial.name))
+        for reading in trial.readings:
+            if reading.step <= own.last.step and (score := objective.score(reading)) is not None:
+                action = asha.on_trial_result(None, handle, {"step": reading.step, "score": score})
+    return action == asha.STOP
+
+
+def _at_random(space: dict[str, Range], random: np.random.Generator) -> Iterator[Values]:
+    while True:
+        drawn = (_domain(span).sample(random_state=random) for span in space.values())
+        yield _values(space, list(drawn))
+
+
+def _by_optuna(
+    space: dict[str, Range], objective: Objective, trials: list[Trial], random: np.random.Generator
+) -> Iterator[Values]:
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    sampler = optuna.samplers.TPESampler(
+        seed=int(random.integers(2**32)), n_startup_trials=_RANDOM_AT_FIRST
+    )
+    domains = {f"axis {at}": _domain(span) for at, span in enumerate(space.values())}
+    search = OptunaSearch(
+        OptunaSearch.convert_search_space(domains), "score", "max", sampler=sampler
+    )
+    for trial in (trial for trial in trials if trial.status != "running"):
+        point = [
+            span.choice.index(trial.values[dotted]) if span.choice else trial.values[dotted]
+            for dotted, span in space.items()
+        ]
+        # Optuna ranks pruned trials below the rest: by how far they got, and then by score.
+        scores = [score for score in map(objective.score, trial.readings) if score is not None]
+        complete = bool(objective.ranked([trial]))
+        search.add_evaluated_point(
+            dict(zip(domains, point, strict=True)),
+            scores[-1] if complete else None,
+            pruned=not complete,
+            intermediate_values=scores if trial.status == "stopped" else None,
+        )
+    for attempt in range(_REPEATS):
+        found = search.suggest(str(attempt))
+        yield _values(space, [found[axis] for axis in domains])
+
+
+def _domain(span: Range) -> Any:
+    """A choice is searched by its index, because the value may itself be a list."""
+    if span.choice:
+        return tune.choice(list(range(len(span.choice))))
+    ((kind, ends),) = span.model_dump(exclude_none=True).items()
+    return getattr(tune, kind)(*ends)
+
+
+def _values(space: dict[str, Range], drawn: list[Any]) -> Values:
+    return {
+        dotted: span.choice[one] if span.choice else np.asarray(one).item()
+        for (dotted, span), one in zip(space.items(), drawn, strict=True)
+    }

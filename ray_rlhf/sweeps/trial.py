@@ -1,0 +1,36 @@
+"""The record of one trial. `sweep.json` stores these fields under these names."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+
+class Reading(NamedTuple):
+    """A trial's metric after a step. A figure is None if it is missing or not finite."""
+
+    step: int
+    value: float | None
+    stderr: float | None
+    kl: float | None
+
+
+@dataclass
+class Trial:
+    """One point of the search space, and its results so far."""
+
+    number: int  # from 1
+    values: dict[str, Any]  # by the dotted names in the sweep's space
+    status: Literal["running", "finished", "stopped", "failed"] = "running"
+    readings: list[Reading] = field(default_factory=list)
+    stop_at: int | None = None  # the step at which the scheduler stopped it
+    steps: int = 0
+    trainable: int | None = None  # parameters
+    seconds: float = 0.0  # spent in its steps
+    cause: str = ""  # of its failure
+
+    @property
+    def name(self) -> str:
+        return f"{self.number:03d}"
+
+    @property
+    def last(self) -> Reading:
+        return self.readings[-1] if self.readings else Reading(0, None, None, None)

@@ -1,0 +1,121 @@
+"""Running a sweep's trials on warm workers."""
+
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+from ray_rlhf.cluster import Host
+from ray_rlhf.errors import ClusterBusy, RunError
+from ray_rlhf.records import StepResult
+from ray_rlhf.runs.folder import RunFolder
+from ray_rlhf.runs.interrupts import Interrupts
+from ray_rlhf.runs.monitoring import monitoring
+from ray_rlhf.runs.resuming import StartPoint, find_start
+from ray_rlhf.runs.supervising import Supervisor
+from ray_rlhf.sweeps.leaderboard import settings_of
+from ray_rlhf.sweeps.planner import Planner
+from ray_rlhf.sweeps.registry import TrialRegistry
+from ray_rlhf.sweeps.trial import Trial
+
+
+def run_trials(
+    hosts: list[Host], planner: Planner, registry: TrialRegistry, say: Callable[..., None]
+) -> None:
+    """Run all the remaining trials, with one thread and one `TrialRunner` for each host."""
+    interrupts = Interrupts()
+    first, *others = [TrialRunner(host, planner, registry, interrupts, say) for host in hosts]
+    with interrupts.handling(), ThreadPoolExecutor(len(hosts)) as threads:
+        try:
+            running = [threads.submit(runner.run) for runner in others]
+            errors = [first.run(), *(future.result() for future in running)]
+        finally:
+            interrupts.quitting = True
+    if interrupts.received:
+        raise KeyboardInterrupt
+    if registry.remaining:
+        raise next(filter(None, errors))
+
+
+@dataclass(frozen=True)
+class TrialRunner:
+    """Takes one trial after another from the registry, and trains each on the same workers."""
+
+    host: Host
+    planner: Planner
+    registry: TrialRegistry
+    interrupts: Interrupts
+    say: Callable[..., None]
+
+    def run(self) -> ClusterBusy | None:
+        """If the cluster has no room, return that error and leave the trial to other runners."""
+        try:
+            while self.interrupts.next_command() == "go" and (trial := self.registry.next_trial()):
+                self._attempt(trial)
+        except ClusterBusy as error:
+            return error
+        except KeyboardInterrupt:
+            if not self.interrupts.received or self.interrupts.quitting:
+                raise
+        self.host.release()
+        return None
+
+    def _attempt(self, trial: Trial) -> None:
+        def say(line: str) -> None:
+            self.say(f"trial {trial.name}: {line}")
+
+        trial.status, trial.cause = "running", ""
+        say(settings_of(trial))
+        try:
+            self._train(trial, say)
+            if trial.last.value is None:
+                raise RunError(f"its {self.registry.objective.metric} is missing, or not finite")
+            trial.status = "stopped" if trial.stop_at else "finished"
+        except ClusterBusy:
+            self.registry.waiting.append(trial)
+            raise
+        except Exception as error:  # running out of memory takes many forms
+            cause = str(error) if isinstance(error, RunError) else traceback.format_exc().rstrip()
+            trial.status, trial.cause = "failed", cause
+        finally:
+            self.registry.write()
+        say(self.registry.leaderboard.outcome(trial))
+
+    def _train(self, trial: Trial, say: Callable[[str], None]) -> None:
+        registry, objective = self.registry, self.registry.objective
+        plan, held_out_hash, _ = self.planner.plan(trial.values)
+        folder = RunFolder(registry.folder.trial_uri(trial))
+        plan = replace(plan, config=plan.config.model_copy(update={"output_dir": folder.uri}))
+        evaluates = bool(plan.data.held_out.prompts)
+        if objective.metric == "kl/mean" or (objective.max_kl is not None and not evaluates):
+            plan = replace(plan, measures_kl=True)
+        trial.trainable = plan.trainable_size
+
+        def record(result: StepResult) -> None:
+            trial.steps = result.step
+            trial.seconds += result.metrics.get("time/step", 0)
+            if result.step and plan.config.evaluates_after(result.step):
+                registry.report(trial, objective.read(result.step, result.metrics), plan.config)
+
+        def stopped(step: int) -> bool:
+            return trial.stop_at is not None and step >= trial.stop_at
+
+        with folder.locked(say):
+            folder.check(plan.config)
+            if folder.finished and trial.readings:  # only its status had not been saved
+                return
+            new = trial.number > registry.resumed and not trial.steps
+            start = StartPoint(plan) if new else find_start(plan, folder, outdated=False)
+            plan, saved = (
+                self.host.resolve(start.plan, self.interrupts.next_command),
+                start.checkpoint,
+            )
+            trial.steps = saved.snapshot.step if saved else 0
+            folder.start(plan.config, held_out_hash, bool(saved))
+            for note in start.notes:
+                say(note)
+            with monitoring(plan.config, folder, saved, say, registry.folder.name) as monitor:
+                listeners = record, monitor
+                Supervisor(
+                    self.host, plan, folder, saved, say, self.interrupts, listeners, stopped
+                ).run()

@@ -1,0 +1,74 @@
+"""Metrics of scored samples, and the choice of which samples to log."""
+
+import math
+from collections.abc import Iterable
+from statistics import fmean, stdev
+
+from ray_rlhf.config.settings import Config
+from ray_rlhf.records import LoggedSample, Metrics, Sample, Scores
+
+
+def step_metrics(samples: list[Sample], scores: Scores, group: int) -> Metrics:
+    groups = (scores.total[at : at + group] for at in range(0, len(samples), group))
+    equal = fmean(len(set(one) - {None}) < 2 for one in groups)
+    return {
+        **({"groups/equal": equal} if group > 1 else {}),
+        "prompt/answered": fmean(not sample.prompt.continued for sample in samples),
+        "reward/mean": _mean(scores.total),
+        "reward/std": _std(scores.total),
+        "reward/missing": scores.total.count(None),
+        **_by_reward("reward", scores),
+        "response/length": fmean(len(sample.response.ids) for sample in samples),
+        "response/ended": fmean(sample.response.ended for sample in samples),
+    }
+
+
+def eval_metrics(config: Config, samples: list[Sample], scores: Scores) -> Metrics:
+    metrics = {
+        "eval/reward": _mean(scores.total),
+        "eval/stderr": _stderr(scores.total),
+        "eval/missing": scores.total.count(None),
+        "eval/length": fmean(len(sample.response.ids) for sample in samples),
+        **_by_reward("eval", scores),
+        **{f"eval/{name}_stderr": _stderr(values) for name, values in scores.by_reward.items()},
+    }
+    if maths := [reward.id for reward in config.rewards if reward.type == "math"]:
+        metrics["eval/accuracy"] = metrics[f"eval/{maths[0]}"]
+        metrics["eval/accuracy_stderr"] = metrics[f"eval/{maths[0]}_stderr"]
+    return metrics
+
+
+def samples_to_log(samples: list[Sample], scores: Scores, count: int) -> list[LoggedSample]:
+    """At most `count`, spread evenly so that they show different prompts."""
+    count = min(count, len(samples))
+    rows = [index * len(samples) // count for index in range(count)]
+    return [
+        LoggedSample(
+            prompt=samples[row].prompt.text,
+            response=samples[row].response.text,
+            prompt_ids=samples[row].prompt.ids,
+            response_ids=samples[row].response.ids,
+            logprob=sum(samples[row].response.logprobs),
+            reward=scores.total[row],
+        )
+        for row in rows
+    ]
+
+
+def _by_reward(prefix: str, scores: Scores) -> Metrics:
+    named: dict[str, Iterable[float | None]] = {**scores.by_reward, **scores.measures}
+    return {f"{prefix}/{name}": _mean(values) for name, values in named.items()}
+
+
+def _mean(values: Iterable[float | None]) -> float:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else math.nan
+
+
+def _stderr(values: list[float | None]) -> float:
+    return _std(values) / math.sqrt(max(len(values) - values.count(None), 1))
+
+
+def _std(values: Iterable[float | None]) -> float:
+    known = [value for value in values if value is not None]
+    return stdev(known) if len(known) > 1 else math.nan

@@ -1,0 +1,75 @@
+"""Running a model over many rows, in micro-batches that are sharded among the ranks."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ray_rlhf.config.base import not_auto
+from ray_rlhf.models.batching import length_mask
+from ray_rlhf.models.prefixes import Ids
+from ray_rlhf.records import Sample
+from ray_rlhf.training.collectives import SINGLE_RANK, MicroBatch, Ranks
+from ray_rlhf.training.trunks import fetch_trunks
+
+
+@dataclass(frozen=True)
+class ModelRunner:
+    """Samples in; this rank's micro-batches, or every sample's log-probs and values, out."""
+
+    model: Any
+    forward: Callable[..., Any]  # the model itself, or `Engine.forward` during training
+    ranks: Ranks = SINGLE_RANK
+
+    def micro_batches(
+        self, rows: Iterable[int], lengths: Sequence[int], prompts: Sequence[Ids] = ()
+    ) -> list[MicroBatch]:
+        budget = not_auto(self.model.config.learner.micro_batch_tokens)
+        return self.ranks.shard(rows, lengths, budget, prompts)
+
+    def sample_batches(self, rows: Iterable[int], samples: list[Sample]) -> list[MicroBatch]:
+        """This rank's micro-batches. It also fetches their trunk outputs from the other ranks."""
+        lengths = [len(sample.prompt.ids) + len(sample.response.ids) for sample in samples]
+        backbone = self.model.backbone
+        prompts = [tuple(one.prompt.ids) for one in samples] if backbone.packs(max(lengths)) else ()
+        batches = self.micro_batches(rows, lengths, prompts)
+        if self.ranks.world_size > 1 and (backbone.replays or backbone.seq2seq):
+            fetch_trunks(self.ranks, samples, (row for one in batches for row in one.rows))
+        return batches
+
+    @torch.no_grad()
+    def compute_logprobs(
+        self, samples: list[Sample], reference: bool = False, rows: Iterable[int] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The responses' log-probs and values, each [samples, length], on every rank.
+
+        If `rows` are given, the other rows are zeros.
+        """
+        rows = range(len(samples)) if rows is None else rows
+        mask = response_mask(samples)
+        both = torch.zeros(2, *mask.shape)
+        for batch, weight in self.sample_batches(rows, samples):
+            outputs = self.forward([samples[row].tokens for row in batch], reference=reference)
+            if weight:
+                scatter_rows(both[0], batch, mask, outputs.logprobs)
+                scatter_rows(both[1], batch, mask, outputs.values)
+        self.ranks.all_reduce(both)
+        return both[0], both[1]
+
+
+def response_mask(samples: list[Sample]) -> Tensor:
+    return length_mask([len(sample.response.ids) for sample in samples])
+
+
+def rollout_logprobs(samples: list[Sample]) -> Tensor:
+    """[samples, length]: the log-probs that the sampler reported."""
+    mask = response_mask(samples)
+    values = torch.tensor([value for sample in samples for value in sample.response.logprobs])
+    return torch.zeros(mask.shape).masked_scatter(mask, values)
+
+
+def scatter_rows(padded: Tensor, rows: list[int], mask: Tensor, per_token: Tensor) -> None:
+    """Write some rows' values, given as [tokens], into a tensor of [samples, length]."""
+    padded[rows] = padded[rows].masked_scatter(mask[rows], per_token.detach().cpu())

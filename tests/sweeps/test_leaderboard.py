@@ -1,0 +1,43 @@
+import csv
+import io
+
+from rich.console import Console
+
+from ray_rlhf.sweeps.leaderboard import Leaderboard
+from ray_rlhf.sweeps.objective import Objective
+from ray_rlhf.sweeps.trial import Reading, Trial
+
+
+def leaderboard(*figures, sign=1, text="a"):
+    trials = [
+        Trial(number, {"text": text}, status, [Reading(1, value, 0.03, 0)], trainable=1)
+        for number, (status, value) in enumerate(figures, 1)
+    ]
+    return Leaderboard(Objective("eval/reward", sign, None), ["text"], trials)
+
+
+def test_only_a_finished_trial_wins_and_near_ones_are_named():
+    figures = [("failed", 9), ("stopped", 9), *(("finished", v) for v in (0.86, 0.9, 0.85))]
+    best, _, near = leaderboard(*figures).verdict()
+    assert "trial 004: eval/reward 0.900 ± 0.030" in best and near.endswith(": 003")
+    assert "trial 005" in leaderboard(*figures, sign=-1).verdict()[0]
+    assert len(leaderboard(("finished", 0.5), ("finished", 0.9)).verdict()) == 2
+
+
+def test_text_stays_text():
+    shown = leaderboard(("finished", -1.5), text="=1+[red]\x1b")
+    (row,) = csv.DictReader(io.StringIO(shown.spreadsheet()))
+    assert (row["text"], row["eval/reward"]) == ("'=1+[red]\x1b", "-1.5")
+    console = Console(file=io.StringIO(), width=200)
+    console.print(shown.table(200))
+    assert r"=1+[red]\x1b" in console.file.getvalue()
+
+
+def test_a_narrow_table_folds_no_number():
+    values = {"rank": 16, "alpha": 32, "num_layers_unfrozen": -1, "learning_rate": 0.000803}
+    trial = Trial(1, values, "finished", [Reading(24, 0.985, 0.011, 17.6)], trainable=1_179_648)
+    trial.steps = 24
+    console = Console(file=io.StringIO(), width=80)
+    console.print(Leaderboard(Objective("eval/reward", 1, 8), list(values), [trial]).table(80))
+    row = " ".join(console.file.getvalue().splitlines()[-1].split())
+    assert row == "001 16 32 -1 0.000803 0.985 ± 0.011 17.60 24 over max_kl"
