@@ -45,6 +45,14 @@ class Dtype(StrEnum):
     BFLOAT16 = "bfloat16"
 
 
+class TrlTrainer(StrEnum):
+    GRPO = "grpo"
+    RLOO = "rloo"
+    SFT = "sft"
+    DPO = "dpo"
+    REWARD = "reward"
+
+
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
@@ -200,10 +208,15 @@ def report(
 
 
 @app.command()
-def convert(file: Annotated[Path, typer.Argument(help="YAML or JSON.")]) -> None:
-    """Print our YAML for a trlx config, a trlx sweep or an llm_qlora config."""
+def convert(
+    file: Annotated[Path, typer.Argument(help="YAML or JSON.")],
+    trainer: Annotated[
+        TrlTrainer | None, typer.Option(help="The TRL command that the file is for.")
+    ] = None,
+) -> None:
+    """Print our YAML for a config of TRL, trlx or llm_qlora, or for a trlx sweep."""
     with _exit_status():
-        typer.echo(convert_file(file).encode(), nl=False)
+        typer.echo(convert_file(file, trainer and trainer.value).encode(), nl=False)
 
 
 @app.command()

@@ -52,6 +52,31 @@ model.num_layers_unfrozen: {strategy: choice, values: [1, 2]}
 method.init_kl_coef: {strategy: qloguniform, values: [0.0001, 0.2, 0.0001]}
 train.save_best: {strategy: choice, values: [false]}
 """
+TRL = """
+model_name_or_path: org/model
+dataset_name: rows.jsonl
+use_peft: true
+lora_r: 4
+lora_target_modules: all-linear
+per_device_train_batch_size: 2
+gradient_accumulation_steps: 2
+max_steps: 8
+warmup_steps: 0.5
+eval_strategy: no
+report_to: none
+logging_steps: 1
+"""
+TRL_GRPO = """
+num_generations: 4
+generation_batch_size: 8
+num_iterations: 2
+max_completion_length: 6
+epsilon_high: 0.28
+scale_rewards: none
+reward_funcs: [styles.for_trl]
+reward_weights: [0.5]
+lora_dropout: 0.1
+"""
 PEFT = "peft_config: {peft_type: LORA, r: 2, lora_alpha: 6, lora_dropout: 0.1}"
 DELTA = "delta_kwargs: {delta_type: lora, modified_modules: attention, lora_r: 2, lora_alpha: 6}"
 STYLES = """
@@ -62,10 +87,10 @@ def for_trl(completions, completion_ids, **kwargs):
 """
 
 
-def convert(text, out="ours.yaml"):
+def convert(text, *options, out="ours.yaml"):
     """Our settings by their dotted names, and the names of theirs that are listed as left."""
     Path("theirs.yml").write_text(text)
-    Path(out).write_text(printed := kit.command("convert", "theirs.yml").stdout)
+    Path(out).write_text(printed := kit.command("convert", "theirs.yml", *options).stdout)
     assert "To fix" not in printed
     left = [line[4:].partition(":")[0] for line in printed.splitlines() if line.startswith("#   ")]
     return flatten(yaml.safe_load(printed)), set(left)
@@ -88,6 +113,47 @@ def test_trlx_ppo_trains_with_rewards_in_either_style(project, gpt2, lora):
     lines = kit.json_lines(run / "metrics.jsonl")
     assert sum(line["updates/applied"] for line in lines) == 16  # trlx's total_steps
     assert lines[0]["reward/for_trlx"] > 0 and lines[0]["reward/for_trl"] > 0
+
+
+def test_trl_grpo_makes_the_same_number_of_updates(project, gpt2):
+    ours, left = convert(TRL + TRL_GRPO)
+    wanted = {"algorithm.name": "grpo", "train.steps": 2, "train.warmup_steps": 1, "seed": 42}
+    wanted |= {"train.batch_size": 8, "algorithm.minibatch_size": 4, "algorithm.kl_coef": 0}
+    wanted |= {"algorithm.scale_advantages": False, "rewards.0.weight": 0.5, "lora.targets": "all"}
+    wanted |= {"train.learning_rate": 1e-6, "train.schedule": "linear"}
+    assert ours.items() >= wanted.items() and left == {"logging_steps", "lora_dropout"}
+    (project / "styles.py").write_text(STYLES)
+    run = ray_rlhf.train("ours.yaml", [f"model.name={gpt2}", "cluster.inline=true"])
+    assert sum(line["updates/applied"] for line in kit.json_lines(run / "metrics.jsonl")) == 8
+
+
+@pytest.mark.parametrize(
+    ("extra", "options", "wanted"),
+    [
+        ("assistant_only_loss: true", [], {"algorithm.name": "sft", "lora.dropout": 0.05}),
+        ("beta: 0.3\nmax_length: 64", [], {"algorithm.beta": 0.3, "data.max_prompt_tokens": 64}),
+        ("", ["--trainer=reward"], {"algorithm.name": "reward_model", "algorithm.center_coef": 0}),
+    ],
+)
+def test_trls_offline_trainers_train(project, gpt2, extra, options, wanted):
+    ours, left = convert(TRL + extra, *options)
+    assert ours.items() >= wanted.items() and left == {"logging_steps"}
+    assert "assumed" not in Path("ours.yaml").read_text()
+    run = ray_rlhf.train("ours.yaml", [f"model.name={gpt2}", "cluster.inline=true"])
+    assert len(kit.json_lines(run / "metrics.jsonl")) == 8
+
+
+@pytest.mark.parametrize(
+    ("extra", "note"),
+    [
+        ("", "so sft is assumed"),
+        ("beta: 0.1\nloss_type: ipo", "To fix: there is no loss_type ipo"),
+        ("num_generations: 4", "To fix: add rewards"),
+    ],
+)
+def test_what_a_trl_config_leaves_open_is_said_at_the_top(project, extra, note):
+    Path("theirs.yml").write_text(TRL + extra)
+    assert note in kit.command("convert", "theirs.yml").stdout.partition("\nmodel:")[0]
 
 
 def test_trlx_ilql_trains(project, gpt2):
@@ -120,7 +186,10 @@ def test_a_trlx_sweep_runs(project):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_any_unknown_setting_is_listed_and_stays_a_comment(project, seed):
-    rng, theirs = random.Random(seed), yaml.safe_load([ILQL, QLORA, SWEEP][seed % 3])
+    rng, theirs = (
+        random.Random(seed),
+        yaml.safe_load([ILQL, QLORA, SWEEP, TRL + TRL_GRPO][seed % 4]),
+    )
     expected, _ = convert(json.dumps(theirs))
     text = "".join(rng.choices(["\n", "\r", "\u2028", "\x85", "seed: 1", "#", "'", "é"], k=6))
     section = rng.choice([theirs, *(one for one in theirs.values() if isinstance(one, dict))])
@@ -133,4 +202,6 @@ def test_any_unknown_setting_is_listed_and_stays_a_comment(project, seed):
 def test_another_kind_of_file_is_told_the_kinds(project, text):
     Path("theirs.yml").write_text(text)
     message = kit.command("convert", "theirs.yml", status=2).stderr
-    assert all(kind in message for kind in ("trlx config", "trlx sweep", "llm_qlora config"))
+    assert all(
+        kind in message for kind in ("TRL config", "trlx config", "trlx sweep", "llm_qlora config")
+    )
