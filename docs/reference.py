@@ -18,7 +18,7 @@ HEAD = """<!-- Written by `make docs` from the classes in ray_rlhf/config. -->
     ray-rlhf train CONFIG [dotted.key=value ...]
 
 `CONFIG` is a YAML file or a recipe's name. Only `model.name`, `data.train`, `algorithm.name` and,
-for online methods, `rewards` are required. An unknown key is an error that suggests the nearest
+for online algorithms, `rewards` are required. An unknown key is an error that suggests the nearest
 name. A run prints what each `auto` became. With `stages`, a config is a [pipeline](pipelines.md).
 
 Input paths in a file are relative to that file. `output_dir` and paths on the command line are
@@ -66,7 +66,7 @@ def page():
         kinds = [kind for kind in classes if issubclass(kind, BaseModel)]
         if shared := {"algorithm": OnlineSettings, "rewards": BaseReward}.get(name):
             parts += section(name, shared)
-            parts[-1] += "\n\nThese are for the online methods." * (shared is OnlineSettings)
+            parts[-1] += "\n\nThese are for the online algorithms." * (shared is OnlineSettings)
             for kind in kinds:
                 tag = kind.model_fields["name" if name == "algorithm" else "type"].default
                 parts += section(f"{name}: {tag}", kind, issubclass(kind, shared) and shared)

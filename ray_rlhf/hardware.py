@@ -48,7 +48,7 @@ def memory_gb(on_gpu: bool) -> float:
 
 
 def peak_memory() -> dict[str, float]:
-    """The most that this process has held so far, in GiB."""
+    """This process's peak memory so far, in GiB."""
     unit = 1 if sys.platform == "darwin" else 1024
     peaks = {"memory/peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30}
     if torch.cuda.is_available():

@@ -24,6 +24,12 @@ from ray_rlhf import notices
 from tests import kit, tiny
 
 
+def pytest_collection_modifyitems(items):
+    """The files that start other processes go first, so that the quick ones fill their waits."""
+    slow = ("test_host.py", "test_session.py", "test_ranks.py", "test_sizing.py")
+    items.sort(key=lambda item: item.path.name not in slow)
+
+
 @pytest.fixture(autouse=True)
 def _quick_collections():
     """Every run collects garbage, and would visit all the libraries' objects to do so."""

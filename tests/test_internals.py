@@ -70,10 +70,11 @@ def test_ray_is_bound_to_loopback_within_the_block(monkeypatch):
     assert ray_constants.ENABLE_RAY_CLUSTER is True
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_rays_trainer_loses_only_the_callback_for_datasets():
-    from ray_rlhf.internals.ray import trainer_without_datasets
+    from ray_rlhf.internals.ray import lean_trainer
 
-    ours = trainer_without_datasets()
+    ours = lean_trainer()
     own, usual = (
         {type(one).__name__ for one in kind(lambda: None)._create_default_callbacks()}
         for kind in (ours, ours.__base__)

@@ -60,4 +60,4 @@ class InlineHost:
         yield from loop.run(plan, InlineWorkers(plan.config), start, next_command)
 
     def release(self, last: bool = False) -> None:
-        """It holds nothing between runs."""
+        """There are no workers to end."""

@@ -10,7 +10,7 @@ import ray
 
 from ray_rlhf.errors import first_line
 from ray_rlhf.importing import gc_paused
-from ray_rlhf.internals.ray import ping, trainer_without_datasets
+from ray_rlhf.internals.ray import lean_trainer, ping
 
 _PING_SECONDS = 60
 
@@ -79,7 +79,7 @@ def _trainer(
     class SharedGpusConfig(BackendConfig):
         backend_cls = SharedGpus
 
-    return trainer_without_datasets()(
+    return lean_trainer()(
         run_rank,
         backend_config=SharedGpusConfig(),
         scaling_config=ScalingConfig(

@@ -24,7 +24,7 @@ _GUARD = {
     "RAY_AUTH_MODE": "token",  # other users of the machine can reach loopback
 }
 # Nobody reads a private Ray's metrics or streamed logs, and collecting them stalls the workers.
-_QUIET = {
+QUIET = {
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
     "REPORTER_UPDATE_INTERVAL_MS": "3600000",
@@ -67,7 +67,7 @@ def _address(given: str | None) -> str | None:
 
 @contextmanager
 def private_ray(cpus: int, gpus: int = 0) -> Iterator[None]:
-    with _environment(_GUARD | _QUIET | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}):
+    with _environment(_GUARD | QUIET | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}):
         from ray_rlhf.internals.ray import loopback_only
 
         inherited = {

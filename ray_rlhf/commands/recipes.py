@@ -18,7 +18,7 @@ def recipe_lines() -> list[str]:
 
 
 def copy_recipe(name: str, folder: Path) -> list[Path]:
-    """With the data that it names. No file is overwritten."""
+    """Copy a recipe and the data files that it names. No file is overwritten."""
     if not (recipe := recipe_files().get(name)):
         raise InputError(f"there is no recipe '{name}'; {suggest(name, recipe_files())}")
     named = [RECIPES / owner[key] for _, owner, key in strings(read_yaml(recipe))]

@@ -108,7 +108,7 @@ class Cells:
         self.refuse(f"'{name}' should be a finite number, not {given!r:.80}")
 
     def document(self, name: str) -> str:
-        """Text of any length, as it will be cut into chunks."""
+        """A document's text. It has no length limit, since it will be split into chunks."""
         value = self.get(name)
         return self._valid(value) if isinstance(value, str) else self.text(name)
 

@@ -29,7 +29,7 @@ def rows_at(rows: Sequence[T], step: int, count: int, seed: int) -> list[T]:
 
 
 def drawn(size: int, count: int, seed: int) -> set[int]:
-    """At most `count` of the numbers below `size`."""
+    """A seeded random choice of at most `count` numbers below `size`."""
     return set(np.random.default_rng((seed, Purpose.SPLIT)).permutation(size)[:count].tolist())
 
 

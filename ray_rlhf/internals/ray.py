@@ -49,13 +49,28 @@ def ping(actor: Any, through_restarts: bool = False) -> ray.ObjectRef:
     return actor.__ray_ready__.options(max_task_retries=-1 if through_restarts else 0).remote()
 
 
-def trainer_without_datasets() -> Any:
-    """Ray Train's `DataParallelTrainer`, less the callback that starts a process for Ray Data."""
+def lean_trainer() -> Any:
+    """Ray Train's `DataParallelTrainer`, without two helper processes that delay every start.
+
+    One is for Ray Data. The other asks the autoscaler for nodes, which `wait_for_room` has done.
+    """
+    from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+    class NoAutoscaling(FixedScalingPolicy):
+        def _send_resource_request(self) -> None: ...
+
+        def _maybe_send_resource_request(self) -> None: ...
+
+        def _cancel_resource_request(self) -> None: ...
 
     class Trainer(DataParallelTrainer):
         def _create_default_callbacks(self) -> list[Any]:
             callbacks = super()._create_default_callbacks()
             return [one for one in callbacks if type(one).__name__ != "DatasetsCallback"]
+
+        def _initialize_and_run_controller(self, **options: Any) -> Any:
+            options["scaling_policy"] = NoAutoscaling(self.scaling_config)
+            return super()._initialize_and_run_controller(**options)
 
     return Trainer

@@ -22,7 +22,7 @@ def in_slices(logits: Tensor, *beside: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 
 def log_softmax(logits: Tensor, temperature: float) -> Tensor:
-    """In float32, and the same for sampler, policy and reference."""
+    """Log-probs in float32. Sampler, policy and reference all use this, so that they agree."""
     logits = logits.float()
     return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
 

@@ -61,7 +61,7 @@ def _figures(run: Run) -> list[str]:
 
 
 def _code(text: str) -> str:
-    """As inline code on one line, whatever backticks it holds."""
+    """The text as Markdown inline code on one line, whatever backticks it has."""
     text = text.replace("\n", "\\n").replace("\r", "\\r")
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"

@@ -34,7 +34,7 @@ def _template() -> Any:
 
 
 def _held_out(run: History) -> list[str]:
-    """Its first evaluation and its last."""
+    """A line for the run's first evaluation, and one for its last."""
     judges = [str(reward.id) for reward in run.config.rewards if reward.eval_only]
     lines = [(step, text) for step, line in run.steps.items() if (text := evaluation(line, judges))]
     return [f"step {step}: {text}" for step, text in lines[:1] + lines[1:][-1:]]

@@ -70,5 +70,5 @@ def run_plots(runs: list[History]) -> Iterator[Plot]:
 
 
 def escape_label(text: str) -> str:
-    """Plotly obeys some HTML in its labels."""
+    """Plotly renders some HTML in its labels, so escape it."""
     return escape(text, quote=False)

@@ -90,7 +90,7 @@ def _comparison(before: list[LoggedSample], after: list[LoggedSample]) -> Table:
 
 
 def _cell(text: str) -> Text:
-    """On one line, and cut to a readable length."""
+    """A table cell: the text on one line, cut to a readable length."""
     text = " ".join(text.split())
     text = text if len(text) <= 240 else f"{text[:239]}…"
     return Text(printable(text))

@@ -104,7 +104,7 @@ class WarningMonitor:
         then, now = 1 - _mean(self.first[:1], "response/ended"), 1 - self._now("response/ended")
         if now > 0.5 and (self._now("prompt/answered") > 0.5 or now > then + 0.25):
             return (
-                f"{now:.0%} of the responses are cut off. Raise rollout.max_new_tokens, or set "
+                f"{now:.0%} of the responses are cut off. Raise rollout.max_new_tokens or "
                 "algorithm.missing_eos_penalty"
             )
         return None

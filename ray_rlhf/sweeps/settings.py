@@ -34,14 +34,14 @@ class SweepSettings(Settings):
     """The metric to rank by. auto: `eval/reward`, or without rewards `eval/loss`. Others include
     `eval/<id>` and `eval/accuracy`; an unknown name gets the list."""
     mode: Literal["auto", "max", "min"] = "auto"
-    """auto: `min` for a loss, a KL or a time."""
+    """Whether to maximise or minimise the metric. auto: `min` for a loss, a KL or a time."""
     trials: Count | None = None
     """The number of trials. null: 12. A grid runs all its points."""
     search: Literal["optuna", "random", "grid"] = "optuna"
     """The search algorithm. Optuna's first five trials are random. Each is seeded by `eval.seed`,
     and never tries a point twice."""
     scheduler: Literal["asha", "none"] | None = "asha"
-    """ASHA stops the trials that lag."""
+    """The scheduler. ASHA stops weak trials early."""
     min_steps: Count | Auto = "auto"
     """ASHA's first rung; auto: `eval.every`. It decides at the first evaluation from each rung on,
     so never with `eval.every: 0`."""

@@ -13,6 +13,8 @@ from tempfile import mkdtemp
 
 import psutil
 
+from ray_rlhf.cluster.session import QUIET
+
 ROOT = Path(__file__).parents[2]
 RAY = str(Path(sys.executable).with_name("ray"))
 GUARD = {
@@ -66,7 +68,10 @@ class Rig:
         (self.home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         self.for_drivers = GUARD | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
         self.environment = (
-            os.environ | self.for_drivers | {"HOME": str(self.home), "PYTHONPATH": str(ROOT)}
+            os.environ
+            | QUIET
+            | self.for_drivers
+            | {"HOME": str(self.home), "PYTHONPATH": str(ROOT)}
         )
         port, dashboard = free_port(), free_port()
         self.address, self.jobs = f"127.0.0.1:{port}", f"http://127.0.0.1:{dashboard}"

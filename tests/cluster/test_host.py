@@ -153,6 +153,8 @@ def test_a_sweep_with_room_for_one_trial_keeps_its_workers_and_gives_all_back(pr
     assert ended == [("finished", "3"), ("stopped", "1"), ("finished", "3")]
     logs = [log.read_text() for log in folder.glob("trials/*/logs/learner-1.log")]
     assert len(logs) == 3 and len({re.search(r"process \d+", log)[0] for log in logs}) == 1
+    actors = {actor["ActorClassName"] for actor in ray._private.state.actors().values()}
+    assert "TrainController" in actors and not [name for name in actors if "Autoscaling" in name]
     alone = ray_rlhf.train("offline.yaml", ["train.learning_rate=2e-3"])
     kit.assert_same_run(folder / "trials/003", alone, within=2e-5)
 
