@@ -38,10 +38,8 @@ def fill(draft: Draft) -> None:
     draft.take("lora.task_type")
     draft.take_if("lora.bias", "none")
 
-    rows = draft.take("trainer.batch_size", 1) * draft.take(
-        "trainer.gradient_accumulation_steps", 1
-    )
-    draft.put("train.batch_size", rows)
+    batch = int(draft.take("trainer.batch_size", 1))
+    draft.put("train.batch_size", batch * int(draft.take("trainer.gradient_accumulation_steps", 1)))
     draft.put("train.schedule", "linear")  # transformers' default
     if window := draft.take("model_context_window"):
         draft.put("data.max_prompt_tokens", window)

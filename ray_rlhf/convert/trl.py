@@ -6,6 +6,8 @@ step of ours is a whole generation batch.
 
 import math
 
+from pydantic import TypeAdapter
+
 from ray_rlhf.convert.draft import Draft
 
 TRAINERS = ("sft", "dpo", "grpo", "rloo", "reward")  # of those that fit, the first is assumed
@@ -61,8 +63,8 @@ def fill(draft: Draft, trainer: str | None = None) -> None:
     _model(draft)
     _lora(draft, trainer)
     _data(draft)
-    batch = draft.take("per_device_train_batch_size", 8)
-    update = batch * draft.take("gradient_accumulation_steps", 1)
+    batch = int(draft.take("per_device_train_batch_size", 8))
+    update = batch * int(draft.take("gradient_accumulation_steps", 1))
     draft.notes.append("train.batch_size is for one process: multiply it by the GPUs that TRL had.")
     if trainer in _ONLINE:
         updates = _online(draft, trainer, batch, update)
@@ -99,22 +101,22 @@ def _model(draft: Draft) -> None:
             draft.put("model.dtype", draft.peek(key))
     draft.take("bf16")  # `model.dtype: auto` uses bfloat16 wherever it is native
     draft.take_if("model_revision", "main")
-    if draft.take("load_in_8bit"):
+    if _flag(draft, "load_in_8bit"):
         draft.put("model.quantization", "int8")
-    if draft.take("load_in_4bit"):
+    if _flag(draft, "load_in_4bit"):
         draft.put("model.quantization", "nf4")
         draft.take_if("bnb_4bit_quant_type", "nf4")
         draft.carry({"use_bnb_nested_quant": "model.double_quantization"})
     for key in ("gradient_checkpointing", "activation_checkpointing"):
-        draft.put("learner.activations", "recompute" if draft.take(key) else None)
+        draft.put("learner.activations", "recompute" if _flag(draft, key) else None)
 
 
 def _lora(draft: Draft, trainer: str) -> None:
-    if not draft.take("use_peft"):
+    if not _flag(draft, "use_peft"):
         draft.notes.append("`lora: null` trains the blocks, but not the embeddings or the head.")
         return
     draft.ours["lora"] = {"rank": draft.take("lora_r", 16), "alpha": draft.take("lora_alpha", 32)}
-    draft.put("lora.scaling", "rsqrt" if draft.take("use_rslora") else None)
+    draft.put("lora.scaling", "rsqrt" if _flag(draft, "use_rslora") else None)
     draft.take("lora_task_type")
     targets = draft.take("lora_target_modules", [])
     targets = targets.split() if isinstance(targets, str) else targets
@@ -123,7 +125,7 @@ def _lora(draft: Draft, trainer: str) -> None:
         draft.notes.append(
             "lora.targets is all of attention; PEFT's default is often just q and v."
         )
-    if draft.take("disable_dropout", trainer in ("dpo", "reward")):
+    if _flag(draft, "disable_dropout", trainer in ("dpo", "reward")):
         draft.take("lora_dropout")
     elif trainer not in _ONLINE:
         draft.put("lora.dropout", draft.take("lora_dropout", 0.05))
@@ -145,9 +147,9 @@ def _data(draft: Draft) -> None:
 
 def _online(draft: Draft, trainer: str, micro_batch: int, update: int) -> int:
     """Returns the number of optimiser updates in one of our steps."""
-    generated = micro_batch * draft.take("steps_per_generation", update // micro_batch)
-    batch = max(draft.take("generation_batch_size", generated), update)
-    epochs = draft.take("num_iterations", 1)
+    generated = micro_batch * int(draft.take("steps_per_generation", update // micro_batch))
+    batch = max(int(draft.take("generation_batch_size", generated)), update)
+    epochs = int(draft.take("num_iterations", 1))
     group, beta = (8, 0.0) if trainer == "grpo" else (2, 0.05)
     draft.put("train.batch_size", batch)
     draft.put("algorithm.minibatch_size", update)
@@ -204,7 +206,7 @@ def _training(draft: Draft, trainer: str, updates: int) -> None:
     schedule = draft.peek("lr_scheduler_type", "linear")
     draft.take_if("lr_scheduler_type", *_SCHEDULES)
     draft.put("train.schedule", _SCHEDULES.get(schedule, "cosine" if "cos" in schedule else None))
-    total, epochs = draft.take("max_steps", -1), draft.take("num_train_epochs", 3)
+    total, epochs = int(draft.take("max_steps", -1)), draft.take("num_train_epochs", 3)
     if total > 0:
         draft.put("train.steps", math.ceil(total / updates))
     else:
@@ -215,7 +217,7 @@ def _training(draft: Draft, trainer: str, updates: int) -> None:
         ("eval_steps", "eval.every"),
         ("save_steps", "train.checkpoint_every"),
     ):
-        count = draft.take(theirs, 0)
+        count = float(draft.take(theirs, 0))
         if not count or (schedule == "constant" and "warmup" in theirs):  # TRL ignores it too
             continue
         if count < 1 and total <= 0:
@@ -229,3 +231,8 @@ def _training(draft: Draft, trainer: str, updates: int) -> None:
     if set(trackers) <= {*known, "none"}:
         draft.take("report_to")
     draft.take_if("optim", "adamw_torch", "adamw_torch_fused")
+
+
+def _flag(draft: Draft, key: str, default: bool = False) -> bool:
+    """TRL's YAML parser also takes `yes` and `no`, which ours leaves as text."""
+    return TypeAdapter(bool).validate_python(draft.take(key, default))

@@ -156,6 +156,11 @@ def test_what_a_trl_config_leaves_open_is_said_at_the_top(project, extra, note):
     assert note in kit.command("convert", "theirs.yml").stdout.partition("\nmodel:")[0]
 
 
+def test_quoted_numbers_and_yamls_other_flags_mean_what_they_mean_to_trl(project):
+    ours, _ = convert(TRL.replace("size: 2", "size: '2'").replace("peft: true", "peft: no"))
+    assert (ours["train.batch_size"], ours["lora"]) == (4, None)
+
+
 def test_trlx_ilql_trains(project, gpt2):
     ours, left = convert(ILQL)
     assert (ours["algorithm.decode_beta"], ours["train.schedule"]) == (4, "cosine")
