@@ -24,12 +24,13 @@ def rows(count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", type=int, default=[100, 100_000, 1_000_000])
+    parser.add_argument("--set", nargs="+", default=[], help="settings, such as model.name=...")
     args = parser.parse_args()
     print("| rows | seconds | peak GiB |\n| --- | --- | --- |")
     for count in args.rows:
         with tempfile.TemporaryDirectory() as folder:
             data = write_rows(Path(folder, "rows.jsonl"), rows(count))
-            settings = "sft_sentiment", f"data.train={data}"
+            settings = "sft_sentiment", f"data.train={data}", *args.set
             command, began = [sys.executable, "-m", "ray_rlhf", "data", *settings], perf_counter()
             _, status, used = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
         if status:

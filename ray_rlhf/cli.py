@@ -23,6 +23,7 @@ from ray_rlhf.commands.generate import generate as generate_from
 from ray_rlhf.commands.plan import show_plan
 from ray_rlhf.commands.recipes import copy_recipe, recipe_lines
 from ray_rlhf.commands.report import write_report
+from ray_rlhf.commands.score import show_scores
 from ray_rlhf.config.algorithms import ILQLSettings
 from ray_rlhf.config.stages import load_one
 from ray_rlhf.convert import convert as convert_file
@@ -137,6 +138,18 @@ def data(
         show_data(load_one(config, overrides or (), stage), as_json, rows)
 
 
+@app.command()
+def score(
+    config: ConfigArgument,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+    stage: Stage = None,
+) -> None:
+    """Run the rewards on the responses that data.train holds, without loading the policy."""
+    with _exit_status():
+        show_scores(load_one(config, overrides or (), stage), as_json)
+
+
 @app.command("eval")
 def evaluate(run: RunArgument, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Score a run's result on held-out data."""
@@ -151,7 +164,7 @@ def evaluate(run: RunArgument, overrides: Overrides = None, as_json: AsJson = Fa
 @app.command()
 def generate(
     run: RunArgument,
-    prompts: Annotated[list[str], typer.Argument(help="Text to answer, or to continue.")],
+    prompts: Annotated[list[str], typer.Argument(help="Text, or a JSON list of messages.")],
     temperature: Annotated[
         float | None, typer.Option(min=0, help="0 is greedy. By default, eval.temperature.")
     ] = None,

@@ -74,6 +74,12 @@ class Response:
     text: str
     ended: bool  # true after an end token or a stop string; false if cut off
     trunk: TrunkOutput | None = None
+    with_specials: str | None = None  # `text` with its special tokens, if it has any
+    starts_in_reasoning: bool = False  # the prompt ends with an open `<think>` tag
+
+    @property
+    def raw_text(self) -> str:
+        return self.with_specials or self.text
 
     def with_trunk(self, trunk: TrunkOutput | None) -> Response:
         return replace(self, trunk=trunk)

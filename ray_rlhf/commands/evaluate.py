@@ -7,6 +7,7 @@ from ray_rlhf.data.items import Item
 from ray_rlhf.data.split import eval_items, split_rows
 from ray_rlhf.errors import InputError
 from ray_rlhf.records import Metrics, Weights
+from ray_rlhf.rewards.gold import with_gold_checked
 from ray_rlhf.runs.finished import HELD_OUT, Run, open_run
 
 
@@ -19,7 +20,7 @@ def evaluate_run(run: Run) -> tuple[Metrics, list[str]]:
     if not items:
         raise InputError(f"the run in {run.uri} held no data out; add data.eval=FILE")
     with on_this_machine(run) as run:
-        return _measure(run, items)
+        return _measure(run, list(with_gold_checked(config, items)))
 
 
 def _held_out_again(run: Run) -> list[Item]:

@@ -1,6 +1,7 @@
 """`generate`: sampling from a finished run, in this process."""
 
 import json
+from contextlib import suppress
 
 from ray_rlhf.commands.local_run import on_this_machine
 from ray_rlhf.config.base import not_auto
@@ -45,8 +46,18 @@ def generate(run: Run, prompts: list[str]) -> tuple[list[str], list[str]]:
 
 
 def _item(text: str, number: int, settings: DataSettings) -> Item:
-    """A prompt fills the run's template. Where that has several columns, it is a JSON object."""
+    """A prompt is a JSON list of messages, or an object with `messages` and perhaps `tools`.
+
+    Any other fills the run's prompt template. If that has several columns, it is a JSON object.
+    """
     origin, fields = f"prompt {number}", template_fields(settings.prompt_template or "{prompt}")
+    plain = settings.model_copy(update={"format": "prompts", "columns": {}})
+    row = {"prompt": text}
+    with suppress(ValueError, TypeError, KeyError):
+        row = (request := json.loads(text)) | {"prompt": request["messages"]}
+    untemplated = plain.model_copy(update={"prompt_template": None})
+    if isinstance((item := read_item(Row(origin, row), untemplated, "prompts")).prompt, list):
+        return item
     values = {fields[0]: text}
     if len(fields) > 1:
         try:
@@ -54,5 +65,4 @@ def _item(text: str, number: int, settings: DataSettings) -> Item:
         except (TypeError, ValueError):
             example = json.dumps(dict.fromkeys(fields, "..."))
             raise InputError(f"{origin}: the run's template needs one like {example}") from None
-    plain = settings.model_copy(update={"format": "prompts", "columns": {}})
     return read_item(Row(origin, values), plain, "prompts")

@@ -13,6 +13,7 @@ from ray_rlhf.reporting.terminal import Terminal
 from ray_rlhf.runs.checks import check_config, check_own_gpus
 from ray_rlhf.runs.folder import RunFolder
 from ray_rlhf.runs.output import REPORT
+from ray_rlhf.runs.template_date import with_template_date
 from ray_rlhf.storage import join_path
 
 
@@ -29,7 +30,7 @@ def train_one(
     folder = RunFolder(config.output_dir)
     folder.check(config)
     split = split_rows(config, data, eval_data)
-    _run(config, split, folder, split.notes + notes, outdated)
+    _run(with_template_date(config, folder.uri), split, folder, split.notes + notes, outdated)
     return folder.uri
 
 
@@ -58,6 +59,7 @@ def _run(config: Config, split: Split, folder: RunFolder, notes: list[str], outd
             plan, saved = host.resolve(start.plan, interrupts.next_command), start.checkpoint
             if earlier := folder.start(plan.config, split.held_out_hash, bool(saved)):
                 say(f"The earlier {'result' if saved else 'run'} is now in {earlier}")
+            folder.record_forced(saved, start.forced)
             logs.write_to(folder.logs / "driver.log")
             say(*plan.describe(), *notes, f"The run's folder is {folder.uri}", *start.notes)
             judges = [str(reward.id) for reward in config.rewards if reward.eval_only]

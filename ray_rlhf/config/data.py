@@ -1,6 +1,7 @@
 """Settings of the data."""
 
 import string
+from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_serializer, model_validator
@@ -64,6 +65,9 @@ class DataSettings(Settings):
     """Builds the prompt from columns: `"summarize: {article}"`. `{{` and `}}` are plain braces."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for the chat template."""
+    template_date: Text | None = None
+    """The date for a chat template that prints it, such as `2026-01-31`. null: when the run first
+    started."""
     max_prompt_tokens: Count = 1024
     """The longest prompt. It is also limited by the model's context, less `rollout.max_new_tokens`
     when sampling."""
@@ -102,6 +106,11 @@ class DataSettings(Settings):
             if not names:
                 raise ValueError(advice)
         return template
+
+    @field_validator("template_date")
+    @classmethod
+    def _is_a_date(cls, text: str | None) -> str | None:
+        return text and datetime.fromisoformat(text).isoformat()
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

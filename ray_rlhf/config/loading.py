@@ -86,7 +86,7 @@ def _plain(value: Any) -> Any:
 
 
 def _validate(raw: Raw) -> Config:
-    # A section whose lines are all commented out reads as null; only `lora: null` means something.
+    # An empty section reads as null, and gets its defaults. Only `lora: null` means something.
     raw = {key: value for key, value in raw.items() if value is not None or key == "lora"}
     try:
         config = Config.model_validate(raw)

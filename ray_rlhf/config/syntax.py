@@ -34,8 +34,11 @@ class _Loader(yaml.SafeLoader):
     }
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
+        seen: set[str] = set()
+        for key, value in node.value:
+            if key.value == "lora" and value.value == "" and value.tag.endswith(":null"):
+                # A section whose lines are all commented out. Only `lora: null` turns LoRA off.
+                node.value[len(seen)] = key, yaml.MappingNode("tag:yaml.org,2002:map", [])
             if str(key.value) in seen:
                 raise yaml.MarkedYAMLError(
                     None, None, f"'{key.value}' is set twice", key.start_mark

@@ -33,9 +33,9 @@ class TrainSettings(Settings):
     """Steps between checkpoints. The last step is always saved, and with 0 no other is."""
     keep_checkpoints: Count = 2
     """How many checkpoints to keep. An old one is deleted only once a new one is complete."""
-    resume: bool = True
+    resume: bool | Literal["force"] = True
     """Resume from the folder's checkpoint. false moves the earlier run to `previous/` and starts at
-    step 0."""
+    step 0. `force` accepts changes that would be refused, and records them in the run."""
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:

@@ -7,21 +7,14 @@ import re
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from ray_rlhf.data import conversation
 from ray_rlhf.data.files import Row
 from ray_rlhf.errors import InputError
 from ray_rlhf.records import Messages
 
 MAX_ROW_CHARS = 1_000_000
 
-_ROLES = {
-    "system": "system",
-    "developer": "developer",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
-    "tool": "tool",
-}
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*(['"])(role|from|content|value)\1\s*:""")
 _THOUSANDS = re.compile(r"(?<=\d)(,(?=[\d,]+\.)|\.(?=[\d.]+,)|\s(?=\d{3}))")
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
@@ -40,6 +33,12 @@ class Cells:
         self.values |= {
             ours: self.get(theirs, "which data.columns names") for ours, theirs in renamed.items()
         }
+        self.columns = dict(self.values)  # as rewards get them; `alias` changes only `values`
+
+    def alias(self, name: str, value: Any, source: str) -> None:
+        """Give the row a column that is made from another one."""
+        self.read.add(source)
+        self.values[name] = value
 
     def has(self, name: str) -> bool:
         return self.values.get(name) is not None
@@ -70,31 +69,55 @@ class Cells:
     def content(self, name: str) -> str | Messages:
         """Text, or messages where the cell is a list of them or a Human/Assistant transcript."""
         value = self.get(name)
-        written = self.row.all_text and value.lstrip().startswith("[")
-        if isinstance(value, list) or (written and _are_messages(self.structure(name))):
+        if isinstance(value, dict) and value.keys() & {"role", "from"}:
+            return self._normalized([self.structure(name)])
+        if isinstance(value, list) or (
+            isinstance(value, str) and self._holds_messages(name, value)
+        ):
             return self.messages(name)
         text = self.text(name)
         if not (text.lstrip().startswith("Human:") and "\n\nAssistant:" in text):
             return text
         _, *parts = _SPEAKER.split(text)
         turns = zip(parts[::2], parts[1::2], strict=True)
-        return [{"role": _ROLES[speaker.lower()], "content": said} for speaker, said in turns]
+        return [
+            {"role": conversation.ROLES[speaker.lower()], "content": said}
+            for speaker, said in turns
+        ]
 
     def messages(self, name: str) -> Messages:
         value = self.structure(name)
         if not isinstance(value, list):
             self.refuse(f"'{name}' should be a list of messages, not {value!r:.80}")
-        return [self._message(message) for message in value]
+        return self._normalized(value)
+
+    def template_arguments(self) -> dict[str, Any]:
+        """The row's own arguments for the chat template, with its tool schemas as `tools`."""
+        arguments: dict[str, Any] = {}
+        if self.has("chat_template_kwargs") and (given := self.structure("chat_template_kwargs")):
+            if not isinstance(given, dict):
+                self.refuse(f"'chat_template_kwargs' should be a JSON object, not {given!r:.80}")
+            arguments |= given
+        if self.has("enable_thinking") and self.values["enable_thinking"] != "":  # verl's column
+            arguments["enable_thinking"] = str(self.get("enable_thinking")).lower() in ("true", "1")
+        for name in filter(self.has, ("tools", "functions")):
+            given = self.structure(name)
+            if tools := conversation.tool_schemas(given):
+                arguments["tools"] = tools
+            elif given:  # a column of that name which holds something else
+                self.read.discard(name)
+        return arguments
 
     def structure(self, name: str) -> Any:
         """The cell's list or mapping. In a CSV file it is JSON, or Python's repr from pandas."""
         value = self.get(name)
         if isinstance(value, str):
             self._check_size(len(value))
-            for parse in (json.loads, ast.literal_eval):
-                with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                    return parse(value)
-        return value
+            with suppress(ValueError, RecursionError):
+                return json.loads(value)
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return ast.literal_eval(re.sub(r"\}\n\s*\{", "}, {", value))  # NumPy omits commas
+        return conversation.without_nulls(value) if self.row.columnar else value
 
     def number(self, name: str) -> float:
         value = given = self.get(name)
@@ -115,25 +138,26 @@ class Cells:
     def refuse(self, reason: str) -> NoReturn:
         raise InputError(f"{self.row.origin}: {reason}")
 
-    def _message(self, given: Any) -> dict[str, Any]:
-        fields = given if isinstance(given, dict) else {}
-        message = {key: value for key, value in fields.items() if value is not None}
-        role = message.pop("role", None) or message.pop("from", None)
-        said = message.pop("content", message.pop("value", "" if "tool_calls" in message else None))
-        if isinstance(said, list) and all(
-            isinstance(p, dict) and isinstance(p.get("text"), str) for p in said
-        ):
-            said = "".join(part["text"] for part in said)
-        if not isinstance(role, str) or not isinstance(said, str):
+    def _holds_messages(self, name: str, text: str) -> bool:
+        """Whether the text is a list of messages, which must not be trained on as source text."""
+        if not text.lstrip().startswith("["):
+            return False
+        value = self.structure(name)
+        if isinstance(value, str) and _MESSAGES_AS_TEXT.match(text):
             self.refuse(
-                "a message should have text under 'role' and 'content', or 'from' and 'value', "
-                f"not {given!r:.80}"
+                f"'{name}' looks like a list of messages, but is neither JSON nor a Python "
+                "literal; save the data as JSON Lines or Parquet"
             )
-        if not message.get("tool_calls"):
-            message.pop("tool_calls", None)
-        if role.lower() not in _ROLES:
-            self.refuse(f"the role {role!r:.80} is unknown; expected one of {', '.join(_ROLES)}")
-        return {"role": _ROLES[role.lower()], "content": self._counted(said)} | message
+        return _are_messages(value)
+
+    def _normalized(self, given: list[Any]) -> Messages:
+        try:
+            messages = conversation.normalize(given)
+        except conversation.Malformed as error:
+            self.refuse(str(error))
+        for message in messages:
+            self._counted(message["content"] if len(message) == 2 else _all_text(message))
+        return messages
 
     def _counted(self, text: str) -> str:
         self.size += len(text)
@@ -150,6 +174,10 @@ class Cells:
     def _check_size(self, size: int) -> None:
         if size > MAX_ROW_CHARS:
             self.refuse(f"its text is longer than the limit of {MAX_ROW_CHARS:,} characters a row")
+
+
+def _all_text(message: dict[str, Any]) -> str:
+    return json.dumps(message, ensure_ascii=False, default=str)
 
 
 def _are_messages(value: Any) -> bool:

@@ -1,11 +1,13 @@
 """Tokenising items for the offline algorithms."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ray_rlhf.config.settings import Config
+from ray_rlhf.data.conversation import reasoning_and_answer
 from ray_rlhf.data.encoding import Encoder
-from ray_rlhf.data.items import Item, as_messages, assistant_turn
+from ray_rlhf.data.items import Item, assistant_turn
+from ray_rlhf.data.masks import HIDDEN_CALL
 from ray_rlhf.data.row_counts import Dropped, RowCounts
 from ray_rlhf.data.truncation import shorten, shorten_prompt, with_contents
 from ray_rlhf.records import Messages, Tokens
@@ -26,9 +28,14 @@ class ExampleEncoder:
             raise Dropped("nothing comes before the response")
         if _alike(item.replies):
             raise Dropped("chosen and rejected are the same")
-        if any(self.encoder.hides_tool_calls(as_messages(item.prompt) + r) for r in item.replies):
-            raise Dropped("the chat template does not show tool calls")
-        sequences = [self._encode(item, reply) for reply in item.replies]
+        omissions = {one for reply in item.replies for one in self.encoder.omissions(item, reply)}
+        if HIDDEN_CALL in omissions:
+            raise Dropped(HIDDEN_CALL)
+        sequences = [self._encode(item, reply, omissions.add) for reply in item.replies]
+        if _alike(sequences):
+            raise Dropped("chosen and rejected differ only in what the chat template leaves out")
+        for omission in sorted(omissions):
+            counts.shorten(item, omission)
         longest = max(len(sequence.ids) for sequence in sequences)
         settings = self.settings
         if longest <= min(settings.max_prompt_tokens, settings.max_response_tokens, self.context):
@@ -90,20 +97,25 @@ class ExampleEncoder:
         cut = shorten(self.encoder.tokenizer, texts, lambda p: len(encode(p).ids), limit, False)
         return None if cut is None else encode(cut)
 
-    def _encode(self, item: Item, reply: Messages) -> Tokens:
+    def _encode(
+        self, item: Item, reply: Messages, note: Callable[[str], None] = lambda omission: None
+    ) -> Tokens:
         if not self.classifies:
-            return self.encoder.exchange(item, reply)
-        ids = self.encoder.whole(item.prompt, reply)
+            return self.encoder.exchange(item, reply, note)
+        ids = self.encoder.whole(item.prompt, reply, item.template_arguments)
         return Tokens(ids, [(len(ids) - 1, len(ids))])
 
     def _prompt_length(self, item: Item) -> int:
-        if self.classifies:
-            return len(self.encoder.whole(item.prompt, assistant_turn(""), continued=True))
-        return self.encoder.exchange(item, assistant_turn("")).spans[-1][0]
+        if not self.classifies:
+            return len(self.encoder.prompt(item, may_prefill=False))
+        # With the markup around the response. Some templates refuse an empty one.
+        reply = assistant_turn("?" * self.encoder.chat)
+        ids = self.encoder.whole(item.prompt, reply, item.template_arguments, continued=True)
+        return len(ids) - self.encoder.chat
 
 
 def _says_something(reply: Messages) -> bool:
-    return any(turn["content"].strip() or "tool_calls" in turn for turn in reply)
+    return any(any(reasoning_and_answer(turn)) or "tool_calls" in turn for turn in reply)
 
 
 def _alike(pair: Sequence[object]) -> bool:

@@ -3,36 +3,47 @@
 import csv
 import gzip
 import json
+import re
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from io import TextIOWrapper
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
 from ray_rlhf.errors import InputError, first_line
+
+_WRAPPERS = ("data", "rows", "examples", "instances", "items", "records", "prompts", "train")
+_OF_A_ROW = {"prompt", "question", "instruction", "messages", "conversations", "chosen", "text"}
+_TITLE_LINES = 10
 
 
 @dataclass(frozen=True)
 class Row:
     origin: str  # for messages: "prompts.jsonl, line 3"
     values: dict[str, Any]
-    all_text: bool = False  # from a CSV file, where a list is written as text
+    columnar: bool = False  # from Parquet or Arrow, where a missing key reads as null
 
 
 def file_type(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_file(path: Path, lines_are_prompts: bool) -> Iterator[Row]:
+def read_file(path: Path, lines_are_prompts: bool, names: Collection[str] = ()) -> Iterator[Row]:
+    """`names` are columns that the data may have, by which a header is told from a title."""
     parser = PARSERS.get(file_type(path))
     if parser is None:
         raise InputError(f"{path} is of no known type; data files end in {', '.join(PARSERS)}")
     try:
-        yield from (
-            _prompt_lines(path) if parser is _document and lines_are_prompts else parser(path)
-        )
+        if parser is _json:
+            yield from _json(path, "prompt" if lines_are_prompts else "text")
+        elif parser is _table:
+            yield from _table(path, names)
+        else:
+            by_line = parser is _document and lines_are_prompts
+            yield from _prompt_lines(path) if by_line else parser(path)
     except UnicodeError:
         with _bytes(path) as file:
             lines = enumerate(file, 1)
@@ -51,17 +62,25 @@ def _text(path: Path) -> IO[str]:
     return TextIOWrapper(file, json.detect_encoding(file.peek(4)))
 
 
-def _json(path: Path) -> Iterator[Row]:
-    """An object on each line, or one document that holds them all."""
+def _json(path: Path, column: str) -> Iterator[Row]:
+    """A row on each line, or one document that holds them all. A bare string fills `column`."""
     with _text(path) as file:
         lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
         for index, (number, line) in enumerate(lines):
-            if index == 0 and (line.lstrip().startswith("[") or line.strip() == "{"):
-                rows = _parse_json(line + file.read(), path, number)
-                for position, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
-                    yield _json_row(f"{path}, row {position}", row)
+            whole = index == 0 and _starts_document(line)
+            parsed = _parse_json(line + file.read() if whole else line.rstrip(), path, number)
+            if isinstance(parsed, dict) and index == 0:
+                lists = (parsed[key] for key in _WRAPPERS if isinstance(parsed.get(key), list))
+                parsed = parsed if parsed.keys() & _OF_A_ROW else next(lists, parsed)
+            if index == 0 and isinstance(parsed, list):
+                for position, row in enumerate(parsed, 1):
+                    yield _json_row(f"{path}, row {position}", row, column)
             else:
-                yield _json_row(f"{path}, line {number}", _parse_json(line.rstrip(), path, number))
+                yield _json_row(f"{path}, line {number}", parsed, column)
+
+
+def _starts_document(line: str) -> bool:
+    return line.lstrip().startswith("[") or line.rstrip().endswith(("{", "["))
 
 
 def _parse_json(text: str, path: Path, line: int) -> Any:
@@ -75,25 +94,26 @@ def _parse_json(text: str, path: Path, line: int) -> Any:
         ) from None
 
 
-def _json_row(origin: str, values: Any) -> Row:
+def _json_row(origin: str, values: Any, column: str) -> Row:
+    if isinstance(values, str):
+        return Row(origin, {column: values})
     if not isinstance(values, dict):
         raise InputError(f'{origin}: not a JSON object; a row is like {{"prompt": "..."}}')
     return Row(origin, values)
 
 
-def _table(path: Path) -> Iterator[Row]:
+def _table(path: Path, known: Collection[str]) -> Iterator[Row]:
     """The header shows whether a comma, a semicolon or a tab separates the cells."""
     csv.field_size_limit(2**31 - 1)
-    with _text(path) as file:
-        header = next((line for line in file if line.strip()), "")
+    title_lines, header = _find_header(path, known)
     choices = "\t,;" if file_type(path) == ".tsv" else ",;\t"
     delimiter = max(choices, key=lambda one: len(next(csv.reader([header], delimiter=one))))
     dialect = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in header}
-    if delimiter == "\t" and not _is_quoted(path, dialect):
+    if delimiter == "\t" and not _is_quoted(path, dialect, title_lines):
         dialect["quoting"] = csv.QUOTE_NONE
 
     names: list[str] = []
-    for origin, cells in _cells(path, dialect):
+    for origin, cells in _cells(path, dialect, title_lines):
         if not names:
             names = [cell.strip() for cell in cells]
             if twice := [name for name, count in Counter(names).items() if name and count > 1]:
@@ -104,29 +124,46 @@ def _table(path: Path) -> Iterator[Row]:
                 f"holds {delimiter!r} should be in double quotes"
             )
         else:
-            yield Row(origin, {n: cell for n, cell in zip(names, cells, strict=False) if n}, True)
+            yield Row(origin, {n: cell for n, cell in zip(names, cells, strict=False) if n})
 
 
-def _is_quoted(path: Path, dialect: dict[str, Any]) -> bool:
+def _find_header(path: Path, known: Collection[str]) -> tuple[int, str]:
+    """How many lines to skip, and the header. A title is a line of one cell above known columns."""
+    with _text(path) as file:
+        lines = [(number, one) for number, one in enumerate(islice(file, _TITLE_LINES))]
+    lines = [(number, line) for number, line in lines if line.strip(' ,;\t"\r\n')]
+    for number, line in lines:
+        cells = [cell.strip(' "\r\n').lower() for cell in re.split("[,;\t]", line)]
+        if any(cell in known for cell in cells):
+            return number, line
+        if len(next(csv.reader([line.rstrip(" ,;\t\r\n")]))) > 1 and " " not in line:
+            break  # a header of unknown columns
+    with _text(path) as file:
+        return 0, next((line for line in file if line.strip()), "")
+
+
+def _is_quoted(path: Path, dialect: dict[str, Any], skipped: int) -> bool:
     """Spreadsheets quote cells between tabs, but most other programs do not."""
-    widths = Counter(len(cells) for _, cells in _cells(path, dialect | {"quoting": csv.QUOTE_NONE}))
+    unquoted = _cells(path, dialect | {"quoting": csv.QUOTE_NONE}, skipped)
+    widths = Counter(len(cells) for _, cells in unquoted)
     try:
-        rows = sum(1 for _ in _cells(path, dialect))
+        rows = sum(1 for _ in _cells(path, dialect, skipped))
     except InputError:
         return False
     each_line_is_a_row = len(widths) == 1 and 1 not in widths
     return rows == widths.total() or not each_line_is_a_row
 
 
-def _cells(path: Path, dialect: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
+def _cells(path: Path, dialect: dict[str, Any], skipped: int) -> Iterator[tuple[str, list[str]]]:
     with _text(path) as file:
-        parser, line = csv.reader(file, strict=True, **dialect), 1
+        parser = csv.reader(islice(file, skipped, None), strict=True, **dialect)
+        line = skipped + 1
         try:
             for cells in parser:
                 hint = line == 1 and "".join(cells)[:5] in ("sep=", "sep=,", "sep=;")  # Excel's
                 if any(cell.strip() for cell in cells) and not hint:
                     yield f"{path}, line {line}", cells
-                line = parser.line_num + 1
+                line = skipped + parser.line_num + 1
         except csv.Error as error:
             raise InputError(
                 f"{path}, line {line}: a double quote is unclosed or misplaced ({error}); "
@@ -141,7 +178,7 @@ def _parquet(path: Path) -> Iterator[Row]:
         with _bytes(path) as file:
             batches = pyarrow.parquet.ParquetFile(file).iter_batches(1024)
             for number, row in enumerate((r for batch in batches for r in batch.to_pylist()), 1):
-                yield Row(f"{path}, row {number}", row)
+                yield Row(f"{path}, row {number}", row, columnar=True)
     except pyarrow.ArrowException as error:
         raise InputError(f"cannot read {path} as Parquet: {first_line(error)}") from None
 
@@ -157,7 +194,7 @@ def _prompt_lines(path: Path) -> Iterator[Row]:
             yield Row(f"{path}, line {number}", {"prompt": line.removesuffix("\n")})
 
 
-PARSERS: dict[str, Callable[[Path], Iterator[Row]]] = {
+PARSERS: dict[str, Callable[..., Iterator[Row]]] = {
     ".jsonl": _json,
     ".ndjson": _json,
     ".json": _json,

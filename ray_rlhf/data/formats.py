@@ -2,21 +2,34 @@
 
 import re
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import takewhile
-from operator import eq
+from itertools import chain, takewhile
 
 from ray_rlhf.config.data import DataSettings
+from ray_rlhf.data import aliases
 from ray_rlhf.data.cells import Cells
+from ray_rlhf.data.conversation import has_partial_weight, is_supervised
 from ray_rlhf.data.files import Row
-from ray_rlhf.data.items import Item, as_messages, assistant_turn, is_supervised, with_system_prompt
+from ray_rlhf.data.items import Item, as_messages, assistant_turn, with_system_prompt
+from ray_rlhf.models.prefixes import common_length
 from ray_rlhf.records import Messages
 
 Columns = list[tuple[str, ...]]  # a row needs one name of each
 _PROMPT = ("prompt", "question", "instruction")
 _PAIRS_PROMPT = (*_PROMPT, "input", "messages", "conversations")
+# Columns that are meant for the model to see. An online run names them if it cannot use them.
+_FOR_THE_MODEL = (
+    "tools",
+    "functions",
+    "history",
+    "documents",
+    "image",
+    "images",
+    "videos",
+    "audios",
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +54,7 @@ def read_item(
 ) -> Item:
     """With `allow_prompt_only`, a row may hold only a prompt, whatever the method learns from."""
     cells = Cells(row, settings.columns)
+    aliases.add_aliases(cells)
     data_format = _recognise(cells, settings, learns_from)
     if data_format is None and allow_prompt_only:
         data_format = _recognise(cells, settings, learns_from := "prompts")
@@ -49,9 +63,44 @@ def read_item(
     item = _prompt(cells, settings, data_format.prompt)
     if data_format.reads_other_columns(learns_from):
         item = data_format.read(item, cells, settings)
-    if learns_from == "prompts":
-        return replace(item, replies=[])
-    return replace(_with_replies(item, 2 if learns_from == "pairs" else 1), unused=cells.unread)
+    if cells.has("history"):
+        item = _with_history(item, cells, supervised=learns_from == "responses")
+    arguments = cells.template_arguments()
+    if learns_from == "prompts":  # the other columns are for the rewards
+        unused = [
+            name for name in _FOR_THE_MODEL if cells.values.get(name) and name not in cells.read
+        ]
+        return replace(item, replies=[], template_arguments=arguments, unused=unused)
+    item, unused = _with_replies(item, 2 if learns_from == "pairs" else 1), cells.unread
+    if any(map(has_partial_weight, chain(as_messages(item.prompt), *item.replies))):
+        unused.append("turns' weights other than 0 and 1")
+    return replace(item, template_arguments=arguments, unused=unused)
+
+
+def column_names(settings: DataSettings) -> set[str]:
+    """All the columns that could make a row readable, in lower case."""
+    groups = (names for one in FORMATS for names in (one.prompt, *one.others))
+    own = [*settings.columns.values(), *template_fields(settings.prompt_template or "")]
+    return {name.lower() for name in chain(*groups, aliases.NAMES, own)}
+
+
+def _with_history(item: Item, cells: Cells, supervised: bool) -> Item:
+    """Alpaca's earlier exchanges, as [question, answer] pairs. LLaMA-Factory trains on them too."""
+    history = cells.structure("history")
+    pairs = isinstance(history, list) and all(
+        isinstance(pair, list | tuple) and [*map(type, pair)] == [str, str] for pair in history
+    )
+    if history and (item.raw or not pairs):  # a column of that name which holds something else
+        cells.read.discard("history")
+    if not (history and pairs) or item.raw:
+        return item
+    earlier = [
+        turn for asked, said in history for turn in as_messages(asked) + assistant_turn(said)
+    ]
+    turns = as_messages(item.prompt)
+    first = sum(takewhile(bool, (turn["role"] == "system" for turn in turns)))
+    prompt = turns[:first] + earlier + turns[first:]
+    return replace(item, prompt=prompt, fields={}, supervises_prompt=supervised)
 
 
 def _recognise(cells: Cells, settings: DataSettings, learns_from: str) -> DataFormat | None:
@@ -87,7 +136,7 @@ def _unrecognised(cells: Cells, settings: DataSettings, learns_from: str) -> str
 
 def _prompt(cells: Cells, settings: DataSettings, names: tuple[str, ...]) -> Item:
     """The item with the prompt of the template or of the first of these columns, if any."""
-    item = Item(cells.row.origin, "", columns=cells.values)
+    item = Item(cells.row.origin, "", columns=cells.columns)
     column = next(filter(cells.has, names), None)
     if template := settings.prompt_template:
         why = "which data.prompt_template names"
@@ -117,7 +166,11 @@ def template_fields(template: str) -> list[str]:
 
 
 def _reply(cells: Cells, *names: str) -> Messages:
-    reply = cells.content(next(filter(cells.has, names)))
+    name = next(filter(cells.has, names))
+    reply = cells.content(name)
+    if isinstance(reply, list) and all(turn["role"] != "assistant" for turn in reply):
+        given = cells.get(name)  # a response may itself be JSON that looks like messages
+        reply = given if isinstance(given, str) else reply
     return assistant_turn(reply) if isinstance(reply, str) else reply
 
 
@@ -168,7 +221,7 @@ def _pair(item: Item, cells: Cells, settings: DataSettings) -> Item:
     if isinstance(pair[0], str) and isinstance(pair[1], str):
         if prompted:
             return replace(item, replies=[assistant_turn(str(text)) for text in pair])
-        words = re.match(r".*\S(?=\s)", pair[0][: _common_length(*pair)], re.DOTALL)
+        words = re.match(r".*\S(?=\s)", pair[0][: common_length(*pair)], re.DOTALL)
         shared = words[0] if words else ""
         replies = [assistant_turn(str(text)[len(shared) :]) for text in pair]
         prompt = (
@@ -180,18 +233,13 @@ def _pair(item: Item, cells: Cells, settings: DataSettings) -> Item:
     if prompted and all(one and one[0]["role"] == "assistant" for one in (chosen, rejected)):
         return replace(item, replies=[chosen, rejected])
     # Two whole conversations diverge at the last assistant turn that has the same history in both.
-    turns = list(zip(chosen, rejected, strict=False))[: _common_length(chosen, rejected) + 1]
+    turns = list(zip(chosen, rejected, strict=False))[: common_length(chosen, rejected) + 1]
     roles = [{turn["role"] for turn in both} for both in turns]
     forks = [index for index, speakers in enumerate(roles) if speakers == {"assistant"}]
     if not forks:
         cells.refuse("'chosen' and 'rejected' should be the same up to a turn of the assistant")
     prompt, replies = chosen[: forks[-1]], [chosen[forks[-1] :], rejected[forks[-1] :]]
     return replace(item, prompt=with_system_prompt(item.system, prompt), replies=replies, fields={})
-
-
-def _common_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """The length of their common prefix."""
-    return sum(takewhile(bool, map(eq, first, second)))
 
 
 def _with_replies(item: Item, count: int) -> Item:

@@ -15,8 +15,10 @@ class Item:
     replies: list[Messages] = field(default_factory=list)
     reward: float | None = None
     columns: dict[str, Any] = field(default_factory=dict)
-    unused: Sequence[str] = ()  # the columns that an offline method did not read
+    unused: Sequence[str] = ()  # the columns that were not read, and might matter
     fields: dict[str, str] = field(default_factory=dict)  # what a prompt template was filled with
+    # For the chat template: the row's `tools`, and its own `chat_template_kwargs`.
+    template_arguments: dict[str, Any] = field(default_factory=dict)
     system: str = ""  # from a column of its own
     separator: str = ""  # goes between prompt and reply, if the reply continues the text
     supervises_prompt: bool = False  # the loss falls on the prompt's assistant turns too
@@ -29,16 +31,14 @@ class Item:
 
     @property
     def conversational(self) -> bool:
-        return isinstance(self.prompt, list) or any(len(reply) > 1 for reply in self.replies)
+        structured = any(
+            len(reply) > 1 or len(turn) > 2 for reply in self.replies for turn in reply
+        )
+        return isinstance(self.prompt, list) or structured or "tools" in self.template_arguments
 
 
 def as_messages(content: str | Messages) -> Messages:
     return [{"role": "user", "content": content}] if isinstance(content, str) else content
-
-
-def is_supervised(turn: dict[str, Any]) -> bool:
-    """In OpenAI's format, a turn with a weight of 0 is only context."""
-    return turn["role"] == "assistant" and turn.get("weight") != 0
 
 
 def assistant_turn(text: str) -> Messages:

@@ -25,21 +25,21 @@ class PromptEncoder:
 
     def __call__(self, item: Item, counts: RowCounts) -> Prompt:
         encoder = self.encoder
-        ids = encoder.prompt(item.prompt, item.raw)
+        ids = encoder.prompt(item)
+        for omission in encoder.omissions(item, []):
+            counts.shorten(item, omission)
         if len(ids) > self.limit:
             reason = f"the prompt is over {self.limit} tokens (data.max_prompt_tokens)"
             if encoder.settings.truncate == "drop":
                 raise Dropped(reason)
             counts.shorten(item, reason)
-            cut = shorten_prompt(
-                item, encoder, lambda one: len(encoder.prompt(one.prompt, one.raw)), self.limit
-            )
+            cut = shorten_prompt(item, encoder, lambda one: len(encoder.prompt(one)), self.limit)
             if cut is None:
                 raise InputError(
                     f"the templates and the system prompt alone fill the {self.limit} tokens that "
                     "a prompt may have; raise data.max_prompt_tokens"
                 )
-            ids = encoder.prompt(cut.prompt, cut.raw)
+            ids = encoder.prompt(cut)
         columns = {name: value for name, value in item.columns.items() if name != "prompt"}
         continued = not encoder.seq2seq and (item.raw or not encoder.chat)
         return Prompt(item.prompt, ids, columns, continued)

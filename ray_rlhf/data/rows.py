@@ -1,7 +1,7 @@
 """A source's rows: from files, a folder, a hub data set or memory. They can be read repeatedly."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,13 +16,14 @@ InMemory = Iterable[str | list[dict[str, Any]] | Mapping[str, Any]]
 TRAIN_SPLITS = ("train",)
 EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 _NOT_DATA = re.compile(r"(^|/)(\.|(readme|licen[cs]e|dataset_infos?)\.)", re.IGNORECASE)
+_NOTES = re.compile(r"requirements.*\.txt|(notes|changelog|todo)\.md", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Rows:
     name: str
     read: Callable[[], Iterable[Row]]
-    skipped: Sequence[str] = ()  # a folder's files of other splits
+    skipped: Sequence[str] = ()  # a folder's notes, and its files of other splits
 
     def __iter__(self) -> Iterator[Row]:
         """The rows that are not blank. Raises if there are none."""
@@ -35,7 +36,12 @@ class Rows:
             raise InputError(f"{self.name} is empty: it has no rows")
 
 
-def read_rows(source: DataSource, splits: tuple[str, ...], lines_are_prompts: bool = True) -> Rows:
+def read_rows(
+    source: DataSource,
+    splits: tuple[str, ...],
+    lines_are_prompts: bool = True,
+    columns: Collection[str] = (),
+) -> Rows:
     """`splits` are those to take from a data set, by preference, unless the source names one."""
     folder, readme = Path(source.path), Path(source.path, "README.md")
     files = [path for path in matching_files(source.path) if path.is_file()]
@@ -44,12 +50,12 @@ def read_rows(source: DataSource, splits: tuple[str, ...], lines_are_prompts: bo
     names: dict[Path, str] = {}
     if folder.is_dir() and not (readme.is_file() and b"\nconfigs:" in readme.read_bytes()):
         names = _data_files(folder / (source.data_dir or source.subset or ""))
-        files = _of_split(names, source, splits)
+        files = _of_split(_without_notes(names), source, splits)
     if not files:
         return _data_set(source, splits)
     return Rows(
         source.path,
-        lambda: (row for path in files for row in read_file(path, lines_are_prompts)),
+        lambda: (row for path in files for row in read_file(path, lines_are_prompts, columns)),
         skipped=[names[path] for path in sorted(names.keys() - files)],
     )
 
@@ -58,10 +64,9 @@ def given_rows(data: InMemory, name: str) -> Rows:
     """A string, or a list of messages, stands for a row with that `prompt`."""
     if isinstance(data, str | Mapping | Path):
         raise InputError(f"{name} should be a list of prompts or rows, not a {type(data).__name__}")
-    rows = [
-        Row(f"{name}, row {number}", dict(row) if isinstance(row, Mapping) else {"prompt": row})
-        for number, row in enumerate(data, 1)
-    ]
+    columnar = hasattr(data, "features")  # a `datasets.Dataset`
+    values = (dict(row) if isinstance(row, Mapping) else {"prompt": row} for row in data)
+    rows = [Row(f"{name}, row {number}", row, columnar) for number, row in enumerate(values, 1)]
     return Rows(name, lambda: rows)
 
 
@@ -80,6 +85,13 @@ def _data_files(folder: Path) -> dict[Path, str]:
     if not names:
         raise InputError(f"{folder} holds no data file; those end in {', '.join(PARSERS)}")
     return names
+
+
+def _without_notes(names: dict[Path, str]) -> dict[Path, str]:
+    """Text files count as data only in a folder that has no table or JSON file."""
+    tables = {path: name for path, name in names.items() if file_type(path) not in (".txt", ".md")}
+    texts = {path: name for path, name in names.items() if not _NOTES.fullmatch(path.name)}
+    return tables or texts or names
 
 
 def _of_split(names: dict[Path, str], source: DataSource, splits: tuple[str, ...]) -> list[Path]:
@@ -119,4 +131,4 @@ def _data_set(source: DataSource, splits: tuple[str, ...]) -> Rows:
             )
         split, table = usable[0], table[usable[0]]
     where = f"{source.path}, {split} row"
-    return Rows(source.path, lambda: (Row(f"{where} {n}", r) for n, r in enumerate(table, 1)))
+    return Rows(source.path, lambda: (Row(f"{where} {n}", r, True) for n, r in enumerate(table, 1)))

@@ -8,7 +8,7 @@ from functools import partial
 from ray_rlhf.config.data import DataSettings
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.files import Row
-from ray_rlhf.data.formats import read_item
+from ray_rlhf.data.formats import column_names, read_item
 from ray_rlhf.data.items import Item, assistant_turn
 from ray_rlhf.data.rows import EVAL_SPLITS, TRAIN_SPLITS, InMemory, given_rows, read_rows
 from ray_rlhf.data.shuffling import drawn
@@ -33,7 +33,7 @@ def split_rows(
     if data is not None:
         rows = given_rows(data, "data")
     elif settings.train:
-        rows = read_rows(settings.train, TRAIN_SPLITS, config.online)
+        rows = read_rows(settings.train, TRAIN_SPLITS, config.online, column_names(settings))
     else:
         raise InputError("data.train: is required")
     count, conversational = 0, bool(settings.system_prompt)
@@ -75,7 +75,8 @@ def eval_items(config: Config, eval_data: InMemory | None = None) -> list[Item]:
     if eval_data is not None:
         rows = given_rows(eval_data, "eval_data")
     elif config.data.eval:
-        rows = read_rows(config.data.eval, EVAL_SPLITS, config.online or bool(config.rewards))
+        by_line = config.online or bool(config.rewards)
+        rows = read_rows(config.data.eval, EVAL_SPLITS, by_line, column_names(config.data))
     else:
         return []
     items = partial(_items, config, rows, allow_prompt_only=bool(config.rewards))

@@ -103,7 +103,7 @@ def _fitted(model: hf.PreTrainedModel, settings: ModelSettings) -> Base:
     tokenizer, added = extended_tokenizer(settings)
     source = settings.adapter or published_start(settings.name)
     start = read_adapter(source, model) if source else StoredAdapter()
-    fit_vocabulary(model, start.embeddings, added)
+    fit_vocabulary(model, start, added)
     return Base(model, tokenizer, start, added)
 
 

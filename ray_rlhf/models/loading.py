@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 import torch
 import transformers as hf
-from safetensors import SafetensorError
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
 from torch import nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
@@ -38,6 +39,10 @@ def loading(what: str, name: str) -> Iterator[None]:
 def read_config(name: str, trust_remote_code: bool) -> hf.PretrainedConfig:
     with loading("the model", name):
         return hf.AutoConfig.from_pretrained(local_path(name), trust_remote_code=trust_remote_code)
+
+
+def classifier_config(name: str, trust_remote_code: bool) -> hf.PretrainedConfig:
+    return _config_and_class(name, trust_remote_code, "classifier")[0]
 
 
 def context_length(config: hf.PretrainedConfig) -> int | None:
@@ -123,7 +128,22 @@ def _config_and_class(
         if config.is_encoder_decoder:
             raise InputError(f"a reward model needs a decoder or an encoder, and {name} has both")
         config.num_labels, config.problem_type = 1, "regression"
+    elif config.id2label == {0: "LABEL_0", 1: "LABEL_1"} and _stored_head_rows(name) == 1:
+        config.num_labels = 1  # OpenRLHF's reward models do not say so in their config
     return config, hf.AutoModelForSequenceClassification
+
+
+def _stored_head_rows(name: str) -> int | None:
+    """The outputs of the checkpoint's `score` head, if it has one."""
+    with loading("the model", name):
+        folder = Path(local_path(name))
+        if not folder.exists():
+            folder = Path(snapshot_download(name, allow_patterns=["*.safetensors"]))
+        for path in folder.glob("*.safetensors"):
+            with safe_open(path, "pt") as file:
+                if "score.weight" in set(file.keys()):
+                    return file.get_slice("score.weight").get_shape()[0]
+    return None
 
 
 def _is_bitsandbytes(config: hf.PretrainedConfig) -> bool:

@@ -69,7 +69,7 @@ def shared_prefixes(
     return found
 
 
-def common_length(first: Ids, second: Ids) -> int:
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     if first == second:
         return len(first)
     pairs = enumerate(zip(first, second, strict=False))

@@ -23,14 +23,16 @@ def save_result(trained: AdapterModel, folder: Path, base_name: str | None = Non
     whole: dict[str, Tensor] = dict(heads) if config.classifies else {}
     if trained.added_rows:
         whole |= trained.added_rows.changed(trained.model)
-    elif base.added or base.start.embeddings:
+    elif base.added or base.start.embeddings or base.start.unties:
         whole |= vocabulary_tensors(trained.model)
 
     if config.lora:
         parts = [trained.adapters["start"], trained.adapters["policy"]]
         parts = parts if any(parts) else [_zero_adapter(trained)]
         name = base_name or config.model.name
-        lora_files.write_adapter(folder, trained.model, config.lora, parts, whole, name)
+        lora_files.write_adapter(
+            folder, trained.model, config.lora, parts, whole, name, base.start.unties
+        )
     else:
         plain = load_base(config.model, config.classifies, seed=config.seed).merged()
         plain.load_state_dict(trained.trainable.get("policy", {}) | whole, strict=False)

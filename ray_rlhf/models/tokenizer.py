@@ -62,7 +62,7 @@ def end_tokens(tokenizer: hf.PreTrainedTokenizerBase, model: hf.PreTrainedModel)
     others = [*listed] if isinstance(listed, list) else [listed]
     if tokenizer.chat_template:
         with suppress(InputError):  # a template that needs arguments
-            others.append(chat.closing(tokenizer).token)
+            others.append(chat.markup(tokenizer).end_token)
     return sorted({tokenizer.eos_token_id, *others} - {None})
 
 
@@ -80,5 +80,5 @@ def _set_chat_template(
     if not tokenizer.chat_template:
         raise InputError(f"model.chat_template: {source} holds no chat template")
     tokenizer.add_tokens(chat.missing_tokens(tokenizer, theirs), special_tokens=True)
-    if (end := chat.closing(tokenizer).token) is not None:
+    if (end := chat.markup(tokenizer).end_token) is not None:
         tokenizer.eos_token = tokenizer.convert_ids_to_tokens(end)

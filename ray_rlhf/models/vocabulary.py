@@ -5,34 +5,45 @@ import transformers as hf
 from torch import Tensor, nn
 
 from ray_rlhf.errors import InputError
+from ray_rlhf.models.lora.files import StoredAdapter
 from ray_rlhf.models.matmul import use_fast_matmuls
 from ray_rlhf.models.modules import vocabulary_tensors
 
 
 @torch.no_grad()
-def fit_vocabulary(model: hf.PreTrainedModel, stored: dict[str, Tensor], added: range) -> None:
+def fit_vocabulary(model: hf.PreTrainedModel, start: StoredAdapter, added: range) -> None:
     """Load a starting adapter's embeddings, and initialise each added token at their mean."""
-    known = len(model.get_input_embeddings().weight)
+    known, stored = len(model.get_input_embeddings().weight), start.embeddings
     known = max([known, *(len(tensor) for tensor in stored.values())])
     size = max(known, added.stop if added else 0)
     if size > len(model.get_input_embeddings().weight):
         _resize(model, size)
+    if start.unties:
+        _untie(model)
     if model.device.type == "meta":
         return
     own = vocabulary_tensors(model, aliases=True)
-    given: dict[Tensor, Tensor] = {}
-    for name in own.keys() & stored.keys():
-        if not torch.equal(given.setdefault(own[name], stored[name]), stored[name]):
+    for name in (name for name in own if name in stored):  # of two tied ones, the last wins
+        own[name][: len(stored[name])] = stored[name]
+    for name, lora in start.embedding_lora.items():
+        rows = own[name][: len(lora.lora_B)]
+        rows.copy_(rows.float() + lora.scale * lora.lora_B @ lora.lora_A)
+    for tensor in set(own.values()) if added else ():
+        first = min(added.start, known)
+        tensor[first : added.stop] = tensor[:first].mean(0, dtype=torch.float32)
+
+
+def _untie(model: hf.PreTrainedModel) -> None:
+    head = model.get_output_embeddings()
+    if head is not None and head.weight is model.get_input_embeddings().weight:
+        if model.config.is_encoder_decoder:
             raise InputError(
-                "model.adapter unties the model's embeddings; merge it into its base with PEFT "
-                "and give the result as model.name"
+                "model.adapter unties a seq2seq model's embeddings; merge it into its base with "
+                "PEFT and give the result as model.name"
             )
-    for tensor in set(own.values()):
-        if tensor in given:
-            tensor[: len(given[tensor])] = given[tensor]
-        if added:
-            start = min(added.start, known)
-            tensor[start : added.stop] = tensor[:start].mean(0, dtype=torch.float32)
+        head.weight = nn.Parameter(head.weight.clone(), requires_grad=False)
+        model.config.tie_word_embeddings = False
+        model.all_tied_weights_keys = {}
 
 
 def _resize(model: hf.PreTrainedModel, size: int) -> None:

@@ -1,7 +1,12 @@
-"""Calling a reward that may never return."""
+"""Calling a reward that may never return.
 
+SIGALRM is left alone, because rewards use it themselves: Math-Verify cancels any pending alarm.
+"""
+
+import ctypes
 import signal
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar
@@ -14,24 +19,37 @@ class RewardTimeout(BaseException):
 
 
 def within(seconds: float, call: Callable[[], T]) -> T:
-    if threading.current_thread() is threading.main_thread():
-        return _under_alarm(seconds, call)
-    return _in_thread(seconds, call)
+    """Raises `RewardTimeout` if the call takes longer."""
+    return _with_signal(seconds, call) if on_main_thread() else _in_thread(seconds, call)
 
 
-def _under_alarm(seconds: float, call: Callable[[], T]) -> T:
-    """An alarm also breaks into a runaway regex, and leaves the reward free to use signals."""
+def on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
-    def ring(*_: object) -> None:
-        raise RewardTimeout
 
-    handler = signal.signal(signal.SIGALRM, ring)
-    timer = signal.setitimer(signal.ITIMER_REAL, seconds, 1)
+def _with_signal(seconds: float, call: Callable[[], T]) -> T:
+    """A thread interrupts a call that waits. A CPU timer interrupts one that holds the GIL."""
+    deadline, done, main = time.monotonic() + seconds, threading.Event(), threading.get_ident()
+
+    def handle(*_: object) -> None:
+        if time.monotonic() >= deadline and not done.is_set():
+            raise RewardTimeout
+
+    def watch() -> None:
+        while not done.wait(max(deadline - time.monotonic(), 0.5)):
+            signal.pthread_kill(main, signal.SIGPROF)
+
+    handler, watchdog = signal.signal(signal.SIGPROF, handle), threading.Thread(target=watch)
+    timer = signal.setitimer(signal.ITIMER_PROF, seconds, 0.5)
+    watchdog.start()
     try:
         return call()
     finally:
-        signal.setitimer(signal.ITIMER_REAL, *timer)
-        signal.signal(signal.SIGALRM, handler)
+        done.set()
+        watchdog.join()
+        signal.setitimer(signal.ITIMER_PROF, *timer)
+        if handler != signal.SIG_DFL:  # by default, a signal still on its way would kill us
+            signal.signal(signal.SIGPROF, handler)
 
 
 def _in_thread(seconds: float, call: Callable[[], T]) -> T:
@@ -43,7 +61,10 @@ def _in_thread(seconds: float, call: Callable[[], T]) -> T:
         except BaseException as error:
             result.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    (thread := threading.Thread(target=run, daemon=True)).start()
     if wait([result], seconds).not_done:
+        # Raise in that thread too, or a runaway computation would keep its core.
+        identity, error = ctypes.c_ulong(thread.ident or 0), ctypes.py_object(RewardTimeout)
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(identity, error)
         raise RewardTimeout
     return result.result()

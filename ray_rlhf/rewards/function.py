@@ -1,10 +1,11 @@
-"""A Python function as a reward, written for ray-rlhf, trlx or TRL."""
+"""A Python function as a reward, written for ray-rlhf, TRL, trlx or verl."""
 
 import asyncio
 import inspect
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
+from numbers import Real
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,6 +13,7 @@ from ray_rlhf.config.rewards import FunctionReward
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError
 from ray_rlhf.records import Messages, Sample
+from ray_rlhf.responses import parse_message
 from ray_rlhf.rewards.base import Batch
 from ray_rlhf.rewards.user_code import find_callable, user_errors
 
@@ -28,20 +30,31 @@ _PER_SAMPLE: dict[str, Callable[[Sample], Any]] = {
     "samples": lambda sample: sample.prompt.text + sample.response.text,
     "outputs": lambda sample: sample.response.text,
     "completions": _completion,
+    "raw_responses": lambda sample: sample.response.raw_text,
+    "response_messages": lambda sample: parse_message(sample.response),
     "completion_ids": lambda sample: list(sample.response.ids),
 }
 _PER_BATCH = ("tokenizer", "trainer_state", "log_metric", "log_extra")
 
 
+# verl's functions take one sample at a time under these names, or a batch under their plurals.
+_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
+
+
 class Function:
+    """Calls the user's function with the arguments that it names."""
+
     def __init__(self, settings: FunctionReward, config: Config) -> None:
         self.config = config
-        self.function: Any = find_callable(settings)
-        self.args = settings.args
-        if inspect.isclass(self.function):
-            with user_errors(settings.id):
-                self.function, self.args = self.function(**settings.args), {}
-        self.parameters = inspect.signature(self.function).parameters
+        function: Any = find_callable(settings)
+        is_class = inspect.isclass(function)
+        with user_errors(settings.id):
+            function = function(**settings.args) if is_class else function
+        self._use(function, {} if is_class else settings.args)
+
+    def _use(self, function: Callable[..., Any], args: dict[str, Any]) -> None:
+        self.function, self.args = function, args
+        self.parameters = inspect.signature(function).parameters
         self.takes_all = any(p.kind is p.VAR_KEYWORD for p in self.parameters.values())
 
     @staticmethod
@@ -53,8 +66,11 @@ class Function:
                 inspect.signature(function).bind(**args)
                 if "__call__" not in dir(function):
                     raise TypeError("the class has no __call__ method")
-                return  # an instance's arguments are known only once it is built
+                return  # what it builds is known only once it is called
             signature = inspect.signature(function)
+            if (suffix := _verl_suffix(signature.parameters)) is not None:
+                gold = not {"ground_truth", "answer"}.isdisjoint(columns)
+                offered = [name + suffix for name in _VERL if gold or name != "ground_truth"]
             signature.bind(
                 **{name: None for name in offered if name in signature.parameters} | args
             )
@@ -65,18 +81,47 @@ class Function:
             ) from None
 
     def __call__(self, batch: Batch) -> Any:
+        if (suffix := _verl_suffix(self.parameters)) is not None:
+            return self._call_as_verl(batch, suffix)
         offered: dict[str, Any] = batch.columns
-        offered |= {name: [read(s) for s in batch.samples] for name, read in _PER_SAMPLE.items()}
+        offered |= {
+            name: [read(sample) for sample in batch.samples]
+            for name, read in _PER_SAMPLE.items()
+            if self._wants(name)
+        }
         offered |= {
             "trainer_state": SimpleNamespace(
                 global_step=max(batch.step - 1, 0), max_steps=self.config.train.steps
             ),
             "log_metric": lambda name, value: batch.measures[name].append(float(value)),
-            # We have no equivalent of TRL's completions table.
-            "log_extra": lambda column, values: None,
+            "log_extra": lambda column, values: None,  # we have no table of completions
         }
         if self._wants("tokenizer"):
             offered["tokenizer"] = self._tokenizer
+        result = self._call(offered)
+        if callable(result):  # the function was a factory, as TRL's `get_...` ones are
+            self._use(result, {})
+            return self(batch)
+        return result
+
+    def _call_as_verl(self, batch: Batch, suffix: str) -> Any:
+        rows = []
+        for sample in batch.samples:
+            row = sample.prompt.columns
+            gold = row["ground_truth"] if "ground_truth" in row else row.get("answer")
+            values = row.get("data_source"), sample.response.text, gold, row.get("extra_info") or {}
+            rows.append(dict(zip(_VERL, values, strict=True)))
+        if suffix:
+            results = self._call({name + suffix: [row[name] for row in rows] for name in _VERL})
+        else:
+            results = [self._call(row) for row in rows]
+        for figures in (one for one in results if isinstance(one, Mapping)):
+            for name, value in figures.items():
+                if name != "score" and isinstance(value, Real):
+                    batch.measures[name].append(float(value))
+        return [one.get("score", one) if isinstance(one, Mapping) else one for one in results]
+
+    def _call(self, offered: dict[str, Any]) -> Any:
         wanted = {name: value for name, value in offered.items() if self._wants(name)}
         result = self.function(**wanted | self.args)
         if inspect.iscoroutine(result):
@@ -102,3 +147,8 @@ class Function:
         loop = asyncio.new_event_loop()
         threading.Thread(target=loop.run_forever, daemon=True).start()
         return loop
+
+
+def _verl_suffix(parameters: Collection[str]) -> str | None:
+    """None for any other function, "" for one of verl's, and "s" for one that takes a batch."""
+    return next((suffix for suffix in ("", "s") if f"solution_str{suffix}" in parameters), None)

@@ -1,21 +1,31 @@
-"""1 for a final answer that equals the row's gold answer, else 0."""
+"""1 for a final answer that equals the row's gold answer, else 0.
+
+Math-Verify finds and compares the answers. This adds what it lacks: GSM8K's `####`, and leaving the
+reasoning out. It also respells three forms that Math-Verify would misread.
+"""
 
 import re
-from collections.abc import Collection
-from fractions import Fraction
+from collections.abc import Callable, Collection
+from functools import lru_cache
+from typing import Any
+
+import math_verify
 
 from ray_rlhf.config.rewards import MathReward
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError
+from ray_rlhf.responses import split_reasoning
 from ray_rlhf.rewards.base import Batch
+from ray_rlhf.rewards.deadline import RewardTimeout, on_main_thread, within
+from ray_rlhf.rewards.gold import NUMBER, STATES_ANSWER, gold_answers, respelled
 
-# A minus after a digit is a subtraction, and a comma counts only between groups of three.
-_NUMBER = (
-    r"(?:(?<![\w)])-)?\$?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:/\d+)?"
+_MARKED = re.compile(r"####[ \t*]*\n?(.*)")
+_HEADING = re.compile(r"(\d+[.):][ *]+)?[^\W\d]{2,}(?!.*\\boxed)")  # as in "#### 1. Add the eggs"
+# Math-Verify reads LaTeX only between delimiters, and would take the 2 of "Answer: 2\sqrt{3}".
+_BARE_LATEX = re.compile(
+    r"(?im)(answer(?: is:?|:) *)(-?[\d.]+ ?\\(?!boxed)[a-z]+[^\s$]*?)(?=\.?\s*$)"
 )
-_MARKED = re.compile(rf"####[\s*\\]*({_NUMBER})(?=(.*))")
-_STATED = re.compile(rf"answer(?: is|:)[\s:*\\]*({_NUMBER})", re.IGNORECASE)
-_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
+_SECONDS = 5  # for one answer, as in Math-Verify
 
 
 class Maths:
@@ -32,50 +42,43 @@ class Maths:
 
     def __call__(self, batch: Batch) -> list[float | None]:
         scores: list[float | None] = []
-        for sample, gold in zip(batch.samples, batch.columns[self.settings.column], strict=True):
-            if gold is None or gold == "":
+        for sample, cell in zip(batch.samples, batch.columns[self.settings.column], strict=True):
+            if not (golds := gold_answers(cell)):
                 scores.append(None)
                 continue
-            answer = final_answer(sample.response.text, self.settings.strict)
-            right = answer is not None and _value(answer) == _gold_value(str(gold))
+            text = final_answer(split_reasoning(sample.response)[1], self.settings.strict)
+            answer = _parse(text) if text else []
+            right = any(
+                _call(math_verify.verify, "timeout_seconds", _parse(g), answer) for g in golds
+            )
             scores.append(float(right))
-            batch.measures["wrong"].append(float(answer is not None and not right))
-            batch.measures["no_answer"].append(float(answer is None))
+            batch.measures["wrong"].append(float(bool(answer) and not right))
+            batch.measures["no_answer"].append(float(not answer))
         return scores
 
 
-def final_answer(text: str, strict: bool) -> str | None:
-    """The answer that a text marks as final or, unless `strict`, its last number."""
-    text = text.replace("\u2212", "-")
-    # The first mark counts, as models run on into questions of their own. "#### 1. Add the
-    # eggs" is a Markdown heading.
-    marks = [(number, rest) for number, rest in _MARKED.findall(text)]
-    if answers := [number for number, rest in marks if not re.match(r"[.):]\s+\w", rest)]:
-        return answers[0]
-    if boxed := _BOXED.findall(text):
-        return boxed[-1]
-    if stated := _STATED.findall(text):
-        return stated[-1]
-    if len(marks) == 1:
-        return marks[0][0]
-    numbers = re.findall(_NUMBER, text)
-    return numbers[-1] if numbers and not strict else None
+def final_answer(text: str, strict: bool) -> str:
+    """The part of a response in which Math-Verify should look for the answer."""
+    text = _BARE_LATEX.sub(r"\1$\2$", respelled(text))
+    # The first mark counts, because models run on into questions of their own.
+    for marked in _MARKED.findall(text):
+        if marked.strip() and not _HEADING.match(marked.strip()):
+            number = re.match(rf"\s*\\?({NUMBER})[.%*]*(\s+[^\W\d].*|\s*)$", marked)
+            latex = "$" in marked or "\\boxed" in marked
+            return number[1].replace("$", "") if number else marked if latex else f"${marked}$"
+    return text if not strict or STATES_ANSWER.search(text) else ""
 
 
-def _gold_value(gold: str) -> Fraction | str:
-    if "####" in gold:
-        return _value(gold.rpartition("####")[2])
-    return _value(final_answer(gold, strict=True) or gold)
+@lru_cache(maxsize=2**14)
+def _parse(text: str) -> list[Any]:
+    return _call(math_verify.parse, "parsing_timeout", text) or []
 
 
-def _value(answer: str) -> Fraction | str:
-    """A number where it is one, else the text without its spacing and dollar signs."""
-    bare = re.sub(r"\\?[$%]|\\[!,]|\s|\.$", "", answer.strip()).replace("{,}", ",")
-    bare = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", bare)
-    bare = re.sub(r"(?<=\d)\\text\{[^{}]*\}$", "", bare)
-    if not re.fullmatch(_NUMBER, bare):
-        return bare
+def _call(function: Callable[..., Any], timeout_argument: str, *arguments: Any) -> Any:
+    """Math-Verify's own time limit is an alarm signal, which works only in the main thread."""
+    if on_main_thread():
+        return function(*arguments, **{timeout_argument: _SECONDS})
     try:
-        return Fraction(bare.replace(",", ""))
-    except (ValueError, ZeroDivisionError):
-        return bare
+        return within(_SECONDS, lambda: function(*arguments, **{timeout_argument: None}))
+    except RewardTimeout:
+        return None

@@ -12,7 +12,9 @@ from ray_rlhf.config.data import DataSettings
 from ray_rlhf.config.model import ModelSettings
 from ray_rlhf.config.rewards import ModelReward
 from ray_rlhf.config.settings import Config
+from ray_rlhf.data.cells import Cells
 from ray_rlhf.data.encoding import Encoder
+from ray_rlhf.data.files import Row
 from ray_rlhf.data.items import as_messages, assistant_turn
 from ray_rlhf.data.truncation import shorten, with_contents
 from ray_rlhf.errors import InputError, RewardError
@@ -21,10 +23,10 @@ from ray_rlhf.models.batching import padded_micro_batches
 from ray_rlhf.models.cache import load_cached
 from ray_rlhf.models.classifier import classify
 from ray_rlhf.models.loading import (
+    classifier_config,
     context_length,
     load_frozen,
     load_skeleton,
-    read_config,
     refuse_incomplete,
     to_device,
 )
@@ -57,9 +59,12 @@ class Classifier:
     def check(settings: ModelReward, config: Config, columns: Collection[str]) -> None:
         source, _ = _source(settings)
         if not source.adapter:
-            _label_index(settings, read_config(source.name, source.trust_remote_code))
+            _label_index(settings, classifier_config(source.name, source.trust_remote_code))
         elif settings.label:
-            raise InputError(f"{settings.name} has a scalar head, so it takes no `label`")
+            raise InputError(
+                f"{settings.name} is an adapter, which is scored by a head of one output and takes "
+                "no `label`; merge a classifier's adapter into its base with PEFT"
+            )
 
     @torch.no_grad()
     def __call__(self, batch: Batch) -> list[float]:
@@ -92,10 +97,11 @@ class Classifier:
     def _ids(self, sample: Sample) -> list[int]:
         """An overlong sample loses the start of its prompt first, and its response last."""
         prompt = as_messages(sample.prompt.content)
+        arguments = Cells(Row("a sample", sample.prompt.columns), {}).template_arguments()
 
         def encode(pieces: Sequence[str]) -> list[int]:
             before, reply = with_contents(prompt, pieces[:-1]), assistant_turn(pieces[-1])
-            return self.encoder.whole(before, reply, sample.prompt.continued)
+            return self.encoder.whole(before, reply, arguments, sample.prompt.continued)
 
         pieces = [*(turn["content"] for turn in prompt), sample.response.text]
         if len(ids := encode(pieces)) <= self.limit:
@@ -155,7 +161,7 @@ def _label_index(settings: ModelReward, config: hf.PretrainedConfig) -> int | No
         raise InputError(f"{settings.name} has no label '{settings.label}'; {hint}")
     if len(labels) > 1:
         raise InputError(
-            f"{settings.name} has no scalar head, so the reward '{settings.id}' needs a `label`: "
-            f"one of {', '.join(labels)}"
+            f"{settings.name} has no `score` head of one output, and its config has {len(labels)} "
+            f"labels, so the reward '{settings.id}' needs a `label`: one of {', '.join(labels)}"
         )
     return None

@@ -68,6 +68,7 @@ def _call(settings: BaseReward, reward: Reward, batch: Batch) -> list[float | No
         raise RewardError(f"{who} should return a score for each sample, not {result!r:.80}")
     if len(values) != len(batch.samples):
         raise RewardError(f"{who} returned {len(values)} scores for {len(batch.samples)} samples")
+    values = [_summed(value) for value in values]
     for sample, value in zip(batch.samples, values, strict=True):
         if value is not None and not _is_finite_number(value):
             raise RewardError(
@@ -75,6 +76,13 @@ def _call(settings: BaseReward, reward: Reward, batch: Batch) -> list[float | No
                 "a score is a finite number, or None where the reward does not apply"
             )
     return [None if value is None else float(value) for value in values]
+
+
+def _summed(value: Any) -> Any:
+    """trlx lets a reward give a list with a number for each token."""
+    per_token = value.tolist() if hasattr(value, "tolist") else value
+    is_list = isinstance(per_token, list | tuple) and all(map(_is_finite_number, per_token))
+    return math.fsum(per_token) if is_list else value
 
 
 def _is_finite_number(value: Any) -> bool:

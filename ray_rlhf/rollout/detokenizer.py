@@ -17,9 +17,9 @@ class Detokenizer:
         tail = self._after(before, response[-self._window :], special=True)
         return any(text in tail for text in self.stop)
 
-    def text(self, context: list[int], response: list[int]) -> str:
-        """The response up to its first stop string, without special tokens."""
-        text = self._after(context, response, special=False)
+    def text(self, context: list[int], response: list[int], special: bool = False) -> str:
+        """The response up to its first stop string. Special tokens are left out by default."""
+        text = self._after(context, response, special)
         return text[: min((text.find(s) for s in self.stop if s in text), default=None)]
 
     def _after(self, context: list[int], ids: list[int], special: bool) -> str:

@@ -17,6 +17,7 @@ from ray_rlhf.models.matmul import prepack
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.tokenizer import end_tokens
 from ray_rlhf.records import Finished, Request, Response, TrunkOutput, Weights
+from ray_rlhf.responses import opens_reasoning
 from ray_rlhf.rollout.detokenizer import Detokenizer
 from ray_rlhf.rollout.padded_decoder import PaddedDecoder
 from ray_rlhf.rollout.paged_decoder import PagedDecoder
@@ -24,6 +25,7 @@ from ray_rlhf.rollout.rows import Row, StopCriteria
 from ray_rlhf.rollout.token_sampling import TokenSampler
 
 _FEWEST_PREFILL_TOKENS = 256
+_TAG_TOKENS = 24  # the end of a prompt that may hold a tag such as `<think>`
 
 
 class NativeSampler:
@@ -139,5 +141,8 @@ class NativeSampler:
             hidden = torch.cat(row.response_trunk).cpu() if row.response_trunk else None
             trunk, row.response_trunk = TrunkOutput(row.prompt_trunk, hidden, row.encoded), []
         content = row.ids[:-1] if row.ids[-1] in self.stop_criteria.end_tokens else row.ids
-        text = self.stop_criteria.detokenizer.text(row.context, content)
-        return Response(row.ids, row.logprobs, text, row.ended, trunk)
+        decode = self.stop_criteria.detokenizer.text
+        text, raw = decode(row.context, content), decode(row.context, content, special=True)
+        opened = opens_reasoning(self.policy.base.tokenizer.decode(row.context[-_TAG_TOKENS:]))
+        with_specials = raw if raw != text else None
+        return Response(row.ids, row.logprobs, text, row.ended, trunk, with_specials, opened)

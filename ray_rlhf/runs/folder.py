@@ -1,5 +1,6 @@
 """A run's folder. Only the driver writes to it, so the nodes need share no disk."""
 
+import json
 import secrets
 import shutil
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from ray_rlhf.runs.finished import BASE, HELD_OUT, INITIAL, RESULT_MARKERS, STAG
 from ray_rlhf.runs.output import REPORT, OutputFolder
 from ray_rlhf.storage import RESULTS, is_uri, join_path
 
-_TRACKING_ID = "tracking_id.txt"
+_TRACKING_ID, _FORCED = "tracking_id.txt", "forced.jsonl"
 _HEADER = "# The settings of this ray-rlhf run, resolved. `ray-rlhf train` accepts this file.\n"
 
 
@@ -28,7 +29,7 @@ class RunFolder(OutputFolder):
 
     contents = (
         *("config.yaml", *journal.FILES, "logs", HELD_OUT, *RESULTS, STAGE_RECORD, "checkpoints"),
-        *(BASE, INITIAL, REPORT, _TRACKING_ID, "tensorboard"),
+        *(BASE, INITIAL, REPORT, _TRACKING_ID, _FORCED, "tensorboard"),
     )
 
     def __init__(self, output_dir: str) -> None:
@@ -78,6 +79,13 @@ class RunFolder(OutputFolder):
                 write_atomically(self.path / HELD_OUT, held_out_hash.encode())
             self._upload()
         return moved_to
+
+    def record_forced(self, checkpoint: Checkpoint | None, changes: list[str]) -> None:
+        """Add a line to forced.jsonl, if `train.resume: force` accepted any changes."""
+        if checkpoint and changes:
+            line = json.dumps({"step": checkpoint.snapshot.step, "changes": changes})
+            with self._writing(), (self.path / _FORCED).open("a", encoding="utf-8") as file:
+                print(line, file=file)
 
     def tracking_id(self) -> str:
         """The id under which trackers know this run. It is created on first use."""

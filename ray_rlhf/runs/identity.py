@@ -18,7 +18,7 @@ NEUTRAL = re.compile(
     r"|train\.(checkpoint_every|keep_checkpoints|resume)"
 )
 _FREE_ON_RESUMING = re.compile(
-    r"(eval|data\.(train|eval))\b.*|train\.log_samples|.*\.trust_remote_code"
+    r"(eval|data\.(train|eval|template_date))\b.*|train\.log_samples|.*\.trust_remote_code"
     r"|rewards\.\d+\.(timeout|retries|url)"
 )
 _CONTENT = "sha256:"
@@ -60,7 +60,8 @@ def differences(stored: dict[str, Any], values: dict[str, Any], given: Iterable[
     for name in dict.fromkeys([*stored, *given]):
         was, now = stored.get(name), values.get(name)
         if was != now and _CONTENT in f"{was}{now}":
-            found.append(f"{name} has other content")
+            also = ", or is tokenised differently now" if name.startswith("data.") else ""
+            found.append(f"{name} has other content{also}")
         elif was != now:
             found.append(f"{name} was {_shown(was)} and is now {_shown(now)}")
     return found

@@ -1,8 +1,11 @@
 """Deciding whether to resume, restart or skip the run that is already in the output folder."""
 
 import inspect
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+import safetensors.torch
 
 from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.paths import sibling_modules
@@ -19,6 +22,11 @@ from ray_rlhf.runs.identity import Identity
 from ray_rlhf.training.plan import Plan
 
 _AFRESH = "choose another output_dir, or add train.resume=false to move that run to previous/"
+# With one of these changed, the checkpoint's tensors would not fit the run, even by force.
+_SHAPES_CHECKPOINT = re.compile(
+    r"(lora(\.(rank|targets|init|loftq_rounds).*?)?|algorithm\.(name|critic|continue_adapter)"
+    r"|model\.(name|num_layers_unfrozen|chat_template)|rollout\.max_staleness) "
+)
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,7 @@ class StartPoint:
     checkpoint: Checkpoint | None = None  # None: from step 0
     finished: bool = False  # nothing is left to do
     notes: list[str] = field(default_factory=list)
+    forced: list[str] = field(default_factory=list)  # the changes that `resume: force` accepted
 
 
 def find_start(plan: Plan, folder: RunFolder, outdated: bool) -> StartPoint:
@@ -52,10 +61,12 @@ def find_start(plan: Plan, folder: RunFolder, outdated: bool) -> StartPoint:
         return StartPoint(plan, finished=same_code and not changes and not outdated)
     if folder.finished and changes and outdated:
         return StartPoint(plan)
-    if changes:
+    forcible = not any(map(_SHAPES_CHECKPOINT.match, changes)) and steps >= done
+    if changes and not (forcible and config.train.resume == "force"):
+        force = "add train.resume=force to go on regardless, " * forcible
         raise InputError(
             f"cannot resume the run in {folder.uri} from step {done}, as "
-            f"{'; '.join(changes[:5])}. Undo that, {_AFRESH}"
+            f"{'; '.join(changes[:5])}. Undo that, {force}{_AFRESH}"
         )
     for name in (INITIAL, BASE)[: config.corrects + config.rewrites_base]:
         if not (folder.path / name).is_dir():
@@ -63,7 +74,18 @@ def find_start(plan: Plan, folder: RunFolder, outdated: bool) -> StartPoint:
     notes = [*faults, f"Resuming from the checkpoint of step {done}"]
     if code and not same_code:
         notes.append("A reward's code or url has changed since then")
-    return StartPoint(same, checkpoint, notes=notes)
+    if changes:
+        notes.append(f"train.resume=force accepts that {'; '.join(changes)}")
+        checkpoint = _without_cached_reference(checkpoint)
+    return StartPoint(same, checkpoint, notes=notes, forced=changes)
+
+
+def _without_cached_reference(checkpoint: Checkpoint) -> Checkpoint:
+    """DPO's cached log-probs are of the rows and the model as they were."""
+    tensors = safetensors.torch.load(checkpoint.snapshot.tensors)
+    emptied = {name: one[:0] for name, one in tensors.items() if name.startswith("reference/")}
+    snapshot = replace(checkpoint.snapshot, tensors=safetensors.torch.save(tensors | emptied))
+    return replace(checkpoint, snapshot=snapshot)
 
 
 def origin(plan: Plan) -> Origin:

@@ -7,11 +7,15 @@ import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ray_rlhf.config.base import with_values
+from ray_rlhf.config.paths import resolve_output_dir
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.rows import InMemory
 from ray_rlhf.data.split import Split, split_rows
 from ray_rlhf.errors import InputError
 from ray_rlhf.runs.checks import check_config
+from ray_rlhf.runs.template_date import with_template_date
+from ray_rlhf.storage import join_path
 from ray_rlhf.sweeps.settings import Sweep
 
 if TYPE_CHECKING:
@@ -39,6 +43,7 @@ class Planner:
         )
         self.splits: dict[str, Split | InputError] = {}
         self.tokenized: dict[str, TokenizedData] = {}
+        self.date: str | None = None  # the same for all trials
         self.lock = threading.Lock()
 
     def config(self, values: dict[str, Any]) -> tuple[Config, list[str]]:
@@ -54,6 +59,9 @@ class Planner:
         from ray_rlhf.training.plan import make_plan
 
         config, notes = self.config(values)
+        first_trial = join_path(resolve_output_dir(self.sweep.settings.output_dir), "trials/001")
+        self.date = self.date or with_template_date(config, first_trial).data.template_date
+        config = with_values(config, {"data.template_date": config.data.template_date or self.date})
         with self.lock:
             split, key = self._split(config), _data_key(config)
             self.tokens_folder.mkdir(exist_ok=True)

@@ -39,10 +39,10 @@ class TrialRegistry:
         changes = differences(stored, self.basis, [*identity.given, *own])
         if changes and all(trial.status == "failed" or not trial.steps for trial in self.trials):
             self.trials.clear()
-        elif changes:
+        elif changes and plan.config.train.resume != "force":
             raise InputError(
                 f"cannot resume the sweep in {folder.uri}, as {'; '.join(changes[:5])}. "
-                "Undo that, or choose another output_dir"
+                "Undo that, choose another output_dir, or add train.resume=force"
             )
         self.resumed = len(self.trials)
         self.waiting = deque(one for one in self.trials if one.status in ("running", "failed"))

@@ -112,6 +112,7 @@ class TrialRunner:
             )
             trial.steps = saved.snapshot.step if saved else 0
             folder.start(plan.config, held_out_hash, bool(saved))
+            folder.record_forced(saved, start.forced)
             for note in start.notes:
                 say(note)
             with monitoring(plan.config, folder, saved, say, registry.folder.name) as monitor:

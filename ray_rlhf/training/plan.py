@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+from ray_rlhf.config.base import with_values
 from ray_rlhf.config.model import Headers
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.encoding import Encoder
@@ -15,6 +16,7 @@ from ray_rlhf.models.base import Base, base_skeleton
 from ray_rlhf.models.loading import context_length
 from ray_rlhf.models.modules import branch_blocks
 from ray_rlhf.models.tokenizer import load_tokenizer
+from ray_rlhf.rewards.gold import with_gold_checked
 from ray_rlhf.rewards.scorer import check_rewards
 from ray_rlhf.runs.finished import quantized_run
 from ray_rlhf.training.auto import resolve
@@ -77,7 +79,9 @@ def make_plan(
     """Check the config against the model's shapes, and tokenise unless `data` is given."""
     config = with_headers(config, split.conversational)
     base = base_skeleton(config.model, config.classifies)
-    notes = []
+    if "strftime_now" not in str(base.tokenizer.chat_template):
+        config = with_values(config, {"data.template_date": None})
+    notes = [] if config.lora else ["LoRA is off (lora: null), so the blocks' own weights train"]
     if config.lora and config.corrects and _start_is_corrected(config, base):
         notes.append(
             f"lora.init: {config.lora.init} is not used, as the starting adapter allows for it"
@@ -88,9 +92,10 @@ def make_plan(
     if base.start.lora_weights and not config.model.adapter:
         notes.append("The run starts from the adapter in the model's loftq_init folder")
     model = AdapterModel(base, config, with_critic=True)
-    data = data or tokenize_data(
-        config, encoder_of(base, config), split.train(), split.eval, tokens_path
-    )
+    if data is None:
+        train = with_gold_checked(config, split.train()) if config.online else split.train()
+        held_out = list(with_gold_checked(config, split.eval))
+        data = tokenize_data(config, encoder_of(base, config), train, held_out, tokens_path)
     check_rewards(config, data.columns)
     trainable = sum(tensor.numel() for tensor in model.trained())
     added = base.tokenizer.convert_ids_to_tokens(list(base.added))

@@ -43,3 +43,15 @@ def test_ilql_prefers_the_rare_good_response_and_its_export_says_it_will_not(
 def test_a_reward_model_writes_nothing(project):
     run = ray_rlhf.train("offline.yaml", ["algorithm.name=reward_model"])
     assert "is a reward model" in kit.command("generate", run, "hi", status=2).stderr
+
+
+def test_a_prompt_may_be_a_list_of_messages(project):
+    run = ray_rlhf.train("offline.yaml", ["data.system_prompt=be", "lora=null", "train.steps=1"])
+    prompts = (
+        "what",
+        json.dumps(kit.chat("what")),
+        json.dumps({"messages": kit.chat("a", "b", "c")}),
+    )
+    printed = kit.command("generate", run, *prompts, "--temperature=0", "--json").stdout
+    text, same, _ = (json.loads(line)["response"] for line in printed.splitlines())
+    assert text == same

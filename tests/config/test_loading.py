@@ -143,3 +143,11 @@ def test_auto_follows_the_algorithm():
 def test_the_auto_rate_follows_method_and_size(reach, overrides, rate):
     config = kit.settings("none", "train.learning_rate=auto", *overrides, trained_width=reach)
     assert config.train.learning_rate == rate
+
+
+@pytest.mark.parametrize(("line", "is_on"), [("lora:\n#  rank: 4", True), ("lora: null", False)])
+def test_only_an_explicit_null_turns_lora_off(tmp_path, line, is_on):
+    (path := tmp_path / "a.yaml").write_text(
+        f"model: {{name: a/b}}\n{line}\nalgorithm: {{name: sft}}"
+    )
+    assert bool(load_config(path).lora) == is_on

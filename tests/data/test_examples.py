@@ -52,9 +52,12 @@ def test_a_seq2seq_model_ends_its_prompt_and_its_response(supervised):
 def test_a_tool_call_is_supervised_only_where_the_template_shows_it(build, supervised):
     call = {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}
     row = {"messages": [*kit.chat("q"), call]}
-    shows = tiny.CHAT.replace("{{ m.content }}", "{{ m.content }}{{ m.tool_calls }}")
+    shows = tiny.CHAT.replace(
+        "{{ m.content }}",
+        "{{ m.content }}{{ m.tool_calls | map(attribute='function.name') | join }}",
+    )
     (found,) = supervised(row, "sft", tiny.tokenizer(chat_template=shows))
-    assert found.endswith("[assistant]«[{'name': 'f'}]<end>»")
+    assert found.endswith("[assistant]«f<end>»")
     with pytest.raises(InputError, match="1 dropped, as the chat template does not show tool"):
         build([row])
 

@@ -133,7 +133,7 @@ def test_a_text_file_is_a_prompt_a_line_or_else_a_document(build, tmp_path):
         ("a.csv", b"prompt\n", " is empty"),
         ("a.jsonl", b'{"prompt": "a"}\n\n{"prompt": ', ", line 3: not JSON"),
         ("a.json", b'[\n{"prompt": "a"},\n{"prompt" "b"}]', ", line 3: not JSON"),
-        ("a.json", b'[{"prompt": "a"}, "b"]', ", row 2: not a JSON object"),
+        ("a.json", b'[{"prompt": "a"}, 3]', ", row 2: not a JSON object"),
         ("a.jsonl", '{"prompt": "é"}'.encode("cp1252"), ", line 1: not UTF-8"),
         ("a.csv", b'prompt,n\n"a\nb",1\nc,d,e\n', ", line 4: 3 cells under a header of 2"),
         ("a.csv", b'prompt,n\n"a,1\nb,2\n', ", line 2: a double quote is unclosed"),

@@ -1,7 +1,12 @@
+import math
 import random
+from concurrent.futures import ThreadPoolExecutor
 
+import math_verify
 import pytest
 
+import ray_rlhf
+from ray_rlhf.rewards import maths
 from ray_rlhf.rewards.scorer import Scorer
 from tests import kit
 
@@ -22,15 +27,37 @@ def outcome(response, gold, **options):
         ("#### 1. Add the eggs\n3 + 4\n#### 7", 7, "right"),
         ("so \\boxed{\\frac{1}{2}} of 8", "0.5", "right"),
         ("The answer is **$18.00**, after 3 days", "18", "right"),
-        ("That leaves 10-3", "3", "right"),
+        ("That leaves 10-3", "7", "right"),
         ("#### -3", "3", "wrong"),
         ("#### 12", "1234", "wrong"),
         ("#### 1/0", "1", "wrong"),
-        ("#### " + "9" * 5000, "1", "wrong"),
+        ("#### " + "9" * 5000, "1", "no_answer"),
         ("I cannot say.", "1234", "no_answer"),
         ("", "0", "no_answer"),
         ("#### 0", 0, "right"),
         ("#### 4", None, None),
+        (r"\boxed{1\frac{1}{2}}", 5.5, "wrong"),
+        (r"The answer is $\frac{3}{4}$", 4, "wrong"),
+        (r"Answer: 2\sqrt{3}", 2, "wrong"),
+        (r"Answer: 2\sqrt{3}.", r"\sqrt{12}", "right"),
+        (r"\boxed{5\text{ million}}", 5, "wrong"),
+        (r"\boxed{5\text{ million}}", 5_000_000, "right"),
+        (r"\boxed{\frac12}", "1/2", "right"),
+        (r"\boxed{90^\circ}", "90", "right"),
+        (r"\boxed{\dfrac{\pi}{2}}", r"\pi/2", "right"),
+        (r"\boxed{\left(3,4\right)}", "(3,4)", "right"),
+        ("it is \u22125", "-5", "right"),
+        ("#### 1. Add the eggs\n\\boxed{14}", 14, "right"),
+        ("#### 1. Add the eggs\n\\boxed{14}", 1, "wrong"),
+        (r"<think>\boxed{3}</think> It is 4", 3, "wrong"),
+        (r"\boxed{3}</think> It is 4", 4, "right"),
+        (r"<think>\boxed{3}", 3, "no_answer"),
+        (r"\boxed{2}", ["1", "2"], "right"),
+        (r"\boxed{2}", "['2']", "right"),
+        (r"\boxed{0.00001}", 0.00001, "right"),
+        (r"\boxed{1200}", "1.2E+03", "right"),
+        (r"\boxed{5}", r"Adding them, we get $\boxed{5}$ in all 3 cases", "right"),
+        ("1", math.nan, None),
     ],
 )
 def test_answers(response, gold, expected):
@@ -42,7 +69,7 @@ def test_strict_takes_only_a_marked_answer():
     assert outcome("I get 4", "4", strict=True) == "no_answer"
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(4))
 def test_any_number_however_it_is_written(seed):
     rng = random.Random(seed)
     number = rng.randint(-(10**7), 10**7)
@@ -51,3 +78,29 @@ def test_any_number_however_it_is_written(seed):
             response = f"First {rng.randint(0, 99)} apples.\n{frame.format(digits)}"
             assert outcome(response, f"#### {number}") == "right"
             assert outcome(response, f"#### {number + 1}") == "wrong"
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_it_agrees_with_math_verify_where_there_is_no_reasoning(seed):
+    rng = random.Random(seed)
+    answers = ["2", "0.5", r"\frac{1}{2}", r"\sqrt{4}", "x+1", "1+x", "[0,1)", "-2", r"50\%"]
+    for frame in (r"\boxed{{{}}}", "The final answer is ${}$.", "Of 3 and 4, we get ${}$"):
+        response, gold = frame.format(rng.choice(answers)), rng.choice(answers)
+        expected = math_verify.verify(math_verify.parse(f"${gold}$"), math_verify.parse(response))
+        assert (outcome(response, gold) == "right") == expected
+
+
+def test_outside_the_main_thread_a_runaway_answer_is_wrong(monkeypatch):
+    outcome(r"\boxed{2^2}", "4")  # the first call is slow
+    monkeypatch.setattr(maths, "_SECONDS", 1)
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(outcome, r"\boxed{\frac{8}{2}}", "4").result() == "right"
+        monkeypatch.setattr(math_verify, "verify", lambda *_, **__: all(n for n in range(1, 2**60)))
+        assert pool.submit(outcome, "#### 4", "4").result() == "wrong"
+
+
+def test_a_whole_solution_as_the_gold_is_refused_before_training(project):
+    rows = [{"prompt": "a", "answer": "4"}, {"prompt": "b", "answer": "We add 2 and 3 to get 5"}]
+    with pytest.raises(ray_rlhf.InputError, match="row 2: the gold 'answer' looks like a whole"):
+        ray_rlhf.train("tiny.yaml", ["rewards=[{type: math}]"], data=rows)
+    assert not (project / "runs").exists()

@@ -11,7 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 import ray_rlhf
-from tests import kit
+from tests import kit, tiny
+from tests.data.templates import TEMPLATES
 
 ADAPTIVE = "algorithm={name: ppo, kl_target: 0.1, kl_horizon: 20, scale_scores: true, epochs: 1}"
 INTERRUPTING = """
@@ -190,3 +191,34 @@ def test_a_checkpoint_of_format_1_resumes(tmp_path, monkeypatch):
     assert [line["step"] for line in kit.json_lines(run / "metrics.jsonl")] == [1, 2, 3, 4]
     found = load_file(run / "adapter/adapter_model.safetensors")
     torch.testing.assert_close(found, load_file("expected.safetensors"), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("method", ["sft", "dpo"])
+def test_a_run_whose_rows_tokenise_differently_opens_and_resumes_by_force(project, method):
+    def offline(*overrides, status=0):
+        return train(f"algorithm.name={method}", *overrides, config="offline.yaml", status=status)
+
+    offline()
+    kit.write_lines(Path("rows.jsonl"), [row | {"prompt": "new"} for row in kit.ROWS])
+    kit.command("generate", "runs/offline", "the")
+    refusal = offline("train.steps=4", status=2).stderr
+    assert "tokenised differently" in refusal and "train.resume=force" in refusal
+    assert (
+        "force"
+        not in offline("train.steps=4", "train.resume=force", "lora.rank=2", status=2).stderr
+    )
+    assert "step 4/4" in offline("train.steps=4", "train.resume=force").stdout
+    (line,) = kit.json_lines(Path("runs/offline/forced.jsonl"))
+    assert line["step"] == 3 and line["changes"][0].startswith("data.train")
+    assert "checkpoint of step 4" in offline("train.steps=5").stdout
+
+
+def test_a_template_that_prints_the_date_keeps_the_runs_first(project):
+    Path("dated.jinja").write_text(TEMPLATES["dated"])
+    dated = "model.chat_template=dated.jinja", "data.eval=null"
+    train(*dated, "train.steps=1", "data.template_date=2020-02-29")
+    assert "checkpoint of step 1" in train(*dated, "train.steps=2").stdout
+    last = kit.json_lines(project / "runs/tiny/samples.jsonl")[-1]
+    assert tiny.tokenizer().decode(last["prompt_ids"]).startswith("2020-02-29")
+    train(*dated, "train.steps=1", "output_dir=new")
+    assert ray_rlhf.load_config("new/config.yaml").data.template_date > "2021"

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 # With these options an adapter is more than a sum of low-rank updates to the original base.
 _VARIANTS = ("use_dora", "alora_invocation_tokens", "layer_replication", "target_parameters")
+_MERGE_IT = "merge it into its base with PEFT and give the result as model.name"
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 
@@ -34,12 +36,13 @@ _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 class StoredAdapter:
     """The tensors of an adapter's folder."""
 
-    lora_weights: dict[str, LoraWeights] = field(
-        default_factory=dict
-    )  # by the layer that they update
+    lora_weights: dict[str, LoraWeights] = field(default_factory=dict)  # by layer
     head: dict[str, Tensor] = field(default_factory=dict)  # a reward model's, or a critic's
-    # The full matrices, if tokens were added.
+    # The full matrices, if it changes them.
     embeddings: dict[str, Tensor] = field(default_factory=dict)
+    unties: bool = False  # its input and output embeddings differ, even if the base ties them
+    # Its LoRA on the embeddings or the output head, by the name of the matrix.
+    embedding_lora: dict[str, LoraWeights] = field(default_factory=dict)
 
 
 def adapter_folder(source: str) -> Path:
@@ -84,6 +87,14 @@ def read_adapter(source: str, model: hf.PreTrainedModel) -> StoredAdapter:
         config.pop("init_lora_weights", None)
     _check_plain_lora(source, config)
     tensors = {key.removeprefix(_PREFIX): tensor.float() for key, tensor in stored.items()}
+    # After tokens were added, PEFT also stores a copied matrix under its wrapper's two names.
+    tensors = {
+        key.replace(".base_layer.", "."): tensor
+        for key, tensor in tensors.items()
+        if ".original_module." not in key and ".modules_to_save." not in key
+    }
+    own = vocabulary_tensors(model, aliases=True)
+    embedding_lora = _take_embedding_lora(tensors, own, config)
     layers = dict(model.named_modules())
 
     lora_weights = {}
@@ -98,7 +109,6 @@ def read_adapter(source: str, model: hf.PreTrainedModel) -> StoredAdapter:
             )
         lora_weights[path] = LoraWeights(lora_A, lora_B, _scale(config, path, rank=len(lora_A)))
 
-    own = vocabulary_tensors(model, aliases=True)
     tokens = len(model.get_input_embeddings().weight)
     embeddings = {key: tensors.pop(key) for key in own.keys() & tensors.keys()}
     head = ("score.", *(f"{name}." for name in head_modules(model)))
@@ -107,7 +117,33 @@ def read_adapter(source: str, model: hf.PreTrainedModel) -> StoredAdapter:
         output_head = not model.can_generate() and len(tensor) >= tokens
         if not key.startswith(head) and not output_head:
             raise InputError(f"the adapter {source} holds more than linear LoRA, such as {key}")
-    return StoredAdapter(lora_weights, heads | tensors, embeddings)
+    copied = tuple(f"{name}.weight" for name in config.get("modules_to_save") or ())
+    unties = bool(embedding_lora) or any(key.endswith(copied) for key in embeddings)
+    if config.get("ensure_weight_tying"):
+        if embedding_lora:
+            raise InputError(f"the adapter {source} has LoRA on tied embeddings; {_MERGE_IT}")
+        unties = False
+    if unties:  # PEFT loads any other stored matrix into the base, where it stays tied
+        shared = {own[key]: one for key, one in embeddings.items() if not key.endswith(copied)}
+        embeddings = {key: shared[one] for key, one in own.items() if one in shared} | embeddings
+    return StoredAdapter(lora_weights, heads | tensors, embeddings, unties, embedding_lora)
+
+
+def _take_embedding_lora(
+    tensors: dict[str, Tensor], matrices: Iterable[str], config: dict[str, Any]
+) -> dict[str, LoraWeights]:
+    """Remove the LoRA weights of the matrices from `tensors`. B @ A is [vocabulary, width]."""
+    found = {}
+    for name in matrices:
+        path = name.removesuffix(".weight")
+        if name.endswith(".weight") and f"{path}.lora_A.weight" in tensors:
+            lora_A, lora_B = (tensors.pop(f"{path}.lora_{part}.weight") for part in "AB")
+        elif f"{path}.lora_embedding_A" in tensors:
+            lora_B, lora_A = (tensors.pop(f"{path}.lora_embedding_{part}").T for part in "AB")
+        else:
+            continue
+        found[name] = LoraWeights(lora_A, lora_B, _scale(config, path, rank=len(lora_A)))
+    return found
 
 
 def write_adapter(
@@ -117,10 +153,12 @@ def write_adapter(
     parts: list[dict[str, LoraWeights]],
     whole: dict[str, Tensor],
     base_name: str,
+    untied: bool = False,
 ) -> None:
     """Write the `parts` as one adapter, by concatenating their ranks.
 
-    The tensors in `whole` replace the base's own when it is loaded.
+    The tensors in `whole` replace the base's own when it is loaded. With `untied`, PEFT gives each
+    embedding matrix among them a module of its own.
     """
     import peft  # slow to import, and only needed at the end of a run
 
@@ -140,12 +178,14 @@ def write_adapter(
             rank_pattern={path: other for path, (other, _) in own.items() if other != rank},
             alpha_pattern={path: other for path, (_, other) in own.items() if other != alpha},
         )
+    matrices = (name for name in vocabulary_tensors(model) if untied and name in whole)
+    copied = dict.fromkeys(name.rpartition(".")[0] for name in matrices)
     task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
     peft.LoraConfig(
         task_type=task if model.can_generate() else "SEQ_CLS",
         base_model_name_or_path=base_name,
         target_modules=list(adapter),
-        modules_to_save=list(head_modules(model)) or None,
+        modules_to_save=[*head_modules(model), *copied] or None,
         fan_in_fan_out=any(isinstance(module, hf.Conv1D) for module in model.modules()),
         inference_mode=True,
         **sizes,
@@ -185,7 +225,4 @@ def _check_plain_lora(source: str, config: dict[str, Any]) -> None:
     if config.get("init_lora_weights", True) not in _PLAIN_INITS:
         unsupported.append(f"init_lora_weights {config['init_lora_weights']}")
     if unsupported:
-        raise InputError(
-            f"the adapter {source} is not plain LoRA ({unsupported[0]}); merge it into its base "
-            "with PEFT and give the result as model.name"
-        )
+        raise InputError(f"the adapter {source} is not plain LoRA ({unsupported[0]}); {_MERGE_IT}")

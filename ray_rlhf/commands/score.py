@@ -1,0 +1,101 @@
+"""`score`: running the rewards on the responses that the training data already has."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+from ray_rlhf.config.base import only_auto, with_values
+from ray_rlhf.config.paths import check_paths
+from ray_rlhf.config.settings import Config
+from ray_rlhf.data.conversation import reasoning_and_answer
+from ray_rlhf.data.files import Row
+from ray_rlhf.data.formats import column_names, read_item
+from ray_rlhf.data.items import Item, as_messages
+from ray_rlhf.data.rows import TRAIN_SPLITS, read_rows
+from ray_rlhf.errors import InputError
+from ray_rlhf.records import Prompt, Response, Sample
+from ray_rlhf.reporting.terminal import Terminal
+from ray_rlhf.rewards.gold import with_gold_checked
+from ray_rlhf.rewards.scorer import Scorer, check_rewards
+
+_SHOWN = 3  # of the lowest rewards, and of the highest
+
+
+def show_scores(config: Config, as_json: bool) -> None:
+    if as_json:
+        for _, total, each in score_rows(config):
+            print(json.dumps({"reward": total, "rewards": each}))
+        return
+    rows, terminal = list(score_rows(config)), Terminal()
+    columns = {name: [each[name] for *_, each in rows] for name in rows[0][2]}
+    for name, values in ({"reward": [total for _, total, _ in rows]} | columns).items():
+        known = [value for value in values if value is not None] or [math.nan]
+        figures = f"mean {fmean(known):z.4f}, from {min(known):z.4g} to {max(known):z.4g}"
+        terminal.say(f"{name}: {figures}; {values.count(None):,} of {len(rows):,} rows have none")
+    ranked = sorted((total, n) for n, (_, total, _) in enumerate(rows) if total is not None)
+    for total, n in dict.fromkeys(ranked[:_SHOWN] + ranked[-_SHOWN:]):
+        terminal.say(f"row {n + 1}: {total:z.4g} for {rows[n][0].response.text[-120:]!r}")
+
+
+def score_rows(config: Config) -> Iterator[tuple[Sample, float | None, dict[str, float | None]]]:
+    """For each row: its sample, the summed reward, and each reward by id."""
+    if not config.rewards or not config.data.train:
+        raise InputError("score needs rewards, and a data.train that has responses")
+    check_paths(config)
+    rows = read_rows(config.data.train, TRAIN_SPLITS, False, column_names(config.data))
+    items = list(with_gold_checked(config, (_item(row, config) for row in rows)))
+    columns = dict.fromkeys(name for item in items for name in item.columns if name != "prompt")
+    with ExitStack() as stack:
+        config, tokenizer = with_values(config, only_auto(config, {"rollout.chunk_size": 64})), None
+        if any(
+            reward.type in ("function", "model") for reward in config.rewards
+        ):  # these need torch
+            config, tokenizer = _with_tokenizer(config, stack)
+        check_rewards(config, columns)
+        scorer, size = Scorer(config), int(config.rollout.chunk_size)
+        for at in range(0, len(items), size):
+            samples = [_sample(item, columns, tokenizer) for item in items[at : at + size]]
+            scores = scorer.score(samples, step=0, evaluating=True)
+            for row, sample in enumerate(samples):
+                each = {name: values[row] for name, values in scores.by_reward.items()}
+                yield sample, scores.total[row], each
+
+
+def _item(row: Row, config: Config) -> Item:
+    """The response is the one that SFT would train on. The columns are an online run's."""
+    online = read_item(row, config.data, "prompts")
+    any_format = config.data.model_copy(update={"format": "auto"})
+    settings = any_format if config.data.format in ("prompts", "verl") else config.data
+    item = read_item(row, settings, "responses")
+    if not item.replies[0]:
+        raise InputError(f"{row.origin}: there is no response to score")
+    return replace(item, columns=online.columns)
+
+
+def _with_tokenizer(config: Config, stack: ExitStack) -> tuple[Config, Any]:
+    from ray_rlhf import hardware
+    from ray_rlhf.models.tokenizer import load_tokenizer
+    from ray_rlhf.reporting.library_logs import LibraryLogs
+    from ray_rlhf.runs.finished import starting_model
+
+    stack.enter_context(LibraryLogs().capturing())
+    dtype = "bfloat16" if hardware.probe().native_bfloat16 else "float32"
+    config = config.model_copy(update={"model": starting_model(config.model)})
+    config = with_values(config, only_auto(config, {"model.dtype": dtype, "train.steps": 0}))
+    return config, load_tokenizer(config.model)
+
+
+def _sample(item: Item, columns: dict[str, None], tokenizer: Any) -> Sample:
+    *earlier, last = item.replies[0]
+    reasoning, text = reasoning_and_answer(last)[0], last["content"]
+    if reasoning and "</think>" not in text:
+        text = f"<think>\n{reasoning}\n</think>\n\n{text}"
+    ids = tokenizer.encode(text, add_special_tokens=False) if tokenizer else []
+    continued = isinstance(item.prompt, str) and not (tokenizer and tokenizer.chat_template)
+    content = as_messages(item.prompt) + earlier if earlier else item.prompt
+    own = {name: item.columns.get(name) for name in columns}
+    return Sample(Prompt(content, [], own, continued), Response(ids, [], text, ended=True))

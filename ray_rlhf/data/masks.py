@@ -1,0 +1,242 @@
+"""Finding each supervised turn in a rendered conversation, and checking the result.
+
+Only the conversation and its prefixes are rendered. A turn starts where the generation prompt of
+the turns before it ends, and it ends with its own end token. docs/data.md has the rules.
+"""
+
+import re
+from bisect import bisect_left
+from dataclasses import dataclass, field
+from typing import Any
+
+from ray_rlhf.data.conversation import called_tools, reasoning_and_answer
+from ray_rlhf.data.row_counts import Dropped
+from ray_rlhf.data.template import ChatTemplate, with_reasoning_apart
+from ray_rlhf.errors import InputError
+from ray_rlhf.models.chat import common_prefix
+from ray_rlhf.records import Messages, Span
+
+_OPEN_TAG = re.compile(r"<[^<>\s]*\Z")
+_ONE_TAG = re.compile(r"\s*<[^<>\s]+>\s*")
+HIDDEN_CALL = "the chat template does not show tool calls"
+
+
+@dataclass
+class Masked:
+    text: str
+    spans: list[Span]  # characters, with the last turn's last
+    prompt: str  # what the sampler would be given before the last turn
+    ended: bool  # false if the template gives its last turn no end token
+    omissions: set[str] = field(default_factory=set)  # what the template leaves out of the turns
+
+
+def mask_conversation(
+    template: ChatTemplate, turns: Messages, supervised: list[int], arguments: dict[str, Any]
+) -> Masked:
+    """`supervised` has the indices of the turns in the loss, and ends with the last turn's.
+
+    Raises `Dropped` if a turn's span fails the check.
+    """
+    locator = _Locator(template, turns, arguments)
+    by_turn = locator.locate(supervised)
+    if any(locator.doubles_think_tag(index, spans) for index, spans in by_turn.items()):
+        apart = _Locator(template, list(map(with_reasoning_apart, turns)), arguments)
+        if reasoning_and_answer(turns[-1])[0] in apart.text:
+            locator, by_turn = apart, apart.locate(supervised)
+    every = [span for spans in by_turn.values() for span in spans]
+    masked = Masked(
+        locator.text, every, locator.prompt, bool(locator.tags or template.markup.ending)
+    )
+    for index, spans in by_turn.items():
+        masked.omissions |= _check(template, locator.text, locator.turns, index, spans)
+    return masked
+
+
+class _Locator:
+    def __init__(self, template: ChatTemplate, turns: Messages, arguments: dict[str, Any]) -> None:
+        self.template, self.turns, self.arguments = template, turns, arguments
+        self.markup, self.last = template.markup, len(turns) - 1
+        self.prompt = self._render(self.last, generation_prompt=True)
+        self.text, self.tags = template.render_with_tags(
+            turns, template.has_generation_tags, **arguments
+        )
+        # The markup before and after a user's text, by the kind of turn that follows.
+        self.around_user: dict[tuple[bool, bool], list[str]] = {}
+
+    def locate(self, supervised: list[int]) -> dict[int, list[Span]]:
+        if self.tags:
+            return self._from_tags(supervised)
+        last_start, found = self._start_last_turn(), dict[int, list[Span]]()
+        cursor = 0
+        for index in supervised[:-1]:
+            start = self._start(index, cursor, last_start, follows=index - 2 in found)
+            cursor = self._end(index, start, last_start)
+            found[index] = [(start, cursor)]
+        return found | {self.last: [(last_start, self._end(self.last, last_start, len(self.text)))]}
+
+    def doubles_think_tag(self, index: int, spans: list[Span]) -> bool:
+        """Some templates write their own `<think>` block, and then the content with its own."""
+        written = self.turns[index]["content"].count("</think>")
+        if not (written and spans):
+            return False
+        before = self.text[: spans[0][0]].rstrip().endswith("</think>")
+        return before + self.text.count("</think>", spans[0][0], spans[-1][1]) > written
+
+    def _render(self, count: int, generation_prompt: bool = False) -> str:
+        arguments = self.arguments | {"add_generation_prompt": generation_prompt}
+        return self.template.render(self.turns[:count], **arguments)
+
+    def _from_tags(self, supervised: list[int]) -> dict[int, list[Span]]:
+        blocks = self._blocks_by_turn()
+        found = {index: blocks[index] for index in supervised}
+        for index, spans in found.items():
+            if spans:
+                spans[0] = self._through_reasoning(index, spans[0][0]), spans[0][1]
+                start, end = spans[-1]
+                if not self.markup.ends_turn(self.text[start:end]):
+                    spans[-1] = start, self.markup.through_special(self.text, end)
+        return found
+
+    def _blocks_by_turn(self) -> dict[int, list[Span]]:
+        answers = [index for index, turn in enumerate(self.turns) if turn["role"] == "assistant"]
+        blocks: list[Span] = []
+        for start, end in self.tags:  # join those that touch
+            blocks.append((blocks.pop()[0] if blocks and blocks[-1][1] == start else start, end))
+        if len(blocks) == len(answers):
+            return {index: [block] for index, block in zip(answers, blocks, strict=True)}
+        found, end = {}, 0
+        for index in answers[:-1]:
+            own = self.markup.without_ending(self._render(index + 1))
+            end = _end_of(own, self.text, end, len(self.text))
+            found[index] = [block for block in blocks if block[0] <= end]
+            blocks = blocks[len(found[index]) :]
+        return found | {self.last: blocks}
+
+    def _through_reasoning(self, index: int, start: int) -> int:
+        """With thinking switched off, a template may put a turn's reasoning before its tag."""
+        reasoning = reasoning_and_answer(self.turns[index])[0]
+        at = self.text.rfind(reasoning, 0, start) if reasoning else -1
+        between = self.text[at + len(reasoning) : start]
+        return at if at > 0 and _ONE_TAG.fullmatch(between) else start
+
+    def _start_last_turn(self) -> int:
+        """Also makes the text before the last turn what the sampler would be given.
+
+        That differs if the template moves the system prompt, or drops reasoning, once there is an
+        answer.
+        """
+        if self.text.startswith(self.prompt):
+            start = len(self.prompt)
+        else:
+            history = common_prefix(self._render(self.last), self.prompt)
+            self.text = history + self.text[_end_of(history, self.text, 0, len(self.text)) :]
+            start = self._after(self.prompt[len(history) :], len(history))
+        reasoning, _ = reasoning_and_answer(self.turns[-1])
+        left_open = self.prompt.rstrip().endswith("<think>")
+        unclosed = left_open and "</think>" not in self.text[start:]
+        if unclosed and (reasoning or start == len(self.prompt)):  # or it would answer in the tag
+            closed = f"{reasoning}\n</think>\n\n".removeprefix("\n")
+            self.text = self.prompt + closed + self.text[start:].lstrip()
+            return len(self.prompt)
+        return start
+
+    def _start(self, index: int, cursor: int, limit: int, follows: bool) -> int:
+        """`follows`: the cursor is at the end of the turn before the previous one."""
+        turn, before = self.turns[index], self.turns[index - 1]
+        kind = bool(reasoning_and_answer(turn)[0]), "tool_calls" in turn
+        after_user = follows and before["role"] == "user"
+        # Long conversations would be slow with a rendering for each turn, so reuse the markup.
+        if after_user and kind in self.around_user:
+            expected = before["content"].join(self.around_user[kind])
+            if self.text.startswith(expected, cursor):
+                return cursor + len(expected)
+        try:
+            prompt = self._render(index, generation_prompt=True)
+        except InputError:
+            if any(one["role"] == "user" for one in self.turns[:index]):
+                raise
+            return self._start_of_greeting(turn)
+        start = len(prompt)
+        if not self.text.startswith(prompt):
+            history = common_prefix(self._render(index), prompt)
+            start = self._after(prompt[len(history) :], _end_of(history, self.text, cursor, limit))
+        bridge = self.text[cursor:start]
+        if after_user and before["content"] and bridge.count(before["content"]) == 1:
+            self.around_user[kind] = bridge.split(before["content"])
+        return start
+
+    def _start_of_greeting(self, turn: dict[str, Any]) -> int:
+        """For an assistant who speaks first, since templates need a user's turn to prompt."""
+        header = self.text.find(self.markup.header)
+        return self.text.find(
+            turn["content"].strip(), header + len(self.markup.header) * (header >= 0)
+        )
+
+    def _after(self, generation_prompt: str, at: int) -> int:
+        """The end of as much of the generation prompt as the text has here, in whole tags."""
+        shared = common_prefix(generation_prompt, self.text[at : at + len(generation_prompt)])
+        if shared == generation_prompt:
+            return at + len(shared)
+        return len(_OPEN_TAG.sub("", self.text[: at + len(shared)]))
+
+    def _end(self, index: int, start: int, limit: int) -> int:
+        markup, turn, text = self.markup, self.turns[index], self.text
+        plain = index < self.last and "tool_calls" not in turn and markup.ending_before_user
+        if plain and self.turns[index + 1]["role"] == "user":
+            answer = reasoning_and_answer(turn)[1]
+            end = text.find(markup.ending_before_user, start)
+            if end >= 0 and text[start:end].rstrip().endswith(answer):
+                return end + len(markup.ending_before_user)
+        own = text if index == self.last else self._render(index + 1)
+        end = _end_of(markup.without_ending(own), text, start, limit)
+        endings = (markup.ending_before_user, markup.ending)
+        if ending := next((one for one in endings if one and text.startswith(one, end)), None):
+            return end + len(ending)
+        return markup.through_special(text, end)
+
+
+def _end_of(prefix: str, text: str, cursor: int, limit: int) -> int:
+    """Where a prefix's rendering ends in the whole text, between `cursor` and `limit`.
+
+    If the template has rewritten its earlier part, this is the end of its longest suffix there.
+    """
+    if text.startswith(prefix):
+        return len(prefix)
+
+    def find(length: int) -> int:
+        return text.find(prefix[len(prefix) - length :], max(cursor - length, 0), limit)
+
+    length = bisect_left(range(len(prefix) + 1), True, key=lambda length: find(length) < 0) - 1
+    return find(length) + length
+
+
+def _check(
+    template: ChatTemplate, text: str, turns: Messages, index: int, spans: list[Span]
+) -> set[str]:
+    """Raise unless the spans hold what the template shows of this turn, and nothing of another.
+
+    Returns what the template itself leaves out.
+    """
+    if not spans or not all(0 < start <= end for start, end in spans):
+        raise Dropped("a supervised turn cannot be found in the chat template's text")
+    turn, omissions = turns[index], set()
+    shown = "".join(text[start:end] for start, end in spans)
+    if any(name not in shown for name in called_tools(turn)):
+        raise Dropped(HIDDEN_CALL)
+    reasoning, answer = reasoning_and_answer(turn)
+    for name, own in ("reasoning", reasoning), ("text", answer):
+        if own in shown or "".join(own.split()) in "".join(shown.split()):
+            continue
+        others = repr([one for number, one in enumerate(turns) if number != index])
+        if len(own) > 8 and own in text and repr(own)[1:-1] not in others:
+            raise Dropped(f"the loss mask misses a supervised turn's {name}")
+        if name == "text" and not template.markup.without_specials(shown).strip():
+            raise Dropped("the chat template does not show a supervised turn")
+        omissions.add(f"the chat template leaves out some of a turn's {name}")
+    for other in turns[max(index - 1, 0) : index] + turns[index + 1 : index + 2]:
+        said = other["content"].strip()
+        outside = said in text[: spans[0][0]] or said in text[spans[-1][1] :]
+        quoted = other["role"] == "assistant" or repr(said)[1:-1] in repr(turn)
+        if said in shown and not (outside or quoted):
+            raise Dropped("the loss mask takes in a turn that is not the assistant's")
+    return omissions

@@ -1,0 +1,64 @@
+"""The gold answers of the `math` reward: reading a cell, and checking all rows before training."""
+
+import ast
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from decimal import Decimal
+from typing import Any
+
+from ray_rlhf.config.rewards import MathReward
+from ray_rlhf.config.settings import Config
+from ray_rlhf.data.items import Item
+from ray_rlhf.errors import InputError
+
+NUMBER = r"-?\$?(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)(?:/\d+)?"
+_SCIENTIFIC = re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d{1,3}")
+STATES_ANSWER = re.compile(r"\\boxed|answer(?: is|\W*:)", re.IGNORECASE)
+_POWERS = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_SCALE = re.compile(rf"(?<=\d)[\s\\,]*\\text\w*\{{\s*({'|'.join(_POWERS)})[^{{}}]*\}}")
+_PROSE = re.compile(r"(?<![\\\w{])[^\W\d]{2,}[,.:]? [^\W\d]{2,}\b")
+
+
+def respelled(text: str) -> str:
+    """Math-Verify would miss a Unicode minus sign, and drop `\\text{ million}` as a unit."""
+    text = _SCALE.sub(lambda found: rf" \times 10^{{{_POWERS[found[1]]}}}", text)
+    return text.replace("\N{MINUS SIGN}", "-")
+
+
+def gold_answers(cell: Any) -> list[str]:
+    """The accepted answers, as text for Math-Verify. A missing one gives an empty list."""
+    if isinstance(cell, str) and re.match(r"\s*\[\s*['\"]", cell):  # a list in a CSV file
+        with suppress(ValueError, SyntaxError):
+            cell = ast.literal_eval(cell.strip())
+    if isinstance(cell, list | tuple):
+        return [answer for one in cell for answer in gold_answers(one)]
+    if isinstance(cell, dict | bytes):
+        raise InputError(f"should be a number, text or a list of them, not {cell!r:.80}")
+    text = "" if cell is None else respelled(str(cell).rpartition("####")[2]).strip()
+    if text.lower() in ("", "nan"):
+        return []
+    if _SCIENTIFIC.fullmatch(text):
+        text = f"{Decimal(text):f}"
+    if re.fullmatch(NUMBER, text):
+        return [text.replace("$", "")]
+    if STATES_ANSWER.search(text):
+        return [text]
+    if re.search(r"\d", text) and _PROSE.search(re.sub(r"\\text\w*\{[^{}]*\}", "", text)):
+        raise InputError(
+            f"looks like a whole solution ({text!r:.60}); give only the final answer, or mark it "
+            "with \\boxed{} or ####"
+        )
+    return [text if re.fullmatch(r"\$.*\$|\\[\[(].*\\[\])]", text, re.DOTALL) else f"${text}$"]
+
+
+def with_gold_checked(config: Config, items: Iterable[Item]) -> Iterator[Item]:
+    """Yield the items, and raise at one whose gold answer no response could match."""
+    rewards = [reward for reward in config.rewards if isinstance(reward, MathReward)]
+    for item in items:
+        for reward in rewards:
+            try:
+                gold_answers(item.columns.get(reward.column))
+            except InputError as error:
+                raise InputError(f"{item.origin}: the gold '{reward.column}' {error}") from None
+        yield item
