@@ -102,6 +102,8 @@ class _Locator:
         blocks: list[Span] = []
         for start, end in self.tags:  # join those that touch
             blocks.append((blocks.pop()[0] if blocks and blocks[-1][1] == start else start, end))
+        if len(blocks) != len(answers):  # some templates also write empty blocks, for reasoning
+            blocks = [(start, end) for start, end in blocks if start < end]
         if len(blocks) == len(answers):
             return {index: [block] for index, block in zip(answers, blocks, strict=True)}
         found, end = {}, 0

@@ -111,6 +111,13 @@ def test_an_overlong_row_loads_under_a_template_that_refuses_empty_turns(shown):
     assert text == "[xxx?]«Yes<end>»"
 
 
+def test_empty_generation_blocks_belong_to_no_turn(supervised):
+    template = TEMPLATES["tagged"].replace("say:", "{% generation %}{% endgeneration %}say:")
+    row = {"messages": kit.chat("q", "One", "r", "Two")}
+    (text,) = supervised(row, "sft", tiny.tokenizer(chat_template=template))
+    assert [one.removesuffix("<|im_end|>") for one in in_loss(text)] == ["One", "Two"]
+
+
 def test_a_row_whose_mask_fails_the_check_is_dropped_and_named(build):
     wrong = TEMPLATES["tagged"].replace(
         "say:\n{% generation %}{{ m.content }}", "{{ m.content }}{% generation %}"
