@@ -1,5 +1,6 @@
 """Loss masks under templates that think, call tools and rewrite earlier turns."""
 
+import copy
 import random
 import re
 
@@ -112,10 +113,10 @@ def test_an_overlong_row_loads_under_a_template_that_refuses_empty_turns(shown):
 
 
 def test_empty_generation_blocks_belong_to_no_turn(supervised):
-    template = TEMPLATES["tagged"].replace("say:", "{% generation %}{% endgeneration %}say:")
-    row = {"messages": kit.chat("q", "One", "r", "Two")}
-    (text,) = supervised(row, "sft", tiny.tokenizer(chat_template=template))
-    assert [one.removesuffix("<|im_end|>") for one in in_loss(text)] == ["One", "Two"]
+    own = copy.deepcopy(tokenizer("tagged"))
+    own.chat_template = own.chat_template.replace("say:", "{% generation %}{% endgeneration %}say:")
+    (text,) = supervised({"messages": kit.chat("q", "One", "r", "Two")}, "sft", own)
+    assert in_loss(text) == ["One<|im_end|>", "Two<|im_end|>"]
 
 
 def test_a_row_whose_mask_fails_the_check_is_dropped_and_named(build):
