@@ -18,7 +18,6 @@ import transformers as hf
 
 import ray_rlhf
 from ray_rlhf.data.rows import read_rows
-from ray_rlhf.rewards.user_code import find_callable
 
 MICRO_BATCHES = 4
 
@@ -162,7 +161,7 @@ class Peer:
         if reward.type == "math":
             return right_answer
         if reward.type == "function":
-            function = find_callable(reward)
+            function = reward.find()
             return lambda completions, **_: function(list(map(text_of, completions)))
         classify = hf.pipeline("text-classification", reward.name, dtype=self.dtype, top_k=None)
 

@@ -8,8 +8,8 @@ from itertools import pairwise
 
 from pydantic import BaseModel
 
-from ray_rlhf import Config, DataSource, Headers, SweepSettings
-from ray_rlhf.config.algorithms import OnlineSettings
+from ray_rlhf import Config, DataSource, Headers, MixedSource, SweepSettings
+from ray_rlhf.config.algorithms import CustomSettings, OnlineSettings
 from ray_rlhf.config.rewards import BaseReward
 
 HEAD = """<!-- Written by `make docs` from the classes in ray_rlhf/config. -->
@@ -25,6 +25,7 @@ Input paths in a file are relative to that file. `output_dir` and paths on the c
 relative to the working directory. An override's value is YAML, and list items go by index:
 `rewards.0.weight=2`, `'lora.targets=[q_proj, v_proj]'`, `lora=null`."""
 TOPICS = {"data": "data", "algorithm": "methods", "rewards": "rewards", "tracking": "watching"}
+TOPICS |= {"algorithm: custom": "extending", "callbacks": "extending"}
 TOPICS |= {"learner": "memory", "cluster": "clusters", "a sweep's file": "sweeps"}
 
 
@@ -67,7 +68,8 @@ def page():
         if shared := {"algorithm": OnlineSettings, "rewards": BaseReward}.get(name):
             parts += section(name, shared)
             parts[-1] += "\n\nThese are for the online algorithms." * (shared is OnlineSettings)
-            for kind in kinds:
+            kinds = [CustomSettings if issubclass(one, CustomSettings) else one for one in kinds]
+            for kind in dict.fromkeys(kinds):
                 tag = kind.model_fields["name" if name == "algorithm" else "type"].default
                 parts += section(f"{name}: {tag}", kind, issubclass(kind, shared) and shared)
         elif kinds:
@@ -76,6 +78,7 @@ def page():
             parts += section("model.headers", Headers)
         if name == "data":
             parts += section("data.train, data.eval", DataSource)
+            parts += section("an entry of a list of data sets", MixedSource, DataSource)
     return "\n\n".join(parts + section("a sweep's file", SweepSettings)) + "\n"
 
 

@@ -1,43 +1,68 @@
 """RLHF with LoRA on Ray. The names in `__all__` are the public interface, and no others are."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from ray_rlhf.api import sweep, train
 from ray_rlhf.config.algorithms import (
+    DistillSettings,
     DPOSettings,
     GRPOSettings,
     ILQLSettings,
+    KTOSettings,
     PPOSettings,
     RewardModelSettings,
     RLOOSettings,
     SFTSettings,
 )
-from ray_rlhf.config.data import DataSettings, DataSource
+from ray_rlhf.config.data import DataSettings, DataSource, MixedSource
 from ray_rlhf.config.loading import load_config
 from ray_rlhf.config.model import Headers, LoraSettings, ModelSettings
 from ray_rlhf.config.rewards import FunctionReward, HttpReward, MathReward, ModelReward
 from ray_rlhf.config.settings import Config
-from ray_rlhf.config.training import EvalSettings, TrackingSettings, TrainSettings
+from ray_rlhf.config.training import CallbackSettings, EvalSettings, TrackingSettings, TrainSettings
 from ray_rlhf.config.workers import ClusterSettings, LearnerSettings, RoleSettings, RolloutSettings
 from ray_rlhf.errors import InputError, RewardError, RunError
+from ray_rlhf.records import Outputs, Tokens, TrainingExample
+from ray_rlhf.runs.callbacks import Callback
 from ray_rlhf.sweeps.settings import SweepSettings
 
+if TYPE_CHECKING:
+    from ray_rlhf.algorithms.base import Algorithm, Experience, Loss, Targets
+    from ray_rlhf.algorithms.offline import OfflineAlgorithm
+
+# These need torch, which is slow to load, so each is imported when it is first used.
+_LAZY = dict.fromkeys(("Algorithm", "Experience", "Loss", "Targets"), "ray_rlhf.algorithms.base")
+_LAZY["OfflineAlgorithm"] = "ray_rlhf.algorithms.offline"
+
 __all__ = [
+    "Algorithm",
+    "Callback",
+    "CallbackSettings",
     "ClusterSettings",
     "Config",
     "DPOSettings",
     "DataSettings",
     "DataSource",
+    "DistillSettings",
     "EvalSettings",
+    "Experience",
     "FunctionReward",
     "GRPOSettings",
     "Headers",
     "HttpReward",
     "ILQLSettings",
     "InputError",
+    "KTOSettings",
     "LearnerSettings",
     "LoraSettings",
+    "Loss",
     "MathReward",
+    "MixedSource",
     "ModelReward",
     "ModelSettings",
+    "OfflineAlgorithm",
+    "Outputs",
     "PPOSettings",
     "RLOOSettings",
     "RewardError",
@@ -47,9 +72,18 @@ __all__ = [
     "RunError",
     "SFTSettings",
     "SweepSettings",
+    "Targets",
+    "Tokens",
     "TrackingSettings",
     "TrainSettings",
+    "TrainingExample",
     "load_config",
     "sweep",
     "train",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'ray_rlhf' has no attribute '{name}'")
+    return getattr(import_module(_LAZY[name]), name)

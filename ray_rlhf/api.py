@@ -7,10 +7,12 @@ from typing import Any
 
 from ray_rlhf.commands.pipeline import train_stages
 from ray_rlhf.commands.train import train_one
-from ray_rlhf.config.loading import ConfigSource, load_config, read_raw
+from ray_rlhf.config.loading import ConfigSource, load_config, read_raw, with_algorithm
 from ray_rlhf.config.rewards import BaseReward, FunctionReward
+from ray_rlhf.config.settings import Config
 from ray_rlhf.config.stages import load_stages
 from ray_rlhf.config.syntax import Raw, set_value
+from ray_rlhf.config.training import CallbackSettings
 from ray_rlhf.data.rows import InMemory
 from ray_rlhf.errors import InputError
 from ray_rlhf.storage import is_uri
@@ -27,20 +29,28 @@ def train(
     rewards: GivenReward | Sequence[GivenReward] | None = None,
     data: InMemory | None = None,
     eval_data: InMemory | None = None,
+    algorithm: type | None = None,
+    callbacks: object | Sequence[object] = (),
 ) -> Path | str:
     """Train, and return the run's folder or its URI; for a pipeline, its last stage's.
 
     `config` and `overrides` are as for `load_config`. `rewards` (callables or reward settings),
-    `data` and `eval_data` (prompts or rows) replace those in the settings.
+    `data` and `eval_data` (prompts or rows) and `algorithm` (a class) replace those in the
+    settings. `callbacks` (objects, classes or paths) are added to those in the settings.
     """
     raw = read_raw(config)
     if "stages" not in raw:
+        raw = with_algorithm(raw, algorithm) if algorithm else raw
         raw = _with_arguments(load_config(raw, overrides), rewards, data, eval_data)
-        uri = train_one(load_config(raw), data, eval_data)
-    elif any(given is not None for given in (rewards, data, eval_data)):
-        raise InputError("a pipeline's stages name their own rewards and data")
+        uri = train_one(load_config(_with_callbacks(raw, callbacks)), data, eval_data)
+    elif any(given is not None for given in (rewards, data, eval_data, algorithm)):
+        raise InputError("a pipeline's stages name their own rewards and data, and their algorithm")
     else:
-        uri = train_stages(load_stages(raw, overrides))
+        stages = [
+            replace(stage, config=load_config(_with_callbacks(stage.config, callbacks)))
+            for stage in load_stages(raw, overrides)
+        ]
+        uri = train_stages(stages)
     return uri if is_uri(uri) else Path(uri)
 
 
@@ -51,15 +61,30 @@ def sweep(
     rewards: GivenReward | Sequence[GivenReward] | None = None,
     data: InMemory | None = None,
     eval_data: InMemory | None = None,
+    algorithm: type | None = None,
+    callbacks: object | Sequence[object] = (),
 ) -> Path | str:
     """Search settings, and return the sweep's folder or its URI.
 
     `config` is a sweep's file, recipe or settings. The other arguments are as for `train`.
     """
     search = load_sweep(config, overrides)
-    search = replace(search, base=_with_arguments(search.base, rewards, data, eval_data))
-    uri = run_sweep(search, data, eval_data)
+    base = with_algorithm(search.base, algorithm) if algorithm else search.base
+    base = _with_callbacks(_with_arguments(base, rewards, data, eval_data), callbacks)
+    uri = run_sweep(replace(search, base=base), data, eval_data)
     return uri if is_uri(uri) else Path(uri)
+
+
+def _with_callbacks(settings: Raw | Config, callbacks: Any) -> Raw:
+    def listed(given: Any) -> list[Any]:
+        return list(given) if isinstance(given, list | tuple) else [given] * (given is not None)
+
+    raw = read_raw(settings)
+    raw["callbacks"] = listed(raw.get("callbacks")) + [
+        one if isinstance(one, str | Mapping | CallbackSettings) else CallbackSettings.of(one)
+        for one in listed(callbacks)
+    ]
+    return read_raw(raw)
 
 
 def _with_arguments(

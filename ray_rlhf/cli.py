@@ -50,6 +50,7 @@ class TrlTrainer(StrEnum):
     GRPO = "grpo"
     RLOO = "rloo"
     SFT = "sft"
+    KTO = "kto"
     DPO = "dpo"
     REWARD = "reward"
 

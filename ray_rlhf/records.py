@@ -126,7 +126,7 @@ class TrainingExample:
 
     number: int  # unique in the run; negative for a held-out example
     sequences: list[Tokens]  # one, or a chosen and a rejected one
-    reward: float | None = None
+    reward: float | None = None  # a row's score, or its label as 1 or 0
 
 
 class QValues(NamedTuple):
@@ -138,6 +138,15 @@ class QValues(NamedTuple):
     value: Tensor  # [tokens], of the state in which the token was written
 
 
+class Outputs(NamedTuple):
+    """The model's outputs, with one entry for each scored token of some sequences, in order."""
+
+    logprobs: Tensor  # [tokens]
+    values: Tensor  # [tokens]; zeros without a critic
+    q: QValues | None = None
+    entropy: Tensor | None = None  # [tokens], of the whole distribution; only if it was asked for
+
+
 @dataclass(frozen=True)
 class Scores:
     """One chunk's scores. None means that a reward does not apply to that sample."""
@@ -145,6 +154,7 @@ class Scores:
     total: list[float | None]
     by_reward: dict[str, list[float | None]]
     measures: dict[str, list[float]]  # what the rewards logged beside their scores
+    teacher: list[list[float]] = field(default_factory=list)  # each response token's log-prob
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+import re
 import subprocess
 import sys
 from itertools import pairwise
@@ -15,7 +16,7 @@ from pyarrow import fs
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
-from ray_rlhf import load_config
+from ray_rlhf import Experience, load_config
 from ray_rlhf.cli import app
 from ray_rlhf.records import Prompt, Request, Response, Sample, Weights
 from ray_rlhf.rollout.protocol import in_chunks
@@ -28,6 +29,9 @@ ROWS = [
     {"prompt": prompt, "response": " good", "reward": n, "chosen": " good", "rejected": " was bad"}
     for n, prompt in enumerate(PROMPTS)
 ]
+# With this reward, most groups are tied.
+DAPO = ["rewards.0.path=mine.py:rare", "algorithm.dynamic_sampling=true", "algorithm.kl_coef=0"]
+DAPO += ["algorithm.overlong_tokens=2", "algorithm.minibatch_size=8", "train.adam_epsilon=1e-6"]
 PROMPT_IDS = [[5, 6, 7, 8, 9, 10, 11], [20], [30, 31, 32], [30, 31, 32], [40, 41, 42, 43, 44]]
 
 
@@ -49,6 +53,11 @@ def settings(model="none", *overrides, trained_width=1, **sections):
 def sample(prompt_ids=(5,), ids=(6,), *, prompt="", text="", ended=True, **columns):
     response = Response(list(ids), [0.0] * len(ids), text, ended)
     return Sample(Prompt(prompt, list(prompt_ids), columns), response)
+
+
+def experience(mask, logprobs, reference, values, scores, group_size):
+    """Of a step that was sampled on-policy, with no teacher."""
+    return Experience(mask, logprobs, reference, values, scores, group_size, logprobs, 0 * logprobs)
 
 
 def sharing_prompts(seed):
@@ -147,6 +156,12 @@ def write_lines(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
+def documented_code(page):
+    """The Python examples of a page of the manual, as one file."""
+    text = (Path(__file__).parents[1] / f"docs/{page}.md").read_text()
+    return "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+
+
 def write_project(folder, gpt2):
     """A user's configs, data and rewards."""
     write_lines(folder / "prompts.jsonl", [{"prompt": prompt} for prompt in PROMPTS])
@@ -154,6 +169,8 @@ def write_project(folder, gpt2):
     (folder / "mine.py").write_text(
         "def vowels(responses):\n"
         "    return [sum(map(text.count, 'aeiou')) for text in responses]\n"
+        "def rare(responses):\n"
+        "    return ['th' in text for text in responses]\n"
         "def broken(responses):\n"
         "    return 1 / 0\n"
     )

@@ -16,6 +16,9 @@ RUNS = {
     "ppo": ("tiny.yaml", "algorithm={name: ppo, epochs: 1, critic: separate}"),
     "grpo": ("tiny.yaml", "rollout.workers=0", "rewards.1={type: model, name: judge}"),
     "rloo": ("tiny.yaml", "algorithm.name=rloo", "learner.activations=recompute"),
+    "gspo": ("tiny.yaml", *kit.DAPO, "algorithm.loss=gspo", "algorithm.entropy_coef=0.1"),
+    "distill": ("tiny.yaml", "algorithm={name: distill, teacher: teacher, aggregation: sequence}"),
+    "kto": ("offline.yaml", "algorithm.name=kto"),
     "sft": ("offline.yaml", "learner.zero_stage=0"),
     "dpo": ("offline.yaml", "algorithm.name=dpo"),
     "ilql": ("offline.yaml", "algorithm.name=ilql"),
@@ -34,6 +37,7 @@ def test_the_device_refuses_mixed_tensors_and_counts_reads():
 @pytest.mark.parametrize("algorithm", RUNS)
 def test_every_algorithm_learns_what_it_learns_on_a_cpu(project, algorithm):
     tiny.classifier(project / "judge", tiny.tokenizer(), num_labels=1)
+    tiny.language_model(project / "teacher", "llama")
     config, *own = RUNS[algorithm]
     expected = ray_rlhf.train(config, [*INLINE, *own, "output_dir=cpu"])
     with simulated_cuda() as device:

@@ -4,15 +4,26 @@ from collections.abc import Callable
 from typing import Any
 
 from ray_rlhf.algorithms.base import Algorithm
+from ray_rlhf.algorithms.custom import custom_class
 from ray_rlhf.algorithms.offline import OfflineAlgorithm
-from ray_rlhf.config.algorithms import OnlineSettings
+from ray_rlhf.config.algorithms import CustomSettings, MethodSettings, OnlineSettings
+from ray_rlhf.config.user_code import user_errors
 from ray_rlhf.importing import find_subclass
 
 
 def build(settings: OnlineSettings) -> Algorithm:
-    return find_subclass(f"{__name__}.{settings.name}", Algorithm)(settings)
+    return _build(settings, Algorithm, settings)
 
 
 def build_offline(model: Any, forward: Callable[..., Any]) -> OfflineAlgorithm:
-    name = model.config.algorithm.name
-    return find_subclass(f"{__name__}.{name}", OfflineAlgorithm)(model, forward)
+    return _build(model.config.algorithm, OfflineAlgorithm, model, forward)
+
+
+def _build(settings: MethodSettings, base: type, *given: Any) -> Any:
+    if isinstance(settings, CustomSettings):
+        with user_errors(settings.path):
+            algorithm = custom_class(settings)(*given, **settings.args)
+    else:
+        algorithm = find_subclass(f"{__name__}.{settings.name}", base)(*given)
+    algorithm.mark_initial()
+    return algorithm

@@ -1,13 +1,16 @@
 """The base class of the online algorithms, and the tensors that they are given."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from ray_rlhf.algorithms.losses import clipped_policy_loss
+from ray_rlhf.algorithms import losses
+from ray_rlhf.algorithms.state import Stateful
+from ray_rlhf.config.algorithms import Aggregation
+from ray_rlhf.records import Outputs
 
 
 @dataclass(frozen=True)
@@ -16,11 +19,12 @@ class Experience:
 
     mask: Tensor  # [samples, length], true at response tokens
     logprobs: Tensor  # [samples, length]
-    reference: Tensor  # [samples, length]
+    reference: Tensor  # [samples, length]; zeros with `kl_coef: 0`, unless `needs_reference`
     values: Tensor  # [samples, length]
     scores: Tensor  # [samples], NaN where no reward applied
     group_size: int  # so many consecutive samples share a prompt
-    rollout_logprobs: Tensor | None = None  # [samples, length]: the sampler's, if off-policy
+    rollout_logprobs: Tensor  # [samples, length]: the sampler's
+    teacher: Tensor  # [samples, length]; zeros except in distillation
 
     @property
     def log_ratio(self) -> Tensor:
@@ -34,61 +38,87 @@ class Experience:
         varied = (groups[:, :, None] > groups[:, None]).flatten(1).any(1)  # never true of NaN
         return ~varied.repeat_interleave(self.group_size)
 
+    def clone(self) -> Self:
+        tensors = {k: v.clone() for k, v in vars(self).items() if isinstance(v, Tensor)}
+        return replace(self, **tensors)  # type: ignore[arg-type]
+
 
 @dataclass(frozen=True)
 class Targets:
-    """The constants of the loss: [samples, length], or [tokens] after `select`."""
+    """The constants of one micro-batch's loss. Each tensor is [tokens]: its responses, in a row."""
 
     advantages: Tensor
     returns: Tensor
-    old_logprobs: Tensor
+    old_logprobs: Tensor  # the policy's before this step's first update
     reference: Tensor
     values: Tensor
+    rollout_logprobs: Tensor
+    teacher: Tensor
+    lengths: list[int]  # of each response
 
-    def select(self, rows: list[int], mask: Tensor, device: torch.device) -> Self:
-        """The response tokens of some samples, concatenated."""
-        tensors = (getattr(self, field.name) for field in fields(self))
-        return type(self)(*(tensor[rows][mask[rows]].to(device) for tensor in tensors))
+    def per_token(self, per_sample: Tensor) -> Tensor:
+        """[samples] -> [tokens]: each token gets its sample's value."""
+        repeats = torch.tensor(self.lengths, device=per_sample.device)
+        return per_sample.repeat_interleave(repeats, output_size=sum(self.lengths))
+
+    def sample_mean(self, values: Tensor) -> Tensor:
+        """[tokens] -> [tokens]: each token gets the mean over its sample."""
+        return self.per_token(torch.stack([one.mean() for one in values.split(self.lengths)]))
 
 
 @dataclass(frozen=True)
 class Loss:
-    """A loss for each token or pair. The learner divides the sum by the whole update's count."""
+    """A loss for each token or example, with metrics of the same shape. The learner averages."""
 
     total: Tensor
-    metrics: dict[str, Tensor]
-
-    def sums(self) -> dict[str, float]:
-        named = {"loss": self.total} | self.metrics
-        return {name: values.detach().sum().item() for name, values in named.items()}
+    metrics: dict[str, Tensor] = field(default_factory=dict)
+    critic: Tensor | None = None  # is added to `total`, but without importance weights
 
 
-class Algorithm(ABC):
-    """`advantages` takes a step's `Experience`, and `loss` takes one micro-batch's log-probs."""
+class Algorithm(Stateful, ABC):
+    """An online algorithm. `advantages` sees a whole step, and `loss` one micro-batch."""
 
-    def __init__(self, settings: Any) -> None:
+    trains_on = "prompts"
+    needs_logprobs = True  # whether `advantages` reads the policy's log-probs or values
+    needs_entropy = False  # whether `loss` gets `outputs.entropy`
+    needs_reference = False  # whether the reference runs even with `kl_coef: 0`
+
+    def __init__(self, settings: Any, **args: Any) -> None:
+        super().__init__(**args)
         self.settings = settings
         self.kl_coef: float = settings.kl_coef
 
-    @property
-    def needs_logprobs(self) -> bool:
-        """Whether the advantages depend on the policy's log-probs or values."""
-        return True
-
-    @property
-    def clip_range(self) -> tuple[float, float]:
-        """How far the probability ratio may fall below 1, and rise above it."""
-        return self.settings.clip, self.settings.clip_high or self.settings.clip
+    def aggregation(self) -> Aggregation:
+        """How the learner turns the tokens' losses into one."""
+        return self.settings.aggregation
 
     @abstractmethod
-    def advantages(self, experience: Experience) -> tuple[Tensor, Tensor]:
-        """Advantages and the critic's returns, each [samples, length]."""
+    def advantages(self, experience: Experience) -> Tensor | tuple[Tensor, Tensor]:
+        """[samples] or [samples, length]. With a critic, also its returns, [samples, length]."""
 
-    def loss(self, logprobs: Tensor, values: Tensor, targets: Targets) -> Loss:
-        """The loss of each token. All tensors are [tokens]. The default is PPO's policy loss."""
-        loss, clipped = clipped_policy_loss(
-            logprobs, targets.old_logprobs, targets.advantages, *self.clip_range
-        )
+    def loss(self, outputs: Outputs, targets: Targets) -> Loss | Tensor:
+        """The loss of each token. The default is the policy loss, with the KL penalty by k3."""
+        policy = self.policy_loss(outputs.logprobs, targets)
+        metrics = policy.metrics | {"loss/policy": policy.total}
+        if not self.kl_coef:
+            return Loss(policy.total, metrics)
+        kl = losses.k3(outputs.logprobs, targets.reference)
+        return Loss(policy.total + self.kl_coef * kl, metrics | {"loss/kl": kl})
+
+    def policy_loss(self, logprobs: Tensor, targets: Targets) -> Loss:
+        """The loss that `algorithm.loss` names."""
+        settings, advantages = self.settings, targets.advantages
+        log_ratio = logprobs - targets.old_logprobs
+        if settings.loss == "sapo":
+            taus = settings.sapo_tau_positive, settings.sapo_tau_negative
+            return Loss(losses.sapo_loss(log_ratio, advantages, *taus))
+        if settings.loss == "cispo":
+            loss, clipped = losses.cispo_loss(logprobs, log_ratio, advantages, settings.cispo_cap)
+            return Loss(loss, {"policy/clip_fraction": clipped})
+        if settings.loss == "gspo":  # the sample's ratio, in the form that allows token advantages
+            log_ratio = targets.sample_mean(log_ratio.detach()) + (logprobs - logprobs.detach())
+        low, high = settings.clip, settings.clip_high or settings.clip
+        loss, clipped = losses.clipped_policy_loss(log_ratio, advantages, low, high)
         return Loss(loss, {"policy/clip_fraction": clipped})
 
     def zero_gradient(self, experience: Experience) -> Tensor:

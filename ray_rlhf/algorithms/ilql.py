@@ -15,7 +15,7 @@ class ILQL(OfflineAlgorithm):
     state_name = "targets"
 
     def loss(self, examples: list[TrainingExample]) -> Loss:
-        logprobs, _, heads = self.forward(sequences_of(examples))
+        logprobs, _, heads, _ = self.forward(sequences_of(examples))
         lengths = torch.tensor(scored_lengths(examples), device=logprobs.device)
         last = torch.zeros_like(logprobs, dtype=torch.bool).index_fill(0, lengths.cumsum(0) - 1, 1)
         mean, std = self.model.q_heads.reward_moments
@@ -29,8 +29,8 @@ class ILQL(OfflineAlgorithm):
     def state_dict(self) -> dict[str, Tensor]:
         return self.model.q_heads.targets.state_dict()
 
-    def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
-        self.model.q_heads.targets.load_state_dict(tensors)
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.model.q_heads.targets.load_state_dict(state)
 
 
 def ilql_loss(

@@ -13,12 +13,26 @@ def bounded_exp(x: Tensor) -> Tensor:
 
 
 def clipped_policy_loss(
-    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, low: float, high: float
+    log_ratio: Tensor, advantages: Tensor, low: float, high: float
 ) -> tuple[Tensor, Tensor]:
     """PPO's clipped surrogate loss, and a mask of the tokens that were clipped."""
-    ratio = bounded_exp(logprobs - old_logprobs)
+    ratio = bounded_exp(log_ratio)
     plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - low, 1 + high)
     return torch.maximum(plain, clipped), clipped > plain
+
+
+def cispo_loss(
+    logprobs: Tensor, log_ratio: Tensor, advantages: Tensor, cap: float
+) -> tuple[Tensor, Tensor]:
+    """CISPO (MiniMax 2025) caps the ratio as a constant weight, so each token keeps a gradient."""
+    ratio = log_ratio.detach().exp()
+    return -ratio.clamp(max=cap) * advantages * logprobs, ratio > cap
+
+
+def sapo_loss(log_ratio: Tensor, advantages: Tensor, positive: float, negative: float) -> Tensor:
+    """SAPO (Gao et al. 2025) has a smooth gate in place of the clip, with a τ for each sign."""
+    tau = torch.where(advantages > 0, positive, negative)
+    return -4 / tau * torch.sigmoid(tau * (bounded_exp(log_ratio) - 1)) * advantages
 
 
 def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:

@@ -6,6 +6,7 @@ from torch import Tensor
 from ray_rlhf.algorithms.base import Algorithm, Experience, Loss, Targets
 from ray_rlhf.algorithms.losses import clipped_value_loss
 from ray_rlhf.config.algorithms import PPOSettings
+from ray_rlhf.records import Outputs
 
 
 class PPO(Algorithm):
@@ -21,15 +22,13 @@ class PPO(Algorithm):
         whitened = (advantages - real.mean()) / (variance + 1e-8).sqrt()
         return whitened, advantages + experience.values
 
-    def loss(self, logprobs: Tensor, values: Tensor, targets: Targets) -> Loss:
-        policy = super().loss(logprobs, values, targets)
+    def loss(self, outputs: Outputs, targets: Targets) -> Loss:
+        policy = self.policy_loss(outputs.logprobs, targets)
         value = clipped_value_loss(
-            values, targets.values, targets.returns, self.settings.value_clip
+            outputs.values, targets.values, targets.returns, self.settings.value_clip
         )
-        return Loss(
-            policy.total + self.settings.value_coef * value,
-            policy.metrics | {"loss/policy": policy.total, "loss/value": value},
-        )
+        metrics = policy.metrics | {"loss/policy": policy.total, "loss/value": value}
+        return Loss(policy.total, metrics, critic=self.settings.value_coef * value)
 
     def freezes_policy(self, step: int) -> bool:
         return step <= self.settings.critic_warmup_steps

@@ -7,14 +7,16 @@ from ray_rlhf.config.algorithms import OnlineSettings
 
 
 class ScoreShaper:
-    """Subtracts `missing_eos_penalty`, divides by the running standard deviation, and clips."""
+    """Subtracts the length penalties, divides by the running standard deviation, and clips."""
 
     def __init__(self, settings: OnlineSettings) -> None:
         self.settings = settings
         self.count, self.mean, self.squares = 0, 0.0, 0.0
 
-    def __call__(self, scores: Tensor, ended: Tensor) -> Tensor:
-        """scores [samples], where NaN stays NaN; ended [samples]."""
+    def __call__(self, scores: Tensor, ended: Tensor, spare: Tensor) -> Tensor:
+        """All are [samples]. A NaN stays NaN. `spare` is a response's tokens short of the limit."""
+        if span := self.settings.overlong_tokens:
+            scores = scores - (1 - spare.double() / span).clamp(min=0)
         scores = torch.where(ended, scores, scores - self.settings.missing_eos_penalty)
         if self.settings.scale_scores:
             for score in scores[~scores.isnan()].tolist():  # Welford's update

@@ -74,7 +74,7 @@ class RayWorkers:
     ) -> None:
         self.sampler_count = len(actors["rollout"])
         self.rewards, self.restarts = config.rewards, config.cluster.max_restarts
-        self.actors, self.runs = actors, runs
+        self.actors, self.runs, self.has_teacher = actors, runs, config.scorer_has_teacher
         self.processes: dict[str, set[int]] = {}
 
     def load(self) -> None:
@@ -99,7 +99,7 @@ class RayWorkers:
         def wait() -> Scores:
             for call in attempts:
                 try:
-                    return _get(call, seconds)
+                    return _get(call, None if self.has_teacher else seconds)
                 except DEATHS as error:
                     death = error
                 except ray.exceptions.GetTimeoutError:

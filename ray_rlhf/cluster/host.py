@@ -45,13 +45,15 @@ class RayHost:
         self.workers: list[Worker] = []  # of that group
 
     def resolve(self, plan: Plan, next_command: Callable[[], Command]) -> Plan:
-        try:
-            ray.cloudpickle.dumps(plan.config)
-        except Exception as error:
-            raise InputError(
-                f"a reward cannot be sent to Ray's workers ({first_line(error)}); name it as "
-                "file.py:name, or set cluster.inline=true"
-            ) from None
+        sent = {"a reward": plan.config.rewards, "the algorithm": plan.config.algorithm}
+        for name, settings in sent.items():
+            try:
+                ray.cloudpickle.dumps(settings)
+            except Exception as error:
+                raise InputError(
+                    f"{name} cannot be sent to Ray's workers ({first_line(error)}); name it as "
+                    "file.py:name, or set cluster.inline=true"
+                ) from None
         self.unresolved, self.gpus = plan.config, nodes.cluster_gpus()
         config = allocated(plan.config, self.gpus)
         if not (self.group and self.group.idle and workers_of(config) == self.workers):

@@ -1,4 +1,4 @@
-"""Copying the user's models, adapters and reward files to a worker whose node lacks them."""
+"""Copying the user's models, adapters and code to a worker whose node lacks them."""
 
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -18,15 +18,21 @@ Signatures = dict[str, tuple[int, str] | None]  # by the file's name within a fo
 
 @dataclass(frozen=True)
 class InputFiles:
-    """The files that the driver sees at each local path in the settings, apart from the data."""
+    """The files that the driver sees at each local path in the settings that a role needs."""
 
     by_setting: dict[str, tuple[Path, Signatures]]
 
     @classmethod
-    def of(cls, config: Config, rewards: bool) -> Self:
+    def of(cls, config: Config, role: str) -> Self:
+        needs = {
+            "rewards.": role == "scorer",
+            "algorithm.path": role == "learner",
+            "algorithm.teacher": role == ("scorer" if config.scorer_has_teacher else "learner"),
+        }
+        unused = ("data.", "callbacks.", *(name for name, needed in needs.items() if not needed))
         found = {}
         for dotted, path in input_paths(config):
-            if not dotted.startswith("data." if rewards else ("data.", "rewards.")):
+            if not dotted.startswith(unused):
                 folder = path if path.is_dir() else path.parent
                 files = {str(file.relative_to(folder)): _signature(file) for file in _needed(path)}
                 found[dotted] = folder, files

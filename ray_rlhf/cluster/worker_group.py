@@ -56,13 +56,14 @@ class WorkerGroup:
         """Yield the training loop's events, and lines for the user."""
         self.runs, self.idle = self.runs + 1, False
         self.checked_at = self.healthy_at = time.monotonic()
-        # Only the scorers get the reward callables, and whatever those import.
-        bare = Config.model_validate(plan.config.model_dump())
-        files = InputFiles.of(plan.config, rewards=False)
+        # Code that is held in memory, and whatever it imports, goes only to the role that calls it.
+        config, files = plan.config, partial(InputFiles.of, plan.config)
+        bare = Config.model_validate(config.model_dump())
+        learner = bare.model_copy(update={"algorithm": config.algorithm})
         settings = {
-            "learner": (replace(plan, config=bare), files, start),
-            "rollout": (bare, files),
-            "scorer": (plan.config, InputFiles.of(plan.config, rewards=True)),
+            "learner": (replace(plan, config=learner), files("learner"), start),
+            "rollout": (bare, files("rollout")),
+            "scorer": (bare.model_copy(update={"rewards": config.rewards}), files("scorer")),
         }
         if self.runs == 1:
             self._start_learner(logs)

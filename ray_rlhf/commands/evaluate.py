@@ -1,8 +1,8 @@
 """`eval`: scoring a finished run on held-out data, in this process."""
 
 from ray_rlhf.commands.local_run import on_this_machine
-from ray_rlhf.config.algorithms import DPOSettings
-from ray_rlhf.config.base import not_auto
+from ray_rlhf.config.algorithms import DistillSettings, ILQLSettings, SFTSettings
+from ray_rlhf.config.base import not_auto, with_values
 from ray_rlhf.data.items import Item
 from ray_rlhf.data.split import eval_items, split_rows
 from ray_rlhf.errors import InputError
@@ -55,7 +55,10 @@ def _measure(run: Run, items: list[Item]) -> tuple[Metrics, list[str]]:
     held_out = tokenize_held_out(config, encoder, items, counts, columns)
     check_rewards(config, columns)
 
-    compares = config.online or isinstance(config.algorithm, DPOSettings)
+    if isinstance(config.algorithm, DistillSettings) and not config.scorer_has_teacher:
+        on_same_base = {"algorithm.teacher_quantization": run.config.model.quantization}
+        config = with_values(config, on_same_base | {"algorithm.teacher_in": "scorer"})
+    compares = not isinstance(config.algorithm, SFTSettings | ILQLSettings)
     policy = None if config.classifies else restore_policy(run, with_reference=compares)
     model = policy or RewardModel(config, learning=False)
     runner, rollouts = ModelRunner(model, model), Rollouts(config, InlineWorkers(config, policy))

@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from ray_rlhf.commands.train import train_one
+from ray_rlhf.config.algorithms import CustomSettings, DistillSettings
 from ray_rlhf.config.data import DataSettings
-from ray_rlhf.config.paths import check_paths, input_paths, matching_files
+from ray_rlhf.config.paths import CODE_KEYS, check_paths, input_paths, matching_files
 from ray_rlhf.config.stages import Stage, in_stage
 from ray_rlhf.config.syntax import flatten
 from ray_rlhf.data.split import Split, split_rows
 from ray_rlhf.fingerprint import fingerprint
 from ray_rlhf.reporting.terminal import Terminal
+from ray_rlhf.runs.callbacks import check_callbacks
 from ray_rlhf.runs.checks import check_rewards_given
 from ray_rlhf.runs.files import write_into
 from ray_rlhf.runs.finished import STAGE_RECORD, starting_model
@@ -49,6 +51,7 @@ def _check(stages: list[Stage]) -> None:
             config = stage.config
             check_rewards_given(config, bool(config.data.eval or config.data.eval_fraction))
             check_paths(config, skip=stage.needs.values())
+            check_callbacks(config)
             RunFolder(config.output_dir).check(config)
             if _finished_record(stage).get("inputs") != _inputs(stage):
                 due.append((stage, split_rows(config)))
@@ -58,24 +61,30 @@ def _check(stages: list[Stage]) -> None:
 
 
 def _check_model_and_rewards(stage: Stage, split: Split) -> None:
-    """Skips any model or reward that an earlier stage has yet to train."""
+    """Skips any model, teacher or reward that an earlier stage has yet to train."""
+    from ray_rlhf.algorithms.custom import custom_class
     from ray_rlhf.data.prompts import PromptEncoder
     from ray_rlhf.models.adapter_model import AdapterModel
     from ray_rlhf.models.base import base_skeleton
+    from ray_rlhf.models.teacher import with_teacher_placed
     from ray_rlhf.reporting.library_logs import LibraryLogs
     from ray_rlhf.rewards.scorer import check_rewards
     from ray_rlhf.training.plan import encoder_of
 
     config, pending = stage.config, set(stage.needs.values())
     rewards = [one for one in config.rewards if getattr(one, "name", None) not in pending]
-    model = config.model
+    model, algorithm = config.model, config.algorithm
     if model.adapter in pending:
         model = model.model_copy(update={"adapter": None})
     with LibraryLogs().capturing():
+        if isinstance(algorithm, CustomSettings):
+            custom_class(algorithm)
         if config.online or (split.eval and not config.classifies):
             check_rewards(config.model_copy(update={"rewards": rewards}), split.columns)
         if model.name not in pending and not config.continues_adapter:
             base = base_skeleton(starting_model(model), config.classifies)
+            if isinstance(algorithm, DistillSettings) and algorithm.teacher not in pending:
+                with_teacher_placed(config, base)
             AdapterModel(base, config, with_critic=False)
             if config.online:
                 plain = config.model_copy(update={"data": DataSettings()})  # needs no template
@@ -103,10 +112,12 @@ def _inputs(stage: Stage) -> dict[str, Any]:
     inputs = flatten(settings | {"method": stage.config.algorithm.name})
     inputs = {dotted: value for dotted, value in inputs.items() if not NEUTRAL.fullmatch(dotted)}
     for dotted, path in input_paths(stage.config, uris=True):
+        if dotted not in inputs:
+            continue
         if inputs[dotted] in stage.needs.values():
             inputs[dotted] = _read_record(inputs[dotted]).get("id")
         elif dotted.startswith("data.") or path.is_file():
-            function = inputs[dotted].rpartition(":")[2] if dotted.startswith("rewards.") else ""
+            function = inputs[dotted].rpartition(":")[2] if CODE_KEYS.fullmatch(dotted) else ""
             inputs[dotted] = f"{_digest(path)} {function}".strip()
     return inputs
 

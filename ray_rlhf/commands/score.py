@@ -13,9 +13,10 @@ from ray_rlhf.config.paths import check_paths
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.conversation import reasoning_and_answer
 from ray_rlhf.data.files import Row
-from ray_rlhf.data.formats import column_names, read_item
+from ray_rlhf.data.formats import read_item
 from ray_rlhf.data.items import Item, as_messages
-from ray_rlhf.data.rows import TRAIN_SPLITS, read_rows
+from ray_rlhf.data.rows import TRAIN_SPLITS
+from ray_rlhf.data.sources import Source, all_rows, open_sources
 from ray_rlhf.errors import InputError
 from ray_rlhf.records import Prompt, Response, Sample
 from ray_rlhf.reporting.terminal import Terminal
@@ -46,17 +47,15 @@ def score_rows(config: Config) -> Iterator[tuple[Sample, float | None, dict[str,
     if not config.rewards or not config.data.train:
         raise InputError("score needs rewards, and a data.train that has responses")
     check_paths(config)
-    rows = read_rows(config.data.train, TRAIN_SPLITS, False, column_names(config.data))
-    items = list(with_gold_checked(config, (_item(row, config) for row in rows)))
+    rows = all_rows(open_sources(config.data.train, config.data, TRAIN_SPLITS, False))
+    items = list(with_gold_checked(config, (_item(source, row) for source, row in rows)))
     columns = dict.fromkeys(name for item in items for name in item.columns if name != "prompt")
     with ExitStack() as stack:
         config, tokenizer = with_values(config, only_auto(config, {"rollout.chunk_size": 64})), None
-        if any(
-            reward.type in ("function", "model") for reward in config.rewards
-        ):  # these need torch
+        if {"function", "model"} & {reward.type for reward in config.rewards}:  # these need torch
             config, tokenizer = _with_tokenizer(config, stack)
         check_rewards(config, columns)
-        scorer, size = Scorer(config), int(config.rollout.chunk_size)
+        scorer, size = Scorer(config, with_teacher=False), int(config.rollout.chunk_size)
         for at in range(0, len(items), size):
             samples = [_sample(item, columns, tokenizer) for item in items[at : at + size]]
             scores = scorer.score(samples, step=0, evaluating=True)
@@ -65,11 +64,11 @@ def score_rows(config: Config) -> Iterator[tuple[Sample, float | None, dict[str,
                 yield sample, scores.total[row], each
 
 
-def _item(row: Row, config: Config) -> Item:
+def _item(source: Source, row: Row) -> Item:
     """The response is the one that SFT would train on. The columns are an online run's."""
-    online = read_item(row, config.data, "prompts")
-    any_format = config.data.model_copy(update={"format": "auto"})
-    settings = any_format if config.data.format in ("prompts", "verl") else config.data
+    online, settings = source.item(row, "prompts"), source.settings
+    if settings.format in ("prompts", "verl"):
+        settings = settings.model_copy(update={"format": "auto"})
     item = read_item(row, settings, "responses")
     if not item.replies[0]:
         raise InputError(f"{row.origin}: there is no response to score")

@@ -55,7 +55,7 @@ def _run(config: Config, split: Split, folder: RunFolder, notes: list[str], outd
             say("This run has finished already; train.resume=false trains it again")
         else:
             stack.enter_context(plan.data.train.moved_to(folder.tokens_path))
-            host = stack.enter_context(open_host(config, say))
+            host = stack.enter_context(open_host(start.plan.config, say))
             plan, saved = host.resolve(start.plan, interrupts.next_command), start.checkpoint
             if earlier := folder.start(plan.config, split.held_out_hash, bool(saved)):
                 say(f"The earlier {'result' if saved else 'run'} is now in {earlier}")

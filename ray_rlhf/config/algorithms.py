@@ -1,17 +1,41 @@
 """Settings of the algorithms, told apart by `name`."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
-from ray_rlhf.config.base import Auto, Count, NonNegative, Positive, Settings, Share, Text, Whole
+from ray_rlhf.config.base import (
+    Auto,
+    Count,
+    NonNegative,
+    Positive,
+    Quantization,
+    Settings,
+    Share,
+    Text,
+    Whole,
+)
+from ray_rlhf.config.user_code import CodePath, UserCode
+from ray_rlhf.errors import InputError
+
+OfflineRows = Literal["responses", "pairs", "labels", "scores"]
+Aggregation = Literal["token", "sequence", "constant"]
+# Published methods that are settings of one of our algorithms.
+PRESETS = {
+    "dapo": "name: grpo, clip_high: 0.28, kl_coef: 0, dynamic_sampling: true, overlong_tokens: N",
+    "dr_grpo": "name: grpo, scale_advantages: false, aggregation: constant, kl_coef: 0",
+    "gspo": "name: grpo, loss: gspo, clip: 3e-4, clip_high: 4e-4, aggregation: sequence, epochs: 2",
+    "cispo": "name: grpo, loss: cispo, epochs: 2",
+    "sapo": "name: grpo, loss: sapo, aggregation: sequence, epochs: 2",
+    **{loss: f"name: dpo, loss: {loss}" for loss in ("ipo", "simpo", "orpo")},
+}
 
 
 class MethodSettings(Settings):
     auto_group: ClassVar[int] = 1
     auto_lora_rate: ClassVar[float] = 3e-4
     # What a row must hold beside its prompt.
-    learns_from: ClassVar[Literal["prompts", "responses", "pairs", "scores"]]
+    learns_from: ClassVar[Literal["prompts"] | OfflineRows]
 
     name: str
 
@@ -34,12 +58,37 @@ class OnlineSettings(MethodSettings):
     samples / `kl_horizon`."""
     kl_horizon: Count = 10_000
     """The horizon of that adaptation, in samples."""
+    loss: Literal["clip", "gspo", "cispo", "sapo"] = "clip"
+    """The policy loss. `clip` is PPO's."""
+    aggregation: Aggregation = "token"
+    """How the tokens' losses become one: their mean, the mean of each sample's mean, or their sum
+    divided by samples × `rollout.max_new_tokens`."""
+    entropy_coef: NonNegative = 0.0
+    """The weight of an entropy bonus, which is the mean entropy of the tokens' distributions."""
     clip: Positive = 0.2
     """The probability ratio is clipped below at 1 - `clip`."""
     clip_high: Positive | None = None
     """It is clipped above at 1 + `clip_high`. null: the same as `clip`."""
+    cispo_cap: Annotated[Positive, Field(ge=1)] = 5.0
+    """With `loss: cispo`, the largest probability ratio."""
+    sapo_tau_positive: Positive = 1.0
+    """With `loss: sapo`, the gate's τ for a positive advantage."""
+    sapo_tau_negative: Positive = 1.05
+    """Its τ for a negative advantage."""
+    importance: Literal["auto", "none", "truncate", "mask"] = "auto"
+    """Weigh each token's loss by π_learner / π_sampler. `truncate` caps the weight, and `mask` sets
+    it to 0 outside a range. auto: `truncate` for stale samples, and otherwise `none`."""
     importance_clip: Annotated[Positive, Field(ge=1)] = 2.0
-    """The largest importance weight of an off-policy token, with `rollout.max_staleness`."""
+    """The largest importance weight."""
+    importance_floor: Share = 0.5
+    """With `importance: mask`, the smallest importance weight."""
+    dynamic_sampling: bool = False
+    """Drop the groups whose rewards are all equal, and sample more prompts in their place."""
+    dynamic_rounds: Count = 3
+    """The most further rounds that dynamic sampling takes in one step."""
+    overlong_tokens: Whole = 0
+    """DAPO's soft length penalty. It falls from 0 to -1 over this many tokens, the last before
+    `rollout.max_new_tokens`."""
     score_clip: Positive | None = None
     """Clip scores to ± this, after any scaling."""
     scale_scores: bool = False
@@ -91,6 +140,24 @@ class RLOOSettings(OnlineSettings):
     name: Literal["rloo"] = "rloo"
 
 
+class DistillSettings(OnlineSettings):
+    auto_group = 1
+    smallest_group = 1
+
+    name: Literal["distill"] = "distill"
+    teacher: Text
+    """A model, a LoRA adapter or a finished run, with the student's vocabulary."""
+    teacher_in: Literal["auto", "learner", "scorer"] = "auto"
+    """The role that runs the teacher. auto: the learner if the teacher is an adapter on its base,
+    which needs no second copy; otherwise the scorer."""
+    teacher_quantization: Quantization | None = None
+    """null: in the learner, the base's; in the scorer, a run's own, and otherwise none."""
+    teacher_trust_remote_code: bool = False
+    """Run the teacher repository's own code."""
+    kl_coef: NonNegative = 0.0
+    """The coefficient of a KL penalty towards the student at step 0."""
+
+
 class SFTSettings(MethodSettings):
     learns_from = "responses"
 
@@ -114,7 +181,24 @@ class DPOSettings(MethodSettings):
 
     name: Literal["dpo"] = "dpo"
     beta: Positive = 0.1
-    """DPO's β. A higher one stays closer to the reference."""
+    """The loss's β. With `sigmoid` and `ipo`, a higher one stays closer to the reference."""
+    loss: Literal["sigmoid", "ipo", "simpo", "orpo"] = "sigmoid"
+    """The preference loss. `sigmoid` is DPO's own. `simpo` and `orpo` need no reference."""
+    simpo_gamma: NonNegative = 0.5
+    """SimPO's target margin."""
+
+
+class KTOSettings(MethodSettings):
+    auto_lora_rate = 1e-4
+    learns_from = "labels"
+
+    name: Literal["kto"] = "kto"
+    beta: Positive = 0.1
+    """KTO's β. A higher one stays closer to the reference."""
+    desirable_weight: Positive = 1.0
+    """The weight of the rows labelled true."""
+    undesirable_weight: Positive = 1.0
+    """The weight of the rows labelled false."""
 
 
 class ILQLSettings(MethodSettings):
@@ -140,13 +224,55 @@ class ILQLSettings(MethodSettings):
     """Steps between updates of the target Q heads."""
 
 
+class CustomSettings(UserCode):
+    name: Literal["custom"] = "custom"
+    path: CodePath
+    """The algorithm's class, as `file.py:Class` or `package.module:Class`."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """Values for the class's attributes, or keyword arguments for its constructor."""
+    trains_on: Literal["prompts"] | OfflineRows
+    """Filled in from the class, so that a finished run opens without its code."""
+
+
+class CustomOnlineSettings(CustomSettings, OnlineSettings):
+    smallest_group = 1
+
+    name: Literal["custom"] = "custom"
+    trains_on: Literal["prompts"] = "prompts"
+
+
+class CustomOfflineSettings(CustomSettings, MethodSettings):
+    name: Literal["custom"] = "custom"
+    trains_on: OfflineRows
+
+    @property
+    def learns_from(self) -> OfflineRows:  # type: ignore[override]
+        return self.trains_on
+
+
+def rows_needed(kind: Any, path: str) -> str:
+    """The `trains_on` of a user's algorithm class."""
+    if not (isinstance(kind, type) and hasattr(kind, "trains_on")):
+        raise InputError(
+            f"algorithm.path: {path} should be a subclass of ray_rlhf.Algorithm, with an "
+            "`advantages` method, or of ray_rlhf.OfflineAlgorithm, with a `loss` method"
+        )
+    if kind.trains_on not in ("prompts", *get_args(OfflineRows)):
+        known = ", ".join(get_args(OfflineRows))
+        raise InputError(f"{path}: trains_on should be one of {known}, not {kind.trains_on!r}")
+    return kind.trains_on
+
+
 AlgorithmSettings = Annotated[
     PPOSettings
     | GRPOSettings
     | RLOOSettings
+    | DistillSettings
     | SFTSettings
     | RewardModelSettings
     | DPOSettings
-    | ILQLSettings,
+    | KTOSettings
+    | ILQLSettings
+    | Annotated[CustomOnlineSettings | CustomOfflineSettings, Field(discriminator="trains_on")],
     Field(discriminator="name"),
 ]

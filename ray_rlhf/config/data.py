@@ -4,9 +4,17 @@ import string
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_serializer, model_validator
+from pydantic import (
+    AfterValidator,
+    Discriminator,
+    Field,
+    Tag,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
-from ray_rlhf.config.base import Count, Settings, Text, Whole
+from ray_rlhf.config.base import Count, NonNegative, Settings, Text, Whole
 
 Format = Literal[
     "auto",
@@ -22,6 +30,22 @@ Format = Literal[
     "scored",
     "verl",
 ]
+
+
+def _names_columns(template: str) -> str:
+    advice = "should name columns, as in 'summarize: {article}'; {{ and }} are plain braces"
+    try:
+        fields = [part[1:] for part in string.Formatter().parse(template)]
+        names = [name for name, spec, _ in fields if name is not None and not spec]
+        template.format_map(dict.fromkeys(names, ""))
+    except (AttributeError, IndexError, KeyError, ValueError):
+        raise ValueError(advice) from None
+    if not names:
+        raise ValueError(advice)
+    return template
+
+
+PromptTemplate = Annotated[Text, AfterValidator(_names_columns)]
 
 
 class DataSource(Settings):
@@ -47,11 +71,37 @@ class DataSource(Settings):
         return given if len(given) > 1 else self.path
 
 
+class MixedSource(DataSource):
+    """One of several data sets."""
+
+    name: Text | None = None
+    """The value of its rows' `data_source` column. null: a row's own, or else the file's name."""
+    weight: NonNegative | None = None
+    """Its share of the rows that are drawn, relative to the others'. If no entry has a weight, the
+    sets are concatenated; otherwise null is 1."""
+    columns: dict[str, str] | None = None
+    """Replaces `data.columns` for this set."""
+    prompt_template: PromptTemplate | None = None
+    """Replaces `data.prompt_template` for this set."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_source(cls, raw: Any) -> Any:
+        return dict(raw) if isinstance(raw, DataSource) else raw
+
+
+Sources = Annotated[
+    Annotated[DataSource, Tag("one")]
+    | Annotated[list[MixedSource], Field(min_length=1), Tag("several")],
+    Discriminator(lambda given: "several" if isinstance(given, list) else "one"),
+]
+
+
 class DataSettings(Settings):
-    train: DataSource | None = None
-    """The training data. Required, unless rows are passed in memory."""
-    eval: DataSource | None = None
-    """The held-out data."""
+    train: Sources | None = None
+    """The training data, or a list of data sets to mix. Required, unless rows are in memory."""
+    eval: Sources | None = None
+    """The held-out data, or a list of data sets to concatenate."""
     eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     """Hold out this share of `train`, as an alternative to `eval`. Every algorithm holds out the
     same rows."""
@@ -61,7 +111,7 @@ class DataSettings(Settings):
     """Maps our column names to yours, such as `{prompt: article, completion: summary}`."""
     system_prompt: Text | None = None
     """A system prompt for rows that have none."""
-    prompt_template: Text | None = None
+    prompt_template: PromptTemplate | None = None
     """Builds the prompt from columns: `"summarize: {article}"`. `{{` and `}}` are plain braces."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for the chat template."""
@@ -84,6 +134,14 @@ class DataSettings(Settings):
     chunk_prefix: str = ""
     """Text to put before each chunk. It is not in the loss."""
 
+    @property
+    def weights(self) -> list[float] | None:
+        """Of the data sets in `train`, if they are mixed by weight."""
+        given = [one.weight for one in self.train] if isinstance(self.train, list) else []
+        if all(weight is None for weight in given):
+            return None
+        return [1.0 if weight is None else weight for weight in given]
+
     @field_validator("format", mode="before")
     @classmethod
     def _by_any_name(cls, given: Any) -> Any:
@@ -91,21 +149,6 @@ class DataSettings(Settings):
             return given
         name = given.lower().replace("-", "_").replace(" ", "_")
         return {"sharegpt": "vicuna", "text": "raw_text"}.get(name, name)
-
-    @field_validator("prompt_template")
-    @classmethod
-    def _names_columns(cls, template: str | None) -> str | None:
-        if template is not None:
-            advice = "should name columns, as in 'summarize: {article}'; {{ and }} are plain braces"
-            try:
-                fields = [part[1:] for part in string.Formatter().parse(template)]
-                names = [name for name, spec, _ in fields if name is not None and not spec]
-                template.format_map(dict.fromkeys(names, ""))
-            except (AttributeError, IndexError, KeyError, ValueError):
-                raise ValueError(advice) from None
-            if not names:
-                raise ValueError(advice)
-        return template
 
     @field_validator("template_date")
     @classmethod
@@ -116,6 +159,10 @@ class DataSettings(Settings):
     def _agree(self) -> Self:
         if self.eval and self.eval_fraction:
             raise ValueError("give eval or eval_fraction, not both")
+        if self.weights and not any(self.weights):
+            raise ValueError("every weight in train is 0")
+        if isinstance(self.eval, list) and any(one.weight is not None for one in self.eval):
+            raise ValueError("only the data sets in train have a weight")
         if self.chunk_overlap >= self.chunk_chars:
             raise ValueError("chunk_overlap should be less than chunk_chars")
         return self

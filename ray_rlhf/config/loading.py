@@ -1,17 +1,24 @@
 """From a file, a recipe's name or a dictionary, plus overrides, to checked settings."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from ray_rlhf.config.algorithms import (
+    PRESETS,
+    CustomOfflineSettings,
+    CustomOnlineSettings,
+    rows_needed,
+)
 from ray_rlhf.config.base import suggest
 from ray_rlhf.config.paths import anchor_paths
-from ray_rlhf.config.rewards import FunctionReward
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.syntax import Raw, apply_override, read_yaml
+from ray_rlhf.config.user_code import UserCode, path_of
 from ray_rlhf.errors import InputError
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
@@ -63,15 +70,27 @@ def find_file(name: str) -> Path:
 
 
 class _InMemory(dict[str, Any]):
-    """A function reward's settings as a dictionary that also holds its callable."""
+    """The settings of a user's code, as a dictionary that also holds the function or class."""
 
-    original: FunctionReward
+    original: UserCode
+
+
+def with_algorithm(raw: Raw, kind: Any) -> Raw:
+    """The settings with the user's class as the algorithm. Those that it has too are kept."""
+    rows = rows_needed(kind, path_of(kind))
+    settings: Any = CustomOnlineSettings if rows == "prompts" else CustomOfflineSettings
+    given = raw["algorithm"] if isinstance(raw.get("algorithm"), dict) else {}
+    if given.get("name", "custom") != "custom":
+        given = {key: value for key, value in given.items() if key in settings.model_fields}
+    held = _InMemory({"args": {}} | given, name="custom", path=path_of(kind), trains_on=rows)
+    held.original = settings.of(kind, trains_on=rows)
+    return raw | {"algorithm": held}
 
 
 def _plain(value: Any) -> Any:
     """A deep copy of settings, as dictionaries and lists."""
-    if isinstance(value, FunctionReward) and value.function:
-        held = _InMemory(dict(value), args=dict(value.args))
+    if isinstance(value, UserCode) and value.function is not None:
+        held = _InMemory(dict(value), args=dict(dict(value)["args"]))
         held.original = value
         return held
     if isinstance(value, _InMemory):
@@ -92,9 +111,12 @@ def _validate(raw: Raw) -> Config:
         config = Config.model_validate(raw)
     except ValidationError as error:
         raise InputError(explain(error, raw)) from None
-    for reward, given in zip(config.rewards, raw.get("rewards", ()), strict=True):
-        if isinstance(given, _InMemory) and given["path"] == given.original.path:
-            reward._function = given.original.function  # type: ignore[union-attr]
+    rewards = zip(config.rewards, raw.get("rewards", ()), strict=True)
+    callbacks = zip(config.callbacks, raw.get("callbacks", ()), strict=False)  # may be one string
+    for own, given in (*rewards, *callbacks, (config.algorithm, raw["algorithm"])):
+        held = isinstance(given, _InMemory) and isinstance(own, UserCode)
+        if held and given["path"] == dict(given.original)["path"]:
+            own._function = given.original.function  # type: ignore[union-attr]
     return config
 
 
@@ -115,6 +137,8 @@ def explain(error: ValidationError, raw: Raw) -> str:
                 known = context["expected_tags"].replace("'", "").split(", ")
                 keys = [*keys, tag_key]
                 text = f"'{context['tag']}' is unknown; {suggest(context['tag'], known)}"
+                if preset := keys == ["algorithm", "name"] and _preset(context["tag"]):
+                    text = f"'{context['tag']}' is a choice of settings; write {{{preset}}}"
             case "value_error":
                 text = str(context["error"])
             case "model_type" | "model_attributes_type":
@@ -131,6 +155,11 @@ def explain(error: ValidationError, raw: Raw) -> str:
         + found[name]
         for name, texts in wants.items()
     )
+
+
+def _preset(name: str) -> str | None:
+    presets = {key.replace("_", ""): settings for key, settings in PRESETS.items()}
+    return presets.get(re.sub(r"[\W_]", "", name.lower()))
 
 
 def _user_keys(location: tuple[int | str, ...], node: Any) -> list[str]:

@@ -13,10 +13,12 @@ from ray_rlhf.errors import InputError
 from ray_rlhf.storage import is_uri
 
 RUN_KEYS = re.compile(
-    r"model\.(name|adapter)|lora\.init_from|algorithm\.critic_init|rewards\.\d+\.name"
+    r"model\.(name|adapter)|lora\.init_from|algorithm\.(critic_init|teacher)|rewards\.\d+\.name"
 )
+CODE_KEYS = re.compile(r"(rewards\.\d+|algorithm)\.path|callbacks(\.\d+)?(\.path)?")
 _PATH_KEYS = re.compile(
-    RUN_KEYS.pattern + r"|model\.chat_template|data\.(train|eval)(\.path)?|rewards\.\d+\.path"
+    rf"{RUN_KEYS.pattern}|{CODE_KEYS.pattern}|model\.chat_template"
+    r"|data\.(train|eval)(\.\d+)?(\.path)?"
 )
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FILE_SUFFIX = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|parquet|txt|gz|jinja2?|j2)", re.IGNORECASE)
@@ -61,11 +63,9 @@ def resolve_output_dir(output_dir: str) -> str:
 
 def input_paths(config: Config, uris: bool = False) -> Iterator[tuple[str, Path]]:
     """(dotted name, path or glob) of each local input and, with `uris`, of each remote one."""
-    in_memory = {
-        f"rewards.{index}.path"
-        for index, reward in enumerate(config.rewards)
-        if getattr(reward, "function", None)
-    }
+    owners: dict[str, Any] = {f"rewards.{n}": reward for n, reward in enumerate(config.rewards)}
+    owners["algorithm"] = config.algorithm
+    in_memory = {f"{name}.path" for name, one in owners.items() if getattr(one, "function", None)}
     for dotted, parent, key in strings(config.model_dump()):
         if dotted not in in_memory and (local := _local_path(dotted, parent[key], Path.cwd())):
             yield dotted, Path(local[0])
@@ -87,7 +87,7 @@ def _local_path(dotted: str, value: str, folder: Path) -> tuple[str, str] | None
         if RUN_KEYS.fullmatch(dotted):
             return None
         raise InputError(f"{dotted}: only a run or a model can be a URI; download {value}")
-    if dotted.startswith("rewards") and dotted.endswith("path"):
+    if CODE_KEYS.fullmatch(dotted):
         file, colon, name = value.rpartition(":")
         if not file.endswith(".py"):
             return None

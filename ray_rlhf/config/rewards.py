@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, PrivateAttr, field_validator
+from pydantic import Field, field_validator
 
 from ray_rlhf.config.base import Positive, Quantization, Settings, Text, Whole
+from ray_rlhf.config.user_code import CodePath, UserCode, import_callable
+from ray_rlhf.errors import RewardError
 
 # `reward/<id>` and `eval/<id>` share their prefixes with these metrics.
 RESERVED_IDS = frozenset(
@@ -43,32 +45,15 @@ class ModelReward(BaseReward):
     """Run the model repository's own code."""
 
 
-class FunctionReward(BaseReward):
+class FunctionReward(BaseReward, UserCode):
     type: Literal["function"] = "function"
-    path: Text
+    path: CodePath
     """`file.py:name` or `package.module:name`."""
     args: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for the function, or for a class's constructor."""
-    _function: Callable[..., Any] | None = PrivateAttr(default=None)
 
-    @classmethod
-    def of(cls, function: Callable[..., Any], **settings: Any) -> Self:
-        """A reward from a callable in memory; `path` then only records its name."""
-        name = getattr(function, "__name__", type(function).__name__).strip("<>")
-        reward = cls(path=f"{getattr(function, '__module__', 'memory')}:{name}", **settings)
-        reward._function = function
-        return reward
-
-    @property
-    def function(self) -> Callable[..., Any] | None:
-        return self._function
-
-    @field_validator("path")
-    @classmethod
-    def _names_a_function(cls, path: str) -> str:
-        if not re.fullmatch(r".+:\w+", path):
-            raise ValueError(f"should be file.py:name or package.module:name, not '{path}'")
-        return path
+    def find(self) -> Callable[..., Any]:
+        return self.function or import_callable(self.path, RewardError, f"the reward '{self.id}'")
 
     def default_id(self) -> str:
         name = self.path.rpartition(":")[2]

@@ -1,15 +1,18 @@
 """The settings of a run, and the rules that hold between its sections."""
 
-from typing import Self
+from typing import Any, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_serializer, field_validator, model_validator
 
 from ray_rlhf.config.algorithms import (
     AlgorithmSettings,
+    DistillSettings,
+    KTOSettings,
     OnlineSettings,
     PPOSettings,
     RewardModelSettings,
     SFTSettings,
+    rows_needed,
 )
 from ray_rlhf.config.base import (
     Seed,
@@ -19,7 +22,8 @@ from ray_rlhf.config.base import (
 from ray_rlhf.config.data import DataSettings
 from ray_rlhf.config.model import LoraSettings, ModelSettings
 from ray_rlhf.config.rewards import RewardSettings, with_ids
-from ray_rlhf.config.training import EvalSettings, TrackingSettings, TrainSettings
+from ray_rlhf.config.training import CallbackSettings, EvalSettings, TrackingSettings, TrainSettings
+from ray_rlhf.config.user_code import import_callable
 from ray_rlhf.config.workers import ClusterSettings, LearnerSettings, RoleSettings, RolloutSettings
 
 
@@ -44,6 +48,7 @@ class Config(Settings):
     learner: LearnerSettings = Field(default_factory=LearnerSettings)
     cluster: ClusterSettings = Field(default_factory=ClusterSettings)
     tracking: TrackingSettings = Field(default_factory=TrackingSettings)
+    callbacks: list[CallbackSettings] = Field(default_factory=list)
 
     @property
     def online(self) -> bool:
@@ -53,6 +58,14 @@ class Config(Settings):
     def classifies(self) -> bool:
         """Whether the model is a reward model, which gives a score and no text."""
         return isinstance(self.algorithm, RewardModelSettings)
+
+    @property
+    def distills(self) -> bool:
+        return isinstance(self.algorithm, DistillSettings)
+
+    @property
+    def scorer_has_teacher(self) -> bool:
+        return isinstance(self.algorithm, DistillSettings) and self.algorithm.teacher_in == "scorer"
 
     @property
     def continues_adapter(self) -> bool:
@@ -98,6 +111,25 @@ class Config(Settings):
         """Online, a prompt may repeat within a step. Offline, an example never does."""
         return self.prompts_per_step if self.online else min(self.train.batch_size, rows)
 
+    @field_validator("algorithm", mode="before")
+    @classmethod
+    def _ask_custom_class(cls, raw: Any) -> Any:
+        """The user's class says whether it is online, and so which settings it has."""
+        if not isinstance(raw, dict) or raw.get("name") != "custom" or raw.get("trains_on"):
+            return raw
+        if ":" not in (path := str(raw.get("path"))):
+            return raw | {"trains_on": "prompts"}  # the path's own check refuses it
+        return raw | {"trains_on": rows_needed(import_callable(path), path)}
+
+    @field_validator("callbacks", mode="before")
+    @classmethod
+    def _one_or_more(cls, given: object) -> object:
+        return [given] if isinstance(given, str | dict) else given
+
+    @field_serializer("callbacks", mode="wrap")
+    def _without_those_in_memory(self, callbacks: list[CallbackSettings], dump: Any) -> Any:
+        return dump([one for one in callbacks if one.function is None])
+
     @field_validator("rewards")
     @classmethod
     def _name_rewards(cls, rewards: list[RewardSettings]) -> list[RewardSettings]:
@@ -120,6 +152,12 @@ class Config(Settings):
             )
         if isinstance(self.algorithm, OnlineSettings):
             self._check_online(self.algorithm)
+            self._check_online_options(self.algorithm)
+        if isinstance(self.algorithm, KTOSettings) and self.train.batch_size < 2:
+            raise ValueError(
+                "kto takes its baseline from mismatched rows, so train.batch_size should be at "
+                "least 2"
+            )
         return self
 
     def _check_quantization(self) -> None:
@@ -145,7 +183,7 @@ class Config(Settings):
 
     def _check_online(self, algorithm: OnlineSettings) -> None:
         batch, group = self.train.batch_size, self.group_size
-        if self.rewards and all(reward.eval_only for reward in self.rewards):
+        if self.rewards and all(one.eval_only for one in self.rewards) and not self.distills:
             raise ValueError(
                 "rewards: every reward is eval_only, so there is nothing to learn from"
             )
@@ -171,3 +209,22 @@ class Config(Settings):
             )
         if isinstance(algorithm, PPOSettings) and algorithm.critic_init and not self.lora:
             raise ValueError("algorithm.critic_init is an adapter, so it needs lora")
+
+    def _check_online_options(self, algorithm: OnlineSettings) -> None:
+        if self.distills and any(reward.id == "teacher_kl" for reward in self.rewards):
+            raise ValueError("rewards: 'teacher_kl' is a metric of distill; choose another id")
+        if algorithm.dynamic_sampling and self.distills:
+            raise ValueError(
+                "algorithm.dynamic_sampling drops the groups of equal rewards, but distill learns "
+                "from those too"
+            )
+        if algorithm.dynamic_sampling and self.group_size < 2:
+            raise ValueError(
+                "algorithm.dynamic_sampling compares the samples of one prompt, so "
+                "rollout.samples_per_prompt should be at least 2"
+            )
+        if algorithm.overlong_tokens > self.rollout.max_new_tokens:
+            raise ValueError(
+                f"algorithm.overlong_tokens ({algorithm.overlong_tokens}) is above "
+                f"rollout.max_new_tokens ({self.rollout.max_new_tokens})"
+            )

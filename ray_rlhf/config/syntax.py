@@ -13,6 +13,7 @@ Raw = dict[str, Any]
 # Values of these keys are taken as typed: "summarize: {article}" is text, not a YAML mapping.
 _TEXT_KEYS = re.compile(
     r"output_dir|data\.(system_prompt|prompt_template|answer_phrase|chunk_prefix)"
+    r"|data\.(train|eval)\.\d+\.(name|prompt_template)"
     r"|model\.(eos_token|headers\.\w+)|rewards\.\d+\.(id|label)"
 )
 # Pairs of settings that exclude each other. Setting one removes the other.
@@ -22,6 +23,7 @@ ALTERNATIVES = {
     "data.eval": "eval_fraction",
     "data.eval_fraction": "eval",
 }
+_BARE_PATHS = re.compile(r"data\.(train|eval)(\.\d+)?|callbacks\.\d+")  # short for {path: ...}
 STAGE_PREFIX = re.compile(r"^stages\.[^.]+\.")
 
 
@@ -104,10 +106,7 @@ def set_value(raw: Raw, dotted: str, value: Any) -> None:
             node[slot] = [] if keys[depth + 1].isdecimal() else {}
         elif node[slot] == "auto":
             node[slot] = {}
-        elif isinstance(node[slot], str) and keys[: depth + 1] in (
-            ["data", "train"],
-            ["data", "eval"],
-        ):
+        elif isinstance(node[slot], str) and _BARE_PATHS.fullmatch(".".join(keys[: depth + 1])):
             node[slot] = {"path": node[slot]}
         node = node[slot]
 

@@ -1,10 +1,11 @@
-"""Settings for training, evaluation and trackers."""
+"""Settings for training, evaluation, callbacks and trackers."""
 
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from ray_rlhf.config.base import Auto, Count, NonNegative, Positive, Seed, Settings, Text, Whole
+from ray_rlhf.config.user_code import CodePath, UserCode
 
 
 class TrainSettings(Settings):
@@ -17,14 +18,20 @@ class TrainSettings(Settings):
     `rollout.samples_per_prompt`."""
     learning_rate: Positive | Auto = "auto"
     """AdamW's peak learning rate. auto, with LoRA: online, 3 / (hidden size × unfrozen blocks), at
-    most 3e-3; offline, 3e-4 (DPO 1e-4); with `rsqrt` scaling, divided by √rank. Without LoRA: 1e-5.
-    """
+    most 3e-3; offline, 3e-4 (DPO and KTO 1e-4); with `rsqrt` scaling, divided by √rank. Without
+    LoRA: 1e-5."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """The learning rate schedule after the warm-up."""
     warmup_steps: Whole = 0
     """Steps in which the learning rate rises linearly."""
     weight_decay: NonNegative = 0.0
     """AdamW's weight decay."""
+    adam_beta1: Annotated[NonNegative, Field(lt=1)] = 0.9
+    """AdamW's β₁."""
+    adam_beta2: Annotated[NonNegative, Field(lt=1)] = 0.999
+    """AdamW's β₂."""
+    adam_epsilon: Positive = 1e-8
+    """AdamW's ε."""
     max_grad_norm: NonNegative | None = 1.0
     """The gradient norm to clip to. null or 0: no clipping."""
     log_samples: Whole = 8
@@ -54,6 +61,19 @@ class EvalSettings(Settings):
     """The sampling temperature in evaluations. auto: `rollout.temperature`. 0 is greedy."""
     seed: Seed | None = None
     """Chooses the rows of `data.eval_fraction` and evaluation's random numbers. null: `seed`."""
+
+
+class CallbackSettings(UserCode):
+    path: CodePath
+    """The callback's class, as `file.py:Class` or `package.module:Class`. A bare string stands for
+    this."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for its constructor."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, raw: Any) -> Any:
+        return {"path": raw} if isinstance(raw, str) else raw
 
 
 class TrackingSettings(Settings):

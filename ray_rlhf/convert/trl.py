@@ -1,4 +1,4 @@
-"""The YAML files of TRL's commands: `trl grpo`, `trl rloo`, `trl sft`, `trl dpo` and `trl reward`.
+"""The YAML files of TRL's commands: `trl grpo`, `rloo`, `sft`, `dpo`, `kto` and `reward`.
 
 TRL's defaults are written out wherever ours differ. TRL counts optimiser updates, where an online
 step of ours is a whole generation batch.
@@ -10,22 +10,37 @@ from pydantic import TypeAdapter
 
 from ray_rlhf.convert.draft import Draft
 
-TRAINERS = ("sft", "dpo", "grpo", "rloo", "reward")  # of those that fit, the first is assumed
+TRAINERS = ("sft", "dpo", "grpo", "rloo", "reward", "kto")  # the first that fits is assumed
 _ONLINE = {"grpo", "rloo"}
 # The file does not name its trainer, but these settings exist only in some.
 _ONLY_IN = {
     "sft": "packing dataset_text_field assistant_only_loss completion_only_loss",
-    "dpo": "precompute_ref_log_probs label_smoothing f_divergence_type",
+    "dpo": "label_smoothing f_divergence_type",
+    "kto": "desirable_weight undesirable_weight",
+    "dpo kto": "precompute_ref_log_probs",
     "grpo": "scale_rewards importance_sampling_level",
     "rloo": "normalize_advantages reward_clip_range",
     "reward": "center_rewards_coefficient",
     "grpo rloo": "num_generations reward_funcs reward_model_name_or_path reward_weights use_vllm "
     "temperature num_iterations epsilon generation_batch_size steps_per_generation",
-    "dpo grpo rloo": "beta max_prompt_length max_completion_length",
-    "sft dpo reward": "max_length",
+    "dpo kto grpo rloo": "beta max_prompt_length max_completion_length",
+    "sft dpo kto reward": "max_length",
 }
-_LEARNING_RATES = {"sft": 2e-5, "dpo": 1e-6, "grpo": 1e-6, "rloo": 1e-6, "reward": 1e-4}
-_LOSSES = {"sft": ["nll"], "dpo": ["sigmoid"], "grpo": ["dapo", "bnpo"]}  # those that ours equals
+_LEARNING_RATES = {"sft": 2e-5, "reward": 1e-4}  # and 1e-6 for the others
+# Each `loss_type` that we have, with the algorithm's settings for it.
+_LOSSES: dict[str, dict[str, dict[str, str]]] = {
+    "sft": {"nll": {}},
+    "dpo": {"sigmoid": {}, "ipo": {"loss": "ipo"}},
+    "kto": {"kto": {}},
+    "grpo": {
+        "dapo": {},
+        "bnpo": {},
+        "grpo": {"aggregation": "sequence"},
+        "dr_grpo": {"aggregation": "constant"},
+        "cispo": {"loss": "cispo"},
+        "sapo": {"loss": "sapo", "aggregation": "sequence"},
+    },
+}
 _SCHEDULES = {name: name for name in ("constant", "linear", "cosine")}
 _SCHEDULES["constant_with_warmup"] = "constant"
 _COMMON = {
@@ -37,6 +52,7 @@ _COMMON = {
     "max_prompt_length": "data.max_prompt_tokens",
     "weight_decay": "train.weight_decay",
     "max_grad_norm": "train.max_grad_norm",
+    **{name: f"train.{name}" for name in ("adam_beta1", "adam_beta2", "adam_epsilon")},
     "save_total_limit": "train.keep_checkpoints",
     "run_name": "tracking.name",
 }
@@ -74,10 +90,28 @@ def fill(draft: Draft, trainer: str | None = None) -> None:
         draft.put("train.batch_size", update)
         _offline(draft, trainer)
     _training(draft, trainer, updates)
-    losses = _LOSSES.get(trainer, [])
-    if not draft.take_if("loss_type", None, *losses, *([loss] for loss in losses)):
-        draft.notes.append(f"To fix: there is no loss_type {draft.peek('loss_type')} here.")
+    _loss(draft, trainer)
     draft.check()
+
+
+def _loss(draft: Draft, trainer: str) -> None:
+    losses, algorithm = _LOSSES.get(trainer, {}), draft.ours["algorithm"]
+    for name, settings in losses.items():
+        if draft.take_if("loss_type", name, [name]):
+            algorithm |= settings
+    if draft.peek("loss_type") and "loss_type" in draft.left:
+        draft.notes.append(f"To fix: there is no loss_type {draft.peek('loss_type')} here.")
+    if trainer != "grpo":
+        return
+    if algorithm.get("loss") == "cispo":  # TRL's cap is `epsilon_high`, or else `epsilon`
+        algorithm["cispo_cap"] = algorithm.pop("clip_high", None) or algorithm.get("clip", 0.2)
+    if algorithm.get("loss") == "sapo":
+        draft.put("algorithm.sapo_tau_positive", draft.take("sapo_temperature_pos"))
+        draft.put("algorithm.sapo_tau_negative", draft.take("sapo_temperature_neg"))
+    if "loss" not in algorithm and draft.take_if("importance_sampling_level", "sequence"):
+        algorithm["loss"] = "gspo"
+    draft.take_if("importance_sampling_level", "token")
+    draft.put("algorithm.entropy_coef", draft.take("entropy_coef"))
 
 
 def _guess_trainer(draft: Draft) -> str:
@@ -87,6 +121,8 @@ def _guess_trainer(draft: Draft) -> str:
             fitting = [one for one in fitting if one in trainers.split()] or fitting
     if "loss_type" in draft.theirs and "grpo" in fitting and "dpo" not in fitting:
         fitting = ["grpo"]
+    named = [one for one in fitting if str(draft.peek("loss_type")) in _LOSSES.get(one, {})]
+    fitting = named or fitting
     if fitting[1:]:
         draft.notes.append(
             f"The file does not say which trainer it is for, so {fitting[0]} is assumed. For "
@@ -125,7 +161,7 @@ def _lora(draft: Draft, trainer: str) -> None:
         draft.notes.append(
             "lora.targets is all of attention; PEFT's default is often just q and v."
         )
-    if _flag(draft, "disable_dropout", trainer in ("dpo", "reward")):
+    if _flag(draft, "disable_dropout", trainer in ("dpo", "kto", "reward")):
         draft.take("lora_dropout")
     elif trainer not in _ONLINE:
         draft.put("lora.dropout", draft.take("lora_dropout", 0.05))
@@ -162,7 +198,6 @@ def _online(draft: Draft, trainer: str, micro_batch: int, update: int) -> int:
     if trainer == "grpo" and draft.take_if("scale_rewards", "none", False):
         draft.put("algorithm.scale_advantages", False)
     draft.take_if("scale_rewards", "group", True)
-    draft.take_if("importance_sampling_level", "token")
     draft.take_if("use_vllm", False)
     return epochs * math.ceil(batch / update)
 
@@ -188,8 +223,9 @@ def _offline(draft: Draft, trainer: str) -> None:
         draft.put("data.max_response_tokens", length)
         draft.notes.append("max_length now limits prompt and response each on its own.")
     draft.carry({"max_completion_length": "data.max_response_tokens"})
-    if trainer == "dpo":
-        draft.carry({"beta": "algorithm.beta"})
+    if trainer in ("dpo", "kto"):
+        names = ["beta", *["desirable_weight", "undesirable_weight"] * (trainer == "kto")]
+        draft.carry({name: f"algorithm.{name}" for name in names})
         draft.take("precompute_ref_log_probs")  # they are always cached
     elif trainer == "reward":
         draft.put("algorithm.center_coef", draft.take("center_rewards_coefficient", 0.0))
@@ -202,7 +238,9 @@ def _offline(draft: Draft, trainer: str) -> None:
 
 
 def _training(draft: Draft, trainer: str, updates: int) -> None:
-    draft.put("train.learning_rate", draft.take("learning_rate", _LEARNING_RATES[trainer]))
+    draft.put(
+        "train.learning_rate", draft.take("learning_rate", _LEARNING_RATES.get(trainer, 1e-6))
+    )
     schedule = draft.peek("lr_scheduler_type", "linear")
     draft.take_if("lr_scheduler_type", *_SCHEDULES)
     draft.put("train.schedule", _SCHEDULES.get(schedule, "cosine" if "cos" in schedule else None))

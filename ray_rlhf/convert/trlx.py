@@ -148,8 +148,9 @@ def _lengths(draft: Draft, method: str) -> float:
 
 def _optimiser(draft: Draft, total: float) -> None:
     draft.take_if("optimizer.name", "adamw")
-    draft.take_if("optimizer.kwargs.betas", [0.9, 0.999])
-    draft.take_if("optimizer.kwargs.eps", 1e-8)
+    for number, beta in enumerate(draft.take("optimizer.kwargs.betas", []), 1):
+        draft.put(f"train.adam_beta{number}", beta)
+    draft.put("train.adam_epsilon", draft.take("optimizer.kwargs.eps"))
     if not draft.take_if("scheduler.name", "cosine_annealing"):
         return
     keys = "optimizer.kwargs.lr", "scheduler.kwargs.eta_min", "scheduler.kwargs.T_max"

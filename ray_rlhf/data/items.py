@@ -24,6 +24,7 @@ class Item:
     supervises_prompt: bool = False  # the loss falls on the prompt's assistant turns too
     raw: bool = False  # part of a document, to which no chat template applies
     ends: bool = True  # false for a chunk that is not its document's last
+    source: int = 0  # the position of its data set in a list of them
 
     @property
     def has_prompt(self) -> bool:

@@ -1,17 +1,16 @@
 """Checking a run's rows, and splitting them into training and held-out ones, before tokenising."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
 from ray_rlhf.config.data import DataSettings
 from ray_rlhf.config.settings import Config
-from ray_rlhf.data.files import Row
-from ray_rlhf.data.formats import column_names, read_item
 from ray_rlhf.data.items import Item, assistant_turn
-from ray_rlhf.data.rows import EVAL_SPLITS, TRAIN_SPLITS, InMemory, given_rows, read_rows
+from ray_rlhf.data.rows import EVAL_SPLITS, TRAIN_SPLITS, InMemory, given_rows
 from ray_rlhf.data.shuffling import drawn
+from ray_rlhf.data.sources import Source, all_rows, open_sources
 from ray_rlhf.errors import InputError
 
 
@@ -31,19 +30,20 @@ def split_rows(
     """Rows are held out before any is dropped, so that every method holds out the same ones."""
     settings = config.data
     if data is not None:
-        rows = given_rows(data, "data")
+        sources = [Source(given_rows(data, "data"), settings)]
     elif settings.train:
-        rows = read_rows(settings.train, TRAIN_SPLITS, config.online, column_names(settings))
+        sources = open_sources(settings.train, settings, TRAIN_SPLITS, config.online)
     else:
         raise InputError("data.train: is required")
     count, conversational = 0, bool(settings.system_prompt)
     columns: set[str] = set()
     unused: dict[str, None] = {}
-    for item in _items(config, rows):
+    for item in _items(config, sources):
         count, conversational = count + 1, conversational or item.conversational
         columns.update(item.columns)
         unused |= dict.fromkeys(item.unused)
-    passed = {"Files": rows.skipped, "Columns": list(unused)}
+    skipped = [name for source in sources for name in source.rows.skipped]
+    passed = {"Files": skipped, "Columns": list(unused)}
     notes = [f"{kind} not used: {', '.join(names):.300}" for kind, names in passed.items() if names]
 
     held: set[int] = set()
@@ -53,7 +53,7 @@ def split_rows(
         held = drawn(count, min(max(round(fraction * count), 1), count - 1), config.eval_seed)
 
     def part(held_out: bool) -> Iterator[Item]:
-        return (item for n, item in enumerate(_items(config, rows)) if (n in held) == held_out)
+        return (item for n, item in enumerate(_items(config, sources)) if (n in held) == held_out)
 
     digest, evaluated = hashlib.sha256(), []
     if held:
@@ -73,13 +73,13 @@ def split_rows(
 def eval_items(config: Config, eval_data: InMemory | None = None) -> list[Item]:
     """The items of `data.eval`, or of `eval_data`."""
     if eval_data is not None:
-        rows = given_rows(eval_data, "eval_data")
+        sources = [Source(given_rows(eval_data, "eval_data"), config.data)]
     elif config.data.eval:
         by_line = config.online or bool(config.rewards)
-        rows = read_rows(config.data.eval, EVAL_SPLITS, by_line, column_names(config.data))
+        sources = open_sources(config.data.eval, config.data, EVAL_SPLITS, by_line)
     else:
         return []
-    items = partial(_items, config, rows, allow_prompt_only=bool(config.rewards))
+    items = partial(_items, config, sources, allow_prompt_only=bool(config.rewards))
     selected = _evaluated(config, sum(1 for _ in items()))
     return [item for number, item in enumerate(items()) if number in selected]
 
@@ -88,9 +88,11 @@ def _evaluated(config: Config, count: int) -> set[int]:
     return drawn(count, config.eval.max_rows, seed=0)  # the same rows in every run
 
 
-def _items(config: Config, rows: Iterable[Row], allow_prompt_only: bool = False) -> Iterator[Item]:
-    for row in rows:
-        item = read_item(row, config.data, config.algorithm.learns_from, allow_prompt_only)
+def _items(
+    config: Config, sources: list[Source], allow_prompt_only: bool = False
+) -> Iterator[Item]:
+    for source, row in all_rows(sources):
+        item = source.item(row, config.algorithm.learns_from, allow_prompt_only)
         if config.online and not item.has_prompt:
             raise InputError(f"{row.origin}: the prompt is empty; it should be text or messages")
         yield from _chunks(item, config.data) if item.raw else [item]

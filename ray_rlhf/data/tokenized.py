@@ -1,6 +1,7 @@
 """A run's tokenised data: the training set on disk, and the held-out set in memory."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -13,8 +14,10 @@ from ray_rlhf.data.disk_dataset import DiskDataset
 from ray_rlhf.data.encoding import Encoder
 from ray_rlhf.data.examples import ExampleEncoder
 from ray_rlhf.data.items import Item
+from ray_rlhf.data.labels import unpaired
 from ray_rlhf.data.prompts import PromptEncoder
 from ray_rlhf.data.row_counts import Dropped, RowCounts
+from ray_rlhf.data.sources import source_names
 from ray_rlhf.errors import InputError
 from ray_rlhf.records import Prompt, Tokens, TrainingExample
 
@@ -37,10 +40,12 @@ class TokenizedData:
     columns: list[str]  # what the rewards can read
     counts: RowCounts
     reward_moments: tuple[float, float] = (0.0, 1.0)  # mean and deviation of scored rows
+    set_sizes: list[int] = field(default_factory=list)  # if `data.train` is a list
+    notes: list[str] = field(default_factory=list)
 
     def describe(self) -> list[str]:
         counts = f"{len(self.train):,} rows to train on, {len(self.held_out):,} to evaluate on"
-        return [counts, *self.counts.lines()]
+        return [counts, *self.notes, *self.counts.lines()]
 
 
 @dataclass
@@ -74,21 +79,33 @@ def tokenize_data(
 ) -> TokenizedData:
     """The rows to train on are written to `path`."""
     counts, stored, moments = RowCounts(), _StoredPrompts(), (0.0, 1.0)
+    sizes: Counter[int] = Counter()  # by data set
+
+    def encoded(encode: Callable[[Item, RowCounts], T]) -> Iterator[tuple[Item, T]]:
+        for item, made in _encode_all(encode, _as_examples(config, train), counts, "train"):
+            sizes[item.source] += 1
+            yield item, made
+
     dataset: DiskDataset[Any]
     if config.online:
-        prompts = _encode_all(PromptEncoder(config, encoder), train, counts, "train")
+        prompts = encoded(PromptEncoder(config, encoder))
         dataset = DiskDataset(
             path, (stored.entry(n, one) for n, (_, one) in enumerate(prompts)), stored
         )
     else:
-        examples = _encode_all(ExampleEncoder(config, encoder), train, counts, "train")
+        examples = encoded(ExampleEncoder(config, encoder))
         entries = (([(one.ids, one.spans) for one in made], item.reward) for item, made in examples)
         dataset = DiskDataset(path, entries, _example)
+    set_sizes, notes = _mixed_sets(config, sizes, counts)
     if config.algorithm.learns_from == "scores":
         rewards = [example.reward for example in dataset]
         moments = fmean(rewards), pstdev(rewards) or 1.0
+    if config.algorithm.learns_from == "labels":
+        good = sum(example.reward > 0 for example in dataset)
+        notes.append(f"{good:,} rows are labelled true, and {len(dataset) - good:,} false")
     evaluated = tokenize_held_out(config, encoder, held_out, counts, stored.all_columns)
-    return TokenizedData(dataset, evaluated, list(stored.all_columns), counts, moments)
+    columns = list(stored.all_columns)
+    return TokenizedData(dataset, evaluated, columns, counts, moments, set_sizes, notes)
 
 
 def tokenize_held_out(
@@ -100,7 +117,7 @@ def tokenize_held_out(
 ) -> HeldOut:
     """The rows' column names are added to `all_columns`."""
     prompts: list[Prompt] = []
-    answered = [item for item in items if item.replies]
+    answered = _as_examples(config, (item for item in items if item.replies))
     made = _encode_all(ExampleEncoder(config, encoder), answered, counts, "evaluate")
     examples = [
         TrainingExample(-n, sequences, item.reward) for n, (item, sequences) in enumerate(made, 1)
@@ -116,6 +133,27 @@ def tokenize_held_out(
         ]
         all_columns |= dict.fromkeys(name for prompt in prompts for name in prompt.columns)
     return HeldOut([replace(one, columns=all_columns | one.columns) for one in prompts], examples)
+
+
+def _as_examples(config: Config, items: Iterable[Item]) -> Iterable[Item]:
+    return unpaired(items) if config.algorithm.learns_from == "labels" else items
+
+
+def _mixed_sets(
+    config: Config, sizes: Counter[int], counts: RowCounts
+) -> tuple[list[int], list[str]]:
+    """The number of rows in each data set of a list, and a line that describes the mix."""
+    if not isinstance(sources := config.data.train, list):
+        return [], []
+    names = source_names(sources)
+    rows = [sizes[number] for number in range(len(names))]
+    weights, parts = config.data.weights or rows, []
+    for name, size, weight in zip(names, rows, weights, strict=True):
+        if weight and not size:
+            why = "; ".join(counts.lines()) or "all were held out"
+            raise InputError(f"data.train: no row of {name} is left to train on: {why}")
+        parts.append(f"{weight / sum(weights):.0%} from {name} ({size:,} rows)")
+    return rows, [f"The mix is {', '.join(parts)}"]
 
 
 def _encode_all(

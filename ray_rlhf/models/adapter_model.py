@@ -7,7 +7,7 @@ from copy import deepcopy
 import torch
 from torch import Tensor, nn
 
-from ray_rlhf.config.algorithms import ILQLSettings, PPOSettings, SFTSettings
+from ray_rlhf.config.algorithms import DistillSettings, ILQLSettings, PPOSettings, SFTSettings
 from ray_rlhf.config.model import LoraSettings
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError
@@ -26,6 +26,7 @@ from ray_rlhf.runs.finished import quantized_run
 REFERENCE = ("start", "initial")
 POLICY = ("start", "policy")
 CRITIC = ("start", "initial", "critic_start", "critic")
+TEACHER = ("teacher",)
 
 Named = dict[str, nn.Parameter]
 
@@ -53,6 +54,13 @@ class AdapterModel(nn.Module):
         self.adapters: dict[str, dict[str, lora_layers.LoraWeights]] = {
             "start": dict(base.start.lora_weights)
         }
+        self.teacher_shares_trunk = False
+        distill = algorithm if with_critic and isinstance(algorithm, DistillSettings) else None
+        if distill and distill.teacher_in == "learner":
+            teacher = lora_files.read_adapter(distill.teacher, self.model).lora_weights
+            self.adapters["teacher"] = teacher
+            adapted = (*teacher, *self.adapters["start"])
+            self.teacher_shares_trunk = all(_within(branch, path) for path in adapted)
         self.value_head = self._value_head(ppo, branch) if ppo else None
         self.trainable = (
             self._add_lora(names, branch) if config.lora else self._add_copies(names, branch)

@@ -48,7 +48,7 @@ class Base:
         return deepcopy(self, shared | {id(self.tokenizer): self.tokenizer})
 
 
-def run_base(config: Config, learning: bool) -> Base:
+def run_base(config: Config, learning: bool, cache_slot: str = "base") -> Base:
     """The base on this process's device. A sweep's trials load it only once."""
     seed = config.seed if learning and config.classifies else None
 
@@ -58,10 +58,10 @@ def run_base(config: Config, learning: bool) -> Base:
         return base
 
     if learning and config.learner.zero_stage == 3:  # a whole copy would undo the sharding
-        load_cached("base", None, lambda: None)
+        load_cached(cache_slot, None, lambda: None)
         return load()
     return load_cached(
-        "base", (_source(config.model), config.classifies, seed), load
+        cache_slot, (_source(config.model), config.classifies, seed), load
     ).copy_sharing_weights()
 
 

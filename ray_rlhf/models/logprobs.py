@@ -1,6 +1,7 @@
 """Log-probabilities of chosen tokens from hidden states, a chunk of rows at a time."""
 
 from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import Any
 
 import torch
@@ -29,7 +30,14 @@ def log_softmax(logits: Tensor, temperature: float) -> Tensor:
 
 def token_logprobs(head: Head, hidden: Tensor, tokens: Tensor, temperature: float) -> Tensor:
     """hidden [n, width], tokens [n] -> [n]. Differentiable in `hidden`; the head is frozen."""
-    return _ChunkedLogprobs.apply(hidden, tokens, head, temperature)
+    return _ChunkedLogprobs.apply(hidden, tokens, head, temperature, False)[0]
+
+
+def logprobs_and_entropy(
+    head: Head, hidden: Tensor, tokens: Tensor, temperature: float
+) -> tuple[Tensor, Tensor]:
+    """The same, and the entropy of each token's whole distribution."""
+    return _ChunkedLogprobs.apply(hidden, tokens, head, temperature, True)
 
 
 def token_logprobs_of_trained_head(head: Head, hidden: Tensor, tokens: Tensor) -> Tensor:
@@ -47,29 +55,38 @@ class _ChunkedLogprobs(torch.autograd.Function):
     """Computes each chunk's gradient in the forward pass, so its logits need not be saved."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, tokens: Tensor, head: Head, temperature: float) -> Tensor:
-        with_gradient = ctx.needs_input_grad[0]
-        rows = CHUNK_ROWS[hidden.device.type]
-        picked, gradients = [], []
+    def forward(
+        ctx: Any, hidden: Tensor, tokens: Tensor, head: Head, temperature: float, entropy: bool
+    ) -> tuple[Tensor, ...]:
+        with_gradient, rows = ctx.needs_input_grad[0], CHUNK_ROWS[hidden.device.type]
+        outputs: list[list[Tensor]] = [[] for _ in range(1 + entropy)]  # log-probs, and entropy
+        gradients: list[list[Tensor]] = [[] for _ in outputs]
         for chunk, chosen in zip(hidden.split(rows), tokens[:, None].split(rows), strict=True):
             chunk = chunk.detach().requires_grad_(with_gradient)
             with torch.set_grad_enabled(with_gradient):
                 logits = head(chunk)
-            errors = torch.empty_like(logits) if with_gradient else logits
-            for some, own, error in in_slices(logits.detach(), chosen, errors):
+            # For each output, -temperature times its gradient in the logits.
+            errors = [torch.empty_like(logits) for _ in outputs] if with_gradient else []
+            for some, own, *error in in_slices(logits.detach(), chosen, *errors):
                 logprobs = log_softmax(some, temperature)
-                picked.append(logprobs.gather(1, own))
-                if with_gradient:
-                    # d(-log p[token]) / d(logits) = (p - one_hot(token)) / temperature
-                    error.copy_(logprobs.exp_().scatter_(1, own, picked[-1].expm1()))
-            if with_gradient:
-                gradients += torch.autograd.grad(logits, chunk, errors)
+                outputs[0].append(logprobs.gather(1, own))
+                if entropy:
+                    terms = torch.special.entr(probs := logprobs.exp())  # -p log p
+                    outputs[1].append(total := terms.sum(1, keepdim=True))
+                    if with_gradient:
+                        error[1].copy_(probs.mul_(total).sub_(terms))
+                if with_gradient:  # p - one_hot(token), in a form that sums to 0 despite rounding
+                    others = logprobs.exp_().scatter_(1, own, 0.0)
+                    error[0].copy_(others.scatter_(1, own, -others.sum(1, keepdim=True)))
+            for found, one in zip(gradients, errors, strict=False):
+                found += torch.autograd.grad(logits, chunk, one, retain_graph=one is not errors[-1])
         if with_gradient:
-            ctx.save_for_backward(torch.cat(gradients))
+            ctx.save_for_backward(*map(torch.cat, gradients))
             ctx.factor = -1 / temperature
-        return torch.cat(picked)[:, 0]
+        return tuple(torch.cat(one)[:, 0] for one in outputs)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
-        (gradients,) = ctx.saved_tensors
-        return (gradients * (ctx.factor * upstream[:, None])).to(gradients.dtype), None, None, None
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        pairs = zip(ctx.saved_tensors, upstream, strict=True)
+        total = reduce(torch.add, (saved * (ctx.factor * one[:, None]) for saved, one in pairs))
+        return total.to(ctx.saved_tensors[0].dtype), None, None, None, None

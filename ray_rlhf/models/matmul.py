@@ -4,7 +4,7 @@ torch sends them all to MKL, which is slower than oneDNN with few rows, and at a
 processors with AVX-512. bfloat16 goes to oneDNN already.
 """
 
-from functools import cache, partial
+from functools import cache, partial, reduce
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from ray_rlhf import hardware
 from ray_rlhf.internals.torch import cpu_supports, onednn_linear, onednn_prepack
 
 _FEW_ROWS, _SMALL_WEIGHT, _LARGE_WEIGHT = 128, 2**16, 2**19
+_SUMMED_AT_ONCE = 4096
 MOST_PREPACKED = 2**29  # parameters; a larger model is not worth a second copy
 
 
@@ -71,8 +72,11 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         _, always = _onednn_wins()
-        gradient = onednn_linear(upstream, ctx.weight.T) if always else upstream @ ctx.weight
-        return gradient, None, None, None
+        # One float32 sum over a whole vocabulary would round its many small terms away.
+        size = _SUMMED_AT_ONCE if len(ctx.weight) > 4 * _SUMMED_AT_ONCE else len(ctx.weight)
+        blocks = zip(upstream.split(size, -1), ctx.weight.split(size), strict=True)
+        parts = (onednn_linear(up, own.T) if always else up @ own for up, own in blocks)
+        return reduce(Tensor.add_, parts), None, None, None
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, prepacked: Tensor | None) -> Tensor:

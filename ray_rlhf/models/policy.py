@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import NamedTuple
+from dataclasses import replace
 
 import safetensors.torch
 import torch
@@ -11,32 +11,30 @@ from torch import Tensor
 from ray_rlhf import hardware
 from ray_rlhf.config.settings import Config
 from ray_rlhf.models import rope
-from ray_rlhf.models.adapter_model import CRITIC, POLICY, REFERENCE, AdapterModel
+from ray_rlhf.models.adapter_model import CRITIC, POLICY, REFERENCE, TEACHER, AdapterModel
 from ray_rlhf.models.backbone import Backbone
 from ray_rlhf.models.base import run_base
 from ray_rlhf.models.inputs import build_inputs
-from ray_rlhf.models.logprobs import CHUNK_ROWS, token_logprobs, token_logprobs_of_trained_head
+from ray_rlhf.models.loading import context_length
+from ray_rlhf.models.logprobs import (
+    CHUNK_ROWS,
+    logprobs_and_entropy,
+    token_logprobs,
+    token_logprobs_of_trained_head,
+)
 from ray_rlhf.models.matmul import prepack
-from ray_rlhf.records import QValues, Tokens
-
-
-class Outputs(NamedTuple):
-    """One entry for each scored token of some sequences, in order."""
-
-    logprobs: Tensor  # [tokens]
-    values: Tensor  # [tokens]; zeros without a critic
-    q: QValues | None = None
+from ray_rlhf.records import Outputs, Tokens
 
 
 class Policy(AdapterModel):
     """Token sequences go in, and the log-probs and values of their scored tokens come out.
 
-    The same object is the reference and the critic, by switching adapters.
+    The same object is the reference, the critic and a teacher, by switching adapters.
     """
 
-    def __init__(self, config: Config, *, learning: bool) -> None:
+    def __init__(self, config: Config, *, learning: bool, cache_slot: str = "base") -> None:
         """With `learning` the adapter is float32. A sampler's has the base's dtype."""
-        super().__init__(run_base(config, learning), config, with_critic=learning)
+        super().__init__(run_base(config, learning, cache_slot), config, with_critic=learning)
         self.to(hardware.device())
         for parameter in self.trained():
             parameter.requires_grad_(learning)
@@ -47,25 +45,36 @@ class Policy(AdapterModel):
         if learning:
             prepack(self.model.get_output_embeddings(), CHUNK_ROWS["cpu"])
         self.temperature = config.rollout.temperature if config.online else 1.0
+        # The most tokens in a prompt and its response together, if there is such a limit.
+        self.context = None if self.backbone.seq2seq else context_length(self.model.config)
 
-    def forward(self, sequences: Sequence[Tokens], *, reference: bool = False) -> Outputs:
-        hidden, head = (
-            self._hidden(sequences, REFERENCE if reference else POLICY),
-            self.backbone.logits,
-        )
+    def forward(
+        self,
+        sequences: Sequence[Tokens],
+        *,
+        reference: bool = False,
+        teacher: bool = False,
+        entropy: bool = False,
+    ) -> Outputs:
+        if teacher and not self.teacher_shares_trunk:
+            sequences = [replace(one, trunk=None) for one in sequences]
+        role = TEACHER if teacher else REFERENCE if reference else POLICY
+        hidden, head, entropies = self._hidden(sequences, role), self.backbone.logits, None
         tokens = torch.tensor([token for one in sequences for token in one.scored]).to(
             hidden.device
         )
         if self.added_rows:
             logprobs = token_logprobs_of_trained_head(head, hidden, tokens)
+        elif entropy:
+            logprobs, entropies = logprobs_and_entropy(head, hidden, tokens, self.temperature)
         else:
             logprobs = token_logprobs(head, hidden, tokens, self.temperature)
         if reference or self.value_head is None:
             q = self.q_heads(hidden, tokens) if self.q_heads else None
-            return Outputs(logprobs, torch.zeros_like(logprobs), q)
+            return Outputs(logprobs, torch.zeros_like(logprobs), q, entropies)
         if self.separate_critic:
             hidden = self._hidden(sequences, CRITIC)
-        return Outputs(logprobs, self.value_head(hidden.float())[:, 0])
+        return Outputs(logprobs, self.value_head(hidden.float())[:, 0], None, entropies)
 
     @contextmanager
     def after_reference(self, sequences: Sequence[Tokens]) -> Iterator[Tensor]:

@@ -27,10 +27,13 @@ def model_card(run: Run, seq2seq: bool) -> str:
     trained = "its own top blocks"
     if config.lora:
         trained = "a LoRA adapter, which is merged into these weights"
+    path = run.path / "metrics.jsonl"
+    lines = path.read_bytes().splitlines() if path.is_file() else []
+    steps = json.loads(lines[-1])["step"] if lines else config.train.steps  # it may stop early
     paragraphs = [
         f"---\n{yaml.safe_dump(about)}---",
         f"# {_code(Path(base).name if local else base)}, trained with {config.algorithm.name}",
-        f"ray-rlhf trained {trained}, for {config.train.steps} steps"
+        f"ray-rlhf trained {trained}, for {steps} steps"
         + (", starting from an earlier adapter." if config.model.adapter else "."),
     ]
     if isinstance(config.algorithm, ILQLSettings):
@@ -40,18 +43,17 @@ def model_card(run: Run, seq2seq: bool) -> str:
     for name in ("system_prompt", "prompt_template"):
         if text := getattr(config.data, name):
             paragraphs.append(f"It was trained with the {name.replace('_', ' ')} {_code(text)}.")
-    return "\n\n".join(paragraphs + _figures(run)) + "\n"
+    return "\n\n".join(paragraphs + _figures(run, lines)) + "\n"
 
 
-def _figures(run: Run) -> list[str]:
-    path = run.path / "metrics.jsonl"
-    lines = path.read_bytes().splitlines() if path.is_file() else []
+def _figures(run: Run, lines: list[bytes]) -> list[str]:
     if len(lines) < 2:
         return []
     before, after = json.loads(lines[0]), json.loads(lines[-1])
-    names = ["loss", "accuracy", "reward", "kl", *(reward.id for reward in run.config.rewards)]
+    names = ["loss", "accuracy", "reward", "kl", *["teacher_kl"] * run.config.distills]
+    names += [str(reward.id) for reward in run.config.rewards]
     rows = [
-        f"| {_code(str(name)).replace('|', '/')} | {before[key]:z.3f} | {after[key]:z.3f} |"
+        f"| {_code(name).replace('|', '/')} | {before[key]:z.3f} | {after[key]:z.3f} |"
         for name in names
         if None not in (before.get(key := f"eval/{name}"), after.get(key))
     ]

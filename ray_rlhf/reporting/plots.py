@@ -12,6 +12,7 @@ _DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
 _CURVES = (  # a title, the metric on the x axis, and those on the y axis
     ("Reward", "step", ("reward/mean", "eval/reward")),
     ("KL from the reference", "step", ("kl/mean", "eval/kl")),
+    ("Reverse KL from the teacher, for a token", "step", ("teacher_kl", "eval/teacher_kl")),
     ("Reward against KL", "kl/mean", ("reward/mean",)),
     ("Response length", "step", ("response/length", "eval/length")),
     (
@@ -20,7 +21,7 @@ _CURVES = (  # a title, the metric on the x axis, and those on the y axis
         ("loss", "eval/loss", "loss/policy", "loss/value", "loss/kl", "loss/q", "loss/lm"),
     ),
     ("Accuracy", "step", ("accuracy", "eval/accuracy")),
-    ("Entropy", "step", ("policy/entropy",)),
+    ("Entropy", "step", ("policy/entropy", "policy/exact_entropy")),
     ("Seconds by phase", "step", ("time/step", "time/rollout", "time/reward", "time/learn")),
 )
 _MOST_NAMED = 12  # curves in a legend

@@ -53,9 +53,10 @@ def progress_display(
 
 
 def evaluation(metrics: Metrics, judges: Iterable[str]) -> str:
-    errors = {"reward": "eval/stderr", "accuracy": "eval/accuracy_stderr"}
+    errors = {name: f"eval/{name}_stderr" for name in ("accuracy", "teacher_kl")}
+    errors["reward"] = "eval/stderr"
     figures = []
-    for name in ("loss", "accuracy", "reward", *judges):
+    for name in ("loss", "accuracy", "reward", "teacher_kl", *judges):
         if not math.isnan(value := metrics.get(f"eval/{name}", math.nan)):
             error = metrics.get(errors.get(name, ""), math.nan)
             figures.append(f"{name} {value:.3f}" + f" ± {error:.3f}" * (not math.isnan(error)))
@@ -66,8 +67,9 @@ def evaluation(metrics: Metrics, judges: Iterable[str]) -> str:
 
 def _status(step: int, steps: int, metrics: Metrics, seconds_a_step: float) -> str:
     left = timedelta(seconds=round((steps - step) * seconds_a_step))
-    if "reward/mean" in metrics:
-        figures = f"reward {metrics['reward/mean']:.3f}"
+    if "kl/mean" in metrics:
+        shown = {"reward/mean": "reward", "teacher_kl": "teacher_kl"}
+        figures = "  ".join(f"{n} {metrics[key]:.3f}" for key, n in shown.items() if key in metrics)
         figures += "" if math.isnan(kl := metrics["kl/mean"]) else f"  KL {kl:z.2f}"
     else:
         figures = "  ".join(f"{n} {metrics[n]:.3f}" for n in ("loss", "accuracy") if n in metrics)

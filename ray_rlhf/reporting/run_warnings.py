@@ -40,7 +40,7 @@ class WarningMonitor:
         if step:
             self.first = [*self.first, metrics][:_WINDOW]
             self.latest.append(metrics)
-        self.evaluated = "eval/reward" in metrics
+        self.evaluated = "eval/length" in metrics or "eval/reward" in metrics
         if self.evaluated:
             self.evaluations.append(metrics)
         raised = {rule: text for rule in self.rules if step and (text := rule())}
@@ -93,7 +93,12 @@ class WarningMonitor:
         gain = self._now("reward/mean") - _mean(self.first, "reward/mean")
         error = self._now("reward/std") / math.sqrt(_WINDOW * self.config.prompts_per_step)
         apart = not any(line is self.latest[0] for line in self.first)
-        if apart and (share := self._now("groups/equal")) > 0.5 and gain <= error:
+        if (
+            apart
+            and not self.config.distills
+            and (share := self._now("groups/equal")) > 0.5
+            and gain <= error
+        ):
             return (
                 f"{share:.0%} of the groups have equal rewards and so give no gradient, and the "
                 "reward has not improved. Raise rollout.samples_per_prompt, or give partial credit"

@@ -11,11 +11,11 @@ from typing import Any
 
 from ray_rlhf.config.rewards import FunctionReward
 from ray_rlhf.config.settings import Config
-from ray_rlhf.errors import InputError
+from ray_rlhf.config.user_code import user_errors
+from ray_rlhf.errors import InputError, RewardError
 from ray_rlhf.records import Messages, Sample
 from ray_rlhf.responses import parse_message
 from ray_rlhf.rewards.base import Batch
-from ray_rlhf.rewards.user_code import find_callable, user_errors
 
 
 def _completion(sample: Sample) -> str | Messages:
@@ -46,9 +46,9 @@ class Function:
 
     def __init__(self, settings: FunctionReward, config: Config) -> None:
         self.config = config
-        function: Any = find_callable(settings)
+        function: Any = settings.find()
         is_class = inspect.isclass(function)
-        with user_errors(settings.id):
+        with user_errors(f"the reward '{settings.id}'", RewardError):
             function = function(**settings.args) if is_class else function
         self._use(function, {} if is_class else settings.args)
 
@@ -59,7 +59,7 @@ class Function:
 
     @staticmethod
     def check(settings: FunctionReward, config: Config, columns: Collection[str]) -> None:
-        function, args = find_callable(settings), settings.args
+        function, args = settings.find(), settings.args
         offered = [*_PER_SAMPLE, *_PER_BATCH, *columns]
         try:
             if inspect.isclass(function):

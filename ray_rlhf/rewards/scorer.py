@@ -7,11 +7,11 @@ from typing import Any
 
 from ray_rlhf.config.rewards import BaseReward
 from ray_rlhf.config.settings import Config
+from ray_rlhf.config.user_code import user_errors, user_traceback
 from ray_rlhf.errors import RewardError
 from ray_rlhf.records import Sample, Scores
 from ray_rlhf.rewards.base import Batch, Reward
 from ray_rlhf.rewards.deadline import RewardTimeout, within
-from ray_rlhf.rewards.user_code import user_errors, user_traceback
 
 # By name, so that a scorer with no model among its rewards never imports torch.
 KINDS = {
@@ -20,6 +20,7 @@ KINDS = {
     "math": "ray_rlhf.rewards.maths:Maths",
     "http": "ray_rlhf.rewards.http:Http",
 }
+_TEACHER = "ray_rlhf.models.teacher:Teacher"
 
 
 def check_rewards(config: Config, columns: Collection[str]) -> None:
@@ -29,13 +30,18 @@ def check_rewards(config: Config, columns: Collection[str]) -> None:
 
 
 class Scorer:
-    """A chunk of samples goes in, and each reward's scores and their weighted sum come out."""
+    """A chunk of samples goes in, and each reward's scores and their weighted sum come out.
 
-    def __init__(self, config: Config) -> None:
+    In distillation it also runs the teacher, unless that is an adapter in the learner.
+    """
+
+    def __init__(self, config: Config, with_teacher: bool = True) -> None:
         self.rewards: list[tuple[BaseReward, Reward]] = [
             (settings, pkgutil.resolve_name(KINDS[settings.type])(settings, config))
             for settings in config.rewards
         ]
+        runs_teacher = with_teacher and config.scorer_has_teacher
+        self.teacher = pkgutil.resolve_name(_TEACHER)(config) if runs_teacher else None
 
     def score(self, samples: list[Sample], step: int, evaluating: bool) -> Scores:
         total: list[float | None] = [None] * len(samples)
@@ -50,13 +56,13 @@ class Scorer:
             for index, score in enumerate(scores):
                 if score is not None and not settings.eval_only:
                     total[index] = (total[index] or 0.0) + settings.weight * score
-        return Scores(total, by_reward, measures)
+        return Scores(total, by_reward, measures, self.teacher(samples) if self.teacher else [])
 
 
 def _call(settings: BaseReward, reward: Reward, batch: Batch) -> list[float | None]:
     who = f"the reward '{settings.id}'"
     try:
-        with user_errors(settings.id):
+        with user_errors(who, RewardError):
             result = within(settings.timeout, lambda: reward(batch))
     except RewardTimeout as timeout:
         stack = user_traceback(timeout).splitlines()[1:-1][:12]

@@ -1,20 +1,39 @@
 """Checks of a run's config that need no model and no torch, so that mistakes show at once."""
 
 from collections.abc import Collection
+from typing import Any
 
 from ray_rlhf.cluster.session import cluster_given
+from ray_rlhf.config.algorithms import DPOSettings, OnlineSettings
 from ray_rlhf.config.paths import check_paths
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError
 from ray_rlhf.gpus import check_gpus
 from ray_rlhf.reporting.terminal import Terminal
 from ray_rlhf.reporting.tracking import check_installed
+from ray_rlhf.runs.callbacks import check_callbacks
 from ray_rlhf.runs.finished import is_run, open_run, starting_model
+
+# Each of these settings of an algorithm has an effect only with some values of another.
+_USED_WITH: dict[str, tuple[Any, ...]] = {
+    "clip": ("loss", "clip", "gspo"),
+    "clip_high": ("loss", "clip", "gspo"),
+    "cispo_cap": ("loss", "cispo"),
+    "sapo_tau_positive": ("loss", "sapo"),
+    "sapo_tau_negative": ("loss", "sapo"),
+    "simpo_gamma": ("loss", "simpo"),
+    "importance_floor": ("importance", "mask"),
+    "dynamic_rounds": ("dynamic_sampling", True),
+}
 
 
 def check_rewards_given(config: Config, evaluates: bool) -> None:
-    if config.online and not config.rewards:
+    if config.online and not config.rewards and not config.distills:
         raise InputError(f"rewards: {config.algorithm.name} needs at least one")
+    if config.distills and all(reward.eval_only for reward in config.rewards):
+        for name in ("overlong_tokens", "missing_eos_penalty"):
+            if getattr(config.algorithm, name):
+                raise InputError(f"algorithm.{name} lowers the reward, but there are no rewards")
     for reward in config.rewards:
         if config.online and reward.eval_only and not evaluates:
             raise InputError(
@@ -32,12 +51,13 @@ def check_config(config: Config, evaluates: bool) -> tuple[Config, list[str]]:
     """The config as it will be used, and notes on anything in it that may surprise the user."""
     check_rewards_given(config, evaluates)
     check_installed(config.tracking.to)
-    notes = []
+    notes = _algorithm_notes(config)
     if config.rewards and not config.online and (config.classifies or not evaluates):
         why = "writes no text" if config.classifies else "needs held-out data to evaluate with them"
         notes.append(f"The rewards are not used: {config.algorithm.name} {why}")
         config = config.model_copy(update={"rewards": []})
     config = with_inputs_found(config)
+    check_callbacks(config)
     if (adapter := config.model.adapter) and is_run(adapter):
         then, now = open_run(adapter).model, config.model
         if then.name != now.name:
@@ -48,6 +68,29 @@ def check_config(config: Config, evaluates: bool) -> tuple[Config, list[str]]:
                 f"used with {now.quantization}, where it may do much worse"
             )
     return config, notes
+
+
+def _algorithm_notes(config: Config) -> list[str]:
+    """Notes on the algorithm's settings that will not do what the user probably expects."""
+    settings, notes = config.algorithm, []
+    if not isinstance(settings, OnlineSettings | DPOSettings) or settings.name == "custom":
+        return []
+    given = settings.model_dump(exclude_defaults=True)
+    for name, (other, *values) in _USED_WITH.items():
+        if name in given and (value := getattr(settings, other)) not in values:
+            notes.append(f"algorithm.{name} is not used with {other}: {str(value).lower()}")
+    if isinstance(settings, OnlineSettings) and settings.loss != "clip":
+        epochs = settings.auto_epochs if settings.epochs == "auto" else settings.epochs
+        size = settings.minibatch_size
+        split = settings.auto_minibatches > 1 if size == "auto" else size < config.train.batch_size
+        if epochs == 1 and not split:
+            notes.append(
+                f"With one update in a step the ratio is 1, so loss: {settings.loss} has the same "
+                "gradient as clip; set algorithm.epochs or algorithm.minibatch_size"
+            )
+        if settings.loss == "gspo" and "clip" not in given:
+            notes.append("GSPO's ratios lie near 1; its paper has clip: 3e-4 and clip_high: 4e-4")
+    return notes
 
 
 def with_inputs_found(config: Config, skip: Collection[str] = ()) -> Config:

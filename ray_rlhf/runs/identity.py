@@ -13,13 +13,13 @@ from ray_rlhf.storage import SUBFOLDERS, is_uri, local_path
 
 # These change where a run goes and how fast it is, but not what it learns.
 NEUTRAL = re.compile(
-    r"output_dir|(cluster|learner|scorer|tracking)\b.*"
+    r"output_dir|(cluster|learner|scorer|tracking|callbacks)\b.*|algorithm\.teacher_in"
     r"|rollout\.(workers|gpus|chunk_size|compile|cache_gb)"
     r"|train\.(checkpoint_every|keep_checkpoints|resume)"
 )
 _FREE_ON_RESUMING = re.compile(
-    r"(eval|data\.(train|eval|template_date))\b.*|train\.log_samples|.*\.trust_remote_code"
-    r"|rewards\.\d+\.(timeout|retries|url)"
+    r"(eval|data\.(train|eval|template_date))\b.*|train\.log_samples"
+    r"|.*[._]trust_remote_code|rewards\.\d+\.(timeout|retries|url)"
 )
 _CONTENT = "sha256:"
 
@@ -39,17 +39,20 @@ class Identity:
         # A checkpoint lacks settings that are newer than it. Those count only if they are not at
         # their default.
         given = config.model_dump(mode="json", exclude_defaults=True)
-        self.given = _affecting_weights(config, samples, given).keys()
+        self.given = list(_affecting_weights(config, samples, given))
         paths = {dotted: str(path) for dotted, path in input_paths(config)}
         for dotted, owner, key in strings(config.model_dump()):
             if RUN_KEYS.fullmatch(dotted) and is_uri(owner[key]):
                 paths[dotted] = local_path(owner[key])
         for dotted in paths.keys() & self.values.keys():
-            if dotted.endswith(".path"):  # a reward's code may be fixed
+            if dotted.endswith(".path"):  # the user's code may be fixed
                 self.values[dotted] = Path(self.values[dotted]).name
             else:
                 self.values[dotted] = _CONTENT + _weights_digest(Path(paths[dotted]))
         self.values["data.train"] = _CONTENT + rows_digest
+        if config.data.weights:
+            self.values["data.train's weights"] = config.data.weights
+            self.given.append("data.train's weights")
 
     def changes(self, stored: dict[str, Any]) -> list[str]:
         return differences(stored, self.values, self.given)

@@ -7,14 +7,16 @@ from pathlib import Path
 
 import safetensors.torch
 
+from ray_rlhf.algorithms.custom import custom_class
+from ray_rlhf.config.algorithms import CustomSettings
 from ray_rlhf.config.base import not_auto
+from ray_rlhf.config.loading import load_config
 from ray_rlhf.config.paths import sibling_modules
 from ray_rlhf.config.rewards import FunctionReward, HttpReward
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError
 from ray_rlhf.fingerprint import fingerprint
 from ray_rlhf.hardware import Hardware
-from ray_rlhf.rewards.user_code import find_callable
 from ray_rlhf.runs.checkpoints import Checkpoint, Origin
 from ray_rlhf.runs.finished import BASE, INITIAL
 from ray_rlhf.runs.folder import RunFolder
@@ -24,8 +26,9 @@ from ray_rlhf.training.plan import Plan
 _AFRESH = "choose another output_dir, or add train.resume=false to move that run to previous/"
 # With one of these changed, the checkpoint's tensors would not fit the run, even by force.
 _SHAPES_CHECKPOINT = re.compile(
-    r"(lora(\.(rank|targets|init|loftq_rounds).*?)?|algorithm\.(name|critic|continue_adapter)"
-    r"|model\.(name|num_layers_unfrozen|chat_template)|rollout\.max_staleness) "
+    r"(lora(\.(rank|targets|init|loftq_rounds).*?)?|rollout\.max_staleness"
+    r"|algorithm\.(name|critic|continue_adapter|trains_on)"
+    r"|model\.(name|num_layers_unfrozen|chat_template)) "
 )
 
 
@@ -53,11 +56,11 @@ def find_start(plan: Plan, folder: RunFolder, outdated: bool) -> StartPoint:
     same = _in_dtype(plan, checkpoint.origin.settings["model.dtype"])
     config = same.resolved(Hardware(cuda=False, native_bfloat16=False, threads=1), 0).config
     changes = Identity(config, plan.data.train.digest).changes(checkpoint.origin.settings)
-    done, steps, code = checkpoint.snapshot.step, not_auto(config.train.steps), _reward_code(config)
+    done, steps, code = checkpoint.snapshot.step, not_auto(config.train.steps), _user_code(config)
     if steps < done:
         changes.append(f"train.steps is {steps}")
     same_code = code is not None and code == checkpoint.origin.reward_code
-    if folder.finished and steps <= done:  # there is nothing to resume
+    if folder.finished and (steps <= done or _was_stopped(config, folder)):  # nothing to resume
         return StartPoint(plan, finished=same_code and not changes and not outdated)
     if folder.finished and changes and outdated:
         return StartPoint(plan)
@@ -73,15 +76,27 @@ def find_start(plan: Plan, folder: RunFolder, outdated: bool) -> StartPoint:
             raise InputError(f"the run in {folder.uri} has lost its {name}/. Restore it, {_AFRESH}")
     notes = [*faults, f"Resuming from the checkpoint of step {done}"]
     if code and not same_code:
-        notes.append("A reward's code or url has changed since then")
+        whose = (
+            "The algorithm's or a reward's" if config.algorithm.name == "custom" else "A reward's"
+        )
+        notes.append(f"{whose} code or url has changed since then")
     if changes:
         notes.append(f"train.resume=force accepts that {'; '.join(changes)}")
         checkpoint = _without_cached_reference(checkpoint)
     return StartPoint(same, checkpoint, notes=notes, forced=changes)
 
 
+def _was_stopped(config: Config, folder: RunFolder) -> bool:
+    """Whether a callback ended this finished run early, and would again."""
+    if not config.callbacks:
+        return False
+    then = load_config(folder.path / "config.yaml")
+    same_callbacks = then.model_dump()["callbacks"] == config.model_dump()["callbacks"]
+    return same_callbacks and then.train.steps == config.train.steps
+
+
 def _without_cached_reference(checkpoint: Checkpoint) -> Checkpoint:
-    """DPO's cached log-probs are of the rows and the model as they were."""
+    """DPO's and KTO's cached log-probs are of the rows and the model as they were."""
     tensors = safetensors.torch.load(checkpoint.snapshot.tensors)
     emptied = {name: one[:0] for name, one in tensors.items() if name.startswith("reference/")}
     snapshot = replace(checkpoint.snapshot, tensors=safetensors.torch.save(tensors | emptied))
@@ -89,7 +104,7 @@ def _without_cached_reference(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def origin(plan: Plan) -> Origin:
-    return Origin(Identity(plan.config, plan.data.train.digest).values, _reward_code(plan.config))
+    return Origin(Identity(plan.config, plan.data.train.digest).values, _user_code(plan.config))
 
 
 def _in_dtype(plan: Plan, dtype: str) -> Plan:
@@ -100,15 +115,16 @@ def _in_dtype(plan: Plan, dtype: str) -> Plan:
     return replace(plan, config=plan.config.model_copy(update={"model": model}))
 
 
-def _reward_code(config: Config) -> str | None:
-    """A fingerprint of the rewards' code and URLs; None if one has no source file."""
+def _user_code(config: Config) -> str | None:
+    """A fingerprint of the rewards' and the algorithm's code and URLs; None if any has no file."""
     parts: list[Path | bytes] = []
-    for reward in config.rewards:
-        if isinstance(reward, HttpReward):
-            parts.append(reward.url.encode())
-        if isinstance(reward, FunctionReward):
-            source = getattr(inspect.getmodule(find_callable(reward)), "__file__", None)
-            if reward.function or not source:
+    for one in (*config.rewards, config.algorithm):
+        if isinstance(one, HttpReward):
+            parts.append(one.url.encode())
+        if isinstance(one, FunctionReward | CustomSettings):
+            code = one.find() if isinstance(one, FunctionReward) else custom_class(one)
+            source = getattr(inspect.getmodule(code), "__file__", None)
+            if one.function or not source:
                 return None
-            parts += sibling_modules(Path(source)) if ".py:" in reward.path else [Path(source)]
+            parts += sibling_modules(Path(source)) if ".py:" in one.path else [Path(source)]
     return fingerprint(parts)

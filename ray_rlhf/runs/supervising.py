@@ -9,6 +9,7 @@ from ray_rlhf.cluster import Host
 from ray_rlhf.cluster.sizing import reduce_learner_memory
 from ray_rlhf.errors import OutOfMemory, RunError, WorkerLost
 from ray_rlhf.records import Command, Notice, Result, Snapshot, StepResult
+from ray_rlhf.runs.callbacks import Callbacks
 from ray_rlhf.runs.checkpoints import Checkpoint
 from ray_rlhf.runs.folder import RunFolder
 from ray_rlhf.runs.interrupts import Interrupts
@@ -23,8 +24,9 @@ StepListener = Callable[[StepResult], None]
 class Supervisor:
     """Runs a plan on a host until its result is in `folder`, starting from `checkpoint`.
 
-    Each step is stored, and then passed to the `listeners`, such as the progress bar. The run
-    finishes early at a step for which `stop_early` is true.
+    Each step is stored, and then passed to the `listeners`, such as the progress bar, and to
+    the user's callbacks. The run finishes early if a callback asks, or at a step for which
+    `stop_early` is true.
     """
 
     host: Host
@@ -39,6 +41,7 @@ class Supervisor:
     def __post_init__(self) -> None:
         self.config, self.origin = self.plan.config, origin(self.plan)
         self.step, self.restarts, self.notices = 0, 0, set[str]()
+        self.callbacks = Callbacks(self.config)
 
     def run(self) -> None:
         """Raises `KeyboardInterrupt` after saving, if the user interrupted the run."""
@@ -49,7 +52,7 @@ class Supervisor:
                 self.say(f"Computing the adapter's start by {config.lora.init}")
                 folder.save_init(partial(write_init, self.plan))
             self.plan = with_stored_init(self.plan, folder.path, folder.uri)
-        while not interrupts.received and not folder.finished:
+        while not (interrupts.received or folder.finished or self.callbacks.error):
             try:
                 self._attempt()
             except OutOfMemory:
@@ -69,10 +72,13 @@ class Supervisor:
                         f"checkpoint; see logs/. To resume, give {again}"
                     ) from None
                 self.say(f"Going back to step {self._saved_step}, as {cause}")
-        if interrupts.received:
+        if interrupts.received or self.callbacks.error:
             if self.checkpoint and not folder.finished:
                 self.say(f"Step {self._saved_step} is saved; to resume, give {again}")
-            raise KeyboardInterrupt
+            raise self.callbacks.error or KeyboardInterrupt
+        if self.callbacks.stop_at is not None:
+            self.say(f"A callback stopped the run after step {self.callbacks.stop_at}")
+        self.callbacks.end(folder.uri)
 
     @property
     def _saved_step(self) -> int:
@@ -104,7 +110,10 @@ class Supervisor:
             self.step = event.step
             for listener in self.listeners:
                 listener(event)
+            self.callbacks.after(event)
 
     def _next_command(self) -> Command:
-        command = self.interrupts.next_command()
-        return "finish" if self.stop_early(self.step) else command
+        command, stop_at = self.interrupts.next_command(), self.callbacks.stop_at
+        if self.stop_early(self.step) or (stop_at is not None and self.step >= stop_at):
+            return "finish"
+        return "pause" if self.callbacks.error else command

@@ -64,16 +64,18 @@ def rankable(plan: Plan) -> list[str]:
     config, held_out = plan.config, plan.data.held_out
     names = ["loss", "grad_norm", "time/step"]
     if config.online:
-        names += ["reward/mean", "kl/mean", "response/length"]
+        names += ["reward/mean"] * any(not reward.eval_only for reward in config.rewards)
+        names += ["kl/mean", "response/length", *["teacher_kl"] * config.distills]
         names += [f"reward/{reward.id}" for reward in config.rewards if not reward.eval_only]
     if held_out.prompts:
         names += ["eval/reward"] * any(not reward.eval_only for reward in config.rewards)
         names += ["eval/length", *(f"eval/{reward.id}" for reward in config.rewards)]
         names += ["eval/accuracy"] * any(reward.type == "math" for reward in config.rewards)
-        names += ["eval/kl"] * config.online
+        names += ["eval/kl"] * config.online + ["eval/teacher_kl"] * config.distills
     if held_out.examples and not config.online:
         names.append("eval/loss")
-        names += ["eval/accuracy", "eval/margin"] * (config.algorithm.learns_from == "pairs")
+        compares = config.algorithm.learns_from in ("pairs", "labels")
+        names += ["eval/accuracy", "eval/margin"] * compares
     return names
 
 
@@ -97,6 +99,8 @@ def fairness_notes(settings: SweepSettings, objective: Objective) -> list[str]:
     changing = r"algorithm|data(?!\.train)"
     if objective.metric != "eval/loss":
         changing = r"rewards|data(?!\.train)|rollout($|\.(top_|stop|max_new))"
+    if objective.metric == "eval/teacher_kl":
+        changing += r"|algorithm\.teacher$|rollout\.temperature"
     return [
         f"{dotted} may change what {objective.metric} measures, and not only how well a trial does"
         for dotted in settings.space

@@ -11,6 +11,7 @@ from ray_rlhf.sweeps.settings import SweepSettings
 from ray_rlhf.sweeps.trial import Reading, Trial
 
 _COSTS = ("loss", "grad_norm", "eval/loss", "eval/kl", "kl/mean", "time/step")
+_TEACHER_COSTS = ("teacher_kl", "eval/teacher_kl")
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,10 @@ class Objective:
         metric = settings.metric
         if metric == "auto":
             metric = "eval/reward" if "rollout" in config.roles else "eval/loss"
-        rises = metric not in _COSTS if settings.mode == "auto" else settings.mode == "max"
+            if config.distills and all(reward.eval_only for reward in config.rewards):
+                metric = "eval/teacher_kl"
+        costs = _COSTS + _TEACHER_COSTS * config.distills
+        rises = metric not in costs if settings.mode == "auto" else settings.mode == "max"
         return cls(metric, 1 if rises else -1, settings.max_kl)
 
     def read(self, step: int, metrics: Metrics) -> Reading:

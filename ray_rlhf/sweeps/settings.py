@@ -31,8 +31,9 @@ class SweepSettings(Settings):
     output_dir: Text = "runs/sweep"
     """The sweep's folder, or a URI. A sweep file defaults to `runs/<its name>`."""
     metric: Text = "auto"
-    """The metric to rank by. auto: `eval/reward`, or without rewards `eval/loss`. Others include
-    `eval/<id>` and `eval/accuracy`; an unknown name gets the list."""
+    """The metric to rank by. auto: `eval/reward`, or without rewards `eval/loss` or
+    `eval/teacher_kl`. Others include `eval/<id>` and `eval/accuracy`; an unknown name gets the
+    list."""
     mode: Literal["auto", "max", "min"] = "auto"
     """Whether to maximise or minimise the metric. auto: `min` for a loss, a KL or a time."""
     trials: Count | None = None

@@ -21,7 +21,7 @@ def allocate(config: Config, gpus: int) -> dict[str, Any]:
     has_model = {
         "learner": True,
         "rollout": "rollout" in config.roles,
-        "scorer": any(reward.type == "model" for reward in config.rewards),
+        "scorer": config.scorer_has_teacher or any(one.type == "model" for one in config.rewards),
     }
     on_gpus = {
         role: workers[role] if has and getattr(config, role).gpus != 0 else 0

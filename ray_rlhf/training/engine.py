@@ -93,8 +93,14 @@ class Engine:
             if parameters
         ]
         fused = hardware.device().type == "cuda" and config.learner.offload == "none"
-        decay = config.train.weight_decay
-        self.optimizer = torch.optim.AdamW(groups, weight_decay=decay, fused=fused or None)
+        train = config.train
+        self.optimizer = torch.optim.AdamW(
+            groups,
+            betas=(train.adam_beta1, train.adam_beta2),
+            eps=train.adam_epsilon,
+            weight_decay=train.weight_decay,
+            fused=fused or None,
+        )
         if self.stage == 0:
             self.optimizer.register_step_pre_hook(self._clip_without_zero)
         if not dist.is_initialized():

@@ -8,10 +8,10 @@ import torch
 from ray_rlhf.algorithms.offline import OfflineAlgorithm
 from ray_rlhf.data.tokenized import HeldOut
 from ray_rlhf.records import LoggedSample, Metrics, Weights
-from ray_rlhf.training.metrics import eval_metrics, samples_to_log
+from ray_rlhf.training.metrics import clustered_stderr, eval_metrics, samples_to_log
 from ray_rlhf.training.model_runner import ModelRunner
 from ray_rlhf.training.offline_loss import mean_loss
-from ray_rlhf.training.rollouts import Rollouts
+from ray_rlhf.training.rollouts import Rollouts, ScoredBatch
 
 _KL_SAMPLES_AT_START = 4  # the policy should equal its reference then, so a few are enough
 
@@ -33,10 +33,7 @@ def evaluate(
         metrics = eval_metrics(config, batch.samples, batch.scores)
         logged = samples_to_log(batch.samples, batch.scores, config.train.log_samples)
         if config.online:
-            some = batch.samples if weights.version else batch.samples[:_KL_SAMPLES_AT_START]
-            logprobs, _ = runner.compute_logprobs(some)
-            reference, _ = runner.compute_logprobs(some, reference=True)
-            metrics["eval/kl"] = (logprobs - reference).sum(1).mean().item()
+            metrics |= _divergences(runner, batch, config.distills)
     if offline and held_out.examples:
         means = mean_loss(offline, runner, held_out.examples)
         metrics |= {f"eval/{name}": value for name, value in means.items()}
@@ -44,3 +41,17 @@ def evaluate(
             variance = max(accuracy * (1 - accuracy), 0)
             metrics["eval/accuracy_stderr"] = math.sqrt(variance / len(held_out.examples))
     return metrics, logged
+
+
+def _divergences(runner: ModelRunner, batch: ScoredBatch, distills: bool) -> Metrics:
+    """The KL from the reference for a response, and the reverse KL from a teacher for a token."""
+    samples = batch.samples if batch.version or distills else batch.samples[:_KL_SAMPLES_AT_START]
+    logprobs, _ = runner.compute_logprobs(samples)
+    reference, _ = runner.compute_logprobs(samples, reference=True)
+    metrics = {"eval/kl": (logprobs - reference).sum(1).mean().item()}
+    if distills:
+        sums = (logprobs - runner.teacher_logprobs(samples, batch.scores.teacher)).sum(1).tolist()
+        lengths = [len(sample.response.ids) for sample in samples]
+        metrics["eval/teacher_kl"] = sum(sums) / sum(lengths)
+        metrics["eval/teacher_kl_stderr"] = clustered_stderr(list(zip(sums, lengths, strict=True)))
+    return metrics

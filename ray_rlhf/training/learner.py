@@ -1,17 +1,16 @@
 """The learner of the online algorithms."""
 
 import math
-from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ray_rlhf import algorithms, hardware
-from ray_rlhf.algorithms.base import Algorithm, Experience, Targets
+from ray_rlhf.algorithms.base import Experience
 from ray_rlhf.algorithms.scores import ScoreShaper
 from ray_rlhf.config.algorithms import OnlineSettings
 from ray_rlhf.config.base import not_auto
@@ -29,6 +28,13 @@ from ray_rlhf.training.model_runner import (
     scatter_rows,
 )
 from ray_rlhf.training.state import State
+from ray_rlhf.training.token_loss import (
+    Advantages,
+    Minibatch,
+    UpdateLoss,
+    compute_advantages,
+    select_targets,
+)
 from ray_rlhf.training.weight_history import WeightHistory
 
 _SAMPLES_CHECKED = 4  # for `policy/logprob_gap` on an off-policy step
@@ -42,11 +48,6 @@ class _Batch:
     experience: Experience  # its log-probs and values start as zeros, and are filled in later
     needed: Tensor  # [samples]: true if the policy must run on the sample
     rollout_weights: Weights | None  # the weights that sampled it, if not the latest
-
-
-class _Minibatch(NamedTuple):
-    rows: list[int]  # without those whose gradient is known to be zero
-    tokens: int  # of all its responses; the loss is the mean over these
 
 
 class Learner:
@@ -64,11 +65,12 @@ class Learner:
     ) -> None:
         assert isinstance(config.algorithm, OnlineSettings)
         self.config, self.settings, self.ranks = config, config.algorithm, ranks
-        self.runs_reference = measures_kl or config.algorithm.kl_coef > 0
+        self.algorithm = algorithm = algorithms.build(config.algorithm)
+        self.runs_reference = measures_kl or algorithm.kl_coef > 0 or algorithm.needs_reference
+        self.needs_entropy = self.settings.entropy_coef > 0 or algorithm.needs_entropy
         self.policy = Policy(config, learning=True)
         self.engine = Engine(self.policy, config, ranks, start)
         self.runner = ModelRunner(self.policy, self.engine.forward, ranks)
-        self.algorithm = algorithms.build(config.algorithm)
         self.shaper = ScoreShaper(config.algorithm)
         self.history = WeightHistory(config.rollout.max_staleness)
         self.step = 0
@@ -76,14 +78,21 @@ class Learner:
             self._restore(start)
 
     def learn(
-        self, samples: list[Sample], scores: list[float | None], version: int | None = None
+        self,
+        samples: list[Sample],
+        scores: list[float | None],
+        version: int | None = None,
+        teacher: Sequence[list[float]] = (),
     ) -> Metrics:
-        """Take one step. `version` is that of the weights that sampled, if not the latest."""
+        """Take one step. `version` is that of the weights that sampled, if not the latest.
+
+        `teacher` has the teacher's log-probs, if the scorer ran it.
+        """
         batch = self._begin_step(samples, scores, version)
         minibatches = self._make_minibatches(batch)
-        deferred = self._compute_logprobs(batch, minibatches)
-        targets = compute_advantages(self.algorithm, batch.experience)
-        updates = [self._update(batch, one, targets, deferred) for one in minibatches]
+        deferred = self._compute_logprobs(batch, minibatches, list(teacher))
+        advantages = compute_advantages(self.algorithm, batch.experience)
+        updates = [self._update(batch, one, advantages, deferred) for one in minibatches]
         return self._compute_metrics(batch, updates)
 
     def weights(self, version: int | None = None) -> Weights:
@@ -98,10 +107,15 @@ class Learner:
         state = State(self.step, counters={"kl_coef": self.algorithm.kl_coef, "scores": scores})
         self.engine.save(state)
         self.history.save(state)
+        state.put_mixed("algorithm", self.algorithm.state_dict())
         return state
 
     def _restore(self, state: State) -> None:
-        self.step, self.algorithm.kl_coef = state.step, state.counters["kl_coef"]
+        self.step = state.step
+        # A fixed coefficient follows the settings, which `train.resume: force` may have changed.
+        if self.settings.kl_target or self.settings.name == "custom":
+            self.algorithm.kl_coef = state.counters["kl_coef"]
+        self.algorithm.load_state_dict(state.get_mixed("algorithm"))
         self.shaper.count, self.shaper.mean, self.shaper.squares = state.counters["scores"]
         self.history.restore(state)
 
@@ -112,39 +126,47 @@ class Learner:
         self.history.add(self.weights)
         self.step += 1
         self.engine.begin_step(self.step, samples[0].tokens)
+        mask, sampled = response_mask(samples), rollout_logprobs(samples)
         shaped = self.shaper(
             torch.from_numpy(np.array(scores, dtype=float)),  # None becomes NaN
             torch.tensor([sample.response.ended for sample in samples]),
+            self.config.rollout.max_new_tokens - mask.sum(1),
         )
-        mask, sampled = response_mask(samples), rollout_logprobs(samples) if earlier else None
-        logprobs, reference, values = torch.zeros(3, *mask.shape)
-        group_size = self.config.group_size
-        experience = Experience(mask, logprobs, reference, values, shaped, group_size, sampled)
-        needed = ~self.algorithm.zero_gradient(experience) | self.runs_reference
+        logprobs, reference, values, teacher = torch.zeros(4, *mask.shape)
+        experience = Experience(
+            mask, logprobs, reference, values, shaped, self.config.group_size, sampled, teacher
+        )
+        needed = ~self.algorithm.zero_gradient(experience.clone())
+        needed |= self.runs_reference or self.needs_entropy
         return _Batch(samples, experience, needed, earlier)
 
-    def _make_minibatches(self, batch: _Batch) -> list[_Minibatch]:
+    def _make_minibatches(self, batch: _Batch) -> list[Minibatch]:
         """One for each update. None is empty, because Adam moves on a zero gradient too."""
         settings, size = self.settings, not_auto(self.settings.minibatch_size)
-        scored, needed = (~batch.experience.scores.isnan()).tolist(), batch.needed.tolist()
+        scored = (~batch.experience.scores.isnan() | self.config.distills).tolist()
+        needed = batch.needed.tolist()
         rows = [
             row
             for row, sample in enumerate(batch.samples)
             if scored[row] and (sample.response.ended or not settings.mask_truncated)
         ]
         random = np.random.default_rng((self.config.seed, Purpose.MINIBATCH, self.step))
-        epochs = [random.permutation(rows).tolist() for _ in range(not_auto(settings.epochs))]
-        parts = [epoch[at : at + size] for epoch in epochs for at in range(0, len(rows), size)]
+        epochs = [random.permutation(rows) for _ in range(not_auto(settings.epochs))]
+        count = math.ceil(len(rows) / size)  # of even sizes, or one sample could get a whole update
+        parts = [part.tolist() for one in epochs if rows for part in np.array_split(one, count)]
         return [
-            _Minibatch(
+            Minibatch(
                 [row for row in part if needed[row]] or part[:1],
+                len(part),
                 sum(len(batch.samples[row].response.ids) for row in part),
             )
             for part in parts
         ]
 
-    def _compute_logprobs(self, batch: _Batch, minibatches: list[_Minibatch]) -> bool:
-        """Fill in the reference's log-probs, and the policy's log-probs and values.
+    def _compute_logprobs(
+        self, batch: _Batch, minibatches: list[Minibatch], teacher: list[list[float]]
+    ) -> bool:
+        """Fill in the log-probs of the reference, the teacher and the policy, and the values.
 
         With one update per step, the old log-probs equal that update's forward pass. They are then
         left for `_update` to fill in, and this returns true.
@@ -156,6 +178,8 @@ class Learner:
         deferred = one_update and not batch.rollout_weights and not self.algorithm.needs_logprobs
         if self.runs_reference:
             experience.reference.copy_(compute(batch.samples, reference=True)[0])
+        if self.config.distills:
+            experience.teacher.copy_(self.runner.teacher_logprobs(batch.samples, teacher))
         if rows and not deferred:
             logprobs, values = compute(batch.samples, rows=rows)
             experience.logprobs.copy_(logprobs)
@@ -163,36 +187,38 @@ class Learner:
         return deferred
 
     def _update(
-        self, batch: _Batch, minibatch: _Minibatch, targets: Targets, deferred: bool
+        self, batch: _Batch, minibatch: Minibatch, advantages: Advantages, deferred: bool
     ) -> Metrics | None:
         """One optimiser update. Returns None if it was skipped as not finite."""
         samples, experience = batch.samples, batch.experience
-        sums: defaultdict[str, float] = defaultdict(float)
+        limit, stale = self.config.rollout.max_new_tokens, batch.rollout_weights is not None
+        loss = UpdateLoss(self.algorithm, minibatch, limit, stale)
         for rows, weight in self.runner.sample_batches(minibatch.rows, samples):
-            logprobs, values, _ = self.engine.forward([samples[row].tokens for row in rows])
-            selected = targets.select(rows, experience.mask, logprobs.device)
+            sequences = [samples[row].tokens for row in rows]
+            outputs = self.engine.forward(sequences, entropy=self.needs_entropy)
+            targets = select_targets(experience, advantages, rows, outputs.logprobs.device)
             if deferred:
-                selected = replace(selected, old_logprobs=logprobs.detach())
+                targets = replace(targets, old_logprobs=outputs.logprobs.detach().clone())
                 if weight:
-                    scatter_rows(experience.logprobs, rows, experience.mask, logprobs)
-            loss = self.algorithm.loss(logprobs, values, selected)
-            self.engine.backward(loss.total.sum() * weight / minibatch.tokens)
-            for name, value in loss.sums().items():
-                sums[name] += value * weight / minibatch.tokens
+                    scatter_rows(experience.logprobs, rows, experience.mask, outputs.logprobs)
+            self.engine.backward(loss.share(outputs, targets, weight))
         if deferred:
             self.ranks.all_reduce(experience.logprobs)
-        means = self.ranks.sum_metrics(sums)
+        means = self.ranks.sum_metrics(loss.metrics)
         rate = learning_rate(self.config.train, self.step)
         norm = self.engine.step(rate, freeze_policy=self.algorithm.freezes_policy(self.step))
         return None if norm is None else {**means, "grad_norm": norm}
 
     def _compute_metrics(self, batch: _Batch, updates: list[Metrics | None]) -> Metrics:
         """Also adapts the KL coefficient for the next step."""
-        experience, sampled = batch.experience, rollout_logprobs(batch.samples)
+        experience, sampled = batch.experience, batch.experience.rollout_logprobs
         applied = [update for update in updates if update]
         metrics = {"loss": math.nan, "grad_norm": math.nan}
         if applied:
-            metrics = {name: fmean(update[name] for update in applied) for name in applied[0]}
+            metrics = {
+                name: fmean(update[name] for update in applied if name in update)
+                for name in applied[0]
+            }
         computed = experience.mask & batch.needed[:, None]
         gap = (experience.logprobs - sampled)[computed].abs().mean().item()
         if batch.rollout_weights:
@@ -209,6 +235,9 @@ class Learner:
             "updates/skipped": len(updates) - len(applied),
             **hardware.peak_memory(),
         }
+        if self.config.distills:
+            gaps = experience.logprobs - experience.teacher
+            metrics["teacher_kl"] = gaps[experience.mask].mean().item()
         if math.isfinite(kl):
             self.algorithm.adapt_kl_coef(kl, len(batch.samples))
         return metrics
@@ -219,18 +248,3 @@ class Learner:
         with self.engine.using(weights):
             gaps = self.runner.compute_logprobs(some)[0] - rollout_logprobs(some)
         return gaps[response_mask(some)].abs().mean().item()
-
-
-def compute_advantages(algorithm: Algorithm, experience: Experience) -> Targets:
-    """The algorithm's advantages, with a truncated importance weight if they are off-policy."""
-    advantages, returns = algorithm.advantages(experience)
-    if experience.rollout_logprobs is not None:
-        ratio = (experience.logprobs - experience.rollout_logprobs).exp()
-        advantages = advantages * ratio.clamp(max=algorithm.settings.importance_clip)
-    return Targets(
-        advantages.float(),
-        returns.float(),
-        experience.logprobs,
-        experience.reference,
-        experience.values,
-    )

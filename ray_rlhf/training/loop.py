@@ -14,8 +14,9 @@ from typing import Any
 import torch
 
 from ray_rlhf import notices
+from ray_rlhf.config.algorithms import OnlineSettings
 from ray_rlhf.config.base import not_auto
-from ray_rlhf.data.shuffling import rows_at
+from ray_rlhf.data.shuffling import Purpose, mixed_rows_at, rows_at
 from ray_rlhf.errors import OutOfMemory
 from ray_rlhf.models.saving import save_result
 from ray_rlhf.records import (
@@ -24,19 +25,21 @@ from ray_rlhf.records import (
     LoggedSample,
     Metrics,
     Notice,
+    Prompt,
     Result,
     Snapshot,
     StepResult,
 )
 from ray_rlhf.training.collectives import SINGLE_RANK, Ranks
 from ray_rlhf.training.colocated import ColocatedSamplers
+from ray_rlhf.training.dynamic_sampling import with_useful_groups
 from ray_rlhf.training.engine import Engine
 from ray_rlhf.training.evaluation import evaluate
 from ray_rlhf.training.learner import Learner
 from ray_rlhf.training.metrics import samples_to_log, step_metrics
 from ray_rlhf.training.offline import OfflineLearner
 from ray_rlhf.training.plan import Plan
-from ray_rlhf.training.rollouts import Pending, Rollouts
+from ray_rlhf.training.rollouts import Pending, Rollouts, ScoredBatch
 from ray_rlhf.training.state import State
 from ray_rlhf.training.workers import Workers
 
@@ -50,17 +53,36 @@ def online_step(
     config, lag = plan.config, plan.config.rollout.max_staleness
     for due in range(step, min(step + lag, not_auto(config.train.steps)) + 1):
         if due not in pending:
-            prompts = [prompt for prompt in _rows(plan, due) for _ in range(config.group_size)]
+            prompts = _grouped(plan, _rows(plan, due))
             pending[due] = rollouts.submit(learner.weights(max(due - 1 - lag, 0)), prompts, due)
-    batch = rollouts.result(pending.pop(step))
+    drawn = rollouts.result(pending.pop(step))
+    batch, metrics = _refilled(plan, learner, rollouts, drawn, step)
 
     began = perf_counter()
-    metrics = learner.learn(batch.samples, batch.scores.total, batch.version)
+    metrics |= learner.learn(batch.samples, batch.scores.total, batch.version, batch.scores.teacher)
     seconds, tokens = perf_counter() - began, sum(len(one.tokens.ids) for one in batch.samples)
 
     metrics |= batch.timings | {"time/learn": seconds, "learn/tokens_per_second": tokens / seconds}
-    metrics |= step_metrics(batch.samples, batch.scores, config.group_size)
-    return metrics, samples_to_log(batch.samples, batch.scores, config.train.log_samples)
+    # Of the samples as they were first drawn, since dynamic sampling would bias the rewards.
+    metrics |= step_metrics(drawn.samples, drawn.scores, config.group_size)
+    return metrics, samples_to_log(drawn.samples, drawn.scores, config.train.log_samples)
+
+
+def _refilled(
+    plan: Plan, learner: Learner, rollouts: Rollouts, batch: ScoredBatch, step: int
+) -> tuple[ScoredBatch, Metrics]:
+    """Dynamic sampling. Its prompts come from a shuffle of their own, so it has no state."""
+    settings = plan.config.algorithm
+    assert isinstance(settings, OnlineSettings)
+    if not settings.dynamic_sampling:
+        return batch, {}
+
+    def draw(number: int, count: int) -> ScoredBatch:
+        rows = _rows(plan, (step - 1) * settings.dynamic_rounds + number, Purpose.REFILL_ORDER)
+        weights, prompts = learner.weights(batch.version), _grouped(plan, rows[:count])
+        return rollouts.result(rollouts.submit(weights, prompts, step, refill=number))
+
+    return with_useful_groups(batch, plan.config.group_size, settings.dynamic_rounds, draw)
 
 
 def offline_step(plan: Plan, learner: OfflineLearner, step: int) -> Outcome:
@@ -147,9 +169,16 @@ def _steps(
         yield StepResult(step, metrics, samples, eval_samples)
 
 
-def _rows(plan: Plan, step: int) -> list[Any]:
+def _rows(plan: Plan, step: int, purpose: Purpose = Purpose.ORDER) -> list[Any]:
     config, rows = plan.config, plan.data.train
-    return rows.take(rows_at(range(len(rows)), step, config.rows_per_step(len(rows)), config.seed))
+    which = step, config.rows_per_step(len(rows)), config.seed, purpose
+    if weights := config.data.weights:
+        return rows.take(mixed_rows_at(plan.data.set_sizes, weights, *which))
+    return rows.take(rows_at(range(len(rows)), *which))
+
+
+def _grouped(plan: Plan, prompts: list[Prompt]) -> list[Prompt]:
+    return [prompt for prompt in prompts for _ in range(plan.config.group_size)]
 
 
 def _export(engine: Engine, base_name: str) -> Result:

@@ -16,6 +16,7 @@ from ray_rlhf.models.logprobs import CHUNK_ROWS
 from ray_rlhf.models.matmul import MOST_PREPACKED
 from ray_rlhf.models.modules import count_parameters, decoder_blocks, is_linear, widths
 from ray_rlhf.models.quantization.weights import quantizable
+from ray_rlhf.models.teacher import teacher_model
 from ray_rlhf.rewards.model import reward_skeleton
 from ray_rlhf.rollout.kv_cache import PAGE_TOKENS
 from ray_rlhf.rollout.scheduler import READ_AHEAD
@@ -48,17 +49,20 @@ class Estimator:
         self.block_width = sum(sum(widths(layer)) for layer in linears)
         self.logit_row = 0 if config.classifies else 4 * _LOGIT_COPIES * self.text.vocab_size
         reward_models = [reward for reward in config.rewards if isinstance(reward, ModelReward)]
-        self.reward_models = [
+        self.scorer_models = [
             (_sizes(model), own) for model, own in map(reward_skeleton, reward_models)
         ]
+        if config.scorer_has_teacher:
+            teacher = teacher_model(config)
+            self.scorer_models.append((_sizes(base_skeleton(teacher).model), teacher))
         self.sizes, self.blocks_size = _sizes(self.model), count_parameters(self.blocks)
 
     def __call__(self, config: Config) -> dict[str, float]:
         """The memory is the GPU's for a role that has one."""
         size = 2 if config.model.dtype == "bfloat16" else 4
         base, decoding = _weights(self.sizes, config.model, size), self._decoding(config, size)
-        working = self._activations(config, size)
-        working += CHUNK_ROWS["cuda" if config.learner.gpus else "cpu"] * self.logit_row
+        logits = CHUNK_ROWS["cuda" if config.learner.gpus else "cpu"] * self.logit_row
+        working = self._activations(config, size) + logits
         if "rollout" in config.roles and not config.rollout.workers:
             working = max(working, decoding)
         learning = base + self._trained(config) + working
@@ -70,10 +74,11 @@ class Estimator:
         loading = base if config.learner.gpus else self.plan.base_size * size
         small = size == 4 and self.plan.base_size <= MOST_PREPACKED
         prepacked = small and not config.rollout.gpus and config.model.quantization == "none"
+        teaching = config.scorer_has_teacher * logits
         found = {
             "learner": max(learning, loading),
             "rollout": base * (1 + prepacked) + 2 * self.plan.trainable_size * size + decoding,
-            "scorer": sum(_weights(*one, size) for one in self.reward_models),
+            "scorer": sum(_weights(*one, size) for one in self.scorer_models) + teaching,
         }
         own = _OWN_GIB_GPU if config.learner.gpus else _OWN_GIB_CPU
         return {role: amount / 2**30 + own * bool(amount) for role, amount in found.items()}

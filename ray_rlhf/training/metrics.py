@@ -11,23 +11,29 @@ from ray_rlhf.records import LoggedSample, Metrics, Sample, Scores
 def step_metrics(samples: list[Sample], scores: Scores, group: int) -> Metrics:
     groups = (scores.total[at : at + group] for at in range(0, len(samples), group))
     equal = fmean(len(set(one) - {None}) < 2 for one in groups)
-    return {
+    rewards = {
         **({"groups/equal": equal} if group > 1 else {}),
-        "prompt/answered": fmean(not sample.prompt.continued for sample in samples),
         "reward/mean": _mean(scores.total),
         "reward/std": _std(scores.total),
         "reward/missing": scores.total.count(None),
         **_by_reward("reward", scores),
+    }
+    return {
+        **(rewards if scores.by_reward else {}),  # distillation may have none
+        "prompt/answered": fmean(not sample.prompt.continued for sample in samples),
         "response/length": fmean(len(sample.response.ids) for sample in samples),
         "response/ended": fmean(sample.response.ended for sample in samples),
     }
 
 
 def eval_metrics(config: Config, samples: list[Sample], scores: Scores) -> Metrics:
-    metrics = {
+    total = {
         "eval/reward": _mean(scores.total),
         "eval/stderr": _stderr(scores.total),
         "eval/missing": scores.total.count(None),
+    }
+    metrics = {
+        **({} if config.distills and all(one.eval_only for one in config.rewards) else total),
         "eval/length": fmean(len(sample.response.ids) for sample in samples),
         **_by_reward("eval", scores),
         **{f"eval/{name}_stderr": _stderr(values) for name, values in scores.by_reward.items()},
@@ -36,6 +42,16 @@ def eval_metrics(config: Config, samples: list[Sample], scores: Scores) -> Metri
         metrics["eval/accuracy"] = metrics[f"eval/{maths[0]}"]
         metrics["eval/accuracy_stderr"] = metrics[f"eval/{maths[0]}_stderr"]
     return metrics
+
+
+def clustered_stderr(clusters: list[tuple[float, int]]) -> float:
+    """The standard error of a mean over tokens, given each sequence's sum and its token count.
+
+    Sequences are independent, but the tokens within one are not.
+    """
+    size = sum(count for _, count in clusters)
+    mean = sum(total for total, _ in clusters) / size
+    return sum((total - count * mean) ** 2 for total, count in clusters) ** 0.5 / size
 
 
 def samples_to_log(samples: list[Sample], scores: Scores, count: int) -> list[LoggedSample]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ray_rlhf.config.base import not_auto
 from ray_rlhf.models.batching import length_mask
 from ray_rlhf.models.prefixes import Ids
-from ray_rlhf.records import Sample
+from ray_rlhf.records import Sample, Tokens
 from ray_rlhf.training.collectives import SINGLE_RANK, MicroBatch, Ranks
 from ray_rlhf.training.trunks import fetch_trunks
 
@@ -41,22 +41,42 @@ class ModelRunner:
 
     @torch.no_grad()
     def compute_logprobs(
-        self, samples: list[Sample], reference: bool = False, rows: Iterable[int] | None = None
+        self, samples: list[Sample], rows: Iterable[int] | None = None, **role: bool
     ) -> tuple[Tensor, Tensor]:
         """The responses' log-probs and values, each [samples, length], on every rank.
 
-        If `rows` are given, the other rows are zeros.
+        If `rows` are given, the other rows are zeros. `role` is as for `Policy.forward`.
         """
         rows = range(len(samples)) if rows is None else rows
         mask = response_mask(samples)
         both = torch.zeros(2, *mask.shape)
         for batch, weight in self.sample_batches(rows, samples):
-            outputs = self.forward([samples[row].tokens for row in batch], reference=reference)
+            outputs = self.forward([samples[row].tokens for row in batch], **role)
             if weight:
                 scatter_rows(both[0], batch, mask, outputs.logprobs)
                 scatter_rows(both[1], batch, mask, outputs.values)
         self.ranks.all_reduce(both)
         return both[0], both[1]
+
+    def teacher_logprobs(self, samples: list[Sample], from_scorer: list[list[float]]) -> Tensor:
+        """[samples, length]. If the scorer gave none, the teacher is an adapter of this model."""
+        if from_scorer:
+            return _padded(from_scorer)
+        return self.compute_logprobs(samples, teacher=True)[0]
+
+    @torch.no_grad()
+    def log_ratios(self, sequences: list[Tokens]) -> Tensor:
+        """[sequences]: the policy's log-prob of each response, less the reference's."""
+        sums, lengths = torch.zeros(len(sequences)), [len(one.ids) for one in sequences]
+        for rows, weight in self.micro_batches(range(len(sequences)), lengths):
+            own = [sequences[row] for row in rows]
+            with self.model.after_reference(own) as reference:
+                gaps = (self.forward(own).logprobs - reference).cpu()
+            if weight:
+                parts = gaps.split([len(one.scored) for one in own])
+                sums[rows] = torch.stack([part.sum() for part in parts])
+        self.ranks.all_reduce(sums)
+        return sums
 
 
 def response_mask(samples: list[Sample]) -> Tensor:
@@ -65,8 +85,12 @@ def response_mask(samples: list[Sample]) -> Tensor:
 
 def rollout_logprobs(samples: list[Sample]) -> Tensor:
     """[samples, length]: the log-probs that the sampler reported."""
-    mask = response_mask(samples)
-    values = torch.tensor([value for sample in samples for value in sample.response.logprobs])
+    return _padded([sample.response.logprobs for sample in samples])
+
+
+def _padded(rows: list[list[float]]) -> Tensor:
+    mask = length_mask([len(row) for row in rows])
+    values = torch.tensor([value for row in rows for value in row])
     return torch.zeros(mask.shape).masked_scatter(mask, values)
 
 

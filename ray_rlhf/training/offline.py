@@ -39,7 +39,7 @@ class OfflineLearner:
         self.algorithm = algorithms.build_offline(self.model, self.engine.forward)
         if start:
             self.step = start.step
-            self.algorithm.load_state_dict(start.get(self.algorithm.state_name))
+            self.algorithm.load_state_dict(start.get_mixed(self.algorithm.state_name))
 
     def learn(self, examples: list[TrainingExample]) -> Metrics:
         """Take one step, which is one optimiser update."""
@@ -68,5 +68,5 @@ class OfflineLearner:
     def state(self) -> State:
         state = State(self.step)
         self.engine.save(state)
-        state.put(self.algorithm.state_name, self.algorithm.state_dict())
+        state.put_mixed(self.algorithm.state_name, self.algorithm.state_dict())
         return state

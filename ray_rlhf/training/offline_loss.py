@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 from numpy.random import SeedSequence
 from torch import Tensor
 
+from ray_rlhf.algorithms.custom import checked_loss
 from ray_rlhf.algorithms.offline import OfflineAlgorithm, scored_lengths
 from ray_rlhf.data.shuffling import Purpose
 from ray_rlhf.records import Metrics, TrainingExample
+from ray_rlhf.training.metrics import clustered_stderr
 from ray_rlhf.training.model_runner import ModelRunner
 
 
@@ -34,22 +36,24 @@ def mean_loss(
     padded = [len(one.sequences) * max(len(s.ids) for s in one.sequences) for one in examples]
     sums: defaultdict[str, float] = defaultdict(float)
     by_example: list[tuple[float, int]] = []  # summed loss, and the number of terms
-    with algorithm.batch(examples, runner.ranks.all_gather):
+    with algorithm.batch(examples, runner):
         for rows, weight in runner.micro_batches(range(len(examples)), padded):
             own = [examples[row] for row in rows]
             with _dropout(runner.model, own, training.step) if training else nullcontext():
-                loss = algorithm.loss(own)
+                returned = algorithm.loss(own)
+            sizes = scored_lengths(own) if algorithm.per_token else [1] * len(own)
+            unit = "tokens" if algorithm.per_token else "examples"
+            loss = checked_loss(returned, sum(sizes), unit, "see the class's `per_token`")
             if training:
                 training.backward(loss.total.sum() * weight / size)
-            for name, value in loss.sums().items():
-                sums[name] += value * weight
+            for name, values in ({"loss": loss.total} | loss.metrics).items():
+                sums[name] += values.sum().item() * weight
             if weight and not training:
-                sizes = scored_lengths(own) if algorithm.per_token else [1] * len(own)
                 by_example += [(float(one.sum()), len(one)) for one in loss.total.split(sizes)]
     means = {name: value / size for name, value in runner.ranks.sum_metrics(sums).items()}
-    if not training:  # examples are independent, but the tokens within one are not
-        squares = sum((total - count * means["loss"]) ** 2 for total, count in by_example)
-        means["loss_stderr"] = sum(runner.ranks.all_gather(squares)) ** 0.5 / size
+    if not training:
+        everyone = [one for theirs in runner.ranks.all_gather(by_example) for one in theirs]
+        means["loss_stderr"] = clustered_stderr(everyone)
     return means
 
 

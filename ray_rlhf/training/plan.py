@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+from ray_rlhf.algorithms.custom import custom_class
+from ray_rlhf.config.algorithms import CustomSettings
 from ray_rlhf.config.base import with_values
 from ray_rlhf.config.model import Headers
 from ray_rlhf.config.settings import Config
@@ -15,6 +17,7 @@ from ray_rlhf.models.adapter_model import AdapterModel
 from ray_rlhf.models.base import Base, base_skeleton
 from ray_rlhf.models.loading import context_length
 from ray_rlhf.models.modules import branch_blocks
+from ray_rlhf.models.teacher import with_teacher_placed
 from ray_rlhf.models.tokenizer import load_tokenizer
 from ray_rlhf.rewards.gold import with_gold_checked
 from ray_rlhf.rewards.scorer import check_rewards
@@ -77,6 +80,8 @@ def make_plan(
     config: Config, split: Split, tokens_path: Path, data: TokenizedData | None = None
 ) -> Plan:
     """Check the config against the model's shapes, and tokenise unless `data` is given."""
+    if isinstance(config.algorithm, CustomSettings):
+        custom_class(config.algorithm)
     config = with_headers(config, split.conversational)
     base = base_skeleton(config.model, config.classifies)
     if "strftime_now" not in str(base.tokenizer.chat_template):
@@ -91,6 +96,10 @@ def make_plan(
         )
     if base.start.lora_weights and not config.model.adapter:
         notes.append("The run starts from the adapter in the model's loftq_init folder")
+    if config.distills:
+        config = with_teacher_placed(config, base)
+        shared = "The teacher is an adapter on the learner's base, and needs no second copy"
+        notes.append("The teacher runs in the scorer" if config.scorer_has_teacher else shared)
     model = AdapterModel(base, config, with_critic=True)
     if data is None:
         train = with_gold_checked(config, split.train()) if config.online else split.train()

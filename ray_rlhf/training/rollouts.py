@@ -63,11 +63,17 @@ class Rollouts:
         self.scoring = ThreadPoolExecutor(1) if overlaps else _InlineExecutor()
 
     def submit(
-        self, weights: Weights, prompts: list[Prompt], step: int, evaluating: bool = False
+        self,
+        weights: Weights,
+        prompts: list[Prompt],
+        step: int,
+        evaluating: bool = False,
+        refill: int = 0,
     ) -> Pending:
+        """`refill` numbers the further rounds of dynamic sampling within the step."""
         if not (self.ranks.is_main or self.colocated):
             return Pending(None, None)
-        sampled = self.sampling.submit(self._sample, weights, prompts, step, evaluating)
+        sampled = self.sampling.submit(self._sample, weights, prompts, step, evaluating, refill)
         if not self.ranks.is_main:
             return Pending(sampled, None)
         return Pending(sampled, self.scoring.submit(_wait_for_scores, sampled, weights.version))
@@ -85,11 +91,13 @@ class Rollouts:
             executor.shutdown(wait=False, cancel_futures=True)
 
     def _sample(
-        self, weights: Weights, prompts: list[Prompt], step: int, evaluating: bool
+        self, weights: Weights, prompts: list[Prompt], step: int, evaluating: bool, refill: int
     ) -> _Sampled:
         """Sample a response to each prompt, and start scoring each chunk as soon as it is full."""
         config, size = self.config, not_auto(self.config.rollout.chunk_size)
         seed: tuple[int, ...] = (config.seed, Purpose.SAMPLE, step)
+        if refill:
+            seed = (config.seed, Purpose.REFILL_SAMPLE, step, refill)
         temperature = config.rollout.temperature
         if evaluating:  # every evaluation has the same random numbers, so only the model differs
             seed = (config.eval_seed, Purpose.EVALUATE)
@@ -157,6 +165,7 @@ def _wait_for_scores(sampled: Future[_Sampled], version: int) -> ScoredBatch:
     scores = Scores([], {}, {})
     for chunk in (wait() for wait in scoring):
         scores.total.extend(chunk.total)
+        scores.teacher.extend(chunk.teacher)
         for name, values in chunk.by_reward.items():
             scores.by_reward.setdefault(name, []).extend(values)
         for name, measured in chunk.measures.items():

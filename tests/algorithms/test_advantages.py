@@ -6,11 +6,10 @@ import torch
 
 import ray_rlhf
 from ray_rlhf import algorithms
-from ray_rlhf.algorithms.base import Experience
 from ray_rlhf.algorithms.scores import ScoreShaper
 from ray_rlhf.models.batching import length_mask
-from ray_rlhf.training.learner import compute_advantages
-from tests.kit import assert_close
+from ray_rlhf.training.token_loss import compute_advantages
+from tests.kit import assert_close, experience
 
 GRPO, PPO, RLOO = ray_rlhf.GRPOSettings, ray_rlhf.PPOSettings, ray_rlhf.RLOOSettings
 
@@ -19,7 +18,7 @@ def advantages(settings, scores, log_ratios=None):
     """Of one group of one-token responses."""
     zeros = torch.zeros(len(scores), 1)
     logprobs = zeros if log_ratios is None else torch.tensor(log_ratios)[:, None]
-    group = Experience(zeros == 0, logprobs, zeros, zeros, torch.tensor(scores), len(scores))
+    group = experience(zeros == 0, logprobs, zeros, zeros, torch.tensor(scores), len(scores))
     return compute_advantages(algorithms.build(settings), group).advantages[:, 0]
 
 
@@ -61,7 +60,7 @@ def test_ppo_equals_the_sum_in_the_paper(seed):
 
     algorithm = algorithms.build(PPO(kl_coef=0.1, gamma=gamma, lam=lam))
     targets = compute_advantages(
-        algorithm, Experience(mask, logprobs, reference, values, scores, 1)
+        algorithm, experience(mask, logprobs, reference, values, scores, 1)
     )
     assert_close(targets.returns[mask], expected + values[mask])
     assert_close(targets.advantages[mask], (expected - expected.mean()) / expected.std(False))
@@ -76,6 +75,12 @@ def test_the_kl_coefficient_moves_towards_its_target(kl, factor):
 
 def test_scores_are_penalised_then_scaled_by_all_so_far_then_clipped():
     shape = ScoreShaper(PPO(missing_eos_penalty=1, scale_scores=True, score_clip=2))
-    shape(torch.tensor([1.0, nan]), torch.tensor([True, True]))
-    shaped = shape(torch.tensor([4.0, 5.0]), torch.tensor([False, True]))
+    shape(torch.tensor([1.0, nan]), torch.tensor([True, True]), torch.zeros(2))
+    shaped = shape(torch.tensor([4.0, 5.0]), torch.tensor([False, True]), torch.zeros(2))
     assert_close(shaped, [3 / 2, 2])  # the deviation of 1, 3 and 5 is 2
+
+
+def test_the_overlong_penalty_falls_in_a_line_over_the_last_tokens():
+    shape = ScoreShaper(GRPO(overlong_tokens=4))
+    shaped = shape(torch.ones(5), torch.ones(5, dtype=torch.bool), torch.tensor([9, 4, 3, 1, 0]))
+    assert_close(shaped, [1, 1, 0.75, 0.25, 0])

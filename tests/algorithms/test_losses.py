@@ -5,15 +5,14 @@ import torch
 
 import ray_rlhf
 from ray_rlhf import algorithms
-from ray_rlhf.algorithms.base import Experience
 from ray_rlhf.algorithms.losses import clipped_policy_loss, clipped_value_loss, k3
-from ray_rlhf.training.learner import compute_advantages
-from tests.kit import assert_close
+from ray_rlhf.training.token_loss import compute_advantages, select_targets
+from tests.kit import assert_close, experience
 
 
 def test_the_policy_loss_clips_only_moves_in_the_advantages_direction():
     ratios, advantages = torch.tensor([2, 2, 0.5, 0.5]), torch.tensor([1.0, -1, 1, -1])
-    loss, clipped = clipped_policy_loss(ratios.log(), torch.zeros(4), advantages, 0.2, 0.3)
+    loss, clipped = clipped_policy_loss(ratios.log(), advantages, 0.2, 0.3)
     assert_close(loss, [-1.3, 2, -0.5, 0.8])
     assert clipped.tolist() == [True, False, False, True]
 
@@ -27,14 +26,17 @@ def test_k3():
     assert_close(k3(torch.tensor([-1.0, -2.0]), torch.tensor([-1.0, -1.0])), [0, math.e - 2])
 
 
-@pytest.mark.parametrize("name", ["PPO", "GRPO", "RLOO"])
+@pytest.mark.parametrize(
+    ("name", "loss"),
+    [("PPO", "clip"), ("RLOO", "clip"), *(("GRPO", x) for x in ("clip", "gspo", "cispo", "sapo"))],
+)
 @pytest.mark.parametrize("old", [-101.0, -201.0])
-def test_a_reference_100_above_the_policy_gives_finite_gradients(name, old):
-    algorithm = algorithms.build(getattr(ray_rlhf, f"{name}Settings")())
+def test_a_reference_100_above_the_policy_gives_finite_gradients(name, loss, old):
+    algorithm = algorithms.build(getattr(ray_rlhf, f"{name}Settings")(loss=loss))
     ones = torch.ones(2, 3)
-    step = Experience(ones == 1, old * ones, -ones, 0 * ones, torch.tensor([0.0, 1.0]), 2)
-    targets = compute_advantages(algorithm, step).select([0, 1], step.mask, "cpu")
+    step = experience(ones == 1, old * ones, -ones, 0 * ones, torch.tensor([0.0, 1.0]), 2)
+    targets = select_targets(step, compute_advantages(algorithm, step), [0, 1], "cpu")
     logprobs = torch.full((6,), -101.0, requires_grad=True)
-    loss = algorithm.loss(logprobs, torch.zeros(6), targets).total.sum()
+    loss = algorithm.loss(ray_rlhf.Outputs(logprobs, torch.zeros(6)), targets).total.sum()
     loss.backward()
     assert loss.isfinite() and logprobs.grad.isfinite().all() and logprobs.grad.any()

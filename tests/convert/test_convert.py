@@ -103,7 +103,8 @@ def test_trlx_ppo_trains_with_rewards_in_either_style(project, gpt2, lora):
     wanted |= {"eval.every": 1, "data.max_prompt_tokens": 58, "algorithm.scale_scores": True}
     wanted |= {"lora": None} if "null" in lora else {"lora.rank": 2, "lora.alpha": 6}
     assert ours.items() >= wanted.items() and "train.schedule" not in ours
-    always = {"tokenizer.padding_side", "optimizer.kwargs.betas", "train.pipeline"}
+    always = {"tokenizer.padding_side", "train.pipeline"}
+    assert ours["train.adam_beta2"] == 0.95
     assert left == always | ({"model.peft_config.lora_dropout"} if lora is PEFT else set())
 
     (project / "styles.py").write_text(STYLES)
@@ -131,7 +132,11 @@ def test_trl_grpo_makes_the_same_number_of_updates(project, gpt2):
     ("extra", "options", "wanted"),
     [
         ("assistant_only_loss: true", [], {"algorithm.name": "sft", "lora.dropout": 0.05}),
-        ("beta: 0.3\nmax_length: 64", [], {"algorithm.beta": 0.3, "data.max_prompt_tokens": 64}),
+        (
+            "beta: 0.3\nmax_length: 64",
+            ["--trainer=dpo"],
+            {"algorithm.beta": 0.3, "data.max_prompt_tokens": 64},
+        ),
         ("", ["--trainer=reward"], {"algorithm.name": "reward_model", "algorithm.center_coef": 0}),
     ],
 )
@@ -147,13 +152,34 @@ def test_trls_offline_trainers_train(project, gpt2, extra, options, wanted):
     ("extra", "note"),
     [
         ("", "so sft is assumed"),
-        ("beta: 0.1\nloss_type: ipo", "To fix: there is no loss_type ipo"),
+        ("beta: 0.1\nloss_type: hinge", "To fix: there is no loss_type hinge"),
         ("num_generations: 4", "To fix: add rewards"),
     ],
 )
 def test_what_a_trl_config_leaves_open_is_said_at_the_top(project, extra, note):
     Path("theirs.yml").write_text(TRL + extra)
     assert note in kit.command("convert", "theirs.yml").stdout.partition("\nmodel:")[0]
+
+
+@pytest.mark.parametrize(
+    ("extra", "wanted"),
+    [
+        ("loss_type: ipo\nadam_beta2: 0.95", {"name": "dpo", "loss": "ipo"}),
+        ("undesirable_weight: 2", {"name": "kto", "undesirable_weight": 2}),
+        ("loss_type: dr_grpo", {"aggregation": "constant"}),
+        ("loss_type: cispo\nepsilon_high: 4", {"loss": "cispo", "cispo_cap": 4, "clip_high": None}),
+        ("loss_type: sapo\nsapo_temperature_neg: 2", {"loss": "sapo", "sapo_tau_negative": 2}),
+        (
+            "loss_type: grpo\nimportance_sampling_level: sequence\nentropy_coef: 0.1",
+            {"loss": "gspo", "aggregation": "sequence", "entropy_coef": 0.1},
+        ),
+    ],
+)
+def test_trls_losses_become_our_options(project, extra, wanted):
+    online = "\nnum_generations: 2\nreward_funcs: [a.b]" * ("name" not in wanted)
+    ours, left = convert(TRL + extra + online)
+    assert {name: ours[f"algorithm.{name}"] for name in wanted} == wanted
+    assert left == {"logging_steps"}
 
 
 def test_quoted_numbers_and_yamls_other_flags_mean_what_they_mean_to_trl(project):

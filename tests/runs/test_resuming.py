@@ -15,6 +15,7 @@ from tests import kit, tiny
 from tests.data.templates import TEMPLATES
 
 ADAPTIVE = "algorithm={name: ppo, kl_target: 0.1, kl_horizon: 20, scale_scores: true, epochs: 1}"
+MIXED = "data.train=[prompts.jsonl, {path: rows.jsonl, weight: 2}]"
 INTERRUPTING = """
 import os, signal
 def vowels(responses, trainer_state):
@@ -54,6 +55,8 @@ def is_unbroken(run):
         ("tiny.yaml", [ADAPTIVE, "train.weight_decay=0.1"]),
         ("tiny.yaml", ["rollout.max_staleness=1", "learner.zero_stage=3", "lora=null"]),
         ("tiny.yaml", ["rollout.max_staleness=3", "rollout.workers=0", "model.dtype=bfloat16"]),
+        ("tiny.yaml", [*kit.DAPO, MIXED, "rollout.max_staleness=1", "algorithm.entropy_coef=0.1"]),
+        ("offline.yaml", ["algorithm.name=kto", "train.batch_size=3"]),
         ("offline.yaml", ["lora.dropout=0.2", "learner.zero_stage=0"]),
         ("offline.yaml", ["algorithm.name=dpo", "train.batch_size=3"]),
         ("offline.yaml", ["algorithm.name=ilql", "learner.zero_stage=1"]),

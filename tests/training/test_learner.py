@@ -49,9 +49,9 @@ def test_the_first_minibatch_sees_the_samplers_logprobs(learner, gpt2):
     samples = kit.draw(NativeSampler(one.config), one.policy, PROMPTS)
     loss, log_ratios = one.algorithm.loss, []
 
-    def watched(logprobs, values, targets):
-        log_ratios.append((logprobs - targets.old_logprobs).abs().max().item())
-        return loss(logprobs, values, targets)
+    def watched(outputs, targets):
+        log_ratios.append((outputs.logprobs - targets.old_logprobs).abs().max().item())
+        return loss(outputs, targets)
 
     one.algorithm.loss = watched
     assert one.learn(samples, SCORES)["policy/logprob_gap"] < 1e-5

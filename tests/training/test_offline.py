@@ -19,6 +19,7 @@ SEQUENCES = [
     Tokens([30, tiny.END], [(1, 2)]),
     Tokens([30, 31, tiny.END], [(1, 3)]),
 ]
+CROSSED = [Tokens([5, 6, 7, 31, tiny.END], [(3, 5)]), Tokens([30, 8, tiny.END], [(1, 3)])]
 TURNS = Tokens([9, 10, 11, tiny.END, 12, 13, tiny.END, 14], [(2, 4), (5, 7)])
 SINGLES = [TrainingExample(n, [one], reward=float(n)) for n, one in enumerate(SEQUENCES)]
 PAIRS = [TrainingExample(0, SEQUENCES[:2]), TrainingExample(1, SEQUENCES[2:])]
@@ -78,13 +79,31 @@ def test_sfts_loss_is_that_of_plain_transformers_and_peft(learner, tmp_path, arc
     assert second < first
 
 
-@pytest.mark.parametrize("method", ["sft", "reward_model", "dpo", "ilql"])
+@pytest.mark.parametrize(
+    "method", ["sft", "reward_model", "ilql", "kto", "dpo", "dpo ipo", "dpo simpo", "dpo orpo"]
+)
 def test_micro_batches_change_nothing(learner, gpt2, method):
-    examples, found = SINGLES if method in ("sft", "ilql") else PAIRS, []
+    name, *losses = method.split()
+    examples, found = SINGLES if name in ("sft", "ilql", "kto") else PAIRS, []
     for budget in (1, 1000):
-        one = learner(gpt2, method, TOP, f"learner.micro_batch_tokens={budget}")
+        options = f"learner.micro_batch_tokens={budget}", *(f"algorithm.loss={x}" for x in losses)
+        one = learner(gpt2, name, TOP, *options)
         found.append([one.learn(examples)[name] for name in ("loss", "grad_norm")])
     assert found[0] == pytest.approx(found[1], rel=1e-4)
+
+
+def test_ktos_loss_and_baseline_are_those_of_plain_transformers_and_peft(learner, gpt2, tmp_path):
+    kto, rows = learner(gpt2, "kto", "learner.micro_batch_tokens=1"), [SINGLES[0], SINGLES[3]]
+    kto.learn([TrainingExample(n + 5, [one], 1.0) for n, one in enumerate(CROSSED)])
+    save_result(kto.model, tmp_path)
+    base, policy = tiny.plain(gpt2), tiny.plain(gpt2, tmp_path)
+    bad, good, *crossed = (
+        plain_sum(base, one) - plain_sum(policy, one) for one in (*SEQUENCES[::3], *CROSSED)
+    )
+    baseline, found = sum(crossed) / 2, kto.learn(rows)
+    losses = [1 / (1 + math.exp(0.1 * gap)) for gap in (baseline - bad, good - baseline)]
+    assert found["baseline"] == pytest.approx(baseline, abs=1e-4) and baseline > 0.1
+    assert found["loss"] == pytest.approx(sum(losses) / 2, abs=1e-5)
 
 
 def test_dropout_follows_the_seed_and_is_off_in_evaluation(learner, gpt2):

@@ -18,6 +18,8 @@ SHARED = ["cluster.inline=true", "learner.micro_batch_tokens=24", "train.learnin
 PPO = ["algorithm.name=ppo", "algorithm.epochs=1", "algorithm.minibatch_size=3"]
 # Five samples of uneven length, in micro-batches that the ranks get uneven numbers of.
 FIVE = ["rollout.samples_per_prompt=1", "train.batch_size=5", *PPO]
+GSPO = "loss: gspo, aggregation: sequence, epochs: 2, importance: mask"
+CISPO = "teacher: teacher, loss: cispo, aggregation: constant, epochs: 2"
 CASES = {
     "stage 0": ("tiny.yaml", FIVE, ["learner.zero_stage=0"]),
     "stage 1": ("tiny.yaml", [], ["learner.zero_stage=1", "learner.offload=optimizer"]),
@@ -31,6 +33,16 @@ CASES = {
         [*FIVE, "algorithm.critic=separate", "rollout.max_staleness=1", "model.name=gemma2"],
         ["learner.zero_stage=3", "learner.activations=recompute"],
     ),
+    "dapo": ("tiny.yaml", [*kit.DAPO, "algorithm.entropy_coef=0.1"], ["rollout.workers=0"]),
+    "gspo": ("tiny.yaml", [f"algorithm={{name: rloo, {GSPO}}}"], []),
+    "cispo": ("tiny.yaml", [f"algorithm={{name: distill, {CISPO}}}"], ["learner.zero_stage=3"]),
+    "sapo": (
+        "tiny.yaml",
+        ["algorithm={name: distill, teacher: gemma2, loss: sapo, epochs: 2}"],
+        [],
+    ),
+    "custom": ("tiny.yaml", ["algorithm={name: custom, path: 'own.py:Reinforce'}"], []),
+    "orpo": ("offline.yaml", ["algorithm={name: dpo, loss: orpo}"], []),
     "nf4": ("offline.yaml", ["model.quantization=nf4", "lora.init=loftq"], []),
     "sft": (
         "offline.yaml",
@@ -43,7 +55,7 @@ CASES = {
             [f"algorithm.name={name}", "lora.dropout=0.1"],
             ["learner.zero_stage=3"],
         )
-        for name in ("reward_model", "dpo", "ilql")
+        for name in ("reward_model", "dpo", "kto", "ilql")
     },
 }
 
@@ -69,6 +81,8 @@ def three_ranks(tmp_path_factory, gpt2):
     with chdir(project):
         for architecture in ("gemma2", "t5"):
             tiny.language_model(project / architecture, architecture)
+        tiny.peft_adapter(project / "teacher", gpt2)
+        Path("own.py").write_text(kit.documented_code("extending"))
         jobs = []
         for name, (config, maths, workers) in CASES.items():
             own = [*SHARED, *maths, f"output_dir=ranks/{name}"]

@@ -1,9 +1,10 @@
-"""Importing a user's reward, and showing its errors with only the user's own stack frames."""
+"""Importing the user's code that a setting names, and showing errors with only its own frames."""
 
 import asyncio
 import concurrent
 import importlib
 import importlib.util
+import re
 import sys
 import traceback
 import zlib
@@ -11,11 +12,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Annotated, Any, Self
 
-from ray_rlhf.config.base import suggest
-from ray_rlhf.config.rewards import FunctionReward
-from ray_rlhf.errors import InputError, RewardError, RunError
+from pydantic import AfterValidator, PrivateAttr
+
+from ray_rlhf.config.base import Settings, Text, suggest
+from ray_rlhf.errors import InputError, RunError
 
 _NOT_THE_USERS = (
     "<frozen",
@@ -24,14 +26,45 @@ _NOT_THE_USERS = (
 )
 
 
+def _names_code(path: str) -> str:
+    if not re.fullmatch(r".+:\w+", path):
+        raise ValueError(f"should be file.py:name or package.module:name, not '{path}'")
+    return path
+
+
+CodePath = Annotated[Text, AfterValidator(_names_code)]
+
+
+class UserCode(Settings):
+    """Settings whose `path` names a function or a class. It may be held in memory instead."""
+
+    _function: Callable[..., Any] | None = PrivateAttr(default=None)
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], **settings: Any) -> Self:
+        """Settings for a callable in memory; `path` then only records its name."""
+        own = cls.model_validate(settings | {"path": path_of(function)})
+        own._function = function
+        return own
+
+    @property
+    def function(self) -> Callable[..., Any] | None:
+        return self._function
+
+
+def path_of(function: Callable[..., Any]) -> str:
+    name = getattr(function, "__name__", type(function).__name__).strip("<>")
+    return f"{getattr(function, '__module__', 'memory')}:{name}"
+
+
 @contextmanager
-def user_errors(reward_id: str | None) -> Iterator[None]:
+def user_errors(who: str, kind: type[RunError] = InputError) -> Iterator[None]:
     try:
         yield
     except RunError:
         raise
     except (Exception, SystemExit) as error:
-        raise RewardError(f"the reward '{reward_id}' raised:\n{user_traceback(error)}") from None
+        raise kind(f"{who} raised:\n{user_traceback(error)}") from None
 
 
 def user_traceback(error: BaseException) -> str:
@@ -40,11 +73,12 @@ def user_traceback(error: BaseException) -> str:
     return "".join(report.format()).rstrip()
 
 
-def find_callable(settings: FunctionReward) -> Callable[..., Any]:
-    if settings.function:
-        return settings.function
-    source, _, name = settings.path.rpartition(":")
-    with user_errors(settings.id):
+def import_callable(path: str, kind: type[RunError] = InputError, who: str = "") -> Any:
+    """What `file.py:name` or `package.module:name` names."""
+    source, _, name = path.rpartition(":")
+    if source.endswith(".py") and not Path(source).is_file():
+        raise InputError(f"{source} does not exist")
+    with user_errors(who or source, kind):
         module = _from_file(Path(source)) if source.endswith(".py") else _from_package(source)
     if not callable(found := getattr(module, name, None)):
         known = [key for key, value in vars(module).items() if callable(value)]
@@ -54,8 +88,8 @@ def find_callable(settings: FunctionReward) -> Callable[..., Any]:
 
 
 def _from_file(path: Path) -> ModuleType:
-    name = f"ray_rlhf_reward_{zlib.crc32(bytes(path) + path.read_bytes())}"
-    if name not in sys.modules:  # several rewards may share a file, and what it loads
+    name = f"ray_rlhf_user_{zlib.crc32(bytes(path) + path.read_bytes())}"
+    if name not in sys.modules:  # several settings may share a file, and what it loads
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))  # for the modules beside it
         spec = importlib.util.spec_from_file_location(name, path)

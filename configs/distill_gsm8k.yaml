@@ -1,0 +1,19 @@
+# On-policy distillation: a 135M model learns to answer maths problems as a 360M one does.
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  train: {path: openai/gsm8k, subset: main}
+  eval: {path: openai/gsm8k, subset: main}
+  max_prompt_tokens: 320
+algorithm:
+  name: distill
+  teacher: HuggingFaceTB/SmolLM2-360M-Instruct
+rollout:
+  max_new_tokens: 48
+train:
+  steps: 30
+  batch_size: 16
+  learning_rate: 1.0e-3
+eval:
+  max_rows: 128
+  every: 15
