@@ -22,7 +22,9 @@ CONFIGS = [
 
 
 @pytest.mark.parametrize("text", CONFIGS)
-def test_each_config_loads(text):
+def test_each_config_loads(text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.py").write_text(kit.documented_code("extending"))
     raw = yaml.safe_load(text)
     if "space" in raw:
         sweep = load_sweep(raw)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ray_rlhf.algorithms.base import Algorithm
-from ray_rlhf.algorithms.custom import custom_class
+from ray_rlhf.algorithms.custom import check_instance, custom_class
 from ray_rlhf.algorithms.offline import OfflineAlgorithm
 from ray_rlhf.config.algorithms import CustomSettings, MethodSettings, OnlineSettings
 from ray_rlhf.config.user_code import user_errors
@@ -23,6 +23,7 @@ def _build(settings: MethodSettings, base: type, *given: Any) -> Any:
     if isinstance(settings, CustomSettings):
         with user_errors(settings.path):
             algorithm = custom_class(settings)(*given, **settings.args)
+            check_instance(algorithm)
     else:
         algorithm = find_subclass(f"{__name__}.{settings.name}", base)(*given)
     algorithm.mark_initial()

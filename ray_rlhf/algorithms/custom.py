@@ -1,15 +1,17 @@
 """Checking a user's own algorithm: its class before training, and what its methods return."""
 
 import inspect
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, get_args
 
-from torch import Tensor
+from torch import OutOfMemoryError, Tensor, is_grad_enabled
 
 from ray_rlhf.algorithms.base import Algorithm, Loss
 from ray_rlhf.algorithms.offline import OfflineAlgorithm
-from ray_rlhf.config.algorithms import CustomSettings, rows_needed
+from ray_rlhf.config.algorithms import Aggregation, CustomSettings, rows_needed
 from ray_rlhf.config.base import suggest
-from ray_rlhf.config.user_code import import_callable
+from ray_rlhf.config.user_code import import_callable, user_traceback
 from ray_rlhf.errors import InputError, RunError
 
 
@@ -27,7 +29,7 @@ def custom_class(settings: CustomSettings) -> Any:
         )
     if missing := sorted(kind.__abstractmethods__):
         raise InputError(f"algorithm.path: {kind.__name__} lacks the method `{missing[0]}`")
-    for name in ("advantages", "loss") if base is Algorithm else ("loss",):
+    for name in ("advantages", "loss", "aggregation") if base is Algorithm else ("loss",):
         _check_call(kind, name, base, {})
     if kind.__init__ is not base.__init__:
         _check_call(kind, "__init__", base, settings.args)
@@ -39,9 +41,24 @@ def custom_class(settings: CustomSettings) -> Any:
     return kind
 
 
+def check_instance(algorithm: Any) -> None:
+    """Check a constructed algorithm. An online one's errors will show only the user's frames."""
+    name = type(algorithm).__name__
+    if not hasattr(algorithm, "settings"):
+        raise InputError(f"{name}.__init__ should call super().__init__")
+    if isinstance(algorithm, Algorithm):
+        if (chosen := algorithm.aggregation()) not in get_args(Aggregation):
+            known = ", ".join(get_args(Aggregation))
+            raise InputError(f"{name}.aggregation should return one of {known}, not {chosen!r}")
+        for method in ("advantages", "loss"):
+            setattr(algorithm, method, _showing_errors(getattr(algorithm, method), name))
+
+
 def checked_loss(returned: Any, count: int, unit: str, advice: str) -> Loss:
     """What a `loss` method returned, which should have one value for each of `count` units."""
     loss = returned if isinstance(returned, Loss) else Loss(returned)
+    if taken := loss.metrics.keys() & {"step", "loss"}:
+        raise RunError(f"the algorithm's metric '{taken.pop()}' has the name of a built-in one")
     for name, values in ({"loss": loss.total} | loss.metrics).items():
         if not isinstance(values, Tensor) or values.shape != (count,):
             found = f"of shape {list(values.shape)}" if isinstance(values, Tensor) else repr(values)
@@ -49,7 +66,22 @@ def checked_loss(returned: Any, count: int, unit: str, advice: str) -> Loss:
                 f"the algorithm's {name} should be a tensor with a value for each of the {count} "
                 f"{unit}, but is {found:.80}. The learner takes the mean; {advice}"
             )
+    if is_grad_enabled() and not loss.total.requires_grad:
+        raise RunError("the algorithm's loss does not depend on the policy, so it has no gradient")
     return loss
+
+
+def _showing_errors(method: Callable[..., Any], name: str) -> Callable[..., Any]:
+    @wraps(method)
+    def call(*arguments: Any) -> Any:
+        try:
+            return method(*arguments)
+        except OutOfMemoryError:  # the run retries with smaller micro-batches
+            raise
+        except Exception as error:
+            raise RunError(f"{name}.{method.__name__} raised:\n{user_traceback(error)}") from None
+
+    return call
 
 
 def _check_call(kind: type, method: str, base: type, args: dict[str, Any]) -> None:

@@ -1,22 +1,29 @@
 """An algorithm's own attributes: set from `args`, and saved in checkpoints."""
 
 import json
+from collections import deque
 from contextlib import suppress
-from inspect import isroutine
+from copy import deepcopy
+from inspect import getattr_static, isroutine
 from typing import Any
 
 from torch import Tensor
 
 from ray_rlhf import notices
 
-_FROM_THE_LEARNER = ("settings", "model", "forward", "kl_coef", "_initial")
+_FROM_THE_LEARNER = ("settings", "model", "forward", "_initial")
+_MUTABLE = (Tensor, list, dict, set, deque)
 
 
 class Stateful:
     """Each keyword argument replaces the class attribute of its name."""
 
     def __init__(self, **args: Any) -> None:
-        vars(self).update(args)
+        # Copied, so that a change in place is saved, and does not reach a sweep's next trial.
+        shared = {name: getattr_static(self, name) for name in dir(type(self)) if name[:2] != "__"}
+        for name, value in (shared | args).items():
+            if isinstance(value, _MUTABLE) or name in args:
+                setattr(self, name, deepcopy(value) if isinstance(value, _MUTABLE) else value)
 
     def mark_initial(self) -> None:
         """Called after the constructor. Attributes that stay as they are now are not state."""
@@ -43,7 +50,11 @@ class Stateful:
         """The reverse of `state_dict`. Tensors arrive on the CPU."""
         for name, value in state.items():
             own = getattr(self, name, None)
-            setattr(self, name, value.to(own.device) if isinstance(own, Tensor) else value)
+            if isinstance(own, dict) and isinstance(value, dict):  # it may be a defaultdict
+                own.clear()
+                own.update(value)
+            else:
+                setattr(self, name, value.to(own.device) if isinstance(own, Tensor) else value)
 
     def _own(self) -> dict[str, Any]:
         attributes = vars(self).items()

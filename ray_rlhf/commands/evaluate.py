@@ -1,7 +1,7 @@
 """`eval`: scoring a finished run on held-out data, in this process."""
 
 from ray_rlhf.commands.local_run import on_this_machine
-from ray_rlhf.config.algorithms import DistillSettings, ILQLSettings, SFTSettings
+from ray_rlhf.config.algorithms import ILQLSettings, SFTSettings
 from ray_rlhf.config.base import not_auto, with_values
 from ray_rlhf.data.items import Item
 from ray_rlhf.data.split import eval_items, split_rows
@@ -42,6 +42,7 @@ def _measure(run: Run, items: list[Item]) -> tuple[Metrics, list[str]]:
     from ray_rlhf.data.tokenized import tokenize_held_out
     from ray_rlhf.models.base import base_skeleton
     from ray_rlhf.models.classifier import RewardModel
+    from ray_rlhf.models.teacher import with_teacher_placed
     from ray_rlhf.rewards.scorer import check_rewards
     from ray_rlhf.runs.restoring import restore_policy, trained_config
     from ray_rlhf.training.evaluation import evaluate
@@ -51,13 +52,13 @@ def _measure(run: Run, items: list[Item]) -> tuple[Metrics, list[str]]:
 
     config, counts = trained_config(run), RowCounts()
     columns: dict[str, None] = {}
-    encoder = encoder_of(base_skeleton(config.model, config.classifies), config)
+    base = base_skeleton(config.model, config.classifies)
+    encoder = encoder_of(base, config)
     held_out = tokenize_held_out(config, encoder, items, counts, columns)
     check_rewards(config, columns)
 
-    if isinstance(config.algorithm, DistillSettings) and not config.scorer_has_teacher:
-        on_same_base = {"algorithm.teacher_quantization": run.config.model.quantization}
-        config = with_values(config, on_same_base | {"algorithm.teacher_in": "scorer"})
+    if config.distills:
+        config = with_teacher_placed(with_values(config, {"algorithm.teacher_in": "scorer"}), base)
     compares = not isinstance(config.algorithm, SFTSettings | ILQLSettings)
     policy = None if config.classifies else restore_policy(run, with_reference=compares)
     model = policy or RewardModel(config, learning=False)

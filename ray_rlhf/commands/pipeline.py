@@ -94,7 +94,8 @@ def _check_model_and_rewards(stage: Stage, split: Split) -> None:
 def _finished_record(stage: Stage) -> dict[str, Any]:
     folder = local_path(stage.config.output_dir)
     finished = stage.config.train.resume and Path(folder, stage.config.result_name).is_dir()
-    return _read_record(folder) if finished else {}
+    goes_on = finished and not stage.config.callbacks and RunFolder(folder).stopped_at
+    return _read_record(folder) if finished and not goes_on else {}
 
 
 def _read_record(uri: str) -> dict[str, Any]:

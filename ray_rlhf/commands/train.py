@@ -53,6 +53,8 @@ def _run(config: Config, split: Split, folder: RunFolder, notes: list[str], outd
         start = find_start(plan, folder, outdated)
         if start.finished:
             say("This run has finished already; train.resume=false trains it again")
+            if step := folder.stopped_at:
+                say(f"A callback stopped it at step {step}; without callbacks, it goes on")
         else:
             stack.enter_context(plan.data.train.moved_to(folder.tokens_path))
             host = stack.enter_context(open_host(start.plan.config, say))

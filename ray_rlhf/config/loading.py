@@ -81,7 +81,8 @@ def with_algorithm(raw: Raw, kind: Any) -> Raw:
     settings: Any = CustomOnlineSettings if rows == "prompts" else CustomOfflineSettings
     given = raw["algorithm"] if isinstance(raw.get("algorithm"), dict) else {}
     if given.get("name", "custom") != "custom":
-        given = {key: value for key, value in given.items() if key in settings.model_fields}
+        shared = settings.model_fields.keys() - ["loss"] * (given["name"] == "dpo")
+        given = {key: value for key, value in given.items() if key in shared}
     held = _InMemory({"args": {}} | given, name="custom", path=path_of(kind), trains_on=rows)
     held.original = settings.of(kind, trains_on=rows)
     return raw | {"algorithm": held}

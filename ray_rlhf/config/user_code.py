@@ -78,6 +78,8 @@ def import_callable(path: str, kind: type[RunError] = InputError, who: str = "")
     source, _, name = path.rpartition(":")
     if source.endswith(".py") and not Path(source).is_file():
         raise InputError(f"{source} does not exist")
+    if source == "__main__" and not hasattr(sys.modules[source], name):
+        raise InputError(f"'{name}' was passed in memory; give its `path` as file.py:{name}")
     with user_errors(who or source, kind):
         module = _from_file(Path(source)) if source.endswith(".py") else _from_package(source)
     if not callable(found := getattr(module, name, None)):

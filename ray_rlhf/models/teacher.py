@@ -82,7 +82,7 @@ def teacher_model(config: Config) -> ModelSettings:
 
 
 def with_teacher_placed(config: Config, student: Base) -> Config:
-    """Check the teacher without its weights, and resolve `algorithm.teacher_in`."""
+    """Check the teacher without its weights, and resolve where it runs and its quantisation."""
     settings = config.algorithm
     assert isinstance(settings, DistillSettings)
     model = teacher_model(config)
@@ -106,7 +106,9 @@ def with_teacher_placed(config: Config, student: Base) -> Config:
     if obstacle and settings.teacher_in == "learner":
         raise InputError(f"{who} cannot run in the learner, as {obstacle}; unset teacher_in")
     place = "scorer" if obstacle or settings.teacher_in == "scorer" else "learner"
-    return with_values(config, {"algorithm.teacher_in": place})
+    quantization = (model if place == "scorer" else config.model).quantization
+    chosen = {"algorithm.teacher_in": place, "algorithm.teacher_quantization": quantization}
+    return with_values(config, chosen)
 
 
 def _obstacle_to_sharing(

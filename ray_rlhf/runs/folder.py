@@ -9,6 +9,7 @@ from pathlib import Path
 
 import yaml
 
+from ray_rlhf.config.loading import load_config
 from ray_rlhf.config.paths import input_paths
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError
@@ -40,6 +41,14 @@ class RunFolder(OutputFolder):
     @property
     def finished(self) -> bool:
         return any((self.path / name / mark).exists() for name, mark in RESULT_MARKERS.items())
+
+    @property
+    def stopped_at(self) -> int | None:
+        """The last step of a run that finished before its `train.steps`."""
+        last = max(self.journal.steps(), default=None) if self.finished else None
+        if last is None or last == load_config(self.path / "config.yaml").train.steps:
+            return None
+        return last
 
     def check(self, config: Config) -> None:
         """Refuse a folder in which starting would disturb anything but an earlier run."""
@@ -114,8 +123,11 @@ class RunFolder(OutputFolder):
             self.journal.cut_after(step)
             self._upload()
 
-    def record(self, result: StepResult) -> None:
+    def record(self, result: StepResult, again: bool = False) -> None:
+        """With `again`, it replaces the last step's record."""
         with self._writing():
+            if again:
+                self.journal.cut_after(result.step - 1)
             self.journal.record(result)
 
     def save(self, checkpoint: Checkpoint, keep: int) -> None:

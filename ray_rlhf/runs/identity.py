@@ -50,8 +50,8 @@ class Identity:
             else:
                 self.values[dotted] = _CONTENT + _weights_digest(Path(paths[dotted]))
         self.values["data.train"] = _CONTENT + rows_digest
-        if config.data.weights:
-            self.values["data.train's weights"] = config.data.weights
+        if weights := config.data.weights:
+            self.values["data.train's weights"] = [round(one / sum(weights), 9) for one in weights]
             self.given.append("data.train's weights")
 
     def changes(self, stored: dict[str, Any]) -> list[str]:

@@ -87,12 +87,10 @@ def find_start(plan: Plan, folder: RunFolder, outdated: bool) -> StartPoint:
 
 
 def _was_stopped(config: Config, folder: RunFolder) -> bool:
-    """Whether a callback ended this finished run early, and would again."""
-    if not config.callbacks:
+    """Whether a callback ended this run early. It goes on once it has no callbacks."""
+    if not config.callbacks or folder.stopped_at is None:
         return False
-    then = load_config(folder.path / "config.yaml")
-    same_callbacks = then.model_dump()["callbacks"] == config.model_dump()["callbacks"]
-    return same_callbacks and then.train.steps == config.train.steps
+    return load_config(folder.path / "config.yaml").train.steps == config.train.steps
 
 
 def _without_cached_reference(checkpoint: Checkpoint) -> Checkpoint:

@@ -106,7 +106,7 @@ class Supervisor:
             self.checkpoint, self.restarts = Checkpoint(event, self.origin), 0
             self.folder.save(self.checkpoint, self.config.train.keep_checkpoints)
         else:
-            self.folder.record(event)
+            self.folder.record(event, again=0 < event.step == self.step)
             self.step = event.step
             for listener in self.listeners:
                 listener(event)

@@ -10,7 +10,8 @@ from random import Random
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ray_rlhf.config.base import suggest
-from ray_rlhf.errors import InputError
+from ray_rlhf.errors import InputError, RunError
+from ray_rlhf.records import StepResult
 from ray_rlhf.sweeps.objective import Objective
 from ray_rlhf.sweeps.settings import SweepSettings
 from ray_rlhf.sweeps.space import Range
@@ -83,13 +84,20 @@ def check_objective(objective: Objective, plan: Plan) -> None:
     config, known = plan.config, rankable(plan)
     if objective.metric.startswith("eval/") and not plan.data.held_out:
         raise InputError(f"metric: {objective.metric} needs data.eval or data.eval_fraction")
-    if objective.metric not in known:
+    # The user's own algorithm may add metrics, so `check_reported` checks those.
+    if objective.metric not in known and config.algorithm.name != "custom":
         raise InputError(
             f"metric: a sweep of {config.algorithm.name} cannot rank by {objective.metric}; "
             f"{suggest(objective.metric, known)}"
         )
     if objective.max_kl is not None and not config.online:
         raise InputError(f"max_kl: {config.algorithm.name} reports no KL")
+
+
+def check_reported(metric: str, result: StepResult) -> None:
+    """Raise at the first step that should have the metric, and lacks it."""
+    if result.step == (0 if metric.startswith("eval/") else 1) and metric not in result.metrics:
+        raise RunError(f"it reports no {metric}; {suggest(metric, result.metrics)}")
 
 
 def fairness_notes(settings: SweepSettings, objective: Objective) -> list[str]:

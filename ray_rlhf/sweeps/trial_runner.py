@@ -13,6 +13,7 @@ from ray_rlhf.runs.interrupts import Interrupts
 from ray_rlhf.runs.monitoring import monitoring
 from ray_rlhf.runs.resuming import StartPoint, find_start
 from ray_rlhf.runs.supervising import Supervisor
+from ray_rlhf.sweeps.checks import check_reported
 from ray_rlhf.sweeps.leaderboard import settings_of
 from ray_rlhf.sweeps.planner import Planner
 from ray_rlhf.sweeps.registry import TrialRegistry
@@ -92,6 +93,8 @@ class TrialRunner:
         trial.trainable = plan.trainable_size
 
         def record(result: StepResult) -> None:
+            if plan.config.algorithm.name == "custom":
+                check_reported(objective.metric, result)
             trial.steps = result.step
             trial.seconds += result.metrics.get("time/step", 0)
             if result.step and plan.config.evaluates_after(result.step):
@@ -120,3 +123,5 @@ class TrialRunner:
                 Supervisor(
                     self.host, plan, folder, saved, say, self.interrupts, listeners, stopped
                 ).run()
+            if (step := folder.stopped_at) and step != trial.last.step:  # by a callback
+                trial.readings.append(objective.read(step, folder.journal.steps()[step]))

@@ -16,6 +16,7 @@ from ray_rlhf.config.algorithms import OnlineSettings
 from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.shuffling import Purpose
+from ray_rlhf.errors import RunError
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.records import Metrics, Sample, Weights
 from ray_rlhf.training.collectives import SINGLE_RANK, Ranks
@@ -66,7 +67,6 @@ class Learner:
         assert isinstance(config.algorithm, OnlineSettings)
         self.config, self.settings, self.ranks = config, config.algorithm, ranks
         self.algorithm = algorithm = algorithms.build(config.algorithm)
-        self.runs_reference = measures_kl or algorithm.kl_coef > 0 or algorithm.needs_reference
         self.needs_entropy = self.settings.entropy_coef > 0 or algorithm.needs_entropy
         self.policy = Policy(config, learning=True)
         self.engine = Engine(self.policy, config, ranks, start)
@@ -76,6 +76,8 @@ class Learner:
         self.step = 0
         if start:
             self._restore(start)
+        penalises = algorithm.kl_coef > 0 or self.settings.kl_coef > 0
+        self.runs_reference = measures_kl or penalises or algorithm.needs_reference
 
     def learn(
         self,
@@ -91,6 +93,8 @@ class Learner:
         batch = self._begin_step(samples, scores, version)
         minibatches = self._make_minibatches(batch)
         deferred = self._compute_logprobs(batch, minibatches, list(teacher))
+        if not minibatches:  # no sample has a score, and the algorithm's state should not see that
+            return self._compute_metrics(batch, [])
         advantages = compute_advantages(self.algorithm, batch.experience)
         updates = [self._update(batch, one, advantages, deferred) for one in minibatches]
         return self._compute_metrics(batch, updates)
@@ -112,8 +116,7 @@ class Learner:
 
     def _restore(self, state: State) -> None:
         self.step = state.step
-        # A fixed coefficient follows the settings, which `train.resume: force` may have changed.
-        if self.settings.kl_target or self.settings.name == "custom":
+        if self.settings.kl_target:  # a fixed one follows the settings, which may be forced
             self.algorithm.kl_coef = state.counters["kl_coef"]
         self.algorithm.load_state_dict(state.get_mixed("algorithm"))
         self.shaper.count, self.shaper.mean, self.shaper.squares = state.counters["scores"]
@@ -190,6 +193,8 @@ class Learner:
         self, batch: _Batch, minibatch: Minibatch, advantages: Advantages, deferred: bool
     ) -> Metrics | None:
         """One optimiser update. Returns None if it was skipped as not finite."""
+        if self.algorithm.kl_coef and not self.runs_reference:
+            raise RunError("the algorithm raised kl_coef from 0, so it should set needs_reference")
         samples, experience = batch.samples, batch.experience
         limit, stale = self.config.rollout.max_new_tokens, batch.rollout_weights is not None
         loss = UpdateLoss(self.algorithm, minibatch, limit, stale)

@@ -5,6 +5,7 @@ Every rank runs the loop. It writes no files: rank 0 yields events, and the driv
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -124,6 +125,11 @@ def _run(
                 yield from map(Notice, notices.take())
                 yield result
             step, command = result.step, ranks.broadcast(next_command)
+            evaluated = not step or config.evaluates_after(step)
+            if command == "finish" and plan.data.held_out and not evaluated:
+                again = _with_evaluation(plan, learner, rollouts, result)
+                if ranks.is_main:
+                    yield again  # the driver replaces the step's record
             if step and (command != "go" or step == last or (every and step % every == 0)):
                 state = learner.state()
                 if ranks.is_main:
@@ -151,22 +157,26 @@ def _steps(
 ) -> Iterator[StepResult]:
     """The remaining steps, with their evaluations. Step 0 is the evaluation before training."""
     if isinstance(learner, Learner):
-        offline, train = None, partial(online_step, plan, learner, rollouts, {})
+        train = partial(online_step, plan, learner, rollouts, {})
     else:
-        offline, train = learner.algorithm, partial(offline_step, plan, learner)
-    held_out = plan.data.held_out
-    measure = partial(evaluate, learner.runner, offline, rollouts, held_out, learner.weights)
-    if held_out and not learner.step:
-        metrics, eval_samples = measure()
-        yield StepResult(0, metrics, [], eval_samples)
+        train = partial(offline_step, plan, learner)
+    if plan.data.held_out and not learner.step:
+        yield _with_evaluation(plan, learner, rollouts, StepResult(0, {}, [], []))
     for step in range(learner.step + 1, not_auto(plan.config.train.steps) + 1):
         began = perf_counter()
-        (metrics, samples), eval_samples = train(step), []
-        metrics["time/step"] = perf_counter() - began
-        if held_out and plan.config.evaluates_after(step):
-            measured, eval_samples = measure()
-            metrics |= measured
-        yield StepResult(step, metrics, samples, eval_samples)
+        metrics, samples = train(step)
+        result = StepResult(step, metrics | {"time/step": perf_counter() - began}, samples, [])
+        due = plan.data.held_out and plan.config.evaluates_after(step)
+        yield _with_evaluation(plan, learner, rollouts, result) if due else result
+
+
+def _with_evaluation(
+    plan: Plan, learner: Learner | OfflineLearner, rollouts: Rollouts, result: StepResult
+) -> StepResult:
+    offline = learner.algorithm if isinstance(learner, OfflineLearner) else None
+    held_out = plan.data.held_out
+    metrics, samples = evaluate(learner.runner, offline, rollouts, held_out, learner.weights)
+    return replace(result, metrics=result.metrics | metrics, eval_samples=samples)
 
 
 def _rows(plan: Plan, step: int, purpose: Purpose = Purpose.ORDER) -> list[Any]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+from ray_rlhf.algorithms.base import Algorithm
 from ray_rlhf.algorithms.custom import custom_class
 from ray_rlhf.config.algorithms import CustomSettings
 from ray_rlhf.config.base import with_values
@@ -80,8 +81,7 @@ def make_plan(
     config: Config, split: Split, tokens_path: Path, data: TokenizedData | None = None
 ) -> Plan:
     """Check the config against the model's shapes, and tokenise unless `data` is given."""
-    if isinstance(config.algorithm, CustomSettings):
-        custom_class(config.algorithm)
+    own = custom_class(config.algorithm) if isinstance(config.algorithm, CustomSettings) else None
     config = with_headers(config, split.conversational)
     base = base_skeleton(config.model, config.classifies)
     if "strftime_now" not in str(base.tokenizer.chat_template):
@@ -96,6 +96,8 @@ def make_plan(
         )
     if base.start.lora_weights and not config.model.adapter:
         notes.append("The run starts from the adapter in the model's loftq_init folder")
+    if own and getattr(config.algorithm, "kl_coef", 0) and own.loss is not Algorithm.loss:
+        notes.append(f"{own.__name__} has its own loss, so kl_coef applies only if that uses it")
     if config.distills:
         config = with_teacher_placed(config, base)
         shared = "The teacher is an adapter on the learner's base, and needs no second copy"

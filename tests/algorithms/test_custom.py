@@ -10,7 +10,7 @@ from tests import kit
 
 INLINE = "cluster.inline=true"
 WRONG = """
-import ray_rlhf
+import collections
 class Plain: ...
 class Empty(ray_rlhf.Algorithm): ...
 class NoLoss(ray_rlhf.OfflineAlgorithm): ...
@@ -21,6 +21,24 @@ class Unknown(Hinge):
 class Scalar(BestOf):
     def loss(self, outputs, targets):
         return outputs.logprobs.mean()
+class Constant(BestOf):
+    def loss(self, outputs, targets):
+        return targets.advantages
+class Raises(BestOf):
+    def advantages(self, experience):
+        return 1 / 0
+class Mean(BestOf):
+    def aggregation(self):
+        return "mean"
+class InPlace(ray_rlhf.Algorithm):
+    baseline, counts = torch.zeros((), dtype=float), collections.defaultdict(int)
+    def advantages(self, experience):
+        self.counts[str(len(self.counts))] += 1
+        self.kl_coef *= 2
+        self.baseline.lerp_(experience.scores.mean(), 0.5)
+        return (experience.scores - self.baseline) / len(self.counts)
+    def loss(self, outputs, targets):
+        return ray_rlhf.Loss(super().loss(outputs, targets).total, {"own": outputs.logprobs})
 class Grouped(BestOf):
     def advantages(self, experience):
         return experience.scores.view(-1, experience.group_size)
@@ -48,12 +66,29 @@ def test_the_contributing_pages_algorithm_learns_and_is_swept_by_its_args():
     assert kit.command("generate", folder / "trials/001", "the film").stdout.strip()
 
 
-def test_an_algorithms_attributes_are_resumed():
-    given = [INLINE, custom("Reinforce", "args: {decay: 0.5}")]
+@pytest.mark.parametrize(
+    "algorithm", [custom("Reinforce", "args: {decay: 0.5}"), custom("InPlace")]
+)
+def test_an_algorithms_attributes_are_resumed_and_reach_no_other_run(algorithm):
+    given = [INLINE, algorithm]
     whole = ray_rlhf.train("tiny.yaml", [*given, "output_dir=whole"])
     ray_rlhf.train("tiny.yaml", [*given, "train.steps=2"])
     kit.assert_same_run(ray_rlhf.train("tiny.yaml", given), whole)
-    assert '"baseline"' in (whole / "checkpoints/step-000003/state.json").read_text()
+
+
+def test_a_forced_kl_coefficient_takes_effect():
+    ray_rlhf.train("tiny.yaml", [INLINE, custom("BestOf"), "train.steps=1"])
+    given = [INLINE, custom("BestOf", "kl_coef: 0"), "train.steps=2", "train.resume=force"]
+    last = kit.json_lines(ray_rlhf.train("tiny.yaml", given) / "metrics.jsonl")[-1]
+    assert last["kl/coef"] == 0 and "loss/kl" not in last
+
+
+def test_a_sweep_ranks_by_an_algorithms_own_metric_and_fails_at_once_without_it():
+    space = {"algorithm.path": {"choice": ["own.py:BestOf", "own.py:InPlace"]}}
+    base = ray_rlhf.load_config("tiny.yaml", [INLINE, custom("BestOf")])
+    folder = ray_rlhf.sweep({"base": base, "search": "grid", "space": space, "metric": "own"})
+    rows = kit.csv_rows(folder / "trials.csv")
+    assert {(row["status"], row["steps"]) for row in rows} == {("failed", "0"), ("finished", "3")}
 
 
 def test_a_class_in_memory_that_copies_its_tensors_equals_grpo():
@@ -112,8 +147,14 @@ def test_a_wrong_class_is_refused_by_name_before_the_run_starts(algorithm, messa
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("Scalar", "loss should be a tensor with a value for each"), ("Grouped", r"not \[4, 4\]")],
+    [
+        ("Scalar", "loss should be a tensor with a value for each"),
+        ("Grouped", r"not \[4, 4\]"),
+        ("Constant", "has no gradient"),
+        ("Raises", r"Raises.advantages raised:\nTraceback.*\n.*own.py.*\n.*1 / 0"),
+        ("Mean", "aggregation should return one of"),
+    ],
 )
-def test_a_wrong_shape_is_an_error_and_is_never_broadcast(name, message):
+def test_a_mistake_in_a_method_is_a_plain_error(name, message):
     with pytest.raises(ray_rlhf.RunError, match=message):
         ray_rlhf.train("tiny.yaml", [INLINE, custom(name)])

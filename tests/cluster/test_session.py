@@ -112,7 +112,7 @@ def test_a_finished_run_is_quiet_keeps_to_loopback_and_leaves_no_process(project
 def test_a_rewards_fault_shows_its_traceback_and_leaves_no_process(project):
     ending = watch([*TRAIN, "rewards.0.path=mine.py:broken", "rollout.workers=0"])
     assert (ending.status, ending.left_running) == (1, []), ending.output
-    assert re.findall(r'File "(.*)", line (\d+)', ending.output) == [(f"{project}/mine.py", "4")]
+    assert re.findall(r'File "(.*)", line (\d+)', ending.output) == [(f"{project}/mine.py", "6")]
     assert "ZeroDivisionError" in ending.output
 
 

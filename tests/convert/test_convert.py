@@ -167,7 +167,7 @@ def test_what_a_trl_config_leaves_open_is_said_at_the_top(project, extra, note):
         ("loss_type: ipo\nadam_beta2: 0.95", {"name": "dpo", "loss": "ipo"}),
         ("undesirable_weight: 2", {"name": "kto", "undesirable_weight": 2}),
         ("loss_type: dr_grpo", {"aggregation": "constant"}),
-        ("loss_type: cispo\nepsilon_high: 4", {"loss": "cispo", "cispo_cap": 4, "clip_high": None}),
+        ("loss_type: cispo\nepsilon_high: 4", {"loss": "cispo", "cispo_cap": 4}),
         ("loss_type: sapo\nsapo_temperature_neg: 2", {"loss": "sapo", "sapo_tau_negative": 2}),
         (
             "loss_type: grpo\nimportance_sampling_level: sequence\nentropy_coef: 0.1",

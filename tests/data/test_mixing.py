@@ -42,7 +42,7 @@ def test_a_reward_tells_the_sets_apart_and_other_weights_do_not_resume(project):
     ray_rlhf.train("tiny.yaml", given, rewards=reward)
     assert seen == {("sums", True): 24, ("prompts", False): 8}
     changed = [*given, "data.train.1.weight=2", "train.steps=3"]
-    with pytest.raises(ray_rlhf.InputError, match=r"weights was \[3.0, 1.0\]"):
+    with pytest.raises(ray_rlhf.InputError, match=r"weights was \[0.75, 0.25\]"):
         ray_rlhf.train("tiny.yaml", changed, rewards=reward)
 
 

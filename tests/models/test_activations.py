@@ -15,7 +15,7 @@ SEQUENCES = [Tokens(list(range(5, 45)), [(10, 40)]), Tokens(list(range(60, 90)),
 def gradient(policy):
     policy.zero_grad()
     with policy.lora_dropout([(1, 40), (2, 30)]):
-        logprobs, values, _ = policy(SEQUENCES)
+        logprobs, values, *_ = policy(SEQUENCES)
     (logprobs.sum() + values.sum()).backward()
     return torch.cat([tensor.grad.flatten() for tensor in policy.trained()])
 

@@ -56,22 +56,32 @@ def test_stop_gives_that_steps_result_and_a_finished_run():
     assert "stopped the run after step 2" in kit.command("train", "offline.yaml", stops).stdout
     two = ray_rlhf.train("offline.yaml", ["train.steps=2", "output_dir=two"])
     kit.assert_same_run(Path("runs/offline"), two)
-    assert "finished already" in kit.command("train", "offline.yaml", stops).stdout
+    found, wanted = (kit.json_lines(one / "metrics.jsonl") for one in (Path("runs/offline"), two))
+    assert found[-1]["eval/loss"] == wanted[-1]["eval/loss"]
+    assert "stopped it at step 2" in kit.command("train", "offline.yaml", stops).stdout
     assert "checkpoint of step 2" in kit.command("train", "offline.yaml").stdout
 
 
 def test_a_class_stops_each_trial_of_a_sweep():
-    given = ["cluster.inline=true", "eval.every=1", "callbacks.0.path=hooks.py:StopAt"]
+    given = ["cluster.inline=true", "callbacks.0.path=hooks.py:StopAt"]
     given += ["scheduler=none", "callbacks.0.args.reward=99"]
     sweep = {"base": "tiny.yaml", "search": "grid", "space": {"seed": {"choice": [1, 2]}}}
 
     class Later(ray_rlhf.Callback):
-        def on_eval(self, step, metrics):
-            return "stop" if step else None
+        def on_step(self, step, metrics):
+            return "stop"
 
     folder = ray_rlhf.sweep(sweep, given, callbacks=Later)
     rows = kit.csv_rows(folder / "trials.csv")
     assert [(row["status"], row["steps"]) for row in rows] == [("finished", "1")] * 2
+
+
+def test_a_stopped_stage_goes_on_without_its_callbacks():
+    pipeline = ray_rlhf.load_config("offline.yaml").model_dump() | {"stages": {"only": {}}}
+    stops = ["callbacks=[{path: 'hooks.py:Stops', args: {at: 1}}]"]
+    for overrides, last in (stops, 1), (stops, 1), ([], 3):
+        run = ray_rlhf.train(pipeline, overrides)
+        assert kit.json_lines(run / "metrics.jsonl")[-1]["step"] == last
 
 
 def test_an_exception_shows_the_users_traceback_after_saving():

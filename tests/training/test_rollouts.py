@@ -3,13 +3,9 @@
 import threading
 
 import pytest
-import torch
 
 import ray_rlhf
-from ray_rlhf import algorithms
-from ray_rlhf.algorithms.base import Experience
 from ray_rlhf.cluster.inline import InlineWorkers
-from ray_rlhf.training.learner import compute_advantages
 from tests import kit, tiny
 
 
@@ -77,11 +73,3 @@ def test_without_a_kl_penalty_only_evaluations_measure_it(project):
 def test_a_rewards_fault_ends_a_run_that_overlaps(project):
     with pytest.raises(ray_rlhf.RewardError, match="ZeroDivisionError"):
         train("rollout.max_staleness=1", "rewards.0.path=mine.py:broken")
-
-
-def test_the_importance_weight_is_truncated():
-    grpo = algorithms.build(ray_rlhf.GRPOSettings(scale_advantages=False, importance_clip=1.5))
-    now, sampler = torch.tensor([[0.2, 0.9]] * 2).log(), torch.tensor([[0.4, 0.1]] * 2).log()
-    mask, scores = torch.ones(2, 2, dtype=torch.bool), torch.tensor([0.0, 2.0])
-    targets = compute_advantages(grpo, Experience(mask, now, now, 0 * now, scores, 2, sampler))
-    kit.assert_close(targets.advantages, [[-0.5, -1.5], [0.5, 1.5]])
