@@ -25,7 +25,7 @@ Input paths in a file are relative to that file. `output_dir` and paths on the c
 relative to the working directory. An override's value is YAML, and list items go by index:
 `rewards.0.weight=2`, `'lora.targets=[q_proj, v_proj]'`, `lora=null`."""
 TOPICS = {"data": "data", "algorithm": "methods", "rewards": "rewards", "tracking": "watching"}
-TOPICS |= {"algorithm: custom": "extending", "callbacks": "extending"}
+TOPICS |= {"algorithm: custom": "extending", "callbacks": "extending", "sandbox": "rewards"}
 TOPICS |= {"learner": "memory", "cluster": "clusters", "a sweep's file": "sweeps"}
 
 

@@ -18,7 +18,15 @@ from ray_rlhf.config.algorithms import (
 from ray_rlhf.config.data import DataSettings, DataSource, MixedSource
 from ray_rlhf.config.loading import load_config
 from ray_rlhf.config.model import Headers, LoraSettings, ModelSettings
-from ray_rlhf.config.rewards import FunctionReward, HttpReward, MathReward, ModelReward
+from ray_rlhf.config.rewards import (
+    CodeReward,
+    FunctionReward,
+    HttpReward,
+    JudgeReward,
+    MathReward,
+    ModelReward,
+)
+from ray_rlhf.config.sandbox import SandboxSettings
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.training import CallbackSettings, EvalSettings, TrackingSettings, TrainSettings
 from ray_rlhf.config.workers import ClusterSettings, LearnerSettings, RoleSettings, RolloutSettings
@@ -40,6 +48,7 @@ __all__ = [
     "Callback",
     "CallbackSettings",
     "ClusterSettings",
+    "CodeReward",
     "Config",
     "DPOSettings",
     "DataSettings",
@@ -53,6 +62,7 @@ __all__ = [
     "HttpReward",
     "ILQLSettings",
     "InputError",
+    "JudgeReward",
     "KTOSettings",
     "LearnerSettings",
     "LoraSettings",
@@ -71,6 +81,7 @@ __all__ = [
     "RolloutSettings",
     "RunError",
     "SFTSettings",
+    "SandboxSettings",
     "SweepSettings",
     "Targets",
     "Tokens",

@@ -9,6 +9,7 @@ from typing import Any
 import ray
 
 from ray_rlhf import heap
+from ray_rlhf.config.settings import Config
 from ray_rlhf.models import cache
 from ray_rlhf.runs.locks import register_worker
 
@@ -56,7 +57,8 @@ class WorkerEnvironment:
             torch.set_num_threads(self.threads)
 
 
-def driver_secrets() -> dict[str, str]:
-    """This process's credentials for the hub and for S3."""
+def driver_secrets(config: Config) -> dict[str, str]:
+    """This process's credentials for the hub, for S3 and for the judges."""
     names = ("HF_TOKEN", "HF_ENDPOINT", "AWS_")
-    return {name: value for name, value in os.environ.items() if name.startswith(names)}
+    keys = {getattr(reward, "key_variable", None) for reward in config.rewards}
+    return {k: value for k, value in os.environ.items() if k.startswith(names) or k in keys}

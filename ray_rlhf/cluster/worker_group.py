@@ -56,6 +56,7 @@ class WorkerGroup:
         """Yield the training loop's events, and lines for the user."""
         self.runs, self.idle = self.runs + 1, False
         self.checked_at = self.healthy_at = time.monotonic()
+        self.secrets = driver_secrets(plan.config)
         # Code that is held in memory, and whatever it imports, goes only to the role that calls it.
         config, files = plan.config, partial(InputFiles.of, plan.config)
         bare = Config.model_validate(config.model_dump())
@@ -148,7 +149,7 @@ class WorkerGroup:
     def _environment(self, placement: Placement) -> WorkerEnvironment:
         peers = sum(one.role == placement.role for one in self.placements)
         threads, cuda = max(self.cores // peers, 1), placement.gpus > 0
-        return WorkerEnvironment(placement.name, threads, cuda, self.cache_models, driver_secrets())
+        return WorkerEnvironment(placement.name, threads, cuda, self.cache_models, self.secrets)
 
     def _check_health(self, wait_seconds: float) -> None:
         if self.starting:

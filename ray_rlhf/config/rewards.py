@@ -1,20 +1,30 @@
 """Settings of the rewards, told apart by `type`."""
 
+import os
 import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field
 
-from ray_rlhf.config.base import Positive, Quantization, Settings, Text, Whole
+from ray_rlhf.config.base import Count, Positive, Quantization, Settings, Text, Whole
 from ray_rlhf.config.user_code import CodePath, UserCode, import_callable
-from ray_rlhf.errors import RewardError
+from ray_rlhf.errors import InputError, RewardError
 
 # `reward/<id>` and `eval/<id>` share their prefixes with these metrics.
 RESERVED_IDS = frozenset(
     {"mean", "std", "missing", "reward", "stderr", "kl", "length", "loss", "accuracy"}
     | {"accuracy_stderr", "margin", "chosen", "rejected"}
 )
+
+
+def _is_http(url: str) -> str:
+    if not re.match(r"https?://[^/\s]", url):
+        raise ValueError(f"should be an http:// or https:// URL, not '{url}'")
+    return url
+
+
+Url = Annotated[Text, AfterValidator(_is_http)]
 
 
 class BaseReward(Settings):
@@ -70,21 +80,57 @@ class MathReward(BaseReward):
 
 class HttpReward(BaseReward):
     type: Literal["http"] = "http"
-    url: Text
+    url: Url
     """The URL to post each chunk of samples to."""
     retries: Whole = 3
     """Retries after a failed connection, or status 429, 500, 502, 503 or 504."""
 
-    @field_validator("url")
-    @classmethod
-    def _is_http(cls, url: str) -> str:
-        if not re.match(r"https?://[^/\s]", url):
-            raise ValueError(f"should be an http:// or https:// URL, not '{url}'")
-        return url
+
+class JudgeReward(BaseReward):
+    type: Literal["judge"] = "judge"
+    url: Url
+    """The base URL of an OpenAI-compatible server, such as `http://localhost:8000/v1`."""
+    model: Text
+    """The judge's name on that server."""
+    rubric: Text
+    """What makes a response good, in plain words."""
+    max_score: Count = 10
+    """The judge scores from 0 to this, and the reward is its score divided by this."""
+    columns: list[Text] = Field(default_factory=list)
+    """Columns to show the judge, such as a gold answer."""
+    api_key: Text | None = None
+    """Write `${env:NAME}` to take it from the driver's environment, so that no file holds it."""
+    request: dict[str, Any] = Field(default_factory=lambda: {"temperature": 0})
+    """Further fields of each request, such as `max_tokens`."""
+    concurrency: Count = 8
+    """The most requests that each scorer has open at once."""
+    retries: Whole = 3
+    """Retries after a failed connection, or status 429, 500, 502, 503 or 504."""
+
+    @property
+    def key_variable(self) -> str | None:
+        found = re.fullmatch(r"\$\{env:(\w+)\}", self.api_key or "")
+        return found[1] if found else None
+
+    def key(self) -> str | None:
+        if not (name := self.key_variable):
+            return self.api_key
+        if not (value := os.environ.get(name, "").strip()):
+            raise InputError(f"the reward '{self.id}' needs the environment variable {name}")
+        return value
+
+
+class CodeReward(BaseReward):
+    type: Literal["code"] = "code"
+    column: Text = "tests"
+    """The column that has the tests."""
+    timeout: Positive = 3600.0
+    """Seconds allowed for one chunk of samples. `sandbox.seconds` limits each test."""
 
 
 RewardSettings = Annotated[
-    ModelReward | FunctionReward | MathReward | HttpReward, Field(discriminator="type")
+    ModelReward | FunctionReward | MathReward | HttpReward | JudgeReward | CodeReward,
+    Field(discriminator="type"),
 ]
 
 

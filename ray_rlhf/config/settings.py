@@ -22,6 +22,7 @@ from ray_rlhf.config.base import (
 from ray_rlhf.config.data import DataSettings
 from ray_rlhf.config.model import LoraSettings, ModelSettings
 from ray_rlhf.config.rewards import RewardSettings, with_ids
+from ray_rlhf.config.sandbox import SandboxSettings
 from ray_rlhf.config.training import CallbackSettings, EvalSettings, TrackingSettings, TrainSettings
 from ray_rlhf.config.user_code import import_callable
 from ray_rlhf.config.workers import ClusterSettings, LearnerSettings, RoleSettings, RolloutSettings
@@ -47,6 +48,7 @@ class Config(Settings):
     scorer: RoleSettings = Field(default_factory=RoleSettings)
     learner: LearnerSettings = Field(default_factory=LearnerSettings)
     cluster: ClusterSettings = Field(default_factory=ClusterSettings)
+    sandbox: SandboxSettings = Field(default_factory=SandboxSettings)
     tracking: TrackingSettings = Field(default_factory=TrackingSettings)
     callbacks: list[CallbackSettings] = Field(default_factory=list)
 

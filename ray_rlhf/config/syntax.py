@@ -14,7 +14,7 @@ Raw = dict[str, Any]
 _TEXT_KEYS = re.compile(
     r"output_dir|data\.(system_prompt|prompt_template|answer_phrase|chunk_prefix)"
     r"|data\.(train|eval)\.\d+\.(name|prompt_template)"
-    r"|model\.(eos_token|headers\.\w+)|rewards\.\d+\.(id|label)"
+    r"|model\.(eos_token|headers\.\w+)|rewards\.\d+\.(id|label|rubric|api_key)"
 )
 # Pairs of settings that exclude each other. Setting one removes the other.
 ALTERNATIVES = {

@@ -27,18 +27,19 @@ def progress_display(
     live = terminal.console.is_terminal
     columns = SpinnerColumn(), BarColumn(20), TextColumn("{task.description}", markup=False)
     compared: list[list[LoggedSample]] = []  # the samples of step 0 and of the latest evaluation
-    began, count = math.nan, 0
+    began, count, shown = math.nan, 0, 0
 
     def on_step(result: StepResult) -> None:
-        nonlocal began, count
+        nonlocal began, count, shown
         step, metrics = result.step, result.metrics
-        if step:
+        if step and step != shown:  # a stopped run sends its last step again, evaluated
+            shown = step
             began, count = began if count else monotonic() - metrics["time/step"], count + 1
             status = _status(step, steps, metrics, (monotonic() - began) / count)
             bar.update(task, completed=step, description=status)
             if not live or step == steps:
                 terminal.say(status)
-        else:
+        elif not step:
             bar.update(task, description="the first step")
         if any(name.startswith("eval/") for name in metrics):
             terminal.say(f"held out at step {step}: {evaluation(metrics, judges)}")

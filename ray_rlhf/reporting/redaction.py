@@ -6,7 +6,7 @@ from typing import Any
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.syntax import flatten
 
-_SECRET = re.compile(r"\.args\..*(key|token|secret|password|auth)", re.IGNORECASE)
+_SECRET = re.compile(r"\.args\..*(key|token|secret|password|auth)|\.api_key$", re.IGNORECASE)
 
 
 def redacted_settings(config: Config) -> dict[str, Any]:

@@ -7,9 +7,9 @@ import ctypes
 import signal
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future, wait
-from typing import TypeVar
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -21,6 +21,15 @@ class RewardTimeout(BaseException):
 def within(seconds: float, call: Callable[[], T]) -> T:
     """Raises `RewardTimeout` if the call takes longer."""
     return _with_signal(seconds, call) if on_main_thread() else _in_thread(seconds, call)
+
+
+def map_in_threads(call: Callable[[Any], T], items: Iterable[Any], threads: int) -> list[T]:
+    """After an error or a `RewardTimeout`, this does not wait for the remaining calls."""
+    pool = ThreadPoolExecutor(threads)
+    try:
+        return list(pool.map(call, items))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def on_main_thread() -> bool:

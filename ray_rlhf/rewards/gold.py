@@ -7,10 +7,11 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from ray_rlhf.config.rewards import MathReward
+from ray_rlhf.config.rewards import CodeReward, MathReward
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.items import Item
 from ray_rlhf.errors import InputError
+from ray_rlhf.rewards.code_tests import read_cases
 
 NUMBER = r"-?\$?(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)(?:/\d+)?"
 _SCIENTIFIC = re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d{1,3}")
@@ -53,12 +54,14 @@ def gold_answers(cell: Any) -> list[str]:
 
 
 def with_gold_checked(config: Config, items: Iterable[Item]) -> Iterator[Item]:
-    """Yield the items, and raise at one whose gold answer no response could match."""
-    rewards = [reward for reward in config.rewards if isinstance(reward, MathReward)]
+    """Yield the items, and raise at one whose gold answer or tests cannot be used."""
+    rewards = [reward for reward in config.rewards if isinstance(reward, MathReward | CodeReward)]
     for item in items:
         for reward in rewards:
+            cell, maths = item.columns.get(reward.column), reward.type == "math"
             try:
-                gold_answers(item.columns.get(reward.column))
+                gold_answers(cell) if maths else read_cases(cell, item.columns.get("entry_point"))
             except InputError as error:
-                raise InputError(f"{item.origin}: the gold '{reward.column}' {error}") from None
+                what = "the gold" if maths else "the column"
+                raise InputError(f"{item.origin}: {what} '{reward.column}' {error}") from None
         yield item

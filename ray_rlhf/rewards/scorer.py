@@ -19,6 +19,8 @@ KINDS = {
     "function": "ray_rlhf.rewards.function:Function",
     "math": "ray_rlhf.rewards.maths:Maths",
     "http": "ray_rlhf.rewards.http:Http",
+    "judge": "ray_rlhf.rewards.judge:Judge",
+    "code": "ray_rlhf.rewards.code:Code",
 }
 _TEACHER = "ray_rlhf.models.teacher:Teacher"
 

@@ -15,6 +15,7 @@ from ray_rlhf.storage import SUBFOLDERS, is_uri, local_path
 NEUTRAL = re.compile(
     r"output_dir|(cluster|learner|scorer|tracking|callbacks)\b.*|algorithm\.teacher_in"
     r"|rollout\.(workers|gpus|chunk_size|compile|cache_gb)"
+    r"|rewards\.\d+\.(api_key|concurrency)"
     r"|train\.(checkpoint_every|keep_checkpoints|resume)"
 )
 _FREE_ON_RESUMING = re.compile(
@@ -72,6 +73,8 @@ def differences(stored: dict[str, Any], values: dict[str, Any], given: Iterable[
 
 def _affecting_weights(config: Config, samples: bool, dumped: dict[str, Any]) -> dict[str, Any]:
     unused = [] if samples else ["rewards.", "rollout."]
+    if not any(reward.type == "code" for reward in config.rewards):
+        unused.append("sandbox.")
     if config.train.schedule == "constant":
         unused.append("train.steps")
     return {

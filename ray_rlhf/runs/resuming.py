@@ -12,7 +12,7 @@ from ray_rlhf.config.algorithms import CustomSettings
 from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.loading import load_config
 from ray_rlhf.config.paths import sibling_modules
-from ray_rlhf.config.rewards import FunctionReward, HttpReward
+from ray_rlhf.config.rewards import FunctionReward, HttpReward, JudgeReward
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError
 from ray_rlhf.fingerprint import fingerprint
@@ -117,7 +117,7 @@ def _user_code(config: Config) -> str | None:
     """A fingerprint of the rewards' and the algorithm's code and URLs; None if any has no file."""
     parts: list[Path | bytes] = []
     for one in (*config.rewards, config.algorithm):
-        if isinstance(one, HttpReward):
+        if isinstance(one, HttpReward | JudgeReward):
             parts.append(one.url.encode())
         if isinstance(one, FunctionReward | CustomSettings):
             code = one.find() if isinstance(one, FunctionReward) else custom_class(one)
