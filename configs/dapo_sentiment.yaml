@@ -9,7 +9,7 @@ data:
   eval: data/prompts_eval.jsonl
 algorithm:
   name: grpo
-  kl_coef: 0
+  kl_coef: 0  # As published. Against a classifier, the text then degrades into repeated praise.
   clip_high: 0.28
   minibatch_size: 32
   dynamic_sampling: true

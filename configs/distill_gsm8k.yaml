@@ -11,9 +11,10 @@ algorithm:
 rollout:
   max_new_tokens: 48
 train:
-  steps: 30
+  steps: 20
   batch_size: 16
-  learning_rate: 1.0e-3
+  learning_rate: 6.0e-4
+  schedule: linear
 eval:
   max_rows: 128
-  every: 15
+  every: 20

@@ -9,7 +9,7 @@ data:
   eval: data/prompts_eval.jsonl
 algorithm:
   name: grpo
-  kl_coef: 0
+  kl_coef: 0  # As published. Against a classifier, the text then degrades into repeated praise.
   loss: gspo
   aggregation: sequence
   clip: 3.0e-4
