@@ -16,6 +16,7 @@ from ray_rlhf.config.algorithms import (
     SFTSettings,
 )
 from ray_rlhf.config.data import DataSettings, DataSource, MixedSource
+from ray_rlhf.config.env import EnvSettings, McpServer
 from ray_rlhf.config.loading import load_config
 from ray_rlhf.config.model import Headers, LoraSettings, ModelSettings
 from ray_rlhf.config.rewards import (
@@ -54,6 +55,7 @@ __all__ = [
     "DataSettings",
     "DataSource",
     "DistillSettings",
+    "EnvSettings",
     "EvalSettings",
     "Experience",
     "FunctionReward",
@@ -68,6 +70,7 @@ __all__ = [
     "LoraSettings",
     "Loss",
     "MathReward",
+    "McpServer",
     "MixedSource",
     "ModelReward",
     "ModelSettings",

@@ -20,6 +20,7 @@ from ray_rlhf.commands.doctor import examine
 from ray_rlhf.commands.evaluate import evaluate_run
 from ray_rlhf.commands.export import export as export_run
 from ray_rlhf.commands.generate import generate as generate_from
+from ray_rlhf.commands.generate import transcript
 from ray_rlhf.commands.plan import show_plan
 from ray_rlhf.commands.recipes import copy_recipe, recipe_lines
 from ray_rlhf.commands.report import write_report
@@ -27,6 +28,7 @@ from ray_rlhf.commands.score import show_scores
 from ray_rlhf.config.algorithms import ILQLSettings
 from ray_rlhf.config.stages import load_one
 from ray_rlhf.convert import convert as convert_file
+from ray_rlhf.data.items import as_messages
 from ray_rlhf.errors import InputError, RunError
 from ray_rlhf.reporting.model_card import UNGUIDED
 from ray_rlhf.reporting.terminal import printable
@@ -179,13 +181,18 @@ def generate(
     given = {"eval.temperature": temperature, "rollout.max_new_tokens": max_new_tokens}
     overrides = [f"{key}={value}" for key, value in given.items() if value is not None]
     with _exit_status():
-        responses, notes = generate_from(open_run(run, [*(changes or ()), *overrides]), prompts)
+        samples, notes = generate_from(open_run(run, [*(changes or ()), *overrides]), prompts)
     _note([*notes, *notices.take()])
-    for prompt, response in zip(prompts, responses, strict=True):
+    for prompt, sample in zip(prompts, samples, strict=True):
+        text, episode = sample.response.text, sample.response.episode
+        messages = as_messages(sample.prompt.content) + episode.messages if episode else []
         if as_json:
-            typer.echo(json.dumps({"prompt": prompt, "response": response}))
+            whole = {"messages": messages, "reward": episode.reward} if episode else {}
+            typer.echo(json.dumps({"prompt": prompt, "response": text} | whole))
+        elif episode:
+            typer.echo(printable(transcript(messages) + "\n" * bool(prompts[1:])))
         else:
-            typer.echo(printable(f"> {prompt}\n{response}\n" if prompts[1:] else response))
+            typer.echo(printable(f"> {prompt}\n{text}\n" if prompts[1:] else text))
 
 
 @app.command()

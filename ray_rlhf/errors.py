@@ -17,6 +17,10 @@ class RewardError(RunError):
     """A reward raised, hung, or returned something other than scores."""
 
 
+class EpisodeError(RunError):
+    """An environment cannot be reset, or most of a batch's episodes failed."""
+
+
 class WorkerLost(RunError):
     """A worker or a node died. The run may go on from its last checkpoint."""
 

@@ -15,12 +15,20 @@ Span = tuple[int, int]  # start, and end (exclusive)
 Command = Literal["go", "pause", "finish"]
 
 
+class Chat(NamedTuple):
+    """What a prompt's ids were rendered from. An episode goes on from there."""
+
+    messages: Messages
+    arguments: dict[str, Any]  # for the chat template, with the tools' schemas
+
+
 @dataclass(frozen=True)
 class Prompt:
     content: str | Messages  # the user's own, without a chat template's markup
     ids: list[int]
     columns: dict[str, Any] = field(default_factory=dict)
     continued: bool = True  # whether the response continues this text, or answers it
+    chat: Chat | None = None  # only in a run that has episodes
 
     @property
     def text(self) -> str:
@@ -37,6 +45,14 @@ class Weights:
     payload: bytes
 
 
+class Task(NamedTuple):
+    """What one episode starts from."""
+
+    prompt: Prompt
+    seed: tuple[int, ...]
+    group_seed: tuple[int, ...]  # for `reset`, so that a group's episodes get the same problem
+
+
 @dataclass(frozen=True)
 class Request:
     """One sampler's share of a step. Its responses depend only on this and the weights."""
@@ -45,6 +61,7 @@ class Request:
     seeds: list[tuple[int, ...]]  # one for each prompt
     temperature: float
     cache_bytes: int  # the most trunk output to send back with the responses
+    tasks: list[Task] | None = None  # one for each prompt, if the responses are episodes
 
 
 @dataclass(frozen=True)
@@ -67,15 +84,54 @@ class TrunkOutput:
         return found
 
 
+class Failure(NamedTuple):
+    """Why an episode is left out."""
+
+    message: str  # with the user's traceback
+    timed_out: bool
+    fatal: bool  # it ends the run
+
+
+@dataclass
+class Episode:
+    """What a multi-turn response has beside its tokens."""
+
+    prompt_ids: list[int]  # the prompt as `reset` left it
+    prompt: str | Messages
+    spans: list[Span] = field(default_factory=list)  # the policy's turns, in the response's ids
+    messages: Messages = field(default_factory=list)  # all that follows the prompt
+    reward: float | None = None  # the environment's own
+    state: dict[str, Any] | None = None  # the environment's attributes at the end
+    tool_calls: int = 0
+    errors: int = 0
+    truncated: bool = False
+    failure: Failure | None = None
+
+
 @dataclass(frozen=True)
 class Response:
-    ids: list[int]
-    logprobs: list[float]  # the sampler's, at its temperature
-    text: str
+    ids: list[int]  # all that follows the prompt, with an episode's observations
+    logprobs: list[float]  # the sampler's, at its temperature, of the policy's own tokens
+    text: str  # of an episode's last turn
     ended: bool  # true after an end token or a stop string; false if cut off
     trunk: TrunkOutput | None = None
     with_specials: str | None = None  # `text` with its special tokens, if it has any
     starts_in_reasoning: bool = False  # the prompt ends with an open `<think>` tag
+    episode: Episode | None = None
+
+    @property
+    def spans(self) -> list[Span]:
+        """The policy's turns within `ids`."""
+        return self.episode.spans if self.episode else [(0, len(self.ids))]
+
+    @property
+    def length(self) -> int:
+        """How many tokens the policy wrote."""
+        return sum(end - start for start, end in self.spans)
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.episode and self.episode.failure)
 
     @property
     def raw_text(self) -> str:
@@ -105,6 +161,13 @@ class Tokens:
     def scored(self) -> list[int]:
         return [token for start, end in self.spans for token in self.ids[start:end]]
 
+    @property
+    def mask(self) -> list[int]:
+        mask = [0] * len(self.ids)
+        for start, end in self.spans:
+            mask[start:end] = [1] * (end - start)
+        return mask
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -113,8 +176,9 @@ class Sample:
 
     @property
     def tokens(self) -> Tokens:
-        ids = self.prompt.ids + self.response.ids
-        return Tokens(ids, [(len(self.prompt.ids), len(ids))], self.response.trunk)
+        ids, before = self.prompt.ids + self.response.ids, len(self.prompt.ids)
+        spans = [(before + start, before + end) for start, end in self.response.spans]
+        return Tokens(ids, spans, self.response.trunk)
 
     def with_trunk(self, trunk: TrunkOutput | None) -> Sample:
         return Sample(self.prompt, self.response.with_trunk(trunk))
@@ -167,6 +231,11 @@ class LoggedSample:
     response_ids: list[int]
     logprob: float
     reward: float | None
+    rewards: dict[str, float | None] = field(default_factory=dict)  # by id
+    # Only of an episode:
+    messages: Messages | None = None  # from the prompt on
+    response_mask: list[int] | None = None  # 1 at the tokens that the policy wrote
+    failure: str | None = None
 
 
 @dataclass(frozen=True)

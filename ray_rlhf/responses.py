@@ -36,8 +36,25 @@ def split_reasoning(response: Response) -> tuple[str, str]:
     return "", response.text
 
 
+def without_reasoning(response: Response) -> str:
+    """The text after any reasoning, with its special tokens."""
+    raw = response.raw_text
+    if found := _THINKING.match(raw):
+        return raw[found.end() :]
+    return "" if response.starts_in_reasoning or _OPENS_THINKING.search(raw) else raw
+
+
+def turn_text(message: dict[str, Any]) -> str:
+    """A message for people to read, with a line for each of its calls."""
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    lines = [f"{one['name']}({json.dumps(one['arguments'], ensure_ascii=False)})" for one in calls]
+    return "\n".join(filter(None, [message["content"], *lines]))
+
+
 def parse_message(response: Response) -> dict[str, Any]:
     """`reasoning_content` and `tool_calls` are there only if the response has them."""
+    if response.episode:
+        return [one for one in response.episode.messages if one["role"] == "assistant"][-1]
     reasoning, content = split_reasoning(response)
     calls = []
     for header, text in _HARMONY.findall(response.raw_text):

@@ -1,6 +1,7 @@
 """The `Host` that runs every role in this process, without Ray."""
 
 from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -34,6 +35,10 @@ class InlineWorkers:
         if "rollout" in self.config.roles:
             _ = self.scorer, self.config.rollout.workers and self.sampler
 
+    def close(self) -> None:
+        if "sampler" in vars(self):
+            self.sampler.close()
+
     def start_sampling(
         self, weights: Weights, requests: list[Request], size: int
     ) -> list[Iterator[Finished]]:
@@ -57,7 +62,8 @@ class InlineHost:
         from ray_rlhf.training import loop  # DeepSpeed is slow to load, and only training needs it
 
         heap.release_unused()
-        yield from loop.run(plan, InlineWorkers(plan.config), start, next_command)
+        with closing(InlineWorkers(plan.config)) as workers:
+            yield from loop.run(plan, workers, start, next_command)
 
     def release(self, last: bool = False) -> None:
         """There are no workers to end."""

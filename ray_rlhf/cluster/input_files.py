@@ -44,8 +44,12 @@ class InputFiles:
             if any(_signature(folder / name) != wanted for name, wanted in files.items()):
                 copy = cached_folder((folder, files), partial(_download, services, folder, files))
                 *parents, key = dotted.split(".")
-                owner = reduce(_child, parents, config)
-                setattr(owner, key, getattr(owner, key).replace(str(folder), str(copy), 1))
+                owner: Any = reduce(_child, parents, config)
+                moved = _child(owner, key).replace(str(folder), str(copy), 1)
+                if key.isdecimal():
+                    owner[int(key)] = moved
+                else:
+                    setattr(owner, key, moved)
         return config
 
 

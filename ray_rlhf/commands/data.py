@@ -21,7 +21,9 @@ _SHOWN = 3
 
 def show_data(config: Config, as_json: bool, rows: int | None) -> None:
     others = [
-        str(path) for name, path in input_paths(config) if not name.startswith(("model", "data"))
+        str(path)
+        for name, path in input_paths(config)
+        if not name.startswith(("model", "data", "env"))
     ]
     config = with_inputs_found(config, skip=others)
     split = split_rows(config)
@@ -45,7 +47,7 @@ def show_data(config: Config, as_json: bool, rows: int | None) -> None:
             print(*data.describe(), *split.notes, sep="\n", file=sys.stderr)
             for about, tokens in _sequences(islice(data.train, rows)):
                 line = {"text": decode(tokens.ids), "input_ids": tokens.ids}
-                print(json.dumps(line | {"loss_mask": _mask(tokens)} | about))
+                print(json.dumps(line | {"loss_mask": tokens.mask} | about))
             return
         terminal = Terminal()
         for about, tokens in _sequences(islice(data.train, rows or _SHOWN)):
@@ -76,14 +78,11 @@ def _sequences(rows: Iterable[Prompt | TrainingExample]) -> Iterator[tuple[dict[
             yield {"row": number} | scored, row.sequences[0]
 
 
-def _mask(tokens: Tokens) -> list[int]:
-    mask = [0] * len(tokens.ids)
-    for start, end in tokens.spans:
-        mask[start:end] = [1] * (end - start)
-    return mask
-
-
 def _legend(config: Config) -> str:
+    if config.online and config.env and config.env.path:
+        return (
+            "The environment's `reset` may add to each prompt. The loss falls on the model's turns"
+        )
     if config.online:
         return "The loss falls on what the model samples after each prompt"
     if config.classifies:

@@ -1,5 +1,7 @@
 """`eval`: scoring a finished run on held-out data, in this process."""
 
+from contextlib import closing
+
 from ray_rlhf.commands.local_run import on_this_machine
 from ray_rlhf.config.algorithms import ILQLSettings, SFTSettings
 from ray_rlhf.config.base import not_auto, with_values
@@ -62,8 +64,9 @@ def _measure(run: Run, items: list[Item]) -> tuple[Metrics, list[str]]:
     compares = not isinstance(config.algorithm, SFTSettings | ILQLSettings)
     policy = None if config.classifies else restore_policy(run, with_reference=compares)
     model = policy or RewardModel(config, learning=False)
-    runner, rollouts = ModelRunner(model, model), Rollouts(config, InlineWorkers(config, policy))
     offline = None if config.online else algorithms.build_offline(model, model)
     weights = Weights(not_auto(config.train.steps), policy.export_weights() if policy else b"")
-    metrics, _ = evaluate(runner, offline, rollouts, held_out, lambda: weights)
+    with closing(InlineWorkers(config, policy)) as workers:
+        runner, rollouts = ModelRunner(model, model), Rollouts(config, workers)
+        metrics, _ = evaluate(runner, offline, rollouts, held_out, lambda: weights)
     return metrics, [f"{len(held_out):,} rows", *counts.lines()]

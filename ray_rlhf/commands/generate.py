@@ -1,25 +1,26 @@
 """`generate`: sampling from a finished run, in this process."""
 
 import json
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from ray_rlhf.commands.local_run import on_this_machine
 from ray_rlhf.config.base import not_auto
-from ray_rlhf.config.data import DataSettings
+from ray_rlhf.config.settings import Config
 from ray_rlhf.data.files import Row
 from ray_rlhf.data.formats import read_item, template_fields
 from ray_rlhf.data.items import Item
 from ray_rlhf.data.shuffling import Purpose
 from ray_rlhf.errors import InputError
-from ray_rlhf.records import Weights
+from ray_rlhf.records import Messages, Sample, Weights
+from ray_rlhf.responses import turn_text
 from ray_rlhf.runs.finished import Run
 
 
-def generate(run: Run, prompts: list[str]) -> tuple[list[str], list[str]]:
-    """A response to each prompt, and lines about any that were shortened."""
+def generate(run: Run, prompts: list[str]) -> tuple[list[Sample], list[str]]:
+    """A sample for each prompt, and lines about any that were shortened."""
     if run.config.classifies:
         raise InputError(f"{run.uri} is a reward model, which scores text and writes none")
-    items = [_item(text, number, run.config.data) for number, text in enumerate(prompts, 1)]
+    items = [_item(text, number, run.config) for number, text in enumerate(prompts, 1)]
 
     from ray_rlhf.cluster.inline import InlineWorkers
     from ray_rlhf.data.prompts import PromptEncoder
@@ -32,27 +33,36 @@ def generate(run: Run, prompts: list[str]) -> tuple[list[str], list[str]]:
         config, counts = run.config, RowCounts()
         policy = restore_policy(run, with_reference=False)
         encode = PromptEncoder(config, encoder_of(policy.base, config))
-        workers = InlineWorkers(config, policy)
-        chunks = rollouts.generate(
-            config,
-            workers,
-            Weights(0, policy.export_weights()),
-            [encode(item, counts) for item in items],
-            seed=(config.seed, Purpose.EVALUATE),
-            temperature=not_auto(config.eval.temperature),
-        )
-        responses = [sample.response.text for samples, _ in chunks for sample in samples]
-    return responses, counts.lines()
+        encoded = [encode(item, counts) for item in items]
+        weights, seed = Weights(0, policy.export_weights()), (config.seed, Purpose.EVALUATE)
+        temperature = not_auto(config.eval.temperature)
+        with closing(InlineWorkers(config, policy)) as workers:
+            chunks = rollouts.generate(config, workers, weights, encoded, seed, temperature)
+            samples = [sample for chunk, _ in chunks for sample in chunk]
+        rollouts.check_episodes(samples)
+    return samples, counts.lines()
 
 
-def _item(text: str, number: int, settings: DataSettings) -> Item:
+def transcript(messages: Messages) -> str:
+    """An episode's turns, for a terminal."""
+    return "\n".join(f"[{one.get('name', one['role'])}] {turn_text(one)}" for one in messages)
+
+
+def _item(text: str, number: int, config: Config) -> Item:
     """A prompt is a JSON list of messages, or an object with `messages` and perhaps `tools`.
 
     Any other fills the run's prompt template. If that has several columns, it is a JSON object.
+    For an environment, a JSON object is the row that `reset` gets.
     """
+    settings = config.data
     origin, fields = f"prompt {number}", template_fields(settings.prompt_template or "{prompt}")
     plain = settings.model_copy(update={"format": "prompts", "columns": {}})
     row = {"prompt": text}
+    with suppress(ValueError, TypeError):
+        if config.has_environment and "messages" not in (
+            given := {"prompt": ""} | json.loads(text)
+        ):
+            return read_item(Row(origin, given), plain, "prompts")
     with suppress(ValueError, TypeError, KeyError):
         row = (request := json.loads(text)) | {"prompt": request["messages"]}
     untemplated = plain.model_copy(update={"prompt_template": None})

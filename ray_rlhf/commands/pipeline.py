@@ -64,6 +64,7 @@ def _check_model_and_rewards(stage: Stage, split: Split) -> None:
     """Skips any model, teacher or reward that an earlier stage has yet to train."""
     from ray_rlhf.algorithms.custom import custom_class
     from ray_rlhf.data.prompts import PromptEncoder
+    from ray_rlhf.envs.schemas import describe
     from ray_rlhf.models.adapter_model import AdapterModel
     from ray_rlhf.models.base import base_skeleton
     from ray_rlhf.models.teacher import with_teacher_placed
@@ -77,6 +78,8 @@ def _check_model_and_rewards(stage: Stage, split: Split) -> None:
     if model.adapter in pending:
         model = model.model_copy(update={"adapter": None})
     with LibraryLogs().capturing():
+        if config.env:
+            describe(config.env)
         if isinstance(algorithm, CustomSettings):
             custom_class(algorithm)
         if config.online or (split.eval and not config.classifies):
@@ -87,7 +90,8 @@ def _check_model_and_rewards(stage: Stage, split: Split) -> None:
                 with_teacher_placed(config, base)
             AdapterModel(base, config, with_critic=False)
             if config.online:
-                plain = config.model_copy(update={"data": DataSettings()})  # needs no template
+                # These settings need no chat template, which an earlier stage may yet bring.
+                plain = config.model_copy(update={"data": DataSettings(), "env": None})
                 PromptEncoder(config, encoder_of(base, plain))
 
 

@@ -18,11 +18,13 @@ def recipe_lines() -> list[str]:
 
 
 def copy_recipe(name: str, folder: Path) -> list[Path]:
-    """Copy a recipe and the data files that it names. No file is overwritten."""
+    """Copy a recipe and the data and code that it names. No file is overwritten."""
     if not (recipe := recipe_files().get(name)):
         raise InputError(f"there is no recipe '{name}'; {suggest(name, recipe_files())}")
-    named = [RECIPES / owner[key] for _, owner, key in strings(read_yaml(recipe))]
-    sources = dict.fromkeys([recipe, *(path for path in named if path.parent == RECIPES / "data")])
+    # A value may be a file, or a file and a function in it.
+    named = [RECIPES / owner[key].partition(":")[0] for _, owner, key in strings(read_yaml(recipe))]
+    folders = RECIPES / "data", RECIPES / "envs"
+    sources = dict.fromkeys([recipe, *(path for path in named if path.parent in folders)])
     copies = {source: folder / source.relative_to(RECIPES) for source in sources}
     try:
         for source, copy in copies.items():

@@ -55,7 +55,7 @@ def score_rows(config: Config) -> Iterator[tuple[Sample, float | None, dict[str,
         if {"function", "model"} & {reward.type for reward in config.rewards}:  # these need torch
             config, tokenizer = _with_tokenizer(config, stack)
         check_rewards(config, columns)
-        scorer, size = Scorer(config, with_teacher=False), int(config.rollout.chunk_size)
+        scorer, size = Scorer(config, sampled=False), int(config.rollout.chunk_size)
         for at in range(0, len(items), size):
             samples = [_sample(item, columns, tokenizer) for item in items[at : at + size]]
             scores = scorer.score(samples, step=0, evaluating=True)

@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+import shlex
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,10 @@ from ray_rlhf.storage import is_uri
 RUN_KEYS = re.compile(
     r"model\.(name|adapter)|lora\.init_from|algorithm\.(critic_init|teacher)|rewards\.\d+\.name"
 )
-CODE_KEYS = re.compile(r"(rewards\.\d+|algorithm)\.path|callbacks(\.\d+)?(\.path)?")
+CODE_KEYS = re.compile(
+    r"(rewards\.\d+|algorithm|env)\.path|callbacks(\.\d+)?(\.path)?|env\.tools(\.\d+)?"
+)
+_MCP_KEY = re.compile(r"env\.tools(\.\d+)?\.mcp")
 _PATH_KEYS = re.compile(
     rf"{RUN_KEYS.pattern}|{CODE_KEYS.pattern}|model\.chat_template"
     r"|data\.(train|eval)(\.\d+)?(\.path)?"
@@ -43,6 +47,12 @@ def sibling_modules(file: Path) -> list[Path]:
 
 def anchor_paths(raw: Raw, folder: Path) -> None:
     """Make relative paths absolute from `folder`, but not hub ids, modules or stages."""
+
+    def anchored(word: re.Match[str]) -> str:
+        """A file that a command names."""
+        file = folder / word[0]
+        return shlex.quote(str(file.absolute())) if file.is_file() else word[0]
+
     stages = raw["stages"] if isinstance(raw.get("stages"), dict) else {}
     for dotted, parent, key in strings(raw):
         dotted = STAGE_PREFIX.sub("", dotted)
@@ -50,6 +60,8 @@ def anchor_paths(raw: Raw, folder: Path) -> None:
             continue
         if local := _local_path(dotted, parent[key], folder):
             parent[key] = "".join(local)
+        elif _MCP_KEY.fullmatch(dotted):
+            parent[key] = re.sub(r"(?<!\S)[\w./-]+\.\w+(?!\S)", anchored, parent[key])
 
 
 def resolve_output_dir(output_dir: str) -> str:

@@ -20,12 +20,15 @@ from ray_rlhf.config.base import (
     Text,
 )
 from ray_rlhf.config.data import DataSettings
+from ray_rlhf.config.env import ENV_REWARD, PYTHON_TOOL, EnvSettings
 from ray_rlhf.config.model import LoraSettings, ModelSettings
 from ray_rlhf.config.rewards import RewardSettings, with_ids
 from ray_rlhf.config.sandbox import SandboxSettings
 from ray_rlhf.config.training import CallbackSettings, EvalSettings, TrackingSettings, TrainSettings
 from ray_rlhf.config.user_code import import_callable
 from ray_rlhf.config.workers import ClusterSettings, LearnerSettings, RoleSettings, RolloutSettings
+
+_TOKENS_PER_OBSERVATION = 512  # under `env.max_tokens: auto`
 
 
 class Config(Settings):
@@ -42,6 +45,8 @@ class Config(Settings):
     data: DataSettings = Field(default_factory=DataSettings)
     algorithm: AlgorithmSettings
     rollout: RolloutSettings = Field(default_factory=RolloutSettings)
+    env: EnvSettings | None = None
+    """Tools or an environment, for multi-turn episodes. null: a response is one turn."""
     rewards: list[RewardSettings] = Field(default_factory=list)
     train: TrainSettings = Field(default_factory=TrainSettings)
     eval: EvalSettings = Field(default_factory=EvalSettings)
@@ -68,6 +73,20 @@ class Config(Settings):
     @property
     def scorer_has_teacher(self) -> bool:
         return isinstance(self.algorithm, DistillSettings) and self.algorithm.teacher_in == "scorer"
+
+    @property
+    def has_environment(self) -> bool:
+        return bool(self.env and self.env.path)
+
+    @property
+    def has_training_reward(self) -> bool:
+        """Whether samples may have a summed reward. An environment may give its own."""
+        return self.has_environment or any(not reward.eval_only for reward in self.rewards)
+
+    @property
+    def uses_sandbox(self) -> bool:
+        runs_python = self.env is not None and PYTHON_TOOL in self.env.tools
+        return runs_python or any(reward.type == "code" for reward in self.rewards)
 
     @property
     def continues_adapter(self) -> bool:
@@ -104,6 +123,16 @@ class Config(Settings):
     @property
     def prompts_per_step(self) -> int:
         return self.train.batch_size // self.group_size
+
+    def most_tokens(self, prompt: int, context: int | None = None) -> int:
+        """The longest that a sample with a prompt of this length may become."""
+        if not self.env:
+            return prompt + self.rollout.max_new_tokens
+        most = self.env.max_tokens
+        if most == "auto":
+            turn = self.rollout.max_new_tokens + _TOKENS_PER_OBSERVATION
+            most = self.data.max_prompt_tokens + self.env.max_turns * turn
+        return min(most, context or most)
 
     def evaluates_after(self, step: int) -> bool:
         """Whether held-out data, if there is any, is evaluated after this step."""
@@ -147,6 +176,8 @@ class Config(Settings):
         if self.continues_adapter and not (self.model.adapter and self.lora):
             raise ValueError("algorithm.continue_adapter needs model.adapter and lora")
         self._check_quantization()
+        if self.has_environment and any(reward.id == ENV_REWARD for reward in self.rewards):
+            raise ValueError(f"rewards: '{ENV_REWARD}' is the environment's own; choose another id")
         if self.learner.zero_stage == 3 and "rollout" in self.roles and not self.rollout.workers:
             raise ValueError(
                 "rollout.workers: 0 samples on the learner's weights, which learner.zero_stage: 3 "
@@ -185,7 +216,7 @@ class Config(Settings):
 
     def _check_online(self, algorithm: OnlineSettings) -> None:
         batch, group = self.train.batch_size, self.group_size
-        if self.rewards and all(one.eval_only for one in self.rewards) and not self.distills:
+        if self.rewards and not self.has_training_reward and not self.distills:
             raise ValueError(
                 "rewards: every reward is eval_only, so there is nothing to learn from"
             )

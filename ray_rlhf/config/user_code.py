@@ -21,6 +21,7 @@ from ray_rlhf.errors import InputError, RunError
 
 _NOT_THE_USERS = (
     "<frozen",
+    "<string>",
     f"{Path(__file__).parent.parent}/",
     *(f"{package.__path__[0]}/" for package in (asyncio, concurrent, importlib)),
 )
@@ -67,9 +68,13 @@ def user_errors(who: str, kind: type[RunError] = InputError) -> Iterator[None]:
         raise kind(f"{who} raised:\n{user_traceback(error)}") from None
 
 
+def is_users(filename: str) -> bool:
+    return not filename.startswith(_NOT_THE_USERS)
+
+
 def user_traceback(error: BaseException) -> str:
     report = traceback.TracebackException.from_exception(error)
-    report.stack[:] = [f for f in report.stack if not f.filename.startswith(_NOT_THE_USERS)]
+    report.stack[:] = [f for f in report.stack if is_users(f.filename)]
     return "".join(report.format()).rstrip()
 
 

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import transformers as hf
@@ -28,9 +29,10 @@ class Encoder:
         settings: DataSettings,
         seq2seq: bool = False,
         context: int | None = None,
+        tools: list[dict[str, Any]] | None = None,
     ) -> None:
-        """`context` is how many tokens the model holds, if it has a limit."""
-        self.tokenizer, self.settings = tokenizer, settings
+        """`context` is how many tokens the model holds, if it has a limit. `tools` are `env`'s."""
+        self.tokenizer, self.settings, self.tools = tokenizer, settings, tools
         self.seq2seq, self.context = seq2seq, context
         self.chat, self.template = bool(tokenizer.chat_template), ChatTemplate(tokenizer, settings)
         self.end: int = tokenizer.eos_token_id
@@ -44,10 +46,16 @@ class Encoder:
         """The ids to sample a response after. A last turn by the assistant is continued."""
         if item.raw or not self.chat:
             return self._plain(item.prompt)
-        turns = self._turns(item.prompt)
+        turns = self.turns(item.prompt)
         prefills = may_prefill and turns[-1]["role"] == "assistant"
         options = {"add_generation_prompt": not prefills, "continue_final_message": prefills}
         return self._bare(self.template.render(turns, **item.template_arguments | options))
+
+    def with_tools(self, item: Item) -> Item:
+        """The item with `env`'s tools, unless it has its own."""
+        if not self.tools or "tools" in item.template_arguments:
+            return item
+        return replace(item, template_arguments=item.template_arguments | {"tools": self.tools})
 
     def exchange(
         self, item: Item, reply: Messages, note: Callable[[str], None] = lambda omission: None
@@ -80,7 +88,7 @@ class Encoder:
     ) -> list[int]:
         """What a reward model reads. `continued`: the reply may begin in the middle of a word."""
         if self.chat:
-            return self._bare(self.template.render([*self._turns(content), *reply], **arguments))
+            return self._bare(self.template.render([*self.turns(content), *reply], **arguments))
         turns = [*as_messages(content), *reply]
         before, response = "\n".join(turn["content"] for turn in turns[:-1]), turns[-1]["content"]
         joined = continued or not before or before[-1].isspace() or response[:1].isspace()
@@ -88,13 +96,13 @@ class Encoder:
 
     def omissions(self, item: Item, reply: Messages) -> list[str]:
         """Whether the template leaves out the row's tool schemas or any of its tool calls."""
-        turns = [*self._turns(item.prompt), *reply]
+        turns = [*self.turns(item.prompt), *reply]
         hidden = "tools" in item.template_arguments, any("tool_calls" in turn for turn in turns)
         if self.chat and any(hidden):
             hidden = self.template.omissions(turns, item.template_arguments)
         return [_HIDDEN_TOOLS] * hidden[0] + [HIDDEN_CALL] * hidden[1]
 
-    def _turns(self, content: str | Messages) -> Messages:
+    def turns(self, content: str | Messages) -> Messages:
         return with_system_prompt(self.settings.system_prompt, as_messages(content))
 
     def _plain(self, text: str | Messages) -> list[int]:
@@ -112,7 +120,7 @@ class Encoder:
         return ids or [self.end if start is None else start]  # a first word needs a token before it
 
     def _conversation(self, item: Item, reply: Messages, note: Callable[[str], None]) -> Tokens:
-        prompt, arguments = self._turns(item.prompt), item.template_arguments
+        prompt, arguments = self.turns(item.prompt), item.template_arguments
         turns = [*prompt, *reply]
         if self.seq2seq:
             if "tool_calls" in reply[-1]:

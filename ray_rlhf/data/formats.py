@@ -77,6 +77,12 @@ def read_item(
     return replace(item, template_arguments=arguments, unused=unused)
 
 
+def lacks_prompt(row: Row, settings: DataSettings) -> bool:
+    cells = Cells(row, settings.columns)
+    aliases.add_aliases(cells)
+    return _recognise(cells, settings, "prompts") is None
+
+
 def column_names(settings: DataSettings) -> set[str]:
     """All the columns that could make a row readable, in lower case."""
     groups = (names for one in FORMATS for names in (one.prompt, *one.others))

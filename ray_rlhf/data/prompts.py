@@ -1,12 +1,14 @@
 """Tokenising items for sampling."""
 
+from dataclasses import replace
+
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.encoding import Encoder
 from ray_rlhf.data.items import Item
 from ray_rlhf.data.row_counts import Dropped, RowCounts
 from ray_rlhf.data.truncation import shorten_prompt
 from ray_rlhf.errors import InputError
-from ray_rlhf.records import Prompt
+from ray_rlhf.records import Chat, Prompt
 
 
 class PromptEncoder:
@@ -22,11 +24,16 @@ class PromptEncoder:
                     f"{context} tokens in all"
                 )
             self.limit = min(self.limit, context if encoder.seq2seq else context - new_tokens)
+        self.episodic = config.env is not None
+        if config.env:
+            self.limit = min(self.limit, config.most_tokens(0, context) - 1)
 
     def __call__(self, item: Item, counts: RowCounts) -> Prompt:
         encoder = self.encoder
-        ids = encoder.prompt(item)
-        for omission in encoder.omissions(item, []):
+        if self.episodic:
+            item = self._with_env_tools(item)
+        ids, shown = encoder.prompt(item), item
+        for omission in [] if self.episodic else encoder.omissions(item, []):
             counts.shorten(item, omission)
         if len(ids) > self.limit:
             reason = f"the prompt is over {self.limit} tokens (data.max_prompt_tokens)"
@@ -39,7 +46,31 @@ class PromptEncoder:
                     f"the templates and the system prompt alone fill the {self.limit} tokens that "
                     "a prompt may have; raise data.max_prompt_tokens"
                 )
-            ids = encoder.prompt(cut)
+            ids, shown = encoder.prompt(cut), cut
         columns = {name: value for name, value in item.columns.items() if name != "prompt"}
         continued = not encoder.seq2seq and (item.raw or not encoder.chat)
-        return Prompt(item.prompt, ids, columns, continued)
+        chat = Chat(encoder.turns(shown.prompt), item.template_arguments) if self.episodic else None
+        return Prompt(item.prompt, ids, columns, continued, chat)
+
+    def _with_env_tools(self, item: Item) -> Item:
+        """Only `env`'s tools can be called. A row's `tools` may choose among them, by name."""
+        known = {tool["function"]["name"]: tool for tool in self.encoder.tools or ()}
+        own = [tool["function"].get("name") for tool in item.template_arguments.get("tools", ())]
+        if missing := [name for name in own if name not in known]:
+            raise InputError(f"the row's tools include '{missing[0]}', which env does not have")
+        tools = [known[name] for name in own or known]
+        item = replace(
+            item,
+            template_arguments=item.template_arguments | {"tools": tools}
+            if tools
+            else item.template_arguments,
+        )
+        text = self.encoder.template.render(
+            self.encoder.turns(item.prompt), **item.template_arguments
+        )
+        if not all(tool["function"]["name"] in text for tool in tools):
+            raise InputError(
+                "the chat template does not show the tools to the model; set model.chat_template, "
+                "or describe each by name in data.system_prompt"
+            )
+        return item

@@ -7,11 +7,14 @@ from functools import partial
 
 from ray_rlhf.config.data import DataSettings
 from ray_rlhf.config.settings import Config
+from ray_rlhf.data.formats import lacks_prompt
 from ray_rlhf.data.items import Item, assistant_turn
 from ray_rlhf.data.rows import EVAL_SPLITS, TRAIN_SPLITS, InMemory, given_rows
 from ray_rlhf.data.shuffling import drawn
 from ray_rlhf.data.sources import Source, all_rows, open_sources
 from ray_rlhf.errors import InputError
+
+_SEED_ROWS = 1000  # for an environment that makes its own problems
 
 
 @dataclass(frozen=True)
@@ -33,9 +36,12 @@ def split_rows(
         sources = [Source(given_rows(data, "data"), settings)]
     elif settings.train:
         sources = open_sources(settings.train, settings, TRAIN_SPLITS, config.online)
+    elif config.online and config.has_environment:
+        seeds = [{"seed": number} for number in range(_SEED_ROWS)]
+        sources = [Source(given_rows(seeds, "env"), settings)]
     else:
         raise InputError("data.train: is required")
-    count, conversational = 0, bool(settings.system_prompt)
+    count, conversational = 0, bool(settings.system_prompt or config.env)
     columns: set[str] = set()
     unused: dict[str, None] = {}
     for item in _items(config, sources):
@@ -92,8 +98,11 @@ def _items(
     config: Config, sources: list[Source], allow_prompt_only: bool = False
 ) -> Iterator[Item]:
     for source, row in all_rows(sources):
+        from_reset = config.online and config.has_environment  # it may give the whole prompt
+        if from_reset and lacks_prompt(row, source.settings):
+            row = replace(row, values=row.values | {"prompt": ""})
         item = source.item(row, config.algorithm.learns_from, allow_prompt_only)
-        if config.online and not item.has_prompt:
+        if config.online and not item.has_prompt and not from_reset:
             raise InputError(f"{row.origin}: the prompt is empty; it should be text or messages")
         yield from _chunks(item, config.data) if item.raw else [item]
 

@@ -19,7 +19,7 @@ from ray_rlhf.data.prompts import PromptEncoder
 from ray_rlhf.data.row_counts import Dropped, RowCounts
 from ray_rlhf.data.sources import source_names
 from ray_rlhf.errors import InputError
-from ray_rlhf.records import Prompt, Tokens, TrainingExample
+from ray_rlhf.records import Chat, Prompt, Tokens, TrainingExample
 
 T = TypeVar("T")
 
@@ -57,17 +57,17 @@ class _StoredPrompts:
 
     def entry(self, number: int, prompt: Prompt) -> Any:
         self.all_columns |= dict.fromkeys(prompt.columns)
+        chat = [prompt.chat] if prompt.chat else []
         with suppress(TypeError, ValueError):
             if json.loads(json.dumps(prompt.columns)) == prompt.columns:
-                return prompt.content, prompt.ids, prompt.columns, prompt.continued
+                return prompt.content, prompt.ids, prompt.columns, prompt.continued, *chat
         self.unwritable[number] = prompt.columns
-        return prompt.content, prompt.ids, {}, prompt.continued
+        return prompt.content, prompt.ids, {}, prompt.continued, *chat
 
     def __call__(self, number: int, entry: Any) -> Prompt:
-        content, ids, columns, continued = entry
-        return Prompt(
-            content, ids, self.all_columns | self.unwritable.get(number, columns), continued
-        )
+        content, ids, columns, continued, *chat = entry
+        columns = self.all_columns | self.unwritable.get(number, columns)
+        return Prompt(content, ids, columns, continued, Chat(*chat[0]) if chat else None)
 
 
 def tokenize_data(

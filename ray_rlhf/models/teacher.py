@@ -54,7 +54,7 @@ class Teacher:
                     "the teacher ran out of GPU memory; set algorithm.teacher_quantization=nf4, or "
                     "lower learner.micro_batch_tokens"
                 ) from None
-            parts = logprobs.cpu().split([len(samples[row].response.ids) for row in batch])
+            parts = logprobs.cpu().split([samples[row].response.length for row in batch])
             found |= {row: part.tolist() for row, part in zip(batch, parts, strict=True)}
         return [found[row] for row in rows]
 
@@ -96,11 +96,15 @@ def with_teacher_placed(config: Config, student: Base) -> Config:
     if teacher.model.config.is_encoder_decoder != student.model.config.is_encoder_decoder:
         raise InputError(f"{who} and the student should both be causal models, or both seq2seq")
     context, own = context_length(teacher.model.config), context_length(student.model.config)
-    needed = config.data.max_prompt_tokens + config.rollout.max_new_tokens
+    needed = config.most_tokens(config.data.max_prompt_tokens)
     if context and context < min(own or needed, needed):
         raise InputError(
             f"{who} holds only {context} tokens, and a sample may have {needed}; lower "
-            "data.max_prompt_tokens or rollout.max_new_tokens"
+            + (
+                "env.max_tokens"
+                if config.env
+                else "data.max_prompt_tokens or rollout.max_new_tokens"
+            )
         )
     obstacle = _obstacle_to_sharing(config, student, model, teacher)
     if obstacle and settings.teacher_in == "learner":

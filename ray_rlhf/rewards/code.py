@@ -8,13 +8,13 @@ from statistics import fmean
 
 from ray_rlhf.config.rewards import CodeReward
 from ray_rlhf.config.settings import Config
+from ray_rlhf.envs.sandbox.runner import Sandbox
 from ray_rlhf.errors import InputError
 from ray_rlhf.records import Sample
 from ray_rlhf.responses import split_reasoning
 from ray_rlhf.rewards.base import Batch
 from ray_rlhf.rewards.code_tests import Case, read_cases
 from ray_rlhf.rewards.deadline import map_in_threads
-from ray_rlhf.sandbox.runner import Sandbox
 
 _FENCED = re.compile(r"^[ \t]*```[ \t]*(\w*)[^\n]*\n(.*?)(?:```|\Z)", re.DOTALL | re.MULTILINE)
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1

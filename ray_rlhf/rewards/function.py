@@ -12,6 +12,8 @@ from typing import Any
 from ray_rlhf.config.rewards import FunctionReward
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.user_code import user_errors
+from ray_rlhf.envs.schemas import environment_class
+from ray_rlhf.envs.snapshots import restore
 from ray_rlhf.errors import InputError, RewardError
 from ray_rlhf.records import Messages, Sample
 from ray_rlhf.responses import parse_message
@@ -19,6 +21,8 @@ from ray_rlhf.rewards.base import Batch
 
 
 def _completion(sample: Sample) -> str | Messages:
+    if sample.response.episode:
+        return sample.response.episode.messages
     if isinstance(sample.prompt.content, str):
         return sample.response.text
     return [{"role": "assistant", "content": sample.response.text}]
@@ -60,7 +64,7 @@ class Function:
     @staticmethod
     def check(settings: FunctionReward, config: Config, columns: Collection[str]) -> None:
         function, args = settings.find(), settings.args
-        offered = [*_PER_SAMPLE, *_PER_BATCH, *columns]
+        offered = [*_PER_SAMPLE, *_PER_BATCH, *["environments"] * config.has_environment, *columns]
         try:
             if inspect.isclass(function):
                 inspect.signature(function).bind(**args)
@@ -98,6 +102,10 @@ class Function:
         }
         if self._wants("tokenizer"):
             offered["tokenizer"] = self._tokenizer
+        if self.config.has_environment and self._wants("environments"):
+            episodes = [sample.response.episode for sample in batch.samples]
+            states = [one.state if one and one.state else {} for one in episodes]
+            offered["environments"] = [restore(self._environment_class, one) for one in states]
         result = self._call(offered)
         if callable(result):  # the function was a factory, as TRL's `get_...` ones are
             self._use(result, {})
@@ -140,6 +148,10 @@ class Function:
         from ray_rlhf.models.tokenizer import load_tokenizer  # most functions need no torch
 
         return load_tokenizer(self.config.model)
+
+    @cached_property
+    def _environment_class(self) -> Any:
+        return self.config.env and environment_class(self.config.env)
 
     @cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:

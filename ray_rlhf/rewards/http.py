@@ -62,11 +62,13 @@ class Http:
         """The server is first asked when there are samples, so it may start beside the run."""
 
     def __call__(self, batch: Batch) -> Any:
-        body = {
+        body: dict[str, Any] = {
             "prompts": [sample.prompt.content for sample in batch.samples],
             "responses": [sample.response.text for sample in batch.samples],
             "columns": batch.columns,
         }
+        if episodes := [one.response.episode for one in batch.samples if one.response.episode]:
+            body["messages"] = [episode.messages for episode in episodes]
         self.client.check(reply := self.client.post(body))
         try:
             return reply.json()["rewards"]

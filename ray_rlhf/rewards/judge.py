@@ -10,7 +10,7 @@ from ray_rlhf.config.rewards import JudgeReward
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError, RewardError
 from ray_rlhf.records import Sample
-from ray_rlhf.responses import split_reasoning
+from ray_rlhf.responses import split_reasoning, turn_text
 from ray_rlhf.rewards.base import Batch
 from ray_rlhf.rewards.deadline import map_in_threads
 from ray_rlhf.rewards.http import JsonClient
@@ -66,6 +66,9 @@ class Judge:
         if "response" in shown:
             shown["reference_response"] = shown.pop("response")
         shown["response"] = split_reasoning(sample.response)[1]
+        if episode := sample.response.episode:
+            turns = episode.messages
+            shown["response"] = [{"role": one["role"], "content": turn_text(one)} for one in turns]
         text = json.dumps(shown, ensure_ascii=False, default=str)
         return _MARKUP.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 

@@ -5,9 +5,12 @@ import pkgutil
 from collections.abc import Collection
 from typing import Any
 
+from ray_rlhf.config.env import ENV_REWARD
 from ray_rlhf.config.rewards import BaseReward
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.user_code import user_errors, user_traceback
+from ray_rlhf.envs.forms import has_reward
+from ray_rlhf.envs.schemas import environment_class
 from ray_rlhf.errors import RewardError
 from ray_rlhf.records import Sample, Scores
 from ray_rlhf.rewards.base import Batch, Reward
@@ -37,23 +40,33 @@ class Scorer:
     In distillation it also runs the teacher, unless that is an adapter in the learner.
     """
 
-    def __init__(self, config: Config, with_teacher: bool = True) -> None:
+    def __init__(self, config: Config, sampled: bool = True) -> None:
+        """Unless the responses were `sampled`, there is no teacher and no environment."""
         self.rewards: list[tuple[BaseReward, Reward]] = [
             (settings, pkgutil.resolve_name(KINDS[settings.type])(settings, config))
             for settings in config.rewards
         ]
-        runs_teacher = with_teacher and config.scorer_has_teacher
+        kind = environment_class(config.env) if config.env and sampled else None
+        self.env_rewards = bool(kind and config.env and has_reward(kind, config.env))
+        runs_teacher = sampled and config.scorer_has_teacher
         self.teacher = pkgutil.resolve_name(_TEACHER)(config) if runs_teacher else None
 
     def score(self, samples: list[Sample], step: int, evaluating: bool) -> Scores:
         total: list[float | None] = [None] * len(samples)
         by_reward: dict[str, list[float | None]] = {}
         measures: dict[str, list[float]] = {}
+        # A failed episode is left out, so no reward sees it.
+        kept = {row: one for row, one in enumerate(samples) if not one.response.failed}
+        if self.env_rewards:
+            own = {row: one.response.episode for row, one in kept.items()}
+            total = [one.reward if (one := own.get(row)) else None for row in range(len(samples))]
+            by_reward[ENV_REWARD] = list(total)
         for settings, reward in self.rewards:
             if settings.eval_only and not evaluating:
                 continue
-            batch = Batch(samples, step)
-            by_reward[str(settings.id)] = scores = _call(settings, reward, batch)
+            batch = Batch(list(kept.values()), step)
+            found = dict(zip(kept, _call(settings, reward, batch) if kept else (), strict=True))
+            by_reward[str(settings.id)] = scores = [found.get(row) for row in range(len(samples))]
             measures |= {f"{settings.id}/{name}": values for name, values in batch.measures.items()}
             for index, score in enumerate(scores):
                 if score is not None and not settings.eval_only:

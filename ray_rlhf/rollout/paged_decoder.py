@@ -1,6 +1,6 @@
 """Continuous batching over a paged KV cache, for models that can use our attention."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Literal
@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from ray_rlhf.models import rope
+from ray_rlhf.models.batching import KEYS_PER_TOKEN
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.prefixes import Segment
 from ray_rlhf.rollout.decode_step import DecodeStep, StepInputs
+from ray_rlhf.rollout.episodes import Episodes
 from ray_rlhf.rollout.fused_lora import FusedLora
 from ray_rlhf.rollout.kv_cache import KVCache, Pool
 from ray_rlhf.rollout.prefill import prefill
@@ -45,6 +47,8 @@ class PagedDecoder:
         )
         # The longest sequence, for longrope.
         self.longest = self.like.new_zeros(1, 1, dtype=torch.long)
+        self.trunks: dict[Segment, Tensor] = {}  # of the prompts
+        self.written: Counter[Row] = Counter()  # tokens in each row's own pages
 
     def decode(
         self, rows: list[Row], temperature: float, slots: int, budget: int
@@ -57,35 +61,90 @@ class PagedDecoder:
         group = max(len(list(same)) for _, same in groupby(rows, lambda row: row.prompt))
         self._prepare(min(group, slots), slots)
         self.longest.fill_(max(len(row.prompt) + row.limit - 1 for row in rows))
-        scheduler, trunks = Scheduler(rows, self.cache, slots, budget), dict[Segment, Tensor]()
-        record = self.backbone.replays and any(row.keeps_trunk for row in rows)
-        written = dict.fromkeys(rows, 0)  # tokens in each row's own pages
-        while scheduler.active or scheduler.waiting:
-            with self.adapters.in_use(), rope.sequence_lengths(self.backbone.model, self.longest):
-                for segments in scheduler.admit():
-                    self._allocate()
-                    trunks |= prefill(self.backbone, self.cache, segments, record)
-                steps = _STEPS_PER_SYNC["cuda" if self.like.is_cuda else "cpu"]
-                steps = min(steps, max(row.room for row in scheduler.active))
-                for row in scheduler.active:
-                    tokens = written[row] + min(steps, row.room)
-                    self.cache.responses.reserve(scheduler.responses[row], tokens)
-                self._allocate()
-                self._advance(scheduler, written, steps, temperature, record)
-            finished = scheduler.retire()
-            for row in finished:
-                if record and row.keeps_trunk:
-                    row.prompt_trunk = tuple(
-                        trunks[one] for one in scheduler.responses[row].path[:-1]
-                    )
-            yield finished, steps
+        self._begin(
+            Scheduler(rows, self.cache, slots, budget), any(row.keeps_trunk for row in rows)
+        )
+        while self.scheduler.can_decode:
+            steps = self._step(temperature)
+            yield self._with_trunks(self.scheduler.retire()), steps
+
+    def decode_episodes(
+        self, episodes: Episodes, temperature: float, slots: int, budget: int, group: int
+    ) -> Iterator[int]:
+        """Yield the steps taken after each host sync, or each wait. `group` rows share a prompt."""
+        self._prepare(min(group, slots), slots)
+        self.longest.fill_(1)
+        self._begin(scheduler := Scheduler([], self.cache, slots, budget), record=True)
+        while episodes.pending:
+            scheduler.add(episodes.poll(idle=not scheduler.can_decode))
+            steps = self._step(temperature) if scheduler.can_decode else 0
+            for row in scheduler.retire():
+                episodes.end_turn(row)
+            scheduler.free(self._with_trunks(list(episodes.finished)))
+            yield steps
 
     def release(self, forget_size: bool = False) -> None:
         """Give the cache's memory back."""
         self.runner.forget_graphs()
+        self.trunks = {}
         for pool in self.cache:
             pool.clear(release=True)
             pool.capacity *= not forget_size
+
+    def _begin(self, scheduler: Scheduler, record: bool) -> None:
+        self.scheduler, self.record = scheduler, record and self.backbone.replays
+        self.trunks, self.written = {}, Counter()
+
+    def _step(self, temperature: float) -> int:
+        """Fill the free slots, and decode up to the next host sync. Returns the steps taken."""
+        scheduler = self.scheduler
+        with self.adapters.in_use(), rope.sequence_lengths(self.backbone.model, self.longest):
+            self._prefill_observations(scheduler.resume())
+            for segments in scheduler.admit():
+                self._allocate()
+                self.trunks |= prefill(self.backbone, self.cache, segments, self.record)
+            steps = _STEPS_PER_SYNC["cuda" if self.like.is_cuda else "cpu"]
+            steps = min(steps, max(row.room for row in scheduler.active))
+            for row in scheduler.active:
+                tokens = self.written[row] + min(steps, row.room + row.multi_turn)
+                self.cache.responses.reserve(scheduler.responses[row], tokens)
+            self._allocate()
+            self._advance(steps, temperature)
+        return steps
+
+    def _prefill_observations(self, rows: list[Row]) -> None:
+        """Append to each row's own pages all that they lack but its last token."""
+        budget, unread = self.scheduler.budget, deque(rows)
+        while unread:
+            within: dict[Segment, Segment] = {}
+            batch: dict[Segment, Row] = {}
+            tokens = keys = 0
+            while unread and tokens < budget and keys < KEYS_PER_TOKEN * budget:
+                row = unread.popleft()
+                response, written = self.scheduler.responses[row], self.written[row]
+                own = (row.prompt[-1], *row.ids[:-1])
+                held = Segment(response.parent, own[:written])
+                new = Segment(held, own[written : written + budget - tokens])
+                if not new.ids:
+                    continue
+                within |= {held: response, new: response}
+                batch[new], tokens, keys = row, tokens + len(new.ids), keys + new.end
+                self.written[row] += len(new.ids)
+                self.cache.responses.reserve(response, self.written[row])
+                if self.written[row] < len(own):
+                    unread.append(row)
+            if batch:
+                self._allocate()
+                trunks = prefill(self.backbone, self.cache, list(batch), self.record, within)
+                for segment, trunk in trunks.items():
+                    batch[segment].response_trunk += [trunk] * batch[segment].keeps_trunk
+
+    def _with_trunks(self, finished: list[Row]) -> list[Row]:
+        for row in finished:
+            if self.record and row.keeps_trunk:
+                path = self.scheduler.responses[row].path[:-1]
+                row.prompt_trunk = tuple(self.trunks[one] for one in path)
+        return finished
 
     def _prepare(self, group: int, slots: int) -> None:
         self.adapters.refresh()
@@ -102,16 +161,10 @@ class PagedDecoder:
         if any(moved):
             self.runner.forget_graphs()
 
-    def _advance(
-        self,
-        scheduler: Scheduler,
-        written: dict[Row, int],
-        steps: int,
-        temperature: float,
-        record: bool,
-    ) -> None:
+    def _advance(self, steps: int, temperature: float) -> None:
         """Take some steps on the device, and then read all that they wrote at once."""
-        tokens, positions, slots, uniforms, tables = self._inputs(scheduler, written, steps)
+        scheduler, written, record = self.scheduler, self.written, self.record
+        tokens, positions, slots, uniforms, tables = self._inputs(steps)
         results = []
         for step in range(steps):
             inputs = StepInputs(tokens, positions[step], slots[step], uniforms[step], tables)
@@ -131,21 +184,24 @@ class PagedDecoder:
             if record and row.keeps_trunk:
                 row.response_trunk.append(read[number, :taken, 4:].view(trunk.dtype))
 
-    def _inputs(self, scheduler: Scheduler, written: dict[Row, int], steps: int) -> StepInputs:
+    def _inputs(self, steps: int) -> StepInputs:
         """The first step's tokens, and the rest with a leading axis of steps.
 
         A row that reaches its limit on the way repeats its last slot, and the result is dropped.
+        An episode's row uses the slot after that, since its next turn will read the last.
         """
+        scheduler, written = self.scheduler, self.written
         size = self.runner.rows(len(scheduler.active), scheduler.slots)
         tokens, positions = np.zeros(size, dtype=np.int64), np.zeros((steps, size), dtype=np.int64)
         slots, uniforms = np.zeros((steps, 2, size), dtype=np.int64), np.zeros((steps, size))
         attending: defaultdict[Segment, list[int]] = defaultdict(list)
         for number, row in enumerate(scheduler.active):
-            response, ahead = scheduler.responses[row], np.minimum(np.arange(steps), row.room - 1)
+            response = scheduler.responses[row]
+            ahead = np.minimum(np.arange(steps), row.room - 1 + row.multi_turn)
             tokens[number] = (row.ids or row.prompt)[-1]
             positions[:, number] = response.start + written[row] + ahead
             slots[..., number] = self.cache.responses.slots(response, written[row] + ahead).T
-            uniforms[:, number] = row.uniforms[len(row.ids) + ahead]
+            uniforms[:, number] = row.uniforms[len(row.logprobs) + ahead]
             for segment in response.path:
                 attending[segment].append(number)
         tables = {

@@ -1,5 +1,6 @@
-"""Prefill: computing the keys and values of prompt segments, in one packed batch."""
+"""Prefill: computing the keys and values of prompts or observations, in one packed batch."""
 
+from collections.abc import Mapping
 from itertools import accumulate
 
 import numpy as np
@@ -14,20 +15,36 @@ from ray_rlhf.rollout.kv_cache import KVCache, Pool
 
 
 def prefill(
-    backbone: Backbone, cache: KVCache, segments: list[Segment], record: bool
+    backbone: Backbone,
+    cache: KVCache,
+    segments: list[Segment],
+    record: bool,
+    within: Mapping[Segment, Segment] = {},
 ) -> dict[Segment, Tensor]:
-    """The segments have their pages already. With `record`, returns the trunk's output for each."""
+    """The segments have their pages already. With `record`, returns the trunk's output for each.
+
+    A segment that is a key of `within` is stored in the pages of its value, a growing response.
+    """
+
+    def slots(pool: Pool, some: list[Segment]) -> tuple[Tensor, Tensor]:
+        places = (
+            pool.slots(owner, one.start - owner.start + np.arange(len(one.ids)))
+            for one, owner in ((one, within.get(one, one)) for one in some)
+        )
+        pages, offsets = torch.from_numpy(np.concatenate(list(places), 1)).to(pool.like.device)
+        return pages, offsets
+
     sizes = [len(segment.ids) for segment in segments]
     starts = dict(zip(segments, accumulate(sizes, initial=0), strict=False))
     earlier = dict.fromkeys(one for new in segments for one in new.path if one not in starts)
     cached, reads, writes = [], [], []
     for pool in cache:
-        if old := [segment for segment in earlier if segment in pool.pages]:
+        if old := [segment for segment in earlier if within.get(segment, segment) in pool.pages]:
             cached += old
-            reads.append((pool, *_slots(pool, old)))
-        if new := [segment for segment in segments if segment in pool.pages]:
+            reads.append((pool, *slots(pool, old)))
+        if new := [segment for segment in segments if within.get(segment, segment) in pool.pages]:
             tokens = np.concatenate([starts[one] + np.arange(len(one.ids)) for one in new])
-            writes.append((pool, *_slots(pool, new), torch.from_numpy(tokens).to(pool.like.device)))
+            writes.append((pool, *slots(pool, new), torch.from_numpy(tokens).to(pool.like.device)))
     batch = PackedBatch(segments, backbone.model.device, cached)
 
     def with_cache(kind: str, layer: Layer, new: Tensor) -> Tensor:
@@ -48,9 +65,3 @@ def prefill(
         return {}
     pieces = recorded[0][0].cpu().split(sizes)
     return {segment: piece.clone() for segment, piece in zip(segments, pieces, strict=True)}
-
-
-def _slots(pool: Pool, segments: list[Segment]) -> tuple[Tensor, Tensor]:
-    slots = np.concatenate([pool.slots(one, np.arange(len(one.ids))) for one in segments], 1)
-    pages, offsets = torch.from_numpy(slots).to(pool.like.device)
-    return pages, offsets

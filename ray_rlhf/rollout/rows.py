@@ -22,6 +22,9 @@ class Row:
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     ended: bool = False
+    # In an episode, `ids` has the observations too, and the row keeps its pages between turns.
+    multi_turn: bool = False
+    turn_start: int = 0
     # The trunk's output, in pieces of [positions, width].
     prompt_trunk: tuple[Tensor, ...] = ()
     response_trunk: list[Tensor] = field(default_factory=list)
@@ -31,6 +34,10 @@ class Row:
     def room(self) -> int:
         """How many more tokens it may write."""
         return 0 if self.ended else self.limit - len(self.ids)
+
+    def begin_turn(self, observation: list[int], room: int) -> None:
+        self.ids += observation
+        self.turn_start, self.limit, self.ended = len(self.ids), len(self.ids) + room, False
 
 
 @dataclass(frozen=True)
@@ -45,5 +52,6 @@ class StopCriteria:
         row.ids.append(token)
         row.logprobs.append(logprob)
         row.ended = token in self.end_tokens or (
-            bool(self.detokenizer.stop) and self.detokenizer.stopped(row.context, row.ids)
+            bool(self.detokenizer.stop)
+            and self.detokenizer.stopped(row.context, row.ids[row.turn_start :])
         )

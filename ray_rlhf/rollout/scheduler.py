@@ -1,6 +1,7 @@
 """Continuous batching: which rows decode, and which segments are prefilled or freed.
 
 The schedule follows from the rows alone, and never from a clock, so a run on a CPU is repeatable.
+Only an episode's rows come when their tools have answered.
 """
 
 import heapq
@@ -16,24 +17,55 @@ from ray_rlhf.rollout.rows import Row
 
 _SHORTEST_PREFIX = 16  # tokens; sharing fewer between groups is not worth a page
 _RAREST_PREFIX = 1 / 8  # of the slots; a page of `prefixes` costs as if all of them used it
+_ROWS_PER_SLOT = 4  # the most episodes in progress
 READ_AHEAD = 1 / 4  # of the slots: waiting rows whose prompts may share a prefill
 
 
 class Scheduler:
-    """Rows wait in a queue. `admit` fills the free slots, and `retire` takes finished rows out."""
+    """Rows wait in a queue. `admit` fills the free slots, and `retire` takes finished rows out.
+
+    Between its turns, an episode's row is paused: it keeps its pages, and gives up its slot.
+    """
 
     def __init__(self, rows: list[Row], cache: KVCache, slots: int, budget: int) -> None:
         self.cache, self.slots, self.budget = cache, slots, budget
-        self.waiting, self.active = deque(rows), list[Row]()
+        self.waiting, self.active = deque[Row](), list[Row]()
+        self.paused: set[Row] = set()
+        self.resuming: deque[Row] = deque()  # paused rows that wait for a slot
         self.responses: dict[Row, Segment] = {}  # each one's path holds the row's prompt
         self.pools: dict[Segment, Pool] = {}
-        self._segment(rows)
-        self.users = Counter(one for response in self.responses.values() for one in response.path)
+        self.users: Counter[Segment] = Counter()
+        self.add(rows)
         self._bound_pools(rows)
+
+    @property
+    def can_decode(self) -> bool:
+        return bool(self.active or self.resuming or (self.waiting and self._room_for_new))
+
+    @property
+    def _room_for_new(self) -> int:
+        """Paused rows hold memory, so only so many may be in progress."""
+        return max(_ROWS_PER_SLOT * self.slots - len(self.active) - len(self.paused), 0)
+
+    def add(self, rows: list[Row]) -> None:
+        """New rows, and paused ones that have their next turn to write."""
+        new = [row for row in rows if row not in self.paused]
+        self.resuming += (row for row in rows if row in self.paused)
+        self._segment(new)
+        self.waiting += new
+        self.users.update(one for row in new for one in self.responses[row].path)
+
+    def resume(self) -> list[Row]:
+        """Give the free slots to paused rows first. Their observations are not yet prefilled."""
+        free = min(self.slots - len(self.active), len(self.resuming))
+        resumed = [self.resuming.popleft() for _ in range(free)]
+        self.active += resumed
+        self.paused.difference_update(resumed)
+        return resumed
 
     def admit(self) -> Iterator[list[Segment]]:
         """Fill the free slots. Yields the batches to prefill, each with its pages reserved."""
-        free = min(self.slots - len(self.active), len(self.waiting))
+        free = min(self.slots - len(self.active), len(self.waiting), self._room_for_new)
         admitted = [self.waiting.popleft() for _ in range(free)]
         self.active += admitted
         needed = self._not_prefilled(admitted)
@@ -53,18 +85,28 @@ class Scheduler:
             yield batch
 
     def retire(self) -> list[Row]:
-        """Take the finished rows out, and free the pages that no other row needs."""
+        """Take out the rows that have ended a turn. An episode's is paused, and any other freed."""
         finished = [row for row in self.active if not row.room]
         self.active = [row for row in self.active if row.room]
-        segments = [segment for row in finished for segment in self.responses[row].path]
+        self.paused.update(row for row in finished if row.multi_turn)
+        self.free([row for row in finished if not row.multi_turn])
+        return finished
+
+    def free(self, rows: list[Row]) -> None:
+        """Free the pages that no other row needs."""
+        self.paused.difference_update(rows)
+        segments = [segment for row in rows for segment in self.responses[row].path]
         self.users.subtract(segments)
         for pool in self.cache:
             pool.free(segment for segment in segments if not self.users[segment])
-        return finished
 
     def _bound_pools(self, rows: list[Row]) -> None:
         """Tell each pool the most pages that these rows can hold at once."""
         responses, *shared = self.cache
+        if not rows:  # episodes come later, and their lengths are unknown
+            for pool in self.cache:
+                pool.most = math.inf
+            return
         own = [math.ceil(row.room / responses.page_tokens) for row in rows]
         responses.most = responses.used + sum(heapq.nlargest(self.slots, own))
         for pool in shared:
@@ -95,9 +137,19 @@ class Scheduler:
 
         longest = max(self.budget // page, 1) * page
         prefixes = shared_prefixes([prompt for prompt, _ in groups], worthwhile, longest)
+        held = [one for one in self.cache.prefixes.pages if self.users[one]]
         for (prompt, members), prefix in zip(groups, prefixes, strict=True):
+            prefix = _longest_prefix(prompt, held) or prefix
             self.pools |= dict.fromkeys(prefix.path if prefix else (), self.cache.prefixes)
             last = extend(prefix, prompt, longest)
             for segment in last.path if last else ():
                 self.pools.setdefault(segment, self.cache.prompts)
             self.responses |= {row: Segment(last, ()) for row in members}
+
+
+def _longest_prefix(prompt: Ids, held: list[Segment]) -> Segment | None:
+    """The segment, of those in the cache, that holds the most of this prompt's start."""
+    fitting = (
+        last for last in held if all(prompt[one.start : one.end] == one.ids for one in last.path)
+    )
+    return max(fitting, key=lambda segment: segment.end, default=None)

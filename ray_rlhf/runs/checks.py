@@ -28,9 +28,9 @@ _USED_WITH: dict[str, tuple[Any, ...]] = {
 
 
 def check_rewards_given(config: Config, evaluates: bool) -> None:
-    if config.online and not config.rewards and not config.distills:
+    if config.online and not (config.rewards or config.has_environment or config.distills):
         raise InputError(f"rewards: {config.algorithm.name} needs at least one")
-    if config.distills and all(reward.eval_only for reward in config.rewards):
+    if config.distills and not config.has_training_reward:
         for name in ("overlong_tokens", "missing_eos_penalty"):
             if getattr(config.algorithm, name):
                 raise InputError(f"algorithm.{name} lowers the reward, but there are no rewards")

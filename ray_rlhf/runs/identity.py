@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ray_rlhf.config.paths import RUN_KEYS, input_paths, strings
+from ray_rlhf.config.paths import CODE_KEYS, RUN_KEYS, input_paths, strings
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.syntax import flatten
 from ray_rlhf.fingerprint import fingerprint
@@ -14,13 +14,14 @@ from ray_rlhf.storage import SUBFOLDERS, is_uri, local_path
 # These change where a run goes and how fast it is, but not what it learns.
 NEUTRAL = re.compile(
     r"output_dir|(cluster|learner|scorer|tracking|callbacks)\b.*|algorithm\.teacher_in"
-    r"|rollout\.(workers|gpus|chunk_size|compile|cache_gb)"
+    r"|rollout\.(workers|gpus|chunk_size|compile|cache_gb)|env\.workers"
     r"|rewards\.\d+\.(api_key|concurrency)"
     r"|train\.(checkpoint_every|keep_checkpoints|resume)"
 )
 _FREE_ON_RESUMING = re.compile(
     r"(eval|data\.(train|eval|template_date))\b.*|train\.log_samples"
     r"|.*[._]trust_remote_code|rewards\.\d+\.(timeout|retries|url)"
+    r"|env\.(timeout|tools\.\d+\.mcp)"
 )
 _CONTENT = "sha256:"
 
@@ -46,7 +47,7 @@ class Identity:
             if RUN_KEYS.fullmatch(dotted) and is_uri(owner[key]):
                 paths[dotted] = local_path(owner[key])
         for dotted in paths.keys() & self.values.keys():
-            if dotted.endswith(".path"):  # the user's code may be fixed
+            if CODE_KEYS.fullmatch(dotted):  # the user's code may be fixed
                 self.values[dotted] = Path(self.values[dotted]).name
             else:
                 self.values[dotted] = _CONTENT + _weights_digest(Path(paths[dotted]))
@@ -72,8 +73,8 @@ def differences(stored: dict[str, Any], values: dict[str, Any], given: Iterable[
 
 
 def _affecting_weights(config: Config, samples: bool, dumped: dict[str, Any]) -> dict[str, Any]:
-    unused = [] if samples else ["rewards.", "rollout."]
-    if not any(reward.type == "code" for reward in config.rewards):
+    unused = [] if samples else ["rewards.", "rollout.", "env."]
+    if not config.uses_sandbox:
         unused.append("sandbox.")
     if config.train.schedule == "constant":
         unused.append("train.steps")

@@ -21,9 +21,9 @@ class Journal:
 
     def record(self, result: StepResult) -> None:
         _append(self.metrics, result.step, [result.metrics])
-        _append(self.samples, result.step, map(asdict, result.samples))
+        _append(self.samples, result.step, map(_line, result.samples))
         if result.eval_samples:
-            _append(self.eval_samples, result.step, map(asdict, result.eval_samples))
+            _append(self.eval_samples, result.step, map(_line, result.eval_samples))
 
     def steps(self) -> dict[int, Metrics]:
         """Each step's metrics, without those that are null."""
@@ -55,6 +55,11 @@ class Journal:
             with path.open("rb") as file:
                 lines = [line for line in file if _step(line) <= step]
             write_atomically(path, b"".join(lines))
+
+
+def _line(sample: LoggedSample) -> dict[str, Any]:
+    """A single-turn sample's line has none of an episode's keys."""
+    return {key: one for key, one in asdict(sample).items() if one is not None or key == "reward"}
 
 
 def _rows(path: Path) -> Iterator[dict[str, Any]]:

@@ -79,6 +79,7 @@ def find_start(plan: Plan, folder: RunFolder, outdated: bool) -> StartPoint:
         whose = (
             "The algorithm's or a reward's" if config.algorithm.name == "custom" else "A reward's"
         )
+        whose = "A tool's, the environment's or a reward's" if config.env else whose
         notes.append(f"{whose} code or url has changed since then")
     if changes:
         notes.append(f"train.resume=force accepts that {'; '.join(changes)}")
@@ -114,7 +115,7 @@ def _in_dtype(plan: Plan, dtype: str) -> Plan:
 
 
 def _user_code(config: Config) -> str | None:
-    """A fingerprint of the rewards' and the algorithm's code and URLs; None if any has no file."""
+    """A fingerprint of the user's code and the rewards' URLs; None if any has no file."""
     parts: list[Path | bytes] = []
     for one in (*config.rewards, config.algorithm):
         if isinstance(one, HttpReward | JudgeReward):
@@ -125,4 +126,7 @@ def _user_code(config: Config) -> str | None:
             if one.function or not source:
                 return None
             parts += sibling_modules(Path(source)) if ".py:" in one.path else [Path(source)]
+    for path in config.env.code_paths if config.env else ():
+        source = path.rpartition(":")[0]
+        parts += sibling_modules(Path(source)) if source.endswith(".py") else []
     return fingerprint(parts)

@@ -7,7 +7,7 @@ from functools import partial
 
 from ray_rlhf.cluster import Host
 from ray_rlhf.cluster.sizing import reduce_learner_memory
-from ray_rlhf.errors import OutOfMemory, RunError, WorkerLost
+from ray_rlhf.errors import EpisodeError, OutOfMemory, RunError, WorkerLost
 from ray_rlhf.records import Command, Notice, Result, Snapshot, StepResult
 from ray_rlhf.runs.callbacks import Callbacks
 from ray_rlhf.runs.checkpoints import Checkpoint
@@ -55,6 +55,10 @@ class Supervisor:
         while not (interrupts.received or folder.finished or self.callbacks.error):
             try:
                 self._attempt()
+            except EpisodeError:
+                if self.checkpoint:
+                    self.say(f"Step {self._saved_step} is saved; to resume, give {again}")
+                raise
             except OutOfMemory:
                 interrupts.can_save = False
                 self.plan, change = reduce_learner_memory(self.plan)

@@ -65,11 +65,11 @@ def rankable(plan: Plan) -> list[str]:
     config, held_out = plan.config, plan.data.held_out
     names = ["loss", "grad_norm", "time/step"]
     if config.online:
-        names += ["reward/mean"] * any(not reward.eval_only for reward in config.rewards)
+        names += ["reward/mean"] * config.has_training_reward
         names += ["kl/mean", "response/length", *["teacher_kl"] * config.distills]
         names += [f"reward/{reward.id}" for reward in config.rewards if not reward.eval_only]
     if held_out.prompts:
-        names += ["eval/reward"] * any(not reward.eval_only for reward in config.rewards)
+        names += ["eval/reward"] * config.has_training_reward
         names += ["eval/length", *(f"eval/{reward.id}" for reward in config.rewards)]
         names += ["eval/accuracy"] * any(reward.type == "math" for reward in config.rewards)
         names += ["eval/kl"] * config.online + ["eval/teacher_kl"] * config.distills

@@ -25,7 +25,7 @@ class Objective:
         metric = settings.metric
         if metric == "auto":
             metric = "eval/reward" if "rollout" in config.roles else "eval/loss"
-            if config.distills and all(reward.eval_only for reward in config.rewards):
+            if config.distills and not config.has_training_reward:
                 metric = "eval/teacher_kl"
         costs = _COSTS + _TEACHER_COSTS * config.distills
         rises = metric not in costs if settings.mode == "auto" else settings.mode == "max"

@@ -90,4 +90,4 @@ def _data_key(config: Config) -> str:
     model = config.model.model_dump(exclude={"num_layers_unfrozen", "dtype"})
     use = config.algorithm.learns_from, config.classifies, bool(config.rewards)
     limits = config.rollout.max_new_tokens, config.eval.max_rows, config.eval_seed
-    return json.dumps([model, config.data.model_dump(mode="json"), use, limits])
+    return json.dumps([model, config.model_dump(mode="json", include={"data", "env"}), use, limits])

@@ -40,6 +40,9 @@ class ColocatedSamplers:
         by_rank[rank] = own
         return list(map(iter, by_rank))
 
+    def close(self) -> None:
+        self.sampler.close()
+
     def _sample(self, weights: Weights, requests: list[Request], size: int) -> Iterator[Finished]:
         latest = weights.version == self.learner.step
         with nullcontext() if latest else self.learner.engine.using(weights):

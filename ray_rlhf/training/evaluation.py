@@ -51,7 +51,7 @@ def _divergences(runner: ModelRunner, batch: ScoredBatch, distills: bool) -> Met
     metrics = {"eval/kl": (logprobs - reference).sum(1).mean().item()}
     if distills:
         sums = (logprobs - runner.teacher_logprobs(samples, batch.scores.teacher)).sum(1).tolist()
-        lengths = [len(sample.response.ids) for sample in samples]
+        lengths = [sample.response.length for sample in samples]
         metrics["eval/teacher_kl"] = sum(sums) / sum(lengths)
         metrics["eval/teacher_kl_stderr"] = clustered_stderr(list(zip(sums, lengths, strict=True)))
     return metrics

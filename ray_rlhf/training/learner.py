@@ -130,10 +130,11 @@ class Learner:
         self.step += 1
         self.engine.begin_step(self.step, samples[0].tokens)
         mask, sampled = response_mask(samples), rollout_logprobs(samples)
+        longest_turns = [max(b - a for a, b in sample.response.spans) for sample in samples]
         shaped = self.shaper(
             torch.from_numpy(np.array(scores, dtype=float)),  # None becomes NaN
             torch.tensor([sample.response.ended for sample in samples]),
-            self.config.rollout.max_new_tokens - mask.sum(1),
+            self.config.rollout.max_new_tokens - torch.tensor(longest_turns),
         )
         logprobs, reference, values, teacher = torch.zeros(4, *mask.shape)
         experience = Experience(
@@ -151,7 +152,8 @@ class Learner:
         rows = [
             row
             for row, sample in enumerate(batch.samples)
-            if scored[row] and (sample.response.ended or not settings.mask_truncated)
+            if scored[row] and not sample.response.failed
+            if sample.response.ended or not settings.mask_truncated
         ]
         random = np.random.default_rng((self.config.seed, Purpose.MINIBATCH, self.step))
         epochs = [random.permutation(rows) for _ in range(not_auto(settings.epochs))]
@@ -161,7 +163,7 @@ class Learner:
             Minibatch(
                 [row for row in part if needed[row]] or part[:1],
                 len(part),
-                sum(len(batch.samples[row].response.ids) for row in part),
+                sum(batch.samples[row].response.length for row in part),
             )
             for part in parts
         ]

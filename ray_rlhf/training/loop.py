@@ -4,13 +4,13 @@ Every rank runs the loop. It writes no files: rank 0 yields events, and the driv
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,7 +18,7 @@ from ray_rlhf import notices
 from ray_rlhf.config.algorithms import OnlineSettings
 from ray_rlhf.config.base import not_auto
 from ray_rlhf.data.shuffling import Purpose, mixed_rows_at, rows_at
-from ray_rlhf.errors import OutOfMemory
+from ray_rlhf.errors import EpisodeError, OutOfMemory
 from ray_rlhf.models.saving import save_result
 from ray_rlhf.records import (
     Command,
@@ -45,6 +45,11 @@ from ray_rlhf.training.state import State
 from ray_rlhf.training.workers import Workers
 
 Outcome = tuple[Metrics, list[LoggedSample]]
+
+
+class _Halted(NamedTuple):
+    error: EpisodeError
+    unevaluated: StepResult | None  # the step whose evaluation failed
 
 
 def online_step(
@@ -117,10 +122,20 @@ def _run(
     last, every = not_auto(config.train.steps), config.train.checkpoint_every
     shares_weights = "rollout" in config.roles and not config.rollout.workers
     colocated = ColocatedSamplers(learner) if shares_weights else None
-    with closing(learner.engine), closing(Rollouts(config, workers, ranks, colocated)) as rollouts:
+    with ExitStack() as stack:
+        stack.enter_context(closing(learner.engine))
+        if colocated:
+            stack.enter_context(closing(colocated))
+        rollouts = stack.enter_context(closing(Rollouts(config, workers, ranks, colocated)))
         ranks.broadcast(workers.load)
         done = ranks.broadcast(next_command) == "finish"
         for result in () if done else _steps(plan, learner, rollouts):
+            if isinstance(result, _Halted):
+                if result.unevaluated and ranks.is_main:
+                    yield result.unevaluated
+                yield from _save(learner, ranks)
+                ranks.all_gather(None)  # a barrier, or another rank's error might arrive first
+                raise result.error
             if ranks.is_main:
                 yield from map(Notice, notices.take())
                 yield result
@@ -131,10 +146,7 @@ def _run(
                 if ranks.is_main:
                     yield again  # the driver replaces the step's record
             if step and (command != "go" or step == last or (every and step % every == 0)):
-                state = learner.state()
-                if ranks.is_main:
-                    yield state.snapshot()
-                del state
+                yield from _save(learner, ranks)
             if command == "finish":
                 break
             if command == "pause" and step < last:
@@ -143,6 +155,13 @@ def _run(
             trained = _export(learner.engine, plan.base_name) if ranks.is_main else None
         if trained:
             yield trained
+
+
+def _save(learner: Learner | OfflineLearner, ranks: Ranks) -> Iterator[Snapshot]:
+    if learner.step:
+        state = learner.state()
+        if ranks.is_main:
+            yield state.snapshot()
 
 
 def _build_learner(plan: Plan, start: Snapshot | None, ranks: Ranks) -> Learner | OfflineLearner:
@@ -154,20 +173,29 @@ def _build_learner(plan: Plan, start: Snapshot | None, ranks: Ranks) -> Learner 
 
 def _steps(
     plan: Plan, learner: Learner | OfflineLearner, rollouts: Rollouts
-) -> Iterator[StepResult]:
-    """The remaining steps, with their evaluations. Step 0 is the evaluation before training."""
+) -> Iterator[StepResult | _Halted]:
+    """The remaining steps, with their evaluations. Step 0 is the evaluation before training.
+
+    An `EpisodeError` comes between two updates and on every rank, so the learner can be saved.
+    """
     if isinstance(learner, Learner):
         train = partial(online_step, plan, learner, rollouts, {})
     else:
         train = partial(offline_step, plan, learner)
-    if plan.data.held_out and not learner.step:
-        yield _with_evaluation(plan, learner, rollouts, StepResult(0, {}, [], []))
-    for step in range(learner.step + 1, not_auto(plan.config.train.steps) + 1):
-        began = perf_counter()
-        metrics, samples = train(step)
-        result = StepResult(step, metrics | {"time/step": perf_counter() - began}, samples, [])
-        due = plan.data.held_out and plan.config.evaluates_after(step)
-        yield _with_evaluation(plan, learner, rollouts, result) if due else result
+    unevaluated = None
+    try:
+        if plan.data.held_out and not learner.step:
+            yield _with_evaluation(plan, learner, rollouts, StepResult(0, {}, [], []))
+        for step in range(learner.step + 1, not_auto(plan.config.train.steps) + 1):
+            began = perf_counter()
+            metrics, samples = train(step)
+            result = StepResult(step, metrics | {"time/step": perf_counter() - began}, samples, [])
+            if plan.data.held_out and plan.config.evaluates_after(step):
+                unevaluated = result
+                result, unevaluated = _with_evaluation(plan, learner, rollouts, result), None
+            yield result
+    except EpisodeError as error:
+        yield _Halted(error, unevaluated)
 
 
 def _with_evaluation(

@@ -12,6 +12,7 @@ from ray_rlhf.config.rewards import ModelReward
 from ray_rlhf.config.settings import Config
 from ray_rlhf.models.activations.compression import LEVELS
 from ray_rlhf.models.base import base_skeleton
+from ray_rlhf.models.loading import context_length
 from ray_rlhf.models.logprobs import CHUNK_ROWS
 from ray_rlhf.models.matmul import MOST_PREPACKED
 from ray_rlhf.models.modules import count_parameters, decoder_blocks, is_linear, widths
@@ -38,8 +39,11 @@ class Estimator:
         config, self.plan = plan.config, plan
         self.model = base_skeleton(config.model, config.classifies).model
         self.text, self.blocks = self.model.config.get_text_config(), decoder_blocks(self.model)
+        self.context = context_length(self.model.config)
         lengths = longest_rows(plan, _MOST_PROMPTS)
         self.longest = lengths[0]
+        if config.online and config.env:
+            self.longest = config.most_tokens(0, self.context)
         # The lengths of the longest prompts to train on, and of those held out.
         self.prompts = [
             length - config.rollout.max_new_tokens for length in lengths if config.online
@@ -123,7 +127,7 @@ class Estimator:
             held = math.ceil(min(own, slots * (min(group, 2) + READ_AHEAD)) / group)
             pages = sum(math.ceil((length - 1) / page) for length in prompts[:held])
             rows, prompt_tokens = max(rows, slots), max(prompt_tokens, pages * page)
-        tokens = prompt_tokens + rows * math.ceil(rollout.max_new_tokens / page) * page
+        tokens = prompt_tokens + rows * math.ceil(config.most_tokens(0, self.context) / page) * page
         kv_heads = getattr(self.text, "num_key_value_heads", None) or heads
         width = getattr(self.text, "head_dim", None) or self.text.hidden_size // heads
         cache = tokens * 2 * len(self.blocks) * kv_heads * width * size

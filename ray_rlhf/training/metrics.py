@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from statistics import fmean, stdev
 
 from ray_rlhf.config.settings import Config
+from ray_rlhf.data.items import as_messages
 from ray_rlhf.records import LoggedSample, Metrics, Sample, Scores
 
 
@@ -21,8 +23,9 @@ def step_metrics(samples: list[Sample], scores: Scores, group: int) -> Metrics:
     return {
         **(rewards if scores.by_reward else {}),  # distillation may have none
         "prompt/answered": fmean(not sample.prompt.continued for sample in samples),
-        "response/length": fmean(len(sample.response.ids) for sample in samples),
+        "response/length": fmean(sample.response.length for sample in samples),
         "response/ended": fmean(sample.response.ended for sample in samples),
+        **_episode_metrics("episode", samples),
     }
 
 
@@ -33,8 +36,9 @@ def eval_metrics(config: Config, samples: list[Sample], scores: Scores) -> Metri
         "eval/missing": scores.total.count(None),
     }
     metrics = {
-        **({} if config.distills and all(one.eval_only for one in config.rewards) else total),
-        "eval/length": fmean(len(sample.response.ids) for sample in samples),
+        **({} if config.distills and not config.has_training_reward else total),
+        "eval/length": fmean(sample.response.length for sample in samples),
+        **_episode_metrics("eval/episode", samples),
         **_by_reward("eval", scores),
         **{f"eval/{name}_stderr": _stderr(values) for name, values in scores.by_reward.items()},
     }
@@ -58,17 +62,40 @@ def samples_to_log(samples: list[Sample], scores: Scores, count: int) -> list[Lo
     """At most `count`, spread evenly so that they show different prompts."""
     count = min(count, len(samples))
     rows = [index * len(samples) // count for index in range(count)]
-    return [
-        LoggedSample(
-            prompt=samples[row].prompt.text,
-            response=samples[row].response.text,
-            prompt_ids=samples[row].prompt.ids,
-            response_ids=samples[row].response.ids,
-            logprob=sum(samples[row].response.logprobs),
-            reward=scores.total[row],
-        )
-        for row in rows
-    ]
+    return [_logged(samples[row], scores, row) for row in rows]
+
+
+def _logged(sample: Sample, scores: Scores, row: int) -> LoggedSample:
+    prompt, response = sample.prompt, sample.response
+    logged = LoggedSample(
+        prompt=prompt.text,
+        response=response.text,
+        prompt_ids=prompt.ids,
+        response_ids=response.ids,
+        logprob=sum(response.logprobs),
+        reward=scores.total[row],
+        rewards={name: values[row] for name, values in scores.by_reward.items()},
+    )
+    if not (episode := response.episode):
+        return logged
+    return replace(
+        logged,
+        messages=as_messages(prompt.content) + episode.messages,
+        response_mask=sample.tokens.mask[len(prompt.ids) :],
+        failure=episode.failure.message if episode.failure else None,
+    )
+
+
+def _episode_metrics(prefix: str, samples: list[Sample]) -> Metrics:
+    episodes = [sample.response.episode for sample in samples if sample.response.episode]
+    counts: dict[str, list[int]] = {
+        "turns": [len(one.spans) for one in episodes],
+        "tool_calls": [one.tool_calls for one in episodes],
+        "errors": [one.errors for one in episodes],
+        "timeouts": [bool(one.failure and one.failure.timed_out) for one in episodes],
+        "failed": [bool(one.failure) for one in episodes],
+    }
+    return {f"{prefix}/{name}": fmean(values) for name, values in counts.items() if values}
 
 
 def _by_reward(prefix: str, scores: Scores) -> Metrics:

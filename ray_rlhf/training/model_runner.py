@@ -80,7 +80,8 @@ class ModelRunner:
 
 
 def response_mask(samples: list[Sample]) -> Tensor:
-    return length_mask([len(sample.response.ids) for sample in samples])
+    """[samples, length]. A row has only the policy's own tokens, and none of an observation."""
+    return length_mask([sample.response.length for sample in samples])
 
 
 def rollout_logprobs(samples: list[Sample]) -> Tensor:

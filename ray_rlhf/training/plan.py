@@ -13,13 +13,16 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.data.encoding import Encoder
 from ray_rlhf.data.split import Split
 from ray_rlhf.data.tokenized import TokenizedData, tokenize_data
+from ray_rlhf.envs.codec import EpisodeCodec
+from ray_rlhf.envs.schemas import describe
+from ray_rlhf.errors import InputError
 from ray_rlhf.hardware import Hardware
 from ray_rlhf.models.adapter_model import AdapterModel
 from ray_rlhf.models.base import Base, base_skeleton
 from ray_rlhf.models.loading import context_length
 from ray_rlhf.models.modules import branch_blocks
 from ray_rlhf.models.teacher import with_teacher_placed
-from ray_rlhf.models.tokenizer import load_tokenizer
+from ray_rlhf.models.tokenizer import end_tokens, load_tokenizer
 from ray_rlhf.rewards.gold import with_gold_checked
 from ray_rlhf.rewards.scorer import check_rewards
 from ray_rlhf.runs.finished import quantized_run
@@ -140,4 +143,25 @@ def encoder_of(base: Base, config: Config) -> Encoder:
     seq2seq, context = base.model.config.is_encoder_decoder, context_length(base.model.config)
     if context and config.classifies:  # an encoder may reserve some positions for padding
         context = min(context, base.tokenizer.model_max_length)
-    return Encoder(base.tokenizer, config.data, seq2seq, context)
+    tools = _checked_tools(base, config) if config.env else None
+    return Encoder(base.tokenizer, config.data, seq2seq, context, tools)
+
+
+def _checked_tools(base: Base, config: Config) -> list[dict[str, Any]]:
+    """The schemas of `env`'s tools, once it is clear that this model can have episodes."""
+    assert config.env
+    tools, has_reward = describe(config.env)
+    if "rollout" not in config.roles:
+        return tools
+    if base.model.config.is_encoder_decoder:
+        raise InputError(f"env: episodes need a causal model, and {config.model.name} is seq2seq")
+    if not base.tokenizer.chat_template:
+        raise InputError("env: episodes need a chat template; set model.chat_template")
+    rewarded = has_reward or any(not reward.eval_only for reward in config.rewards)
+    if config.online and not (rewarded or config.distills):
+        raise InputError(
+            f"rewards: {config.algorithm.name} needs at least one, as the environment has no "
+            "`get_reward` or `step`"
+        )
+    EpisodeCodec(config, base.tokenizer, end_tokens(base.tokenizer, base.model)).check(tools)
+    return tools

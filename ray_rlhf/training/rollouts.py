@@ -1,16 +1,19 @@
 """Turning prompts into scored samples."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from ray_rlhf import notices
 from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.shuffling import Purpose
-from ray_rlhf.records import Metrics, Prompt, Request, Sample, Scores, Weights
+from ray_rlhf.errors import EpisodeError
+from ray_rlhf.records import Metrics, Prompt, Request, Response, Sample, Scores, Task, Weights
 from ray_rlhf.training.collectives import SINGLE_RANK, Ranks
 from ray_rlhf.training.workers import Samplers, Workers
 
@@ -82,6 +85,7 @@ class Rollouts:
         """Every rank gets all the samples, but only the trunk outputs that it already holds."""
         batch = self.ranks.broadcast(lambda: pending.scored and pending.scored.result())
         assert batch
+        check_episodes(batch.samples)
         return (
             replace(batch, samples=pending.sampled.result().samples) if pending.sampled else batch
         )
@@ -112,7 +116,7 @@ class Rollouts:
             for at in range(len(scoring) * size, ready, size) if self.ranks.is_main else ():
                 chunk = [one.with_trunk(None) for one in samples[at : at + size]]
                 scoring.append(self.workers.start_scoring(chunk, at // size, step, evaluating))
-        seconds, tokens = perf_counter() - began, sum(len(one.response.ids) for one in samples)
+        seconds, tokens = perf_counter() - began, sum(one.response.length for one in samples)
         timings = {
             "time/rollout": seconds,
             "rollout/tokens_per_second": tokens / seconds,
@@ -141,12 +145,14 @@ def generate(
         [index for chunk in chunks[sampler::count] for index in chunk]
         for sampler in range(min(count, len(chunks)))
     ]
+    tasks = _tasks(prompts, seed) if config.env else None
     requests = [
         Request(
             prompts=[prompts[index].ids for index in share],
             seeds=[(*seed, index) for index in share],
             temperature=temperature,
             cache_bytes=int(not_auto(config.rollout.cache_gb) * 2**30 * len(share) / total),
+            tasks=tasks and [tasks[index] for index in share],
         )
         for share in shares
     ]
@@ -154,9 +160,38 @@ def generate(
     for number, chunk in enumerate(chunks):
         finished = next(streams[number % count])
         pairs = zip(chunk, finished.responses.values(), strict=True)
-        yield [Sample(prompts[index], one) for index, one in pairs], finished.decode_steps
+        yield [_sample(prompts[index], one) for index, one in pairs], finished.decode_steps
     for stream in streams:  # run each to its end, so that its sampler cleans up
         next(stream, None)
+
+
+def check_episodes(samples: list[Sample]) -> None:
+    """Raise after an error in `reset`, or if most episodes failed. Other failures are told."""
+    episodes = [sample.response.episode for sample in samples]
+    failures = [one.failure for one in episodes if one and one.failure]
+    for failure in failures:
+        if failure.fatal:
+            raise EpisodeError(failure.message)
+    if 2 * len(failures) > len(samples):
+        ((message, _),) = Counter(one.message for one in failures).most_common(1)
+        raise EpisodeError(f"{len(failures)} of {len(samples)} episodes failed, most as {message}")
+    for cause in dict.fromkeys(one.message.partition("\n")[0].rstrip(":") for one in failures):
+        notices.post(f"An episode is left out, as {cause}; `episode/failed` is their share")
+
+
+def _tasks(prompts: list[Prompt], seed: tuple[int, ...]) -> list[Task]:
+    """A group is one prompt, repeated."""
+    tasks: list[Task] = []
+    for index, prompt in enumerate(prompts):
+        same = index and prompt is prompts[index - 1]
+        tasks.append(Task(prompt, (*seed, index), tasks[-1].group_seed if same else (*seed, index)))
+    return tasks
+
+
+def _sample(prompt: Prompt, response: Response) -> Sample:
+    if episode := response.episode:  # `reset` may have changed the prompt
+        prompt = replace(prompt, content=episode.prompt, ids=episode.prompt_ids)
+    return Sample(prompt, response)
 
 
 def _wait_for_scores(sampled: Future[_Sampled], version: int) -> ScoredBatch:

@@ -11,9 +11,9 @@ import pytest
 
 import ray_rlhf
 from ray_rlhf import SandboxSettings
+from ray_rlhf.envs.sandbox.runner import Sandbox
 from ray_rlhf.rewards.code_tests import read_cases
 from ray_rlhf.rewards.scorer import Scorer
-from ray_rlhf.sandbox.runner import Sandbox
 from tests import kit
 
 PLAIN = ["bwrap", "--unshare-all", "--ro-bind", "/", "/", "--proc", "/proc", "true"]

@@ -15,8 +15,8 @@ from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any, Literal
 
 from ray_rlhf.config.sandbox import SandboxSettings
+from ray_rlhf.envs.sandbox import bubblewrap
 from ray_rlhf.errors import InputError
-from ray_rlhf.sandbox import bubblewrap
 
 Ending = Literal["finished", "exited", "failed", "timeout", "too much output"]
 _BOOTSTRAP = Path(__file__).with_name("bootstrap.py").read_text(encoding="utf-8")

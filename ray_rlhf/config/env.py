@@ -1,0 +1,84 @@
+"""Settings of multi-turn episodes: their tools, their environment and their limits."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Discriminator, Field, Tag, field_validator, model_validator
+
+from ray_rlhf.config.base import Auto, Count, Positive, Settings, Text
+from ray_rlhf.config.user_code import CodePath
+
+ENV_REWARD = "env"  # the id of the environment's own reward
+PYTHON_TOOL = "python"
+
+
+def _names_tool(name: str) -> str:
+    if name != PYTHON_TOOL and not re.fullmatch(r".+:\w+", name):
+        raise ValueError(f"should be file.py:function, python, or {{mcp: ...}}, not '{name}'")
+    return name
+
+
+class McpServer(Settings):
+    mcp: Text
+    """The command that starts an MCP server, or the URL of one that is running."""
+    only: list[Text] | None = None
+    """The tools to offer. null: all that the server has."""
+
+    @property
+    def is_url(self) -> bool:
+        return bool(re.match(r"https?://", self.mcp))
+
+
+ToolSource = Annotated[
+    Annotated[Text, AfterValidator(_names_tool), Tag("one")] | Annotated[McpServer, Tag("server")],
+    Discriminator(lambda given: "server" if isinstance(given, dict | McpServer) else "one"),
+]
+
+
+class EnvSettings(Settings):
+    tools: list[ToolSource] = Field(default_factory=list)
+    """Each is `file.py:function`, `python` (sandboxed), or `{mcp: command or URL}`."""
+    path: CodePath | None = None
+    """The environment's class, or a function that builds one, as `file.py:name`."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for it."""
+    form: Literal["auto", "tools", "text"] = "auto"
+    """`tools`: its public methods are tools. `text`: each turn goes to its `step`. auto: `text` if
+    it has `step` and no `get_reward`."""
+    max_turns: Count = 8
+    """The most turns of the policy. `rollout.max_new_tokens` bounds each."""
+    max_tokens: Count | Auto = "auto"
+    """The most tokens of an episode, with its prompt. It is also limited by the model's context.
+    auto: `data.max_prompt_tokens`, and for each turn `rollout.max_new_tokens` and 512."""
+    max_observation_tokens: Count | Auto = "auto"
+    """A longer observation loses its middle. auto: a quarter of the episode's limit."""
+    timeout: Positive = 60.0
+    """Seconds allowed for one call."""
+    workers: Count | Auto = "auto"
+    """The most worker processes of each sampler, and so the most calls or environments at once.
+    auto: 128, or 4 if each has to start an MCP server."""
+    response_template: dict[str, Any] | None = None
+    """How to parse tool calls, in the form of transformers' `parse_response`. null: the
+    tokenizer's own, or else the common markups."""
+
+    @property
+    def servers(self) -> list[McpServer]:
+        return [tool for tool in self.tools if isinstance(tool, McpServer)]
+
+    @property
+    def code_paths(self) -> list[str]:
+        named = (*self.tools, self.path)
+        return [one for one in named if isinstance(one, str) and one != PYTHON_TOOL]
+
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _one_or_more(cls, given: object) -> object:
+        return [given] if isinstance(given, str | dict) else given
+
+    @model_validator(mode="after")
+    def _has_something_to_run(self) -> Self:
+        if not self.tools and not self.path:
+            raise ValueError("needs tools or a path")
+        if self.args and not self.path:
+            raise ValueError("args are for the environment's class, so they need a path")
+        return self

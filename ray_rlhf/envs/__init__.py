@@ -1,0 +1,1 @@
+"""Multi-turn episodes: tools, environments, the processes that run them, and the sandbox."""

@@ -1,0 +1,200 @@
+"""Between an episode's tokens and its messages. Sampled tokens are never tokenised again."""
+
+import re
+import secrets
+from collections.abc import Collection
+from typing import Any
+
+import transformers as hf
+
+from ray_rlhf import notices
+from ray_rlhf.config.settings import Config
+from ray_rlhf.data.template import ChatTemplate
+from ray_rlhf.envs.tool_calls import Call, Schemas, as_call, find_calls, malformed
+from ray_rlhf.errors import InputError, first_line
+from ray_rlhf.models.chat import common_prefix
+from ray_rlhf.records import Messages, Response
+from ray_rlhf.responses import split_reasoning, without_reasoning
+
+_CUT = "\n[... cut ...]\n"
+_CHARACTERS_PER_TOKEN = 32  # more than this many are not even tokenised
+
+
+class EpisodeCodec:
+    """`parse` reads a turn of the policy's, and `observation` gives the tokens that follow it."""
+
+    def __init__(
+        self, config: Config, tokenizer: hf.PreTrainedTokenizerBase, end_tokens: Collection[int]
+    ) -> None:
+        assert config.env
+        self.tokenizer, self.template = tokenizer, ChatTemplate(tokenizer, config.data)
+        self.response_template = config.env.response_template or getattr(
+            tokenizer, "response_template", None
+        )
+        self.end_tokens = end_tokens
+        self.ends = _any_of(tokenizer.convert_ids_to_tokens(list(end_tokens)))
+        # Some tokens of the markup, such as Qwen's <tool_call>, are not flagged as special.
+        self.reserved = {
+            number: token.content
+            for number, token in tokenizer.added_tokens_decoder.items()
+            if token.content.strip() and (token.special or token.content in self.template.source)
+        }
+        self.reserved_text = _any_of(self.reserved.values())
+        self.nonce = f"Q{secrets.token_hex(8)}"  # no observation can have this
+
+    def parse(
+        self, turn: Response, before: list[int], tools: Schemas
+    ) -> tuple[dict[str, Any], list[Call]]:
+        """The turn as a message, and its calls. A call within the reasoning does not count."""
+        (reasoning, content), calls = split_reasoning(turn), list[Call]()
+        if tools and self.response_template:
+            try:
+                parsed = self.tokenizer.parse_response(
+                    turn.ids, self.response_template, prefix=before, tools=tools
+                )
+                calls = [
+                    as_call(one.get("function", one)) for one in parsed.get("tool_calls") or ()
+                ]
+                content = (parsed.get("content") or "").strip() if calls else content
+            except Exception as error:  # its parsers raise whatever their libraries do
+                calls = [malformed(first_line(error))]
+        if tools and not calls:
+            rest, calls = find_calls(without_reasoning(turn), tools)
+            if calls and "<|message|>" not in turn.raw_text:
+                content = rest
+        message: dict[str, Any] = {"role": "assistant", "content": content}
+        if reasoning:
+            message["reasoning_content"] = reasoning
+        if good := [call for call in calls if not call.fault]:
+            message["tool_calls"] = [_written(call.name, call.arguments) for call in good]
+        return message, calls
+
+    def prompt(self, messages: Messages, arguments: dict[str, Any]) -> list[int]:
+        """The observations among the messages have been through `escape`."""
+        return self._encode(self.template.render(messages, **arguments, add_generation_prompt=True))
+
+    def observation(
+        self, history: Messages, last_token: int, observed: Messages, arguments: dict[str, Any]
+    ) -> list[int]:
+        """What the template puts between the policy's last turn and its next one.
+
+        `history` has the messages before that turn, which is rendered as a stand-in. So it does not
+        matter how a template rewrites earlier turns.
+        """
+        anchor, results = f"{self.nonce}anchor", [one for one in observed if one["role"] == "tool"]
+        turn = _stand_in(anchor, results)
+        before = self.template.render([*history, turn], **arguments)
+        if results and anchor not in before:  # the template does not show calls
+            turn = _stand_in(anchor, [])
+            before = self.template.render([*history, turn], **arguments)
+        shown = [one | {"content": self.escape(one["content"])} for one in observed]
+        after = self.template.render(
+            [*history, turn, *shown], **arguments, add_generation_prompt=True
+        )
+        closing, following = (text.rpartition(anchor)[2] for text in (before, after))
+        if anchor not in after:
+            raise InputError("the chat template leaves out the assistant's earlier turns")
+        shared = common_prefix(closing, following)
+        end = self.ends.search(following)
+        if end and (end.start() <= len(shared) or not self.ends.search(closing)):
+            ids = self._encode(following[end.start() :])
+            return ids[1:] if last_token in self.end_tokens else ids
+        # A finished conversation ends with another token than an earlier turn does.
+        ids = self._encode(following[len(shared) if results else 0 :])
+        return ids[1:] if last_token in self.end_tokens and ids[0] in self.reserved else ids
+
+    def history(self, observed: Messages) -> Messages:
+        """A finished exchange for `observation`, with its shape and none of its text."""
+        results = [one for one in observed if one["role"] == "tool"]
+        return [_stand_in(".", results), *(one | {"content": "."} for one in observed)]
+
+    def cut(self, text: str, limit: int) -> str:
+        """The text's start and end, in about `limit` tokens."""
+        most = limit * _CHARACTERS_PER_TOKEN
+        ends = text[:most] + text[most:][-most:]
+        ids = self._encode(self.escape(ends))
+        if len(ids) <= limit and len(ends) == len(text):
+            return text
+        notices.post(
+            f"Observations of over {limit} tokens lose their middle (env.max_observation_tokens)"
+        )
+        half = max((min(limit, len(ids)) - len(self._encode(_CUT))) // 2, 1)
+        start, end = (
+            self.tokenizer.decode(part, clean_up_tokenization_spaces=False).strip("\ufffd")
+            for part in (ids[:half], ids[-half:])
+        )
+        return start + _CUT + end
+
+    def escape(self, text: str) -> str:
+        """Replace any special token's text, so that it will be tokenised as plain text."""
+        return self.reserved_text.sub(lambda one: f"{self.nonce}{one[0].encode().hex()}Q", text)
+
+    def check(self, tools: Schemas) -> None:
+        """Raise if the template hides the results, or has calls in a form that we cannot read."""
+        name = tools[0]["function"]["name"] if tools else ""
+        arguments = {"tools": tools} if tools else {}
+        asked = [{"role": "user", "content": "?"}]
+        observed = result_message(name, "4711", 0) if tools else {"role": "user", "content": "4711"}
+        ids = self.observation(asked, -1, [observed], arguments)
+        if "4711" not in self.tokenizer.decode(ids):
+            raise InputError(
+                f"the chat template leaves out messages of the role '{observed['role']}', so the "
+                "model would not see its observations; set model.chat_template"
+            )
+        if not tools:
+            return
+        prompt = self.template.render(asked, **arguments, add_generation_prompt=True)
+        whole = self.template.render([*asked, _stand_in(self.nonce, [observed])], **arguments)
+        if self.nonce in whole:
+            written = whole[len(common_prefix(prompt, whole)) :]
+            end = self.ends.search(written, written.index(self.nonce))
+            text = written[: end.start()] if end else written.rstrip()
+            turn = Response(self._encode(text + (end[0] if end else "")), [], text, True)
+            calls = self.parse(turn, self._encode(prompt), tools)[1]
+            if [call[:2] for call in calls] != [(name, {"text": self.nonce})]:
+                raise InputError(
+                    f"cannot parse a tool call as the chat template writes it "
+                    f"({text.replace(self.nonce, '...')!r:.160}); set env.response_template"
+                )
+
+    def _encode(self, text: str) -> list[int]:
+        ids: list[int] = []
+        for number, part in enumerate(re.split(f"{self.nonce}([0-9a-f]+)Q", text)):
+            ids += self._plain(bytes.fromhex(part).decode()) if number % 2 else self._bare(part)
+        return ids
+
+    def _plain(self, token: str) -> list[int]:
+        """A special token's text, cut into pieces that are no special tokens."""
+        if len(token) == 1:
+            return [one for one in self._bare(token) if one not in self.reserved]
+        rest = self._bare(token[1:])
+        usable = self.reserved.keys().isdisjoint(rest)
+        return self._plain(token[0]) + (rest if usable else self._plain(token[1:]))
+
+    def _bare(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+
+def result_message(name: str, text: str, number: int) -> dict[str, Any]:
+    """Mistral's templates want each call to have an id of nine characters."""
+    return {"role": "tool", "name": name, "tool_call_id": f"call{number:05}", "content": text}
+
+
+def _stand_in(text: str, results: Messages) -> dict[str, Any]:
+    """An assistant's turn that ends with this text, and that has a call for each result."""
+    if not results:
+        return {"role": "assistant", "content": text}
+    calls = [
+        {"id": one.get("tool_call_id", "call00000")}
+        | _written(one.get("name", "tool"), {"text": text})
+        for one in results
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+def _written(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _any_of(texts: Collection[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")

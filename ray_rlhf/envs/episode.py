@@ -1,0 +1,180 @@
+"""One episode: the policy's turns, and the tools' and the environment's answers."""
+
+from collections.abc import Generator
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from ray_rlhf import notices
+from ray_rlhf.config.base import suggest
+from ray_rlhf.config.settings import Config
+from ray_rlhf.data.items import with_system_prompt
+from ray_rlhf.envs.codec import EpisodeCodec, result_message
+from ray_rlhf.envs.forms import Observation, Step
+from ray_rlhf.envs.pool import CallFailed, Worker, WorkerPool
+from ray_rlhf.envs.tool_calls import Call
+from ray_rlhf.records import Episode, Failure, Messages, Response, Task
+
+
+class Turn(NamedTuple):
+    """A request to the sampler: append these tokens, and then let the policy write."""
+
+    ids: list[int]  # the prompt at first, and later an observation
+    room: int
+
+
+# It yields what it waits for, and is sent the future's result or the turn's `Response`.
+Play = Generator[Turn | Future[Any], Any, Any]
+
+
+class EpisodeRunner:
+    """`play` is a generator, so that one thread can run many episodes beside the decoding.
+
+    `limit` is the most tokens that the episode may have. With an environment, `worker` holds it.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        codec: EpisodeCodec,
+        pool: WorkerPool,
+        worker: Worker | None,
+        task: Task,
+        limit: int,
+    ) -> None:
+        assert config.env and task.prompt.chat
+        self.config, self.settings, self.codec, self.pool = config, config.env, codec, pool
+        self.worker, self.task, self.limit = worker, task, limit
+        self.opening, self.arguments = task.prompt.chat
+        self.tools = self.arguments.get("tools", [])
+        longest = self.settings.max_observation_tokens
+        self.longest_observation = limit // 4 if longest == "auto" else longest
+        self.record = Episode(task.prompt.ids, task.prompt.content)
+        self.takes_text = False
+
+    def play(self) -> Play:
+        """Returns the `Episode`. A failure ends it, and is recorded there."""
+        record = self.record
+        try:
+            if self.worker:
+                yield from self._reset()
+            yield from self._take_turns()
+            if self.worker:
+                with_state = any(reward.type == "function" for reward in self.config.rewards)
+                reward, record.state = yield self._call("get_reward or close", "finish", with_state)
+                record.reward = record.reward if reward is None else (record.reward or 0) + reward
+        except CallFailed as failed:
+            fatal = failed.kind == "raised" and not record.spans
+            record.failure, record.truncated = (
+                Failure(str(failed), failed.kind == "timeout", fatal),
+                True,
+            )
+            record.errors += failed.kind != "timeout"
+        if not record.spans:  # the learner needs a token from every sample, even one left out
+            record.prompt_ids, record.spans = self.task.prompt.ids, [(0, 1)]
+            yield Turn(record.prompt_ids, 1)
+        return record
+
+    def _reset(self) -> Play:
+        prompt, record = self.task.prompt, self.record
+        row = prompt.columns | {"prompt": prompt.content}
+        seen, self.takes_text = yield self._call(
+            "reset", "reset", row, self.opening, self.task.group_seed
+        )
+        if not seen and not prompt.text.strip():
+            raise CallFailed("raised", "a row has no prompt, and `reset` returned none")
+        if not seen or seen == self.opening:
+            return
+        if isinstance(seen, str):
+            seen = self.codec.cut(seen, self.longest_observation)
+            shown, escaped = (
+                _appended(self.opening, one) for one in (seen, self.codec.escape(seen))
+            )
+            content = prompt.content
+            record.prompt = content + seen if isinstance(content, str) else _appended(content, seen)
+        else:
+            record.prompt = [one if one in self.opening else self._cut(one) for one in seen]
+            shown = with_system_prompt(self.config.data.system_prompt, record.prompt)
+            escaped = [
+                one if one in self.opening else one | {"content": self.codec.escape(one["content"])}
+                for one in shown
+            ]
+        self.opening, record.prompt_ids = shown, self.codec.prompt(escaped, self.arguments)
+        if len(record.prompt_ids) >= self.limit:
+            cause = f"after `reset` a prompt fills all {self.limit} tokens (env.max_tokens)"
+            raise CallFailed("too long", cause)
+
+    def _take_turns(self) -> Play:
+        record, history = self.record, list(self.opening)
+        ids, appended = list[int](), record.prompt_ids
+        for _ in range(self.settings.max_turns):
+            ids += appended
+            if len(ids) >= self.limit:
+                notices.post(f"Some episodes are truncated at {self.limit} tokens (env.max_tokens)")
+                break
+            turn: Response = yield Turn(
+                appended, min(self.config.rollout.max_new_tokens, self.limit - len(ids))
+            )
+            start = len(ids) - len(record.prompt_ids)
+            record.spans.append((start, start + len(turn.ids)))
+            message, calls = self.codec.parse(turn, ids, self.tools)
+            record.messages.append(message)
+            ids += turn.ids
+            step = yield from self._answer(turn, message, calls)
+            observed = _as_messages(step.observation)
+            record.messages += (observed := [self._cut(one) for one in observed])
+            if step.done:
+                record.truncated = step.truncated or not turn.ended
+                return
+            observed = observed or [{"role": "user", "content": ""}]
+            appended = self.codec.observation(history, turn.ids[-1], observed, self.arguments)
+            history += self.codec.history(observed)
+        record.truncated = True
+
+    def _answer(self, turn: Response, message: dict[str, Any], calls: list[Call]) -> Play:
+        """Returns a `Step`."""
+        if calls:
+            results = []
+            for call in calls:
+                self.record.tool_calls += 1
+                text = yield from self._run(call)
+                results.append(result_message(call.name, text, self.record.tool_calls))
+            return Step(results, 0.0, done=False)
+        if not self.takes_text:
+            return Step(None, 0.0, done=True)
+        step: Step = yield self._call("step", "step", turn.text)
+        message["reward"], self.record.reward = step.reward, (self.record.reward or 0) + step.reward
+        return step
+
+    def _run(self, call: Call) -> Play:
+        """Returns the observation's text."""
+        names = [tool["function"]["name"] for tool in self.tools]
+        if call.fault or call.name not in names:
+            self.record.errors += 1
+            return (
+                call.fault
+                or f"Error: there is no tool {call.name!r:.80}; {suggest(call.name, names)}"
+            )
+        seed = (*self.task.seed, self.record.tool_calls)
+        text, raised = yield self._call(f"the tool '{call.name}'", "call", *call[:2], seed)
+        self.record.errors += raised
+        return text
+
+    def _call(self, who: str, method: str, *arguments: Any) -> Future[Any]:
+        who = who if method == "call" else f"the environment's {who}"
+        return self.pool.submit(self.worker, who, method, *arguments)
+
+    def _cut(self, message: dict[str, Any]) -> dict[str, Any]:
+        return message | {"content": self.codec.cut(message["content"], self.longest_observation)}
+
+
+def _as_messages(observation: Observation) -> Messages:
+    if isinstance(observation, list):
+        return observation
+    return [{"role": "user", "content": observation}] if observation else []
+
+
+def _appended(messages: Messages, text: str) -> Messages:
+    """The text is added to the last user message, or becomes a new one."""
+    if messages and messages[-1]["role"] == "user":
+        return [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + text}]
+    return [*messages, {"role": "user", "content": text}]

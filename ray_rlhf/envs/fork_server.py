@@ -1,0 +1,68 @@
+"""The process that imports the user's code once, and forks a worker whenever one is needed.
+
+When its socket closes, as it does if the sampler dies, it ends every process below it.
+"""
+
+import os
+import signal
+import socket
+import sys
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+import psutil
+
+from ray_rlhf.config.user_code import user_errors
+from ray_rlhf.envs.worker import Runtime
+from ray_rlhf.errors import RunError
+
+_GRACE_SECONDS = 2  # for idle workers to close their MCP servers
+
+
+def kill_tree(process: psutil.Process) -> None:
+    with suppress(psutil.Error):
+        for one in (process, *process.children(recursive=True)):
+            with suppress(psutil.Error):
+                one.kill()
+
+
+def main() -> None:
+    control = socket.socket(fileno=int(sys.argv.pop()))
+    control.set_inheritable(False)
+    parent = Connection(os.dup(control.fileno()))
+    sys.path[:], *settings = parent.recv()
+    try:
+        with user_errors("the environment's code"):
+            runtime = Runtime(*settings)
+    except RunError as error:
+        parent.send(str(error))
+        return
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # dead workers are reaped at once
+    with suppress(OSError):
+        parent.send(None)
+        while descriptors := socket.recv_fds(control, 1, 2)[1]:
+            if not (worker := os.fork()):
+                control.close()
+                parent.close()
+                _work(runtime, *descriptors)
+            for one in descriptors:
+                os.close(one)
+            parent.send(worker)
+    workers = psutil.Process().children()
+    for alive in psutil.wait_procs(workers, _GRACE_SECONDS)[1]:
+        kill_tree(alive)
+    os._exit(0)  # the user's code may have left threads running
+
+
+def _work(runtime: Runtime, pipe: int, stack_file: int) -> None:
+    try:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for descriptor in (pipe, stack_file):
+            os.set_inheritable(descriptor, False)
+        runtime.serve(Connection(pipe), stack_file)
+    finally:
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

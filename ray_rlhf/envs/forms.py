@@ -1,0 +1,96 @@
+"""The two forms of an environment: TRL's, whose methods are tools, and Gym's, with `step`."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from ray_rlhf.config.env import EnvSettings
+from ray_rlhf.records import Messages
+
+Observation = str | Messages | None
+
+
+class Step(NamedTuple):
+    observation: Observation
+    reward: float
+    done: bool
+    truncated: bool = False
+
+
+def takes_text(kind: type, settings: EnvSettings) -> bool:
+    if settings.form == "auto":
+        return hasattr(kind, "step") and not hasattr(kind, "get_reward")
+    return settings.form == "text"
+
+
+def has_reward(kind: type, settings: EnvSettings) -> bool:
+    return takes_text(kind, settings) or hasattr(kind, "get_reward")
+
+
+def is_skyrl(kind: Any) -> bool:
+    """SkyRL's environments get their row in the constructor, and start with `init(prompt)`."""
+    return hasattr(kind, "init") and not hasattr(kind, "reset")
+
+
+def closes(kind: type) -> bool:
+    """A `close` that has arguments is a tool."""
+    close = getattr(kind, "close", None)
+    return callable(close) and len(inspect.signature(close).parameters) <= 1
+
+
+def tool_methods(kind: type, settings: EnvSettings) -> dict[str, Callable[..., Any]]:
+    others = ("reset", "get_reward", *["close"] * closes(kind))
+    methods = () if takes_text(kind, settings) else inspect.getmembers(kind, inspect.isfunction)
+    return {name: one for name, one in methods if name not in others and name[0] != "_"}
+
+
+def accepted(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
+    """Those of the keyword arguments that the function takes."""
+    parameters = inspect.signature(function).parameters
+    takes_all = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+    return {name: value for name, value in offered.items() if takes_all or name in parameters}
+
+
+def read_reset(returned: Any) -> Observation:
+    """Gymnasium and SkyRL return a pair, whose second part is only information."""
+    return _observation(returned[0] if isinstance(returned, tuple) else returned)
+
+
+def read_step(returned: Any) -> Step:
+    match returned:
+        case {"observations": observation, "reward": reward, "done": done}:
+            return Step(_observation(observation), read_reward(reward) or 0.0, bool(done))
+        case (observation, reward, done) | (observation, reward, done, _):
+            return Step(_observation(observation), read_reward(reward) or 0.0, bool(done))
+        case (observation, reward, ended, cut, _):
+            done, truncated = bool(ended or cut), bool(cut and not ended)
+            return Step(_observation(observation), read_reward(reward) or 0.0, done, truncated)
+    raise TypeError(f"step should return (observation, reward, done), not {returned!r:.80}")
+
+
+def read_reward(returned: Any) -> float | None:
+    try:
+        if returned is None or math.isfinite(returned):
+            return None if returned is None else float(returned)
+    except TypeError:
+        pass
+    raise TypeError(f"a reward should be a finite number, not {returned!r:.80}")
+
+
+def as_text(value: Any) -> str:
+    """As TRL shows a result, but with content parts joined, and only what UTF-8 can hold."""
+    if value and isinstance(value, list) and all(_has(part, "type", "text") for part in value):
+        value = "".join(part["text"] for part in value)
+    return str(value).encode(errors="replace").decode()
+
+
+def _observation(value: Any) -> Observation:
+    listed = [value] if isinstance(value, Mapping) else value
+    if isinstance(listed, list) and all(_has(one, "role", "content") for one in listed):
+        return [{"role": one["role"], "content": as_text(one["content"])} for one in listed] or None
+    return None if value is None else as_text(value)
+
+
+def _has(value: Any, *keys: str) -> bool:
+    return isinstance(value, Mapping) and all(key in value for key in keys)

@@ -1,0 +1,195 @@
+"""The sampler's handle on its worker processes: starting them, calling them and killing them."""
+
+import re
+import socket
+import subprocess
+import sys
+import threading
+import weakref
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any
+
+import psutil
+
+from ray_rlhf.config.env import EnvSettings
+from ray_rlhf.config.sandbox import SandboxSettings
+from ray_rlhf.config.user_code import is_users
+from ray_rlhf.envs.fork_server import kill_tree
+from ray_rlhf.errors import InputError, RunError
+
+_IMPORT_SECONDS = 600
+_START_SECONDS = 120  # for a worker's MCP servers
+_PACKAGE_ROOT = str(Path(__file__).parents[2])
+_LAUNCH = (
+    f"import sys; sys.path.append({_PACKAGE_ROOT!r}); "
+    "from ray_rlhf.envs.fork_server import main; main()"
+)
+
+
+class CallFailed(Exception):
+    """The user's code raised, hung or killed its process. The message has its traceback."""
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(message)
+        self.kind = kind  # raised, timeout or died
+
+
+class Worker:
+    """One process, which is started at its first call. After a failure it is dead for good."""
+
+    def __init__(self, server: "ForkServer") -> None:
+        self.server, self.process, self.alive = server, None, True
+
+    def call(self, who: str, timeout: float, method: str, *arguments: Any) -> Any:
+        if self.process is None:
+            self.stack = TemporaryFile()  # noqa: SIM115
+            self.connection, self.process = self.server.fork(self.stack.fileno())
+            self.call("an MCP server", _START_SECONDS, "start")
+        try:
+            self.stack.seek(0)
+            self.stack.truncate()
+            self.connection.send((method, arguments, timeout))
+            if not self.connection.poll(timeout):
+                raise self._failure(
+                    "timeout", f"{who} gave no answer within {timeout:g} s (env.timeout)"
+                )
+            error, result = self.connection.recv()
+        except (EOFError, OSError):
+            raise self._failure("died", f"{who} ended its process") from None
+        if error:
+            raise self._failure("raised", f"{who} raised:\n{error}")
+        return result
+
+    def kill(self) -> None:
+        self.alive = False
+        if self.process:
+            kill_tree(self.process)
+
+    def _failure(self, kind: str, message: str) -> CallFailed:
+        self.kill()
+        with self.stack, self.connection:
+            self.stack.seek(0)
+            dumped = self.stack.read().decode(errors="replace").rpartition("first):")[2]
+        frames = re.finditer(r' *File "(.*)", line .*', dumped * (kind != "raised"))
+        own = [frame[0] for frame in frames if is_users(frame[1])][::-1]
+        return CallFailed(kind, "\n".join([message, *own[-12:]]))
+
+
+class ForkServer:
+    """The constructor returns at once, and `wait` when the user's code has been imported."""
+
+    def __init__(self, settings: EnvSettings, sandbox: SandboxSettings) -> None:
+        self.control, theirs = socket.socketpair()
+        with theirs:
+            # In a session of its own, Ctrl-C does not reach it, and the step can still finish.
+            self.process = subprocess.Popen(
+                [sys.executable, "-u", "-P", "-c", _LAUNCH, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=sys.__stderr__,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self.connection, self.lock = Connection(self.control.dup().detach()), threading.Lock()
+        self.connection.send((sys.path, settings, sandbox))
+        self.close = weakref.finalize(self, _close, self.control, self.connection, self.process)
+
+    def wait(self) -> None:
+        error = f"the environment's code ended its process, or took {_IMPORT_SECONDS} s to import"
+        with suppress(EOFError, OSError):
+            error = self.connection.recv() if self.connection.poll(_IMPORT_SECONDS) else error
+        if error:
+            self.process.kill()
+            raise InputError(error)
+
+    def fork(self, stack_file: int) -> tuple[Connection, Any]:
+        ours, theirs = socket.socketpair()
+        with self.lock, ours, theirs:
+            try:
+                socket.send_fds(self.control, [b"."], [theirs.fileno(), stack_file])
+                worker = psutil.Process(self.connection.recv())
+            except (EOFError, OSError, psutil.Error) as error:
+                raise RunError(f"cannot start a worker process for env: {error!r}") from None
+            return Connection(ours.detach()), worker
+
+
+class WorkerPool:
+    """Calls go in, and futures come out. A thread waits for each, so decoding goes on meanwhile."""
+
+    def __init__(self, settings: EnvSettings, sandbox: SandboxSettings) -> None:
+        starts_servers = any(not server.is_url for server in settings.servers)
+        self.size = (
+            (4 if starts_servers else 128) if settings.workers == "auto" else settings.workers
+        )
+        self.settings, self.sandbox = settings, sandbox
+        self.server, self.started = ForkServer(settings, sandbox), False
+        self.threads = ThreadPoolExecutor(self.size)
+        self.idle: list[Worker] = []
+        self.busy: set[Worker] = set()
+
+    def ensure_started(self) -> None:
+        """A fork server that has died is replaced."""
+        if self.started and self.server.process.poll() is not None:
+            self.server, self.started, self.idle = (
+                ForkServer(self.settings, self.sandbox),
+                False,
+                [],
+            )
+        if not self.started:
+            self.server.wait()
+            self.started = True
+
+    def acquire(self) -> Worker:
+        """The most recently used one that still lives, or a new one."""
+        while True:
+            try:
+                worker = self.idle.pop()
+            except IndexError:
+                worker = Worker(self.server)
+            if not worker.process or not worker.connection.poll():
+                self.busy.add(worker)
+                return worker
+
+    def release(self, worker: Worker) -> None:
+        self.busy.discard(worker)
+        if worker.alive:
+            self.idle.append(worker)
+
+    def submit(self, worker: Worker | None, who: str, method: str, *arguments: Any) -> Future[Any]:
+        """With no `worker`, any serves for this one call."""
+
+        def call() -> Any:
+            own = worker or self.acquire()
+            try:
+                return own.call(who, self.settings.timeout, method, *arguments)
+            finally:
+                if not worker:
+                    self.release(own)
+
+        return self.threads.submit(call)
+
+    def abandon(self) -> None:
+        """End the calls and environments of episodes that will not go on."""
+        self.threads.shutdown(wait=False, cancel_futures=True)
+        self.threads = ThreadPoolExecutor(self.size)
+        for worker in list(self.busy):
+            worker.kill()
+            self.busy.discard(worker)
+
+    def close(self) -> None:
+        self.abandon()
+        self.idle.clear()
+        self.server.close()
+
+
+def _close(control: socket.socket, connection: Connection, process: Any) -> None:
+    control.close()
+    connection.close()
+    try:
+        process.wait(5)
+    except subprocess.TimeoutExpired:
+        kill_tree(psutil.Process(process.pid))
+        process.wait()

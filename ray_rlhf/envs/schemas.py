@@ -1,0 +1,107 @@
+"""Checking the tools and the environment before training, and describing the tools to the model."""
+
+import inspect
+import shlex
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ray_rlhf.config.base import suggest
+from ray_rlhf.config.env import PYTHON_TOOL, EnvSettings, McpServer
+from ray_rlhf.config.user_code import import_callable, user_errors
+from ray_rlhf.envs import forms
+from ray_rlhf.envs.mcp_client import connect
+from ray_rlhf.envs.python_tool import PythonTool
+from ray_rlhf.errors import InputError, first_line
+
+_CONNECT_SECONDS = 120
+
+
+class Description(NamedTuple):
+    tools: list[dict[str, Any]]  # JSON schemas, in OpenAI's form
+    has_reward: bool
+
+
+def describe(settings: EnvSettings) -> Description:
+    functions: list[dict[str, Any]] = []
+    for tool in settings.tools:
+        if isinstance(tool, McpServer):
+            functions += _served(tool)
+        elif tool == PYTHON_TOOL:
+            functions.append(_schema(PYTHON_TOOL, PythonTool.python))
+        else:
+            functions.append(_schema(tool.rpartition(":")[2], import_callable(tool)))
+    kind = environment_class(settings)
+    if kind:
+        functions += [_schema(*one) for one in forms.tool_methods(kind, settings).items()]
+        if (
+            not functions
+            and not forms.takes_text(kind, settings)
+            and not hasattr(kind, "get_reward")
+        ):
+            raise InputError(f"env.path: {kind.__name__} has no `step`, and no method for a tool")
+    for name, count in Counter(one["name"] for one in functions).items():
+        if count > 1:
+            raise InputError(f"env: two tools are named '{name}'")
+    tools = [{"type": "function", "function": one} for one in functions]
+    return Description(tools, bool(kind and forms.has_reward(kind, settings)))
+
+
+def environment_class(settings: EnvSettings) -> type | None:
+    """A factory function is called once, to see what it builds."""
+    if not settings.path:
+        return None
+    kind = import_callable(settings.path)
+    try:
+        inspect.signature(kind).bind_partial(**settings.args)
+    except TypeError as error:
+        raise InputError(f"env.args: {settings.path.rpartition(':')[2]} {error}") from None
+    if not inspect.isclass(kind):
+        with user_errors("env.path"):
+            kind = type(built := kind(**settings.args))
+            if forms.closes(kind):
+                built.close()
+    if not hasattr(kind, "reset") and not forms.is_skyrl(kind):
+        raise InputError(f"env.path: {kind.__name__} has no `reset` method")
+    if settings.form == "text" and not hasattr(kind, "step"):
+        raise InputError(f"env.form is text, but {kind.__name__} has no `step` method")
+    return kind
+
+
+def _schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
+    from transformers import utils  # slow to import
+
+    if inspect.isclass(function):
+        raise InputError(f"env.tools: {name} is a class; give it as env.path")
+    try:
+        return utils.get_json_schema(function)["function"] | {"name": name}
+    except Exception as error:
+        raise InputError(
+            f"the tool '{name}' needs type hints, and a docstring that has each argument under "
+            f"`Args:`. A method that is no tool should start with _. {first_line(error)}"
+        ) from None
+
+
+def _served(server: McpServer) -> list[dict[str, Any]]:
+    name = server.mcp.partition("?")[0]
+    try:
+        name = name.rpartition("@")[2] if server.is_url else shlex.join(shlex.split(name)[:2])
+        with connect(server, _CONNECT_SECONDS) as client:
+            found = {one["name"]: one for one in client.schemas()}
+    except InputError:
+        raise
+    except Exception as error:
+        cause: BaseException = error
+        while isinstance(cause, BaseExceptionGroup):
+            cause = cause.exceptions[0]
+        raise InputError(
+            f"cannot list the tools of the MCP server {name}: {first_line(cause)}"
+        ) from None
+    for wanted in server.only or ():
+        if wanted not in found:
+            raise InputError(
+                f"the MCP server {name} has no tool '{wanted}'; {suggest(wanted, found)}"
+            )
+    if not found:
+        raise InputError(f"the MCP server {name} has no tools")
+    return [found[one] for one in server.only or found]

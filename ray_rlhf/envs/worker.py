@@ -1,0 +1,115 @@
+"""A worker process: it runs the user's tools and environment, one call at a time."""
+
+import asyncio
+import faulthandler
+import inspect
+import random
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+
+from ray_rlhf.config.env import PYTHON_TOOL, EnvSettings
+from ray_rlhf.config.sandbox import SandboxSettings
+from ray_rlhf.config.user_code import import_callable, user_traceback
+from ray_rlhf.envs import forms, mcp_client
+from ray_rlhf.envs.python_tool import PythonTool
+from ray_rlhf.envs.snapshots import snapshot
+from ray_rlhf.records import Messages
+
+_LONGEST_RESULT = 2**20  # characters; the sampler cuts it further, by tokens
+
+
+class Runtime:
+    """Built once in the fork server, which imports the user's code. Each worker has a copy."""
+
+    def __init__(self, settings: EnvSettings, sandbox: SandboxSettings) -> None:
+        self.settings, self.tools = settings, dict[str, Callable[..., Any]]()
+        for tool in settings.tools:
+            if tool == PYTHON_TOOL:
+                self.tools[PYTHON_TOOL] = PythonTool(sandbox).python
+            elif isinstance(tool, str):
+                self.tools[tool.rpartition(":")[2]] = import_callable(tool)
+            else:
+                mcp_client.sdk()
+        self.build = settings.path and import_callable(settings.path)
+        self.environment: Any = None
+
+    def serve(self, connection: Connection, stack_file: int) -> None:
+        """Answer each (method, arguments, timeout) with (error, result), until the pipe closes.
+
+        A call that crashes or is about to time out leaves its stack in `stack_file`.
+        """
+        faulthandler.enable(stack_file, all_threads=False)
+        with ExitStack() as self.resources, asyncio.Runner() as self.loop:
+            while True:
+                try:
+                    method, arguments, timeout = connection.recv()
+                except (EOFError, OSError):
+                    return
+                faulthandler.dump_traceback_later(0.9 * timeout, file=stack_file)
+                try:
+                    reply = None, getattr(self, method)(*arguments)
+                except BaseException as error:
+                    reply = user_traceback(error), None  # type: ignore[assignment]
+                faulthandler.cancel_dump_traceback_later()
+                connection.send(reply)
+
+    def start(self) -> None:
+        for server in self.settings.servers:
+            client = self.resources.enter_context(mcp_client.connect(server))
+            for name in server.only or [one["name"] for one in client.schemas()]:
+                self.tools[name] = partial(client.call, name)
+
+    def reset(
+        self, row: dict[str, Any], messages: Messages, seed: tuple[int, ...]
+    ) -> tuple[forms.Observation, bool]:
+        """The opening observation, and whether the environment takes text."""
+        assert self.build
+        if self.environment is None or forms.is_skyrl(self.environment):
+            extras = {"extras": row} if forms.is_skyrl(self.build) else {}
+            _seed(seed)
+            self.environment = self.build(**forms.accepted(self.build, extras) | self.settings.args)
+        own, kind = self.environment, type(self.environment)
+        self.tools |= {name: getattr(own, name) for name in forms.tool_methods(kind, self.settings)}
+        _seed(seed)
+        if forms.is_skyrl(kind):
+            opening = self._run(own.init, messages)
+        else:
+            opening = self._run(own.reset, **forms.accepted(own.reset, row))
+        return forms.read_reset(opening), forms.takes_text(kind, self.settings)
+
+    def call(self, name: str, arguments: dict[str, Any], seed: tuple[int, ...]) -> tuple[str, bool]:
+        """The tool's result or its exception, and whether it was the exception."""
+        if not self.build:
+            _seed(seed)
+        try:
+            text, raised = forms.as_text(self._run(self.tools[name], **arguments)), False
+        except (Exception, SystemExit) as error:
+            text, raised = forms.as_text(f"Error: {type(error).__name__}: {error}"), True
+        return text[:_LONGEST_RESULT] + text[_LONGEST_RESULT:][-_LONGEST_RESULT:], raised
+
+    def step(self, text: str) -> forms.Step:
+        return forms.read_step(self._run(self.environment.step, text))
+
+    def finish(self, with_state: bool) -> tuple[float | None, dict[str, Any] | None]:
+        """`get_reward`'s value, and the attributes. A closed environment is not reused."""
+        own = self.environment
+        reward = self._run(own.get_reward) if hasattr(own, "get_reward") else None
+        found = forms.read_reward(reward), snapshot(own) if with_state else None
+        if forms.closes(type(own)):
+            self.environment = None
+            self._run(own.close)
+        return found
+
+    def _run(self, function: Callable[..., Any], /, *positional: Any, **named: Any) -> Any:
+        result = function(*positional, **named)
+        return self.loop.run(result) if inspect.iscoroutine(result) else result
+
+
+def _seed(seed: tuple[int, ...]) -> None:
+    random.seed(repr(tuple(map(int, seed))))
+    np.random.seed(random.getrandbits(32))

@@ -1,0 +1,134 @@
+"""Running a request's episodes side by side: those that are not waiting for a call decode."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import groupby
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from ray_rlhf.envs.episode import EpisodeRunner, Play, Turn
+from ray_rlhf.envs.pool import CallFailed, Worker, WorkerPool
+from ray_rlhf.records import Episode, Response, Task
+from ray_rlhf.rollout.rows import Row
+
+# An idle sampler that gets one answer waits this long for more, to prefill them together.
+_GATHER_SECONDS = 0.05
+_GATHER_RESETS_SECONDS = 1.0  # prompts share their prefixes best if they come at once
+
+
+@dataclass(eq=False)
+class _Running:
+    index: int
+    play: Play
+    worker: Worker | None
+    row: Row | None = None
+
+
+class Episodes:
+    """The decoder gives it each row whose turn has ended, and polls it for rows that can go on.
+
+    `new_row` makes a task's row from its prompt, and `read_turn` detokenises a row's last turn.
+    """
+
+    def __init__(
+        self,
+        tasks: dict[int, Task],
+        pool: WorkerPool,
+        new_runner: Callable[[Worker | None, Task], EpisodeRunner],
+        new_row: Callable[[int, list[int]], Row],
+        read_turn: Callable[[Row], Response],
+    ) -> None:
+        self.pool, self.new_runner, self.new_row, self.read_turn = (
+            pool,
+            new_runner,
+            new_row,
+            read_turn,
+        )
+        groups = groupby(tasks.items(), lambda item: item[1].group_seed)
+        self.unstarted = deque(deque(members) for _, members in groups)
+        self.running: dict[int, _Running] = {}
+        self.answers: SimpleQueue[tuple[_Running, Future[Any]]] = SimpleQueue()
+        self.calling: set[_Running] = set()
+        self.ready: list[Row] = []
+        self.finished: dict[Row, Episode] = {}
+
+    @property
+    def pending(self) -> bool:
+        return bool(self.unstarted or self.running or self.finished)
+
+    def end_turn(self, row: Row) -> None:
+        self._resume(self.running[row.index], self.read_turn(row))
+
+    def poll(self, idle: bool) -> list[Row]:
+        """The rows that have a turn to write, in order. If `idle`, this waits for some."""
+        self._start()
+        while idle and self.calling and not (self.ready or self.finished):
+            self._receive(*self.answers.get())
+        resetting = idle and any(not one.row for one in self.calling)
+        patience = _GATHER_RESETS_SECONDS if resetting else _GATHER_SECONDS * idle
+        deadline = time.monotonic() + patience
+        with suppress(Empty):
+            while self.calling:
+                self._receive(*self.answers.get(timeout=max(deadline - time.monotonic(), 0)))
+        ready, self.ready = sorted(self.ready, key=lambda row: row.index), []
+        return ready
+
+    def take_finished(self) -> dict[Row, Episode]:
+        finished, self.finished = self.finished, {}
+        return finished
+
+    def _start(self) -> None:
+        """Each environment needs a worker. A group starts together, to share its prompt."""
+        holds = bool(self.pool.settings.path)
+        while self.unstarted:
+            group, free = self.unstarted[0], self.pool.size - len(self.running)
+            if holds and free < (len(group) if len(group) <= self.pool.size else 1):
+                return
+            index, task = group.popleft()
+            if not group:
+                self.unstarted.popleft()
+            worker = self.pool.acquire() if holds else None
+            self.running[index] = _Running(index, self.new_runner(worker, task).play(), worker)
+            self._resume(self.running[index], None)
+
+    def _receive(self, episode: _Running, answer: Future[Any]) -> None:
+        self.calling.remove(episode)
+        failure = answer.exception()
+        self._resume(episode, failure if isinstance(failure, CallFailed) else answer.result())
+
+    def _resume(self, episode: _Running, value: Any) -> None:
+        """Run the episode until it next has to wait."""
+        play = episode.play
+        try:
+            wanted = play.throw(value) if isinstance(value, CallFailed) else play.send(value)
+        except StopIteration as end:
+            assert episode.row
+            self.finished[episode.row] = end.value
+            del self.running[episode.index]
+            if episode.worker:
+                self.pool.release(episode.worker)
+            return
+        if not isinstance(wanted, Turn):
+            self.calling.add(episode)
+            wanted.add_done_callback(lambda done: self.answers.put((episode, done)))
+            return
+        first = episode.row is None
+        episode.row = episode.row or self.new_row(episode.index, wanted.ids)
+        episode.row.begin_turn([] if first else wanted.ids, wanted.room)
+        self.ready.append(episode.row)
+
+
+def with_episode(last_turn: Response, row: Row, episode: Episode) -> Response:
+    """The whole episode's tokens, with the last turn's text."""
+    ended = not episode.truncated
+    response = replace(last_turn, ids=row.ids, logprobs=row.logprobs, ended=ended, episode=episode)
+    turns = [message for message in episode.messages if message["role"] == "assistant"]
+    if turns and "tool_calls" in turns[-1]:  # a call's arguments are no answer
+        return replace(
+            response, text=turns[-1]["content"], with_specials=None, starts_in_reasoning=False
+        )
+    return response
