@@ -17,9 +17,24 @@ import torch
 import transformers as hf
 
 import ray_rlhf
+from ray_rlhf.config.user_code import import_callable
 from ray_rlhf.data.rows import read_rows
 
 MICRO_BATCHES = 4
+RESPONSE_TEMPLATE = {  # for configs/envs/tools.jinja
+    "defaults": {"role": "assistant"},
+    "start_anchor": "<|im_start|>assistant\n",
+    "fields": {
+        "content": {"close": "<|im_end|>", "content": "text"},
+        "tool_calls": {
+            "open": "<tool_call>",
+            "close": "</tool_call>",
+            "content": "json",
+            "repeats": True,
+            "transform": {"type": "function", "function": "{content}"},
+        },
+    },
+}
 
 
 class Steps(hf.TrainerCallback):
@@ -112,19 +127,28 @@ class Peer:
                 row | {"prompt": [*before, {"role": "user", "content": row["question"]}]}
                 for row in rows
             ]
+        longest, episodes = config.rollout.max_new_tokens, {}
+        if config.env:
+            rows = [row | {"prompt": [{"role": "user", "content": row["prompt"]}]} for row in rows]
+            self.tokenizer.response_template = RESPONSE_TEMPLATE
+            episodes["max_tool_calling_iterations"] = config.env.max_turns - 1
+            # Its limit is on the whole episode and on each turn. This one fits two turns.
+            longest = 2 * config.rollout.max_new_tokens
         return GRPOTrainer(
             model=self.policy,
+            tools=config.env and [import_callable(path) for path in config.env.tools],
             reward_funcs=self._reward(),
             args=GRPOConfig(
                 max_steps=config.train.steps,
                 num_generations=config.group_size,
-                max_completion_length=config.rollout.max_new_tokens,
+                max_completion_length=longest,
                 temperature=config.rollout.temperature,
                 beta=config.algorithm.kl_coef,
                 # Our objective: the mean over the batch's tokens, with the plain k3 penalty.
                 loss_type="dapo",
                 use_bias_correction_kl=False,
                 disable_dropout=True,
+                **episodes,
                 **self.arguments,
             ),
             train_dataset=datasets.Dataset.from_list(rows),
@@ -174,12 +198,12 @@ class Peer:
 
 
 def text_of(completion):
-    return completion if isinstance(completion, str) else completion[0]["content"]
+    return completion if isinstance(completion, str) else completion[-1]["content"]
 
 
 def right_answer(completions, answer, **_):
     pairs = zip(completions, answer, strict=True)
-    return [float(text_of(reply).endswith(gold.split()[-1])) for reply, gold in pairs]
+    return [float(text_of(reply).rstrip(".").endswith(gold.split()[-1])) for reply, gold in pairs]
 
 
 if __name__ == "__main__":

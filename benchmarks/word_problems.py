@@ -8,7 +8,7 @@ import random
 import sys
 from pathlib import Path
 
-ONE_STEP = [
+WORDINGS = [
     ("A shop had {a} {things} and got {b} more. How many does it have now?", "{a} + {b}"),
     ("One store holds {a} {things} and another holds {b}. What is the total?", "{a} + {b}"),
     ("A shop had {a} {things} and sold {b}. How many are left?", "{a} - {b}"),
@@ -17,8 +17,6 @@ ONE_STEP = [
     ("A factory makes {d} {things} a day. How many does it make in {c} days?", "{d} * {c}"),
     ("{cd} {things} are shared equally by {c} schools. How many does each get?", "{cd} / {c}"),
     ("A crate holds {d} {things}. How many crates are needed for {cd}?", "{cd} / {d}"),
-]
-TWO_STEPS = [
     ("A shop had {a} {things}, sold {b} and got {d} more. How many has it now?", "{a} - {b} + {d}"),
     (
         "There are {c} boxes of {d} {things}, and {b} loose ones. How many in all?",
@@ -67,14 +65,9 @@ def demonstration(text, expression, answer):
 
 
 def main():
-    rng, folder, every = random.Random(0), Path(sys.argv[1]), ONE_STEP + TWO_STEPS
-    files = {
-        "calls": (ONE_STEP, SEEN, 32),
-        "train": (every, SEEN, 360),
-        "eval": (every, HELD_OUT, 192),
-    }
-    for name, (kinds, things, count) in files.items():
-        made = [problem(rng, kinds[number % len(kinds)], things) for number in range(count)]
+    rng, folder = random.Random(0), Path(sys.argv[1])
+    for name, things, count in ("calls", SEEN, 24), ("train", SEEN, 360), ("eval", HELD_OUT, 192):
+        made = [problem(rng, WORDINGS[number % len(WORDINGS)], things) for number in range(count)]
         rows = [
             demonstration(*one) if name == "calls" else {"prompt": one[0], "answer": one[2]}
             for one in made

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from pydantic import BaseModel
 
-from ray_rlhf import Config, DataSource, Headers, MixedSource, SweepSettings
+from ray_rlhf import Config, DataSource, Headers, McpServer, MixedSource, SweepSettings
 from ray_rlhf.config.algorithms import CustomSettings, OnlineSettings
 from ray_rlhf.config.rewards import BaseReward
 
@@ -26,7 +26,7 @@ relative to the working directory. An override's value is YAML, and list items g
 `rewards.0.weight=2`, `'lora.targets=[q_proj, v_proj]'`, `lora=null`."""
 TOPICS = {"data": "data", "algorithm": "methods", "rewards": "rewards", "tracking": "watching"}
 TOPICS |= {"algorithm: custom": "extending", "callbacks": "extending", "sandbox": "rewards"}
-TOPICS |= {"learner": "memory", "cluster": "clusters", "a sweep's file": "sweeps"}
+TOPICS |= {"env": "agents", "learner": "memory", "cluster": "clusters", "a sweep's file": "sweeps"}
 
 
 def meanings(kind):
@@ -76,6 +76,8 @@ def page():
             parts += section(name, kinds[0])
         if name == "model":
             parts += section("model.headers", Headers)
+        if name == "env":
+            parts += section("an MCP server in env.tools", McpServer)
         if name == "data":
             parts += section("data.train, data.eval", DataSource)
             parts += section("an entry of a list of data sets", MixedSource, DataSource)

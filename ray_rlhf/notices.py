@@ -11,8 +11,9 @@ _waiting: list[str] = []
 
 
 def post(text: str) -> None:
-    logger.warning(text)
-    _waiting.append(text)
+    if text not in _waiting:
+        logger.warning(text)
+        _waiting.append(text)
 
 
 def take() -> list[str]:

@@ -46,7 +46,7 @@ class RayHost:
 
     def resolve(self, plan: Plan, next_command: Callable[[], Command]) -> Plan:
         sent = {"a reward": plan.config.rewards, "the algorithm": plan.config.algorithm}
-        for name, settings in sent.items():
+        for name, settings in (*sent.items(), ("env", plan.config.env)):
             try:
                 ray.cloudpickle.dumps(settings)
             except Exception as error:

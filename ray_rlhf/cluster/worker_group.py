@@ -60,11 +60,14 @@ class WorkerGroup:
         # Code that is held in memory, and whatever it imports, goes only to the role that calls it.
         config, files = plan.config, partial(InputFiles.of, plan.config)
         bare = Config.model_validate(config.model_dump())
-        learner = bare.model_copy(update={"algorithm": config.algorithm})
+        with_env = bare.model_copy(update={"env": config.env})
+        learner = (bare if config.rollout.workers else with_env).model_copy(
+            update={"algorithm": config.algorithm}
+        )
         settings = {
             "learner": (replace(plan, config=learner), files("learner"), start),
-            "rollout": (bare, files("rollout")),
-            "scorer": (bare.model_copy(update={"rewards": config.rewards}), files("scorer")),
+            "rollout": (with_env, files("rollout")),
+            "scorer": (with_env.model_copy(update={"rewards": config.rewards}), files("scorer")),
         }
         if self.runs == 1:
             self._start_learner(logs)

@@ -1,12 +1,13 @@
 """Settings of multi-turn episodes: their tools, their environment and their limits."""
 
 import re
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Discriminator, Field, Tag, field_validator, model_validator
+from pydantic import AfterValidator, Discriminator, Field, PrivateAttr, Tag, model_validator
 
 from ray_rlhf.config.base import Auto, Count, Positive, Settings, Text
-from ray_rlhf.config.user_code import CodePath
+from ray_rlhf.config.user_code import CodePath, import_callable, path_of
 
 ENV_REWARD = "env"  # the id of the environment's own reward
 PYTHON_TOOL = "python"
@@ -37,7 +38,8 @@ ToolSource = Annotated[
 
 class EnvSettings(Settings):
     tools: list[ToolSource] = Field(default_factory=list)
-    """Each is `file.py:function`, `python` (sandboxed), or `{mcp: command or URL}`."""
+    """Each is `file.py:function`, `python` (sandboxed), or `{mcp: command or URL}`. From Python,
+    also a function."""
     path: CodePath | None = None
     """The environment's class, or a function that builds one, as `file.py:name`."""
     args: dict[str, Any] = Field(default_factory=dict)
@@ -61,6 +63,16 @@ class EnvSettings(Settings):
     """How to parse tool calls, in the form of transformers' `parse_response`. null: the
     tokenizer's own, or else the common markups."""
 
+    _in_memory: dict[str, Callable[..., Any]] = PrivateAttr(default_factory=dict)
+
+    @property
+    def in_memory(self) -> dict[str, Callable[..., Any]]:
+        """The tools and the class that were given as objects, by the paths that stand for them."""
+        return self._in_memory
+
+    def find(self, path: str) -> Any:
+        return self._in_memory.get(path) or import_callable(path)
+
     @property
     def servers(self) -> list[McpServer]:
         return [tool for tool in self.tools if isinstance(tool, McpServer)]
@@ -70,10 +82,17 @@ class EnvSettings(Settings):
         named = (*self.tools, self.path)
         return [one for one in named if isinstance(one, str) and one != PYTHON_TOOL]
 
-    @field_validator("tools", mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _one_or_more(cls, given: object) -> object:
-        return [given] if isinstance(given, str | dict) else given
+    def _from_objects(cls, raw: Any, validate: Callable[[Any], Self]) -> Self:
+        if not isinstance(raw, dict):
+            return validate(raw)
+        tools, path = raw.get("tools") or [], raw.get("path")
+        tools = list(tools) if isinstance(tools, list | tuple) else [tools]
+        *names, name = (path_of(one) if callable(one) else one for one in (*tools, path))
+        own = validate(raw | {"tools": names, "path": name})
+        own._in_memory = {path_of(one): one for one in (*tools, path) if callable(one)}
+        return own
 
     @model_validator(mode="after")
     def _has_something_to_run(self) -> Self:

@@ -15,6 +15,7 @@ from ray_rlhf.config.algorithms import (
     rows_needed,
 )
 from ray_rlhf.config.base import suggest
+from ray_rlhf.config.env import EnvSettings
 from ray_rlhf.config.paths import anchor_paths
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.syntax import Raw, apply_override, read_yaml
@@ -98,6 +99,9 @@ def _plain(value: Any) -> Any:
         again = _InMemory(value, args=dict(value["args"]))
         again.original = value.original
         return again
+    if isinstance(value, EnvSettings) and (objects := value.in_memory):
+        tools = [objects.get(one, one) if isinstance(one, str) else one for one in value.tools]
+        value = dict(value) | {"tools": tools, "path": objects.get(value.path or "", value.path)}
     if isinstance(value, BaseModel | Mapping):
         return {key: _plain(item) for key, item in dict(value).items()}
     if isinstance(value, list):

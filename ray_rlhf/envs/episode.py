@@ -12,6 +12,7 @@ from ray_rlhf.envs.codec import EpisodeCodec, result_message
 from ray_rlhf.envs.forms import Observation, Step
 from ray_rlhf.envs.pool import CallFailed, Worker, WorkerPool
 from ray_rlhf.envs.tool_calls import Call
+from ray_rlhf.errors import InputError
 from ray_rlhf.records import Episode, Failure, Messages, Response, Task
 
 
@@ -46,6 +47,7 @@ class EpisodeRunner:
         self.worker, self.task, self.limit = worker, task, limit
         self.opening, self.arguments = task.prompt.chat
         self.tools = self.arguments.get("tools", [])
+        self.names = [tool["function"]["name"] for tool in self.tools]
         longest = self.settings.max_observation_tokens
         self.longest_observation = limit // 4 if longest == "auto" else longest
         self.record = Episode(task.prompt.ids, task.prompt.content)
@@ -101,7 +103,7 @@ class EpisodeRunner:
         self.opening, record.prompt_ids = shown, self.codec.prompt(escaped, self.arguments)
         if len(record.prompt_ids) >= self.limit:
             cause = f"after `reset` a prompt fills all {self.limit} tokens (env.max_tokens)"
-            raise CallFailed("too long", cause)
+            raise CallFailed("unusable", cause)
 
     def _take_turns(self) -> Play:
         record, history = self.record, list(self.opening)
@@ -126,7 +128,10 @@ class EpisodeRunner:
                 record.truncated = step.truncated or not turn.ended
                 return
             observed = observed or [{"role": "user", "content": ""}]
-            appended = self.codec.observation(history, turn.ids[-1], observed, self.arguments)
+            try:
+                appended = self.codec.observation(history, turn.ids[-1], observed, self.arguments)
+            except InputError as error:
+                raise CallFailed("unusable", f"on an observation, {error}") from None
             history += self.codec.history(observed)
         record.truncated = True
 
@@ -137,7 +142,8 @@ class EpisodeRunner:
             for call in calls:
                 self.record.tool_calls += 1
                 text = yield from self._run(call)
-                results.append(result_message(call.name, text, self.record.tool_calls))
+                name = call.name if call.name in self.names else "unknown"  # a template may show it
+                results.append(result_message(name, text, self.record.tool_calls))
             return Step(results, 0.0, done=False)
         if not self.takes_text:
             return Step(None, 0.0, done=True)
@@ -147,12 +153,11 @@ class EpisodeRunner:
 
     def _run(self, call: Call) -> Play:
         """Returns the observation's text."""
-        names = [tool["function"]["name"] for tool in self.tools]
-        if call.fault or call.name not in names:
+        if call.fault or call.name not in self.names:
             self.record.errors += 1
             return (
                 call.fault
-                or f"Error: there is no tool {call.name!r:.80}; {suggest(call.name, names)}"
+                or f"Error: there is no tool {call.name!r:.80}; {suggest(call.name, self.names)}"
             )
         seed = (*self.task.seed, self.record.tool_calls)
         text, raised = yield self._call(f"the tool '{call.name}'", "call", *call[:2], seed)

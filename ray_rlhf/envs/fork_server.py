@@ -20,20 +20,23 @@ _GRACE_SECONDS = 2  # for idle workers to close their MCP servers
 
 
 def kill_tree(process: psutil.Process) -> None:
+    """The process leads a group, which finds its children even if it has died."""
     with suppress(psutil.Error):
         for one in (process, *process.children(recursive=True)):
             with suppress(psutil.Error):
                 one.kill()
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
 
 
 def main() -> None:
     control = socket.socket(fileno=int(sys.argv.pop()))
     control.set_inheritable(False)
     parent = Connection(os.dup(control.fileno()))
-    sys.path[:], *settings = parent.recv()
+    sys.path[:] = parent.recv()
     try:
         with user_errors("the environment's code"):
-            runtime = Runtime(*settings)
+            runtime = Runtime(*parent.recv())
     except RunError as error:
         parent.send(str(error))
         return
@@ -56,6 +59,7 @@ def main() -> None:
 
 def _work(runtime: Runtime, pipe: int, stack_file: int) -> None:
     try:
+        os.setpgid(0, 0)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         for descriptor in (pipe, stack_file):
             os.set_inheritable(descriptor, False)

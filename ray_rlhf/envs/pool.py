@@ -13,19 +13,20 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
+import cloudpickle
 import psutil
 
 from ray_rlhf.config.env import EnvSettings
 from ray_rlhf.config.sandbox import SandboxSettings
 from ray_rlhf.config.user_code import is_users
 from ray_rlhf.envs.fork_server import kill_tree
-from ray_rlhf.errors import InputError, RunError
+from ray_rlhf.errors import InputError, RunError, first_line
 
 _IMPORT_SECONDS = 600
 _START_SECONDS = 120  # for a worker's MCP servers
 _PACKAGE_ROOT = str(Path(__file__).parents[2])
 _LAUNCH = (
-    f"import sys; sys.path.append({_PACKAGE_ROOT!r}); "
+    f"import sys; sys.path.insert(0, {_PACKAGE_ROOT!r}); "
     "from ray_rlhf.envs.fork_server import main; main()"
 )
 
@@ -35,7 +36,9 @@ class CallFailed(Exception):
 
     def __init__(self, kind: str, message: str) -> None:
         super().__init__(message)
-        self.kind = kind  # raised, timeout or died
+        self.kind = (
+            kind  # raised, timeout or died; unusable if its answer cannot be shown to the model
+        )
 
 
 class Worker:
@@ -83,6 +86,13 @@ class ForkServer:
     """The constructor returns at once, and `wait` when the user's code has been imported."""
 
     def __init__(self, settings: EnvSettings, sandbox: SandboxSettings) -> None:
+        try:
+            settings_bytes = cloudpickle.dumps((settings, sandbox))  # with any code held in memory
+        except Exception as error:
+            raise InputError(
+                f"env cannot be sent to its processes ({first_line(error)}); name its code as "
+                "file.py:name"
+            ) from None
         self.control, theirs = socket.socketpair()
         with theirs:
             # In a session of its own, Ctrl-C does not reach it, and the step can still finish.
@@ -94,7 +104,8 @@ class ForkServer:
                 start_new_session=True,
             )
         self.connection, self.lock = Connection(self.control.dup().detach()), threading.Lock()
-        self.connection.send((sys.path, settings, sandbox))
+        self.connection.send(sys.path)
+        self.connection.send_bytes(settings_bytes)
         self.close = weakref.finalize(self, _close, self.control, self.connection, self.process)
 
     def wait(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ray_rlhf.config.base import suggest
 from ray_rlhf.config.env import PYTHON_TOOL, EnvSettings, McpServer
-from ray_rlhf.config.user_code import import_callable, user_errors
+from ray_rlhf.config.user_code import user_errors
 from ray_rlhf.envs import forms
 from ray_rlhf.envs.mcp_client import connect
 from ray_rlhf.envs.python_tool import PythonTool
@@ -30,7 +30,7 @@ def describe(settings: EnvSettings) -> Description:
         elif tool == PYTHON_TOOL:
             functions.append(_schema(PYTHON_TOOL, PythonTool.python))
         else:
-            functions.append(_schema(tool.rpartition(":")[2], import_callable(tool)))
+            functions.append(_schema(tool.rpartition(":")[2], settings.find(tool)))
     kind = environment_class(settings)
     if kind:
         functions += [_schema(*one) for one in forms.tool_methods(kind, settings).items()]
@@ -51,7 +51,7 @@ def environment_class(settings: EnvSettings) -> type | None:
     """A factory function is called once, to see what it builds."""
     if not settings.path:
         return None
-    kind = import_callable(settings.path)
+    kind = settings.find(settings.path)
     try:
         inspect.signature(kind).bind_partial(**settings.args)
     except TypeError as error:

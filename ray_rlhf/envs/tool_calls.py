@@ -1,6 +1,7 @@
 """Reading the tool calls in a turn that the policy wrote."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 Schemas = list[dict[str, Any]]
 
+_DEEPEST = 50
 _TAGGED = re.compile(r"<tool_call>(.*?)(</tool_call>|(?=<tool_call>)|\Z)", re.DOTALL)
 _XML_NAME = re.compile(r"\s*(?:<function=([^<>\s]+)>|([\w.-]+)\s*(?=<arg_key>|\Z))")
 _XML_ARGUMENT = re.compile(
@@ -53,6 +55,8 @@ def as_call(given: Any) -> Call:
         arguments = json.loads(arguments)
     if not isinstance(arguments, dict):
         return malformed("its arguments should be a JSON object")
+    if not _is_plain(arguments, _DEEPEST):
+        return malformed("its arguments are nested too deeply, or hold a number that is not finite")
     return Call(given["name"], arguments)
 
 
@@ -90,4 +94,12 @@ def _from_xml(name: str, body: str, tools: Schemas) -> Call:
         if "string" not in str(types.get(key, {}).get("type", types.get(key, "string"))):
             with suppress(ValueError, RecursionError):
                 arguments[key] = json.loads({"True": "true", "False": "false"}.get(value, value))
-    return Call(name, arguments)
+    return as_call({"name": name, "arguments": arguments})
+
+
+def _is_plain(value: Any, depth: int) -> bool:
+    """Whether it can be sent to a worker, and logged as strict JSON."""
+    if not isinstance(value, dict | list):
+        return not isinstance(value, float) or math.isfinite(value)
+    parts = value.values() if isinstance(value, dict) else value
+    return depth > 0 and all(_is_plain(part, depth - 1) for part in parts)

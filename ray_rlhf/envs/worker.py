@@ -14,7 +14,7 @@ import numpy as np
 
 from ray_rlhf.config.env import PYTHON_TOOL, EnvSettings
 from ray_rlhf.config.sandbox import SandboxSettings
-from ray_rlhf.config.user_code import import_callable, user_traceback
+from ray_rlhf.config.user_code import user_traceback
 from ray_rlhf.envs import forms, mcp_client
 from ray_rlhf.envs.python_tool import PythonTool
 from ray_rlhf.envs.snapshots import snapshot
@@ -32,10 +32,10 @@ class Runtime:
             if tool == PYTHON_TOOL:
                 self.tools[PYTHON_TOOL] = PythonTool(sandbox).python
             elif isinstance(tool, str):
-                self.tools[tool.rpartition(":")[2]] = import_callable(tool)
+                self.tools[tool.rpartition(":")[2]] = settings.find(tool)
             else:
                 mcp_client.sdk()
-        self.build = settings.path and import_callable(settings.path)
+        self.build = settings.path and settings.find(settings.path)
         self.environment: Any = None
 
     def serve(self, connection: Connection, stack_file: int) -> None:

@@ -3,12 +3,15 @@
 import json
 from functools import cache
 from importlib.resources import files
+from itertools import accumulate
 from typing import Any
 
+from ray_rlhf.records import LoggedSample
 from ray_rlhf.reporting.history import History
 from ray_rlhf.reporting.plots import Plot, run_plots
 from ray_rlhf.reporting.progress import evaluation
 from ray_rlhf.reporting.redaction import redacted_settings
+from ray_rlhf.responses import turn_text
 
 
 def page(title: str, runs: list[History], sweeps: dict[str, tuple[Any, list[Plot]]]) -> bytes:
@@ -20,6 +23,8 @@ def page(title: str, runs: list[History], sweeps: dict[str, tuple[Any, list[Plot
         sweeps=sweeps,
         plots=list(run_plots(runs)),
         held_out=_held_out,
+        replies_start=_replies_start,
+        turn_text=turn_text,
         settings=_settings(runs),
         plotly=files("plotly").joinpath("package_data/plotly.min.js").read_text("utf-8"),
     ).encode(errors="backslashreplace")
@@ -38,6 +43,12 @@ def _held_out(run: History) -> list[str]:
     judges = [str(reward.id) for reward in run.config.rewards if reward.eval_only]
     lines = [(step, text) for step, line in run.steps.items() if (text := evaluation(line, judges))]
     return [f"step {step}: {text}" for step, text in lines[:1] + lines[1:][-1:]]
+
+
+def _replies_start(sample: LoggedSample) -> int:
+    """How many of an episode's messages are its prompt's."""
+    lengths = accumulate(len(message["content"]) + 1 for message in sample.messages or ())
+    return sum(length <= len(sample.prompt) + 1 for length in lengths)
 
 
 def _settings(runs: list[History]) -> dict[str, list[str]]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from html import escape
 from typing import Any
 
+from ray_rlhf.config.env import ENV_REWARD
 from ray_rlhf.reporting.history import History
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#8c6d31")
@@ -22,6 +23,11 @@ _CURVES = (  # a title, the metric on the x axis, and those on the y axis
     ),
     ("Accuracy", "step", ("accuracy", "eval/accuracy")),
     ("Entropy", "step", ("policy/entropy", "policy/exact_entropy")),
+    (
+        "Episodes",
+        "step",
+        ("episode/turns", "episode/tool_calls", "episode/errors", "episode/failed"),
+    ),
     ("Seconds by phase", "step", ("time/step", "time/rollout", "time/reward", "time/learn")),
 )
 _MOST_NAMED = 12  # curves in a legend
@@ -48,8 +54,7 @@ class Plot:
 
 def run_plots(runs: list[History]) -> Iterator[Plot]:
     """With one run, each metric has a colour. With several, each run does, and a metric a dash."""
-    rewards = [r for run in runs if run.config.rewards[1:] for r in run.config.rewards]
-    each = dict.fromkeys(f"{'eval' if r.eval_only else 'reward'}/{r.id}" for r in rewards)
+    each = dict.fromkeys(name for run in runs for name in _several_rewards(run))
     for title, x, names in (*_CURVES, ("Each reward", "step", each)):
         plot = Plot(title, {"title": {"text": x}})
         for number, run in enumerate(runs):
@@ -68,6 +73,12 @@ def run_plots(runs: list[History]) -> Iterator[Plot]:
                 )
         if plot.traces:
             yield plot
+
+
+def _several_rewards(run: History) -> list[str]:
+    names = [f"{'eval' if one.eval_only else 'reward'}/{one.id}" for one in run.config.rewards]
+    names += [f"reward/{ENV_REWARD}"] * run.config.has_environment
+    return names if names[1:] else []
 
 
 def escape_label(text: str) -> str:

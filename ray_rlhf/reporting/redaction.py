@@ -15,6 +15,10 @@ def redacted_settings(config: Config) -> dict[str, Any]:
     for name, value in shown.items():
         if isinstance(value, str) and _SECRET.search(name):
             shown[name] = "(hidden)"
+        elif name.endswith(".mcp") and not re.match(r"\w+://", value):
+            shown[name] = re.sub(
+                r"(?is)\S*(key|token|secret|password|auth|://).*", "(hidden)", value
+            )
         elif isinstance(value, str) and re.match(r"\w+://", value):
             shown[name] = re.sub(r"(?<=//)[^/]*@|\?.*", "", value)
     return shown

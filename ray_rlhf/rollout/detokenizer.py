@@ -14,15 +14,15 @@ class Detokenizer:
     def stopped(self, context: list[int], response: list[int]) -> bool:
         """Whether the response's latest tokens complete a stop string."""
         before = (context[-4:] + response)[: -min(self._window, len(response))]
-        tail = self._after(before, response[-self._window :], special=True)
+        tail = self.after(before, response[-self._window :], special=True)
         return any(text in tail for text in self.stop)
 
     def text(self, context: list[int], response: list[int], special: bool = False) -> str:
         """The response up to its first stop string. Special tokens are left out by default."""
-        text = self._after(context, response, special)
+        text = self.after(context, response, special)
         return text[: min((text.find(s) for s in self.stop if s in text), default=None)]
 
-    def _after(self, context: list[int], ids: list[int], special: bool) -> str:
+    def after(self, context: list[int], ids: list[int], special: bool = False) -> str:
         """Decoded alone, a first word would lose the space that joins it to its context."""
         before, joined = (
             self.tokenizer.decode(

@@ -69,12 +69,18 @@ class PagedDecoder:
             yield self._with_trunks(self.scheduler.retire()), steps
 
     def decode_episodes(
-        self, episodes: Episodes, temperature: float, slots: int, budget: int, group: int
+        self,
+        episodes: Episodes,
+        temperature: float,
+        slots: int,
+        budget: int,
+        group: int,
+        record: bool,
     ) -> Iterator[int]:
         """Yield the steps taken after each host sync, or each wait. `group` rows share a prompt."""
         self._prepare(min(group, slots), slots)
         self.longest.fill_(1)
-        self._begin(scheduler := Scheduler([], self.cache, slots, budget), record=True)
+        self._begin(scheduler := Scheduler([], self.cache, slots, budget), record)
         while episodes.pending:
             scheduler.add(episodes.poll(idle=not scheduler.can_decode))
             steps = self._step(temperature) if scheduler.can_decode else 0

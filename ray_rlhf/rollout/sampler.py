@@ -120,7 +120,7 @@ class NativeSampler:
             group = max(Counter(task.group_seed for task in tasks.values()).values())
             slots = min(self.slots, len(tasks))
             decoding = self.paged.decode_episodes(
-                episodes, request.temperature, slots, self.prefill_tokens, group
+                episodes, request.temperature, slots, self.prefill_tokens, group, spare > 0
             )
         try:
             for steps in decoding:
@@ -216,7 +216,9 @@ class NativeSampler:
         """Its log-probs are those of all the row's turns."""
         ids, before = row.ids[row.turn_start :], row.context + row.ids[: row.turn_start]
         content = ids[:-1] if ids[-1] in self.stop_criteria.end_tokens else ids
-        decode = self.stop_criteria.detokenizer.text
+        detokenizer = self.stop_criteria.detokenizer
+        # In an episode a stop string may close a call or an action, so it stays in the text.
+        decode = detokenizer.after if row.multi_turn else detokenizer.text
         text, raw = decode(before, content), decode(before, content, special=True)
         opened = opens_reasoning(self.policy.base.tokenizer.decode(before[-_TAG_TOKENS:]))
         with_specials = raw if raw != text else None

@@ -126,6 +126,8 @@ def _user_code(config: Config) -> str | None:
             if one.function or not source:
                 return None
             parts += sibling_modules(Path(source)) if ".py:" in one.path else [Path(source)]
+    if config.env and config.env.in_memory:
+        return None
     for path in config.env.code_paths if config.env else ():
         source = path.rpartition(":")[0]
         parts += sibling_modules(Path(source)) if source.endswith(".py") else []

@@ -108,6 +108,18 @@ def test_workers_land_as_planned_and_their_deaths_change_nothing(project, rig, c
         assert set(landed) == {(node, gpu.replace("CPU", ""))}
 
 
+def test_episodes_on_a_node_that_lacks_the_users_code_equal_those_inline(project, rig):
+    hide = [*UNSHARE, "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', project / "code"]
+    (project / "code").mkdir()
+    can_hide = shutil.which("unshare") and subprocess.run([*hide, "true"]).returncode == 0
+    add_node(rig, cpus=3, prefix=hide if can_hide else ())
+    shutil.copy(ROOT / "tests/envs/user_code.py", project / "code")
+    given = ["env={path: 'code/user_code.py:Vowels', tools: 'code/user_code.py:add'}"]
+    given += ["data.system_prompt=Use add.", "train.steps=2", "train.learning_rate=1e-3"]
+    inline = ray_rlhf.train("tiny.yaml", [*given, "output_dir=inline", "cluster.inline=true"])
+    kit.assert_same_run(ray_rlhf.train("tiny.yaml", given), inline, within=1e-4)
+
+
 def test_a_run_waits_for_a_cluster_to_grow_and_outlives_a_node(project, rig, capsys):
     def report(**autoscaler):
         config = ClusterConfig(**autoscaler).SerializeToString()
