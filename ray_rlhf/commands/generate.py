@@ -7,7 +7,7 @@ from ray_rlhf.commands.local_run import on_this_machine
 from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.files import Row
-from ray_rlhf.data.formats import read_item, template_fields
+from ray_rlhf.data.formats import lacks_prompt, read_item, template_fields
 from ray_rlhf.data.items import Item
 from ray_rlhf.data.shuffling import Purpose
 from ray_rlhf.errors import InputError
@@ -58,11 +58,12 @@ def _item(text: str, number: int, config: Config) -> Item:
     origin, fields = f"prompt {number}", template_fields(settings.prompt_template or "{prompt}")
     plain = settings.model_copy(update={"format": "prompts", "columns": {}})
     row = {"prompt": text}
-    with suppress(ValueError, TypeError):
-        if config.has_environment and "messages" not in (
-            given := {"prompt": ""} | json.loads(text)
-        ):
-            return read_item(Row(origin, given), plain, "prompts")
+    with suppress(ValueError):
+        if config.has_environment and isinstance(given := json.loads(text), dict):
+            own = Row(origin, given)
+            if "messages" not in given:
+                blank = {"prompt": ""} if lacks_prompt(own, settings) else {}
+                return read_item(Row(origin, given | blank), settings, "prompts")
     with suppress(ValueError, TypeError, KeyError):
         row = (request := json.loads(text)) | {"prompt": request["messages"]}
     untemplated = plain.model_copy(update={"prompt_template": None})

@@ -3,7 +3,9 @@
 from dataclasses import replace
 
 from ray_rlhf.config.settings import Config
+from ray_rlhf.data.cells import Cells
 from ray_rlhf.data.encoding import Encoder
+from ray_rlhf.data.files import Row
 from ray_rlhf.data.items import Item
 from ray_rlhf.data.row_counts import Dropped, RowCounts
 from ray_rlhf.data.truncation import shorten_prompt
@@ -56,6 +58,9 @@ class PromptEncoder:
         """Only `env`'s tools can be called. A row's `tools` may choose among them, by name."""
         known = {tool["function"]["name"]: tool for tool in self.encoder.tools or ()}
         own = [tool["function"].get("name") for tool in item.template_arguments.get("tools", ())]
+        cells = Cells(Row(item.origin, item.columns), {})
+        if not own and cells.has("tools") and (named := cells.structure("tools")):
+            own = list(map(str, named)) if isinstance(named, list) else [str(named)]
         if missing := [name for name in own if name not in known]:
             raise InputError(f"the row's tools include '{missing[0]}', which env does not have")
         tools = [known[name] for name in own or known]

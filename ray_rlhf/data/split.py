@@ -48,6 +48,8 @@ def split_rows(
         count, conversational = count + 1, conversational or item.conversational
         columns.update(item.columns)
         unused |= dict.fromkeys(item.unused)
+    if config.env and config.online:
+        unused.pop("tools", None)  # it may hold only names
     skipped = [name for source in sources for name in source.rows.skipped]
     passed = {"Files": skipped, "Columns": list(unused)}
     notes = [f"{kind} not used: {', '.join(names):.300}" for kind, names in passed.items() if names]

@@ -7,7 +7,6 @@ from typing import Any
 
 import transformers as hf
 
-from ray_rlhf import notices
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.template import ChatTemplate
 from ray_rlhf.envs.tool_calls import Call, Schemas, as_call, find_calls, malformed
@@ -115,9 +114,6 @@ class EpisodeCodec:
         ids = self._encode(self.escape(ends))
         if len(ids) <= limit and len(ends) == len(text):
             return text
-        notices.post(
-            f"Observations of over {limit} tokens lose their middle (env.max_observation_tokens)"
-        )
         half = max((min(limit, len(ids)) - len(self._encode(_CUT))) // 2, 1)
         start, end = (
             self.tokenizer.decode(part, clean_up_tokenization_spaces=False).strip("\ufffd")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ray_rlhf import notices
 from ray_rlhf.config.base import suggest
+from ray_rlhf.config.env import PYTHON_TOOL
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.items import with_system_prompt
 from ray_rlhf.envs.codec import EpisodeCodec, result_message
@@ -82,19 +83,20 @@ class EpisodeRunner:
         seen, self.takes_text = yield self._call(
             "reset", "reset", row, self.opening, self.task.group_seed
         )
+        record.reward = 0.0 if self.takes_text else None
         if not seen and not prompt.text.strip():
             raise CallFailed("raised", "a row has no prompt, and `reset` returned none")
         if not seen or seen == self.opening:
             return
         if isinstance(seen, str):
-            seen = self.codec.cut(seen, self.longest_observation)
+            seen = self._cut_prompt({"content": seen})["content"]
             shown, escaped = (
                 _appended(self.opening, one) for one in (seen, self.codec.escape(seen))
             )
             content = prompt.content
             record.prompt = content + seen if isinstance(content, str) else _appended(content, seen)
         else:
-            record.prompt = [one if one in self.opening else self._cut(one) for one in seen]
+            record.prompt = [one if one in self.opening else self._cut_prompt(one) for one in seen]
             shown = with_system_prompt(self.config.data.system_prompt, record.prompt)
             escaped = [
                 one if one in self.opening else one | {"content": self.codec.escape(one["content"])}
@@ -160,16 +162,33 @@ class EpisodeRunner:
                 or f"Error: there is no tool {call.name!r:.80}; {suggest(call.name, self.names)}"
             )
         seed = (*self.task.seed, self.record.tool_calls)
-        text, raised = yield self._call(f"the tool '{call.name}'", "call", *call[:2], seed)
+        who, sandboxed = f"the tool '{call.name}'", call.name == PYTHON_TOOL
+        text, raised = yield self.pool.submit(
+            self.worker, who, "call", *call[:2], seed, needs_core=sandboxed
+        )
         self.record.errors += raised
         return text
 
     def _call(self, who: str, method: str, *arguments: Any) -> Future[Any]:
-        who = who if method == "call" else f"the environment's {who}"
-        return self.pool.submit(self.worker, who, method, *arguments)
+        return self.pool.submit(self.worker, f"the environment's {who}", method, *arguments)
 
     def _cut(self, message: dict[str, Any]) -> dict[str, Any]:
-        return message | {"content": self.codec.cut(message["content"], self.longest_observation)}
+        what = "Observations", "env.max_observation_tokens"
+        return self._shortened(message, self.longest_observation, *what)
+
+    def _cut_prompt(self, message: dict[str, Any]) -> dict[str, Any]:
+        """It leaves room for a turn, or for half of a short episode."""
+        room = max(self.limit - self.config.rollout.max_new_tokens, self.limit // 2)
+        room = min(room, self.config.data.max_prompt_tokens) - len(self.task.prompt.ids)
+        what = "Prompts from `reset`", "data.max_prompt_tokens"
+        return self._shortened(message, max(room, self.longest_observation), *what)
+
+    def _shortened(
+        self, message: dict[str, Any], limit: int, what: str, key: str
+    ) -> dict[str, Any]:
+        if (text := self.codec.cut(message["content"], limit)) != message["content"]:
+            notices.post(f"{what} that are too long lose their middle; see {key}")
+        return message | {"content": text}
 
 
 def _as_messages(observation: Observation) -> Messages:

@@ -58,14 +58,14 @@ def main() -> None:
 
 
 def _work(runtime: Runtime, pipe: int, stack_file: int) -> None:
+    os.setpgid(0, 0)
     try:
-        os.setpgid(0, 0)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         for descriptor in (pipe, stack_file):
             os.set_inheritable(descriptor, False)
         runtime.serve(Connection(pipe), stack_file)
     finally:
-        os._exit(0)
+        os.killpg(os.getpid(), signal.SIGKILL)  # with whatever the user's code has started
 
 
 if __name__ == "__main__":

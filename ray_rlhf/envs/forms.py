@@ -9,6 +9,7 @@ from ray_rlhf.config.env import EnvSettings
 from ray_rlhf.records import Messages
 
 Observation = str | Messages | None
+_MESSAGE_KEYS = ("role", "name", "tool_calls", "tool_call_id", "reasoning_content")
 
 
 class Step(NamedTuple):
@@ -88,8 +89,13 @@ def as_text(value: Any) -> str:
 def _observation(value: Any) -> Observation:
     listed = [value] if isinstance(value, Mapping) else value
     if isinstance(listed, list) and all(_has(one, "role", "content") for one in listed):
-        return [{"role": one["role"], "content": as_text(one["content"])} for one in listed] or None
+        return [_message(one) for one in listed] or None
     return None if value is None else as_text(value)
+
+
+def _message(given: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in given.items() if key in _MESSAGE_KEYS}
+    return kept | {"content": "" if given["content"] is None else as_text(given["content"])}
 
 
 def _has(value: Any, *keys: str) -> bool:

@@ -7,7 +7,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -20,6 +20,7 @@ from ray_rlhf.config.env import EnvSettings
 from ray_rlhf.config.sandbox import SandboxSettings
 from ray_rlhf.config.user_code import is_users
 from ray_rlhf.envs.fork_server import kill_tree
+from ray_rlhf.envs.sandbox.runner import CORES
 from ray_rlhf.errors import InputError, RunError, first_line
 
 _IMPORT_SECONDS = 600
@@ -138,6 +139,7 @@ class WorkerPool:
         self.settings, self.sandbox = settings, sandbox
         self.server, self.started = ForkServer(settings, sandbox), False
         self.threads = ThreadPoolExecutor(self.size)
+        self.cores = threading.Semaphore(CORES)
         self.idle: list[Worker] = []
         self.busy: set[Worker] = set()
 
@@ -163,22 +165,34 @@ class WorkerPool:
             if not worker.process or not worker.connection.poll():
                 self.busy.add(worker)
                 return worker
+            worker.kill()
 
     def release(self, worker: Worker) -> None:
         self.busy.discard(worker)
         if worker.alive:
             self.idle.append(worker)
 
-    def submit(self, worker: Worker | None, who: str, method: str, *arguments: Any) -> Future[Any]:
-        """With no `worker`, any serves for this one call."""
+    def submit(
+        self,
+        worker: Worker | None,
+        who: str,
+        method: str,
+        *arguments: Any,
+        needs_core: bool = False,
+    ) -> Future[Any]:
+        """With no `worker`, any serves for this one call.
+
+        A call that `needs_core` waits for one, or the sandbox's clock would time the others too.
+        """
 
         def call() -> Any:
-            own = worker or self.acquire()
-            try:
-                return own.call(who, self.settings.timeout, method, *arguments)
-            finally:
-                if not worker:
-                    self.release(own)
+            with self.cores if needs_core else nullcontext():
+                own = worker or self.acquire()
+                try:
+                    return own.call(who, self.settings.timeout, method, *arguments)
+                finally:
+                    if not worker:
+                        self.release(own)
 
         return self.threads.submit(call)
 

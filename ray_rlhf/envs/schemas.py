@@ -76,9 +76,10 @@ def _schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
     try:
         return utils.get_json_schema(function)["function"] | {"name": name}
     except Exception as error:
+        other = "To send each turn's text to `step`, set env.form=text. " * (name == "step")
         raise InputError(
             f"the tool '{name}' needs type hints, and a docstring that has each argument under "
-            f"`Args:`. A method that is no tool should start with _. {first_line(error)}"
+            f"`Args:`. A method that is no tool should start with _. {other}{first_line(error)}"
         ) from None
 
 

@@ -1,6 +1,5 @@
 """The share of a row's tests that the response's Python passes, each in a sandbox of its own."""
 
-import os
 import re
 import textwrap
 from collections.abc import Collection
@@ -8,7 +7,7 @@ from statistics import fmean
 
 from ray_rlhf.config.rewards import CodeReward
 from ray_rlhf.config.settings import Config
-from ray_rlhf.envs.sandbox.runner import Sandbox
+from ray_rlhf.envs.sandbox.runner import CORES, Sandbox
 from ray_rlhf.errors import InputError
 from ray_rlhf.records import Sample
 from ray_rlhf.responses import split_reasoning
@@ -17,7 +16,6 @@ from ray_rlhf.rewards.code_tests import Case, read_cases
 from ray_rlhf.rewards.deadline import map_in_threads
 
 _FENCED = re.compile(r"^[ \t]*```[ \t]*(\w*)[^\n]*\n(.*?)(?:```|\Z)", re.DOTALL | re.MULTILINE)
-_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
 
 
 class Code:
@@ -40,7 +38,7 @@ class Code:
             cases = read_cases(columns[self.settings.column], columns.get("entry_point"))
             rows.append([(solution, case) for case in cases])
         distinct = list(dict.fromkeys(job for row in rows for job in row))
-        results = map_in_threads(self._run, distinct, _CORES)
+        results = map_in_threads(self._run, distinct, CORES)
         found = dict(zip(distinct, results, strict=True))
         for row in filter(None, rows):
             batch.measures["solved"].append(float(all(found[job] == "passed" for job in row)))

@@ -104,7 +104,7 @@ class Function:
             offered["tokenizer"] = self._tokenizer
         if self.config.has_environment and self._wants("environments"):
             episodes = [sample.response.episode for sample in batch.samples]
-            states = [one.state if one and one.state else {} for one in episodes]
+            states = [one.state if one else None for one in episodes]
             offered["environments"] = [restore(self._environment_class, one) for one in states]
         result = self._call(offered)
         if callable(result):  # the function was a factory, as TRL's `get_...` ones are

@@ -68,7 +68,8 @@ class Episodes:
         self._start()
         while idle and self.calling and not (self.ready or self.finished):
             self._receive(*self.answers.get())
-        resetting = idle and any(not one.row for one in self.calling)
+        starting = idle and bool(self.ready) and not any(row.ids for row in self.ready)
+        resetting = starting and any(not one.row for one in self.calling)
         patience = _GATHER_RESETS_SECONDS if resetting else _GATHER_SECONDS * idle
         deadline = time.monotonic() + patience
         with suppress(Empty):

@@ -116,6 +116,8 @@ class Rollouts:
             for at in range(len(scoring) * size, ready, size) if self.ranks.is_main else ():
                 chunk = [one.with_trunk(None) for one in samples[at : at + size]]
                 scoring.append(self.workers.start_scoring(chunk, at // size, step, evaluating))
+        if config.has_environment and not evaluating:
+            _check_groups(samples, config.group_size)
         seconds, tokens = perf_counter() - began, sum(one.response.length for one in samples)
         timings = {
             "time/rollout": seconds,
@@ -177,6 +179,18 @@ def check_episodes(samples: list[Sample]) -> None:
         raise EpisodeError(f"{len(failures)} of {len(samples)} episodes failed, most as {message}")
     for cause in dict.fromkeys(one.message.partition("\n")[0].rstrip(":") for one in failures):
         notices.post(f"An episode is left out, as {cause}; `episode/failed` is their share")
+
+
+def _check_groups(samples: list[Sample], size: int) -> None:
+    groups = (samples[at : at + size] for at in range(0, len(samples), size))
+    prompts = (
+        {tuple(one.prompt.ids) for one in group if not one.response.failed} for group in groups
+    )
+    if any(len(different) > 1 for different in prompts):
+        notices.post(
+            "`reset` gave the episodes of one group different prompts, so their rewards compare "
+            "different problems. Draw the problem from the row, or from the global `random`"
+        )
 
 
 def _tasks(prompts: list[Prompt], seed: tuple[int, ...]) -> list[Task]:

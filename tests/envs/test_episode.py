@@ -2,19 +2,22 @@
 
 import json
 from concurrent.futures import Future
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import psutil
 import pytest
 
 from ray_rlhf import InputError
+from ray_rlhf.config.user_code import import_callable
 from ray_rlhf.envs.codec import EpisodeCodec
 from ray_rlhf.envs.episode import EpisodeRunner
 from ray_rlhf.envs.pool import CallFailed, WorkerPool
 from ray_rlhf.envs.schemas import describe
+from ray_rlhf.envs.snapshots import restore
 from ray_rlhf.models.tokenizer import load_tokenizer
 from ray_rlhf.records import Chat, Prompt, Response, Task
 from tests import kit
+from tests.cluster.rig import until
 from tests.rewards.test_code import needs_bubblewrap
 
 TOOLS = [f"user_code.py:{name}" for name in ("add", "echo", "misbehave")]
@@ -59,6 +62,12 @@ def player(gpt2, *overrides, limit=4000, **env):
         yield play
 
 
+def assert_ends(pid_file):
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(int(pid_file.read_text()))
+        until(lambda: process.status() == psutil.STATUS_ZOMBIE, seconds=30)
+
+
 def results(episode):
     return [one["content"] for one in episode.messages if one["role"] != "assistant"]
 
@@ -97,8 +106,7 @@ def test_a_call_that_hangs_or_dies_ends_only_its_episode_and_its_process(project
         hung = play(call("misbehave", how="hang")).failure
         assert hung.timed_out and not hung.fatal
         assert "within 2 s (env.timeout)" in hung.message and "in misbehave" in hung.message
-        pid = int((project / "misbehaved.pid").read_text())
-        assert not psutil.pid_exists(pid) or psutil.Process(pid).wait(20) is None
+        assert_ends(project / "misbehaved.pid")
         died = play(call("misbehave", how="die")).failure
         assert (died.message, died.timed_out) == ("the tool 'misbehave' ended its process", False)
         assert results(play(call("add", a=2, b=2), "4")) == ["4"]
@@ -133,8 +141,16 @@ def test_an_environment_in_trls_form(project, gpt2):
         other = play("done", seed=1)
     assert (won.prompt, won.reward, lost.reward) == ("go Reach 5.", 1.0, 0.0)
     assert "go Reach 5.<|im_end|>" in play.tokenizer.decode(won.prompt_ids)
-    assert won.state["count"] == lost.state["count"] == 5
-    assert won.state["_secret"] == lost.state["_secret"] != other.state["_secret"]
+    kind = import_callable(f"{project}/user_code.py:Counter")
+    won, lost, other = (restore(kind, one.state) for one in (won, lost, other))
+    assert (won.count, won.reached, lost.reached, hasattr(won, "server")) == (5, True, False, False)
+    assert won._secret == lost._secret != other._secret
+    assert_ends(project / "server.pid")
+
+
+def test_a_text_episode_of_only_calls_has_a_reward(project, gpt2):
+    with player(gpt2, path="user_code.py:Vowels", tools=TOOLS[:1], max_turns=1) as play:
+        assert play(call("add", a=1, b=1)).reward == 0
 
 
 @pytest.mark.parametrize("form", ["three", "five"])

@@ -1,6 +1,7 @@
 """Episodes in the real sampler, learner and commands."""
 
 import json
+import secrets
 from contextlib import closing, nullcontext
 from functools import partial
 from itertools import groupby
@@ -193,6 +194,28 @@ def test_an_environment_may_be_a_class_in_memory_and_a_stop_string_reaches_it(pr
     ]
     assert len(turns) == 32 and 0 < sum(turn["reward"] for turn in turns) < 32
     assert all(turn["reward"] == ("e" in turn["content"]) for turn in turns)
+
+
+def test_a_group_that_plays_different_problems_is_warned_of(project, capsys):
+    class Unseeded:
+        def reset(self):
+            return secrets.token_hex(4)
+
+        def step(self, text):
+            return None, len(text), True
+
+    raw = ray_rlhf.load_config("tiny.yaml", VOWELS[1:]).model_dump()
+    ray_rlhf.train(raw | {"env": {"path": Unseeded}}, ["train.steps=1"])
+    assert "one group different prompts" in capsys.readouterr().out
+
+
+def test_a_rows_tools_choose_among_those_of_the_run(project):
+    rows = [{"prompt": "a", "tools": ["echo"]}, {"prompt": "b", "tools": None}]
+    kit.write_lines(project / "prompts.jsonl", rows)
+    given = ["model.chat_template=tools.jinja", "env.tools=[user_code.py:add, user_code.py:echo]"]
+    lines = kit.command("data", "tiny.yaml", *given, "--json").stdout.splitlines()
+    texts = [json.loads(line)["text"] for line in lines]
+    assert [('"add"' in text, '"echo"' in text) for text in texts] == [(False, True), (True, True)]
 
 
 def test_an_environment_needs_no_data(project):

@@ -3,7 +3,9 @@
 import asyncio
 import os
 import random
+import subprocess
 import time
+from enum import Enum
 from pathlib import Path
 
 
@@ -46,11 +48,20 @@ def undocumented(a):
     return a
 
 
+class Mood(Enum):
+    SHORT, THERE = range(2)
+
+
 class Counter:
     """In TRL's form."""
 
+    def __init__(self):
+        self.server = subprocess.Popen(["sleep", "600"])  # it cannot be copied, and is never closed
+        Path("server.pid").write_text(str(self.server.pid))
+
     def reset(self, goal=3, **row):
         self.count, self.goal, self.seen, self._secret = 0, goal, {(1, 2)}, random.random()
+        self.mood = Mood.SHORT
         return f" Reach {goal}."
 
     def add(self, a: int, b: int) -> int:
@@ -61,11 +72,12 @@ class Counter:
             b: Other.
         """
         self.count += a + b
+        self.mood = Mood(self.count == self.goal)
         return self.count
 
     @property
     def reached(self):
-        return self.count == self.goal
+        return self.mood is Mood.THERE
 
     def get_reward(self):
         return float(self.reached)

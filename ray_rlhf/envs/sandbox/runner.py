@@ -19,6 +19,7 @@ from ray_rlhf.envs.sandbox import bubblewrap
 from ray_rlhf.errors import InputError
 
 Ending = Literal["finished", "exited", "failed", "timeout", "too much output"]
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
 _BOOTSTRAP = Path(__file__).with_name("bootstrap.py").read_text(encoding="utf-8")
 _ENVIRONMENT = {"PATH": "/usr/bin:/bin", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
@@ -70,8 +71,8 @@ class Sandbox:
         text = stdout.decode(errors="replace")
         ending: Ending = "failed" if process.returncode else "exited"
         if not process.returncode and receipt in text:
-            ending, text = "finished", text.replace(receipt, "")
-        return Outcome(limit or ending, text, stderr.decode(errors="replace"))
+            ending = "finished"
+        return Outcome(limit or ending, text.replace(receipt, ""), stderr.decode(errors="replace"))
 
     def _job(self, parts: Sequence[tuple[str, str]], receipt: str) -> bytes:
         settings, memory = self.settings, int(self.settings.memory_gb * 2**30)
