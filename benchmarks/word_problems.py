@@ -66,8 +66,14 @@ def demonstration(text, expression, answer):
 
 def main():
     rng, folder = random.Random(0), Path(sys.argv[1])
-    for name, things, count in ("calls", SEEN, 24), ("train", SEEN, 360), ("eval", HELD_OUT, 192):
-        made = [problem(rng, WORDINGS[number % len(WORDINGS)], things) for number in range(count)]
+    # GRPO learns only what is sometimes sampled, so the warm start shows division twice as often.
+    shown = WORDINGS + [one for one in WORDINGS if "/" in one[1]]
+    for name, kinds, things, count in (
+        ("train", WORDINGS, SEEN, 360),
+        ("eval", WORDINGS, HELD_OUT, 192),
+        ("calls", shown, SEEN, 3 * len(shown)),
+    ):
+        made = [problem(rng, kinds[number % len(kinds)], things) for number in range(count)]
         rows = [
             demonstration(*one) if name == "calls" else {"prompt": one[0], "answer": one[2]}
             for one in made

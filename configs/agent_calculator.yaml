@@ -16,15 +16,16 @@ rewards:
 eval:
   temperature: 0
   max_rows: 192
-  every: 10
+  every: 12
 
 stages:
   sft:
     data: {train: data/calculator_calls.jsonl}
     algorithm: {name: sft}
-    train: {steps: 5, batch_size: 8, learning_rate: 1.0e-3}
+    train: {steps: 6, batch_size: 14, learning_rate: 1.0e-3}
   grpo:
     model: {adapter: sft}
     data: {train: data/calculator_train.jsonl}
     algorithm: {name: grpo, kl_coef: 0}
-    train: {steps: 20, batch_size: 64, learning_rate: 3.0e-4}
+    rollout: {samples_per_prompt: 4}
+    train: {steps: 24, batch_size: 64, learning_rate: 3.0e-4}
