@@ -104,16 +104,20 @@ def plan(
     config: ConfigArgument,
     overrides: Overrides = None,
     gpus: Annotated[
-        int | None, typer.Option(min=0, help="Plan for one machine with this many GPUs.")
+        int | None, typer.Option(min=0, help="Plan for a machine with this many GPUs.")
     ] = None,
     memory: Annotated[
         float | None, typer.Option(min=0, help="GiB of each GPU, if not this machine's.")
     ] = None,
     stage: Stage = None,
+    nodes: Annotated[
+        int | None, typer.Option(min=1, help="Plan for this many such machines.")
+    ] = None,
+    as_json: AsJson = False,
 ) -> None:
     """Show each worker's node, GPU and estimated memory, without loading weights."""
     with _exit_status():
-        show_plan(load_one(config, overrides or (), stage), gpus, memory)
+        show_plan(load_one(config, overrides or (), stage), gpus, memory, nodes, as_json)
 
 
 @app.command()

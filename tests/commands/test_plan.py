@@ -1,5 +1,9 @@
+import json
 import re
 import shutil
+
+import pytest
+import transformers as hf
 
 from tests import kit, tiny
 
@@ -43,6 +47,43 @@ def test_the_memory_counts_the_weights_and_what_zero_divides(project):
     advice = kit.command("plan", "offline.yaml", *own, "--memory=2").stdout.partition("not fit")[2]
     assert "add model.quantization=nf4" in advice and "double" not in advice
     assert "not fit" not in kit.command("plan", "offline.yaml", *own, "--memory=8").stdout
+
+
+def planned(*arguments):
+    return json.loads(kit.command("plan", "tiny.yaml", *arguments, "--json").stdout)
+
+
+def test_a_plan_for_several_nodes(project):
+    found = planned("learner.workers=auto", "rollout.workers=auto", "--gpus=2", "--nodes=2")
+    assert found["fits"] is None and found["auto"]["learner.workers"] == 2
+    assert [(one["role"], one["node"], one["gpu"]) for one in found["workers"]][:4] == [
+        ("learner", "node 0", 0),
+        ("learner", "node 0", 1),
+        ("rollout", "node 1", 0),
+        ("rollout", "node 1", 1),
+    ]
+    assert "needs --gpus" in kit.command("plan", "tiny.yaml", "--nodes=2", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("width", "depth", "gpus", "memory", "given"),
+    [
+        (4096, 32, 1, 24, []),
+        (4096, 32, 1, 8, ["rollout.chunk_size=256", "learner.micro_batch_tokens=8192"]),
+        (5120, 64, 2, 40, ["rollout.workers=4"]),
+        (8192, 80, 8, 80, ["learner.workers=4", "rollout.workers=4", "learner.zero_stage=3"]),
+        (8192, 80, 1, 48, ["learner.zero_stage=3"]),
+    ],
+)
+def test_the_advice_fits_when_it_is_followed(project, width, depth, gpus, memory, given):
+    sizes = dict(hidden_size=width, intermediate_size=7 * width // 2, num_hidden_layers=depth)
+    hf.LlamaConfig(**sizes, num_key_value_heads=8, eos_token_id=tiny.END).save_pretrained("large")
+    tiny.tokenizer().save_pretrained("large")
+    given = ["model={name: large}", *given, f"--gpus={gpus}", f"--memory={memory}"]
+    before = planned(*given)
+    assert not before["fits"] and before["advice"]
+    after = planned(*given, *before["advice"])
+    assert after["fits"] and max(one["memory_gb"] for one in after["workers"]) <= memory
 
 
 def test_too_few_gpus_are_refused(project):
