@@ -148,11 +148,12 @@ def trl(run):
     ray_rlhf("export", run / "sft", run / "warm")
     settings = yaml.safe_load((RECIPES / "agent_calculator.yaml").read_text())
     stage = settings.pop("stages")["grpo"]
+    stage["rollout"] |= settings["rollout"]
     settings |= stage | {"model": {"name": str(run / "warm"), "dtype": "float32"}}
     settings["data"] = {"train": str(RECIPES / stage["data"]["train"])}
     settings["env"]["tools"] = [str(RECIPES / one) for one in settings["env"]["tools"]]
     (config := run / "versus.yaml").write_text(yaml.safe_dump(settings))
-    given = [config, "train.steps=4", "train.resume=false"]
+    given = [config, "train.steps=3", "train.resume=false"]
     ray_rlhf("train", *given, f"output_dir={run / 'versus'}")
     sides = {
         "ours": (metrics(run / "versus"), "reward/mean", "episode/tool_calls"),

@@ -132,8 +132,8 @@ class Peer:
             rows = [row | {"prompt": [{"role": "user", "content": row["prompt"]}]} for row in rows]
             self.tokenizer.response_template = RESPONSE_TEMPLATE
             episodes["max_tool_calling_iterations"] = config.env.max_turns - 1
-            # Its limit is on the whole episode and on each turn. This one fits two turns.
-            longest = 2 * config.rollout.max_new_tokens
+            # Its limit is on the whole episode and on each turn. This fits a call and an answer.
+            longest += 32
         return GRPOTrainer(
             model=self.policy,
             tools=config.env and [import_callable(path) for path in config.env.tools],
