@@ -24,7 +24,7 @@ from tests import kit, tiny
 PACKAGE = Path(ray_rlhf.__file__).parent
 LIBRARIES = ["deepspeed", "ray", "torch", "transformers"]
 # Those of named tuples, and one of our own.
-NOT_A_LIBRARYS = {"_make", "_replace", "_function"}
+NOT_A_LIBRARYS = {"_exit", "_in_memory", "_make", "_replace", "_function"}
 
 
 def private_names(path):

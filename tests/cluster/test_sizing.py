@@ -95,4 +95,4 @@ def test_plan_shows_what_auto_becomes_and_keeps_what_was_given(large):
     assert "chunk_size=256" in planned(140) and "activations=keep" in planned(140)
     small = planned(24, "model.quantization=nf4", "learner.micro_batch_tokens=2000")
     assert int(re.search(r"chunk_size=(\d+)", small)[1]) < 256 and "micro_batch" not in small
-    assert "of a GPU that has 24.0" in planned(24) and "model.quantization=nf4" in planned(24)
+    assert "of a GPU that has 24.0" in planned(24) and "add rollout.workers=0" in planned(24)
