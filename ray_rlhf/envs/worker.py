@@ -41,7 +41,7 @@ class Runtime:
     def serve(self, connection: Connection, stack_file: int) -> None:
         """Answer each (method, arguments, timeout) with (error, result), until the pipe closes.
 
-        A call that crashes or is about to time out leaves its stack in `stack_file`.
+        A call that crashes or takes half of its time leaves its stack in `stack_file`.
         """
         faulthandler.enable(stack_file, all_threads=False)
         with ExitStack() as self.resources, asyncio.Runner() as self.loop:
@@ -50,7 +50,7 @@ class Runtime:
                     method, arguments, timeout = connection.recv()
                 except (EOFError, OSError):
                     return
-                faulthandler.dump_traceback_later(0.9 * timeout, file=stack_file)
+                faulthandler.dump_traceback_later(timeout / 2, file=stack_file)
                 try:
                     reply = None, getattr(self, method)(*arguments)
                 except BaseException as error:

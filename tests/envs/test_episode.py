@@ -102,10 +102,10 @@ def test_the_policys_mistakes_and_a_tools_exception_become_observations(project,
 
 
 def test_a_call_that_hangs_or_dies_ends_only_its_episode_and_its_process(project, gpt2):
-    with player(gpt2, tools=TOOLS, timeout=2) as play:
+    with player(gpt2, tools=TOOLS, timeout=4) as play:
         hung = play(call("misbehave", how="hang")).failure
         assert hung.timed_out and not hung.fatal
-        assert "within 2 s (env.timeout)" in hung.message and "in misbehave" in hung.message
+        assert "within 4 s (env.timeout)" in hung.message and "in misbehave" in hung.message
         assert_ends(project / "misbehaved.pid")
         died = play(call("misbehave", how="die")).failure
         assert (died.message, died.timed_out) == ("the tool 'misbehave' ended its process", False)

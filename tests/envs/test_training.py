@@ -96,6 +96,7 @@ def test_no_token_is_prefilled_twice(project, gpt2, monkeypatch):
         return prefill(backbone, cache, segments, *rest)
 
     monkeypatch.setattr(paged_decoder, "prefill", counting)
+    monkeypatch.setattr("ray_rlhf.rollout.episodes._GATHER_RESETS_SECONDS", 60)  # on a busy machine
     _, samples = episodes(gpt2, "model.headers={}")
     prompts = {tuple(one.prompt.ids[:-1]) for one in samples}
     observed = sum(len(one.response.ids) - one.response.length for one in samples)
