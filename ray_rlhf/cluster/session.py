@@ -84,7 +84,7 @@ def private_ray(cpus: int, gpus: int = 0) -> Iterator[None]:
                 Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
                 options = dict(num_cpus=cpus, num_gpus=gpus, runtime_env={"env_vars": inherited})
                 try:
-                    with keeping_interrupts():
+                    with deferring_interrupts():
                         _init("local", **options)
                 finally:
                     started |= set(psutil.Process().children()) - earlier
@@ -122,18 +122,24 @@ def _init(address: str, **options: Any) -> None:
 
 
 @contextmanager
-def keeping_interrupts() -> Iterator[None]:
-    """Python drops a Ctrl-C that arrives during a fork's hooks. This raises it after the block."""
-    usual, dropped = sys.unraisablehook, list[Any]()
-    sys.unraisablehook = lambda fault: (
-        dropped.append if fault.exc_type is KeyboardInterrupt else usual
-    )(fault)
+def deferring_interrupts() -> Iterator[None]:
+    """Handle a first Ctrl-C only after the block. A Ray that is half started cannot be shut down."""
+    usual, received = signal.getsignal(signal.SIGINT), list[int]()
+    if threading.current_thread() is not threading.main_thread() or not callable(usual):
+        yield
+        return
+
+    def defer(number: int, _: object) -> None:
+        received.append(number)
+        signal.signal(number, usual)
+
+    signal.signal(signal.SIGINT, defer)
     try:
         yield
     finally:
-        sys.unraisablehook = usual
-    if dropped:
-        raise KeyboardInterrupt
+        signal.signal(signal.SIGINT, usual)
+        if received:
+            signal.raise_signal(signal.SIGINT)
 
 
 def _shut_down(started: set[psutil.Process], mark: str) -> None:

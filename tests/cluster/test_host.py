@@ -105,7 +105,9 @@ def test_workers_land_as_planned_and_their_deaths_change_nothing(project, rig, c
         landed = re.findall(
             r"on node (\w+) with GPUs \['?9?(\d?)", (logs / f"{worker}.log").read_text()
         )
-        assert set(landed) == {(node, gpu.replace("CPU", ""))}
+        # After the learner's death they are all placed anew, on whatever is free by then.
+        assert set(landed[:-1]) == {(node, gpu.replace("CPU", ""))}
+        assert bool(landed[-1][1]) == (gpu != "CPU")
 
 
 def test_episodes_on_a_node_that_lacks_the_users_code_equal_those_inline(project, rig):

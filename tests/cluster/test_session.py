@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 import ray_rlhf
-from ray_rlhf.cluster.session import keeping_interrupts
+from ray_rlhf.cluster.session import deferring_interrupts
 from tests import kit
 
 TRAIN = [sys.executable, "-m", "ray_rlhf", "train", "tiny.yaml"]
@@ -122,13 +122,15 @@ def test_ctrl_c_as_ray_starts_leaves_no_process(project):
     assert "Traceback" not in ending.output
 
 
-def test_an_interrupt_that_python_would_drop_is_raised():
-    class Interrupted:
-        def __del__(self):
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt), keeping_interrupts():
-        Interrupted()
+@pytest.mark.parametrize("presses", [1, 2])
+def test_only_a_first_interrupt_is_deferred(presses):
+    before, finished = signal.signal(signal.SIGINT, signal.default_int_handler), False
+    with pytest.raises(KeyboardInterrupt), deferring_interrupts():
+        for _ in range(presses):
+            signal.raise_signal(signal.SIGINT)
+        finished = True
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    assert finished == (presses == 1)
 
 
 def test_ctrl_c_saves_a_resumed_run(project):
