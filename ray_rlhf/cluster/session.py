@@ -123,7 +123,7 @@ def _init(address: str, **options: Any) -> None:
 
 @contextmanager
 def deferring_interrupts() -> Iterator[None]:
-    """Handle a first Ctrl-C only after the block. A Ray that is half started cannot be shut down."""
+    """Handle a first Ctrl-C after the block, since a half-started Ray cannot be shut down."""
     usual, received = signal.getsignal(signal.SIGINT), list[int]()
     if threading.current_thread() is not threading.main_thread() or not callable(usual):
         yield

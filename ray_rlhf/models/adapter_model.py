@@ -16,6 +16,7 @@ from ray_rlhf.models.activations.recompute import recomputing
 from ray_rlhf.models.base import Base
 from ray_rlhf.models.lora import files as lora_files
 from ray_rlhf.models.lora import layers as lora_layers
+from ray_rlhf.models.lora.merging import merge_lora
 from ray_rlhf.models.modules import branch_blocks, count_parameters, head_modules, target_layers
 from ray_rlhf.models.q_heads import QHeads
 from ray_rlhf.models.vocabulary import AddedRows
@@ -174,7 +175,7 @@ class AdapterModel(nn.Module):
 
     def _add_copies(self, names: list[str], branch: dict[str, nn.Module]) -> dict[str, Named]:
         if self.model.device.type != "meta":
-            lora_layers.merge_lora(self.model, self.adapters["start"])
+            merge_lora(self.model, self.adapters["start"])
         paths = [path for name, block in branch.items() for path, _ in block.named_parameters(name)]
         return lora_layers.add_trainable_copies(self.model, self.switch, names, paths)
 

@@ -12,9 +12,10 @@ from ray_rlhf.config.model import ModelSettings
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError
 from ray_rlhf.models.cache import load_cached
-from ray_rlhf.models.loading import Kind, load_frozen, load_skeleton, refuse_incomplete, to_device
-from ray_rlhf.models.lora import layers as lora_layers
+from ray_rlhf.models.classes import Kind
+from ray_rlhf.models.loading import load_frozen, load_skeleton, refuse_incomplete, to_device
 from ray_rlhf.models.lora.files import StoredAdapter, published_start, read_adapter
+from ray_rlhf.models.lora.merging import merge_lora
 from ray_rlhf.models.modules import head_modules
 from ray_rlhf.models.quantization.weights import dequantize, quantize
 from ray_rlhf.models.tokenizer import end_tokens, extended_tokenizer
@@ -34,7 +35,7 @@ class Base:
     def merged(self, dtype: torch.dtype | None = None) -> hf.PreTrainedModel:
         """A plain transformers model that needs no adapter, and ends where the sampler would."""
         dequantize(self.model)
-        lora_layers.merge_lora(self.model.to(dtype), self.start.lora_weights)
+        merge_lora(self.model.to(dtype), self.start.lora_weights)
         if self.model.can_generate():
             self.model.generation_config.eos_token_id = end_tokens(self.tokenizer, self.model)
             self.model.generation_config.pad_token_id = self.tokenizer.pad_token_id

@@ -1,60 +1,31 @@
 """Loading and saving pretrained models: safetensors only, remote code on request."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import transformers as hf
-from huggingface_hub import snapshot_download
-from safetensors import SafetensorError, safe_open
 from torch import nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from ray_rlhf import hardware, heap
-from ray_rlhf.errors import InputError, RunError, first_line
+from ray_rlhf.errors import InputError, RunError
 from ray_rlhf.importing import hide_module
 from ray_rlhf.models import rope
+from ray_rlhf.models.classes import Kind, config_and_class, loading
 from ray_rlhf.models.matmul import use_fast_matmuls
 from ray_rlhf.models.quantization.weights import bitsandbytes
-from ray_rlhf.storage import is_uri, local_path
+from ray_rlhf.storage import local_path
 
-Kind = Literal["language model", "reward model", "classifier"]
 _building = threading.Lock()  # while it builds a model, transformers patches torch globally
-
-
-@contextmanager
-def loading(what: str, name: str) -> Iterator[None]:
-    """Report a failure to fetch or read `name` as bad input."""
-    try:
-        yield
-    except (OSError, ValueError, SafetensorError) as error:
-        known = is_uri(name) or Path(name).exists()
-        where = "folder" if known else "no such folder, so taken as a hub id"
-        raise InputError(f"cannot load {what} {name} ({where}): {first_line(error)}") from None
-
-
-def read_config(name: str, trust_remote_code: bool) -> hf.PretrainedConfig:
-    with loading("the model", name):
-        return hf.AutoConfig.from_pretrained(local_path(name), trust_remote_code=trust_remote_code)
-
-
-def classifier_config(name: str, trust_remote_code: bool) -> hf.PretrainedConfig:
-    return _config_and_class(name, trust_remote_code, "classifier")[0]
-
-
-def context_length(config: hf.PretrainedConfig) -> int | None:
-    length = getattr(config.get_text_config(), "max_position_embeddings", None)
-    return length if length and length > 0 else None
 
 
 def load_frozen(
     name: str, dtype: str, trust_remote_code: bool, kind: Kind
 ) -> tuple[hf.PreTrainedModel, list[str]]:
     """A frozen model in eval mode, and the names of the tensors that its checkpoint lacked."""
-    config, auto_class = _config_and_class(name, trust_remote_code, kind)
+    config, auto_class = config_and_class(name, trust_remote_code, kind)
     if stored_quantized := _is_bitsandbytes(config):
         bitsandbytes()
     with loading("the model", name), _building:
@@ -96,7 +67,7 @@ def to_device(model: hf.PreTrainedModel) -> hf.PreTrainedModel:
 
 def load_skeleton(name: str, trust_remote_code: bool, kind: Kind) -> hf.PreTrainedModel:
     """A model's modules and shapes, without weights."""
-    config, auto_class = _config_and_class(name, trust_remote_code, kind)
+    config, auto_class = config_and_class(name, trust_remote_code, kind)
     with loading(f"a {kind} from", name), _building, torch.device("meta"):
         return auto_class.from_config(config, trust_remote_code=trust_remote_code)
 
@@ -112,38 +83,6 @@ def refuse_incomplete(name: str, model: hf.PreTrainedModel, missing: list[str]) 
         raise InputError(
             f"{name} is not a complete {type(model).__name__}: it lacks {', '.join(missing[:3])}"
         )
-
-
-def _config_and_class(
-    name: str, trust_remote_code: bool, kind: Kind
-) -> tuple[hf.PretrainedConfig, Any]:
-    config = read_config(name, trust_remote_code)
-    if kind == "language model":
-        seq2seq = config.is_encoder_decoder
-        masked = type(config) in hf.MODEL_FOR_MASKED_LM_MAPPING
-        if masked and not seq2seq and not getattr(config, "is_decoder", False):
-            raise InputError(f"{name} is an encoder, which can serve only as a reward model")
-        return config, hf.AutoModelForSeq2SeqLM if seq2seq else hf.AutoModelForCausalLM
-    if kind == "reward model":
-        if config.is_encoder_decoder:
-            raise InputError(f"a reward model needs a decoder or an encoder, and {name} has both")
-        config.num_labels, config.problem_type = 1, "regression"
-    elif config.id2label == {0: "LABEL_0", 1: "LABEL_1"} and _stored_head_rows(name) == 1:
-        config.num_labels = 1  # OpenRLHF's reward models do not say so in their config
-    return config, hf.AutoModelForSequenceClassification
-
-
-def _stored_head_rows(name: str) -> int | None:
-    """The outputs of the checkpoint's `score` head, if it has one."""
-    with loading("the model", name):
-        folder = Path(local_path(name))
-        if not folder.exists():
-            folder = Path(snapshot_download(name, allow_patterns=["*.safetensors"]))
-        for path in folder.glob("*.safetensors"):
-            with safe_open(path, "pt") as file:
-                if "score.weight" in set(file.keys()):
-                    return file.get_slice("score.weight").get_shape()[0]
-    return None
 
 
 def _is_bitsandbytes(config: hf.PretrainedConfig) -> bool:

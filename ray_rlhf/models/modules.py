@@ -1,12 +1,14 @@
 """Finding a model's decoder blocks and their linear layers, whatever its architecture."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import transformers as hf
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ray_rlhf.errors import InputError
+from ray_rlhf.internals.transformers import float32_module_names
 
 
 def decoder_blocks(model: hf.PreTrainedModel) -> nn.ModuleList:
@@ -67,6 +69,19 @@ def vocabulary_tensors(model: hf.PreTrainedModel, aliases: bool = False) -> dict
     own = {parameter for module in modules for parameter in module.parameters(recurse=False)}
     named = model.named_parameters(remove_duplicate=not aliases)
     return {name: parameter for name, parameter in named if parameter in own}
+
+
+def quantizable(model: hf.PreTrainedModel) -> dict[str, Any]:
+    """The linear layers to quantise. As in transformers, heads and float32 modules are left out."""
+    heads = [model.get_output_embeddings(), *head_modules(model).values()]
+    spared = {module for head in heads if head is not None for module in head.modules()}
+    precise = float32_module_names(model)
+    return {
+        name: layer
+        for name, layer in model.named_modules()
+        if is_linear(layer) and layer not in spared and not precise & set(name.split("."))
+        if type(layer).__name__.endswith(("Linear", "Conv1D"))  # a router does more than multiply
+    }
 
 
 def is_linear(module: nn.Module) -> bool:

@@ -14,8 +14,8 @@ from ray_rlhf.models import rope
 from ray_rlhf.models.adapter_model import CRITIC, POLICY, REFERENCE, TEACHER, AdapterModel
 from ray_rlhf.models.backbone import Backbone
 from ray_rlhf.models.base import run_base
+from ray_rlhf.models.classes import context_length
 from ray_rlhf.models.inputs import build_inputs
-from ray_rlhf.models.loading import context_length
 from ray_rlhf.models.logprobs import (
     CHUNK_ROWS,
     logprobs_and_entropy,

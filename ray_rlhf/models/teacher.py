@@ -13,7 +13,7 @@ from ray_rlhf.errors import InputError, RunError
 from ray_rlhf.internals.transformers import has_file
 from ray_rlhf.models.base import Base, base_skeleton
 from ray_rlhf.models.batching import packed_micro_batches, padded_micro_batches
-from ray_rlhf.models.loading import context_length, loading
+from ray_rlhf.models.classes import context_length, loading
 from ray_rlhf.models.lora import files as lora_files
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.records import Sample, Tokens

@@ -8,7 +8,7 @@ import transformers as hf
 from ray_rlhf.config.model import Headers, ModelSettings
 from ray_rlhf.errors import InputError
 from ray_rlhf.models import chat
-from ray_rlhf.models.loading import loading
+from ray_rlhf.models.classes import loading
 from ray_rlhf.models.lora.files import adapter_folder
 from ray_rlhf.storage import local_path
 

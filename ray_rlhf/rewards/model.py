@@ -21,15 +21,9 @@ from ray_rlhf.errors import InputError, RewardError
 from ray_rlhf.models.base import load_base
 from ray_rlhf.models.batching import padded_micro_batches
 from ray_rlhf.models.cache import load_cached
+from ray_rlhf.models.classes import classifier_config, context_length
 from ray_rlhf.models.classifier import classify
-from ray_rlhf.models.loading import (
-    classifier_config,
-    context_length,
-    load_frozen,
-    load_skeleton,
-    refuse_incomplete,
-    to_device,
-)
+from ray_rlhf.models.loading import load_frozen, load_skeleton, refuse_incomplete, to_device
 from ray_rlhf.models.lora import files as lora_files
 from ray_rlhf.models.lora import layers as lora_layers
 from ray_rlhf.models.quantization.weights import quantize

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from ray_rlhf.config.algorithms import PPOSettings, SFTSettings
 from ray_rlhf.config.settings import Config
 from ray_rlhf.models.base import load_base
-from ray_rlhf.models.loading import loading
+from ray_rlhf.models.classes import loading
 from ray_rlhf.models.lora.layers import LoraWeights
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.runs.finished import HEADS, Run, with_init_from

@@ -15,10 +15,9 @@ from ray_rlhf.models.base import kind_of, load_base
 from ray_rlhf.models.loading import load_frozen, save_model
 from ray_rlhf.models.lora.files import write_adapter
 from ray_rlhf.models.lora.layers import LoraWeights
-from ray_rlhf.models.modules import branch_blocks, matrix_of, set_matrix, target_layers
+from ray_rlhf.models.modules import branch_blocks, matrix_of, quantizable, set_matrix, target_layers
 from ray_rlhf.models.quantization import correction
 from ray_rlhf.models.quantization.calibration import for_each_gram
-from ray_rlhf.models.quantization.weights import quantizable
 from ray_rlhf.models.tokenizer import read_tokenizer
 from ray_rlhf.records import Tokens
 from ray_rlhf.runs.finished import BASE, INITIAL, with_init_from

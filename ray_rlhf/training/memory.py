@@ -12,11 +12,10 @@ from ray_rlhf.config.rewards import ModelReward
 from ray_rlhf.config.settings import Config
 from ray_rlhf.models.activations.compression import LEVELS
 from ray_rlhf.models.base import base_skeleton
-from ray_rlhf.models.loading import context_length
+from ray_rlhf.models.classes import context_length
 from ray_rlhf.models.logprobs import CHUNK_ROWS
 from ray_rlhf.models.matmul import MOST_PREPACKED
-from ray_rlhf.models.modules import count_parameters, decoder_blocks, is_linear, widths
-from ray_rlhf.models.quantization.weights import quantizable
+from ray_rlhf.models.modules import count_parameters, decoder_blocks, is_linear, quantizable, widths
 from ray_rlhf.models.teacher import teacher_model
 from ray_rlhf.rewards.model import reward_skeleton
 from ray_rlhf.rollout.kv_cache import PAGE_TOKENS

@@ -19,7 +19,7 @@ from ray_rlhf.errors import InputError
 from ray_rlhf.hardware import Hardware
 from ray_rlhf.models.adapter_model import AdapterModel
 from ray_rlhf.models.base import Base, base_skeleton
-from ray_rlhf.models.loading import context_length
+from ray_rlhf.models.classes import context_length
 from ray_rlhf.models.modules import branch_blocks
 from ray_rlhf.models.teacher import with_teacher_placed
 from ray_rlhf.models.tokenizer import end_tokens, load_tokenizer

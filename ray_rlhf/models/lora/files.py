@@ -17,7 +17,7 @@ from transformers.utils import cached_file
 from ray_rlhf.config.model import LoraSettings
 from ray_rlhf.errors import InputError
 from ray_rlhf.internals.transformers import has_file
-from ray_rlhf.models.loading import loading
+from ray_rlhf.models.classes import loading
 from ray_rlhf.models.lora.layers import LoraWeights
 from ray_rlhf.models.modules import head_modules, is_linear, vocabulary_tensors, widths
 from ray_rlhf.runs.finished import HEADS

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from ray_rlhf.config.model import LoraSettings
-from ray_rlhf.models.modules import matrix_of, set_matrix, widths
+from ray_rlhf.models.modules import widths
 
 
 @dataclass(frozen=True)
@@ -157,12 +157,3 @@ def add_trainable_copies(
         owner, _, attribute = path.rpartition(".")
         parametrize.register_parametrization(model.get_submodule(owner), attribute, stand_in)
     return made
-
-
-def merge_lora(model: nn.Module, adapter: dict[str, LoraWeights]) -> None:
-    """Add an adapter permanently into a freshly loaded model's weights."""
-    for path, lora_weights in adapter.items():
-        layer = model.get_submodule(path)
-        matrix = matrix_of(layer)
-        update = (lora_weights.scale * lora_weights.lora_B @ lora_weights.lora_A).to(matrix.device)
-        set_matrix(layer, (matrix.float() + update).to(matrix.dtype))

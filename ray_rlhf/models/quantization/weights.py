@@ -16,8 +16,7 @@ from torch import Tensor, nn
 
 from ray_rlhf import hardware
 from ray_rlhf.config.model import ModelSettings
-from ray_rlhf.internals.transformers import float32_module_names
-from ray_rlhf.models.modules import head_modules, is_linear, matrix_of, set_matrix
+from ray_rlhf.models.modules import matrix_of, quantizable, set_matrix
 
 
 @cache
@@ -59,19 +58,6 @@ class QuantizedWeight:
 
     def __deepcopy__(self, _: Any) -> Self:
         return self
-
-
-def quantizable(model: hf.PreTrainedModel) -> dict[str, Any]:
-    """The linear layers to quantise. As in transformers, heads and float32 modules are left out."""
-    heads = [model.get_output_embeddings(), *head_modules(model).values()]
-    spared = {module for head in heads if head is not None for module in head.modules()}
-    precise = float32_module_names(model)
-    return {
-        name: layer
-        for name, layer in model.named_modules()
-        if is_linear(layer) and layer not in spared and not precise & set(name.split("."))
-        if type(layer).__name__.endswith(("Linear", "Conv1D"))  # a router does more than multiply
-    }
 
 
 def quantize(model: hf.PreTrainedModel, settings: ModelSettings) -> None:
