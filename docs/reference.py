@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from ray_rlhf import Config, DataSource, Headers, McpServer, MixedSource, SweepSettings
 from ray_rlhf.config.algorithms import CustomSettings, OnlineSettings
 from ray_rlhf.config.rewards import BaseReward
+from ray_rlhf.config.workers import VllmSettings
 
 HEAD = """<!-- Written by `make docs` from the classes in ray_rlhf/config. -->
 # Settings
@@ -76,6 +77,8 @@ def page():
             parts += section(name, kinds[0])
         if name == "model":
             parts += section("model.headers", Headers)
+        if name == "rollout":
+            parts += section("rollout.vllm", VllmSettings)
         if name == "env":
             parts += section("an MCP server in env.tools", McpServer)
         if name == "data":

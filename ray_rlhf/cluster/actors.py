@@ -26,6 +26,13 @@ _ROLES = {
 }
 
 
+class GpuShare:
+    """Holds a share of one more GPU for a rollout actor, since Ray gives fractions of only one."""
+
+    def gpu_ids(self) -> list[Any]:
+        return ray.get_gpu_ids()
+
+
 class RoleActor:
     """A Ray actor that holds a sampler or a scorer.
 
@@ -33,8 +40,8 @@ class RoleActor:
     weights. The worker is built in `load`, since an error in a constructor loses its type.
     """
 
-    def __init__(self, environment: WorkerEnvironment, role: str) -> None:
-        self.environment, self.role = environment, role
+    def __init__(self, environment: WorkerEnvironment, role: str, shares: list[Any]) -> None:
+        self.environment, self.role, self.shares = environment, role, shares
         self.number = 0
         self.worker: Any = None
 
@@ -42,13 +49,20 @@ class RoleActor:
         if run.number < self.number:
             raise RunError("a run that has ended asked for more samples")
         if run.number > self.number or self.worker is None:
-            self.number, self.worker = run.number, None
-            self.environment.apply(run.logs)
+            self.close()
+            self.number = run.number
+            asking = [share.gpu_ids.options(max_task_retries=-1).remote() for share in self.shares]
+            self.environment.apply(run.logs, [gpu for ids in ray.get(asking) for gpu in ids])
             config, input_files = ray.get(run.settings)
             with gc_paused():
                 kind = pkgutil.resolve_name(_ROLES[self.role])
                 self.worker = kind(input_files.localize(config, run.services))
         return os.getpid()
+
+    def close(self) -> None:
+        worker, self.worker = self.worker, None
+        if worker and self.role == "rollout":
+            worker.close()
 
     def sample(
         self, run: Assignment, weights: Weights, request: Request, size: int

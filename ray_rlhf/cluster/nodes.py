@@ -10,6 +10,7 @@ import ray
 from ray_rlhf.cluster.placement import (
     Node,
     Placement,
+    Worker,
     describe_needs,
     find_placements,
     placements_or_refuse,
@@ -78,7 +79,7 @@ def wait_for_room(
             # A pending placement group makes an autoscaler add nodes. Once it has them, it is
             # removed so that the workers can use them.
             if now > ask_at and not group:
-                bundles = [{"CPU": 1, "GPU": worker.gpus} for worker in workers_of(config)]
+                bundles = [bundle for worker in workers_of(config) for bundle in _bundles(worker)]
                 group = ray.util.placement_group(bundles)
                 demand.callback(ray.util.remove_placement_group, group)
             if group and ray.util.placement_group_table(group)["state"] == "CREATED":
@@ -96,6 +97,13 @@ def check_fit(config: Config) -> list[Placement]:
 def node_selector(node_id: str | None) -> dict[str, str]:
     """The label selector that pins an actor or a task to one node."""
     return {"ray.io/node-id": str(node_id)}
+
+
+def _bundles(worker: Worker) -> list[dict[str, float]]:
+    """One bundle keeps a vLLM server's GPUs on one node, but above one GPU it must be whole."""
+    if worker.shards > 1 and worker.gpus > 0.5:
+        return [{"CPU": 1, "GPU": worker.shards}]
+    return [{"CPU": 1, "GPU": worker.gpus}, *[{"GPU": worker.gpus}] * (worker.shards - 1)]
 
 
 def _free_nodes() -> list[Node]:

@@ -1,4 +1,5 @@
 """Which node and GPU each worker gets. A worker takes one CPU, and a share of one GPU or none.
+A rollout worker that starts vLLM takes a share of each of its server's GPUs.
 
 This needs no Ray, so `ray-rlhf plan` can use it for machines that do not exist yet.
 docs/architecture.md says why a Ray placement group cannot do this job.
@@ -28,6 +29,7 @@ class Worker(NamedTuple):
     role: str
     number: int
     gpus: float
+    shards: int = 0  # the GPUs of its vLLM server, if it has one on GPUs
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,11 @@ class Placement:
     gpus: float
     node: Node
     gpu: int | None  # its index among the node's free GPUs
+    shard: int = 0  # above 0 for the further GPUs of a vLLM server, which take no CPU
 
     @property
     def name(self) -> str:
-        return f"{self.role}-{self.number}"
+        return f"{self.role}-{self.number}" + f".{self.shard}" * bool(self.shard)
 
 
 def find_placements(config: Config, nodes: list[Node], runs: int = 1) -> list[Placement] | None:
@@ -56,15 +59,19 @@ def find_placements(config: Config, nodes: list[Node], runs: int = 1) -> list[Pl
         share = worker.gpus
         for n in by_gpus if share else driver_first:
             room = [(left, gpu) for gpu, left in enumerate(free[n]) if share and left >= share]
-            if cpus[n] >= 1 and (room or not share):
+            if cpus[n] >= 1 and (len(room) >= max(worker.shards, 1) or not share):
                 break
         else:
             return None
         cpus[n] -= 1
-        gpu = min(room)[1] if share else None  # the fullest that has room, as Ray will choose
-        if gpu is not None:
-            free[n][gpu] = round(free[n][gpu] - share, 4)
-        placements.append(Placement(*worker, nodes[n], gpu))
+        if not share:
+            placements.append(Placement(worker.role, worker.number, share, nodes[n], None))
+        # The fullest that have room, as Ray will choose.
+        for shard, (left, gpu) in enumerate(sorted(room)[: max(worker.shards, 1)]):
+            # A shard leaves no room for another, or Ray would put two on one GPU.
+            taken = round(share * int(left / share + 1e-6), 4) if worker.shards else share
+            free[n][gpu] = round(left - taken, 4)
+            placements.append(Placement(worker.role, worker.number, taken, nodes[n], gpu, shard))
     return sorted(placements, key=lambda placement: _ROLES.index(placement.role))
 
 
@@ -78,15 +85,17 @@ def placements_or_refuse(config: Config, nodes: list[Node], owner: str = "Ray") 
         return placements
     workers = workers_of(config)
     has = {"CPU": sum(node.cpus for node in nodes), "GPU": sum(node.gpus for node in nodes)}
-    needed = {"CPU": len(workers), "GPU": sum(worker.gpus for worker in workers)}
+    needed = {"CPU": len(workers), "GPU": sum(one.gpus * max(one.shards, 1) for one in workers)}
     short = [f"{has[kind]:g} {kind}s" for kind in has if round(needed[kind], 4) > has[kind]]
     lack = f"has {' and '.join(short)}" if short else "has no nodes and GPUs with room for each"
+    if (shards := max(one.shards for one in workers)) > 1:
+        lack += f"; each vLLM server takes {shards} GPUs of one node (rollout.vllm.tensor_parallel)"
     raise InputError(f"the run needs {describe_needs(config)}, but {owner} {lack}")
 
 
 def workers_of(config: Config) -> list[Worker]:
     return [
-        Worker(role, number, not_auto(config.roles[role].gpus))
+        Worker(role, number, not_auto(config.roles[role].gpus), _shards(config, role))
         for role in _ROLES
         if role in config.roles
         for number in range(not_auto(config.roles[role].workers))
@@ -99,7 +108,14 @@ def describe_needs(config: Config) -> str:
     shares = {role: not_auto(config.roles[role].gpus) for role in counts if config.roles[role].gpus}
     text = f"{sum(counts.values())} CPUs ({', '.join(f'{r} {n}' for r, n in counts.items())})"
     if shares:
+        counts = {role: count * max(_shards(config, role), 1) for role, count in counts.items()}
         each = ", ".join(f"{role} {counts[role]} × {share:g}" for role, share in shares.items())
         total = sum(counts[role] * share for role, share in shares.items())
         text += f" and {total:g} GPUs ({each})"
     return text
+
+
+def _shards(config: Config, role: str) -> int:
+    rollout = config.rollout
+    serves = role == "rollout" and rollout.starts_vllm and rollout.gpus
+    return rollout.vllm.tensor_parallel if serves else 0

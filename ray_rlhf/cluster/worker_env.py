@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -33,8 +34,11 @@ class WorkerEnvironment:
     # These do not go through Ray's runtime environment, which its dashboard and logs show.
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
 
-    def apply(self, logs: Path) -> None:
-        """Call this at the start of each run, and the first time before torch is imported."""
+    def apply(self, logs: Path, more_gpus: Sequence[Any] = ()) -> None:
+        """Call this at the start of each run, and the first time before torch is imported.
+
+        `more_gpus` are those that other actors hold for this one.
+        """
         heap.release_unused()
         if self.cache_models:
             cache.enable()
@@ -43,9 +47,11 @@ class WorkerEnvironment:
                 for descriptor in (1, 2):
                     os.dup2(log.fileno(), descriptor)
             register_worker(logs.parent)
-        node, gpus = ray.get_runtime_context().get_node_id(), ray.get_gpu_ids()
+        node, gpus = ray.get_runtime_context().get_node_id(), [*ray.get_gpu_ids(), *more_gpus]
         os.write(1, f"process {os.getpid()} on node {node[:6]} with GPUs {gpus}\n".encode())
         os.environ |= self.secrets
+        if more_gpus:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))
         if not self.cuda:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray shows every GPU to a worker that has none
         # Ray gives a worker one thread. The roles take turns, so each may use all the cores.
@@ -58,7 +64,7 @@ class WorkerEnvironment:
 
 
 def driver_secrets(config: Config) -> dict[str, str]:
-    """This process's credentials for the hub, for S3 and for the judges."""
-    names = ("HF_TOKEN", "HF_ENDPOINT", "AWS_")
+    """This process's credentials for the hub, for S3, for vLLM and for the judges."""
+    names = ("HF_TOKEN", "HF_ENDPOINT", "AWS_", "VLLM_API_KEY")
     keys = {getattr(reward, "key_variable", None) for reward in config.rewards}
     return {k: value for k, value in os.environ.items() if k.startswith(names) or k in keys}

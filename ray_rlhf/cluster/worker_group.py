@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import ray
 
-from ray_rlhf.cluster.actors import DEATHS, RayWorkers, RoleActor
+from ray_rlhf.cluster.actors import DEATHS, GpuShare, RayWorkers, RoleActor
 from ray_rlhf.cluster.channel import Channel, CommandRequest, RunEnded
 from ray_rlhf.cluster.file_server import FileServer
 from ray_rlhf.cluster.input_files import InputFiles
@@ -47,7 +48,7 @@ class WorkerGroup:
         self.cleanup.push(scheduling)
         self.actors: dict[str, list[Any]] = {"rollout": [], "scorer": []}
         self.starting: list[Any] = []  # calls that return once a worker is running
-        self.runs, self.idle = 0, False
+        self.runs, self.idle, self.starts_vllm = 0, False, False
         self.created_at = self.starting_at = time.monotonic()
 
     def run(
@@ -57,6 +58,7 @@ class WorkerGroup:
         self.runs, self.idle = self.runs + 1, False
         self.checked_at = self.healthy_at = time.monotonic()
         self.secrets = driver_secrets(plan.config)
+        self.starts_vllm = plan.config.rollout.starts_vllm
         # Code that is held in memory, and whatever it imports, goes only to the role that calls it.
         config, files = plan.config, partial(InputFiles.of, plan.config)
         bare = Config.model_validate(config.model_dump())
@@ -135,12 +137,24 @@ class WorkerGroup:
 
     def _start_actors(self, role: str) -> list[Any]:
         actors = []
-        for placement in (one for one in self.placements if one.role == role):
-            node, environment = node_selector(placement.node.id), self._environment(placement)
-            options = {"num_cpus": 1, "num_gpus": placement.gpus, "max_restarts": -1}
-            actors.append(self._start(RoleActor, node, environment, role, **options))
-            self.starting.append(ping(actors[-1]))
+        own = (one for one in self.placements if one.role == role)
+        for _, (first, *shards) in groupby(own, lambda one: one.number):
+            shares = [self._start_at(one, GpuShare, cpus=0) for one in shards]
+            actors.append(self._start_at(first, RoleActor, self._environment(first), role, shares))
+        self.cleanup.callback(self._close, actors)
         return actors
+
+    def _start_at(self, placement: Placement, cls: type, *arguments: Any, cpus: int = 1) -> Any:
+        options = {"num_cpus": cpus, "num_gpus": placement.gpus, "max_restarts": -1}
+        actor = self._start(cls, node_selector(placement.node.id), *arguments, **options)
+        self.starting.append(ping(actor))
+        return actor
+
+    def _close(self, actors: list[Any]) -> None:
+        """A vLLM server that is killed with its actor would leave its shared memory behind."""
+        if self.idle and self.starts_vllm and actors:
+            closing = [actor.close.remote() for actor in actors]
+            ray.wait(closing, num_returns=len(closing), timeout=_SHUTDOWN_SECONDS)
 
     def _start(self, cls: type, node: dict[str, str], *arguments: Any, **options: Any) -> Any:
         # With task events, Ray's head would store a record of every call and grow with each step.
@@ -150,7 +164,7 @@ class WorkerGroup:
         return actor
 
     def _environment(self, placement: Placement) -> WorkerEnvironment:
-        peers = sum(one.role == placement.role for one in self.placements)
+        peers = sum(one.role == placement.role and not one.shard for one in self.placements)
         threads, cuda = max(self.cores // peers, 1), placement.gpus > 0
         return WorkerEnvironment(placement.name, threads, cuda, self.cache_models, self.secrets)
 

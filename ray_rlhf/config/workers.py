@@ -1,8 +1,9 @@
 """Settings of the roles, and of the cluster that they run on."""
 
+import shlex
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from ray_rlhf.config.base import (
     Auto,
@@ -14,6 +15,18 @@ from ray_rlhf.config.base import (
     Whole,
 )
 
+# Options of `vllm serve` that `args` may not give, with what decides each.
+_OWN_OPTIONS = {
+    ("--host", "--port", "--uds", "--api-key"): "the server listens on loopback, for this run only",
+    ("--tensor-parallel-size", "-tp"): "set rollout.vllm.tensor_parallel",
+    ("--pipeline-parallel-size", "-pp"): "a server has rollout.vllm.tensor_parallel GPUs",
+    ("--data-parallel-size", "-dp"): "an adapter would reach one replica; set rollout.workers",
+    ("--model", "--served-model-name", "--revision"): "the server runs model.name",
+    ("--dtype",): "set model.dtype",
+    ("--logprobs-mode",): "the learner needs the log-probs that it would compute itself",
+    ("--config",): "list that file's options here",
+}
+
 
 class RoleSettings(Settings):
     workers: Count | Auto = 1
@@ -22,7 +35,55 @@ class RoleSettings(Settings):
     """Each worker's share of one GPU. Ray schedules by it, but does not enforce it."""
 
 
+class VllmSettings(Settings):
+    command: Text = "vllm"
+    """The command that `serve` and its options are added to. A bare name is looked for on `PATH`,
+    and then in the environment that `make vllm` builds."""
+    urls: list[Text] = Field(default_factory=list)
+    """Servers to join, such as `http://host:8000`. With none, each rollout worker starts one."""
+    tensor_parallel: Count = 1
+    """The GPUs of each server that is started, all on one node."""
+    args: list[str] = Field(default_factory=list)
+    """More options of `vllm serve`, such as `[--gpu-memory-utilization, 0.5]`."""
+
+    @field_validator("command")
+    @classmethod
+    def _has_words(cls, command: str) -> str:
+        if not shlex.split(command):
+            raise ValueError("should name a program")
+        return command
+
+    @field_validator("urls")
+    @classmethod
+    def _without_api_path(cls, urls: list[str]) -> list[str]:
+        for url in urls:
+            if not url.startswith(("http://", "https://")):
+                raise ValueError(f"'{url}' should start with http:// or https://")
+        return list(dict.fromkeys(url.rstrip("/").removesuffix("/v1") for url in urls))
+
+    @field_validator("args")
+    @classmethod
+    def _leaves_our_options(cls, args: list[str]) -> list[str]:
+        for given in (arg.partition("=")[0].replace("_", "-") for arg in args):
+            for options, reason in _OWN_OPTIONS.items():
+                if given in options:
+                    raise ValueError(f"{given} cannot be given: {reason}")
+        return args
+
+    @model_validator(mode="after")
+    def _joins_or_starts(self) -> Self:
+        if self.urls and (self.args or self.tensor_parallel > 1):
+            raise ValueError(
+                "args and tensor_parallel are for a server that the run starts, but urls joins one"
+            )
+        return self
+
+
 class RolloutSettings(RoleSettings):
+    engine: Literal["native", "vllm"] = "native"
+    """The built-in sampler, or a [vLLM server](vllm.md), which can span several GPUs."""
+    vllm: VllmSettings = Field(default_factory=VllmSettings)
+    """The server of `engine: vllm`."""
     workers: Whole | Auto = 1
     """The number of samplers. auto: by the number of GPUs. With 0 the learner's ranks sample on
     their own weights, which saves a copy of the model."""
@@ -51,6 +112,27 @@ class RolloutSettings(RoleSettings):
     cache_gb: NonNegative | Auto = "auto"
     """GiB of trunk output to send with a step's samples; the learner recomputes the rest. auto: 1.
     """
+
+    @property
+    def starts_vllm(self) -> bool:
+        return self.engine == "vllm" and not self.vllm.urls
+
+    @property
+    def joins_vllm(self) -> bool:
+        return self.engine == "vllm" and bool(self.vllm.urls)
+
+    @property
+    def restricts_tokens(self) -> bool:
+        return bool(self.top_k) or self.top_p not in (None, 1)
+
+    @model_validator(mode="after")
+    def _vllm_has_a_worker(self) -> Self:
+        if self.engine == "vllm" and self.workers == 0:
+            raise ValueError(
+                "workers: 0 samples on the learner's own weights, which engine: vllm cannot. With "
+                "workers: 1, vLLM shares the learner's GPUs if it has none of its own"
+            )
+        return self
 
 
 class LearnerSettings(RoleSettings):

@@ -7,6 +7,7 @@ from ray_rlhf.cluster.session import cluster_given
 from ray_rlhf.config.algorithms import DPOSettings, OnlineSettings
 from ray_rlhf.config.paths import check_paths
 from ray_rlhf.config.settings import Config
+from ray_rlhf.config.vllm import check_vllm_settings
 from ray_rlhf.errors import InputError
 from ray_rlhf.gpus import check_gpus
 from ray_rlhf.reporting.terminal import Terminal
@@ -56,6 +57,9 @@ def check_config(config: Config, evaluates: bool) -> tuple[Config, list[str]]:
         why = "writes no text" if config.classifies else "needs held-out data to evaluate with them"
         notes.append(f"The rewards are not used: {config.algorithm.name} {why}")
         config = config.model_copy(update={"rewards": []})
+    check_vllm_settings(config)
+    if config.rollout.engine == "native" and config.rollout.vllm.model_dump(exclude_defaults=True):
+        notes.append("rollout.vllm is not used with rollout.engine: native")
     config = with_inputs_found(config)
     check_callbacks(config)
     if (adapter := config.model.adapter) and is_run(adapter):

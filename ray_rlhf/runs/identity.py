@@ -14,12 +14,12 @@ from ray_rlhf.storage import SUBFOLDERS, is_uri, local_path
 # These change where a run goes and how fast it is, but not what it learns.
 NEUTRAL = re.compile(
     r"output_dir|(cluster|learner|scorer|tracking|callbacks)\b.*|algorithm\.teacher_in"
-    r"|rollout\.(workers|gpus|chunk_size|compile|cache_gb)|env\.workers"
+    r"|rollout\.(workers|gpus|chunk_size|compile|cache_gb|vllm\b.*)|env\.workers"
     r"|rewards\.\d+\.(api_key|concurrency)"
     r"|train\.(checkpoint_every|keep_checkpoints|resume)"
 )
 _FREE_ON_RESUMING = re.compile(
-    r"(eval|data\.(train|eval|template_date))\b.*|train\.log_samples"
+    r"(eval|data\.(train|eval|template_date))\b.*|train\.log_samples|rollout\.engine"
     r"|.*[._]trust_remote_code|rewards\.\d+\.(timeout|retries|url)"
     r"|env\.(timeout|tools\.\d+\.mcp)"
 )

@@ -8,6 +8,7 @@ from ray_rlhf.config.settings import Config
 
 # On a shared GPU the main worker gets over half, so that Ray never puts two of them together.
 _MAIN_SHARE = 0.6
+_VLLM_SHARE = 0.3  # beside a learner rank; the rest is for scorers
 
 
 def allocated(config: Config, gpus: int) -> Config:
@@ -20,14 +21,18 @@ def allocate(config: Config, gpus: int) -> dict[str, Any]:
     workers = _workers(config, gpus)
     has_model = {
         "learner": True,
-        "rollout": "rollout" in config.roles,
+        "rollout": "rollout" in config.roles and not config.rollout.joins_vllm,
         "scorer": config.scorer_has_teacher or any(one.type == "model" for one in config.rewards),
     }
     on_gpus = {
         role: workers[role] if has and getattr(config, role).gpus != 0 else 0
         for role, has in has_model.items()
     }
-    shares = _shares(on_gpus, gpus) if gpus else {}
+    shares = {}
+    if gpus and config.rollout.starts_vllm:
+        shares = _vllm_shares(on_gpus, gpus, config.rollout.vllm.tensor_parallel)
+    elif gpus:
+        shares = _shares(on_gpus, gpus)
     return {
         **{f"{role}.workers": count for role, count in workers.items()},
         **{f"{role}.gpus": shares.get(role, 0.0) if on_gpus[role] else 0.0 for role in on_gpus},
@@ -38,8 +43,16 @@ def _workers(config: Config, gpus: int) -> dict[str, int]:
     """Learner and samplers get half of the GPUs each, or whatever the other leaves."""
     learners, scorers = config.learner.workers, config.scorer.workers
     samplers = config.rollout.workers if "rollout" in config.roles else 0
-    if samplers == "auto" and not config.online:
-        samplers = 1  # only to evaluate
+    if samplers == "auto" and (not config.online or config.rollout.joins_vllm):
+        samplers = 1  # only to evaluate, or to call the servers
+    if config.rollout.engine == "vllm":
+        each = config.rollout.vllm.tensor_parallel * config.rollout.starts_vllm
+        # A role that would be left no GPUs of its own shares all of them.
+        if samplers == "auto":
+            left = gpus // 2 if learners == "auto" else max(gpus - learners, 0)
+            samplers = max(left // each or gpus // each * (not left), 1)
+        if learners == "auto":
+            learners = max(gpus - samplers * each, 0) or max(gpus, 1)
     if learners == "auto":
         learners = max(gpus // 2 if samplers == "auto" else gpus - samplers, 1)
     if samplers == "auto":
@@ -60,6 +73,18 @@ def _shares(workers: dict[str, int], gpus: int) -> dict[str, float]:
     else:
         main, other = _MAIN_SHARE, _split(1 - _MAIN_SHARE, samplers + scorers, gpus)
     return {"learner": main, "rollout": other, "scorer": other}
+
+
+def _vllm_shares(workers: dict[str, int], gpus: int, tensor_parallel: int) -> dict[str, float]:
+    """The rollout worker's share is of each of its server's GPUs."""
+    learners, shards = workers["learner"], workers["rollout"] * tensor_parallel
+    if max(learners, shards) > gpus:  # it will be refused
+        return dict.fromkeys(workers, 1.0)
+    if learners + shards <= gpus:
+        return _shares(workers | {"rollout": shards}, gpus)
+    room = 1 - _MAIN_SHARE - _VLLM_SHARE
+    scorer = _split(room, max(workers["scorer"], 1), max(learners, shards))
+    return {"learner": _MAIN_SHARE, "rollout": _VLLM_SHARE, "scorer": scorer}
 
 
 def _split(room: float, workers: int, gpus: int) -> float:

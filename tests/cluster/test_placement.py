@@ -10,6 +10,7 @@ import yaml
 
 from ray_rlhf import InputError, load_config
 from ray_rlhf.cluster.placement import Node, find_placements, placements_or_refuse, runs_at_once
+from ray_rlhf.config.vllm import vllm_shares_gpus
 from ray_rlhf.training.allocation import allocated
 
 ROOT = Path(__file__).parents[2]
@@ -44,6 +45,39 @@ def test_auto_placements(sizes, overrides, expected):
     assert ", ".join(f"{s.role[0]} {s.node.name}:{s.gpu}" for s in placements) == expected
 
 
+@pytest.mark.parametrize(
+    ("sizes", "overrides", "expected", "shared"),
+    [
+        ([1], "", "l 0:0, r 0:0, s 0:0", True),
+        ([2], "", "l 0:0, r 0:1, s 0:1", False),
+        ([2], "TP=2", "l 0:0, r 0:0, r 0:1, s 0:0", True),
+        ([2], f"TP=2 {AUTO}", "l 0:0, l 0:1, r 0:0, r 0:1, s 0:0", True),
+        ([2], "learner.workers=2 rollout.workers=auto", "l 0:0, l 0:1, r 0:0, r 0:1, s 0:0", True),
+        ([4], f"TP=2 {AUTO}", "l 0:0, l 0:1, r 0:2, r 0:3, s 0:2", False),
+        ([2, 2], "TP=2", "l 0:0, r 1:0, r 1:1, s 0:1", False),
+        ([2], f"rollout.vllm.urls=[http://a] {AUTO}", "l 0:0, l 0:1, r 0:None, s 0:0", False),
+        ([0], "TP=2", "l 0:None, r 0:None, s 0:None", False),
+    ],
+)
+def test_vllm_placements(sizes, overrides, expected, shared):
+    overrides = overrides.replace("TP", "rollout.vllm.tensor_parallel")
+    config = demo_on(sum(sizes), f"rollout.engine=vllm {overrides}")
+    placements = find_placements(config, machines(*sizes))
+    assert ", ".join(f"{s.role[0]} {s.node.name}:{s.gpu}" for s in placements) == expected
+    assert vllm_shares_gpus(config) == shared
+
+
+@pytest.mark.parametrize("learners", range(1, 9))
+def test_a_vllm_server_on_all_gpus_leaves_no_room_for_two_shards_on_one(learners):
+    overrides = f"rollout.engine=vllm rollout.vllm.tensor_parallel=8 learner.workers={learners}"
+    placements, load = find_placements(demo_on(8, overrides), machines(8)), Counter()
+    for one in placements:
+        load[one.gpu] += one.gpus * (one.role != "scorer")
+    shards = [one for one in placements if one.role == "rollout"]
+    assert sorted(one.gpu for one in shards) == list(range(8)) and max(load.values()) < 1
+    assert 1 - min(load.values()) < min(one.gpus for one in shards)
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_auto_shares_always_fit_and_no_two_ranks_meet(seed):
     draw = random.Random(seed)
@@ -67,6 +101,7 @@ def test_auto_shares_always_fit_and_no_two_ranks_meet(seed):
         ),
         (machines(2), "learner.workers=3", "scorer 1 × 1, learner 3 × 1), but Ray has 2 GPUs"),
         (machines(2), "learner.gpus=0.6 rollout.gpus=0.6 scorer.gpus=0.6", "room for each"),
+        (machines(2), "rollout.engine=vllm rollout.vllm.tensor_parallel=4", "4 GPUs of one node"),
     ],
 )
 def test_a_plan_that_cannot_fit_is_refused_with_each_roles_needs(nodes, overrides, message):
