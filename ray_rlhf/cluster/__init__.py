@@ -51,6 +51,7 @@ def open_hosts(
 
     A private Ray with no GPUs has no natural limit, so it gets `without_gpus` hosts.
     """
+    _check_vllm(configs)
     if configs[0].cluster.inline:
         from ray_rlhf.cluster.inline import InlineHost
 
@@ -87,3 +88,13 @@ def open_hosts(
         for host in hosts:
             stack.callback(host.release, last=True)
         yield hosts
+
+
+def _check_vllm(configs: list[Config]) -> None:
+    from ray_rlhf.cluster.session import cluster_given
+    from ray_rlhf.config.vllm import uses_vllm
+
+    for config in filter(uses_vllm, configs):
+        from ray_rlhf.rollout.vllm.checks import check_vllm
+
+        check_vllm(config, config.cluster.inline or not cluster_given(config.cluster.address))

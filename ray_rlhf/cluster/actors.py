@@ -21,7 +21,7 @@ from ray_rlhf.rollout.protocol import in_chunks
 _GRACE_SECONDS = 10
 DEATHS = (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError)
 _ROLES = {
-    "rollout": "ray_rlhf.rollout.sampler:NativeSampler",
+    "rollout": "ray_rlhf.rollout.engines:build_sampler",
     "scorer": "ray_rlhf.rewards.scorer:Scorer",
 }
 
@@ -56,7 +56,9 @@ class RoleActor:
             config, input_files = ray.get(run.settings)
             with gc_paused():
                 kind = pkgutil.resolve_name(_ROLES[self.role])
-                self.worker = kind(input_files.localize(config, run.services))
+                log = run.logs / f"{self.environment.name.replace('rollout', 'vllm')}.log"
+                more = [log] if self.role == "rollout" else []
+                self.worker = kind(input_files.localize(config, run.services), *more)
         return os.getpid()
 
     def close(self) -> None:

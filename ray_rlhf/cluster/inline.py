@@ -11,21 +11,23 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.records import Command, Event, Finished, Request, Sample, Scores, Snapshot, Weights
 from ray_rlhf.rewards.scorer import Scorer
-from ray_rlhf.rollout.protocol import in_chunks
-from ray_rlhf.rollout.sampler import NativeSampler
+from ray_rlhf.rollout.engines import build_sampler
+from ray_rlhf.rollout.protocol import Sampler, in_chunks
 from ray_rlhf.training.plan import Plan
 
 
 class InlineWorkers:
     """The `Workers` that call a sampler and a scorer directly."""
 
-    def __init__(self, config: Config, policy: Policy | None = None) -> None:
+    def __init__(
+        self, config: Config, policy: Policy | None = None, log: Path | None = None
+    ) -> None:
         """The sampler shares `policy` if one is given, and otherwise loads its own."""
-        self.config, self.policy, self.sampler_count = config, policy, 1
+        self.config, self.policy, self.log, self.sampler_count = config, policy, log, 1
 
     @cached_property
-    def sampler(self) -> NativeSampler:
-        return NativeSampler(self.config, self.policy)
+    def sampler(self) -> Sampler:
+        return build_sampler(self.config, self.log, self.policy)
 
     @cached_property
     def scorer(self) -> Scorer:
@@ -62,7 +64,7 @@ class InlineHost:
         from ray_rlhf.training import loop  # DeepSpeed is slow to load, and only training needs it
 
         heap.release_unused()
-        with closing(InlineWorkers(plan.config)) as workers:
+        with closing(InlineWorkers(plan.config, log=folder / "logs/vllm.log")) as workers:
             yield from loop.run(plan, workers, start, next_command)
 
     def release(self, last: bool = False) -> None:

@@ -26,6 +26,7 @@ def on_this_machine(run: Run) -> Iterator[Run]:
         run.config, rows=1, cuda=found.cuda, native_bfloat16=found.native_bfloat16, gpus=0
     )
     config.rollout.max_staleness = 0  # nothing learns here
+    config.rollout.engine = "native"  # the policy is loaded here anyway, and vLLM may be missing
     # Quantised weights would change.
     if not found.native_bfloat16 and config.model.quantization == "none":
         config.model.dtype = "float32"

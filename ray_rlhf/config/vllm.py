@@ -5,6 +5,8 @@ from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError
 
+HEADROOM = 0.1  # of a GPU: vLLM takes all that is free when it starts, but for this
+
 
 def uses_vllm(config: Config) -> bool:
     return config.rollout.engine == "vllm" and "rollout" in config.roles

@@ -86,6 +86,8 @@ class WarningMonitor:
         rounds = self.config.model.dtype == "bfloat16"
         if (gap := self._now("policy/logprob_gap")) > (0.1 if rounds else 0.01):
             advice = "Set model.dtype=float32" if rounds else "Run ray-rlhf doctor"
+            if self.config.rollout.engine == "vllm":
+                advice = "Check that vLLM's server has the same weights and dtype"
             return f"Sampler and learner disagree by {gap:.2g} in a token's log-prob. {advice}"
         return None
 

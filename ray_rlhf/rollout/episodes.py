@@ -2,18 +2,24 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 from queue import Empty, SimpleQueue
 from typing import Any
 
+import numpy as np
+
+from ray_rlhf.config.settings import Config
+from ray_rlhf.envs.codec import EpisodeCodec
 from ray_rlhf.envs.episode import EpisodeRunner, Play, Turn
 from ray_rlhf.envs.pool import CallFailed, Worker, WorkerPool
-from ray_rlhf.records import Episode, Response, Task
-from ray_rlhf.rollout.rows import Row
+from ray_rlhf.records import Episode, Request, Response, Task
+from ray_rlhf.rollout.responses import last_turn
+from ray_rlhf.rollout.rows import Row, StopCriteria
 
 # An idle sampler that gets one answer waits this long for more, to prefill them together.
 _GATHER_SECONDS = 0.05
@@ -78,6 +84,35 @@ class Episodes:
         ready, self.ready = sorted(self.ready, key=lambda row: row.index), []
         return ready
 
+    def turn_by_turn(
+        self, decode: Callable[[list[Row]], Iterator[tuple[list[Row], int]]]
+    ) -> Iterator[int]:
+        """For a decoder whose KV cache cannot carry over: each turn prefills the whole episode."""
+        while self.pending:
+            ready, turns = {row.index: row for row in self.poll(idle=True)}, []
+            for index, row in ready.items():
+                ids, uniforms = row.prompt + row.ids, row.uniforms[len(row.logprobs) :]
+                turns.append(Row(index, ids, ids, uniforms, False, row.room))
+            for finished, steps in decode(turns):
+                for turn in finished:
+                    row = ready[turn.index]
+                    row.ids += turn.ids
+                    row.logprobs += turn.logprobs
+                    row.ended = turn.ended
+                    self.end_turn(row)
+                yield steps
+            yield 0
+
+    def independently(self, start_turn: Callable[[Row], Future[Response]]) -> Iterator[None]:
+        """For a server, where a turn is one more call to wait for. Yields after each answer."""
+        while self.pending:
+            self._start()
+            while self.ready:
+                row = self.ready.pop(0)
+                self._wait_for(self.running[row.index], start_turn(row))
+            self._receive(*self.answers.get())
+            yield
+
     def take_finished(self) -> dict[Row, Episode]:
         finished, self.finished = self.finished, {}
         return finished
@@ -95,6 +130,10 @@ class Episodes:
             worker = self.pool.acquire() if holds else None
             self.running[index] = _Running(index, self.new_runner(worker, task).play(), worker)
             self._resume(self.running[index], None)
+
+    def _wait_for(self, episode: _Running, call: Future[Any]) -> None:
+        self.calling.add(episode)
+        call.add_done_callback(lambda done: self.answers.put((episode, done)))
 
     def _receive(self, episode: _Running, answer: Future[Any]) -> None:
         self.calling.remove(episode)
@@ -114,8 +153,7 @@ class Episodes:
                 self.pool.release(episode.worker)
             return
         if not isinstance(wanted, Turn):
-            self.calling.add(episode)
-            wanted.add_done_callback(lambda done: self.answers.put((episode, done)))
+            self._wait_for(episode, wanted)
             return
         first = episode.row is None
         episode.row = episode.row or self.new_row(episode.index, wanted.ids)
@@ -123,10 +161,49 @@ class Episodes:
         self.ready.append(episode.row)
 
 
-def with_episode(last_turn: Response, row: Row, episode: Episode) -> Response:
+class EpisodeSource:
+    """What a sampler keeps for its episodes. `context` is the model's longest sequence."""
+
+    def __init__(
+        self, config: Config, pool: WorkerPool, stop_criteria: StopCriteria, context: int | None
+    ) -> None:
+        self.config, self.pool, self.stop_criteria = config, pool, stop_criteria
+        tokenizer = stop_criteria.detokenizer.tokenizer
+        self.codec = EpisodeCodec(config, tokenizer, stop_criteria.end_tokens)
+        self.limit = config.most_tokens(0, context)
+        pool.ensure_started()
+
+    @contextmanager
+    def start(
+        self,
+        request: Request,
+        wanted: Iterable[int],
+        keeps_trunk: Callable[[], bool] = lambda: False,
+    ) -> Iterator[Episodes]:
+        """The request's `wanted` episodes. Those that are unfinished after the block are ended."""
+        assert request.tasks
+        self.pool.ensure_started()
+        draws = self.pool.settings.max_turns * self.config.rollout.max_new_tokens + 1
+
+        def new_row(index: int, prompt: list[int]) -> Row:
+            uniforms = np.random.default_rng(request.seeds[index]).random(draws)
+            return Row(index, prompt, prompt, uniforms, keeps_trunk(), 0, multi_turn=True)
+
+        tasks = {index: request.tasks[index] for index in sorted(wanted)}
+        new_runner = partial(EpisodeRunner, self.config, self.codec, self.pool, limit=self.limit)
+        read_turn = partial(last_turn, stop_criteria=self.stop_criteria)
+        episodes = Episodes(tasks, self.pool, new_runner, new_row, read_turn)
+        try:
+            yield episodes
+        finally:
+            if episodes.running:
+                self.pool.abandon()
+
+
+def with_episode(turn: Response, row: Row, episode: Episode) -> Response:
     """The whole episode's tokens, with the last turn's text."""
     ended = not episode.truncated
-    response = replace(last_turn, ids=row.ids, logprobs=row.logprobs, ended=ended, episode=episode)
+    response = replace(turn, ids=row.ids, logprobs=row.logprobs, ended=ended, episode=episode)
     turns = [message for message in episode.messages if message["role"] == "assistant"]
     if turns and "tool_calls" in turns[-1]:  # a call's arguments are no answer
         return replace(

@@ -13,6 +13,9 @@ class Sampler(Protocol):
     def generate(self, request: Request) -> Iterator[Finished]:
         """One response to each prompt, reported as rows finish."""
 
+    def close(self) -> None:
+        """End the processes that it started."""
+
 
 def in_chunks(sampler: Sampler, request: Request, size: int) -> Iterator[Finished]:
     """Yield the responses in their prompts' order, in chunks of `size`, as each is complete."""

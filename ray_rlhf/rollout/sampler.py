@@ -12,8 +12,6 @@ from ray_rlhf import notices
 from ray_rlhf.config.algorithms import ILQLSettings
 from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.settings import Config
-from ray_rlhf.envs.codec import EpisodeCodec
-from ray_rlhf.envs.episode import EpisodeRunner
 from ray_rlhf.envs.pool import WorkerPool
 from ray_rlhf.errors import RunError
 from ray_rlhf.models import rope
@@ -21,16 +19,15 @@ from ray_rlhf.models.matmul import prepack
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.tokenizer import end_tokens
 from ray_rlhf.records import Finished, Request, Response, TrunkOutput, Weights
-from ray_rlhf.responses import opens_reasoning
 from ray_rlhf.rollout.detokenizer import Detokenizer
-from ray_rlhf.rollout.episodes import Episodes, with_episode
+from ray_rlhf.rollout.episodes import EpisodeSource, with_episode
 from ray_rlhf.rollout.padded_decoder import PaddedDecoder
 from ray_rlhf.rollout.paged_decoder import PagedDecoder
+from ray_rlhf.rollout.responses import last_turn
 from ray_rlhf.rollout.rows import Row, StopCriteria
 from ray_rlhf.rollout.token_sampling import TokenSampler
 
 _FEWEST_PREFILL_TOKENS = 256
-_TAG_TOKENS = 24  # the end of a prompt that may hold a tag such as `<think>`
 
 
 class NativeSampler:
@@ -39,7 +36,7 @@ class NativeSampler:
     def __init__(self, config: Config, policy: Policy | None = None) -> None:
         """Sample from `policy` if one is given, and otherwise load one."""
         self.config, self.settings = config, config.rollout
-        self.pool = WorkerPool(config.env, config.sandbox) if config.env else None
+        pool = WorkerPool(config.env, config.sandbox) if config.env else None
         self.policy = policy or Policy(config, learning=False)
         self.backbone, tokenizer = self.policy.backbone, self.policy.base.tokenizer
         algorithm = config.algorithm
@@ -54,9 +51,9 @@ class NativeSampler:
         self.version: int | None = None
         if policy is None:
             prepack(self.policy.model, self.slots)
-        if self.pool:
-            self.codec = EpisodeCodec(config, tokenizer, self.stop_criteria.end_tokens)
-            self.pool.ensure_started()
+        self.episodes = pool and EpisodeSource(
+            config, pool, self.stop_criteria, self.policy.context
+        )
 
     @cached_property
     def paged(self) -> PagedDecoder:
@@ -90,8 +87,8 @@ class NativeSampler:
 
     def close(self) -> None:
         """End the processes of the tools and environments."""
-        if self.pool:
-            self.pool.close()
+        if self.episodes:
+            self.episodes.pool.close()
 
     def _turns(self, request: Request, wanted: set[int]) -> Iterator[Finished]:
         rows = [row for row in self._rows(request) if row.index in wanted]
@@ -99,30 +96,20 @@ class NativeSampler:
             yield Finished({row.index: self._response(row) for row in finished}, steps)
 
     def _episodes(self, request: Request, wanted: set[int]) -> Iterator[Finished]:
-        assert self.pool and request.tasks
-        self.pool.ensure_started()
-        config, limit = self.config, self.config.most_tokens(0, self.policy.context)
+        assert self.episodes and request.tasks
+        limit, temperature = self.episodes.limit, request.temperature
         paged = self.backbone.packs(limit) and limit <= rope.short_limit(self.policy.model)
-        draws = self.pool.settings.max_turns * self.settings.max_new_tokens + 1
         spare = (
             request.cache_bytes // self._position_bytes if self.backbone.replays and paged else 0
         )
-
-        def new_row(index: int, prompt: list[int]) -> Row:
-            uniforms = np.random.default_rng(request.seeds[index]).random(draws)
-            return Row(index, prompt, prompt, uniforms, spare > 0, 0, multi_turn=True)
-
-        tasks = {index: request.tasks[index] for index in sorted(wanted)}
-        new_runner = partial(EpisodeRunner, config, self.codec, self.pool, limit=limit)
-        episodes = Episodes(tasks, self.pool, new_runner, new_row, self._last_turn)
-        decoding = self._turn_by_turn(episodes, request.temperature)
-        if paged:
-            group = max(Counter(task.group_seed for task in tasks.values()).values())
-            slots = min(self.slots, len(tasks))
-            decoding = self.paged.decode_episodes(
-                episodes, request.temperature, slots, self.prefill_tokens, group, spare > 0
-            )
-        try:
+        group = max(Counter(request.tasks[index].group_seed for index in wanted).values())
+        with self.episodes.start(request, wanted, keeps_trunk=lambda: spare > 0) as episodes:
+            decoding = episodes.turn_by_turn(partial(self._decode, temperature=temperature))
+            if paged:
+                slots = min(self.slots, len(wanted))
+                decoding = self.paged.decode_episodes(
+                    episodes, temperature, slots, self.prefill_tokens, group, spare > 0
+                )
             for steps in decoding:
                 responses = {}
                 for row, episode in episodes.take_finished().items():
@@ -130,26 +117,6 @@ class NativeSampler:
                     row.keeps_trunk &= spare >= 0
                     responses[row.index] = with_episode(self._response(row), row, episode)
                 yield Finished(responses, steps)
-        finally:
-            if episodes.running:
-                self.pool.abandon()
-
-    def _turn_by_turn(self, episodes: Episodes, temperature: float) -> Iterator[int]:
-        """For a model whose KV cache cannot carry over: each turn prefills the whole episode."""
-        while episodes.pending:
-            ready, turns = {row.index: row for row in episodes.poll(idle=True)}, []
-            for index, row in ready.items():
-                ids, uniforms = row.prompt + row.ids, row.uniforms[len(row.logprobs) :]
-                turns.append(Row(index, ids, ids, uniforms, False, row.room))
-            for finished, steps in self._decode(turns, temperature):
-                for turn in finished:
-                    row = ready[turn.index]
-                    row.ids += turn.ids
-                    row.logprobs += turn.logprobs
-                    row.ended = turn.ended
-                    episodes.end_turn(row)
-                yield steps
-            yield 0
 
     def _decode(self, rows: list[Row], temperature: float) -> Iterator[tuple[list[Row], int]]:
         """With longrope, rows first decode while short. One that grows long is prefilled again."""
@@ -210,19 +177,7 @@ class NativeSampler:
         if row.keeps_trunk:
             hidden = torch.cat(row.response_trunk).cpu() if row.response_trunk else None
             trunk, row.response_trunk = TrunkOutput(row.prompt_trunk, hidden, row.encoded), []
-        return self._last_turn(row).with_trunk(trunk)
-
-    def _last_turn(self, row: Row) -> Response:
-        """Its log-probs are those of all the row's turns."""
-        ids, before = row.ids[row.turn_start :], row.context + row.ids[: row.turn_start]
-        content = ids[:-1] if ids[-1] in self.stop_criteria.end_tokens else ids
-        detokenizer = self.stop_criteria.detokenizer
-        # In an episode a stop string may close a call or an action, so it stays in the text.
-        decode = detokenizer.after if row.multi_turn else detokenizer.text
-        text, raw = decode(before, content), decode(before, content, special=True)
-        opened = opens_reasoning(self.policy.base.tokenizer.decode(before[-_TAG_TOKENS:]))
-        with_specials = raw if raw != text else None
-        return Response(ids, row.logprobs, text, row.ended, None, with_specials, opened)
+        return last_turn(row, self.stop_criteria).with_trunk(trunk)
 
     @property
     def _position_bytes(self) -> int:

@@ -6,14 +6,17 @@ from collections.abc import Callable
 import torch
 
 from ray_rlhf.algorithms.offline import OfflineAlgorithm
+from ray_rlhf.config.settings import Config
 from ray_rlhf.data.tokenized import HeldOut
-from ray_rlhf.records import LoggedSample, Metrics, Weights
+from ray_rlhf.records import LoggedSample, Metrics, Sample, Weights
 from ray_rlhf.training.metrics import clustered_stderr, eval_metrics, samples_to_log
-from ray_rlhf.training.model_runner import ModelRunner
+from ray_rlhf.training.model_runner import ModelRunner, response_mask, rollout_logprobs
 from ray_rlhf.training.offline_loss import mean_loss
 from ray_rlhf.training.rollouts import Rollouts, ScoredBatch
+from ray_rlhf.training.sampler_check import check_vllm_gap
 
 _KL_SAMPLES_AT_START = 4  # the policy should equal its reference then, so a few are enough
+_SAMPLES_CHECKED = 32
 
 
 @torch.no_grad()
@@ -34,6 +37,8 @@ def evaluate(
         logged = samples_to_log(batch.samples, batch.scores, config.train.log_samples)
         if config.online:
             metrics |= _divergences(runner, batch, config.distills)
+        elif config.rollout.engine == "vllm":
+            _check_sampler(config, runner, batch.samples[:_SAMPLES_CHECKED])
     if offline and held_out.examples:
         means = mean_loss(offline, runner, held_out.examples)
         metrics |= {f"eval/{name}": value for name, value in means.items()}
@@ -41,6 +46,21 @@ def evaluate(
             variance = max(accuracy * (1 - accuracy), 0)
             metrics["eval/accuracy_stderr"] = math.sqrt(variance / len(held_out.examples))
     return metrics, logged
+
+
+def _check_sampler(config: Config, runner: ModelRunner, samples: list[Sample]) -> None:
+    """An offline run has no steps that would compare vLLM's log-probs with the policy's."""
+
+    def gap(**role: bool) -> float:
+        gaps = runner.compute_logprobs(samples, None, **role)[0] - rollout_logprobs(samples)
+        return gaps[response_mask(samples)].abs().mean().item()
+
+    policy, usual = runner.model, runner.model.temperature
+    policy.temperature = config.eval.temperature or 1.0
+    try:
+        check_vllm_gap(config, gap(), lambda: gap(reference=True))
+    finally:
+        policy.temperature = usual
 
 
 def _divergences(runner: ModelRunner, batch: ScoredBatch, distills: bool) -> Metrics:

@@ -28,6 +28,7 @@ from ray_rlhf.training.model_runner import (
     rollout_logprobs,
     scatter_rows,
 )
+from ray_rlhf.training.sampler_check import check_vllm_gap
 from ray_rlhf.training.state import State
 from ray_rlhf.training.token_loss import (
     Advantages,
@@ -198,8 +199,9 @@ class Learner:
         if self.algorithm.kl_coef and not self.runs_reference:
             raise RunError("the algorithm raised kl_coef from 0, so it should set needs_reference")
         samples, experience = batch.samples, batch.experience
-        limit, stale = self.config.rollout.max_new_tokens, batch.rollout_weights is not None
-        loss = UpdateLoss(self.algorithm, minibatch, limit, stale)
+        rollout = self.config.rollout
+        off_policy = batch.rollout_weights is not None or rollout.engine == "vllm"
+        loss = UpdateLoss(self.algorithm, minibatch, rollout.max_new_tokens, off_policy)
         for rows, weight in self.runner.sample_batches(minibatch.rows, samples):
             sequences = [samples[row].tokens for row in rows]
             outputs = self.engine.forward(sequences, entropy=self.needs_entropy)
@@ -231,6 +233,7 @@ class Learner:
         if batch.rollout_weights:
             metrics["policy/stale_gap"] = gap
             gap = self._logprob_gap(batch.rollout_weights, batch.samples)
+        check_vllm_gap(self.config, gap, lambda: self._reference_gap(batch))
         kl = experience.log_ratio.sum(1).mean().item() if self.runs_reference else math.nan
         metrics |= {
             "kl/mean": kl,
@@ -248,6 +251,13 @@ class Learner:
         if math.isfinite(kl):
             self.algorithm.adapt_kl_coef(kl, len(batch.samples))
         return metrics
+
+    def _reference_gap(self, batch: _Batch) -> float:
+        experience, reference = batch.experience, batch.experience.reference
+        if not self.runs_reference:
+            reference, _ = self.runner.compute_logprobs(batch.samples, reference=True)
+        computed = experience.mask & batch.needed[:, None]
+        return (reference - experience.rollout_logprobs)[computed].abs().mean().item()
 
     def _logprob_gap(self, weights: Weights, samples: list[Sample]) -> float:
         """How far the learner is from the sampler on a few samples, under the sampler's weights."""

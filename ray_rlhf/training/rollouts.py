@@ -8,9 +8,12 @@ from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import torch
+
 from ray_rlhf import notices
 from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.settings import Config
+from ray_rlhf.config.vllm import vllm_shares_gpus
 from ray_rlhf.data.shuffling import Purpose
 from ray_rlhf.errors import EpisodeError
 from ray_rlhf.records import Metrics, Prompt, Request, Response, Sample, Scores, Task, Weights
@@ -62,7 +65,9 @@ class Rollouts:
     ) -> None:
         self.config, self.workers, self.ranks, self.colocated = config, workers, ranks, colocated
         overlaps = config.online and config.rollout.max_staleness > 0
-        self.sampling = ThreadPoolExecutor(1) if overlaps and not colocated else _InlineExecutor()
+        self.shares_gpus = vllm_shares_gpus(config)
+        in_turns = colocated or self.shares_gpus
+        self.sampling = ThreadPoolExecutor(1) if overlaps and not in_turns else _InlineExecutor()
         self.scoring = ThreadPoolExecutor(1) if overlaps else _InlineExecutor()
 
     def submit(
@@ -74,6 +79,9 @@ class Rollouts:
         refill: int = 0,
     ) -> Pending:
         """`refill` numbers the further rounds of dynamic sampling within the step."""
+        if self.shares_gpus:  # vLLM wakes into the memory that every rank has given back
+            torch.cuda.empty_cache()
+            self.ranks.all_gather(None)
         if not (self.ranks.is_main or self.colocated):
             return Pending(None, None)
         sampled = self.sampling.submit(self._sample, weights, prompts, step, evaluating, refill)

@@ -63,14 +63,16 @@ def select_targets(
 class UpdateLoss:
     """The loss of one optimiser update. Each micro-batch gives a share, and the shares add up.
 
-    `limit` is the longest that a response may be.
+    `limit` is the longest that a response may be. `off_policy` samples are stale, or vLLM's.
     """
 
-    def __init__(self, algorithm: Algorithm, minibatch: Minibatch, limit: int, stale: bool) -> None:
+    def __init__(
+        self, algorithm: Algorithm, minibatch: Minibatch, limit: int, off_policy: bool
+    ) -> None:
         self.algorithm, self.settings, self.minibatch = algorithm, algorithm.settings, minibatch
         self.importance = self.settings.importance
         if self.importance == "auto":
-            self.importance = "truncate" if stale else "none"
+            self.importance = "truncate" if off_policy else "none"
         self.aggregation = algorithm.aggregation()
         samples, tokens = minibatch.samples, minibatch.tokens
         divisors = {"token": tokens, "sequence": samples, "constant": samples * limit}

@@ -1,0 +1,20 @@
+"""From a row's tokens to a response, whichever engine sampled it."""
+
+from ray_rlhf.records import Response
+from ray_rlhf.responses import opens_reasoning
+from ray_rlhf.rollout.rows import Row, StopCriteria
+
+_TAG_TOKENS = 24  # the end of a prompt that may hold a tag such as `<think>`
+
+
+def last_turn(row: Row, stop_criteria: StopCriteria) -> Response:
+    """Its log-probs are those of all the row's turns."""
+    ids, before = row.ids[row.turn_start :], row.context + row.ids[: row.turn_start]
+    content = ids[:-1] if ids[-1] in stop_criteria.end_tokens else ids
+    detokenizer = stop_criteria.detokenizer
+    # In an episode a stop string may close a call or an action, so it stays in the text.
+    decode = detokenizer.after if row.multi_turn else detokenizer.text
+    text, raw = decode(before, content), decode(before, content, special=True)
+    opened = opens_reasoning(detokenizer.tokenizer.decode(before[-_TAG_TOKENS:]))
+    with_specials = raw if raw != text else None
+    return Response(ids, row.logprobs, text, row.ended, None, with_specials, opened)

@@ -1,0 +1,68 @@
+"""The policy as one PEFT adapter, for a server that holds the base."""
+
+from collections import Counter
+from pathlib import Path
+
+import safetensors.torch
+
+from ray_rlhf.config.settings import Config
+from ray_rlhf.config.vllm import vllm_refusal
+from ray_rlhf.models.adapter_model import POLICY, AdapterModel
+from ray_rlhf.models.base import base_skeleton
+from ray_rlhf.models.classes import context_length
+from ray_rlhf.models.lora.files import write_adapter
+from ray_rlhf.records import Weights
+
+_MAX_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank may be
+
+
+class ServedAdapter:
+    """The run's adapters on a base without weights. Refuses a model that vLLM cannot serve."""
+
+    def __init__(self, config: Config) -> None:
+        self.config, self.base = config, base_skeleton(config.model)
+        self._check_base()
+        self.model = AdapterModel(self.base, config, with_critic=False)
+        self.parts = [self.model.adapters[name] for name in POLICY]
+        ranks = Counter[str]()
+        for part in self.parts:
+            ranks.update({path: len(one.lora_A) for path, one in part.items()})
+        if (rank := max(ranks.values())) > _MAX_RANKS[-1]:
+            raise vllm_refusal(
+                f"takes a rank of at most {_MAX_RANKS[-1]}, and lora.rank with that of any "
+                f"model.adapter is {rank}"
+            )
+        self.max_rank = next(most for most in _MAX_RANKS if most >= rank)
+        self.context = context_length(self.base.model.config)
+        longest = config.most_tokens(config.data.max_prompt_tokens, self.context)
+        self.max_tokens = min(longest, self.context or longest)  # of a prompt with its response
+
+    def write(self, weights: Weights, folder: Path) -> None:
+        """`model.adapter` and this version of the policy's own, with their ranks concatenated."""
+        assert self.config.lora
+        tensors = safetensors.torch.load(weights.payload)
+        for name, parameter in self.model.trainable["policy"].items():
+            parameter.data = tensors[name]
+        write_adapter(
+            folder, self.base.model, self.config.lora, self.parts, {}, self.config.model.name
+        )
+
+    def _check_base(self) -> None:
+        base, name, start = self.base, self.config.model.name, self.base.start
+        if base.model.config.is_encoder_decoder:
+            raise vllm_refusal(f"needs a causal model, and {name} is seq2seq")
+        if getattr(base.model.config, "quantization_config", None):
+            raise vllm_refusal(f"needs a base that is not quantised, and {name} is")
+        if base.added:
+            tokens = " ".join(base.tokenizer.convert_ids_to_tokens(list(base.added)))
+            raise vllm_refusal(f"cannot add tokens to the vocabulary, as this run does: {tokens}")
+        if start.embeddings or start.embedding_lora:
+            raise vllm_refusal(
+                "cannot load a model.adapter that changes the embeddings, as added tokens do; "
+                "merge it with ray-rlhf export, and give the result as model.name"
+            )
+        heads = getattr(base.model.config.get_text_config(), "num_attention_heads", 0)
+        if heads % (shards := self.config.rollout.vllm.tensor_parallel):
+            raise vllm_refusal(
+                f"cannot divide {heads} attention heads by rollout.vllm.tensor_parallel: {shards}"
+            )

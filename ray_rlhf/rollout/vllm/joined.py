@@ -1,0 +1,82 @@
+"""A vLLM server that the user runs."""
+
+import os
+import time
+from pathlib import Path
+
+from ray_rlhf.config.settings import Config
+from ray_rlhf.config.vllm import temperatures
+from ray_rlhf.errors import InputError, RunError
+from ray_rlhf.rollout.vllm.adapter import ServedAdapter
+from ray_rlhf.rollout.vllm.client import Client, Refused, ServerDown
+from ray_rlhf.rollout.vllm.server import Server
+
+_RETURN_SECONDS = 600  # for its owner to start it again
+
+
+class JoinedServer(Server):
+    def __init__(self, config: Config, url: str, adapter: ServedAdapter) -> None:
+        super().__init__(config)
+        self.client, self.served = Client(url, os.environ.get("VLLM_API_KEY")), adapter
+        self.load_advice = (
+            f"The server needs --enable-lora --max-lora-rank {adapter.max_rank}, "
+            "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and the run's folder at the same path"
+        )
+
+    def bring_up(self) -> None:
+        seconds = min(self.config.cluster.wait_seconds, _RETURN_SECONDS)
+        deadline = time.monotonic() + seconds
+        while not (self.failure or self.client.healthy()):
+            if time.monotonic() > deadline:
+                raise RunError(
+                    f"{self.describe()} has given no answer for {seconds:g} s. Start it, and give "
+                    "the same command to resume"
+                )
+            time.sleep(0.5)
+
+    def describe(self) -> str:
+        return f"The vLLM server at {self.client.url}"
+
+    def check(self) -> None:
+        """Refuse a server whose samples would not be the policy's."""
+        try:
+            fault = self._fault()
+        except (ServerDown, Refused) as error:
+            fault = f"cannot be used, as {error}"
+        except (KeyError, TypeError):
+            fault = "does not list its models as vLLM does"
+        if fault:
+            raise InputError(f"rollout.vllm.urls: {self.client.url} {fault}")
+
+    def _fault(self) -> str | None:
+        config, most = self.config, self.served.max_tokens
+        bases = [one for one in self.client.get("/v1/models")["data"] if not one.get("parent")]
+        names = [one.get(key) or "" for one in bases for key in ("root", "id")]
+        if not any(_same_model(name, config.model.name) for name in names):
+            return (
+                f"serves {next(filter(None, names), 'nothing')}, and model.name is "
+                f"{config.model.name}. If that is a copy, start it with --served-model-name "
+                f"{config.model.name}"
+            )
+        if (length := bases[0].get("max_model_len") or most) < most:
+            limits = "env.max_tokens" if config.env else "data.max_prompt_tokens"
+            return (
+                f"has --max-model-len {length}, and a sample may have {most} tokens; raise that, "
+                f"or lower {limits}"
+            )
+        restricts = config.rollout.restricts_tokens
+        if restricts or set(temperatures(config).values()) != {1}:
+            # Of the only token that may be drawn, a processed log-prob is 0.
+            probe = dict(prompt=[0], max_tokens=1, temperature=1, top_k=1)
+            processed = self.client.complete(model=bases[0]["id"], **probe)[1] == [0]
+            if processed and restricts:
+                return "needs --logprobs-mode raw_logprobs for rollout.top_k or rollout.top_p"
+            if not (processed or restricts):
+                return "needs --logprobs-mode processed_logprobs for a temperature other than 1"
+        return None
+
+
+def _same_model(served: str, name: str) -> bool:
+    """By name, by folder, or as a hub model's folder in the cache."""
+    cached = f"/models--{name.replace('/', '--')}/snapshots/"
+    return bool(served) and (cached in served or Path(served).resolve() == Path(name).resolve())

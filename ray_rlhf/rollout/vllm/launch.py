@@ -1,0 +1,122 @@
+"""The command line and the environment of a vLLM server that we start."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from ray_rlhf import hardware
+from ray_rlhf.config.paths import expanded
+from ray_rlhf.config.settings import Config
+from ray_rlhf.config.vllm import HEADROOM, vllm_refusal, vllm_shares_gpus
+from ray_rlhf.errors import InputError
+from ray_rlhf.models.classes import loading
+from ray_rlhf.rollout.vllm.adapter import ServedAdapter
+from ray_rlhf.storage import local_path
+
+# Those that would give it our packages, or the learner's process group.
+_NOT_INHERITED = ("PYTHONPATH", "PYTHONHOME", "RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_")
+_MODEL_FILES = ["model*.safetensors", "*.json", "*.py", "*.txt", "*.model", "*.tiktoken"]
+
+
+def find_command(config: Config) -> list[str]:
+    """`make vllm` builds its environment beside ours, as `.venv-vllm`."""
+    program, *words = shlex.split(config.rollout.vllm.command)
+    path = os.pathsep.join([*os.get_exec_path(), f"{sys.prefix}-vllm/bin"])
+    if not (found := shutil.which(expanded(program), path=path)):
+        raise InputError(
+            f"rollout.vllm.command: there is no program '{program}'. Install vLLM in an "
+            "environment of its own, as `make vllm` does, and name its bin/vllm; or join a server "
+            "with rollout.vllm.urls"
+        )
+    return [str(Path(found).absolute()), *words]
+
+
+def command_line(config: Config, adapter: ServedAdapter, port: int) -> list[str]:
+    """The user's `args` come last, and so override ours."""
+    rollout, model = config.rollout, config.model
+    options = {
+        "--host": "127.0.0.1",
+        "--port": port,
+        "--dtype": model.dtype,
+        "--load-format": "safetensors",
+        "--tensor-parallel-size": rollout.vllm.tensor_parallel,
+        "--max-model-len": adapter.max_tokens,
+        "--max-num-seqs": rollout.chunk_size,
+        "--max-lora-rank": adapter.max_rank,
+        "--generation-config": "vllm",
+        # A processed log-prob is at the temperature, but also renormalised after top-k and top-p.
+        "--logprobs-mode": "raw_logprobs" if rollout.restricts_tokens else "processed_logprobs",
+    }
+    flags = ["--enable-lora", "--disable-uvicorn-access-log"]
+    flags += ["--trust-remote-code"] * model.trust_remote_code
+    if on_gpus := _on_gpus(config):
+        if model.dtype == "float32":
+            raise vllm_refusal("has no LoRA kernels for model.dtype: float32 on a GPU")
+        if (free := _free_share(rollout.vllm.tensor_parallel)) is not None:
+            options["--gpu-memory-utilization"] = round(free - HEADROOM, 2)
+        flags += ["--enable-sleep-mode"] * vllm_shares_gpus(config)
+    else:  # on a CPU, a seeded request crashes a chunked prefill
+        options["--max-num-batched-tokens"] = max(adapter.max_tokens, int(rollout.chunk_size))
+        flags.append("--no-enable-chunked-prefill")
+    if not (on_gpus if rollout.compile == "auto" else rollout.compile):
+        flags.append("--enforce-eager")
+    ours = [str(word) for pair in options.items() for word in pair]
+    serve = [*find_command(config), "serve", _model_folder(model.name)]
+    return [*serve, *ours, *flags, *rollout.vllm.args]
+
+
+def environment(config: Config, program: str, url: str, key: str) -> dict[str, str]:
+    inherited = {k: value for k, value in os.environ.items() if not k.startswith(_NOT_INHERITED)}
+    defaults = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    ours = {
+        "PATH": os.pathsep.join([str(Path(program).parent), *os.get_exec_path()]),
+        "VLLM_API_KEY": key,  # other users of the machine can reach loopback
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+        "VLLM_SERVER_DEV_MODE": str(int(vllm_shares_gpus(config))),  # for /sleep and /wake_up
+        # By default it reports its use, and opens a socket to a public address to learn its own.
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "HF_HUB_OFFLINE": "1",
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+    }
+    # On a GPU it would also look for kernels to download. As its own proxy, it finds none.
+    for name, value in {"http_proxy": url, "https_proxy": url, "no_proxy": "127.0.0.1"}.items():
+        ours |= {name: value, name.upper(): value}
+    hidden = {} if config.rollout.gpus else {"CUDA_VISIBLE_DEVICES": ""}
+    return defaults | inherited | ours | hidden
+
+
+def _on_gpus(config: Config) -> bool:
+    return bool(config.rollout.gpus and hardware.gpu_count())
+
+
+def _free_share(count: int) -> float | None:
+    """The share of its memory that is free on each of the first `count` GPUs, or None if unknown.
+
+    Asking torch would leave a CUDA context on each.
+    """
+    ids = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[:count]
+    ids = ids if all(ids) else [str(gpu) for gpu in range(count)]
+    query = ["nvidia-smi", "--query-gpu=memory.free,memory.total", "--format=csv,noheader,nounits"]
+    with suppress(OSError, ValueError, subprocess.CalledProcessError):  # as under MIG
+        listed = subprocess.check_output([*query, f"--id={','.join(ids)}"], text=True)
+        sizes = (map(float, line.split(",")) for line in listed.splitlines())
+        return min(free / total for free, total in sizes)
+    return None
+
+
+def _model_folder(name: str) -> str:
+    """A hub model is downloaded here, since the server may not call out."""
+    if Path(folder := local_path(name)).exists():
+        return folder
+    with loading("the model", name):
+        return snapshot_download(name, allow_patterns=_MODEL_FILES, ignore_patterns="*/*")

@@ -1,0 +1,141 @@
+"""The sampler that calls vLLM. Its own process holds the adapters, but none of the base."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from contextlib import ExitStack, suppress
+from itertools import cycle
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import transformers as hf
+
+from ray_rlhf.config.base import not_auto
+from ray_rlhf.config.settings import Config
+from ray_rlhf.config.vllm import vllm_shares_gpus
+from ray_rlhf.envs.pool import WorkerPool
+from ray_rlhf.errors import RunError
+from ray_rlhf.models.tokenizer import end_tokens
+from ray_rlhf.records import Finished, Request, Response, Weights
+from ray_rlhf.rollout.detokenizer import Detokenizer
+from ray_rlhf.rollout.episodes import EpisodeSource, with_episode
+from ray_rlhf.rollout.responses import last_turn
+from ray_rlhf.rollout.rows import Row, StopCriteria
+from ray_rlhf.rollout.vllm.adapter import ServedAdapter
+from ray_rlhf.rollout.vllm.client import ServerDown
+from ray_rlhf.rollout.vllm.joined import JoinedServer
+from ray_rlhf.rollout.vllm.server import Server
+from ray_rlhf.rollout.vllm.started import StartedServer
+from ray_rlhf.storage import is_uri, local_path
+
+StartTurn = Callable[[Row], Future[Response]]
+
+
+class VllmSampler:
+    """Each turn of each row is one HTTP call, with token ids both ways. vLLM batches them."""
+
+    def __init__(self, config: Config, log: Path | None = None) -> None:
+        self.config, self.settings = config, config.rollout
+        with ExitStack() as stack:
+            pool = WorkerPool(config.env, config.sandbox) if config.env else None
+            if pool:
+                stack.callback(pool.close)
+            self.adapter = ServedAdapter(config)
+            self.stop_criteria = self._stop_criteria()
+            context = self.adapter.context
+            self.episodes = pool and EpisodeSource(config, pool, self.stop_criteria, context)
+            self.folder = Path(stack.enter_context(TemporaryDirectory(prefix="ray-rlhf-")))
+            self.servers = self._servers(log if log and log.parent.is_dir() else None, stack)
+            self.cleanup = stack.pop_all()
+
+    def load(self, weights: Weights) -> None:
+        self.weights = weights
+
+    def generate(self, request: Request) -> Iterator[Finished]:
+        """The servers have the adapter only meanwhile. Decode steps count the longest response."""
+        with ExitStack() as stack:
+            prefix = f".adapter-{self.weights.version}-"
+            folder = Path(stack.enter_context(TemporaryDirectory(prefix=prefix, dir=self.folder)))
+            folder.chmod(0o755)  # a joined server may be another user's
+            self.adapter.write(self.weights, folder)
+            for server in self.servers:
+                stack.enter_context(server.serving(folder))
+            threads = ThreadPoolExecutor(not_auto(self.settings.chunk_size) * len(self.servers))
+            stack.callback(threads.shutdown, wait=False, cancel_futures=True)
+            start_turn = self._turn_starter(threads, request.temperature)
+            longest, sample = 0, self._episodes if request.tasks else self._turns
+            for index, response in sample(request, start_turn):
+                steps, longest = max(response.length - longest, 0), max(response.length, longest)
+                yield Finished({index: response}, steps)
+        for server in self.servers:
+            server.rest()
+
+    def close(self) -> None:
+        self.cleanup.close()
+
+    def _servers(self, log: Path | None, stack: ExitStack) -> list[Server]:
+        config = self.config
+        if self.settings.joins_vllm:
+            if log and not is_uri(config.output_dir):  # other machines may see the run's folder
+                self.folder = log.parents[1]
+            return [JoinedServer(config, url, self.adapter) for url in self.settings.vllm.urls]
+        server = StartedServer(config, self.adapter, log or self.folder / "vllm.log", self.folder)
+        stack.callback(server.close)
+        # On a shared GPU it starts with the first request, to size itself by what the others left.
+        if self.settings.gpus in (0, 1) and not vllm_shares_gpus(config):
+            with suppress(ServerDown):  # that request finds it dead, and starts it again
+                server.bring_up()
+        return [server]
+
+    def _stop_criteria(self) -> StopCriteria:
+        base = self.adapter.base
+        with suppress(OSError):  # a model without weights has not read this file
+            name = local_path(self.config.model.name)
+            base.model.generation_config = hf.GenerationConfig.from_pretrained(name)
+        detokenizer = Detokenizer(base.tokenizer, self.settings.stop)
+        return StopCriteria(end_tokens(base.tokenizer, base.model), detokenizer)
+
+    def _turns(self, request: Request, start_turn: StartTurn) -> Iterator[tuple[int, Response]]:
+        most, indices = self.settings.max_new_tokens, {}
+        for index, (prompt, seed) in enumerate(zip(request.prompts, request.seeds, strict=True)):
+            uniforms = np.random.default_rng(seed).random(most)
+            indices[start_turn(Row(index, prompt, prompt, uniforms, False, most))] = index
+        for turn in as_completed(indices):
+            yield indices[turn], turn.result()
+
+    def _episodes(self, request: Request, start_turn: StartTurn) -> Iterator[tuple[int, Response]]:
+        assert self.episodes
+        with self.episodes.start(request, range(len(request.prompts))) as episodes:
+            for _ in episodes.independently(start_turn):
+                for row, episode in episodes.take_finished().items():
+                    yield row.index, with_episode(last_turn(row, self.stop_criteria), row, episode)
+
+    def _turn_starter(self, threads: ThreadPoolExecutor, temperature: float) -> StartTurn:
+        """A group's rows, and an episode's turns, go to the server that has their prompt cached."""
+        servers = defaultdict[tuple[int, ...], Server](cycle(self.servers).__next__)
+        return lambda row: threads.submit(
+            self._write_turn, servers[tuple(row.prompt)], row, temperature
+        )
+
+    def _write_turn(self, server: Server, row: Row, temperature: float) -> Response:
+        """Our own criteria end the turn. If vLLM stopped before them, it is asked to go on."""
+        while row.room:
+            ids, logprobs = server.complete(
+                prompt=row.prompt + row.ids,
+                max_tokens=row.room,
+                seed=int(row.uniforms[len(row.logprobs)] * 2**53),
+                temperature=temperature,
+                top_k=self.settings.top_k or 0,
+                top_p=self.settings.top_p or 1,
+                stop=self.settings.stop,
+                skip_special_tokens=False,
+                stop_token_ids=list(self.stop_criteria.end_tokens),
+                ignore_eos=True,
+            )
+            if not ids:
+                raise RunError(f"{server.describe()} returned no tokens")
+            for token, logprob in zip(ids, logprobs, strict=True):
+                if row.room:
+                    self.stop_criteria.append(row, token, logprob)
+        return last_turn(row, self.stop_criteria)
