@@ -26,7 +26,7 @@ from running import metrics, write_rows
 from tiny_runs import REWARD, kit, start, step_reached, tiny
 
 ROOT = Path(__file__).resolve().parent.parent
-MARK = "VLLM_TRIAL"  # inherited by every process of a run
+MARK = "RAY_RLHF_TRIAL"  # inherited by every process of a run
 DTYPE = "bfloat16" if torch.cuda.is_available() else "float32"  # vLLM's LoRA on a GPU has 16 bits
 
 

@@ -7,8 +7,10 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import groupby
 from pathlib import Path
 
+import psutil
 import pytest
 import ray
 from ray.core.generated.autoscaler_pb2 import ClusterConfig
@@ -18,6 +20,7 @@ import ray_rlhf
 from ray_rlhf.internals.ray import free_resources, is_restarting, ping, reload_auth_token
 from tests import kit
 from tests.cluster.rig import RAY, ROOT, Rig, until
+from tests.rollout.stand_in import serving
 
 UNSHARE = ["unshare", "--mount", "--map-root-user"]
 CHECKING = """
@@ -108,6 +111,23 @@ def test_workers_land_as_planned_and_their_deaths_change_nothing(project, rig, c
         # After the learner's death they are all placed anew, on whatever is free by then.
         assert set(landed[:-1]) == {(node, gpu.replace("CPU", ""))}
         assert bool(landed[-1][1]) == (gpu != "CPU")
+
+
+def test_vllm_spans_the_learners_gpus_and_sleeps_while_they_learn(project, rig, gpt2):
+    add_node(rig, cpus=4, gpus=3)
+    given = ["rollout.vllm.tensor_parallel=2", "learner.workers=2", "learner.zero_stage=3"]
+    given += ["train.steps=2", "train.batch_size=8", "rollout.max_staleness=1", "data.eval=null"]
+    with serving(gpt2) as server:
+        run = ray_rlhf.train("tiny.yaml", [*server.started, *given])
+    (start,) = server.starts
+    ranks = [(run / f"logs/learner-{n}.log").read_text() for n in (0, 1)]
+    gpus = {re.findall(r"with GPUs \['?(\d+)", text)[0] for text in ranks}
+    assert set(start["environment"]["CUDA_VISIBLE_DEVICES"].split(",")) == gpus and len(gpus) == 2
+    calls = [path for path, _ in groupby(path for path, _ in server.calls)]
+    step = ["/v1/load_lora_adapter", "/v1/completions", "/v1/unload_lora_adapter", "/sleep?level=1"]
+    assert calls == ["/started", "/health", *step, "/wake_up", *step]
+    assert all(one["policy/logprob_gap"] < 1e-5 for one in kit.json_lines(run / "metrics.jsonl"))
+    assert not psutil.pid_exists(start["pids"][0])
 
 
 def test_episodes_on_a_node_that_lacks_the_users_code_equal_those_inline(project, rig):

@@ -1,0 +1,92 @@
+"""The part of vLLM's HTTP API that we call, computed with plain transformers and PEFT."""
+
+import json
+import shlex
+import sys
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import torch
+
+from tests import tiny
+
+
+class StandIn:
+    def __init__(self, name, port):
+        self.name, self.url, self.lock = name, f"http://127.0.0.1:{port}", threading.Lock()
+        program = [sys.executable, str(Path(__file__).with_name("vllm_command.py")), str(port)]
+        self.joined = ["rollout.engine=vllm", f"rollout.vllm.urls=['{self.url}']"]
+        self.started = ["rollout.engine=vllm", f"rollout.vllm.command={shlex.join(program)}"]
+        self.base, self.adapters, self.calls, self.starts = tiny.plain(name), {}, [], []
+        self.tokenizer = tiny.chat_tokenizer()
+        self.processed, self.ignores_adapters, self.max_model_len = True, False, 4096
+        self.before = lambda path, body: None
+
+    def answer(self, path, body):
+        self.before(path, body)
+        with self.lock:
+            self.calls.append((path, body))
+            if path == "/started":
+                self.starts.append(body)
+                self.adapters.clear()
+            if path == "/v1/models":
+                card = {"id": "base", "root": self.name, "max_model_len": self.max_model_len}
+                return 200, {"data": [card]}
+            if path == "/v1/load_lora_adapter":
+                folder = None if self.ignores_adapters else body["lora_path"]
+                self.adapters[body["lora_name"]] = tiny.plain(self.name, folder)
+            if path == "/v1/unload_lora_adapter":
+                self.adapters.pop(body["lora_name"], None)
+            if path == "/v1/completions":
+                model = (self.adapters | {"base": self.base}).get(body["model"])
+                return (200, {"choices": [self._complete(model, body)]}) if model else (404, {})
+            return 200, {}
+
+    @torch.no_grad()
+    def _complete(self, model, body):
+        ids, logprobs, generator = [], [], torch.Generator().manual_seed(body.get("seed", 0))
+        while len(ids) < body["max_tokens"]:
+            raw = model(input_ids=torch.tensor([body["prompt"] + ids])).logits[0, -1]
+            logits = raw / (body["temperature"] or 1)
+            if body["top_k"]:
+                logits[logits < logits.topk(body["top_k"]).values[-1]] = -torch.inf
+            drawn = torch.multinomial(logits.softmax(0), 1, generator=generator)
+            ids.append(int(drawn if body["temperature"] else logits.argmax()))
+            logprobs.append((logits if self.processed else raw).log_softmax(0)[ids[-1]].item())
+            stopped = any(text in self.tokenizer.decode(ids) for text in body.get("stop", ()))
+            if stopped or ids[-1] in body.get("stop_token_ids", ()):
+                break
+        return {"token_ids": ids, "logprobs": {"token_logprobs": logprobs}}
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
+        status, answer = self.server.stand_in.answer(self.path, body)
+        with suppress(OSError):  # the test has killed the caller
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps(answer).encode())
+
+    do_GET = do_POST
+
+    def log_message(self, *_):
+        pass
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 256
+
+
+@contextmanager
+def serving(name):
+    with _Server(("127.0.0.1", 0), _Handler) as server:
+        server.stand_in = StandIn(name, server.server_port)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield server.stand_in
+        finally:
+            server.shutdown()
