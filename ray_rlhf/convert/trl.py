@@ -8,7 +8,10 @@ import math
 
 from pydantic import TypeAdapter
 
+from ray_rlhf.config.loading import load_config
+from ray_rlhf.config.vllm import check_vllm_settings
 from ray_rlhf.convert.draft import Draft
+from ray_rlhf.errors import InputError
 
 TRAINERS = ("sft", "dpo", "grpo", "rloo", "reward", "kto")  # the first that fits is assumed
 _ONLINE = {"grpo", "rloo"}
@@ -91,7 +94,25 @@ def fill(draft: Draft, trainer: str | None = None) -> None:
         _offline(draft, trainer)
     _training(draft, trainer, updates)
     _loss(draft, trainer)
+    if trainer in _ONLINE:
+        _vllm(draft)
     draft.check()
+
+
+def _vllm(draft: Draft) -> None:
+    """Settings that vLLM cannot honour keep the native sampler."""
+    if not _flag(draft, "use_vllm"):
+        return
+    try:
+        check_vllm_settings(load_config(draft.ours, ["rollout.engine=vllm"]))
+    except InputError as error:
+        draft.leave("use_vllm", str(error))
+        return
+    draft.put("rollout.engine", "vllm")
+    draft.take("vllm_mode")  # it shares the learner's GPUs if there are no others
+    draft.carry({"vllm_tensor_parallel_size": "rollout.vllm.tensor_parallel"})
+    if not _flag(draft, "vllm_importance_sampling_correction", True):
+        draft.put("algorithm.importance", "none")
 
 
 def _loss(draft: Draft, trainer: str) -> None:
@@ -198,7 +219,6 @@ def _online(draft: Draft, trainer: str, micro_batch: int, update: int) -> int:
     if trainer == "grpo" and draft.take_if("scale_rewards", "none", False):
         draft.put("algorithm.scale_advantages", False)
     draft.take_if("scale_rewards", "group", True)
-    draft.take_if("use_vllm", False)
     return epochs * math.ceil(batch / update)
 
 

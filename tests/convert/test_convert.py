@@ -116,6 +116,15 @@ def test_trlx_ppo_trains_with_rewards_in_either_style(project, gpt2, lora):
     assert lines[0]["reward/for_trlx"] > 0 and lines[0]["reward/for_trl"] > 0
 
 
+def test_trls_use_vllm_is_kept_where_vllm_can_sample(project):
+    given = TRL + TRL_GRPO + "use_vllm: true\n"
+    ours, left = convert(given + "vllm_tensor_parallel_size: 2")
+    assert ours["rollout.engine"] == "vllm" and ours["rollout.vllm.tensor_parallel"] == 2
+    assert "use_vllm" not in left
+    ours, left = convert(given + "load_in_4bit: true")
+    assert "rollout.engine" not in ours and "use_vllm" in left
+
+
 def test_trl_grpo_makes_the_same_number_of_updates(project, gpt2):
     ours, left = convert(TRL + TRL_GRPO)
     wanted = {"algorithm.name": "grpo", "train.steps": 2, "train.warmup_steps": 1, "seed": 42}
