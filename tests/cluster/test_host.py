@@ -123,9 +123,9 @@ def test_vllm_spans_the_learners_gpus_and_sleeps_while_they_learn(project, rig, 
     ranks = [(run / f"logs/learner-{n}.log").read_text() for n in (0, 1)]
     gpus = {re.findall(r"with GPUs \['?(\d+)", text)[0] for text in ranks}
     assert set(start["environment"]["CUDA_VISIBLE_DEVICES"].split(",")) == gpus and len(gpus) == 2
-    calls = [path for path, _ in groupby(path for path, _ in server.calls)]
+    calls = [path for path, _ in groupby(path for path, _ in server.calls if path != "/health")]
     step = ["/v1/load_lora_adapter", "/v1/completions", "/v1/unload_lora_adapter", "/sleep?level=1"]
-    assert calls == ["/started", "/health", *step, "/wake_up", *step]
+    assert calls == ["/started", *step, "/wake_up", *step]
     assert all(one["policy/logprob_gap"] < 1e-5 for one in kit.json_lines(run / "metrics.jsonl"))
     assert not psutil.pid_exists(start["pids"][0])
 

@@ -12,10 +12,12 @@ import torch
 
 from tests import tiny
 
+_computing = threading.Lock()  # while it builds a model, transformers patches torch globally
+
 
 class StandIn:
     def __init__(self, name, port):
-        self.name, self.url, self.lock = name, f"http://127.0.0.1:{port}", threading.Lock()
+        self.name, self.url = name, f"http://127.0.0.1:{port}"
         program = [sys.executable, str(Path(__file__).with_name("vllm_command.py")), str(port)]
         self.joined = ["rollout.engine=vllm", f"rollout.vllm.urls=['{self.url}']"]
         self.started = ["rollout.engine=vllm", f"rollout.vllm.command={shlex.join(program)}"]
@@ -26,7 +28,7 @@ class StandIn:
 
     def answer(self, path, body):
         self.before(path, body)
-        with self.lock:
+        with _computing:
             self.calls.append((path, body))
             if path == "/started":
                 self.starts.append(body)

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
 from contextlib import closing
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from ray_rlhf import InputError, RunError
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.records import Prompt, Request, Sample, Weights
 from ray_rlhf.rollout.protocol import in_chunks
-from ray_rlhf.rollout.vllm import launch
+from ray_rlhf.rollout.vllm import client, launch
 from ray_rlhf.rollout.vllm.adapter import ServedAdapter
 from ray_rlhf.rollout.vllm.sampler import VllmSampler
 from ray_rlhf.rollout.vllm.started import _WITH_WATCHDOG
@@ -144,6 +145,19 @@ def test_a_joined_server_that_has_restarted_gets_the_adapter_again(server, gpt2)
     samples = draw(config, policy)
     kit.assert_close(kit.sampled_logprobs(samples), policy(kit.tokens(samples)).logprobs)
     assert len(bodies(server, "/v1/load_lora_adapter")) == 2
+
+
+def test_a_call_that_a_dead_engine_leaves_open_is_given_up(server, monkeypatch):
+    def answer(path, body):
+        if path != "/health":
+            given_up.wait()
+        return 503, {}
+
+    given_up, server.answer = threading.Event(), answer
+    monkeypatch.setattr(client, "_CHECK_SECONDS", 0.01)
+    with pytest.raises(client.ServerDown, match="stopped answering"):
+        client.Client(server.url).complete(prompt=[5])
+    given_up.set()
 
 
 def test_the_watchdog_ends_the_server_of_a_killed_owner(server, tmp_path):

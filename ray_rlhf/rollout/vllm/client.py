@@ -1,14 +1,18 @@
 """Calling a vLLM server's HTTP API."""
 
-from dataclasses import dataclass, field
+import json
+import selectors
+import threading
+import time
+from contextlib import closing
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
-
-import requests
+from urllib.parse import urlsplit
 
 from ray_rlhf.errors import RunError
 
-QUICK_SECONDS = 30
-_ANSWER_SECONDS = 3600  # a server that is silent for so long counts as dead
+_CHECK_SECONDS = 5.0  # between checks of its health, while an answer is awaited
+_SILENT_SECONDS = 120  # a server that does not answer that check for so long counts as dead
 
 
 class ServerDown(RunError):
@@ -23,22 +27,24 @@ class Refused(RunError):
         self.status = status
 
 
-@dataclass(frozen=True)
 class Client:
-    url: str
-    key: str | None = field(default=None, repr=False)
+    """A call may take any time, as long as the server stays healthy. It never uses a proxy."""
+
+    def __init__(self, url: str, key: str | None = None) -> None:
+        self.url, self.headers = url, {"Content-Type": "application/json"}
+        if key:
+            self.headers["Authorization"] = f"Bearer {key}"
+        self.checking, self.checked_at, self.was_healthy = threading.Lock(), 0.0, True
 
     def get(self, path: str) -> Any:
-        return self._call("GET", path, None, QUICK_SECONDS)
+        return self._call("GET", path, None)
 
-    def post(
-        self, path: str, body: dict[str, Any] | None = None, seconds: float = _ANSWER_SECONDS
-    ) -> Any:
-        return self._call("POST", path, body, seconds)
+    def post(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        return self._call("POST", path, json.dumps(body or {}))
 
     def healthy(self) -> bool:
         try:
-            return self._send("GET", "/health", None, QUICK_SECONDS).ok
+            return self._send("GET", "/health", None)[0] == 200
         except ServerDown:
             return False
 
@@ -56,25 +62,39 @@ class Client:
             raise Refused(f"vLLM at {self.url} returns no token ids with log-probs") from None
         raise ServerDown("it dropped a request")
 
-    def _call(self, method: str, path: str, body: Any, seconds: float) -> Any:
-        reply = self._send(method, path, body, seconds)
-        is_json = reply.content and "json" in reply.headers.get("Content-Type", "")
-        if reply.ok:
-            return reply.json() if is_json else None
-        if reply.status_code >= 500 and not self.healthy():
-            raise ServerDown(f"it answered with status {reply.status_code}")
-        message = f"vLLM at {self.url} answered {path} with {reply.status_code}: {reply.text:.400}"
-        raise Refused(message, reply.status_code)
-
-    def _send(self, method: str, path: str, body: Any, seconds: float) -> requests.Response:
-        """On a new connection, since one that the server has closed would look like a death."""
-        headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
-        with requests.Session() as session:
-            session.trust_env = False  # no proxy
+    def _call(self, method: str, path: str, body: str | None) -> Any:
+        status, text = self._send(method, path, body)
+        if status == 200:
             try:
-                timeout = QUICK_SECONDS, seconds
-                return session.request(
-                    method, self.url + path, json=body, headers=headers, timeout=timeout
-                )
-            except requests.RequestException as error:
-                raise ServerDown(f"it gave no answer ({type(error).__name__})") from None
+                return json.loads(text)
+            except ValueError:  # as after loading an adapter
+                return None
+        if status >= 500 and not self.healthy():
+            raise ServerDown(f"it answered with status {status}")
+        raise Refused(f"vLLM at {self.url} answered {path} with {status}: {text:.400}", status)
+
+    def _send(self, method: str, path: str, body: str | None) -> tuple[int, str]:
+        """On a new connection, since one that the server has closed would look like a death."""
+        url = urlsplit(self.url)
+        kind = HTTPSConnection if url.scheme == "https" else HTTPConnection
+        try:
+            with closing(kind(url.netloc, timeout=_SILENT_SECONDS)) as connection:
+                connection.request(method, url.path + path, body, self.headers)
+                if body:
+                    self._await_answer(connection)
+                    connection.sock.settimeout(None)  # under TLS, it is readable before the answer
+                reply = connection.getresponse()
+                return reply.status, reply.read().decode(errors="replace")
+        except (OSError, HTTPException) as error:
+            raise ServerDown(f"it gave no answer ({error})") from None
+
+    def _await_answer(self, connection: HTTPConnection) -> None:
+        """A server whose engine has died may keep a call open for ever."""
+        with selectors.PollSelector() as selector:
+            selector.register(connection.sock, selectors.EVENT_READ)
+            while not selector.select(_CHECK_SECONDS):
+                with self.checking:  # one check serves all the waiting threads
+                    if time.monotonic() > self.checked_at + _CHECK_SECONDS:
+                        self.was_healthy, self.checked_at = self.healthy(), time.monotonic()
+                    if not self.was_healthy:
+                        raise ServerDown("it stopped answering")

@@ -10,7 +10,7 @@ from typing import Any
 from ray_rlhf import notices
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import RunError
-from ray_rlhf.rollout.vllm.client import QUICK_SECONDS, Client, Refused, ServerDown
+from ray_rlhf.rollout.vllm.client import Client, Refused, ServerDown
 
 
 class Server(ABC):
@@ -34,8 +34,7 @@ class Server(ABC):
             self.abandon()
             if self.loaded:
                 with suppress(ServerDown, Refused):
-                    body = {"lora_name": adapter.name}
-                    self.client.post("/v1/unload_lora_adapter", body, QUICK_SECONDS)
+                    self.client.post("/v1/unload_lora_adapter", {"lora_name": adapter.name})
 
     def abandon(self) -> None:
         self.failure = RunError("the request was abandoned")
