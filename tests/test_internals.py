@@ -22,7 +22,7 @@ from ray_rlhf.training.offline import OfflineLearner
 from tests import kit, tiny
 
 PACKAGE = Path(ray_rlhf.__file__).parent
-LIBRARIES = ["deepspeed", "ray", "torch", "transformers"]
+LIBRARIES = ["deepspeed", "peft", "ray", "torch", "transformers"]
 # Those of named tuples, and one of our own.
 NOT_A_LIBRARYS = {"_exit", "_in_memory", "_make", "_replace", "_function"}
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
@@ -34,6 +35,11 @@ def mark_dynamic(tensor: Tensor, axis: int) -> None:
 def data_key(tensor: Tensor) -> Hashable:
     """Equal for tensors that start at the same memory, until that memory is written to."""
     return StorageWeakRef(tensor.untyped_storage()), tensor.storage_offset(), tensor._version
+
+
+def mutates(operator: Any) -> bool:
+    """Whether an ATen operator writes to one of its arguments."""
+    return operator._schema.is_mutable
 
 
 @contextmanager

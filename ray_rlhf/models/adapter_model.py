@@ -17,8 +17,16 @@ from ray_rlhf.models.base import Base
 from ray_rlhf.models.lora import files as lora_files
 from ray_rlhf.models.lora import layers as lora_layers
 from ray_rlhf.models.lora.merging import merge_lora
-from ray_rlhf.models.modules import branch_blocks, count_parameters, head_modules, target_layers
+from ray_rlhf.models.modules import (
+    Branch,
+    branch_blocks,
+    count_parameters,
+    head_modules,
+    refused_by_peft,
+    target_layers,
+)
 from ray_rlhf.models.q_heads import QHeads
+from ray_rlhf.models.tracing import trace
 from ray_rlhf.models.vocabulary import AddedRows
 from ray_rlhf.runs.finished import quantized_run
 
@@ -89,6 +97,20 @@ class AdapterModel(nn.Module):
             return self.q_heads.state_dict()
         return dict(self.trainable.get("critic") or self.trainable.get("head") or {})
 
+    def add_stored_layers(self, name: str, stored: dict[str, Tensor]) -> None:
+        """Also adapt the layers that a run's earlier release trained, and this one would not."""
+        extra = [key for key in stored if key.endswith(".up") and key not in self.trainable[name]]
+        for path in [key.removesuffix(".up") for key in extra if stored[key].any()]:
+            assert self.config.lora
+            like = next(iter(self.trainable[name].values()))
+            lora_A, lora_B = (
+                stored[f"{path}.{part}"].to(like, copy=True) for part in ("down", "up")
+            )
+            weights = lora_layers.LoraWeights(lora_A, lora_B, self.config.lora.scale)
+            self.adapters[name][path] = weights.requires_grad_(like.requires_grad)
+            self.trainable[name] |= weights.by_checkpoint_name(path)
+            lora_layers.add_lora(self.model, self.switch, name, {path: weights})
+
     def saving_activation_memory(self) -> AbstractContextManager[None]:
         """A context for a forward pass, which applies `learner.activations`."""
         if torch.is_grad_enabled() and self.config.learner.activations == "recompute":
@@ -109,7 +131,7 @@ class AdapterModel(nn.Module):
         finally:
             self.switch.dropout = None
 
-    def _add_lora(self, names: list[str], branch: dict[str, nn.Module]) -> dict[str, Named]:
+    def _add_lora(self, names: list[str], branch: Branch) -> dict[str, Named]:
         lora = self.config.lora
         assert lora
         generator = torch.Generator().manual_seed(self.config.seed)
@@ -149,6 +171,10 @@ class AdapterModel(nn.Module):
             lora_files.read_adapter(source, self.model).lora_weights,
             self.adapters["policy"],
         )
+        idle = trace(self.model).idle
+        initial = {path: one for path, one in initial.items() if path not in idle}
+        for path in refused_by_peft(self.model, [one for one in initial if one not in own]):
+            own[path] = deepcopy(initial[path])
         for path, lora_weights in initial.items():
             if path not in own or len(own[path].lora_A) != len(lora_weights.lora_A):
                 raise InputError(

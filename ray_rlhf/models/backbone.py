@@ -15,9 +15,10 @@ import torch
 import transformers as hf
 from torch import Tensor, nn
 
-from ray_rlhf.errors import InputError
+from ray_rlhf.errors import InputError, first_line
 from ray_rlhf.internals.torch import skipping_hooks
 from ray_rlhf.models.attention.probe import probe_attention
+from ray_rlhf.models.comparing import agree
 from ray_rlhf.models.modules import decoder_blocks
 
 logger = logging.getLogger(__name__)
@@ -26,7 +27,8 @@ logger = logging.getLogger(__name__)
 class Backbone:
     """Token ids go in, and hidden states or logits come out, optionally from a recorded trunk.
 
-    The constructor probes which shortcuts give the same result as the whole model.
+    The constructor probes which shortcuts give the same result as the whole model, and refuses a
+    model that cannot be trained on text.
     """
 
     def __init__(self, model: hf.PreTrainedModel, unfrozen: int) -> None:
@@ -34,6 +36,8 @@ class Backbone:
         self.seq2seq: bool = model.config.is_encoder_decoder
         self.accepts = inspect.signature(model.forward).parameters.keys()
         self._head = model.get_output_embeddings()
+        if not isinstance(self._head, nn.Module):
+            raise self._refusal("it has no output head")
         self._blocks = list(decoder_blocks(model))
         self._cut = 0 if unfrozen == -1 else len(self._blocks) - unfrozen
         # These hooks are permanent, because torch.compile cannot trace adding one.
@@ -41,7 +45,13 @@ class Backbone:
         self._head.register_forward_pre_hook(self._tap_hidden)
         self._blocks[self._cut - 1].register_forward_hook(self._tap_trunk)
         with torch.no_grad():
-            self._probe()
+            try:
+                self._probe()
+            except (InputError, torch.OutOfMemoryError):
+                raise
+            except Exception as error:  # a model's own code fails in many ways
+                logger.info("the probe failed", exc_info=True)
+                raise self._refusal(f"it fails on a few tokens ({first_line(error)})") from None
             self.layers, self._longest_packed = probe_attention(model, self.run, len(self._blocks))
         found = self.replays, self._plain_head, self._longest_packed
         logger.info("replay: %s; plain head: %s; packed up to: %s", *found)
@@ -58,8 +68,12 @@ class Backbone:
     @property
     def start_token(self) -> int:
         """What a seq2seq model's decoder begins with."""
-        token = getattr(self.model.config, "decoder_start_token_id", None)
-        return self.model.generation_config.decoder_start_token_id if token is None else token
+        configs = self.model.config, self.model.generation_config
+        for name in "decoder_start_token_id", "bos_token_id":
+            for config in configs:
+                if (token := getattr(config, name, None)) is not None:
+                    return token
+        raise self._refusal("its config has no decoder_start_token_id")
 
     def run(self, **inputs: Any) -> tuple[Tensor, Any]:
         """The output head's input, [rows, positions, width], and the model's other outputs."""
@@ -72,7 +86,7 @@ class Backbone:
         with self._head.register_forward_pre_hook(intercept):
             output = self.model(**inputs)
         if not seen:
-            raise InputError(f"{type(self.model).__name__} does not call its own output head")
+            raise self._refusal("it does not call its own output head")
         return seen[0], output
 
     def decode(self, **inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -85,7 +99,15 @@ class Backbone:
         return logits[:, 0], taps["hidden"][:, 0], taps["trunk"][:, 0]
 
     def encode(self, ids: Tensor, mask: Tensor) -> Tensor:
-        return self.model.get_encoder()(input_ids=ids, attention_mask=mask)[0]
+        output = self.model.get_encoder()(input_ids=ids, attention_mask=mask)
+        self._encoder_output = type(output)
+        return output[0]
+
+    def text_inputs(self, ids: Tensor, encoded: Tensor | None = None) -> dict[str, Any]:
+        """The model's inputs for these tokens. A seq2seq model also needs what `encode` gave."""
+        if not self.seq2seq:
+            return {"input_ids": ids}
+        return {"decoder_input_ids": ids, "encoder_outputs": self._encoder_output(encoded)}
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[n, width] -> [n, vocabulary], up to a constant in each row."""
@@ -145,52 +167,77 @@ class Backbone:
         if self._taps is not None:
             self._taps["trunk"] = self._hidden_states(output)
 
-    def _own_logits(self, hidden: Tensor) -> Tensor:
+    def _own_logits(self, hidden: Tensor, skip_blocks: bool = True) -> Tensor:
         """Logits from the model's own forward, for models that cap, scale or shift them."""
-        token = torch.zeros(1, 1, dtype=torch.long, device=hidden.device)
+        token = torch.ones(1, 1, dtype=torch.long, device=hidden.device)
+        blocks = self._blocks if skip_blocks else []
         with ExitStack() as stack:
-            stack.enter_context(self._skipping(self._blocks, self._extras or ()))
+            stack.enter_context(self._skipping(blocks, self._extras or ()))
             stack.enter_context(self._head.register_forward_pre_hook(lambda _, a: hidden[None]))
             # ZeRO-3's hooks would gather the blocks again for each chunk.
-            stack.enter_context(skipping_hooks(self._blocks))
+            stack.enter_context(skipping_hooks(blocks))
             return self.model(**self._probe_inputs(token)).logits[0]
 
+    def _refusal(self, reason: str) -> InputError:
+        name = f"{self.model.name_or_path} ({type(self.model).__name__})"
+        return InputError(f"{name} cannot serve as a language model, as {reason}")
+
     def _probe_inputs(self, ids: Tensor) -> dict[str, Any]:
-        if self.seq2seq:
-            return dict(decoder_input_ids=ids, encoder_outputs=(self._encoded,), use_cache=False)
-        return dict(input_ids=ids, use_cache=False)
+        encoded = self._encoded.expand(len(ids), -1, -1) if self.seq2seq else None
+        return self.text_inputs(ids, encoded) | {"use_cache": False}
 
     def _probe(self) -> None:
         """Find out which shortcuts give exactly what the whole model gives."""
-        ids = torch.arange(1, 5, device=self.model.device)[None]
+        ids = torch.arange(3, 11, device=self.model.device).view(2, 4)
         if self.seq2seq:
-            self._encoded = self.encode(ids, torch.ones_like(ids))
+            self._encoded = self.encode(ids[:1], torch.ones_like(ids[:1]))
+            ids[:, 0] = self.start_token
         inputs = self._probe_inputs(ids)
         outputs: list[Any] = []
         with self._blocks[self._cut - 1].register_forward_hook(
             lambda _, a, out: outputs.append(out)
         ):
             whole, _ = self.run(**inputs)
-        plain = isinstance(outputs[0], Tensor)
+        self._check_causal(ids, whole)
+        plain = not outputs or isinstance(outputs[0], Tensor)
         self._extras = None if plain else (None,) * (len(outputs[0]) - 1)
 
+        # The sampler can record a trunk that runs once, and gives a vector for each token.
+        trunks = [self._hidden_states(output) for output in outputs]
+        recordable = [trunk.shape[:-1] for trunk in trunks] == [ids.shape]
         # If the first block passes position biases to the others, it must still run.
-        for self._live in (0, 1, self._cut):  # noqa: B020
-            trunk = outputs[0] if plain else outputs[0][0]
-            if not self.replays or self._replay_matches(trunk, inputs, whole):
+        for self._live in (0, 1, self._cut) if recordable else (self._cut,):  # noqa: B020
+            if not self.replays or self._replay_matches(trunks[0], inputs, whole):
                 break
 
         scaled = whole[0] * 100  # a soft cap leaves small logits as they are
-        self._plain_head = torch.equal(self._head(scaled), self._own_logits(scaled))
+        right = self._own_logits(scaled, skip_blocks=False)
+        self._plain_head = torch.equal(self._head(scaled), right)
+        if not self._plain_head and not torch.equal(self._own_logits(scaled), right):
+            raise self._refusal("its logits depend on more than its last hidden states")
         bare = self._plain_head and type(self._head) is nn.Linear and self._head.bias is None
         if bare and whole.dtype == self._head.weight.dtype == torch.bfloat16:
             self._head.forward = partial(_centred, self._head.weight, self._head.weight.mean(0))
+
+    def _check_causal(self, ids: Tensor, whole: Tensor) -> None:
+        """Rows are padded on the right with no mask, so no later token or other row may matter."""
+        if whole.shape[:-1] != ids.shape:
+            raise self._refusal("it does not give one prediction for each token")
+        if not whole.isfinite().all():
+            raise self._refusal("its hidden states are not finite")
+        changed = ids.clone()
+        changed[0, -1], changed[1] = ids[0, -1] + 8, ids[1] + 8
+        found, _ = self.run(**self._probe_inputs(changed))
+        if not agree(found[0, :-1], whole[0, :-1], self.model.dtype):
+            raise self._refusal("it is not causal: a token's state depends on later tokens")
 
     def _replay_matches(self, trunk: Tensor, inputs: dict[str, Any], whole: Tensor) -> bool:
         try:
             with self.replaying(trunk):
                 return torch.equal(self.run(**inputs)[0], whole)
-        except (AttributeError, IndexError, KeyError, TypeError):
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:
             return False  # the branch needs more from the trunk than its hidden states
 
 

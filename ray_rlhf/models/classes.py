@@ -49,7 +49,7 @@ def config_and_class(
         masked = type(config) in hf.MODEL_FOR_MASKED_LM_MAPPING
         if masked and not seq2seq and not getattr(config, "is_decoder", False):
             raise InputError(f"{name} is an encoder, which can serve only as a reward model")
-        return config, hf.AutoModelForSeq2SeqLM if seq2seq else hf.AutoModelForCausalLM
+        return config, hf.AutoModelForSeq2SeqLM if seq2seq else _causal_class(config)
     if kind == "reward model":
         if config.is_encoder_decoder:
             raise InputError(f"a reward model needs a decoder or an encoder, and {name} has both")
@@ -57,6 +57,15 @@ def config_and_class(
     elif config.id2label == {0: "LABEL_0", 1: "LABEL_1"} and _stored_head_rows(name) == 1:
         config.num_labels = 1  # OpenRLHF's reward models do not say so in their config
     return config, hf.AutoModelForSequenceClassification
+
+
+def _causal_class(config: hf.PretrainedConfig) -> Any:
+    """A multimodal checkpoint keeps its own class, so that an adapter has that class's names."""
+    if type(config) not in hf.MODEL_FOR_MULTIMODAL_LM_MAPPING:
+        return hf.AutoModelForCausalLM
+    causal = hf.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    text_only = causal is not None and causal.__name__ in (config.architectures or ())
+    return hf.AutoModelForCausalLM if text_only else hf.AutoModelForMultimodalLM
 
 
 def _stored_head_rows(name: str) -> int | None:

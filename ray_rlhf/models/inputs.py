@@ -27,21 +27,21 @@ class ModelInputs(NamedTuple):
 
 
 def build_inputs(backbone: Backbone, sequences: Sequence[Tokens], padded: bool) -> ModelInputs:
-    device, inputs = backbone.model.device, {}
+    device, inputs, encoded = backbone.model.device, dict[str, Any](), None
     trunks = [one.trunk for one in sequences if one.trunk and one.trunk.response is not None]
     if not backbone.replays or len(trunks) < len(sequences):
         trunks = []
     if backbone.seq2seq:
         rows = [[backbone.start_token, *one.scored[:-1]] for one in sequences]
         scored = [np.arange(len(row)) for row in rows]
-        inputs = _encoded(backbone, sequences)
+        encoded, inputs["attention_mask"] = _encoded(backbone, sequences)
     else:
         rows = [one.ids[: one.spans[-1][1] - 1] for one in sequences]
         scored = [np.concatenate([np.arange(*span) - 1 for span in one.spans]) for one in sequences]
         if not padded and backbone.packs(max(map(len, rows))):
             return _packed(backbone, rows, [one.spans[0][0] for one in sequences], scored, trunks)
     ids = pad(rows)[0].to(device)
-    inputs["decoder_input_ids" if backbone.seq2seq else "input_ids"] = ids
+    inputs |= backbone.text_inputs(ids, encoded)
     indices = np.concatenate([row * ids.shape[1] + own for row, own in enumerate(scored)])
     lengths = torch.tensor([[len(row)] for row in rows], device=device)
     hidden = [torch.cat(one.between(0, ids.shape[1])) for one in trunks]
@@ -85,7 +85,8 @@ def _packed(
     return ModelInputs(batch.inputs(), indices_on_device, lengths_on_device[None], trunk)
 
 
-def _encoded(backbone: Backbone, sequences: Sequence[Tokens]) -> dict[str, Any]:
+def _encoded(backbone: Backbone, sequences: Sequence[Tokens]) -> tuple[Tensor, Tensor]:
+    """The encoder's output for the prompts, and its mask."""
     device, prompts = backbone.model.device, [one.ids[: one.spans[0][0]] for one in sequences]
     mask = length_mask([len(prompt) for prompt in prompts]).long().to(device)
     recorded = [s.trunk.encoded for s in sequences if s.trunk and s.trunk.encoded is not None]
@@ -93,4 +94,4 @@ def _encoded(backbone: Backbone, sequences: Sequence[Tokens]) -> dict[str, Any]:
         encoded = pad_sequence(recorded, batch_first=True).to(device)
     else:
         encoded = backbone.encode(pad(prompts)[0].to(device), mask)
-    return {"encoder_outputs": (encoded,), "attention_mask": mask}
+    return encoded, mask

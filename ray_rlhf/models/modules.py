@@ -1,27 +1,35 @@
 """Finding a model's decoder blocks and their linear layers, whatever its architecture."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import transformers as hf
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from ray_rlhf.errors import InputError
+from ray_rlhf.internals.peft import refuses_lora_on
 from ray_rlhf.internals.transformers import float32_module_names
+from ray_rlhf.models.tracing import is_linear as is_linear
+from ray_rlhf.models.tracing import trace
+
+
+class Branch(dict[str, nn.Module]):
+    """Decoder blocks, by their names in `model`."""
+
+    def __init__(self, model: hf.PreTrainedModel, blocks: dict[str, nn.Module]) -> None:
+        super().__init__(blocks)
+        self.model = model
 
 
 def decoder_blocks(model: hf.PreTrainedModel) -> nn.ModuleList:
-    """The list of modules that holds most of the decoder's weights."""
-    decoder = model.get_decoder() if model.config.is_encoder_decoder else model
-    lists = [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
-    if not lists:
+    """The list of modules that holds most of the weights that decode text."""
+    if (name := trace(model).blocks) is None:
         raise InputError(f"{type(model).__name__} has no list of decoder blocks")
-    return max(lists, key=count_parameters)
+    return model.get_submodule(name)
 
 
-def branch_blocks(model: hf.PreTrainedModel, unfrozen: int) -> dict[str, nn.Module]:
-    """The top `unfrozen` blocks (-1: all), by their names in the model."""
+def branch_blocks(model: hf.PreTrainedModel, unfrozen: int) -> Branch:
+    """The top `unfrozen` blocks (-1: all)."""
     blocks = decoder_blocks(model)
     if unfrozen > len(blocks):
         raise InputError(
@@ -29,28 +37,82 @@ def branch_blocks(model: hf.PreTrainedModel, unfrozen: int) -> dict[str, nn.Modu
             f"{len(blocks)} decoder blocks"
         )
     top = set(blocks if unfrozen == -1 else blocks[len(blocks) - unfrozen :])
-    return {name: module for name, module in model.named_modules() if module in top}
+    return Branch(model, {name: module for name, module in model.named_modules() if module in top})
 
 
-def target_layers(branch: dict[str, nn.Module], targets: str | list[str]) -> list[str]:
-    """Full names of the branch's linear layers in a group, or ending in one of some names."""
+def target_layers(branch: Branch, targets: str | list[str]) -> list[str]:
+    """Full names of the branch's adaptable layers in a group, or ending in one of some names."""
     groups = {
         name: group for prefix, block in branch.items() for name, group in _linears(block, prefix)
     }
+    reasons = left_alone(branch.model)
     matched: set[str] = set()
     for target in [targets] if isinstance(targets, str) else targets:
         if isinstance(targets, str):
-            found = {name for name, group in groups.items() if target in ("all", group)}
+            found = [name for name, group in groups.items() if target in ("all", group)]
+            reasons |= refused_by_peft(branch.model, found)
         else:
-            found = {name for name in groups if f".{name}".endswith(f".{target}")}
+            found = [name for name in groups if f".{name}".endswith(f".{target}")]
         if not found:
-            known = dict.fromkeys(name.rpartition(".")[2] for name in groups)
+            known = dict.fromkeys(name.rpartition(".")[2] for name in groups if name not in reasons)
             raise InputError(
                 f"lora.targets: '{target}' matches no linear layer of the unfrozen blocks, "
                 f"which have {', '.join(known) or 'none'}"
             )
-        matched |= found
-    return [name for name in groups if name in matched]
+        if all(name in reasons for name in found):
+            raise InputError(
+                f"lora.targets: '{target}' matches {found[0]}, which cannot be adapted, as "
+                f"{reasons[found[0]]}"
+            )
+        matched.update(found)
+    return [name for name in groups if name in matched and name not in reasons]
+
+
+def left_alone(model: hf.PreTrainedModel) -> dict[str, str]:
+    """The modules that are neither adapted nor quantised, each with the reason."""
+    found = trace(model)
+    return (
+        dict.fromkeys(found.idle, "text never passes through it")
+        | dict.fromkeys(found.read, "the model reads its weight directly")
+        | dict.fromkeys(found.special, "it does more than multiply by its weight")
+    )
+
+
+def refused_by_peft(model: hf.PreTrainedModel, layers: Iterable[str]) -> dict[str, str]:
+    """Those of the layers on which PEFT loads no adapter, each with the reason."""
+    # It refuses only layers of state-space mixers, so other models are spared its slow import.
+    if not any(isinstance(module, nn.Conv1d) for module in decoder_blocks(model).modules()):
+        return {}
+    refused = (name for name in layers if refuses_lora_on(model, name.rpartition(".")[2]))
+    return dict.fromkeys(refused, "PEFT refuses to load an adapter on it")
+
+
+def unused_modules(model: hf.PreTrainedModel) -> dict[str, nn.Module]:
+    """The outermost modules with weights that text never uses, such as a vision tower.
+
+    None is inside the decoder's blocks, where a longer text might still reach it.
+    """
+    found = trace(model)
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if name in found.idle and name.rpartition(".")[0] not in found.idle
+        if not name.startswith(f"{found.blocks}.") and list(module.parameters())
+    }
+
+
+def own_name(model: hf.PreTrainedModel, name: str) -> str:
+    """A multimodal model's name for a module or tensor that its text-only class calls `name`."""
+    if model.config.get_text_config() is model.config or model.config.is_encoder_decoder:
+        return name
+    decoder, head = (trace(model).blocks or "").rpartition(".")[0], model.get_output_embeddings()
+    children = dict(model.get_submodule(decoder).named_children())
+    first, _, rest = name.partition(".")
+    if first == "model" and rest.partition(".")[0] in children:
+        return f"{decoder}.{rest}"
+    if first == "lm_head" and head is not None:
+        return next(own for own, one in model.named_modules() if one is head) + name[len(first) :]
+    return name
 
 
 def head_modules(model: hf.PreTrainedModel) -> dict[str, nn.Module]:
@@ -75,17 +137,13 @@ def quantizable(model: hf.PreTrainedModel) -> dict[str, Any]:
     """The linear layers to quantise. As in transformers, heads and float32 modules are left out."""
     heads = [model.get_output_embeddings(), *head_modules(model).values()]
     spared = {module for head in heads if head is not None for module in head.modules()}
-    precise = float32_module_names(model)
+    precise, reasons = float32_module_names(model), left_alone(model)
     return {
         name: layer
         for name, layer in model.named_modules()
         if is_linear(layer) and layer not in spared and not precise & set(name.split("."))
-        if type(layer).__name__.endswith(("Linear", "Conv1D"))  # a router does more than multiply
+        if name not in reasons
     }
-
-
-def is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear | Conv1D)
 
 
 def widths(layer: nn.Module) -> tuple[int, int]:

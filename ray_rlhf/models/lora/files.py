@@ -19,7 +19,15 @@ from ray_rlhf.errors import InputError
 from ray_rlhf.internals.transformers import has_file
 from ray_rlhf.models.classes import loading
 from ray_rlhf.models.lora.layers import LoraWeights
-from ray_rlhf.models.modules import head_modules, is_linear, vocabulary_tensors, widths
+from ray_rlhf.models.modules import (
+    head_modules,
+    is_linear,
+    left_alone,
+    own_name,
+    vocabulary_tensors,
+    widths,
+)
+from ray_rlhf.models.tracing import trace
 from ray_rlhf.runs.finished import HEADS
 from ray_rlhf.storage import PUBLISHED_START, local_path
 
@@ -89,13 +97,15 @@ def read_adapter(source: str, model: hf.PreTrainedModel) -> StoredAdapter:
     tensors = {key.removeprefix(_PREFIX): tensor.float() for key, tensor in stored.items()}
     # After tokens were added, PEFT also stores a copied matrix under its wrapper's two names.
     tensors = {
-        key.replace(".base_layer.", "."): tensor
+        own_name(model, key.replace(".base_layer.", ".")): tensor
         for key, tensor in tensors.items()
         if ".original_module." not in key and ".modules_to_save." not in key
     }
+    alphas = config.get("alpha_pattern") or {}
+    config["alpha_pattern"] = {own_name(model, key): alpha for key, alpha in alphas.items()}
     own = vocabulary_tensors(model, aliases=True)
     embedding_lora = _take_embedding_lora(tensors, own, config)
-    layers = dict(model.named_modules())
+    layers, traced = dict(model.named_modules()), trace(model)
 
     lora_weights = {}
     for key in [key for key in tensors if key.endswith(".lora_A.weight")]:
@@ -107,7 +117,13 @@ def read_adapter(source: str, model: hf.PreTrainedModel) -> StoredAdapter:
                 f"the adapter {source} does not fit {model.name_or_path}, which has no linear "
                 f"layer {path} of {shape[0]} inputs and {shape[1]} outputs"
             )
-        lora_weights[path] = LoraWeights(lora_A, lora_B, _scale(config, path, rank=len(lora_A)))
+        if path not in traced.special and path not in traced.bypassed:
+            lora_weights[path] = LoraWeights(lora_A, lora_B, _scale(config, path, len(lora_A)))
+        elif lora_B.any():
+            raise InputError(
+                f"the adapter {source} changes {path}, which cannot be adapted, as "
+                f"{left_alone(model)[path]}; {_MERGE_IT}"
+            )
 
     tokens = len(model.get_input_embeddings().weight)
     embeddings = {key: tensors.pop(key) for key in own.keys() & tensors.keys()}
@@ -212,7 +228,7 @@ def _concatenate(parts: list[LoraWeights]) -> LoraWeights:
 
 
 def _scale(config: dict[str, Any], path: str, rank: int) -> float:
-    patterns = (config.get("alpha_pattern") or {}).items()
+    patterns = config["alpha_pattern"].items()
     matching = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", path))
     alpha = next(matching, config["lora_alpha"])
     return alpha / (rank**0.5 if config.get("use_rslora") else rank)

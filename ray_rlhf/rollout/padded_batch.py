@@ -1,0 +1,135 @@
+"""A batch that a model continues token by token, and the probe of what its own cache can do."""
+
+import logging
+from enum import IntEnum
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from ray_rlhf import notices
+from ray_rlhf.models.backbone import Backbone
+from ray_rlhf.models.batching import pad
+from ray_rlhf.models.comparing import agree
+
+logger = logging.getLogger(__name__)
+
+
+class Caching(IntEnum):
+    """Which batches a model's cache serves correctly, from the fastest to the slowest."""
+
+    PADDED = 0
+    EQUAL_LENGTHS = 1  # padding would leak into a recurrent state, or shift the positions
+    SINGLE_ROWS = 2  # the cache cannot be reordered
+    NONE = 3  # each token takes a pass over its whole sequence
+
+
+_SLOWER = {
+    Caching.EQUAL_LENGTHS: "takes no padding, so only prompts of equal length are sampled together",
+    Caching.SINGLE_ROWS: "serves only one row, so prompts are sampled one at a time",
+    Caching.NONE: "is missing or wrong, so each sampled token takes a pass over its whole sequence",
+}
+_probed: WeakKeyDictionary[Backbone, Caching] = WeakKeyDictionary()
+
+
+class PaddedBatch:
+    """Prefills the prompts. `hidden` [rows, width] then predicts each row's next token."""
+
+    hidden: Tensor
+
+    def __init__(self, backbone: Backbone, prompts: list[list[int]], caching: Caching) -> None:
+        self.backbone, self._caching, device = backbone, caching, backbone.model.device
+        self._cache: dict[str, Any] = {}  # by the name of the model's argument
+        self._mask: Tensor  # of the tokens so far, or of the encoder's
+        self.encoded: Tensor | None = None
+        if backbone.seq2seq:
+            ids, mask = pad(prompts)
+            self._mask = mask.long().to(device)
+            self.encoded = backbone.encode(ids.to(device), self._mask)
+            prompts = [[backbone.start_token]] * len(prompts)
+        self._rows = [list(prompt) for prompt in prompts]
+        ids, mask = pad(prompts, left=True)
+        if not backbone.seq2seq:
+            self._mask = mask.long().to(device)
+        self._run(ids.to(device))
+
+    def by_row(self, states: Tensor) -> list[Tensor]:
+        """Split a layer's output in the last pass by row, without padding."""
+        pairs = zip(states, self._rows, strict=True)
+        if self._caching is Caching.NONE:
+            return [own[: len(row)] for own, row in pairs]
+        return [own[-len(row) :] for own, row in pairs]
+
+    def select(self, rows: list[int]) -> None:
+        """Keep these rows, in this order."""
+        if rows == list(range(len(self._rows))):
+            return
+        for cache in self._cache.values():
+            cache.reorder_cache(torch.tensor(rows, device=self._mask.device))
+        self._rows = [list(self._rows[row]) for row in rows]
+        self._mask, self.hidden = self._mask[rows], self.hidden[rows]
+        if self.encoded is not None:
+            self.encoded = self.encoded[rows]
+
+    def advance(self, tokens: list[int]) -> None:
+        for row, token in zip(self._rows, tokens, strict=True):
+            row.append(token)
+        if not self.backbone.seq2seq:
+            self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
+        self._run(torch.tensor(tokens, device=self._mask.device)[:, None])
+
+    def _run(self, new: Tensor) -> None:
+        backbone, cached = self.backbone, self._caching is not Caching.NONE
+        ids = new if cached else pad(self._rows)[0].to(new.device)
+        inputs = backbone.text_inputs(ids, self.encoded) | self._cache
+        if backbone.seq2seq:
+            inputs["attention_mask"] = self._mask
+        elif self._caching is Caching.PADDED:
+            inputs["attention_mask"] = self._mask
+            if "position_ids" in backbone.accepts:
+                inputs["position_ids"] = (self._mask.cumsum(1)[:, -ids.shape[1] :] - 1).clamp(min=0)
+        hidden, output = backbone.run(**inputs, use_cache=cached)
+        if cached:  # the cache is whatever output the model also takes as an argument
+            names = [name for name in output if name in backbone.accepts and name not in inputs]
+            self._cache = {name: output[name] for name in self._cache or names[:1]}
+            self.hidden = hidden[:, -1]
+        else:
+            self.hidden = torch.stack([row[-1] for row in self.by_row(hidden)])
+
+
+def caching_of(backbone: Backbone) -> Caching:
+    """The fastest way of sampling that gives the same states as whole passes do."""
+    if backbone not in _probed:
+        working = (one for one in Caching if one is Caching.NONE or _works(backbone, one))
+        found = _probed[backbone] = next(working)
+        if found in _SLOWER:
+            notices.post(f"The cache of {type(backbone.model).__name__} {_SLOWER[found]}")
+    return _probed[backbone]
+
+
+def _works(backbone: Backbone, caching: Caching) -> bool:
+    prompts, order = [[3, 4, 5, 6, 7], [8, 9, 10, 11, 12]], [1, 0, 1]
+    if caching is Caching.PADDED:
+        prompts[1] = [8, 9]
+    if caching is Caching.SINGLE_ROWS:
+        prompts, order = prompts[:1], [0]
+    right = _continued(PaddedBatch(backbone, prompts, Caching.NONE), order)
+    try:
+        found = _continued(PaddedBatch(backbone, prompts, caching), order)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:  # a model's own code fails in many ways
+        logger.info("sampling fails with %s", caching.name, exc_info=True)
+        return False
+    return all(agree(*pair, backbone.model.dtype) for pair in zip(found, right, strict=True))
+
+
+def _continued(batch: PaddedBatch, order: list[int]) -> Tensor:
+    """[rows, steps, width]: the states of the rows in this order, over a few more tokens."""
+    batch.select(order)
+    states = [batch.hidden]
+    for token in 13, 17:
+        batch.advance(list(range(token, token + len(order))))
+        states.append(batch.hidden)
+    return torch.stack(states, 1)
