@@ -136,7 +136,9 @@ def encoder(folder):
 
 def plain(name, adapter=None):
     """As transformers and PEFT load it, with none of our code."""
-    model = auto_class(hf.AutoConfig.from_pretrained(name)).from_pretrained(name)
+    config = hf.AutoConfig.from_pretrained(name)
+    own = getattr(hf, config.architectures[0])
+    model = (own if own.can_generate() else auto_class(config)).from_pretrained(name)
     return (peft.PeftModel.from_pretrained(model, adapter) if adapter else model).eval()
 
 

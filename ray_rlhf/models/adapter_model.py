@@ -11,6 +11,7 @@ from ray_rlhf.config.algorithms import DistillSettings, ILQLSettings, PPOSetting
 from ray_rlhf.config.model import LoraSettings
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError
+from ray_rlhf.internals.peft import unloadable
 from ray_rlhf.models.activations.compression import Compressor
 from ray_rlhf.models.activations.recompute import recomputing
 from ray_rlhf.models.base import Base
@@ -22,7 +23,6 @@ from ray_rlhf.models.modules import (
     branch_blocks,
     count_parameters,
     head_modules,
-    refused_by_peft,
     target_layers,
 )
 from ray_rlhf.models.q_heads import QHeads
@@ -173,7 +173,7 @@ class AdapterModel(nn.Module):
         )
         idle = trace(self.model).idle
         initial = {path: one for path, one in initial.items() if path not in idle}
-        for path in refused_by_peft(self.model, [one for one in initial if one not in own]):
+        for path in sorted(unloadable(self.model, [one for one in initial if one not in own])):
             own[path] = deepcopy(initial[path])
         for path, lora_weights in initial.items():
             if path not in own or len(own[path].lora_A) != len(lora_weights.lora_A):

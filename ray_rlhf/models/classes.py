@@ -47,7 +47,8 @@ def config_and_class(
     if kind == "language model":
         seq2seq = config.is_encoder_decoder
         masked = type(config) in hf.MODEL_FOR_MASKED_LM_MAPPING
-        if masked and not seq2seq and not getattr(config, "is_decoder", False):
+        causal = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+        if masked and not seq2seq and not causal:
             raise InputError(f"{name} is an encoder, which can serve only as a reward model")
         return config, hf.AutoModelForSeq2SeqLM if seq2seq else _causal_class(config)
     if kind == "reward model":

@@ -1,16 +1,18 @@
 """Finding a model's decoder blocks and their linear layers, whatever its architecture."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import transformers as hf
 from torch import Tensor, nn
 
 from ray_rlhf.errors import InputError
-from ray_rlhf.internals.peft import refuses_lora_on
+from ray_rlhf.internals.peft import unloadable
 from ray_rlhf.internals.transformers import float32_module_names
 from ray_rlhf.models.tracing import is_linear as is_linear
 from ray_rlhf.models.tracing import trace
+
+UNLOADABLE = "PEFT cannot load an adapter on it"
 
 
 class Branch(dict[str, nn.Module]):
@@ -41,7 +43,10 @@ def branch_blocks(model: hf.PreTrainedModel, unfrozen: int) -> Branch:
 
 
 def target_layers(branch: Branch, targets: str | list[str]) -> list[str]:
-    """Full names of the branch's adaptable layers in a group, or ending in one of some names."""
+    """Full names of the branch's adaptable layers in a group, or ending in one of some names.
+
+    A group leaves out what PEFT cannot load. A name does not, so that a stored run can resume.
+    """
     groups = {
         name: group for prefix, block in branch.items() for name, group in _linears(block, prefix)
     }
@@ -50,7 +55,7 @@ def target_layers(branch: Branch, targets: str | list[str]) -> list[str]:
     for target in [targets] if isinstance(targets, str) else targets:
         if isinstance(targets, str):
             found = [name for name, group in groups.items() if target in ("all", group)]
-            reasons |= refused_by_peft(branch.model, found)
+            reasons |= dict.fromkeys(unloadable(branch.model, found), UNLOADABLE)
         else:
             found = [name for name in groups if f".{name}".endswith(f".{target}")]
         if not found:
@@ -76,15 +81,6 @@ def left_alone(model: hf.PreTrainedModel) -> dict[str, str]:
         | dict.fromkeys(found.read, "the model reads its weight directly")
         | dict.fromkeys(found.special, "it does more than multiply by its weight")
     )
-
-
-def refused_by_peft(model: hf.PreTrainedModel, layers: Iterable[str]) -> dict[str, str]:
-    """Those of the layers on which PEFT loads no adapter, each with the reason."""
-    # It refuses only layers of state-space mixers, so other models are spared its slow import.
-    if not any(isinstance(module, nn.Conv1d) for module in decoder_blocks(model).modules()):
-        return {}
-    refused = (name for name in layers if refuses_lora_on(model, name.rpartition(".")[2]))
-    return dict.fromkeys(refused, "PEFT refuses to load an adapter on it")
 
 
 def unused_modules(model: hf.PreTrainedModel) -> dict[str, nn.Module]:

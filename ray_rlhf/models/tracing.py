@@ -138,11 +138,12 @@ def _only_multiplies(layer: nn.Module) -> bool:
     """Try a subclass's own `forward` with a small weight. A router's also chooses experts."""
     if type(layer).forward in (nn.Linear.forward, Conv1D.forward):
         return True
-    x, small = 9 * torch.randn(2, 3, 5), {"weight": torch.randn(4, 5)}
-    small |= {} if layer.bias is None else {"bias": torch.randn(4)}
+    draw = partial(torch.randn, dtype=torch.bfloat16)  # a router may also answer in float32
+    x, small = 9 * draw(2, 3, 5), {"weight": draw(4, 5)}
+    small |= {} if layer.bias is None else {"bias": draw(4)}
     try:
         found = torch.func.functional_call(layer, small, (x,))
-        torch.testing.assert_close(found, nn.functional.linear(x, **small), atol=1e-3, rtol=1e-3)
+        torch.testing.assert_close(found, nn.functional.linear(x, **small), atol=0.3, rtol=0.02)
     except Exception:
         return False
     return True

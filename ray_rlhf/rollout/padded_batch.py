@@ -20,9 +20,10 @@ class Caching(IntEnum):
     """Which batches a model's cache serves correctly, from the fastest to the slowest."""
 
     PADDED = 0
-    EQUAL_LENGTHS = 1  # padding would leak into a recurrent state, or shift the positions
-    SINGLE_ROWS = 2  # the cache cannot be reordered
-    NONE = 3  # each token takes a pass over its whole sequence
+    PADDED_PREFILL = 1  # the same, but only the prefill takes a mask, as the model has no attention
+    EQUAL_LENGTHS = 2  # padding would leak into a recurrent state, or shift the positions
+    SINGLE_ROWS = 3  # the cache cannot be reordered
+    NONE = 4  # each token takes a pass over its whole sequence
 
 
 _SLOWER = {
@@ -83,7 +84,7 @@ class PaddedBatch:
         backbone, cached = self.backbone, self._caching is not Caching.NONE
         ids = new if cached else pad(self._rows)[0].to(new.device)
         inputs = backbone.text_inputs(ids, self.encoded) | self._cache
-        if backbone.seq2seq:
+        if backbone.seq2seq or (self._caching is Caching.PADDED_PREFILL and not self._cache):
             inputs["attention_mask"] = self._mask
         elif self._caching is Caching.PADDED:
             inputs["attention_mask"] = self._mask
@@ -110,7 +111,7 @@ def caching_of(backbone: Backbone) -> Caching:
 
 def _works(backbone: Backbone, caching: Caching) -> bool:
     prompts, order = [[3, 4, 5, 6, 7], [8, 9, 10, 11, 12]], [1, 0, 1]
-    if caching is Caching.PADDED:
+    if caching < Caching.EQUAL_LENGTHS:
         prompts[1] = [8, 9]
     if caching is Caching.SINGLE_ROWS:
         prompts, order = prompts[:1], [0]

@@ -1,8 +1,9 @@
 """Resuming a run whose release named its tensors differently, or adapted more layers."""
 
 from ray_rlhf.errors import InputError
+from ray_rlhf.internals.peft import unloadable
 from ray_rlhf.models.adapter_model import AdapterModel
-from ray_rlhf.models.modules import own_name, refused_by_peft
+from ray_rlhf.models.modules import UNLOADABLE, own_name
 from ray_rlhf.runs.finished import is_run
 from ray_rlhf.training.state import State
 
@@ -20,7 +21,7 @@ def migrate(state: State, model: AdapterModel) -> None:
 def peft_notes(model: AdapterModel) -> list[str]:
     """Warn if PEFT will not load the result. A new run may not name such a layer as a target."""
     config, start = model.config, model.adapters["start"]
-    refused = refused_by_peft(model.model, [*model.adapters.get("policy", ()), *start])
+    refused = sorted(unloadable(model.model, [*model.adapters.get("policy", ()), *start]))
     if not (config.lora and refused):
         return []
     for target in config.lora.targets if isinstance(config.lora.targets, list) else ():
@@ -28,6 +29,6 @@ def peft_notes(model: AdapterModel) -> list[str]:
         if named and not (config.train.resume and is_run(config.output_dir)):
             raise InputError(
                 f"lora.targets: '{target}' matches {named[0]}, which cannot be adapted, as "
-                f"{refused[named[0]]}"
+                f"{UNLOADABLE}"
             )
-    return [f"PEFT will refuse this adapter for its {next(iter(refused))}; `export` still works"]
+    return [f"The result needs `export`: it adapts {refused[0]}, and {UNLOADABLE}"]

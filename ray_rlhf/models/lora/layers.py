@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -87,10 +88,11 @@ class LoraLinear(nn.Module):
         self.adapters = nn.ModuleDict()
         self.fused: Callable[[Tensor, Tensor], Tensor] | None = None  # a sampler sets it
 
-    @property
-    def weight(self) -> Tensor:
-        """Some blocks read their layers' dtype from here."""
-        return self.base.get_parameter("weight")
+    def __getattr__(self, name: str) -> Any:
+        """Some blocks look up their layers' dtype or sizes."""
+        if name in ("weight", "bias", "in_features", "out_features"):
+            return getattr(self.base, name)
+        return super().__getattr__(name)
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.base(x)
