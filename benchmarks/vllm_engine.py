@@ -12,10 +12,11 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from statistics import fmean
 from tempfile import mkdtemp
+from unittest.mock import patch
 
 import peft
 import psutil
@@ -24,6 +25,8 @@ import torch
 import yaml
 from running import metrics, write_rows
 from tiny_runs import REWARD, kit, start, step_reached, tiny
+
+from tests.cluster.rig import Rig
 
 ROOT = Path(__file__).resolve().parent.parent
 MARK = "RAY_RLHF_TRIAL"  # inherited by every process of a run
@@ -97,7 +100,7 @@ def train(out, name, *overrides, at=None, status=0):
 
 
 def killed(out, command):
-    """On Ray. The API process is killed at step 10, and the engine's at step 25."""
+    """On Ray. The API process is killed at step 10, the engine's at 20, and their owner at 30."""
 
     def kill_api(run, driver):
         server, _ = server_of(run)
@@ -107,14 +110,32 @@ def killed(out, command):
     def kill_engine(run, driver):
         server_of(run)[1][0].kill()
 
+    def kill_owner(run, driver):
+        server_of(run)[0].parent().kill()
+
     overrides = "train.steps=40", "rollout.temperature=0.8"
-    train(out, "killed", *overrides, at={10: kill_api, 25: kill_engine})
+    train(out, "killed", *overrides, at={10: kill_api, 20: kill_engine, 30: kill_owner})
 
 
 def orphaned(out, command):
     """The driver is killed, with no chance to end the server."""
     at = {2: lambda run, driver: driver.kill()}
     train(out, "orphaned", "train.steps=999", "cluster.inline=true", at=at, status=-signal.SIGKILL)
+
+
+def interrupted(out, command):
+    """Ctrl-C, on Ray."""
+    at = {2: lambda run, driver: driver.send_signal(signal.SIGINT)}
+    train(out, "interrupted", "train.steps=999", at=at, status=130)
+
+
+def shared(out, command):
+    """Two ZeRO-3 ranks and a server in two shards, on two of Ray's logical GPUs. It sleeps."""
+    with closing(Rig()) as rig, patch.dict(os.environ, rig.for_drivers):
+        rig.add_node(cpus=4, gpus=2)
+        overrides = ["learner.workers=2", "learner.zero_stage=3", "rollout.vllm.tensor_parallel=2"]
+        train(out, "shared", *overrides, f"cluster.address={rig.address}", "model.dtype=float32")
+    print(f"it slept {(out / 'shared/logs/vllm-0.log').read_text().count('to fall asleep')} times")
 
 
 def episodes(out, command):
@@ -168,7 +189,8 @@ def smollm2(out, command):
 
 
 if __name__ == "__main__":
-    trials = {one.__name__: one for one in (killed, orphaned, episodes, joined, smollm2)}
+    every = killed, orphaned, interrupted, shared, episodes, joined, smollm2
+    trials = {one.__name__: one for one in every}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--command", default=str(ROOT / ".venv-vllm/bin/vllm"))
     parser.add_argument("trials", nargs="*", default=list(trials), help=", ".join(trials))

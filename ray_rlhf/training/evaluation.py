@@ -10,10 +10,10 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.data.tokenized import HeldOut
 from ray_rlhf.records import LoggedSample, Metrics, Sample, Weights
 from ray_rlhf.training.metrics import clustered_stderr, eval_metrics, samples_to_log
-from ray_rlhf.training.model_runner import ModelRunner, response_mask, rollout_logprobs
+from ray_rlhf.training.model_runner import ModelRunner
 from ray_rlhf.training.offline_loss import mean_loss
 from ray_rlhf.training.rollouts import Rollouts, ScoredBatch
-from ray_rlhf.training.sampler_check import check_vllm_gap
+from ray_rlhf.training.sampler_check import check_vllm_gap, logprob_gap
 
 _KL_SAMPLES_AT_START = 4  # the policy should equal its reference then, so a few are enough
 _SAMPLES_CHECKED = 32
@@ -50,15 +50,10 @@ def evaluate(
 
 def _check_sampler(config: Config, runner: ModelRunner, samples: list[Sample]) -> None:
     """An offline run has no steps that would compare vLLM's log-probs with the policy's."""
-
-    def gap(**role: bool) -> float:
-        gaps = runner.compute_logprobs(samples, None, **role)[0] - rollout_logprobs(samples)
-        return gaps[response_mask(samples)].abs().mean().item()
-
     policy, usual = runner.model, runner.model.temperature
     policy.temperature = config.eval.temperature or 1.0
     try:
-        check_vllm_gap(config, gap(), lambda: gap(reference=True))
+        check_vllm_gap(runner, samples, logprob_gap(runner, samples))
     finally:
         policy.temperature = usual
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from statistics import fmean
 
 import numpy as np
@@ -28,7 +29,7 @@ from ray_rlhf.training.model_runner import (
     rollout_logprobs,
     scatter_rows,
 )
-from ray_rlhf.training.sampler_check import check_vllm_gap
+from ray_rlhf.training.sampler_check import check_vllm_gap, logprob_gap
 from ray_rlhf.training.state import State
 from ray_rlhf.training.token_loss import (
     Advantages,
@@ -230,10 +231,13 @@ class Learner:
             }
         computed = experience.mask & batch.needed[:, None]
         gap = (experience.logprobs - sampled)[computed].abs().mean().item()
-        if batch.rollout_weights:
+        compared = list(compress(batch.samples, batch.needed.tolist()))
+        if batch.rollout_weights:  # compare a few samples under the sampler's weights
             metrics["policy/stale_gap"] = gap
-            gap = self._logprob_gap(batch.rollout_weights, batch.samples)
-        check_vllm_gap(self.config, gap, lambda: self._reference_gap(batch))
+            compared = batch.samples[:: math.ceil(len(batch.samples) / _SAMPLES_CHECKED)]
+            with self.engine.using(batch.rollout_weights):
+                gap = logprob_gap(self.runner, compared)
+        check_vllm_gap(self.runner, compared, gap)
         kl = experience.log_ratio.sum(1).mean().item() if self.runs_reference else math.nan
         metrics |= {
             "kl/mean": kl,
@@ -251,17 +255,3 @@ class Learner:
         if math.isfinite(kl):
             self.algorithm.adapt_kl_coef(kl, len(batch.samples))
         return metrics
-
-    def _reference_gap(self, batch: _Batch) -> float:
-        experience, reference = batch.experience, batch.experience.reference
-        if not self.runs_reference:
-            reference, _ = self.runner.compute_logprobs(batch.samples, reference=True)
-        computed = experience.mask & batch.needed[:, None]
-        return (reference - experience.rollout_logprobs)[computed].abs().mean().item()
-
-    def _logprob_gap(self, weights: Weights, samples: list[Sample]) -> float:
-        """How far the learner is from the sampler on a few samples, under the sampler's weights."""
-        some = samples[:: math.ceil(len(samples) / _SAMPLES_CHECKED)]
-        with self.engine.using(weights):
-            gaps = self.runner.compute_logprobs(some)[0] - rollout_logprobs(some)
-        return gaps[response_mask(some)].abs().mean().item()

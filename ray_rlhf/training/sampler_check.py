@@ -1,24 +1,30 @@
-"""Stopping a run whose vLLM server is not sampling from the policy."""
+"""Comparing the sampler's log-probs with the learner's."""
 
-from collections.abc import Callable
-
-from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import RunError
+from ray_rlhf.records import Sample
+from ray_rlhf.training.model_runner import ModelRunner, response_mask, rollout_logprobs
 
 # Mean gaps of a token's log-prob: what rounding may explain, and what it cannot.
 _LIMITS = {"float32": (1e-3, 0.05), "bfloat16": (0.05, 0.25)}
 
 
-def check_vllm_gap(config: Config, gap: float, reference_gap: Callable[[], float]) -> None:
-    """`gap` is between the sampler and the policy, and `reference_gap` the same for the reference.
+def logprob_gap(runner: ModelRunner, samples: list[Sample], reference: bool = False) -> float:
+    """The mean difference for a token, from the policy's log-probs or from the reference's."""
+    gaps = runner.compute_logprobs(samples, reference=reference)[0] - rollout_logprobs(samples)
+    return gaps[response_mask(samples)].abs().mean().item()
+
+
+def check_vllm_gap(runner: ModelRunner, samples: list[Sample], gap: float) -> None:
+    """Stop if vLLM did not sample from the policy. `gap` is the policy's, on these samples.
 
     A missing adapter shows while it is still small, as the reference then agrees better.
     """
+    config = runner.model.config
     rounding, most = _LIMITS[config.model.dtype]
     if config.rollout.engine != "vllm" or not gap > rounding:
         return
     found = f"vLLM's log-probs differ from the policy's by {gap:.2g} for a token"
-    if (other := reference_gap()) < gap / 3:
+    if (other := logprob_gap(runner, samples, reference=True)) < gap / 3:
         raise RunError(
             f"the adapter did not arrive: {found}, but from the untrained model's by only "
             f"{other:.2g}. The server ignores the adapter, or cannot adapt lora.targets in this "

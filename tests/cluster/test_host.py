@@ -113,16 +113,14 @@ def test_workers_land_as_planned_and_their_deaths_change_nothing(project, rig, c
         assert bool(landed[-1][1]) == (gpu != "CPU")
 
 
-def test_vllm_spans_the_learners_gpus_and_sleeps_while_they_learn(project, rig, gpt2):
-    add_node(rig, cpus=4, gpus=3)
-    given = ["rollout.vllm.tensor_parallel=2", "learner.workers=2", "learner.zero_stage=3"]
-    given += ["train.steps=2", "train.batch_size=8", "rollout.max_staleness=1", "data.eval=null"]
+def test_vllm_spans_the_learners_gpu_and_sleeps_while_it_learns(project, rig, gpt2):
+    add_node(rig, cpus=3, gpus=2)
+    given = ["rollout.vllm.tensor_parallel=2", "rollout.max_staleness=1", "data.eval=null"]
     with serving(gpt2) as server:
-        run = ray_rlhf.train("tiny.yaml", [*server.started, *given])
+        given += ["train.steps=2", "train.batch_size=4", *server.started]
+        run = ray_rlhf.train("tiny.yaml", given)
     (start,) = server.starts
-    ranks = [(run / f"logs/learner-{n}.log").read_text() for n in (0, 1)]
-    gpus = {re.findall(r"with GPUs \['?(\d+)", text)[0] for text in ranks}
-    assert set(start["environment"]["CUDA_VISIBLE_DEVICES"].split(",")) == gpus and len(gpus) == 2
+    assert sorted(start["environment"]["CUDA_VISIBLE_DEVICES"].split(",")) == ["90", "91"]
     calls = [path for path, _ in groupby(path for path, _ in server.calls if path != "/health")]
     step = ["/v1/load_lora_adapter", "/v1/completions", "/v1/unload_lora_adapter", "/sleep?level=1"]
     assert calls == ["/started", *step, "/wake_up", *step]

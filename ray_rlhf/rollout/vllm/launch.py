@@ -15,7 +15,7 @@ from ray_rlhf.config.paths import expanded
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.vllm import HEADROOM, vllm_refusal, vllm_shares_gpus
 from ray_rlhf.errors import InputError
-from ray_rlhf.models.classes import loading
+from ray_rlhf.models.classes import loading, read_config
 from ray_rlhf.rollout.vllm.adapter import ServedAdapter
 from ray_rlhf.storage import local_path
 
@@ -55,6 +55,8 @@ def command_line(config: Config, adapter: ServedAdapter, port: int) -> list[str]
     }
     flags = ["--enable-lora", "--disable-uvicorn-access-log"]
     flags += ["--trust-remote-code"] * model.trust_remote_code
+    stored = read_config(model.name, model.trust_remote_code)
+    flags += ["--language-model-only"] * (stored.get_text_config() is not stored)
     if on_gpus := _on_gpus(config):
         if model.dtype == "float32":
             raise vllm_refusal("has no LoRA kernels for model.dtype: float32 on a GPU")
