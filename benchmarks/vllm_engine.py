@@ -89,7 +89,7 @@ def train(out, name, *overrides, at=None, status=0):
     _, left = psutil.wait_procs(list(processes(run)), timeout=60)
     steps = [line for line in metrics(run) if line["step"]]
     rewards, window = [line["reward/mean"] for line in steps], max(len(steps) // 8, 1)
-    starts = sum(log.read_text().count(" serve ") for log in run.glob("logs/vllm*.log"))
+    starts = sum(log.read_text().count(" --port ") for log in run.glob("logs/vllm*.log"))
     print(
         f"{name}: {len(steps)} steps, reward {fmean(rewards[:window]):.2f} -> "
         f"{fmean(rewards[-window:]):.2f}, largest logprob_gap "
