@@ -41,6 +41,7 @@ class ServedAdapter:
         """`model.adapter` and this version of the policy's own, with their ranks concatenated."""
         assert self.config.lora
         tensors = safetensors.torch.load(weights.payload)
+        self.model.add_stored_layers("policy", tensors)
         for name, parameter in self.model.trainable["policy"].items():
             parameter.data = tensors[name]
         write_adapter(
