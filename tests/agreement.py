@@ -32,9 +32,7 @@ def check_training(name, folder, *overrides):
         name = folder / "rounded"
         save_model(load_base(config.model.model_copy(update={"adapter": None})).merged(), name)
     with torch.no_grad():
-        model = tiny.plain(name, folder)
-        model.register_forward_pre_hook(_without_cache, with_kwargs=True)
-        plain = kit.plain_logprobs(model, samples)
+        plain = _plain_logprobs(tiny.plain(name, folder), samples)
         reference = policy(kit.tokens(samples), reference=True).logprobs
         assert (plain - reference).abs().max() > 0.01, "the adapter changes nothing"
         for role, found in (
@@ -44,6 +42,26 @@ def check_training(name, folder, *overrides):
             gap = (found - plain).abs().max()
             assert gap <= 1e-4, f"the {role} differs from PEFT by {gap:.2g}"
     return sampler
+
+
+def check_commands(name, folder):
+    """Raises unless `plan`, `train` and `export` work, and the export equals PEFT's result."""
+    project = kit.write_project(folder, name)
+    settings = [project / "tiny.yaml", "model.num_layers_unfrozen=1", "train.steps=1"]
+    settings += [f"output_dir={folder / 'run'}", "data.eval=null", "cluster.inline=true"]
+    kit.command("plan", *settings)
+    kit.command("train", *settings)
+    kit.command("export", folder / "run", folder / "export", "--dtype", "float32")
+    exported, adapted = tiny.plain(folder / "export"), tiny.plain(name, folder / "run/adapter")
+    assert type(exported) is type(adapted.get_base_model())
+    samples = [kit.sample([5, 6, 7], [8, 9, 10])]
+    kit.assert_close(*(_plain_logprobs(model, samples) for model in (exported, adapted)))
+
+
+@torch.no_grad()
+def _plain_logprobs(model, samples):
+    with model.register_forward_pre_hook(_without_cache, with_kwargs=True):
+        return kit.plain_logprobs(model, samples)
 
 
 def _without_cache(_, args, kwargs):

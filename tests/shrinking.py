@@ -12,8 +12,8 @@ _DEPTH = r"(num_hidden|n|num|(num_)?(en|de)coder)_layers?|num_blocks|depth|num_l
 _SIZES = {
     r"(decoder_|unpadded_|src_|tgt_)?vocab_size(_per_layer_input)?": tiny.VOCABULARY,
     r".*(vocab_size|vocab|vocab_size_base|codebook_size)": 64,
-    r"(out_)?hidden_size(_global)?|adapter_(in|out)_dim|adapter_input_size": 32,
-    r"base_channels|downsample_hidden_size": 32,
+    r"(out_|text_|cross_attention_)?hidden_size(_global)?|adapter_(in|out)_dim|adapter_input_size": 32,
+    r"base_channels|downsample_hidden_size|codebook_dim": 32,
     r"d_model|n_embd|emb_dim|embed(ding)?_(dim|size)|lru_width": 32,
     r"word_embed_proj_dim|(in|out)put_embedding_size|attention_hidden_size|ple_embed_dim": 32,
     r".*(key_value|kv)_heads|num_query_groups|linear_num_key_heads": 2,
@@ -73,11 +73,11 @@ SETTINGS = {
 }
 
 
-def shrunk_model(folder, architecture, auto_class=None):
+def shrunk_model(folder, architecture):
     """Saved with a tokenizer. Raises if plain transformers cannot build, reload and run it."""
     for attempt in _configs(architecture):
         try:
-            return _saved(folder, attempt(), auto_class)
+            return _saved(folder, attempt())
         except Exception as error:
             failure = error
     raise failure
@@ -111,7 +111,7 @@ def _settings(default, shallow, fill, tower=False):
             found[name] = depth
             lists = (key for key, one in values.items() if _per_layer(one, value))
             found |= {key: values[key][:depth] for key in lists}
-        elif name == "rope_parameters" and "mrope_section" in (value or {}):
+        elif name == "rope_parameters" and "mrope_section" in default.ignore_keys_at_rope_validation:
             found[name] = value | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 1.0}
         elif type(value) is int or (fill and value is None and re.fullmatch(_NEEDED, name)):
             sizes = (size for pattern, size in _SIZES.items() if re.fullmatch(pattern, name))
@@ -132,10 +132,15 @@ def _depth(values, full):
     return max([3, *(one.index(kind) + 1 for one in lists if len(set(one)) < 5 for kind in one)])
 
 
-def _saved(folder, config, auto_class):
-    if auto_class is None:
-        multimodal = type(config) in hf.MODEL_FOR_MULTIMODAL_LM_MAPPING
-        auto_class = hf.AutoModelForMultimodalLM if multimodal else hf.AutoModelForCausalLM
+def _auto_class(config):
+    if type(config) in hf.MODEL_FOR_MULTIMODAL_LM_MAPPING:
+        return hf.AutoModelForMultimodalLM
+    causal = type(config) in hf.MODEL_FOR_CAUSAL_LM_MAPPING
+    return hf.AutoModelForCausalLM if causal else hf.AutoModelForSeq2SeqLM
+
+
+def _saved(folder, config):
+    auto_class = _auto_class(config)
     with torch.device("meta"):
         size = auto_class.from_config(config).num_parameters()
     if size > _MOST_PARAMETERS:

@@ -198,7 +198,7 @@ class Backbone:
             lambda _, a, out: outputs.append(out)
         ):
             whole, _ = self.run(**inputs)
-        self._check_causal(ids, whole)
+        self._check_trainable(ids, whole)
         plain = not outputs or isinstance(outputs[0], Tensor)
         self._extras = None if plain else (None,) * (len(outputs[0]) - 1)
 
@@ -219,7 +219,7 @@ class Backbone:
         if bare and whole.dtype == self._head.weight.dtype == torch.bfloat16:
             self._head.forward = partial(_centred, self._head.weight, self._head.weight.mean(0))
 
-    def _check_causal(self, ids: Tensor, whole: Tensor) -> None:
+    def _check_trainable(self, ids: Tensor, whole: Tensor) -> None:
         """Rows are padded on the right with no mask, so no later token or other row may matter."""
         if whole.shape[:-1] != ids.shape:
             raise self._refusal("it does not give one prediction for each token")
@@ -227,7 +227,11 @@ class Backbone:
             raise self._refusal("its hidden states are not finite")
         changed = ids.clone()
         changed[0, -1], changed[1] = ids[0, -1] + 8, ids[1] + 8
-        found, _ = self.run(**self._probe_inputs(changed))
+        trains = any(one.requires_grad for block in self._blocks for one in block.parameters())
+        with torch.set_grad_enabled(trains):
+            found, _ = self.run(**self._probe_inputs(changed))
+        if trains and not found.requires_grad:
+            raise self._refusal("no gradient reaches its blocks")
         if not agree(found[0, :-1], whole[0, :-1], self.model.dtype):
             raise self._refusal("it is not causal: a token's state depends on later tokens")
 

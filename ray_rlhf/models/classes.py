@@ -50,6 +50,8 @@ def config_and_class(
         causal = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
         if masked and not seq2seq and not causal:
             raise InputError(f"{name} is an encoder, which can serve only as a reward model")
+        if not hasattr(config.get_text_config(), "hidden_size"):
+            raise InputError(f"{name} cannot serve as a language model, as it has no hidden_size")
         return config, hf.AutoModelForSeq2SeqLM if seq2seq else _causal_class(config)
     if kind == "reward model":
         if config.is_encoder_decoder:
