@@ -1,6 +1,9 @@
 """Train a tiny model of every architecture in transformers, and count those that work.
 
-python -m benchmarks.architectures [--multimodal] [ARCHITECTURE ...] [key=value ...]
+python -m benchmarks.architectures [--multimodal] [--commands] [ARCHITECTURE ...] [key=value ...]
+
+`--multimodal` takes the multimodal architectures that have no causal class. `--commands` also runs
+`train`, `export` and `plan` on each.
 """
 
 import sys
@@ -16,19 +19,21 @@ from transformers.models.auto import modeling_auto
 from ray_rlhf.errors import InputError, first_line
 from ray_rlhf.models.modules import is_linear
 from ray_rlhf.rollout.padded_batch import caching_of
-from tests.agreement import check_training
+from tests.agreement import check_commands, check_training
 from tests.shrinking import shrunk_model
 
-TRAINS, REFUSED, FAILS, NOT_BUILT = "trains", "is refused", "FAILS", "does not run in transformers"
+TRAINS, REFUSED, FAILS, NOT_BUILT = "trains", "is refused", "FAILS", "is not built"
 
 
-def outcome(architecture, overrides, folder):
+def outcome(architecture, overrides, commands, folder):
     try:
         name = shrunk_model(folder / "base", architecture)
     except Exception as error:
         return NOT_BUILT, first_line(error)
     try:
         policy = check_training(name, folder, *overrides).policy
+        if commands:
+            check_commands(name, folder / "commands")
     except InputError as error:
         return REFUSED, str(error).replace(name, "it")
     except Exception as error:
@@ -54,7 +59,9 @@ def main(arguments):
     found = defaultdict(list)
     for architecture in named or every:
         with TemporaryDirectory() as folder:
-            result, detail = outcome(architecture, overrides, Path(folder))
+            result, detail = outcome(
+                architecture, overrides, "--commands" in arguments, Path(folder)
+            )
         found[result].append(architecture)
         print(f"{architecture} {result}: {detail}", flush=True)
     print(f"\nOf {len(named or every)} architectures in transformers {hf.__version__}:")

@@ -46,16 +46,20 @@ def check_training(name, folder, *overrides):
 
 def check_commands(name, folder):
     """Raises unless `plan`, `train` and `export` work, and the export equals PEFT's result."""
-    project = kit.write_project(folder, name)
-    settings = [project / "tiny.yaml", "model.num_layers_unfrozen=1", "train.steps=1"]
+    folder.mkdir(exist_ok=True)
+    settings = [
+        kit.write_project(folder, name) / "tiny.yaml",
+        "model.num_layers_unfrozen=1",
+        "train.steps=1",
+    ]
     settings += [f"output_dir={folder / 'run'}", "data.eval=null", "cluster.inline=true"]
-    kit.command("plan", *settings)
     kit.command("train", *settings)
     kit.command("export", folder / "run", folder / "export", "--dtype", "float32")
     exported, adapted = tiny.plain(folder / "export"), tiny.plain(name, folder / "run/adapter")
     assert type(exported) is type(adapted.get_base_model())
     samples = [kit.sample([5, 6, 7], [8, 9, 10])]
     kit.assert_close(*(_plain_logprobs(model, samples) for model in (exported, adapted)))
+    kit.command("plan", *settings)
 
 
 @torch.no_grad()
@@ -64,5 +68,6 @@ def _plain_logprobs(model, samples):
         return kit.plain_logprobs(model, samples)
 
 
-def _without_cache(_, args, kwargs):
-    return args, kwargs | {"use_cache": False}
+def _without_cache(model, args, kwargs):
+    """Some causal models cannot build a cache for themselves, although they run without one."""
+    return args, kwargs | {"use_cache": model.config.is_encoder_decoder}

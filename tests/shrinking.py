@@ -111,7 +111,9 @@ def _settings(default, shallow, fill, tower=False):
             found[name] = depth
             lists = (key for key, one in values.items() if _per_layer(one, value))
             found |= {key: values[key][:depth] for key in lists}
-        elif name == "rope_parameters" and "mrope_section" in default.ignore_keys_at_rope_validation:
+        elif (
+            name == "rope_parameters" and "mrope_section" in default.ignore_keys_at_rope_validation
+        ):
             found[name] = value | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 1.0}
         elif type(value) is int or (fill and value is None and re.fullmatch(_NEEDED, name)):
             sizes = (size for pattern, size in _SIZES.items() if re.fullmatch(pattern, name))

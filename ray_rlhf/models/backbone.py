@@ -103,11 +103,15 @@ class Backbone:
         self._encoder_output = type(output)
         return output[0]
 
-    def text_inputs(self, ids: Tensor, encoded: Tensor | None = None) -> dict[str, Any]:
+    def text_inputs(
+        self, ids: Tensor, encoded: Tensor | None, cached: bool = False
+    ) -> dict[str, Any]:
         """The model's inputs for these tokens. A seq2seq model also needs what `encode` gave."""
         if not self.seq2seq:
             return {"input_ids": ids}
-        return {"decoder_input_ids": ids, "encoder_outputs": self._encoder_output(encoded)}
+        inputs = {"decoder_input_ids": ids, "encoder_outputs": self._encoder_output(encoded)}
+        # Without a mask or a cache, some decoders hide a pad token that the policy sampled.
+        return inputs if cached else inputs | {"decoder_attention_mask": torch.ones_like(ids)}
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[n, width] -> [n, vocabulary], up to a constant in each row."""

@@ -83,7 +83,7 @@ class PaddedBatch:
     def _run(self, new: Tensor) -> None:
         backbone, cached = self.backbone, self._caching is not Caching.NONE
         ids = new if cached else pad(self._rows)[0].to(new.device)
-        inputs = backbone.text_inputs(ids, self.encoded) | self._cache
+        inputs = backbone.text_inputs(ids, self.encoded, cached) | self._cache
         if backbone.seq2seq or (self._caching is Caching.PADDED_PREFILL and not self._cache):
             inputs["attention_mask"] = self._mask
         elif self._caching is Caching.PADDED:

@@ -62,7 +62,11 @@ def _matching_modules(model: hf.PreTrainedModel, run: Callable[..., Any]) -> lis
     # Equally many tokens either way, so that the products round alike.
     batch = PackedBatch([Segment(None, (1, 2, 3, 4)), Segment(None, (8, 7, 6, 5))], model.device)
     whole = run(input_ids=batch.ids.view(2, 4), use_cache=False, observe=observe)[0].float()
-    found = run(**batch.inputs(), use_cache=False)[0].view_as(whole)
+    masks: list[Tensor | None] = []
+    found, _ = run(**batch.inputs(), use_cache=False, observe=lambda *seen: masks.append(seen[4]))
+    if any(mask is not None and mask.numel() > 1 for mask in masks):
+        return []  # it builds masks of its own, which may hide keys only in longer rows
+    found = found.view_as(whole)
     rounding = 1e-3 if model.dtype.itemsize == 4 else 0.05
     batch.ids[0, :4] += 8  # a recurrence would carry this into the next row
     again = run(**batch.inputs(), use_cache=False)[0][0, 4:]
