@@ -12,8 +12,8 @@ _DEPTH = r"(num_hidden|n|num|(num_)?(en|de)coder)_layers?|num_blocks|depth|num_l
 _SIZES = {
     r"(decoder_|unpadded_|src_|tgt_)?vocab_size(_per_layer_input)?": tiny.VOCABULARY,
     r".*(vocab_size|vocab|vocab_size_base|codebook_size)": 64,
-    r"(out_|text_|cross_attention_)?hidden_size(_global)?|adapter_(in|out)_dim|adapter_input_size": 32,
-    r"base_channels|downsample_hidden_size|codebook_dim": 32,
+    r"(out_|text_|cross_attention_)?hidden_size(_global)?|adapter_(in|out)_dim": 32,
+    r"adapter_input_size|base_channels|downsample_hidden_size|codebook_dim": 32,
     r"d_model|n_embd|emb_dim|embed(ding)?_(dim|size)|lru_width": 32,
     r"word_embed_proj_dim|(in|out)put_embedding_size|attention_hidden_size|ple_embed_dim": 32,
     r".*(key_value|kv)_heads|num_query_groups|linear_num_key_heads": 2,
