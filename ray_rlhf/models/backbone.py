@@ -231,13 +231,13 @@ class Backbone:
             raise self._refusal("its hidden states are not finite")
         changed = ids.clone()
         changed[0, -1], changed[1] = ids[0, -1] + 8, ids[1] + 8
-        trains = any(one.requires_grad for block in self._blocks for one in block.parameters())
-        with torch.set_grad_enabled(trains):
-            found, _ = self.run(**self._probe_inputs(changed))
-        if trains and not found.requires_grad:
-            raise self._refusal("no gradient reaches its blocks")
+        found, _ = self.run(**self._probe_inputs(changed))
         if not agree(found[0, :-1], whole[0, :-1], self.model.dtype):
             raise self._refusal("it is not causal: a token's state depends on later tokens")
+        if any(one.requires_grad for block in self._blocks for one in block.parameters()):
+            with torch.enable_grad():
+                if not self.run(**self._probe_inputs(ids))[0].requires_grad:
+                    raise self._refusal("no gradient reaches its blocks")
 
     def _replay_matches(self, trunk: Tensor, inputs: dict[str, Any], whole: Tensor) -> bool:
         try:

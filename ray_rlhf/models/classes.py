@@ -20,7 +20,7 @@ def loading(what: str, name: str) -> Iterator[None]:
     """Report a failure to fetch or read `name` as bad input."""
     try:
         yield
-    except (OSError, ValueError, SafetensorError) as error:
+    except (ImportError, OSError, ValueError, SafetensorError) as error:
         known = is_uri(name) or Path(name).exists()
         where = "folder" if known else "no such folder, so taken as a hub id"
         raise InputError(f"cannot load {what} {name} ({where}): {first_line(error)}") from None
