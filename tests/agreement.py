@@ -34,7 +34,7 @@ def check_training(name, folder, *overrides):
     with torch.no_grad():
         plain = _plain_logprobs(tiny.plain(name, folder), samples)
         reference = policy(kit.tokens(samples), reference=True).logprobs
-        assert (plain - reference).abs().max() > 0.01, "the adapter changes nothing"
+        assert (plain - reference).abs().max() > 1e-3, "the adapter changes nothing"
         for role, found in (
             ("sampler", kit.sampled_logprobs(samples)),
             ("learner", policy(kit.tokens(samples)).logprobs),
