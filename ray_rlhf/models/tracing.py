@@ -84,9 +84,8 @@ def _run(twin: hf.PreTrainedModel, plain: list[Any]) -> tuple[set[nn.Module], se
     for module in twin.modules():
         module.register_forward_pre_hook(lambda own, _: called.add(own))
     for layer in plain:
-        layer.forward = partial(
-            _ones, len(layer.weight) if isinstance(layer, nn.Linear) else layer.nf
-        )
+        width = len(layer.weight) if isinstance(layer, nn.Linear) else layer.nf
+        layer.forward = partial(_ones, width)
     ids = torch.arange(1, _TOKENS + 1)[None]
     inputs = {"decoder_input_ids": ids} if twin.config.is_encoder_decoder else {}
     with _WithoutWeights() as mode:
@@ -138,7 +137,8 @@ def _only_multiplies(layer: nn.Module) -> bool:
     """Try a subclass's own `forward` with a small weight. A router's also chooses experts."""
     if type(layer).forward in (nn.Linear.forward, Conv1D.forward):
         return True
-    draw = partial(torch.randn, dtype=torch.bfloat16)  # a router may also answer in float32
+    # In bfloat16, since a router may also differ by answering in float32.
+    draw = partial(torch.randn, dtype=torch.bfloat16, generator=torch.Generator().manual_seed(0))
     x, small = 9 * draw(2, 3, 5), {"weight": draw(4, 5)}
     small |= {} if layer.bias is None else {"bias": draw(4)}
     try:
