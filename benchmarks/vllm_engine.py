@@ -132,7 +132,7 @@ def interrupted(out, command):
 def shared(out, command):
     """Two ZeRO-3 ranks and a server in two shards, on two of Ray's logical GPUs. It sleeps."""
     with closing(Rig()) as rig, patch.dict(os.environ, rig.for_drivers):
-        rig.add_node(cpus=4, gpus=2)
+        rig.add_node(cpus=4, gpus=2)  # its processes are not among those counted as left
         overrides = ["learner.workers=2", "learner.zero_stage=3", "rollout.vllm.tensor_parallel=2"]
         train(out, "shared", *overrides, f"cluster.address={rig.address}", "model.dtype=float32")
     print(f"it slept {(out / 'shared/logs/vllm-0.log').read_text().count('to fall asleep')} times")
@@ -180,6 +180,10 @@ def joined(out, command):
         train(out, "joined", f"rollout.vllm.urls=[{url}]", *overrides)
 
 
+def bfloat16(out, command):
+    train(out, "bfloat16", "model.dtype=bfloat16", "train.steps=20", "cluster.inline=true")
+
+
 def smollm2(out, command):
     rows = [{"prompt": [{"role": "user", "content": f"Describe {text}."}]} for text in kit.PROMPTS]
     chats = write_rows(out / "chats.jsonl", rows)
@@ -189,7 +193,7 @@ def smollm2(out, command):
 
 
 if __name__ == "__main__":
-    every = killed, orphaned, interrupted, shared, episodes, joined, smollm2
+    every = killed, orphaned, interrupted, shared, episodes, joined, bfloat16, smollm2
     trials = {one.__name__: one for one in every}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--command", default=str(ROOT / ".venv-vllm/bin/vllm"))

@@ -62,6 +62,9 @@ class Server(ABC):
     def stop(self) -> None:  # noqa: B027
         """End the server's processes, if they are ours."""
 
+    def logged_error(self) -> str:
+        return ""
+
     @abstractmethod
     def describe(self) -> str:
         """The server, for the user."""
@@ -98,6 +101,6 @@ class Server(ABC):
         if self.deaths > (most := self.config.cluster.max_restarts):
             raise RunError(
                 f"{self.describe()} died more often than cluster.max_restarts ({most}) allows. "
-                f"The last time, {cause}"
+                f"The last time, {cause}{self.logged_error()}"
             )
         notices.post(f"{self.describe()} died, and its unfinished samples were drawn again")

@@ -42,7 +42,7 @@ class StartedServer(Server):
         self.served, self.log, self.scratch = adapter, log, scratch
         self.load_advice = f"See {log}. vLLM may not adapt all of lora.targets in this model"
         self.process: psutil.Popen | None = None
-        self.asleep = self.has_started = False
+        self.asleep, self.has_started, self.log_start = False, False, 0
 
     def bring_up(self) -> None:
         if not self.process:
@@ -75,6 +75,12 @@ class StartedServer(Server):
     def describe(self) -> str:
         return f"The vLLM server whose log is {self.log}"
 
+    def logged_error(self) -> str:
+        """The first since it started. The later ones only say that one of its processes failed."""
+        lines = self.log.read_bytes()[self.log_start :].decode(errors="replace").splitlines()
+        found = _ERROR.search("\n".join(line for line in lines if "WARNING" not in line))
+        return f" ({' '.join(found[0].split()):.500})" if found else ""
+
     def _start(self) -> None:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
@@ -82,7 +88,7 @@ class StartedServer(Server):
         command = launch.command_line(self.config, self.served, port)
         with self.log.open("a", encoding="utf-8") as log:
             print(shlex.join(command), file=log, flush=True)
-            offset = log.tell()
+            self.log_start = log.tell()
             # In a session of its own, Ctrl-C does not reach it, and the step can still finish.
             self.process = process = psutil.Popen(
                 ["/bin/sh", "-c", _WITH_WATCHDOG, str(self.scratch), *command],
@@ -95,17 +101,13 @@ class StartedServer(Server):
         self.client, deadline = Client(url, key), time.monotonic() + _START_SECONDS
         while not self.client.healthy():
             if (status := process.poll()) is not None:
-                cause = f"it ended with status {status}{self._first_error(offset)}"
+                cause = f"it ended with status {status}"
                 if self.has_started or status == -signal.SIGKILL:
                     raise ServerDown(cause)
-                raise InputError(f"vLLM did not start: {cause}. See {self.log}")
+                raise InputError(
+                    f"vLLM did not start: {cause}{self.logged_error()}. See {self.log}"
+                )
             if time.monotonic() > deadline:
                 raise RunError(f"vLLM did not start within {_START_SECONDS} s; see {self.log}")
             time.sleep(0.2)
         self.has_started = True
-
-    def _first_error(self, offset: int) -> str:
-        """The later ones only say that a process of the server failed."""
-        lines = self.log.read_bytes()[offset:].decode(errors="replace").splitlines()
-        found = _ERROR.search("\n".join(line for line in lines if "WARNING" not in line))
-        return f" ({' '.join((found[0] if found else ''.join(lines[-1:])).split()):.500})"
