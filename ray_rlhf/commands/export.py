@@ -26,15 +26,16 @@ def export(run: Run, out: str, dtype: str, repository: str | None) -> tuple[Path
 
     import torch
 
-    from ray_rlhf.models.base import load_base
+    from ray_rlhf.models.base import merged_base
     from ray_rlhf.models.loading import save_model
     from ray_rlhf.reporting.library_logs import LibraryLogs
 
     with LibraryLogs().capturing():
         # Quantised as in training. Merged in float32, so that the sum is rounded only once.
         own = {"dtype": "float32"} if run.model.quantization == "none" else {}
-        base = load_base(run.model.model_copy(update=own), run.config.classifies)
-        model = base.merged(torch.float32).to(getattr(torch, dtype))
+        settings = run.model.model_copy(update=own)
+        base = merged_base(settings, run.config.classifies, dtype=getattr(torch, dtype))
+        model = base.model
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with TemporaryDirectory(prefix=".partial-", dir=folder) as staging:

@@ -34,6 +34,9 @@ class ModelSettings(Settings):
     """Quantises the frozen base with bitsandbytes, for both learner and sampler."""
     double_quantization: bool = False
     """Stores NF4's scales in 8 bits, so a weight takes 4.1 bits instead of 4.5."""
+    quantize_experts: bool | Auto = "auto"
+    """Whether `quantization` covers a mixture's fused experts. auto: true, unless a stored run was
+    trained without this setting."""
     chat_template: Text | None = None
     """A Jinja file, or a model whose template to use."""
     headers: Headers | Auto | None = "auto"
@@ -66,6 +69,9 @@ class LoraSettings(Settings):
     """`linear` scales the update by alpha / rank, and `rsqrt` (rsLoRA) by alpha / √rank."""
     targets: Literal["all", "attention", "mlp"] | Annotated[list[Text], Field(min_length=1)] = "all"
     """The linear layers to adapt in each unfrozen block: a group, or a list of module names."""
+    expert_rank: Count | None = None
+    """Also adapts a mixture's fused experts, each at this rank and with the same scale as the other
+    layers. null leaves them frozen."""
     dropout: Annotated[NonNegative, Field(lt=1)] = 0.0
     """Dropout on the adapter's inputs. Offline only: online, the learner would disagree with the
     sampler."""

@@ -208,11 +208,6 @@ class Config(Settings):
                 )
         if kind != "none" and not lora:
             raise ValueError(f"model.quantization: {kind} freezes the blocks, so it needs lora")
-        if kind != "none" and self.learner.zero_stage == 3:
-            raise ValueError(
-                f"learner.zero_stage: 3 cannot divide a base in model.quantization: {kind}; "
-                "lower the stage"
-            )
 
     def _check_online(self, algorithm: OnlineSettings) -> None:
         batch, group = self.train.batch_size, self.group_size

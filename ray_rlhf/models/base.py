@@ -13,11 +13,14 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError
 from ray_rlhf.models.cache import load_cached
 from ray_rlhf.models.classes import Kind
-from ray_rlhf.models.loading import load_frozen, load_skeleton, refuse_incomplete, to_device
+from ray_rlhf.models.lazy import read, replace_tensors
+from ray_rlhf.models.loading import load_frozen, load_skeleton, refuse_incomplete
 from ray_rlhf.models.lora.files import StoredAdapter, published_start, read_adapter
 from ray_rlhf.models.lora.merging import merge_lora
-from ray_rlhf.models.modules import head_modules
-from ray_rlhf.models.quantization.weights import dequantize, quantize
+from ray_rlhf.models.modules import decoder_blocks, head_modules
+from ray_rlhf.models.quantization.weights import round_weights
+from ray_rlhf.models.sharding import BlockShards
+from ray_rlhf.models.streaming import is_streamed, load_weights
 from ray_rlhf.models.tokenizer import end_tokens, extended_tokenizer
 from ray_rlhf.models.vocabulary import fit_vocabulary
 
@@ -31,15 +34,7 @@ class Base:
     start: StoredAdapter  # empty without `model.adapter`; not yet added to the model
     added: range  # the ids of the tokens that this run adds
     untrained: list[str] = field(default_factory=list)  # a classifier's tensors that are random
-
-    def merged(self, dtype: torch.dtype | None = None) -> hf.PreTrainedModel:
-        """A plain transformers model that needs no adapter, and ends where the sampler would."""
-        dequantize(self.model)
-        merge_lora(self.model.to(dtype), self.start.lora_weights)
-        if self.model.can_generate():
-            self.model.generation_config.eos_token_id = end_tokens(self.tokenizer, self.model)
-            self.model.generation_config.pad_token_id = self.tokenizer.pad_token_id
-        return self.model
+    shards: BlockShards | None = None
 
     def copy_sharing_weights(self) -> Self:
         """A copy of the modules that shares the frozen weights' memory, to add adapters to."""
@@ -54,13 +49,11 @@ def run_base(config: Config, learning: bool, cache_slot: str = "base") -> Base:
     seed = config.seed if learning and config.classifies else None
 
     def load() -> Base:
-        base = load_base(config.model, config.classifies, seed)
-        to_device(base.model)
-        return base
+        return load_base(config.model, config.classifies, seed)
 
     if learning and config.learner.zero_stage == 3:  # a whole copy would undo the sharding
         load_cached(cache_slot, None, lambda: None)
-        return load()
+        return _sharded_base(config, seed) if config.lora else load()
     return load_cached(
         cache_slot, (_source(config.model), config.classifies, seed), load
     ).copy_sharing_weights()
@@ -68,11 +61,19 @@ def run_base(config: Config, learning: bool, cache_slot: str = "base") -> Base:
 
 def load_base(settings: ModelSettings, classifier: bool = False, seed: int | None = None) -> Base:
     """A language model, or a classifier with one output. A new head needs a `seed`."""
+    base = open_base(settings, classifier, seed, is_streamed(settings))
+    load_weights(base.model, settings)
+    return base
+
+
+def open_base(
+    settings: ModelSettings, classifier: bool = False, seed: int | None = None, lazy: bool = True
+) -> Base:
+    """The same on the CPU and not quantised. With `lazy`, its matrices are not read yet."""
+    dtype, kind = not_auto(settings.dtype), kind_of(classifier)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed or 0)
-        model, missing = load_frozen(
-            settings.name, not_auto(settings.dtype), settings.trust_remote_code, kind_of(classifier)
-        )
+        model, missing = load_frozen(settings.name, dtype, settings.trust_remote_code, kind, lazy)
     base = _fitted(model, settings)
     if classifier:
         base.untrained = missing = _fit_head(base, missing)
@@ -80,7 +81,35 @@ def load_base(settings: ModelSettings, classifier: bool = False, seed: int | Non
         head = tuple(f"{name}." for name in head_modules(model))
         missing = [name for name in missing if not name.startswith(head)]
     refuse_incomplete(settings.adapter or settings.name, model, missing)
-    quantize(model, settings)
+    return base
+
+
+def merged_base(
+    settings: ModelSettings,
+    classifier: bool = False,
+    seed: int | None = None,
+    dtype: torch.dtype | None = None,
+) -> Base:
+    """A plain, lazy model with the weights that a run computes with, its adapter included.
+
+    It ends a response where the sampler would.
+    """
+    base = open_base(settings, classifier, seed)
+    model = base.model
+    round_weights(model, settings)
+    merge_lora(model, base.start.lora_weights, dtype)
+    if dtype:
+        replace_tensors(model, lambda one: one.to(dtype) if one.is_floating_point() else one)
+    if model.can_generate():
+        model.generation_config.eos_token_id = end_tokens(base.tokenizer, model)
+        model.generation_config.pad_token_id = base.tokenizer.pad_token_id
+    return base
+
+
+def _sharded_base(config: Config, seed: int | None) -> Base:
+    base = open_base(config.model, config.classifies, seed)
+    base.shards = BlockShards(decoder_blocks(base.model), config.learner.offload == "all")
+    load_weights(base.model, config.model, base.shards)
     return base
 
 
@@ -112,6 +141,7 @@ def _fit_head(base: Base, missing: list[str]) -> list[str]:
     """Load the adapter's head in float32, and return the tensors that are still missing."""
     model, start = base.model, base.start
     for module in head_modules(model).values():
+        replace_tensors(module, read)
         module.float().register_forward_pre_hook(lambda _, args: (args[0].float(), *args[1:]))
     own = dict(model.named_parameters())
     for name in own.keys() & start.head.keys():

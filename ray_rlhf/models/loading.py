@@ -1,34 +1,62 @@
 """Loading and saving pretrained models: safetensors only, remote code on request."""
 
+import json
 import threading
+from collections.abc import Collection
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers as hf
-from torch import nn
+from huggingface_hub import split_state_dict_into_shards_factory
+from safetensors import safe_open
+from torch import Tensor, nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
-from ray_rlhf import hardware, heap
-from ray_rlhf.errors import InputError, RunError
+from ray_rlhf import hardware
+from ray_rlhf.errors import InputError
 from ray_rlhf.importing import hide_module
+from ray_rlhf.internals.transformers import opening_weights_with, tensors_as_stored
 from ray_rlhf.models import rope
 from ray_rlhf.models.classes import Kind, config_and_class, loading
-from ray_rlhf.models.matmul import use_fast_matmuls
+from ray_rlhf.models.lazy import LazyTensor, read
 from ray_rlhf.models.quantization.weights import bitsandbytes
 from ray_rlhf.storage import local_path
+from ray_rlhf.tensor_files import safetensors_pieces
 
+_LARGEST_FILE = "50GB"  # as in transformers
 _building = threading.Lock()  # while it builds a model, transformers patches torch globally
 
 
+class _LazyFile:
+    """A safetensors file that gives its matrices as lazy tensors."""
+
+    def __init__(self, path: str, **_: Any) -> None:
+        self.path, self.file = path, safe_open(path, "pt")
+        self.keys, self.__exit__ = self.file.keys, self.file.__exit__
+
+    def get_slice(self, name: str) -> Tensor:
+        mapped = self.file.get_tensor(name)  # none of its pages is read yet
+        if mapped.dim() < 2:
+            return mapped.clone()
+        return LazyTensor(mapped, partial(_read_stored, self.path, name))
+
+
 def load_frozen(
-    name: str, dtype: str, trust_remote_code: bool, kind: Kind
+    name: str, dtype: str, trust_remote_code: bool, kind: Kind, lazy: bool
 ) -> tuple[hf.PreTrainedModel, list[str]]:
-    """A frozen model in eval mode, and the names of the tensors that its checkpoint lacked."""
+    """A frozen model in eval mode, and the names of the tensors that its checkpoint lacked.
+
+    With `lazy`, its matrices are not read yet, unless the checkpoint is stored quantised.
+    """
     config, auto_class = config_and_class(name, trust_remote_code, kind)
-    if stored_quantized := _is_bitsandbytes(config):
+    stored_as = getattr(config, "quantization_config", None) or {}
+    if stored_quantized := stored_as.get("quant_method") == "bitsandbytes":
         bitsandbytes()
-    with loading("the model", name), _building:
+    opening = opening_weights_with(_LazyFile) if lazy and not stored_as else nullcontext()
+    with loading("the model", name), _building, opening:
         model, report = auto_class.from_pretrained(
             local_path(name),
             config=config,
@@ -45,24 +73,11 @@ def load_frozen(
             parameter.data = parameter.data.to(getattr(torch, dtype))
     _fuse_activations(model)
     rope.separate_rows(model)
-    use_fast_matmuls(model)
-    if hardware.device().type == "cpu":
-        heap.keep_freed()
-    else:  # cuDNN plans anew for each shape, and has been wrong with few KV heads
+    if hardware.device().type != "cpu":
+        # cuDNN plans anew for each shape, and has been wrong with few KV heads.
         torch.backends.cuda.enable_cudnn_sdp(False)
     missing = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
     return model.eval().requires_grad_(False), sorted(missing)
-
-
-def to_device(model: hf.PreTrainedModel) -> hf.PreTrainedModel:
-    try:
-        return model.to(hardware.device())
-    except torch.OutOfMemoryError:
-        raise RunError(
-            f"the GPU has no room for the weights of {model.name_or_path}. Set model.quantization "
-            "(or a reward's `quantization`) to nf4, or rollout.workers=0 so that sampler and "
-            "learner share one copy; ray-rlhf plan shows what each worker needs"
-        ) from None
 
 
 def load_skeleton(name: str, trust_remote_code: bool, kind: Kind) -> hf.PreTrainedModel:
@@ -72,10 +87,25 @@ def load_skeleton(name: str, trust_remote_code: bool, kind: Kind) -> hf.PreTrain
         return auto_class.from_config(config, trust_remote_code=trust_remote_code)
 
 
-def save_model(model: hf.PreTrainedModel, folder: Path | str, **options: Any) -> None:
-    """transformers would import DeepSpeed to unwrap the model, which is slow and prints."""
-    with _building, hide_module("deepspeed"):
-        model.save_pretrained(folder, **options)
+def save_model(
+    model: hf.PreTrainedModel, folder: Path | str, leave_out: Collection[str] = ()
+) -> None:
+    """As `save_pretrained` does, but a tensor at a time, so that the weights may be lazy."""
+    with _building, hide_module("deepspeed"):  # which transformers would import; it is slow
+        model.save_pretrained(folder, state_dict={})
+    tensors, reader = tensors_as_stored(model, leave_out), partial(read, pieces={})
+    split = split_state_dict_into_shards_factory(
+        tensors,
+        get_storage_size=lambda tensor: tensor.numel() * tensor.itemsize,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=_LARGEST_FILE,
+    )
+    for file_name, names in split.filename_to_tensors.items():
+        with Path(folder, file_name).open("wb") as file:
+            file.writelines(safetensors_pieces({name: tensors[name] for name in names}, reader))
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        Path(folder, "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
 def refuse_incomplete(name: str, model: hf.PreTrainedModel, missing: list[str]) -> None:
@@ -85,10 +115,10 @@ def refuse_incomplete(name: str, model: hf.PreTrainedModel, missing: list[str]) 
         )
 
 
-def _is_bitsandbytes(config: hf.PretrainedConfig) -> bool:
-    return (getattr(config, "quantization_config", None) or {}).get(
-        "quant_method"
-    ) == "bitsandbytes"
+def _read_stored(path: str, name: str, _: object) -> Tensor:
+    """The file is mapped anew, so that the pages which are read go when the tensor does."""
+    with loading("the weights", path), safe_open(path, "pt") as file:
+        return file.get_tensor(name)
 
 
 def _fuse_activations(model: nn.Module) -> None:

@@ -19,13 +19,13 @@ _SUMMED_AT_ONCE = 4096
 MOST_PREPACKED = 2**29  # parameters; a larger model is not worth a second copy
 
 
-def use_fast_matmuls(model: nn.Module) -> None:
+def use_fast_matmuls(layer: Any) -> None:
+    """Any module but a plain linear layer is left as it is."""
     x86 = torch.backends.mkldnn.is_available() and cpu_supports("avx2")
-    for layer in model.modules() if x86 and hardware.device().type == "cpu" else ():
-        if type(layer) is Conv1D:  # the same values, with the strides that oneDNN wants
-            weight = layer.get_parameter("weight")
-            weight.data = weight.T.contiguous().T
-        if type(layer) in (nn.Linear, Conv1D) and layer.weight.dtype == torch.float32:
+    if x86 and hardware.device().type == "cpu" and type(layer) in (nn.Linear, Conv1D):
+        if type(layer) is Conv1D and layer.weight.stride(0) != 1:  # the strides that oneDNN wants
+            layer.weight.data = layer.weight.T.contiguous().T
+        if layer.weight.dtype == torch.float32:
             layer.forward = partial(_forward, layer)
 
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ray_rlhf.models.adapter_model import AdapterModel
-from ray_rlhf.models.base import load_base
+from ray_rlhf.models.base import merged_base
+from ray_rlhf.models.lazy import set_parameter
 from ray_rlhf.models.loading import save_model
 from ray_rlhf.models.lora import files as lora_files
 from ray_rlhf.models.lora.layers import LoraWeights
@@ -34,8 +35,10 @@ def save_result(trained: AdapterModel, folder: Path, base_name: str | None = Non
             folder, trained.model, config.lora, parts, whole, name, base.start.unties
         )
     else:
-        plain = load_base(config.model, config.classifies, seed=config.seed).merged()
-        plain.load_state_dict(trained.trainable.get("policy", {}) | whole, strict=False)
+        plain = merged_base(config.model, config.classifies, config.seed).model
+        for name, tensor in (trained.trainable.get("policy", {}) | whole).items():
+            own = plain.get_parameter(name)
+            set_parameter(plain, name, tensor.detach().to(own.dtype))
         save_model(plain, folder)
     if heads:
         lora_files.write_tensors(folder / HEADS, heads)

@@ -5,14 +5,18 @@ import transformers as hf
 from torch import Tensor, nn
 
 from ray_rlhf.errors import InputError
+from ray_rlhf.models.lazy import read, replace_tensors
 from ray_rlhf.models.lora.files import StoredAdapter
-from ray_rlhf.models.matmul import use_fast_matmuls
 from ray_rlhf.models.modules import vocabulary_tensors
 
 
 @torch.no_grad()
 def fit_vocabulary(model: hf.PreTrainedModel, start: StoredAdapter, added: range) -> None:
     """Load a starting adapter's embeddings, and initialise each added token at their mean."""
+    if not (added or start.embeddings or start.unties or start.embedding_lora):
+        return
+    changing = set(vocabulary_tensors(model).values())
+    replace_tensors(model, lambda tensor: read(tensor) if tensor in changing else tensor)
     known, stored = len(model.get_input_embeddings().weight), start.embeddings
     known = max([known, *(len(tensor) for tensor in stored.values())])
     size = max(known, added.stop if added else 0)
@@ -54,7 +58,6 @@ def _resize(model: hf.PreTrainedModel, size: int) -> None:
     model.resize_token_embeddings(size, mean_resizing=False)
     model.config.tie_word_embeddings = said
     model.requires_grad_(False)
-    use_fast_matmuls(model)
 
 
 class AddedRows(nn.Module):

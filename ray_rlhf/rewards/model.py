@@ -23,10 +23,10 @@ from ray_rlhf.models.batching import padded_micro_batches
 from ray_rlhf.models.cache import load_cached
 from ray_rlhf.models.classes import classifier_config, context_length
 from ray_rlhf.models.classifier import classify
-from ray_rlhf.models.loading import load_frozen, load_skeleton, refuse_incomplete, to_device
+from ray_rlhf.models.loading import load_frozen, load_skeleton, refuse_incomplete
 from ray_rlhf.models.lora import files as lora_files
 from ray_rlhf.models.lora import layers as lora_layers
-from ray_rlhf.models.quantization.weights import quantize
+from ray_rlhf.models.streaming import is_streamed, load_weights
 from ray_rlhf.models.tokenizer import read_tokenizer
 from ray_rlhf.records import Sample
 from ray_rlhf.rewards.base import Batch
@@ -43,7 +43,7 @@ class Classifier:
         model, tokenizer = load_cached(
             f"reward {settings.id}", source, lambda: _load(settings, source)
         )
-        self.model, self.encoder = to_device(model), Encoder(tokenizer, data)
+        self.model, self.encoder = model, Encoder(tokenizer, data)
         self.budget = _BATCH_TOKENS[hardware.device().type]
         self.label = _label_index(settings, model.config)
         self.limit = tokenizer.model_max_length
@@ -119,10 +119,12 @@ def _load(
         lora_layers.add_lora(
             base.model, lora_layers.AdapterSwitch(("own",)), "own", base.start.lora_weights
         )
-        return base.model, base.tokenizer
-    model, missing = load_frozen(source.name, source.dtype, source.trust_remote_code, "classifier")
+        return base.model.to(hardware.device()), base.tokenizer
+    model, missing = load_frozen(
+        source.name, source.dtype, source.trust_remote_code, "classifier", is_streamed(source)
+    )
     refuse_incomplete(source.name, model, missing)
-    quantize(model, source)
+    load_weights(model, source)
     return model, read_tokenizer(source.name, source.trust_remote_code)
 
 

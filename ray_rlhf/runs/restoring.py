@@ -5,8 +5,9 @@ from safetensors.torch import load_file
 
 from ray_rlhf.config.algorithms import PPOSettings, SFTSettings
 from ray_rlhf.config.settings import Config
-from ray_rlhf.models.base import load_base
+from ray_rlhf.models.base import open_base
 from ray_rlhf.models.classes import loading
+from ray_rlhf.models.lazy import read
 from ray_rlhf.models.lora.layers import LoraWeights
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.runs.finished import HEADS, Run, with_init_from
@@ -29,9 +30,9 @@ def trained_config(run: Run, with_reference: bool = False) -> Config:
 def restore_policy(run: Run, with_reference: bool) -> Policy:
     """The policy after its last step. Only `with_reference` does it have the run's reference."""
     if with_reference and not run.config.lora:
-        policy, result = Policy(run.config, learning=False), load_base(run.model).model
+        policy, result = Policy(run.config, learning=False), open_base(run.model).model
         for name, parameter in policy.trainable["policy"].items():
-            parameter.copy_(result.get_parameter(name))
+            parameter.copy_(read(result.get_parameter(name)))
         return policy
 
     policy = Policy(trained_config(run, with_reference), learning=False)

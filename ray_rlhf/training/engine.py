@@ -41,16 +41,16 @@ _MEASURE_EVERY, _MEASURED_TOKENS = 128, 128  # for adaptive compression; also at
 
 
 class _DeepSpeedModule(nn.Module):
-    """The part of a model that DeepSpeed manages: the trained tensors and, for ZeRO-3, the blocks.
+    """The part of a model that DeepSpeed manages: the trained tensors.
 
-    The embeddings and the output head are not sharded. The head runs once for each chunk of tokens,
-    and ranks have different numbers of chunks.
+    Without LoRA they are whole blocks, which ZeRO-3 then gathers one at a time.
     """
 
     def __init__(self, model: AdapterModel, sharded: bool) -> None:
         super().__init__()
-        self.blocks = nn.ModuleList(decoder_blocks(model.model) if sharded else ())
-        # Gathered whole, since LoRA weights are used without a module call.
+        by_block = sharded and not model.config.lora
+        self.blocks = nn.ModuleList(decoder_blocks(model.model) if by_block else ())
+        # Gathered whole, since the trainable copies are used without a module call.
         for block in self.blocks:
             deepspeed.utils.set_z3_leaf_module(block, True)
         inside = set(self.blocks.parameters())
@@ -147,6 +147,8 @@ class Engine:
         """Accumulate the gradient. A non-finite loss makes it NaN, so the update is skipped."""
         # The ranks' losses are meant as a sum, and ZeRO takes their mean.
         self.engine.backward(loss * torch.where(loss.isfinite(), self.ranks.world_size, math.nan))
+        if shards := self.model.base.shards:
+            shards.free()
 
     def step(self, rate: float, freeze_policy: bool = False) -> float | None:
         """Update, and return the gradient's norm before clipping; None if it was not finite."""
@@ -173,8 +175,8 @@ class Engine:
         """In the block, the trained tensors are unsharded. Every rank must enter it."""
         if self.stage < 3:
             return nullcontext()
-        wanted = self.module.parameters() if frozen_too else self.parameters.values()
-        return deepspeed.zero.GatheredParameters(list(wanted), 0 if writing else None)
+        wanted = list(self.parameters.values())
+        return deepspeed.zero.GatheredParameters(wanted, 0 if writing else None)
 
     @contextmanager
     def using(self, weights: Weights) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """`lora.init: loftq` and `calibrated`. The driver computes them once, and the workers load them."""
 
-from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,7 +11,8 @@ from torch import Tensor
 from ray_rlhf import hardware
 from ray_rlhf.config.base import not_auto
 from ray_rlhf.data.shuffling import drawn
-from ray_rlhf.models.base import kind_of, load_base
+from ray_rlhf.models.base import kind_of, open_base
+from ray_rlhf.models.lazy import read, transformed
 from ray_rlhf.models.loading import load_frozen, save_model
 from ray_rlhf.models.lora.files import write_adapter
 from ray_rlhf.models.lora.layers import LoraWeights
@@ -41,35 +42,44 @@ def write_init(plan: Plan, folder: Path) -> None:
             not_auto(settings.dtype),
             settings.trust_remote_code,
             kind_of(config.classifies),
+            lazy=True,
         )
-        lora_weights = dict(_loftq(plan, model))
+        lora_weights = _loftq(plan, model, missing, folder)
     else:
-        plain = settings.model_copy(update={"quantization": "none"})
-        model = load_base(plain, config.classifies, config.seed).model
+        model = open_base(settings, config.classifies, config.seed).model
         lora_weights = _calibrated(plan, model)
     (folder / INITIAL).mkdir()
     write_adapter(folder / INITIAL, model, config.lora, [lora_weights], {}, plan.base_name)
-    if config.rewrites_base:
-        known = {name: one for name, one in model.state_dict().items() if name not in missing}
-        save_model(model, folder / BASE, state_dict=known)
-        read_tokenizer(settings.name, settings.trust_remote_code).save_pretrained(folder / BASE)
     del model
     torch.cuda.empty_cache()
 
 
-def _loftq(plan: Plan, model: hf.PreTrainedModel) -> Iterator[tuple[str, LoraWeights]]:
-    """Yield each adapted layer's LoRA weights, and leave the model as training will see it."""
-    config, adapted = plan.config, _adapted(plan, model)
-    assert config.lora
-    for path, layer in quantizable(model).items():
-        matrix = matrix_of(layer).to(hardware.device())
-        if path in adapted and not correction.on_grid(matrix, config.model):
-            matrix, lora_weights = correction.loftq(matrix, config.model, config.lora)
-            yield path, lora_weights.cpu()
-        elif config.rewrites_base:
-            matrix = correction.rounded(matrix, config.model)
-        if config.rewrites_base:
-            set_matrix(layer, matrix.cpu())
+def _loftq(
+    plan: Plan, model: hf.PreTrainedModel, missing: list[str], folder: Path
+) -> dict[str, LoraWeights]:
+    """Each adapted layer's LoRA weights. Several rounds change the base too, which is saved."""
+    config, settings, adapted = plan.config, plan.config.model, _adapted(plan, model)
+    lora, lora_weights = config.lora, {}
+    assert lora
+
+    def corrected(path: str, matrix: Tensor) -> Tensor:
+        matrix = matrix.to(hardware.device())
+        if path not in adapted or correction.on_grid(matrix, settings):
+            return correction.rounded(matrix, settings)
+        matrix, found = correction.loftq(matrix, settings, lora)
+        lora_weights[path] = found.cpu()
+        return matrix
+
+    if config.rewrites_base:  # each layer is corrected as it is written
+        for path, layer in quantizable(model).items():
+            matrix = matrix_of(layer)
+            set_matrix(layer, transformed(matrix, partial(corrected, path), matrix.dtype))
+        save_model(model, folder / BASE, leave_out=missing)
+        read_tokenizer(settings.name, settings.trust_remote_code).save_pretrained(folder / BASE)
+    else:
+        for path in adapted:
+            corrected(path, read(matrix_of(model.get_submodule(path))))
+    return {path: lora_weights[path] for path in adapted if path in lora_weights}
 
 
 def _calibrated(plan: Plan, model: hf.PreTrainedModel) -> dict[str, LoraWeights]:

@@ -7,13 +7,20 @@ import pytest
 import torch
 
 import ray_rlhf
-from ray_rlhf.models.base import load_base
+from ray_rlhf.models.base import merged_base
+from ray_rlhf.models.lazy import read, replace_tensors
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.runs.finished import open_run
 from tests import kit, tiny
 
 NF4 = ["model.quantization=nf4", "cluster.inline=true"]
 SAMPLES = [kit.sample([5, 6, 7], list(range(8, 40)))]
+
+
+def merged(settings):
+    model = merged_base(settings).model
+    replace_tensors(model, read)
+    return model
 
 
 def logged(run):
@@ -58,7 +65,7 @@ def test_loftq_has_less_error_than_plain_nf4_at_any_scale_after_reloading(projec
     config = json.loads((run / "adapter/adapter_config.json").read_text())
     assert (config["base_model_name_or_path"], config["r"]) == (str(run / "base"), 16)
     exact = tiny.plain(gpt2).state_dict()
-    rounded = load_base(kit.settings(gpt2, NF4[0]).model).merged().state_dict()
+    rounded = merged(kit.settings(gpt2, NF4[0]).model).state_dict()
     corrected = tiny.plain(run / "base", run / "adapter").merge_and_unload().state_dict()
     for name in (name for name in exact if ".c_" in name and name.endswith("weight")):
         assert (corrected[name] - exact[name]).norm() < 0.6 * (rounded[name] - exact[name]).norm()
@@ -70,7 +77,7 @@ def test_calibration_brings_the_outputs_on_its_rows_nearer_than_loftq(project, g
     gaps = []
     for init in ("default", "loftq", "calibrated"):
         run = ray_rlhf.train("offline.yaml", [*own, "lora.rank=16", f"lora.init={init}"])
-        model = load_base(open_run(str(run)).model).merged()
+        model = merged(open_run(str(run)).model)
         gaps.append((model(ids).logits - tiny.plain(gpt2)(ids).logits).norm().item())
     assert gaps == sorted(gaps, reverse=True) and gaps[2] < 0.3 * gaps[0]
 
@@ -88,7 +95,7 @@ def test_a_corrected_and_compressed_run_resumes_exactly(project, method):
 
 
 def test_a_base_with_no_error_gets_the_plain_start(project, gpt2):
-    load_base(kit.settings(gpt2, NF4[0]).model).merged().save_pretrained("rounded")
+    merged(kit.settings(gpt2, NF4[0]).model).save_pretrained("rounded")
     tiny.tokenizer().save_pretrained("rounded")
     plain, corrected = (
         ray_rlhf.train(
@@ -116,7 +123,7 @@ def test_a_later_run_starts_where_a_corrected_one_ended(project, capsys):
 @pytest.mark.parametrize("kind", ["none", "nf4"])
 def test_a_published_loftq_model_loads_with_its_adapter(gpt2, tmp_path, monkeypatch, kind):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    load_base(kit.settings(gpt2, NF4[0]).model).merged().save_pretrained(tmp_path)
+    merged(kit.settings(gpt2, NF4[0]).model).save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
     expected = kit.plain_logprobs(tiny.peft_adapter(tmp_path / "loftq_init", tmp_path), SAMPLES)
     policy = Policy(kit.settings(f"file://{tmp_path}", f"model.quantization={kind}"), learning=True)

@@ -2,7 +2,8 @@ import pytest
 import torch
 import transformers as hf
 
-from ray_rlhf.models.base import load_base
+from ray_rlhf.models.base import load_base, merged_base
+from ray_rlhf.models.loading import save_model
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.quantization import correction
 from ray_rlhf.models.quantization.weights import QuantizedWeight, bitsandbytes
@@ -50,7 +51,7 @@ def test_after_sampling_the_gradient_is_that_of_a_plain_model_with_those_weights
     gpt2, tmp_path, kind
 ):
     config = kit.settings(gpt2, f"model.quantization={kind}")
-    load_base(config.model).merged().save_pretrained(tmp_path)
+    save_model(merged_base(config.model).model, tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
     quantized, plain = (Policy(one, learning=True) for one in (config, kit.settings(str(tmp_path))))
     for policy in (quantized, plain):

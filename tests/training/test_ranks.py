@@ -44,6 +44,16 @@ CASES = {
     "custom": ("tiny.yaml", ["algorithm={name: custom, path: 'own.py:Reinforce'}"], []),
     "orpo": ("offline.yaml", ["algorithm={name: dpo, loss: orpo}"], []),
     "nf4": ("offline.yaml", ["model.quantization=nf4", "lora.init=loftq"], []),
+    "sharded nf4": (
+        "tiny.yaml",
+        ["model.quantization=nf4", "model.double_quantization=true", "model.name=gemma2"],
+        ["learner.zero_stage=3"],
+    ),
+    "sharded without lora": (
+        "offline.yaml",
+        ["lora=null", "model.name=gemma2"],
+        ["learner.zero_stage=3"],
+    ),
     "sft": (
         "offline.yaml",
         ["model.name=t5", "lora.dropout=0.2"],

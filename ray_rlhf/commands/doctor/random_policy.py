@@ -12,10 +12,10 @@ import transformers as hf
 from ray_rlhf import hardware
 from ray_rlhf.config.loading import load_config
 from ray_rlhf.config.settings import Config
-from ray_rlhf.models.base import load_base
+from ray_rlhf.models.base import merged_base
+from ray_rlhf.models.lazy import read
 from ray_rlhf.models.loading import save_model
 from ray_rlhf.models.policy import Policy
-from ray_rlhf.models.quantization.weights import dequantize
 from ray_rlhf.models.saving import save_result
 from ray_rlhf.records import Prompt, Request, Sample
 from ray_rlhf.rollout.protocol import in_chunks
@@ -76,9 +76,8 @@ class RandomPolicy:
         own = self.policy.config.model
         model = hf.AutoModelForCausalLM.from_pretrained(own.name, dtype=dtype)
         if own.quantization != "none":
-            unpacked = load_base(own).model
-            dequantize(unpacked)
-            model.load_state_dict(unpacked.state_dict())
+            unpacked = merged_base(own).model.state_dict()
+            model.load_state_dict({name: read(tensor) for name, tensor in unpacked.items()})
         with TemporaryDirectory(prefix="ray-rlhf-") as folder:
             save_result(self.policy, Path(folder))
             adapted = peft.PeftModel.from_pretrained(

@@ -1,15 +1,35 @@
 """Merging an adapter into the weights of its base."""
 
-from torch import nn
+from functools import partial
 
+import torch
+from torch import Tensor, nn
+
+from ray_rlhf.models.experts import expert_matrices, expert_weights
+from ray_rlhf.models.lazy import set_parameter, transformed
 from ray_rlhf.models.lora.layers import LoraWeights
 from ray_rlhf.models.modules import matrix_of, set_matrix
 
 
-def merge_lora(model: nn.Module, adapter: dict[str, LoraWeights]) -> None:
-    """Add an adapter permanently into a freshly loaded model's weights."""
-    for path, lora_weights in adapter.items():
-        layer = model.get_submodule(path)
-        matrix = matrix_of(layer)
-        update = (lora_weights.scale * lora_weights.lora_B @ lora_weights.lora_A).to(matrix.device)
-        set_matrix(layer, (matrix.float() + update).to(matrix.dtype))
+def merge_lora(
+    model: nn.Module, adapter: dict[str, LoraWeights], dtype: torch.dtype | None = None
+) -> None:
+    """Add an adapter permanently into a freshly loaded model's weights, which may be lazy.
+
+    Each sum is taken in float32 and rounded once, to `dtype` or else to the weight's own.
+    """
+    experts = set(expert_weights(model))
+    for path, lora in adapter.items():
+        layer = model.get_submodule(path.rpartition(".")[0] if path in experts else path)
+        matrix = expert_matrices(model, path) if path in experts else matrix_of(layer)
+        merged = transformed(matrix, partial(_plus, lora), dtype or matrix.dtype)
+        if path in experts:
+            set_parameter(model, path, merged.mT.contiguous() if layer.is_transposed else merged)
+        else:
+            set_matrix(layer, merged)
+
+
+def _plus(lora: LoraWeights, matrix: Tensor) -> Tensor:
+    total = matrix.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    add = total.addmm_ if total.dim() == 2 else total.baddbmm_
+    return add(lora.lora_B.to(total.device), lora.lora_A.to(total.device), alpha=lora.scale)

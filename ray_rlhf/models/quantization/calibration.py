@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ray_rlhf import hardware
 from ray_rlhf.internals.torch import tree_map_only
 from ray_rlhf.models.batching import pad
+from ray_rlhf.models.lazy import read, replace_tensors, set_parameter
 from ray_rlhf.models.modules import decoder_blocks
 from ray_rlhf.records import Tokens
 
@@ -29,11 +30,14 @@ def for_each_gram(
     rows: Sequence[Tokens],
     use: Callable[[str, Tensor | None], None],
 ) -> None:
-    """Call `use` for each layer, while its block is on the device. The model stays on the CPU."""
+    """Call `use` for each layer, while its block is read and on the device."""
     inputs, masks = _batch(model, rows)
     device, blocks = hardware.device(), decoder_blocks(model)
     layers = {model.get_submodule(path): path for path in paths}
     grams: dict[nn.Module, Tensor] = {}
+    stored: dict[str, Tensor] = {}  # the running block's parameters, as they were
+    in_blocks = {*blocks.parameters(), *blocks.buffers()}
+    replace_tensors(model, lambda tensor: tensor if tensor in in_blocks else read(tensor))
 
     def count(layer: nn.Module, args: tuple[Tensor]) -> None:
         x = args[0].flatten(0, -2).float()
@@ -42,13 +46,16 @@ def for_each_gram(
         grams[layer] = x.T @ x + grams.get(layer, 0)
 
     def enter(block: nn.Module, args: Any, kwargs: Any) -> Any:
-        block.to(device)
+        stored.clear()
+        stored.update(block.named_parameters())
+        replace_tensors(block, lambda tensor: read(tensor).to(device))
         return tree_map_only(Tensor, partial(Tensor.to, device=device), (args, kwargs))
 
     def leave(block: nn.Module, _: Any, output: Any) -> Any:
         for layer in filter(layers.__contains__, block.modules()):
             use(layers[layer], grams.pop(layer, None))
-        block.cpu()
+        for name, tensor in stored.items():
+            set_parameter(block, name, tensor)
         if block is blocks[-1]:
             raise _Done
         return tree_map_only(Tensor, Tensor.cpu, output)

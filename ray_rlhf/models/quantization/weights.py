@@ -1,4 +1,4 @@
-"""Frozen linear layers in NF4 or int8. All that is particular to bitsandbytes is in this file.
+"""Frozen layers in NF4 or int8. All that is particular to bitsandbytes is in this file.
 
 Its own layers are not used. On some CPUs one pass of a `Linear4bit` in `eval()` repacks its weight
 and spoils later gradients, and `Linear8bitLt` rounds its inputs by what else is in the batch.
@@ -6,7 +6,9 @@ and spoils later gradients, and `Linear8bitLt` rounds its inputs by what else is
 
 import math
 import sys
-from dataclasses import dataclass
+from collections.abc import Callable
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, Self
 
@@ -16,7 +18,12 @@ from torch import Tensor, nn
 
 from ray_rlhf import hardware
 from ray_rlhf.config.model import ModelSettings
+from ray_rlhf.internals.transformers import grouped_mm
+from ray_rlhf.models.experts import GroupedLinear, expert_weights
+from ray_rlhf.models.lazy import set_parameter, transformed
 from ray_rlhf.models.modules import matrix_of, quantizable, set_matrix
+
+_AT_ONCE = 2**21  # values; on a CPU, quantising takes 14 bytes for each
 
 
 @cache
@@ -32,50 +39,94 @@ def bitsandbytes() -> Any:
     return bitsandbytes
 
 
+@cache
+def _scale_codes() -> Tensor:
+    """The 8-bit values of scales. bitsandbytes' own copy stays on the device that it last met."""
+    return bitsandbytes().functional.create_dynamic_map()
+
+
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """A matrix of [outputs, inputs]."""
+    """A matrix of [outputs, inputs], or the stacked matrices of a mixture's experts."""
 
     codes: Tensor
     scales: Any  # NF4's `QuantState`, or each row's largest magnitude
     dtype: torch.dtype
+    shape: torch.Size
 
     @classmethod
     def of(cls, matrix: Tensor, settings: ModelSettings) -> Self:
-        ops, matrix = bitsandbytes().functional, matrix.detach().contiguous()
+        """On this process's device, unless the matrix is only a shape on the meta device."""
+        ops, rows = bitsandbytes().functional, matrix.detach().flatten(0, -2).contiguous()
+        device = rows.device if rows.is_meta else hardware.device()
+        size = rows.numel() if rows.is_meta else _AT_ONCE
         if settings.quantization == "int8":
-            codes, scales, _ = ops.int8_vectorwise_quant(matrix.half())
-        else:
-            twice = settings.double_quantization
-            codes, scales = ops.quantize_4bit(matrix, quant_type="nf4", compress_statistics=twice)
-        return cls(codes, scales, matrix.dtype)
+            parts = (one.to(device).half() for one in rows.split(max(size // rows.shape[1], 1)))
+            codes, sizes, _ = zip(*map(ops.int8_vectorwise_quant, parts), strict=True)
+            return cls(torch.cat(codes), torch.cat(sizes), matrix.dtype, matrix.shape)
+        parts = (one.to(device) for one in rows.flatten().split(size))
+        codes, states = zip(*(ops.quantize_4bit(p, quant_type="nf4") for p in parts), strict=True)
+        scales = states[0]
+        scales.shape, scales.absmax = rows.shape, torch.cat([one.absmax for one in states])
+        if settings.double_quantization:
+            scales.nested, scales.offset = True, scales.absmax.mean()
+            rest = scales.absmax - scales.offset
+            scales.absmax, scales.state2 = ops.quantize_blockwise(
+                rest, _scale_codes(), blocksize=256
+            )
+        return cls(torch.cat(codes), scales, matrix.dtype, matrix.shape)
 
     def matrix(self) -> Tensor:
         ops = bitsandbytes().functional
         if self.codes.dtype == torch.int8:
-            return ops.int8_vectorwise_dequant(self.codes, self.scales).to(self.dtype)
-        return ops.dequantize_4bit(self.codes, self.scales).view(self.scales.shape)
+            rows = ops.int8_vectorwise_dequant(self.codes, self.scales).to(self.dtype)
+        else:
+            rows = ops.dequantize_4bit(self.codes, self.scales)
+        return rows.view(self.shape)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        """The same with `change(tensor)` in place of each tensor that it holds."""
+
+        def changed(part: Any) -> Any:
+            if isinstance(part, bitsandbytes().functional.QuantState):
+                part = copy(part)
+                vars(part).update({name: changed(one) for name, one in vars(part).items()})
+            return change(part) if isinstance(part, Tensor) else part
+
+        return replace(self, codes=change(self.codes), scales=changed(self.scales))
 
     def __deepcopy__(self, _: Any) -> Self:
         return self
 
 
-def quantize(model: hf.PreTrainedModel, settings: ModelSettings) -> None:
-    """Move each layer to the device as it is quantised, so that it never holds the whole model."""
+def quantized_experts(model: nn.Module, settings: ModelSettings) -> list[str]:
+    wanted = settings.quantization != "none" and settings.quantize_experts
+    return expert_weights(model) if wanted else []
+
+
+def install(layer: Any, quantized: QuantizedWeight) -> None:
+    """Make a linear layer, or a layer of experts, compute with this in place of its weight."""
+    layer.quantized = quantized
+    layer.forward = partial(_experts if isinstance(layer, GroupedLinear) else _forward, layer)
+    layer.weight = nn.Parameter(placeholder(layer.weight), requires_grad=False)
+
+
+def placeholder(like: Tensor) -> Tensor:
+    """It takes no memory, and serves blocks that look up a weight's shape or dtype."""
+    value = math.nan if like.is_floating_point() else 0
+    return torch.full((), value, dtype=like.dtype, device=hardware.device()).expand(like.shape)
+
+
+def round_weights(model: hf.PreTrainedModel, settings: ModelSettings) -> None:
+    """Give plain layers exactly the weights that quantised ones would compute with."""
+
+    def rounded(matrix: Tensor) -> Tensor:
+        return transformed(matrix, lambda m: QuantizedWeight.of(m, settings).matrix(), matrix.dtype)
+
     for layer in quantizable(model).values() if settings.quantization != "none" else ():
-        layer.quantized = QuantizedWeight.of(matrix_of(layer).to(hardware.device()), settings)
-        layer.forward = partial(_forward, layer)
-        # A placeholder that takes no memory, for blocks that look up the weight's shape or dtype.
-        blank = layer.quantized.codes.new_full((), math.nan, dtype=layer.weight.dtype)
-        layer.weight = nn.Parameter(blank.expand(layer.weight.shape), requires_grad=False)
-
-
-def dequantize(model: hf.PreTrainedModel) -> None:
-    """Plain layers on the CPU, with exactly the weights that the quantised ones computed with."""
-    for layer in model.modules():
-        if isinstance(quantized := getattr(layer, "quantized", None), QuantizedWeight):
-            set_matrix(layer, quantized.matrix().cpu())
-            del layer.quantized, layer.forward
+        set_matrix(layer, rounded(matrix_of(layer)))
+    for path in quantized_experts(model, settings):
+        set_parameter(model, path, rounded(model.get_parameter(path)))
 
 
 def _forward(layer: Any, x: Tensor) -> Tensor:
@@ -83,6 +134,10 @@ def _forward(layer: Any, x: Tensor) -> Tensor:
     if x.is_cuda and quantized.codes.dtype != torch.int8:  # NF4 has a fused kernel for decoding
         return bitsandbytes().matmul_4bit(x, quantized.codes, quantized.scales, bias=layer.bias)
     return _QuantizedLinear.apply(x, quantized, layer.bias)
+
+
+def _experts(layer: Any, x: Tensor, ends: Tensor) -> Tensor:
+    return _QuantizedExperts.apply(x, layer, ends)
 
 
 class _QuantizedLinear(torch.autograd.Function):
@@ -96,3 +151,15 @@ class _QuantizedLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         return upstream @ ctx.quantized.matrix(), None, None
+
+
+class _QuantizedExperts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, layer: Any, ends: Tensor) -> Tensor:
+        ctx.layer, ctx.ends = layer, ends
+        return grouped_mm(x, layer.by_input(layer.quantized.matrix()), ends)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        matrices = ctx.layer.by_input(ctx.layer.quantized.matrix()).mT
+        return grouped_mm(upstream.contiguous(), matrices, ctx.ends), None, None

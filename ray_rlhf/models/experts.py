@@ -1,0 +1,86 @@
+"""A mixture's fused experts, whose matrices transformers stacks in 3-D parameters.
+
+To quantise or adapt one, we make it a layer of its own, which every token passes through with the
+matrix of its expert.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ray_rlhf.internals import transformers as internals
+
+
+class GroupedLinear(nn.Module):
+    """Takes tokens that are sorted by expert, and the index at which each expert's tokens end."""
+
+    def __init__(self, weight: nn.Parameter, transposed: bool) -> None:
+        super().__init__()
+        self.weight, self.transposed = weight, transposed
+
+    def forward(self, x: Tensor, ends: Tensor) -> Tensor:
+        return internals.grouped_mm(x, self.by_input(self.weight), ends)
+
+    def by_input(self, weight: Tensor) -> Tensor:
+        """[experts, inputs, outputs]"""
+        return weight if self.transposed else weight.mT
+
+
+def expert_weights(model: nn.Module) -> list[str]:
+    """The names of the stacked matrices. Each has the same name once it is a layer."""
+    return [
+        f"{path}.{name}"
+        for path, module in model.named_modules()
+        if internals.is_fused_experts(module)
+        for name in _projections(module)
+    ]
+
+
+def expert_matrices(model: nn.Module, path: str) -> Tensor:
+    """The stacked matrices of this name, as [experts, outputs, inputs]."""
+    experts, name = _owner(model, path)
+    stacked = getattr(experts, name)
+    stacked = stacked if isinstance(stacked, Tensor) else stacked.weight
+    return stacked.mT if experts.is_transposed else stacked
+
+
+def as_layer(model: nn.Module, path: str) -> nn.Module:
+    """The layer for the stacked matrices of this name. It is made on first use."""
+    experts, name = _owner(model, path)
+    if isinstance(getattr(experts, name), Tensor):
+        for one in _projections(experts):
+            layer = GroupedLinear(getattr(experts, one), experts.is_transposed)
+            delattr(experts, one)
+            experts.add_module(one, layer)
+        experts.forward = partial(_forward, experts)
+    return getattr(experts, name)
+
+
+def _owner(model: nn.Module, path: str) -> tuple[Any, str]:
+    owner, _, name = path.rpartition(".")
+    return model.get_submodule(owner), name
+
+
+def _projections(experts: Any) -> tuple[str, str]:
+    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+
+
+def _forward(
+    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """Each token's weighted sum over its experts. The host reads nothing, for CUDA graphs."""
+    chosen, order = top_k_index.flatten().sort(stable=True)
+    every = torch.arange(experts.num_experts, device=chosen.device)
+    ends = torch.searchsorted(chosen, every, right=True, out_int32=True)
+
+    def project(name: str, x: Tensor) -> Tensor:
+        y = getattr(experts, name)(x, ends)
+        return y + getattr(experts, f"{name}_bias")[chosen] if experts.has_bias else y
+
+    up, down = _projections(experts)
+    x = project(up, hidden_states[order // top_k_index.shape[1]])
+    y = internals.finish_experts(experts, project(down, internals.activate(experts, x)), chosen)
+    by_token = y[order.argsort()].unflatten(0, top_k_index.shape)
+    return (by_token * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
