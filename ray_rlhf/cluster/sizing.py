@@ -10,7 +10,7 @@ from ray_rlhf.cluster.placement import Node, Placement, find_placements
 from ray_rlhf.config.base import not_auto, with_values
 from ray_rlhf.errors import RunError
 from ray_rlhf.hardware import Hardware
-from ray_rlhf.training.memory import Estimator, longest_rows
+from ray_rlhf.training.memory import IN_TURNS, Estimator, longest_rows
 from ray_rlhf.training.plan import Plan
 
 _USABLE = 0.9  # of a GPU; the rest is for fragmentation, and for errors of the estimate
@@ -23,7 +23,9 @@ _COSTS: dict[str, dict[Any, float]] = {
 }
 
 
-def fit_to_hardware(plan: Plan, hardware: Hardware, gpus: int) -> Plan:
+def fit_to_hardware(
+    plan: Plan, hardware: Hardware, gpus: int, estimate: Estimator | None = None
+) -> Plan:
     """Choose every `auto`. On GPUs, take the fastest combination that is estimated to fit."""
     resolved = plan.resolved(hardware, gpus)
     config = resolved.config
@@ -32,7 +34,8 @@ def fit_to_hardware(plan: Plan, hardware: Hardware, gpus: int) -> Plan:
     placements = find_placements(config, [Node("", math.inf, gpus)])
     if placements is None or config.cluster.inline:
         placements = [Placement(role, 0, 1.0, Node("", math.inf, 1), 0) for role in config.roles]
-    names, estimate = [name for name in _COSTS if name in resolved.choices], Estimator(resolved)
+    names = [name for name in _COSTS if name in resolved.choices]
+    estimate = estimate or Estimator(resolved)
     values = product(*(_COSTS[name] for name in names))
     options = [dict(zip(names, one, strict=True)) for one in values]
     options.sort(key=lambda option: sum(_COSTS[name][value] for name, value in option.items()))
@@ -59,16 +62,20 @@ def reduce_learner_memory(plan: Plan) -> tuple[Plan, str]:
         raise RunError(
             f"the learner ran out of GPU memory with learner.micro_batch_tokens={tokens} and "
             f"learner.activations={learner.activations}; the longest row has {longest} tokens. Set "
-            "model.quantization=nf4, rollout.workers=0 or learner.offload=optimizer, or lower "
-            "model.num_layers_unfrozen, rollout.chunk_size or rollout.max_new_tokens"
+            "model.quantization=nf4, rollout.workers=0 or learner.zero_stage=3, or lower "
+            "model.num_layers_unfrozen or rollout.max_new_tokens; ray-rlhf plan can advise"
         )
     return replace(plan, config=with_values(plan.config, dict([change]))), "{}={}".format(*change)
 
 
 def fullest(sizes: dict[str, float], placements: list[Placement]) -> tuple[float, str]:
     """The GiB on the fullest GPU, and its name. Without GPUs, the same for the fullest node."""
-    loads: defaultdict[str, float] = defaultdict(float)
+    roles: defaultdict[str, list[str]] = defaultdict(list)
     for one in [one for one in placements if one.gpus] or placements:
-        where = f"GPU {one.gpu} of {one.node.name}" if one.gpus else one.node.name
-        loads[where] += sizes[one.role]
-    return max((load, where) for where, load in loads.items())
+        roles[f"GPU {one.gpu} of {one.node.name}" if one.gpus else one.node.name].append(one.role)
+
+    def load(own: list[str]) -> float:
+        in_turns = sizes.get(IN_TURNS, 0) * ({"learner", "rollout"} <= set(own))
+        return sum(sizes[role] for role in own) - in_turns
+
+    return max((load(own), where) for where, own in roles.items())

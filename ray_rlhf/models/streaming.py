@@ -15,7 +15,7 @@ from ray_rlhf.errors import RunError
 from ray_rlhf.models.experts import as_layer
 from ray_rlhf.models.lazy import read, replace_tensors
 from ray_rlhf.models.matmul import use_fast_matmuls
-from ray_rlhf.models.modules import is_linear, quantizable
+from ray_rlhf.models.modules import is_linear, quantizable, unused_modules
 from ray_rlhf.models.quantization import weights as quantization
 from ray_rlhf.models.quantization.weights import QuantizedWeight
 from ray_rlhf.models.sharding import BlockShards
@@ -31,6 +31,8 @@ def load_weights(
 ) -> None:
     """Quantise them as the settings say. With `shards`, read only this rank's matrices."""
     quantized = [model.get_submodule(path) for path in _layers_to_quantize(model, settings)]
+    for module in unused_modules(model).values():
+        replace_tensors(module, quantization.placeholder)
     sharded = _matrices_by_block(shards.blocks) if shards else {}
     with enough_room(model):
         for layer in quantized:
@@ -85,14 +87,15 @@ def _load_matrix(
 ) -> None:
     """It is quantised if there are `settings`, and sharded if it has a `block`."""
     stored: Tensor = getattr(module, name)
-    if shards and block is not None and shards.next_owner != shards.rank:
-        stored = torch.empty(stored.shape, dtype=stored.dtype, device="meta")
-    stored = read(stored)
+    elsewhere = shards is not None and block is not None and shards.next_owner != shards.rank
+    stored = (
+        torch.empty(stored.shape, dtype=stored.dtype, device="meta") if elsewhere else read(stored)
+    )
     transposed = isinstance(module, hf.Conv1D)
     matrix = (stored.T if transposed else stored).contiguous()
     weight: Any = matrix.T if transposed else matrix
     if settings:
-        weight = QuantizedWeight.of(matrix, settings)
+        weight = QuantizedWeight.of(matrix, settings, shapes_only=elsewhere)
     if shards and block is not None:
         weight = shards.add(block, weight)
     if settings:

@@ -23,7 +23,8 @@ from ray_rlhf.models.experts import GroupedLinear, expert_weights
 from ray_rlhf.models.lazy import set_parameter, transformed
 from ray_rlhf.models.modules import matrix_of, quantizable, set_matrix
 
-_AT_ONCE = 2**21  # values; on a CPU, quantising takes 14 bytes for each
+# Values to quantise at once. On a CPU, that takes 14 bytes for each.
+_AT_ONCE_CPU, _AT_ONCE_GPU = 2**21, 2**28
 
 
 @cache
@@ -55,11 +56,11 @@ class QuantizedWeight:
     shape: torch.Size
 
     @classmethod
-    def of(cls, matrix: Tensor, settings: ModelSettings) -> Self:
-        """On this process's device, unless the matrix is only a shape on the meta device."""
+    def of(cls, matrix: Tensor, settings: ModelSettings, shapes_only: bool = False) -> Self:
+        """On this process's device or, with `shapes_only`, on the meta device."""
         ops, rows = bitsandbytes().functional, matrix.detach().flatten(0, -2).contiguous()
-        device = rows.device if rows.is_meta else hardware.device()
-        size = rows.numel() if rows.is_meta else _AT_ONCE
+        device = torch.device("meta") if shapes_only else hardware.device()
+        size = _AT_ONCE_CPU if device.type == "cpu" else _AT_ONCE_GPU
         if settings.quantization == "int8":
             parts = (one.to(device).half() for one in rows.split(max(size // rows.shape[1], 1)))
             codes, sizes, _ = zip(*map(ops.int8_vectorwise_quant, parts), strict=True)

@@ -1,0 +1,104 @@
+"""How much memory a model's parts take, from its skeleton."""
+
+from functools import cached_property
+from statistics import fmean
+
+import transformers as hf
+from torch import nn
+
+from ray_rlhf.config.model import ModelSettings
+from ray_rlhf.models.experts import expert_matrices, expert_weights
+from ray_rlhf.models.modules import (
+    count_parameters,
+    decoder_blocks,
+    is_linear,
+    quantizable,
+    unused_modules,
+    widths,
+)
+
+_STATE_WIDTH = 128  # of a recurrent layer's state for each of its channels, if the config lacks it
+
+
+class ModelSizes:
+    """Amounts are in bytes, for values of `size` bytes, and widths are in values a token."""
+
+    def __init__(self, model: hf.PreTrainedModel) -> None:
+        self.model, self.text = model, model.config.get_text_config()
+        unused = sum(map(count_parameters, unused_modules(model).values()))
+        self.parameters = count_parameters(model) - unused
+        self.linears = {name: layer.weight.numel() for name, layer in quantizable(model).items()}
+        self.experts = {name: model.get_parameter(name).numel() for name in expert_weights(model)}
+
+    def weights(self, settings: ModelSettings, size: int) -> float:
+        return _stored(self.parameters, sum(self._quantized(settings).values()), settings, size)
+
+    def block_weights(self, settings: ModelSettings, size: int) -> float:
+        """Those of all the decoder's blocks."""
+        prefix, parameters = self._blocks
+        quantized = (n for name, n in self._quantized(settings).items() if name.startswith(prefix))
+        return _stored(parameters, sum(quantized), settings, size)
+
+    def dequantized(self, settings: ModelSettings, size: int) -> int:
+        """The largest matrix that is unpacked to compute with."""
+        return size * max(self._quantized(settings).values(), default=0)
+
+    @cached_property
+    def depth(self) -> int:
+        return len(decoder_blocks(self.model))
+
+    @cached_property
+    def block_width(self) -> float:
+        """The inputs and outputs of a block's matrices. A token passes through a few experts."""
+        active = getattr(self.text, "num_experts_per_tok", None) or 1
+
+        def width(block: nn.Module) -> int:
+            experts = (expert_matrices(block, name).shape[1:] for name in expert_weights(block))
+            linears = map(widths, filter(is_linear, block.modules()))
+            return sum(map(sum, linears)) + active * sum(map(sum, experts))
+
+        return fmean(map(width, decoder_blocks(self.model)))
+
+    @cached_property
+    def kv_width(self) -> int:
+        """The keys and values of all the attention layers."""
+        text, heads = self.text, getattr(self.text, "num_attention_heads", None)
+        if not isinstance(heads, int) or not heads:
+            return 0
+        key = getattr(text, "qk_head_dim", None) or getattr(text, "head_dim", None)
+        key = key or text.hidden_size // heads
+        value = getattr(text, "v_head_dim", None) or key
+        kv_heads = getattr(text, "num_key_value_heads", None) or heads
+        return self._blocks_with("attention") * kv_heads * (key + value)
+
+    @cached_property
+    def row_state(self) -> int:
+        """What recurrent layers hold for a row, in float32. Each has a convolution in front."""
+        names = "state_size", "mamba_d_state", "ssm_state_size", "linear_key_head_dim"
+        state = next(filter(None, (getattr(self.text, n, None) for n in names)), _STATE_WIDTH)
+        return self._blocks_with("conv1d") * 2 * self.text.hidden_size * state * 4
+
+    @cached_property
+    def _blocks(self) -> tuple[str, int]:
+        """The start of their modules' names, and their number of parameters."""
+        blocks = decoder_blocks(self.model)
+        name = next(name for name, module in self.model.named_modules() if module is blocks)
+        return f"{name}.", count_parameters(blocks)
+
+    def _blocks_with(self, kind: str) -> int:
+        def has(block: nn.Module) -> bool:
+            own = (one for one in block.modules() if not isinstance(one, hf.Conv1D))
+            return any(kind in type(module).__name__.lower() for module in own)
+
+        return sum(map(has, decoder_blocks(self.model)))
+
+    def _quantized(self, settings: ModelSettings) -> dict[str, int]:
+        if settings.quantization == "none":
+            return {}
+        return self.linears | self.experts if settings.quantize_experts else self.linears
+
+
+def _stored(parameters: int, quantized: int, settings: ModelSettings, size: int) -> float:
+    scales = (8 + 32 / 256 if settings.double_quantization else 32) / 64
+    each = 1 if settings.quantization == "int8" else (4 + scales) / 8
+    return (parameters - quantized) * size + quantized * each
