@@ -6,9 +6,13 @@ import gc
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
 
 
-def keep_freed() -> None:
-    """Reuse freed memory for CPU tensors. A page fault takes longer than computing on the page."""
-    _call("mallopt", _MMAP_THRESHOLD, 2**25)
+def keep_freed(frugal: bool = False) -> None:
+    """Reuse freed memory for CPU tensors. A page fault takes longer than computing on the page.
+
+    With `frugal`, only small blocks. Where weights come and go, an activation would take a corner
+    of each freed one, and the heap would grow to the size of the whole model.
+    """
+    _call("mallopt", _MMAP_THRESHOLD, 2**22 if frugal else 2**25)
     _call("mallopt", _TRIM_THRESHOLD, 2**30)
     _call("mallopt", _TOP_PAD, 2**26)  # with less, a thread's emptied heap is unmapped
 

@@ -15,6 +15,7 @@ from ray_rlhf.internals.peft import unloadable
 from ray_rlhf.models.activations.compression import Compressor
 from ray_rlhf.models.activations.recompute import recomputing
 from ray_rlhf.models.base import Base
+from ray_rlhf.models.experts import expert_weights
 from ray_rlhf.models.lora import files as lora_files
 from ray_rlhf.models.lora import layers as lora_layers
 from ray_rlhf.models.lora.merging import merge_lora
@@ -135,13 +136,20 @@ class AdapterModel(nn.Module):
         lora = self.config.lora
         assert lora
         generator = torch.Generator().manual_seed(self.config.seed)
+        experts = [path for path in expert_weights(self.model) if _within(branch, path)]
+        if lora.expert_rank and not experts:
+            raise InputError(
+                f"lora.expert_rank: the unfrozen blocks of {self.config.model.name} have no fused "
+                "experts that can be adapted"
+            )
+        experts = experts if lora.expert_rank else []
         for name in names:
             if self.config.continues_adapter:
                 self.adapters[name] = self._continue_start_adapter(branch)
                 continue
             self.adapters[name] = {
-                path: lora_layers.init_lora(self.model.get_submodule(path), lora, generator)
-                for path in (target_layers(branch, lora.targets) if branch else ())
+                path: lora_layers.init_lora(self.model, path, lora, generator, path in experts)
+                for path in (*(target_layers(branch, lora.targets) if branch else ()), *experts)
             }
         if self.config.corrects:
             self._check_rank(lora)
@@ -160,7 +168,8 @@ class AdapterModel(nn.Module):
 
     def _check_rank(self, lora: LoraSettings) -> None:
         for path, lora_weights in self.adapters["policy"].items():
-            if lora.rank > (width := min(len(lora_weights.lora_B), lora_weights.lora_A.shape[1])):
+            width = min(len(lora_weights.lora_B), lora_weights.lora_A.shape[1])
+            if lora.rank > width and not lora_weights.for_experts:
                 raise InputError(
                     f"lora.rank is {lora.rank}, but lora.init: {lora.init} can fit at most "
                     f"{width} to {path}"
@@ -176,9 +185,9 @@ class AdapterModel(nn.Module):
         for path in sorted(unloadable(self.model, [one for one in initial if one not in own])):
             own[path] = deepcopy(initial[path])
         for path, lora_weights in initial.items():
-            if path not in own or len(own[path].lora_A) != len(lora_weights.lora_A):
+            if path not in own or own[path].rank != lora_weights.rank:
                 raise InputError(
-                    f"lora.init_from: {source} has rank {len(lora_weights.lora_A)} on {path}, "
+                    f"lora.init_from: {source} has rank {lora_weights.rank} on {path}, "
                     "which lora.rank, lora.targets or model.num_layers_unfrozen rule out"
                 )
             own[path].lora_A.data.copy_(lora_weights.lora_A)

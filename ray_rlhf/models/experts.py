@@ -38,6 +38,12 @@ def expert_weights(model: nn.Module) -> list[str]:
     ]
 
 
+def has_other_experts(model: nn.Module) -> bool:
+    """Whether it has fused experts with code of their own, which we leave as they are."""
+    named = (one for one in model.modules() if "Expert" in type(one).__name__)
+    return any(list(one.parameters(False)) and not internals.is_fused_experts(one) for one in named)
+
+
 def expert_matrices(model: nn.Module, path: str) -> Tensor:
     """The stacked matrices of this name, as [experts, outputs, inputs]."""
     experts, name = _owner(model, path)
@@ -63,8 +69,14 @@ def _owner(model: nn.Module, path: str) -> tuple[Any, str]:
     return model.get_submodule(owner), name
 
 
-def _projections(experts: Any) -> tuple[str, str]:
-    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+def _projections(experts: Any) -> list[str]:
+    """In the module's own order, which PEFT's names depend on."""
+    parts = *experts.named_parameters(recurse=False), *experts.named_children()
+    return [name for name, _ in parts if name in (_first(experts), "down_proj")]
+
+
+def _first(experts: Any) -> str:
+    return "gate_up_proj" if experts.has_gate else "up_proj"
 
 
 def _forward(
@@ -79,8 +91,8 @@ def _forward(
         y = getattr(experts, name)(x, ends)
         return y + getattr(experts, f"{name}_bias")[chosen] if experts.has_bias else y
 
-    up, down = _projections(experts)
-    x = project(up, hidden_states[order // top_k_index.shape[1]])
-    y = internals.finish_experts(experts, project(down, internals.activate(experts, x)), chosen)
+    x = project(_first(experts), hidden_states[order // top_k_index.shape[1]])
+    y = project("down_proj", internals.activate(experts, x))
+    y = internals.finish_experts(experts, y, chosen)
     by_token = y[order.argsort()].unflatten(0, top_k_index.shape)
     return (by_token * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)

@@ -34,6 +34,8 @@ def load_weights(
     for module in unused_modules(model).values():
         replace_tensors(module, quantization.placeholder)
     sharded = _matrices_by_block(shards.blocks) if shards else {}
+    if hardware.device().type == "cpu":
+        heap.keep_freed(frugal=bool(quantized or sharded))
     with enough_room(model):
         for layer in quantized:
             _load_matrix(layer, "weight", settings, shards, sharded.pop((layer, "weight"), None))
@@ -42,8 +44,6 @@ def load_weights(
         replace_tensors(model, lambda tensor: read(tensor).to(hardware.device()))
     for module in set(model.modules()).difference(quantized):
         use_fast_matmuls(module)
-    if hardware.device().type == "cpu":
-        heap.keep_freed()
 
 
 @contextmanager

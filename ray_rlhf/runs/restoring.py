@@ -47,7 +47,7 @@ def restore_policy(run: Run, with_reference: bool) -> Policy:
 
 def _split_off_trained(stored: LoraWeights, own: LoraWeights) -> None:
     """Move the ranks that the run trained, which are the last ones, from `stored` into `own`."""
-    start = len(stored.lora_A) - len(own.lora_A)
-    own.lora_A.copy_(stored.lora_A[start:])
-    own.lora_B.copy_(stored.lora_B[:, start:] * (stored.scale / own.scale))
-    stored.lora_B[:, start:] = 0
+    start = stored.rank - own.rank
+    own.lora_A.copy_(stored.lora_A[..., start:, :])
+    own.lora_B.copy_(stored.lora_B[..., start:] * (stored.scale / own.scale))
+    stored.lora_B[..., start:] = 0

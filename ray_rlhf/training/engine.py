@@ -24,6 +24,7 @@ from ray_rlhf.models.modules import decoder_blocks
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.records import Tokens, Weights
 from ray_rlhf.training.collectives import LOOPBACK, SINGLE_RANK, Ranks, init_process_group
+from ray_rlhf.training.migration import migrate
 from ray_rlhf.training.state import State
 
 # On import, DeepSpeed prints, sets up its own log stream, and imports MLflow, which is slow and
@@ -79,6 +80,8 @@ class Engine:
     ) -> None:
         self.model, self.ranks, self.settings = model, ranks, config.learner
         self.stage, self.max_norm = config.learner.zero_stage, config.train.max_grad_norm or 0.0
+        if start:
+            migrate(start, model)
         self.parameters = {
             f"{group}/{name}": parameter
             for group, parameters in model.trainable.items()

@@ -19,6 +19,7 @@ from ray_rlhf.models.lora.layers import LoraWeights
 from ray_rlhf.models.modules import branch_blocks, matrix_of, quantizable, set_matrix, target_layers
 from ray_rlhf.models.quantization import correction
 from ray_rlhf.models.quantization.calibration import for_each_gram
+from ray_rlhf.models.quantization.weights import round_weights
 from ray_rlhf.models.tokenizer import read_tokenizer
 from ray_rlhf.records import Tokens
 from ray_rlhf.runs.finished import BASE, INITIAL, with_init_from
@@ -64,15 +65,16 @@ def _loftq(
 
     def corrected(path: str, matrix: Tensor) -> Tensor:
         matrix = matrix.to(hardware.device())
-        if path not in adapted or correction.on_grid(matrix, settings):
+        if correction.on_grid(matrix, settings):
             return correction.rounded(matrix, settings)
         matrix, found = correction.loftq(matrix, settings, lora)
         lora_weights[path] = found.cpu()
         return matrix
 
     if config.rewrites_base:  # each layer is corrected as it is written
-        for path, layer in quantizable(model).items():
-            matrix = matrix_of(layer)
+        round_weights(model, settings.model_copy(update={"double_quantization": False}), adapted)
+        for path in adapted:
+            matrix = matrix_of(layer := model.get_submodule(path))
             set_matrix(layer, transformed(matrix, partial(corrected, path), matrix.dtype))
         save_model(model, folder / BASE, leave_out=missing)
         read_tokenizer(settings.name, settings.trust_remote_code).save_pretrained(folder / BASE)

@@ -20,13 +20,16 @@ from ray_rlhf.hardware import Hardware
 from ray_rlhf.models.adapter_model import AdapterModel
 from ray_rlhf.models.base import Base, base_skeleton
 from ray_rlhf.models.classes import context_length
+from ray_rlhf.models.experts import expert_weights, has_other_experts
 from ray_rlhf.models.modules import branch_blocks
+from ray_rlhf.models.quantization.weights import quantized_experts
 from ray_rlhf.models.teacher import with_teacher_placed
 from ray_rlhf.models.tokenizer import end_tokens, load_tokenizer
 from ray_rlhf.rewards.gold import with_gold_checked
 from ray_rlhf.rewards.scorer import check_rewards
 from ray_rlhf.runs.finished import quantized_run
 from ray_rlhf.training.auto import resolve
+from ray_rlhf.training.migration import peft_notes
 
 
 @dataclass(frozen=True)
@@ -106,6 +109,7 @@ def make_plan(
         shared = "The teacher is an adapter on the learner's base, and needs no second copy"
         notes.append("The teacher runs in the scorer" if config.scorer_has_teacher else shared)
     model = AdapterModel(base, config, with_critic=True)
+    notes += [*_expert_notes(model), *peft_notes(model)]
     if data is None:
         train = with_gold_checked(config, split.train()) if config.online else split.train()
         held_out = list(with_gold_checked(config, split.eval))
@@ -118,6 +122,24 @@ def make_plan(
     return Plan(
         config, data, model.base_size, trainable, trained_width, added, config.model.name, notes
     )
+
+
+def _expert_notes(model: AdapterModel) -> list[str]:
+    """Fused experts are most of a mixture's weights, so say what happens to them."""
+    config = model.config
+    if not config.lora:
+        return []
+    if has_other_experts(model.model):
+        return ["This architecture's fused experts are neither quantised nor adapted"]
+    if not expert_weights(model.model):
+        return []
+    stored = "not quantised"
+    if quantized_experts(model.model, config.model):
+        stored = f"quantised to {config.model.quantization}"
+    adapted = "frozen; lora.expert_rank would adapt them"
+    if config.lora.expert_rank:
+        adapted = f"adapted at rank {config.lora.expert_rank}"
+    return [f"The mixture's experts are {stored}, and {adapted}"]
 
 
 def _start_is_corrected(config: Config, base: Base) -> bool:

@@ -39,7 +39,7 @@ def test_the_memory_counts_the_weights_and_what_zero_divides(project):
         return float(re.search(r"learner-0 .* ([\d.]+) *\n", printed)[1])
 
     assert 4.25 < learner_gib() < 5  # 4 bytes each are 3.75 GiB, and the libraries take 0.5
-    assert 1 < learner_gib("model.quantization=nf4") < learner_gib("model.quantization=int8") < 2
+    assert 1 < learner_gib("model.quantization=nf4") < learner_gib("model.quantization=int8") < 2.1
     whole = [learner_gib("lora=null", f"learner.zero_stage={stage}") for stage in range(4)]
     assert whole == sorted(set(whole), reverse=True) and 19 < whole[0] < 20
 

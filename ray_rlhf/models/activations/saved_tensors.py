@@ -13,6 +13,8 @@ from ray_rlhf.internals.torch import data_key
 from ray_rlhf.models.lora.layers import LoraLinear
 
 Restore = Callable[[], Tensor]
+# What happens to a trained weight on its way into a matmul.
+_REARRANGING = "ToCopy", "TBackward", "Permute", "Transpose", "ConstantPad"
 
 
 class Site(NamedTuple):
@@ -75,6 +77,6 @@ def _is_activation(tensor: Tensor, adapter_input: Tensor | None) -> bool:
     if not tensor.requires_grad:  # the lowest adapter's input needs no gradient
         return adapter_input is not None and tensor.data_ptr() == adapter_input.data_ptr()
     node = tensor.grad_fn
-    while node and node.name().startswith(("ToCopy", "TBackward", "Permute", "Transpose")):
+    while node and node.name().startswith(_REARRANGING):
         node = node.next_functions[0][0]
     return node is not None and not hasattr(node, "variable")

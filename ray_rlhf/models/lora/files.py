@@ -18,6 +18,7 @@ from ray_rlhf.config.model import LoraSettings
 from ray_rlhf.errors import InputError
 from ray_rlhf.internals.transformers import has_file
 from ray_rlhf.models.classes import loading
+from ray_rlhf.models.lora.expert_files import stored_experts, take_experts
 from ray_rlhf.models.lora.layers import LoraWeights
 from ray_rlhf.models.modules import (
     head_modules,
@@ -35,7 +36,7 @@ CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 # With these options an adapter is more than a sum of low-rank updates to the original base.
-_VARIANTS = ("use_dora", "alora_invocation_tokens", "layer_replication", "target_parameters")
+_VARIANTS = ("use_dora", "alora_invocation_tokens", "layer_replication")
 _MERGE_IT = "merge it into its base with PEFT and give the result as model.name"
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
@@ -95,6 +96,7 @@ def read_adapter(source: str, model: hf.PreTrainedModel) -> StoredAdapter:
         config.pop("init_lora_weights", None)
     _check_plain_lora(source, config)
     tensors = {key.removeprefix(_PREFIX): tensor.float() for key, tensor in stored.items()}
+    experts = take_experts(tensors, config.get("target_parameters") or (), model, source)
     # After tokens were added, PEFT also stores a copied matrix under its wrapper's two names.
     tensors = {
         own_name(model, key.replace(".base_layer.", ".")): tensor
@@ -107,7 +109,10 @@ def read_adapter(source: str, model: hf.PreTrainedModel) -> StoredAdapter:
     embedding_lora = _take_embedding_lora(tensors, own, config)
     layers, traced = dict(model.named_modules()), trace(model)
 
-    lora_weights = {}
+    lora_weights = {
+        path: LoraWeights(lora_A, lora_B, _scale(config, path, lora_B.shape[-1]))
+        for path, (lora_A, lora_B) in experts.items()
+    }
     for key in [key for key in tensors if key.endswith(".lora_A.weight")]:
         path = key.removesuffix(".lora_A.weight")
         lora_A, lora_B = tensors.pop(key), tensors.pop(f"{path}.lora_B.weight")
@@ -181,12 +186,10 @@ def write_adapter(
     paths = dict.fromkeys(path for part in parts for path in part)
     adapter = {path: _concatenate([part[path] for part in parts if path in part]) for path in paths}
     sizes: dict[str, Any]
-    if all((len(one.lora_A), one.scale) == (lora.rank, lora.scale) for one in adapter.values()):
+    if all((one.rank, one.scale) == (lora.rank, lora.scale) for one in adapter.values()):
         sizes = dict(r=lora.rank, lora_alpha=lora.alpha, use_rslora=lora.scaling == "rsqrt")
     else:
-        own = {
-            path: (len(one.lora_A), one.scale * len(one.lora_A)) for path, one in adapter.items()
-        }
+        own = {path: (one.rank, one.scale * one.rank) for path, one in adapter.items()}
         rank, alpha = max(own.values())
         sizes = dict(
             r=rank,
@@ -197,20 +200,22 @@ def write_adapter(
     matrices = (name for name in vocabulary_tensors(model) if untied and name in whole)
     copied = dict.fromkeys(name.rpartition(".")[0] for name in matrices)
     task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+    linears = [path for path, one in adapter.items() if not one.for_experts]
     peft.LoraConfig(
         task_type=task if model.can_generate() else "SEQ_CLS",
         base_model_name_or_path=base_name,
-        target_modules=list(adapter),
+        target_modules=linears,
+        target_parameters=[path for path, one in adapter.items() if one.for_experts] or None,
         modules_to_save=[*head_modules(model), *copied] or None,
         fan_in_fan_out=any(isinstance(module, hf.Conv1D) for module in model.modules()),
         inference_mode=True,
         **sizes,
     ).save_pretrained(str(folder))
-    tensors = {f"{_PREFIX}{name}": tensor for name, tensor in whole.items()}
-    for path, lora_weights in adapter.items():
-        tensors[f"{_PREFIX}{path}.lora_A.weight"] = lora_weights.lora_A
-        tensors[f"{_PREFIX}{path}.lora_B.weight"] = lora_weights.lora_B
-    write_tensors(folder / WEIGHTS, tensors)
+    tensors = whole | stored_experts(model, adapter)
+    for path in linears:
+        tensors[f"{path}.lora_A.weight"] = adapter[path].lora_A
+        tensors[f"{path}.lora_B.weight"] = adapter[path].lora_B
+    write_tensors(folder / WEIGHTS, {_PREFIX + name: one for name, one in tensors.items()})
 
 
 def write_tensors(path: Path, tensors: dict[str, Any]) -> None:
@@ -222,8 +227,8 @@ def write_tensors(path: Path, tensors: dict[str, Any]) -> None:
 def _concatenate(parts: list[LoraWeights]) -> LoraWeights:
     if len(parts) == 1:
         return parts[0]
-    lora_A = torch.cat([part.lora_A.float() for part in parts])
-    lora_B = torch.cat([part.lora_B.float() * part.scale for part in parts], dim=1)
+    lora_A = torch.cat([part.lora_A.float() for part in parts], dim=-2)
+    lora_B = torch.cat([part.lora_B.float() * part.scale for part in parts], dim=-1)
     return LoraWeights(lora_A.detach(), lora_B.detach(), scale=1.0)
 
 

@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from ray_rlhf.config.model import LoraSettings
+from ray_rlhf.internals.transformers import grouped_mm
+from ray_rlhf.models.experts import as_layer, expert_matrices
 from ray_rlhf.models.modules import widths
 
 
@@ -65,13 +67,21 @@ class AdapterSwitch:
 
 
 class LoraWeights(nn.Module):
-    """One layer's low-rank update, `scale * lora_B @ lora_A`."""
+    """One layer's low-rank update, `scale * lora_B @ lora_A`. Experts have one each, stacked."""
 
     def __init__(self, lora_A: Tensor, lora_B: Tensor, scale: float) -> None:
         super().__init__()
         self.lora_A = nn.Parameter(lora_A, requires_grad=False)  # [rank, inputs]
         self.lora_B = nn.Parameter(lora_B, requires_grad=False)  # [outputs, rank]
         self.scale = scale
+
+    @property
+    def rank(self) -> int:
+        return self.lora_B.shape[-1]
+
+    @property
+    def for_experts(self) -> bool:
+        return self.lora_B.dim() == 3
 
     def by_checkpoint_name(self, path: str) -> dict[str, nn.Parameter]:
         """These names are part of the checkpoint format."""
@@ -109,6 +119,28 @@ class LoraLinear(nn.Module):
         return y
 
 
+class LoraExperts(nn.Module):
+    """The same for a mixture's experts. Each token passes through its expert's own A and B."""
+
+    def __init__(self, base: nn.Module, switch: AdapterSwitch) -> None:
+        super().__init__()
+        self.base, self.switch, self.adapters = base, switch, nn.ModuleDict()
+
+    @property
+    def weight(self) -> Tensor:
+        return self.base.get_parameter("weight")
+
+    def forward(self, x: Tensor, ends: Tensor) -> Tensor:
+        y = self.base(x, ends)
+        for lora in (self.adapters[name] for name in self.switch.active if name in self.adapters):
+            assert isinstance(lora, LoraWeights)
+            extra = -lora.rank % 8  # the kernel needs rows of a multiple of 16 bytes
+            lora_A = nn.functional.pad(lora.lora_A.to(x.dtype), (0, 0, 0, extra))
+            lora_B = nn.functional.pad(lora.lora_B.to(x.dtype), (0, extra))
+            y = y.add(grouped_mm(grouped_mm(x, lora_A.mT, ends), lora_B.mT, ends), alpha=lora.scale)
+        return y
+
+
 class _TrainableCopies(nn.Module):
     """For `lora: null`: replaces a frozen parameter with the active role's trainable copy."""
 
@@ -124,24 +156,31 @@ class _TrainableCopies(nn.Module):
         return frozen
 
 
-def init_lora(layer: nn.Module, lora: LoraSettings, generator: torch.Generator) -> LoraWeights:
+def init_lora(
+    model: nn.Module, path: str, lora: LoraSettings, generator: torch.Generator, experts: bool
+) -> LoraWeights:
     """PEFT's initialisation: a random A, and a B of zeros."""
-    inputs, outputs = widths(layer)
-    lora_A = torch.empty(lora.rank, inputs)
+    if experts:
+        rank, (*stacked, outputs, inputs) = lora.expert_rank, expert_matrices(model, path).shape
+    else:
+        rank, stacked, (inputs, outputs) = lora.rank, [], widths(model.get_submodule(path))
+    assert rank
+    lora_A = torch.empty(*stacked, rank, inputs)
     if lora.init == "gaussian":
-        lora_A.normal_(std=1 / lora.rank, generator=generator)
+        lora_A.normal_(std=1 / rank, generator=generator)
     else:
         lora_A.uniform_(-1 / math.sqrt(inputs), 1 / math.sqrt(inputs), generator=generator)
-    return LoraWeights(lora_A, torch.zeros(outputs, lora.rank), lora.scale)
+    return LoraWeights(lora_A, torch.zeros(*stacked, outputs, rank), lora.scale)
 
 
 def add_lora(
     model: nn.Module, switch: AdapterSwitch, name: str, adapter: dict[str, LoraWeights]
 ) -> None:
     for path, lora_weights in adapter.items():
-        layer = model.get_submodule(path)
-        if not isinstance(layer, LoraLinear):
-            layer = LoraLinear(layer, switch)
+        experts = lora_weights.for_experts
+        layer = as_layer(model, path) if experts else model.get_submodule(path)
+        if not isinstance(layer, LoraLinear | LoraExperts):
+            layer = (LoraExperts if experts else LoraLinear)(layer, switch)
             model.set_submodule(path, layer)
         layer.adapters[name] = lora_weights
 

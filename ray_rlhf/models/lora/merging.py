@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from ray_rlhf.models.experts import expert_matrices, expert_weights
+from ray_rlhf.models.experts import expert_matrices
 from ray_rlhf.models.lazy import set_parameter, transformed
 from ray_rlhf.models.lora.layers import LoraWeights
 from ray_rlhf.models.modules import matrix_of, set_matrix
@@ -18,12 +18,11 @@ def merge_lora(
 
     Each sum is taken in float32 and rounded once, to `dtype` or else to the weight's own.
     """
-    experts = set(expert_weights(model))
     for path, lora in adapter.items():
-        layer = model.get_submodule(path.rpartition(".")[0] if path in experts else path)
-        matrix = expert_matrices(model, path) if path in experts else matrix_of(layer)
+        layer = model.get_submodule(path.rpartition(".")[0] if lora.for_experts else path)
+        matrix = expert_matrices(model, path) if lora.for_experts else matrix_of(layer)
         merged = transformed(matrix, partial(_plus, lora), dtype or matrix.dtype)
-        if path in experts:
+        if lora.for_experts:
             set_parameter(model, path, merged.mT.contiguous() if layer.is_transposed else merged)
         else:
             set_matrix(layer, merged)

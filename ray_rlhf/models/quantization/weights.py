@@ -6,7 +6,7 @@ and spoils later gradients, and `Linear8bitLt` rounds its inputs by what else is
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -24,7 +24,7 @@ from ray_rlhf.models.lazy import set_parameter, transformed
 from ray_rlhf.models.modules import matrix_of, quantizable, set_matrix
 
 # Values to quantise at once. On a CPU, that takes 14 bytes for each.
-_AT_ONCE_CPU, _AT_ONCE_GPU = 2**21, 2**28
+_AT_ONCE_CPU, _AT_ONCE_GPU = 2**19, 2**28
 
 
 @cache
@@ -118,14 +118,17 @@ def placeholder(like: Tensor) -> Tensor:
     return torch.full((), value, dtype=like.dtype, device=hardware.device()).expand(like.shape)
 
 
-def round_weights(model: hf.PreTrainedModel, settings: ModelSettings) -> None:
+def round_weights(
+    model: hf.PreTrainedModel, settings: ModelSettings, apart_from: Collection[str] = ()
+) -> None:
     """Give plain layers exactly the weights that quantised ones would compute with."""
 
     def rounded(matrix: Tensor) -> Tensor:
         return transformed(matrix, lambda m: QuantizedWeight.of(m, settings).matrix(), matrix.dtype)
 
-    for layer in quantizable(model).values() if settings.quantization != "none" else ():
-        set_matrix(layer, rounded(matrix_of(layer)))
+    for path, layer in quantizable(model).items() if settings.quantization != "none" else ():
+        if path not in apart_from:
+            set_matrix(layer, rounded(matrix_of(layer)))
     for path in quantized_experts(model, settings):
         set_parameter(model, path, rounded(model.get_parameter(path)))
 
