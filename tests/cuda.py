@@ -44,10 +44,16 @@ class Device:
         if not on_device(tensor):
             if self.held + storage.nbytes() > self.capacity and not _called_by_deepspeed():
                 raise torch.OutOfMemoryError("the simulated device is full")
-            storage.simulated = True
-            self._count(storage.nbytes())
-            weakref.finalize(storage, self._count, -storage.nbytes())
+            size = storage.simulated = [storage.nbytes()]
+            self._count(size[0])
+            weakref.finalize(storage, lambda: self._count(-size[0]))
         return tensor
+
+    def resize(self, storage, size, usual=torch.UntypedStorage.resize_):
+        if counted := getattr(storage, "simulated", None):
+            self._count(size - counted[0])
+            counted[0] = size
+        return usual(storage, size)
 
     def read(self):
         self.reads += 1
@@ -73,7 +79,7 @@ def _leaves(node):
 
 def on_device(tensor):
     with torch._C.DisableTorchFunction():
-        return getattr(tensor.untyped_storage(), "simulated", False)
+        return hasattr(tensor.untyped_storage(), "simulated")
 
 
 @contextmanager
@@ -108,6 +114,8 @@ def simulated_cuda(gib=math.inf, meta=False, claims_gib=80.0):
         (torch, "Generator"): Generator,
         (torch.autograd, "_engine_run_backward"): backward_pass,
         (torch.autograd.graph.saved_tensors_hooks, "__init__"): hook,
+        (torch.UntypedStorage, "resize_"): lambda storage, size: device.resize(storage, size),
+        (torch.cuda, "get_device_capability"): lambda *_: (9, 0),
         (torch.cuda, "CUDAGraph"): lambda: _Graph(device),
         (torch.cuda, "graph"): lambda graph, **_: graph.capturing(),
         (torch.cuda, "graph_pool_handle"): lambda: (0, 1),

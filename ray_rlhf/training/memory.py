@@ -62,8 +62,12 @@ class Estimator:
     def __call__(self, config: Config) -> dict[str, float]:
         """The memory is the GPU's for a role that has one, and each GPU's for a vLLM server."""
         size, sizes = 2 if config.model.dtype == "bfloat16" else 4, self.sizes
-        logits = CHUNK_ROWS["cuda" if config.learner.gpus else "cpu"] * self.logit_row
-        working = self._activations(config, size) + logits
+        tokens, chunk = (
+            self._pass_tokens(config),
+            CHUNK_ROWS["cuda" if config.learner.gpus else "cpu"],
+        )
+        logits = min(chunk, tokens) * self.logit_row
+        working = tokens * self._activations(config, size) + logits
         if "rollout" in config.roles and not config.rollout.workers:
             working = max(working, self._decoding(config, size))
         working += sizes.dequantized(config.model, size)
@@ -122,10 +126,13 @@ class Estimator:
         working = self._decoding(config, size) + self.sizes.dequantized(config.model, size)
         return held + base * prepacked + working
 
+    def _pass_tokens(self, config: Config) -> float:
+        batch = config.train.batch_size / not_auto(config.learner.workers) * self.longest
+        return max(min(not_auto(config.learner.micro_batch_tokens), batch), self.longest)
+
     def _activations(self, config: Config, size: int) -> float:
+        """Of one token."""
         learner, unfrozen = config.learner, config.model.num_layers_unfrozen
-        rows = config.train.batch_size / not_auto(learner.workers)
-        tokens = max(min(not_auto(learner.micro_batch_tokens), rows * self.longest), self.longest)
         held = whole = _SAVED * self.sizes.block_width * size
         if learner.activations == "recompute":
             held = self.text.hidden_size * size
@@ -134,7 +141,7 @@ class Estimator:
             mean = bits if adaptive else bits + _SENSITIVE_SHARE * (8 - bits)
             held *= (mean + 0.5) / 8 / size
         # During its backward pass, one block has all its activations and their gradients.
-        return tokens * ((self.sizes.depth if unfrozen == -1 else unfrozen) * held + 2 * whole)
+        return (self.sizes.depth if unfrozen == -1 else unfrozen) * held + 2 * whole
 
     def _decoding(self, config: Config, size: int) -> float:
         """The KV cache is as large as training or evaluation needs, whichever is more."""

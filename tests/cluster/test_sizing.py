@@ -1,26 +1,15 @@
-"""`auto` and `plan` at Qwen2.5-7B's shapes, against the bytes that the meta device holds."""
+"""`auto` and `plan` at large models' shapes, against the bytes that the meta device holds."""
 
+import json
 import re
 
 import pytest
-import torch
-import transformers as hf
 
-import ray_rlhf
-from ray_rlhf.cluster.sizing import fit_to_hardware
-from ray_rlhf.commands.doctor.speed import SHAPES
-from ray_rlhf.data.split import split_rows
-from ray_rlhf.hardware import Hardware
-from ray_rlhf.models.policy import Policy
-from ray_rlhf.rollout import paged_decoder, step_runner
-from ray_rlhf.rollout.sampler import NativeSampler
+from ray_rlhf.cluster.placement import Node, find_placements
+from ray_rlhf.cluster.sizing import fullest
 from ray_rlhf.training.memory import Estimator
-from ray_rlhf.training.model_runner import ModelRunner
-from ray_rlhf.training.plan import make_plan
-from tests import kit, tiny
-from tests.cuda import simulated_cuda
+from tests import kit, meta
 
-CONTEXT_GIB = 0.5  # what CUDA itself takes in each process; the meta device has none
 # 32 groups of 8 to a step, and 256 prompts held out. Every prompt has 1,024 tokens.
 LARGE = [
     "model={name: 7B}",
@@ -33,58 +22,44 @@ LARGE = [
 
 
 @pytest.fixture
-def large(project, monkeypatch):
-    def skeleton(name, config, dtype, **_):
-        with torch.device("meta"):
-            model = hf.AutoModelForCausalLM.from_config(config, dtype=dtype)
-        return model, {"missing_keys": [], "mismatched_keys": []}
-
-    def prefill(backbone, cache, segments, record, real=paged_decoder.prefill, seen=set()):  # noqa: B006
-        """A pass like an earlier one, beside a cache of the same size, holds no more."""
-        key = id(backbone), *(len(one.ids) for one in segments), *(pool.capacity for pool in cache)
-        return {} if key in seen else seen.add(key) or real(backbone, cache, segments, record)
-
-    hf.Qwen2Config(**SHAPES["7B"], eos_token_id=tiny.END).save_pretrained("7B")
-    tiny.tokenizer().save_pretrained("7B")
-    prompts = [{"prompt": f"{number:03}" + "#" * 1021} for number in range(256)]
-    kit.write_lines(project / "long.jsonl", prompts)
-    monkeypatch.setattr(hf.AutoModelForCausalLM, "from_pretrained", skeleton)
-    monkeypatch.setattr(paged_decoder, "prefill", prefill)
-    monkeypatch.setattr(step_runner, "_CHECKED_TOKENS", 1)  # the later checks hold no more
-
-
-def counted(plan):
-    """The peak GiB of each role, through a step's samples, an evaluation, and two updates."""
-    config, peaks = plan.config, {}
-    groups = [prompt.ids for prompt in plan.data.train.take(range(32)) for _ in range(8)]
-    with simulated_cuda(meta=True) as device:
-        sampler = NativeSampler(config)
-        for prompts in groups, [prompt.ids for prompt in plan.data.held_out.prompts]:
-            assert sum(
-                len(one.responses) for one in sampler.generate(kit.request(sampler, prompts))
-            )
-        peaks["rollout"] = device.peak / 2**30 + CONTEXT_GIB
-    with simulated_cuda(meta=True) as device:
-        policy = Policy(config, learning=True)
-        optimizer = torch.optim.AdamW(policy.trained())
-        samples = [kit.sample(ids, [1] * 256) for ids in groups]
-        for rows, _ in ModelRunner(policy, policy).sample_batches(range(256), samples)[:2]:
-            policy([samples[row].tokens for row in rows]).logprobs.sum().backward()
-            optimizer.step()
-        peaks["learner"] = device.peak / 2**30 + CONTEXT_GIB
-    return peaks
+def large(project):
+    meta.write_model("7B")
+    meta.write_prompts("long.jsonl", 256, 1024)
 
 
 @pytest.mark.parametrize(("gb", "quantization"), [(24, "nf4"), (80, "none")])
-def test_auto_fits_one_gpu_and_the_estimates_are_near(project, large, gb, quantization):
+def test_auto_fits_one_gpu_and_the_estimates_are_near(large, gb, quantization):
     gib = gb * 1e9 / 2**30
-    config = ray_rlhf.load_config("tiny.yaml", [*LARGE, f"model.quantization={quantization}"])
-    plan = make_plan(config, split_rows(config), project / "tokens")
-    plan = fit_to_hardware(plan, Hardware(True, True, 1, gib), gpus=1)
-    estimated, peaks = Estimator(plan)(plan.config), counted(plan)
+    plan = meta.planned("tiny.yaml", [*LARGE, f"model.quantization={quantization}"], 1, gib)
+    estimated, peaks = Estimator(plan)(plan.config), meta.counted(plan)
     assert sum(peaks.values()) < gib
     for role, peak in peaks.items():
         assert estimated[role] == pytest.approx(peak, rel=0.25)
+
+
+@pytest.mark.parametrize(
+    ("model", "gpus", "gib", "given", "advised"),
+    [
+        ("7B", 1, 7, [], "rollout.workers=0"),
+        ("32B", 4, 9, ["rollout.workers=4"], "model.quantization=nf4"),
+        ("70B", 8, 14, ["learner={workers: 4, zero_stage: 3}", "rollout.workers=4"], "engine=vllm"),
+        ("30B-A3B", 1, 7, ["lora.expert_rank=2"], "model.quantization=nf4"),
+    ],
+)
+def test_a_run_that_takes_plans_advice_fits(project, model, gpus, gib, given, advised):
+    """The models have their real widths, and six blocks. vLLM's own memory cannot be counted."""
+    meta.write_model(model, num_hidden_layers=6)
+    meta.write_prompts("long.jsonl", 8, 256)
+    given = [*LARGE[1:3], f"model={{name: {model}}}", "train.batch_size=32", *given]
+    asked = "plan", "tiny.yaml", *given, f"--gpus={gpus}", f"--memory={gib}", "--json"
+    advice = json.loads(kit.command(*asked).stdout)["advice"]
+    assert advised in " ".join(advice)
+
+    plan = meta.planned("tiny.yaml", [*given, *advice], gpus, gib)
+    estimated, peaks = Estimator(plan)(plan.config), meta.counted(plan)
+    placements = find_placements(plan.config, [Node("", 99, gpus)])
+    assert fullest(estimated | peaks, placements)[0] < gib
+    assert estimated["learner"] == pytest.approx(peaks["learner"], rel=0.25)
 
 
 def test_plan_shows_what_auto_becomes_and_keeps_what_was_given(large):

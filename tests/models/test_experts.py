@@ -102,7 +102,9 @@ def test_the_gradient_passes_through_quantised_experts(tmp_path):
     for one in (config, kit.settings(str(tmp_path))):
         kit.disturb(policy := Policy(one, learning=True))
         policy(kit.tokens([kit.sample([5, 6, 7], [8, 9, 10])])).logprobs.sum().backward()
-        gradients.append(torch.cat([tensor.grad.flatten() for tensor in policy.trained()]))
+        gradients.append(
+            torch.cat([tensor.grad.flatten() for tensor in policy.trainable["policy"].values()])
+        )
     kit.assert_close(*gradients, within=1e-3)
 
 

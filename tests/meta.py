@@ -1,0 +1,135 @@
+"""Running the real sampler and learner at a large model's shapes, and counting their live bytes.
+
+The tensors are on the meta device. One rank runs, and its collectives move nothing.
+"""
+
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+import transformers as hf
+
+import ray_rlhf
+from ray_rlhf.cluster.sizing import fit_to_hardware
+from ray_rlhf.commands.doctor.speed import SHAPES
+from ray_rlhf.data.split import split_rows
+from ray_rlhf.hardware import Hardware
+from ray_rlhf.models import sharding
+from ray_rlhf.models.policy import Policy
+from ray_rlhf.rollout import paged_decoder, step_runner
+from ray_rlhf.rollout.sampler import NativeSampler
+from ray_rlhf.training.collectives import Ranks
+from ray_rlhf.training.model_runner import ModelRunner
+from ray_rlhf.training.plan import make_plan
+from tests import kit, tiny
+from tests.cuda import simulated_cuda
+
+CONTEXT_GIB = 0.5  # what CUDA itself takes in each process; the meta device has none
+_WIDE = dict(num_key_value_heads=8, max_position_embeddings=32768)
+MODELS = {  # Qwen2.5-7B, Qwen2.5-32B, Llama-3.3-70B and Qwen3-30B-A3B
+    "7B": ("qwen2", SHAPES["7B"]),
+    "32B": (
+        "qwen2",
+        dict(hidden_size=5120, intermediate_size=27648, num_hidden_layers=64, **_WIDE)
+        | dict(num_attention_heads=40, vocab_size=152064),
+    ),
+    "70B": (
+        "llama",
+        dict(hidden_size=8192, intermediate_size=28672, num_hidden_layers=80, **_WIDE)
+        | dict(num_attention_heads=64, vocab_size=128256),
+    ),
+    "30B-A3B": (
+        "qwen3_moe",
+        dict(hidden_size=2048, moe_intermediate_size=768, num_hidden_layers=48, head_dim=128)
+        | dict(num_attention_heads=32, num_key_value_heads=4, vocab_size=151936)
+        | dict(num_experts=128, num_experts_per_tok=8),
+    ),
+}
+
+
+def write_model(name, **changes):
+    """A folder of this name with a config and a tokenizer, and no weights."""
+    architecture, shape = MODELS[name]
+    config = hf.AutoConfig.for_model(architecture, **shape | changes, eos_token_id=tiny.END)
+    config.save_pretrained(name)
+    tiny.tokenizer().save_pretrained(name)
+
+
+def write_prompts(path, count, tokens):
+    prompts = (f"{number:03}" + "#" * (tokens - 3) for number in range(count))
+    kit.write_lines(Path(path), [{"prompt": one, "answer": "1"} for one in prompts])
+
+
+def planned(config, overrides, gpus, gib):
+    config = ray_rlhf.load_config(config, overrides)
+    plan = make_plan(config, split_rows(config), Path("tokens").resolve())
+    return fit_to_hardware(plan, Hardware(True, True, 1, gib), gpus)
+
+
+def counted(plan):
+    """The peak GiB of each role, through a step's samples, an evaluation, and two updates."""
+    config, peaks = plan.config, {}
+    prompts = plan.data.train.take(range(config.prompts_per_step))
+    groups = [prompt.ids for prompt in prompts for _ in range(config.group_size)]
+    held_out = [prompt.ids for prompt in plan.data.held_out.prompts]
+    ranks, samplers = Ranks(0, config.learner.workers), config.rollout.workers
+
+    def sample(sampler):
+        for own in groups, held_out:
+            own = own[: len(own) // (samplers or ranks.world_size)]
+            assert sum(len(one.responses) for one in sampler.generate(kit.request(sampler, own)))
+        sampler.release()
+
+    if samplers and config.rollout.engine == "native":
+        with _without_weights(1) as device:
+            sample(NativeSampler(config))
+            peaks["rollout"] = device.peak / 2**30 + CONTEXT_GIB
+    with _without_weights(ranks.world_size) as device:
+        policy = Policy(config, learning=True)
+        held = _optimizer_state(plan)
+        if not samplers:
+            sample(NativeSampler(config, policy))
+        samples = [kit.sample(ids, [1] * config.rollout.max_new_tokens) for ids in groups]
+        runner = ModelRunner(policy, policy, ranks)
+        with patch("ray_rlhf.training.model_runner.fetch_trunks"):
+            batches = runner.sample_batches(range(len(samples)), samples)
+        for rows, _ in batches[:2]:
+            policy([samples[row].tokens for row in rows]).logprobs.sum().backward()
+        del held
+        peaks["learner"] = device.peak / 2**30 + CONTEXT_GIB
+    return peaks
+
+
+def _optimizer_state(plan):
+    """DeepSpeed does not run here. This has the size of a rank's moments and of ZeRO's copy."""
+    learner = plan.config.learner
+    each = 3 / learner.workers if learner.zero_stage else 2
+    return torch.empty(int(plan.trainable_size * each * (learner.offload == "none")), device="cuda")
+
+
+@contextmanager
+def _without_weights(ranks):
+    def skeleton(name, config, dtype, **_):
+        with torch.device("meta"):
+            model = hf.AutoModelForCausalLM.from_config(config, dtype=dtype)
+        return model, {"missing_keys": [], "mismatched_keys": []}
+
+    def prefill(backbone, cache, segments, record, real=paged_decoder.prefill, seen=set()):  # noqa: B006
+        """A pass like an earlier one, beside a cache of the same size, holds no more."""
+        key = id(backbone), *(len(one.ids) for one in segments), *(pool.capacity for pool in cache)
+        return {} if key in seen else seen.add(key) or real(backbone, cache, segments, record)
+
+    group = SimpleNamespace(is_initialized=lambda: True, get_rank=int, get_world_size=lambda: ranks)
+    group.broadcast = group.all_reduce = lambda *_, **__: None
+    replaced = {
+        (hf.AutoModelForCausalLM, "from_pretrained"): skeleton,
+        (paged_decoder, "prefill"): prefill,
+        (step_runner, "_CHECKED_TOKENS"): 1,  # the later checks hold no more
+        (sharding, "dist"): group,
+    }
+    with ExitStack() as stack:
+        for (owner, name), value in replaced.items():
+            stack.enter_context(patch.object(owner, name, value))
+        yield stack.enter_context(simulated_cuda(meta=True))
