@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
@@ -251,15 +252,29 @@ class Snapshot:
     """The learner after a step, unsharded: all that is needed to go on from there."""
 
     step: int
-    tensors: bytes  # safetensors
+    tensors: Path  # a safetensors file
     counters: dict[str, Any]
+    without_reference: bool = False  # the reference's log-probs in it no longer hold
 
 
 @dataclass(frozen=True)
-class Result:
-    """The trained adapter or model: its files, by name."""
+class FilePiece:
+    """The next bytes of one file of a checkpoint or a result. Each event stays small."""
 
-    files: dict[str, bytes]
+    name: str
+    data: bytes
+
+
+@dataclass(frozen=True)
+class CheckpointSent:
+    """The pieces before this were those of `CHECKPOINT_TENSORS`, after this step."""
+
+    step: int
+    counters: dict[str, Any]
+
+
+class ResultSent:
+    """The pieces before this were those of the trained adapter's or model's files."""
 
 
 @dataclass(frozen=True)
@@ -269,4 +284,7 @@ class Notice:
     text: str
 
 
-Event = StepResult | Snapshot | Result | Notice  # what the loop yields to the driver
+# What the loop yields to the driver.
+Event = StepResult | FilePiece | CheckpointSent | ResultSent | Notice
+CHECKPOINT_TENSORS = "tensors.safetensors"
+PIECE_BYTES = 2**25  # the most in a `FilePiece`

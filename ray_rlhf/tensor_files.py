@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-PIECE_BYTES = 2**25
+from ray_rlhf.records import PIECE_BYTES
 
 
 def safetensors_pieces(

@@ -53,6 +53,25 @@ class InputFiles:
         return config
 
 
+@dataclass(frozen=True)
+class DriverFile:
+    """A file that the driver sees, such as a checkpoint's."""
+
+    path: Path
+    signature: tuple[int, str] | None
+
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        return cls(path, _signature(path))
+
+    def localize(self, services: Services, scratch: Path) -> Path:
+        """The file itself if this node has it, and otherwise a copy in `scratch`."""
+        if _signature(self.path) == self.signature:
+            return self.path
+        _download(services, self.path.parent, {self.path.name: self.signature}, scratch)
+        return scratch / self.path.name
+
+
 def _needed(path: Path) -> list[Path]:
     if path.suffix == ".py":
         files = sibling_modules(path)

@@ -4,6 +4,8 @@ import traceback
 from dataclasses import replace
 from functools import partial
 from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import ray
@@ -16,6 +18,7 @@ from ray_rlhf.cluster.services import Services
 from ray_rlhf.cluster.worker_env import Assignment, WorkerEnvironment
 from ray_rlhf.errors import RunError, WorkerLost
 from ray_rlhf.importing import gc_paused
+from ray_rlhf.records import PIECE_BYTES, FilePiece
 
 RANK_DIED = "a learner rank died"
 
@@ -56,10 +59,14 @@ def _train(run: Assignment, ranks: Any) -> None:
     with gc_paused():
         from ray_rlhf.training import loop
 
-    services, (plan, input_files, start) = run.services, ray.get(run.settings)
+    services, (plan, input_files, start, tensors) = run.services, ray.get(run.settings)
     plan = replace(plan, config=input_files.localize(plan.config, services))
     plan.data.train.read_lines = partial(services.call, FileServer.read_lines)
     workers = ray.get(services.call(KeyValueStore.get, f"workers {run.number}")[0])
     next_command = partial(services.call, Channel.request_command)
-    for event in loop.run(plan, workers, start, next_command, ranks):
-        services.call(Channel.send, event)
+    with TemporaryDirectory(prefix="ray-rlhf-") as scratch:
+        start = start and replace(start, tensors=tensors.localize(services, Path(scratch)))
+        for event in loop.run(plan, workers, start, next_command, ranks):
+            services.call(Channel.send, event)
+            if isinstance(event, FilePiece) and len(event.data) == PIECE_BYTES:
+                next_command()  # which waits for the driver, so that pieces do not pile up

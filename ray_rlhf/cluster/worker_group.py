@@ -14,7 +14,7 @@ import ray
 from ray_rlhf.cluster.actors import DEATHS, GpuShare, RayWorkers, RoleActor
 from ray_rlhf.cluster.channel import Channel, CommandRequest, RunEnded
 from ray_rlhf.cluster.file_server import FileServer
-from ray_rlhf.cluster.input_files import InputFiles
+from ray_rlhf.cluster.input_files import DriverFile, InputFiles
 from ray_rlhf.cluster.kv_store import KeyValueStore
 from ray_rlhf.cluster.launcher import Launcher
 from ray_rlhf.cluster.learner_rank import RANK_DIED, run_rank
@@ -66,8 +66,9 @@ class WorkerGroup:
         learner = (bare if config.rollout.workers else with_env).model_copy(
             update={"algorithm": config.algorithm}
         )
+        tensors = start and DriverFile.of(start.tensors)
         settings = {
-            "learner": (replace(plan, config=learner), files("learner"), start),
+            "learner": (replace(plan, config=learner), files("learner"), start, tensors),
             "rollout": (with_env, files("rollout")),
             "scorer": (with_env.model_copy(update={"rewards": config.rewards}), files("scorer")),
         }

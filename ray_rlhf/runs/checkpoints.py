@@ -10,12 +10,13 @@ from typing import Any
 
 from ray_rlhf.errors import InputError, first_line
 from ray_rlhf.fingerprint import fingerprint
-from ray_rlhf.records import Snapshot
+from ray_rlhf.records import CHECKPOINT_TENSORS, CheckpointSent, Snapshot
 from ray_rlhf.runs.files import write_atomically
 
 FORMAT = 1
 MANIFEST = "manifest.json"
-_TENSORS, _STATE = "tensors.safetensors", "state.json"
+_STATE = "state.json"
+_FILES = CHECKPOINT_TENSORS, _STATE
 
 
 @dataclass(frozen=True)
@@ -38,22 +39,20 @@ class Checkpoints:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def save(self, checkpoint: Checkpoint, keep: int) -> None:
-        snapshot = checkpoint.snapshot
-        state = {"step": snapshot.step, "counters": snapshot.counters, **vars(checkpoint.origin)}
-        files = {_TENSORS: snapshot.tensors, _STATE: _json(state)}
-        folder = self.path / f"step-{snapshot.step:06d}"
-        try:
-            for name, content in files.items():
-                write_atomically(folder / name, content)
-            hashes = {name: fingerprint([content]) for name, content in files.items()}
-            write_atomically(folder / MANIFEST, _json({"format": FORMAT, "sha256": hashes}))
-        except OSError:
-            shutil.rmtree(folder, ignore_errors=True)  # a full disk needs the room back
-            raise
+    def save(self, sent: CheckpointSent, received: Path, origin: Origin, keep: int) -> Checkpoint:
+        """Complete the checkpoint whose tensors are in the folder `received`."""
+        state = {"step": sent.step, "counters": sent.counters, **vars(origin)}
+        write_atomically(received / _STATE, _json(state))
+        hashes = {name: fingerprint([received / name]) for name in _FILES}
+        write_atomically(received / MANIFEST, _json({"format": FORMAT, "sha256": hashes}))
+        folder = self.path / f"step-{sent.step:06d}"
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in (*_FILES, MANIFEST):
+            (received / name).replace(folder / name)
         for old in self._complete()[:-keep]:
             (old / MANIFEST).unlink()
             shutil.rmtree(old)
+        return Checkpoint(Snapshot(sent.step, folder / CHECKPOINT_TENSORS, sent.counters), origin)
 
     def latest(self) -> tuple[Checkpoint | None, list[str]]:
         """The latest valid checkpoint, and a message for each damaged one after it."""
@@ -90,13 +89,12 @@ def _read(folder: Path) -> Checkpoint:
             f"checkpoints/{folder.name} has format {manifest['format']}, and this ray-rlhf reads "
             f"up to format {FORMAT}; upgrade it"
         )
-    files = {name: (folder / name).read_bytes() for name in (_TENSORS, _STATE)}
-    for name, content in files.items():
-        if fingerprint([content]) != manifest["sha256"][name]:
+    for name in _FILES:
+        if fingerprint([folder / name]) != manifest["sha256"][name]:
             raise ValueError(f"{name} is not as it was written")
-    state = json.loads(files[_STATE])
+    state = json.loads((folder / _STATE).read_bytes())
     return Checkpoint(
-        Snapshot(state["step"], files[_TENSORS], state["counters"]),
+        Snapshot(state["step"], folder / CHECKPOINT_TENSORS, state["counters"]),
         Origin(state["settings"], state["reward_code"]),
     )
 

@@ -14,11 +14,16 @@ def write_into(uri: str, name: str, content: bytes) -> None:
         file.write(content)
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def append(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
+    with path.open("ab") as file:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.unlink(missing_ok=True)
+    append(partial, content)
     partial.replace(path)

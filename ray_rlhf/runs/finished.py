@@ -26,6 +26,7 @@ _FIXED = (
     "model.num_layers_unfrozen",
     "model.quantization",
     "model.double_quantization",
+    "model.quantize_experts",
     "model.chat_template",
     "model.eos_token",
 )
@@ -81,8 +82,11 @@ def open_run(name: str, overrides: Iterable[str] = ()) -> Run:
         runs = [str(near) for near in (path.parent, *sorted(path.glob("*"))) if is_run(str(near))]
         advice = f"; give {' or '.join(runs)}" if runs else ""
         raise InputError(f"{path} is not a run's folder, as it has no config.yaml{advice}")
-    run = Run(uri, path, load_config(path / "config.yaml", overrides))
-    trained = load_config(path / "config.yaml")
+    file = path / "config.yaml"
+    # A run that lacks this setting left the experts as they are.
+    lacked = ["model.quantize_experts=false"] * (b"quantize_experts:" not in file.read_bytes())
+    run = Run(uri, path, load_config(file, [*lacked, *overrides]))
+    trained = load_config(file, lacked)
     for dotted in _FIXED:
         if attrgetter(dotted)(run.config) != attrgetter(dotted)(trained):
             raise InputError(f"{dotted} is fixed by the run's training, so it cannot be changed")

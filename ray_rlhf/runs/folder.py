@@ -3,7 +3,8 @@
 import json
 import secrets
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
@@ -13,10 +14,10 @@ from ray_rlhf.config.loading import load_config
 from ray_rlhf.config.paths import input_paths
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError
-from ray_rlhf.records import Result, StepResult
+from ray_rlhf.records import CheckpointSent, FilePiece, StepResult
 from ray_rlhf.runs import journal
-from ray_rlhf.runs.checkpoints import Checkpoint, Checkpoints
-from ray_rlhf.runs.files import write_atomically
+from ray_rlhf.runs.checkpoints import Checkpoint, Checkpoints, Origin
+from ray_rlhf.runs.files import append, write_atomically
 from ray_rlhf.runs.finished import BASE, HELD_OUT, INITIAL, RESULT_MARKERS, STAGE_RECORD
 from ray_rlhf.runs.output import REPORT, OutputFolder
 from ray_rlhf.storage import RESULTS, is_uri, join_path
@@ -37,6 +38,7 @@ class RunFolder(OutputFolder):
         super().__init__(output_dir)
         self.journal = journal.Journal(self.path)
         self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self._incoming = self.path / ".incoming"  # a checkpoint's or the result's files, so far
 
     @property
     def finished(self) -> bool:
@@ -119,6 +121,7 @@ class RunFolder(OutputFolder):
         """Forget the steps after a checkpoint, or all of them."""
         step = to.snapshot.step if to else -1
         with self._writing():
+            shutil.rmtree(self._incoming, ignore_errors=True)
             self.checkpoints.clear_after(step)
             self.journal.cut_after(step)
             self._upload()
@@ -130,21 +133,33 @@ class RunFolder(OutputFolder):
                 self.journal.cut_after(result.step - 1)
             self.journal.record(result)
 
-    def save(self, checkpoint: Checkpoint, keep: int) -> None:
-        with self._writing():
+    def receive(self, piece: FilePiece) -> None:
+        with self._receiving():
+            append(self._incoming / piece.name, piece.data)
+
+    def save(self, sent: CheckpointSent, origin: Origin, keep: int) -> Checkpoint:
+        """Make a checkpoint of what was received."""
+        with self._receiving():
             self.journal.flush()
-            self.checkpoints.save(checkpoint, keep)
+            checkpoint = self.checkpoints.save(sent, self._incoming, origin, keep)
+            self._incoming.rmdir()
+            self._upload()
+        return checkpoint
+
+    def finish(self, name: str) -> None:
+        """Make the result of what was received."""
+        with self._receiving():
+            self._incoming.rename(self.path / name)
             self._upload()
 
-    def finish(self, name: str, result: Result) -> None:
-        """Write the result under a temporary name, and rename it once it is complete."""
-        partial = self.path / f".{name}.partial"
+    @contextmanager
+    def _receiving(self) -> Iterator[None]:
         with self._writing():
-            shutil.rmtree(partial, ignore_errors=True)
-            for file, content in result.files.items():
-                write_atomically(partial / file, content)
-            partial.rename(self.path / name)
-            self._upload()
+            try:
+                yield
+            except OSError:
+                shutil.rmtree(self._incoming, ignore_errors=True)  # a full disk needs the room back
+                raise
 
     def _move_to_previous(self, paths: list[Path]) -> str:
         names = (f"previous/{number}" for number in count(1))

@@ -4,12 +4,11 @@ import inspect
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-
-import safetensors.torch
+from typing import Any
 
 from ray_rlhf.algorithms.custom import custom_class
 from ray_rlhf.config.algorithms import CustomSettings
-from ray_rlhf.config.base import not_auto
+from ray_rlhf.config.base import not_auto, only_auto, with_values
 from ray_rlhf.config.loading import load_config
 from ray_rlhf.config.paths import sibling_modules
 from ray_rlhf.config.rewards import FunctionReward, HttpReward, JudgeReward
@@ -26,7 +25,7 @@ from ray_rlhf.training.plan import Plan
 _AFRESH = "choose another output_dir, or add train.resume=false to move that run to previous/"
 # With one of these changed, the checkpoint's tensors would not fit the run, even by force.
 _SHAPES_CHECKPOINT = re.compile(
-    r"(lora(\.(rank|targets|init|loftq_rounds).*?)?|rollout\.max_staleness"
+    r"(lora(\.(rank|expert_rank|targets|init|loftq_rounds).*?)?|rollout\.max_staleness"
     r"|algorithm\.(name|critic|continue_adapter|trains_on)"
     r"|model\.(name|num_layers_unfrozen|chat_template)) "
 )
@@ -53,9 +52,12 @@ def find_start(plan: Plan, folder: RunFolder, outdated: bool) -> StartPoint:
     if not checkpoint:
         return StartPoint(plan)
 
-    same = _in_dtype(plan, checkpoint.origin.settings["model.dtype"])
+    stored = checkpoint.origin.settings
+    if plan.config.model.quantization != "none":  # a run without this setting left them as they are
+        stored = {"model.quantize_experts": False} | stored
+    same = _as_begun(plan, stored)
     config = same.resolved(Hardware(cuda=False, native_bfloat16=False, threads=1), 0).config
-    changes = Identity(config, plan.data.train.digest).changes(checkpoint.origin.settings)
+    changes = Identity(config, plan.data.train.digest).changes(stored)
     done, steps, code = checkpoint.snapshot.step, not_auto(config.train.steps), _user_code(config)
     if steps < done:
         changes.append(f"train.steps is {steps}")
@@ -96,22 +98,18 @@ def _was_stopped(config: Config, folder: RunFolder) -> bool:
 
 def _without_cached_reference(checkpoint: Checkpoint) -> Checkpoint:
     """DPO's and KTO's cached log-probs are of the rows and the model as they were."""
-    tensors = safetensors.torch.load(checkpoint.snapshot.tensors)
-    emptied = {name: one[:0] for name, one in tensors.items() if name.startswith("reference/")}
-    snapshot = replace(checkpoint.snapshot, tensors=safetensors.torch.save(tensors | emptied))
-    return replace(checkpoint, snapshot=snapshot)
+    return replace(checkpoint, snapshot=replace(checkpoint.snapshot, without_reference=True))
 
 
 def origin(plan: Plan) -> Origin:
     return Origin(Identity(plan.config, plan.data.train.digest).values, _user_code(plan.config))
 
 
-def _in_dtype(plan: Plan, dtype: str) -> Plan:
-    """`model.dtype: auto` stays what it first became, even on other hardware."""
-    if plan.config.model.dtype != "auto":
-        return plan
-    model = plan.config.model.model_copy(update={"dtype": dtype})
-    return replace(plan, config=plan.config.model_copy(update={"model": model}))
+def _as_begun(plan: Plan, stored: dict[str, Any]) -> Plan:
+    """Some `auto` settings stay what they first became, even on other hardware."""
+    names = stored.keys() & {"model.dtype", "model.quantize_experts"}
+    begun = only_auto(plan.config, {name: stored[name] for name in names})
+    return replace(plan, config=with_values(plan.config, begun))
 
 
 def _user_code(config: Config) -> str | None:

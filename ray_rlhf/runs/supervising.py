@@ -8,7 +8,7 @@ from functools import partial
 from ray_rlhf.cluster import Host
 from ray_rlhf.cluster.sizing import reduce_learner_memory
 from ray_rlhf.errors import EpisodeError, OutOfMemory, RunError, WorkerLost
-from ray_rlhf.records import Command, Notice, Result, Snapshot, StepResult
+from ray_rlhf.records import CheckpointSent, Command, FilePiece, Notice, ResultSent, StepResult
 from ray_rlhf.runs.callbacks import Callbacks
 from ray_rlhf.runs.checkpoints import Checkpoint
 from ray_rlhf.runs.folder import RunFolder
@@ -103,12 +103,14 @@ class Supervisor:
                     self.notices.add(event.text)
                     self.say(event.text)
 
-    def _store(self, event: StepResult | Snapshot | Result) -> None:
-        if isinstance(event, Result):
-            self.folder.finish(self.config.result_name, event)
-        elif isinstance(event, Snapshot):
-            self.checkpoint, self.restarts = Checkpoint(event, self.origin), 0
-            self.folder.save(self.checkpoint, self.config.train.keep_checkpoints)
+    def _store(self, event: StepResult | FilePiece | CheckpointSent | ResultSent) -> None:
+        if isinstance(event, FilePiece):
+            self.folder.receive(event)
+        elif isinstance(event, ResultSent):
+            self.folder.finish(self.config.result_name)
+        elif isinstance(event, CheckpointSent):
+            keep = self.config.train.keep_checkpoints
+            self.checkpoint, self.restarts = self.folder.save(event, self.origin, keep), 0
         else:
             self.folder.record(event, again=0 < event.step == self.step)
             self.step = event.step

@@ -172,9 +172,7 @@ class Engine:
             )
         return None
 
-    def gathered(
-        self, frozen_too: bool = False, writing: bool = False
-    ) -> AbstractContextManager[Any]:
+    def gathered(self, writing: bool = False) -> AbstractContextManager[Any]:
         """In the block, the trained tensors are unsharded. Every rank must enter it."""
         if self.stage < 3:
             return nullcontext()
@@ -193,15 +191,17 @@ class Engine:
             self.model.set_weights(own)
 
     def save(self, state: State) -> None:
+        """Every rank must call it, and the first gets the tensors."""
+        put = state.put if self.ranks.is_main else lambda kind, tensors: None
         with self.gathered():
-            state.put("weights", self.parameters)
+            put("weights", self.parameters)
         for key in self._moment_names() if self._updates else ():
             for name, parameter in self.parameters.items():
                 if self.stage:
                     moment = deepspeed.utils.safe_get_full_optimizer_state(parameter, key)
                 else:
                     moment = self.optimizer.state[parameter][key]
-                state.put(key, {name: moment})
+                put(key, {name: moment})
         state.counters |= {"updates": self._updates, "skips_in_a_row": self._skips_in_a_row}
         if self.model.compressor and self.model.compressor.bits_by_site:
             state.counters["bits"] = {self.settings.compression: self.model.compressor.bits_by_site}

@@ -21,13 +21,15 @@ from ray_rlhf.data.shuffling import Purpose, mixed_rows_at, rows_at
 from ray_rlhf.errors import EpisodeError, OutOfMemory
 from ray_rlhf.models.saving import save_result
 from ray_rlhf.records import (
+    PIECE_BYTES,
     Command,
     Event,
+    FilePiece,
     LoggedSample,
     Metrics,
     Notice,
     Prompt,
-    Result,
+    ResultSent,
     Snapshot,
     StepResult,
 )
@@ -151,17 +153,14 @@ def _run(
                 break
             if command == "pause" and step < last:
                 return
-        with learner.engine.gathered(frozen_too=True):
-            trained = _export(learner.engine, plan.base_name) if ranks.is_main else None
-        if trained:
-            yield trained
+        yield from _export(learner.engine, plan.base_name)
 
 
-def _save(learner: Learner | OfflineLearner, ranks: Ranks) -> Iterator[Snapshot]:
+def _save(learner: Learner | OfflineLearner, ranks: Ranks) -> Iterator[Event]:
     if learner.step:
         state = learner.state()
         if ranks.is_main:
-            yield state.snapshot()
+            yield from state.events()
 
 
 def _build_learner(plan: Plan, start: Snapshot | None, ranks: Ranks) -> Learner | OfflineLearner:
@@ -219,8 +218,14 @@ def _grouped(plan: Plan, prompts: list[Prompt]) -> list[Prompt]:
     return [prompt for prompt in prompts for _ in range(plan.config.group_size)]
 
 
-def _export(engine: Engine, base_name: str) -> Result:
+def _export(engine: Engine, base_name: str) -> Iterator[Event]:
     with TemporaryDirectory(prefix="ray-rlhf-") as folder:
-        save_result(engine.model, Path(folder), base_name)
-        files = filter(Path.is_file, Path(folder).rglob("*"))
-        return Result({str(file.relative_to(folder)): file.read_bytes() for file in files})
+        with engine.gathered():
+            if not engine.ranks.is_main:
+                return
+            save_result(engine.model, Path(folder), base_name)
+        for path in filter(Path.is_file, Path(folder).rglob("*")):
+            with path.open("rb") as file:
+                for _ in range(path.stat().st_size // PIECE_BYTES + 1):
+                    yield FilePiece(str(path.relative_to(folder)), file.read(PIECE_BYTES))
+    yield ResultSent()

@@ -1,7 +1,7 @@
 """A learner's tensors and counters, as they go into a checkpoint or come out of one."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -10,7 +10,8 @@ import safetensors.torch
 from torch import Tensor
 
 from ray_rlhf.errors import RunError
-from ray_rlhf.records import Snapshot
+from ray_rlhf.records import CHECKPOINT_TENSORS, CheckpointSent, FilePiece, Snapshot
+from ray_rlhf.tensor_files import safetensors_pieces
 
 
 @dataclass
@@ -21,10 +22,15 @@ class State:
 
     @classmethod
     def of(cls, snapshot: Snapshot) -> Self:
-        return cls(snapshot.step, safetensors.torch.load(snapshot.tensors), snapshot.counters)
+        """The file is mapped, so a tensor is read only when it is used."""
+        state = cls(snapshot.step, safetensors.torch.load_file(snapshot.tensors), snapshot.counters)
+        if snapshot.without_reference:
+            state.put("reference", {name: one[:0] for name, one in state.get("reference").items()})
+        return state
 
-    def snapshot(self) -> Snapshot:
-        return Snapshot(self.step, safetensors.torch.save(self.tensors), self.counters)
+    def events(self) -> Iterator[FilePiece | CheckpointSent]:
+        yield from (FilePiece(CHECKPOINT_TENSORS, one) for one in safetensors_pieces(self.tensors))
+        yield CheckpointSent(self.step, self.counters)
 
     def put(self, kind: str, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():
@@ -32,7 +38,8 @@ class State:
 
     def get(self, kind: str) -> dict[str, Tensor]:
         prefix = f"{kind}/"
-        return {k.removeprefix(prefix): v for k, v in self.tensors.items() if k.startswith(prefix)}
+        own = (key for key in self.tensors if key.startswith(prefix))
+        return {key.removeprefix(prefix): self.tensors[key].clone() for key in own}
 
     def put_mixed(self, kind: str, values: Mapping[str, Any]) -> None:
         """Tensors, and other values that JSON can hold."""
