@@ -42,7 +42,7 @@ class Policy(AdapterModel):
             for parameter in self.trainable["policy"].values():
                 parameter.data = parameter.data.to(self.model.dtype)
         self.backbone = Backbone(self.model, config.model.num_layers_unfrozen)
-        if learning:
+        if learning and not self.base.shards:
             prepack(self.model.get_output_embeddings(), CHUNK_ROWS["cpu"])
         self.temperature = config.rollout.temperature if config.online else 1.0
         # The most tokens in a prompt and its response together, if there is such a limit.

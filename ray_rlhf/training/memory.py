@@ -100,7 +100,9 @@ class Estimator:
             blocks = sizes.block_weights(config.model, size)
             share = 0 if offloaded and learner.offload == "all" else 1 / ranks
             held -= blocks * (1 - share) * max(1 - 2 / sizes.depth, 0)
-        if size == 4 and not (learner.gpus or config.classifies):  # the prepacked head
+        if (
+            size == 4 and stage < 3 and not (learner.gpus or config.classifies)
+        ):  # the prepacked head
             held += self.text.vocab_size * self.text.hidden_size * size
         # Bytes a parameter, and the ZeRO stage that shards them: for the weights, the gradients,
         # and Adam's moments with ZeRO's copy. An adapter is whole during a pass at any stage.

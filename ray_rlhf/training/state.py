@@ -29,7 +29,8 @@ class State:
         return state
 
     def events(self) -> Iterator[FilePiece | CheckpointSent]:
-        yield from (FilePiece(CHECKPOINT_TENSORS, one) for one in safetensors_pieces(self.tensors))
+        for piece in safetensors_pieces(dict(sorted(self.tensors.items()))):
+            yield FilePiece(CHECKPOINT_TENSORS, piece)
         yield CheckpointSent(self.step, self.counters)
 
     def put(self, kind: str, tensors: Mapping[str, Tensor]) -> None:
