@@ -11,7 +11,7 @@ from ray_rlhf.cluster.placement import Node, Placement, placements_or_refuse
 from ray_rlhf.commands.memory_advice import Advice, Changes, advise
 from ray_rlhf.config.loading import load_config
 from ray_rlhf.config.settings import Config
-from ray_rlhf.config.vllm import check_vllm_settings
+from ray_rlhf.config.vllm import check_vllm_settings, uses_vllm
 from ray_rlhf.data.disk_dataset import temporary_file
 from ray_rlhf.data.split import split_rows
 from ray_rlhf.errors import InputError
@@ -69,6 +69,7 @@ def show_plan(
 
     with LibraryLogs().capturing(), temporary_file() as tokens_path:
         given = make_plan(config, split, tokens_path)
+        _check_served(given.config)
         machines, estimate = _machines(config, gpus, memory, nodes or 1), Estimator(given)
         plan, placements = machines.arrange(given, estimate)
         sizes = estimate(plan.config)
@@ -115,21 +116,32 @@ def _described(placement: Placement, gib: float) -> dict[str, Any]:
 def _advice(plan: "Plan", estimate: "Estimator", machines: _Machines, room: float) -> Advice:
     from ray_rlhf.cluster.sizing import fullest
 
+    served: set[int] = set()  # the values of `tensor_parallel` that were checked, which is slow
+
     @cache
     def peak(changes: Changes) -> float | None:
         """As `plan` would find it, if it were given the changes too."""
         try:
-            check_vllm_settings(config := load_config(plan.config, changes))
+            config = load_config(plan.config, changes)
+            check_vllm_settings(config)
             changed, placements = machines.arrange(replace(plan, config=config), estimate)
+            if (shards := config.rollout.vllm.tensor_parallel) not in served and uses_vllm(config):
+                _check_served(config)
+                served.add(shards)
         except InputError:
-            return None
-        heads = getattr(estimate.text, "num_attention_heads", 1)
-        if config.rollout.starts_vllm and heads % config.rollout.vllm.tensor_parallel:
             return None
         return fullest(estimate(changed.config), placements)[0]
 
     per_node = int(max(node.gpus for node in machines.nodes))
     return advise(plan.config, peak, room, machines.gpus, per_node)
+
+
+def _check_served(config: Config) -> None:
+    """Refuse a model that vLLM cannot serve. It need not be installed here."""
+    if uses_vllm(config):
+        from ray_rlhf.rollout.vllm.adapter import ServedAdapter
+
+        ServedAdapter(config)
 
 
 def _machines(config: Config, gpus: int | None, memory: float | None, count: int) -> _Machines:

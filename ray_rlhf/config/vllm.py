@@ -43,7 +43,7 @@ def temperatures(config: Config) -> dict[str, float]:
 def _unsupported(config: Config) -> str | None:
     if not config.lora:
         return "is sent only adapters, so it cannot sample with lora: null"
-    if getattr(config.lora, "expert_rank", None):
+    if config.lora.expert_rank:
         return "cannot load the adapters of lora.expert_rank"
     if config.model.quantization != "none":
         return f"cannot reproduce the learner's model.quantization: {config.model.quantization}"

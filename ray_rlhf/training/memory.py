@@ -7,7 +7,7 @@ from typing import Any
 from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.rewards import ModelReward
 from ray_rlhf.config.settings import Config
-from ray_rlhf.config.vllm import vllm_shares_gpus
+from ray_rlhf.config.vllm import HEADROOM, vllm_shares_gpus
 from ray_rlhf.models.activations.compression import LEVELS
 from ray_rlhf.models.base import base_skeleton
 from ray_rlhf.models.classes import context_length
@@ -24,6 +24,7 @@ _OWN_GIB_CPU = 1.0  # libraries, and the allocator's free blocks
 _OWN_GIB_GPU = 0.5  # CUDA's context and workspaces
 _VLLM_GIB = 3.0  # a guess at a server's context, graphs, buffers and activations on each GPU
 _VLLM_ASLEEP_GIB = 1.5  # and at what stays of them while it sleeps
+_VLLM_ROWS = 16  # the fewest full-length rows that its KV cache should hold
 _LOGIT_COPIES = 3  # in float32: logits, log-probs, and probabilities or their gradient
 _SAVED = 1.0  # saved activations, as a multiple of a block's linear inputs and outputs
 _MOST_PROMPTS = 4096
@@ -119,10 +120,9 @@ class Estimator:
             return 0
         held = base + 2 * self.plan.trainable_size * size
         if rollout.starts_vllm:
-            cache = (
-                min(not_auto(rollout.chunk_size), 16) * self.longest * self.sizes.kv_width * size
-            )
-            return (held + cache) / rollout.vllm.tensor_parallel + _VLLM_GIB * 2**30
+            rows = min(not_auto(rollout.chunk_size), _VLLM_ROWS)
+            held += rows * self.longest * self.sizes.kv_width * size
+            return (held / rollout.vllm.tensor_parallel + _VLLM_GIB * 2**30) / (1 - HEADROOM)
         small = size == 4 and self.plan.base_size <= MOST_PREPACKED
         prepacked = small and not rollout.gpus and config.model.quantization == "none"
         working = self._decoding(config, size) + self.sizes.dequantized(config.model, size)
