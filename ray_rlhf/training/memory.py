@@ -62,11 +62,8 @@ class Estimator:
 
     def __call__(self, config: Config) -> dict[str, float]:
         """The memory is the GPU's for a role that has one, and each GPU's for a vLLM server."""
-        size, sizes = 2 if config.model.dtype == "bfloat16" else 4, self.sizes
-        tokens, chunk = (
-            self._pass_tokens(config),
-            CHUNK_ROWS["cuda" if config.learner.gpus else "cpu"],
-        )
+        size, sizes, tokens = _value_bytes(config), self.sizes, self._pass_tokens(config)
+        chunk = CHUNK_ROWS["cuda" if config.learner.gpus else "cpu"]
         logits = min(chunk, tokens) * self.logit_row
         working = tokens * self._activations(config, size) + logits
         if "rollout" in config.roles and not config.rollout.workers:
@@ -88,29 +85,29 @@ class Estimator:
 
     def weights_gib(self, config: Config) -> float:
         """The whole base, as the run stores it."""
-        return (
-            self.sizes.weights(config.model, 2 if config.model.dtype == "bfloat16" else 4) / 2**30
-        )
+        return self.sizes.weights(config.model, _value_bytes(config)) / 2**30
 
     def _learner_weights(self, config: Config, size: int) -> float:
         """The base, and the trained tensors with their optimiser state."""
         learner, sizes = config.learner, self.sizes
         ranks, stage = not_auto(learner.workers), learner.zero_stage
-        held, offloaded = sizes.weights(config.model, size), bool(learner.gpus)
+        held, on_gpu = sizes.weights(config.model, size), bool(learner.gpus)
         if stage == 3:  # a rank has its share of the blocks, the one that runs, and the next
             blocks = sizes.block_weights(config.model, size)
-            share = 0 if offloaded and learner.offload == "all" else 1 / ranks
+            share = 0 if on_gpu and learner.offload == "all" else 1 / ranks
             held -= blocks * (1 - share) * max(1 - 2 / sizes.depth, 0)
-        if (
-            size == 4 and stage < 3 and not (learner.gpus or config.classifies)
-        ):  # the prepacked head
+        elif size == 4 and not (on_gpu or config.classifies):  # the prepacked head
             held += self.text.vocab_size * self.text.hidden_size * size
-        # Bytes a parameter, and the ZeRO stage that shards them: for the weights, the gradients,
-        # and Adam's moments with ZeRO's copy. An adapter is whole during a pass at any stage.
-        parts = [(4, 4 if config.lora else 3), (4, 2), (12 if stage else 8, 1)]
-        if offloaded and learner.offload != "none":
+        # Bytes a parameter, and whether ZeRO shards them: for the weights, the gradients, and
+        # Adam's moments with ZeRO's copy. An adapter is whole during a pass at any stage.
+        parts = [
+            (4, stage == 3 and not config.lora),
+            (4, stage >= 2),
+            (12 if stage else 8, stage >= 1),
+        ]
+        if on_gpu and learner.offload != "none":
             parts.pop()
-        each = sum(amount / (ranks if stage >= sharded else 1) for amount, sharded in parts)
+        each = sum(amount / (ranks if sharded else 1) for amount, sharded in parts)
         return held + self.plan.trainable_size * each
 
     def _sampler(self, config: Config, size: int) -> float:
@@ -170,6 +167,10 @@ class Estimator:
 def longest_rows(plan: Plan, count: int) -> list[int]:
     """The token counts of the longest training rows, with a full response if one is sampled."""
     return heapq.nlargest(count, (_length(plan.config, row) for row in plan.data.train))
+
+
+def _value_bytes(config: Config) -> int:
+    return 2 if config.model.dtype == "bfloat16" else 4
 
 
 def _length(config: Config, row: Any) -> int:
