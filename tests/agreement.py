@@ -4,7 +4,7 @@ from contextlib import closing
 
 import torch
 
-from ray_rlhf.models.base import load_base
+from ray_rlhf.models.base import merged_base
 from ray_rlhf.models.loading import save_model
 from ray_rlhf.models.saving import save_result
 from ray_rlhf.rollout.sampler import NativeSampler
@@ -30,7 +30,7 @@ def check_training(name, folder, *overrides):
     save_result(policy, folder)
     if config.model.quantization != "none":  # PEFT gets the base as it was rounded
         name = folder / "rounded"
-        save_model(load_base(config.model.model_copy(update={"adapter": None})).merged(), name)
+        save_model(merged_base(config.model).model, name)
     with torch.no_grad():
         plain = _plain_logprobs(tiny.plain(name, folder), samples)
         reference = policy(kit.tokens(samples), reference=True).logprobs
