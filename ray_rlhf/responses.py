@@ -28,20 +28,23 @@ def split_reasoning(response: Response) -> tuple[str, str]:
         parts = _HARMONY.findall(raw)
         reasoning = "".join(text for header, text in parts if "analysis" in header)
         return reasoning, "".join(text for header, text in parts if "final" in header)
-    if found := _THINKING.match(raw):
-        answer = _SPECIAL.sub("", raw[found.end() :])
-        return _OPENS_THINKING.sub("", found["reasoning"]).strip(), answer.strip()
-    if response.starts_in_reasoning or _OPENS_THINKING.search(raw):
-        return _OPENS_THINKING.sub("", raw).strip(), ""
-    return "", response.text
+    if (split := _split(response)) is None:
+        return "", response.text
+    return _OPENS_THINKING.sub("", split[0]).strip(), _SPECIAL.sub("", split[1]).strip()
 
 
 def without_reasoning(response: Response) -> str:
     """The text after any reasoning, with its special tokens."""
+    split = _split(response)
+    return split[1] if split else response.raw_text
+
+
+def _split(response: Response) -> tuple[str, str] | None:
+    """The raw text before and after the end of its reasoning, or None if it has none."""
     raw = response.raw_text
     if found := _THINKING.match(raw):
-        return raw[found.end() :]
-    return "" if response.starts_in_reasoning or _OPENS_THINKING.search(raw) else raw
+        return found["reasoning"], raw[found.end() :]
+    return (raw, "") if response.starts_in_reasoning or _OPENS_THINKING.search(raw) else None
 
 
 def turn_text(message: dict[str, Any]) -> str:

@@ -64,18 +64,11 @@ class PromptEncoder:
         if missing := [name for name in own if name not in known]:
             raise InputError(f"the row's tools include '{missing[0]}', which env does not have")
         tools = [known[name] for name in own or known]
-        item = replace(
-            item,
-            template_arguments=item.template_arguments | {"tools": tools}
-            if tools
-            else item.template_arguments,
-        )
-        text = self.encoder.template.render(
-            self.encoder.turns(item.prompt), **item.template_arguments
-        )
+        arguments = item.template_arguments | ({"tools": tools} if tools else {})
+        text = self.encoder.template.render(self.encoder.turns(item.prompt), **arguments)
         if not all(tool["function"]["name"] in text for tool in tools):
             raise InputError(
                 "the chat template does not show the tools to the model; set model.chat_template, "
                 "or describe each by name in data.system_prompt"
             )
-        return item
+        return replace(item, template_arguments=arguments)

@@ -67,10 +67,8 @@ class EpisodeRunner:
                 record.reward = record.reward if reward is None else (record.reward or 0) + reward
         except CallFailed as failed:
             fatal = failed.kind == "raised" and not record.spans
-            record.failure, record.truncated = (
-                Failure(str(failed), failed.kind == "timeout", fatal),
-                True,
-            )
+            record.failure = Failure(str(failed), failed.kind == "timeout", fatal)
+            record.truncated = True
             record.errors += failed.kind != "timeout"
         if not record.spans:  # the learner needs a token from every sample, even one left out
             record.prompt_ids, record.spans = self.task.prompt.ids, [(0, 1)]

@@ -66,7 +66,3 @@ def _work(runtime: Runtime, pipe: int, stack_file: int) -> None:
         runtime.serve(Connection(pipe), stack_file)
     finally:
         os.killpg(os.getpid(), signal.SIGKILL)  # with whatever the user's code has started
-
-
-if __name__ == "__main__":
-    main()

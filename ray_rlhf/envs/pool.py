@@ -146,11 +146,9 @@ class WorkerPool:
     def ensure_started(self) -> None:
         """A fork server that has died is replaced."""
         if self.started and self.server.process.poll() is not None:
-            self.server, self.started, self.idle = (
-                ForkServer(self.settings, self.sandbox),
-                False,
-                [],
-            )
+            self.server = ForkServer(self.settings, self.sandbox)
+            self.started = False
+            self.idle = []
         if not self.started:
             self.server.wait()
             self.started = True

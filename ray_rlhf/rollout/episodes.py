@@ -48,12 +48,10 @@ class Episodes:
         new_row: Callable[[int, list[int]], Row],
         read_turn: Callable[[Row], Response],
     ) -> None:
-        self.pool, self.new_runner, self.new_row, self.read_turn = (
-            pool,
-            new_runner,
-            new_row,
-            read_turn,
-        )
+        self.pool = pool
+        self.new_runner = new_runner
+        self.new_row = new_row
+        self.read_turn = read_turn
         groups = groupby(tasks.items(), lambda item: item[1].group_seed)
         self.unstarted = deque(deque(members) for _, members in groups)
         self.running: dict[int, _Running] = {}

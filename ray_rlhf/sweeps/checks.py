@@ -49,10 +49,8 @@ def check_space(space: dict[str, Range], build: Callable[[dict[str, Any]], T]) -
 
 
 def _points_with(space: dict[str, Range], dotted: str, value: Any) -> list[dict[str, Any]]:
-    axes, random = (
-        [[value] if key == dotted else s.test_values for key, s in space.items()],
-        Random(0),
-    )
+    axes = [[value] if key == dotted else s.test_values for key, s in space.items()]
+    random = Random(0)
     if prod(map(len, axes)) <= _TRIES:
         points = list(product(*axes))
     else:

@@ -35,12 +35,10 @@ class Planner:
     def __init__(
         self, sweep: Sweep, data: InMemory | None, eval_data: InMemory | None, tokens_folder: Path
     ) -> None:
-        self.sweep, self.data, self.eval_data, self.tokens_folder = (
-            sweep,
-            data,
-            eval_data,
-            tokens_folder,
-        )
+        self.sweep = sweep
+        self.data = data
+        self.eval_data = eval_data
+        self.tokens_folder = tokens_folder
         self.splits: dict[str, Split | InputError] = {}
         self.tokenized: dict[str, TokenizedData] = {}
         self.date: str | None = None  # the same for all trials

@@ -26,12 +26,10 @@ class TrialRegistry:
 
     def __init__(self, sweep: Sweep, objective: Objective, folder: SweepFolder, plan: Plan) -> None:
         """`plan` must be for the same point of the space each time that the sweep starts."""
-        self.sweep, self.objective, self.folder, self.seed = (
-            sweep,
-            objective,
-            folder,
-            plan.config.eval_seed,
-        )
+        self.sweep = sweep
+        self.objective = objective
+        self.folder = folder
+        self.seed = plan.config.eval_seed
         identity = Identity(plan.config, plan.data.train.digest, scored=True)
         own = _shared_by_trials(sweep, objective, plan)
         self.basis = identity.values | own

@@ -109,10 +109,8 @@ class TrialRunner:
                 return
             new = trial.number > registry.resumed and not trial.steps
             start = StartPoint(plan) if new else find_start(plan, folder, outdated=False)
-            plan, saved = (
-                self.host.resolve(start.plan, self.interrupts.next_command),
-                start.checkpoint,
-            )
+            plan = self.host.resolve(start.plan, self.interrupts.next_command)
+            saved = start.checkpoint
             trial.steps = saved.snapshot.step if saved else 0
             folder.start(plan.config, held_out_hash, bool(saved))
             folder.record_forced(saved, start.forced)

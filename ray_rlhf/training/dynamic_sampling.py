@@ -26,10 +26,8 @@ def with_useful_groups(
         more, drawn = draw(taken, count), drawn + count
         for at in _useful(more, size)[: len(gaps)]:
             gap = slice(gaps[0], gaps.pop(0) + size)
-            samples[gap], scores[gap] = (
-                more.samples[at : at + size],
-                more.scores.total[at : at + size],
-            )
+            samples[gap] = more.samples[at : at + size]
+            scores[gap] = more.scores.total[at : at + size]
         for name in ("time/rollout", "time/reward", "rollout/decode_steps"):
             timings[name] += more.timings[name]
     for gap_start in gaps:

@@ -43,10 +43,8 @@ def measure(folder: Path, speed: dict[str, float]) -> str:
     size = _SIZE[hardware.device().type]
     model = write_random_model(folder / size, "llama", **SHAPES[size])
     config = settings(model, f"rollout.max_new_tokens={_TOKENS}")
-    random_policy, prompts = (
-        RandomPolicy(Policy(config, learning=True)),
-        random_prompts(_ROWS, _TOKENS),
-    )
+    random_policy = RandomPolicy(Policy(config, learning=True))
+    prompts = random_prompts(_ROWS, _TOKENS)
     speed["sampler_tokens_per_second"] = sampling_speed(random_policy, prompts)
     speed["generate_tokens_per_second"] = generate_speed(random_policy, prompts)
     speed["learner_tokens_per_second"] = learning_speed(random_policy, prompts)
@@ -64,10 +62,8 @@ def sampling_speed(random_policy: RandomPolicy, prompts: list[list[int]]) -> flo
 
 def generate_speed(random_policy: RandomPolicy, prompts: list[list[int]]) -> float:
     """The adapter has the base's dtype, which is PEFT's fastest short of merging it."""
-    dtype, most = (
-        random_policy.policy.model.dtype,
-        random_policy.policy.config.rollout.max_new_tokens,
-    )
+    dtype = random_policy.policy.model.dtype
+    most = random_policy.policy.config.rollout.max_new_tokens
     plain = random_policy.plain(dtype).to(dtype)
     ids = torch.tensor(prompts).repeat_interleave(GROUP, 0).to(hardware.device())
     options: dict[str, Any] = dict(do_sample=True, top_k=0, max_new_tokens=most, pad_token_id=0)
