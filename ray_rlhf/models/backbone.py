@@ -153,12 +153,12 @@ class Backbone:
             return hidden if self._extras is None else (hidden, *extras)
 
         for block in blocks:
-            block.forward = stand_in
+            vars(block).update(forward=stand_in, skipped=True)  # ZeRO-3 then need not fetch it
         try:
             yield
         finally:
             for block in blocks:
-                del block.forward
+                del block.forward, block.skipped
 
     def _hidden_states(self, block_output: Any) -> Tensor:
         return block_output if self._extras is None else block_output[0]

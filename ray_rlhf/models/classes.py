@@ -35,6 +35,12 @@ def classifier_config(name: str, trust_remote_code: bool) -> hf.PretrainedConfig
     return config_and_class(name, trust_remote_code, "classifier")[0]
 
 
+def layer_configs(config: hf.PretrainedConfig) -> list[hf.PretrainedConfig]:
+    """The decoder's config, or one for each block if their sizes may differ."""
+    text = config.get_text_config()
+    return list(text.per_layer_config) if getattr(text, "is_heterogeneous", False) else [text]
+
+
 def context_length(config: hf.PretrainedConfig) -> int | None:
     length = getattr(config.get_text_config(), "max_position_embeddings", None)
     return length if length and length > 0 else None

@@ -18,6 +18,10 @@ from ray_rlhf.internals.torch import tree_map_only
 Pieces = dict[object, Any]
 
 
+class ChangedInPlace(Exception):
+    """A lazy tensor has no data to change."""
+
+
 class LazyTensor(DispatchTensor):
     """It has the shape and dtype of `like`, and no data. An operation gives another lazy tensor."""
 
@@ -32,7 +36,7 @@ class LazyTensor(DispatchTensor):
     @classmethod
     def dispatch(cls, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if mutates(op):
-            raise ValueError(f"{op} would change a weight that has not been read yet")
+            raise ChangedInPlace(op)
         first = args[0]
         if is_cast(op) and first.narrower is not None:  # no need to widen it on the way
             args, kwargs = (first.narrower,), {"dtype": first.dtype} | kwargs

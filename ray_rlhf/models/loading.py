@@ -21,7 +21,7 @@ from ray_rlhf.importing import hide_module
 from ray_rlhf.internals.transformers import opening_weights_with, tensors_as_stored
 from ray_rlhf.models import rope
 from ray_rlhf.models.classes import Kind, config_and_class, loading
-from ray_rlhf.models.lazy import LazyTensor, read
+from ray_rlhf.models.lazy import ChangedInPlace, LazyTensor, read
 from ray_rlhf.models.quantization.weights import bitsandbytes
 from ray_rlhf.storage import local_path
 from ray_rlhf.tensor_files import safetensors_pieces
@@ -56,17 +56,20 @@ def load_frozen(
     if stored_quantized := stored_as.get("quant_method") == "bitsandbytes":
         bitsandbytes()
     opening = opening_weights_with(_LazyFile) if lazy and not stored_as else nullcontext()
-    with loading("the model", name), _building, opening:
-        model, report = auto_class.from_pretrained(
-            local_path(name),
-            config=config,
-            dtype=getattr(torch, dtype),
-            use_safetensors=True,
-            trust_remote_code=trust_remote_code,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-            device_map="cpu" if stored_quantized else None,
-        )
+    try:
+        with loading("the model", name), _building, opening:
+            model, report = auto_class.from_pretrained(
+                local_path(name),
+                config=config,
+                dtype=getattr(torch, dtype),
+                use_safetensors=True,
+                trust_remote_code=trust_remote_code,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+                device_map="cpu" if stored_quantized else None,
+            )
+    except ChangedInPlace:  # the model's own code edits its weights as it loads
+        return load_frozen(name, dtype, trust_remote_code, kind, lazy=False)
     if stored_quantized:
         model = model.dequantize(getattr(torch, dtype))
         for parameter in model.parameters():

@@ -103,6 +103,7 @@ class Policy(AdapterModel):
         return {name: tensor.detach().clone() for name, tensor in self._sampler_weights().items()}
 
     def set_weights(self, tensors: dict[str, Tensor]) -> None:
+        self.add_stored_layers("policy", tensors)
         for name, tensor in self._sampler_weights().items():
             tensor.data.copy_(tensors[name])
 

@@ -7,6 +7,7 @@ import transformers as hf
 from torch import nn
 
 from ray_rlhf.config.model import ModelSettings
+from ray_rlhf.models.classes import layer_configs
 from ray_rlhf.models.experts import expert_matrices, expert_weights
 from ray_rlhf.models.modules import (
     count_parameters,
@@ -62,14 +63,8 @@ class ModelSizes:
     @cached_property
     def kv_width(self) -> int:
         """The keys and values of all the attention layers."""
-        text, heads = self.text, getattr(self.text, "num_attention_heads", None)
-        if not isinstance(heads, int) or not heads:
-            return 0
-        key = getattr(text, "qk_head_dim", None) or getattr(text, "head_dim", None)
-        key = key or text.hidden_size // heads
-        value = getattr(text, "v_head_dim", None) or key
-        kv_heads = getattr(text, "num_key_value_heads", None) or heads
-        return self._blocks_with("attention") * kv_heads * (key + value)
+        each = fmean(map(_kv_width, layer_configs(self.model.config)))
+        return round(self._blocks_with("attention") * each)
 
     @cached_property
     def row_state(self) -> int:
@@ -96,6 +91,15 @@ class ModelSizes:
         if settings.quantization == "none":
             return {}
         return self.linears | self.experts if settings.quantize_experts else self.linears
+
+
+def _kv_width(layer: hf.PretrainedConfig) -> int:
+    if not isinstance(heads := getattr(layer, "num_attention_heads", None), int) or not heads:
+        return 0
+    key = getattr(layer, "qk_head_dim", None) or getattr(layer, "head_dim", None)
+    key = key or layer.hidden_size // heads
+    value = getattr(layer, "v_head_dim", None) or key
+    return (getattr(layer, "num_key_value_heads", None) or heads) * (key + value)
 
 
 def _stored(parameters: int, quantized: int, settings: ModelSettings, size: int) -> float:

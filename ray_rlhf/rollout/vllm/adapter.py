@@ -9,7 +9,7 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.config.vllm import vllm_refusal
 from ray_rlhf.models.adapter_model import POLICY, AdapterModel
 from ray_rlhf.models.base import base_skeleton
-from ray_rlhf.models.classes import context_length
+from ray_rlhf.models.classes import context_length, layer_configs
 from ray_rlhf.models.lora.files import write_adapter
 from ray_rlhf.records import Weights
 
@@ -64,8 +64,10 @@ class ServedAdapter:
             )
         if any(one.for_experts for one in start.lora_weights.values()):
             raise vllm_refusal("cannot load a model.adapter that adapts a mixture's experts")
-        heads = getattr(base.model.config.get_text_config(), "num_attention_heads", 0)
-        if heads % (shards := self.config.rollout.vllm.tensor_parallel):
-            raise vllm_refusal(
-                f"cannot divide {heads} attention heads by rollout.vllm.tensor_parallel: {shards}"
-            )
+        shards = self.config.rollout.vllm.tensor_parallel
+        for layer in layer_configs(base.model.config):
+            if (heads := getattr(layer, "num_attention_heads", 0)) % shards:
+                raise vllm_refusal(
+                    f"cannot divide {heads} attention heads by rollout.vllm.tensor_parallel: "
+                    f"{shards}"
+                )
