@@ -14,16 +14,23 @@ def write_into(uri: str, name: str, content: bytes) -> None:
         file.write(content)
 
 
-def append(path: Path, content: bytes) -> None:
+def append(path: Path, content: bytes, private: bool = False) -> None:
+    """Add all of it or, if that fails, nothing. A new `private` file is its owner's alone."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("ab") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
+    path.touch(0o600 if private else 0o666)
+    size = path.stat().st_size
+    try:
+        with path.open("ab") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError:
+        os.truncate(path, size)
+        raise
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes, private: bool = False) -> None:
     partial = path.with_name(f".{path.name}.partial")
     partial.unlink(missing_ok=True)
-    append(partial, content)
+    append(partial, content, private)
     partial.replace(path)
