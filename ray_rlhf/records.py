@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 Messages = list[dict[str, Any]]
 Metrics = dict[str, float]
+# For a metric, its value on each held-out prompt or row; None where it has none.
+EvalScores = dict[str, list[float | None]]
 Span = tuple[int, int]  # start, and end (exclusive)
 # What the loop should do after a step: continue, save a checkpoint and stop, or finish early.
 Command = Literal["go", "pause", "finish"]
@@ -233,6 +235,7 @@ class LoggedSample:
     logprob: float
     reward: float | None
     rewards: dict[str, float | None] = field(default_factory=dict)  # by id
+    gold: str | None = None  # the row's gold answer
     # Only of an episode:
     messages: Messages | None = None  # from the prompt on
     response_mask: list[int] | None = None  # 1 at the tokens that the policy wrote
@@ -245,6 +248,7 @@ class StepResult:
     metrics: Metrics
     samples: list[LoggedSample]
     eval_samples: list[LoggedSample]
+    eval_scores: EvalScores = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -105,7 +105,8 @@ def local_path(uri: str) -> str:
 
 def is_needed(name: str) -> bool:
     """Whether loading a run or a model needs this file of it."""
-    return not name.startswith(".") and not name.endswith(("samples.jsonl", ".bin"))
+    unused = ("samples.jsonl", "eval_scores.jsonl", ".bin")
+    return not name.startswith(".") and not name.endswith(unused)
 
 
 def cached_folder(key: object, fill: Callable[[Path], None]) -> Path:

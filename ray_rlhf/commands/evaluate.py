@@ -68,5 +68,5 @@ def _measure(run: Run, items: list[Item]) -> tuple[Metrics, list[str]]:
     weights = Weights(not_auto(config.train.steps), policy.export_weights() if policy else b"")
     with closing(InlineWorkers(config, policy)) as workers:
         runner, rollouts = ModelRunner(model, model), Rollouts(config, workers)
-        metrics, _ = evaluate(runner, offline, rollouts, held_out, lambda: weights)
+        metrics = evaluate(runner, offline, rollouts, held_out, lambda: weights).metrics
     return metrics, [f"{len(held_out):,} rows", *counts.lines()]

@@ -9,21 +9,24 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ray_rlhf.records import LoggedSample, Metrics, StepResult
+from ray_rlhf.records import EvalScores, LoggedSample, Metrics, StepResult
 from ray_rlhf.runs.files import write_atomically
 
-FILES = ("metrics.jsonl", "samples.jsonl", "eval_samples.jsonl")
+FILES = ("metrics.jsonl", "samples.jsonl", "eval_samples.jsonl", "eval_scores.jsonl")
 
 
 class Journal:
     def __init__(self, folder: Path) -> None:
-        self.metrics, self.samples, self.eval_samples = self.paths = [folder / n for n in FILES]
+        self.paths = [folder / name for name in FILES]
+        self.metrics, self.samples, self.eval_samples, self.scores = self.paths
 
     def record(self, result: StepResult) -> None:
         _append(self.metrics, result.step, [result.metrics])
         _append(self.samples, result.step, map(_line, result.samples))
         if result.eval_samples:
             _append(self.eval_samples, result.step, map(_line, result.eval_samples))
+        if result.eval_scores:
+            _append(self.scores, result.step, [{"scores": result.eval_scores}])
 
     def steps(self) -> dict[int, Metrics]:
         """Each step's metrics, without those that are null."""
@@ -31,6 +34,10 @@ class Journal:
             row.pop("step"): {name: v for name, v in row.items() if isinstance(v, int | float)}
             for row in _rows(self.metrics)
         }
+
+    def eval_scores(self) -> dict[int, EvalScores]:
+        """By step, each evaluation's values for each prompt. Older runs have none."""
+        return {row["step"]: row["scores"] for row in _rows(self.scores) if "scores" in row}
 
     def first_and_last_samples(self) -> dict[int, list[LoggedSample]]:
         """The first step's samples and the last's: the held-out ones, if there are any."""

@@ -5,7 +5,6 @@ Every rank runs the loop. It writes no files: rank 0 yields events, and the driv
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -73,7 +72,7 @@ def online_step(
     metrics |= batch.timings | {"time/learn": seconds, "learn/tokens_per_second": tokens / seconds}
     # Of the samples as they were first drawn, since dynamic sampling would bias the rewards.
     metrics |= step_metrics(drawn.samples, drawn.scores, config.group_size)
-    return metrics, samples_to_log(drawn.samples, drawn.scores, config.train.log_samples)
+    return metrics, samples_to_log(config, drawn.samples, drawn.scores)
 
 
 def _refilled(
@@ -202,8 +201,10 @@ def _with_evaluation(
 ) -> StepResult:
     offline = learner.algorithm if isinstance(learner, OfflineLearner) else None
     held_out = plan.data.held_out
-    metrics, samples = evaluate(learner.runner, offline, rollouts, held_out, learner.weights)
-    return replace(result, metrics=result.metrics | metrics, eval_samples=samples)
+    metrics, scores, samples = evaluate(
+        learner.runner, offline, rollouts, held_out, learner.weights
+    )
+    return StepResult(result.step, result.metrics | metrics, result.samples, samples, scores)
 
 
 def _rows(plan: Plan, step: int, purpose: Purpose = Purpose.ORDER) -> list[Any]:

@@ -4,10 +4,12 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 from statistics import fmean, stdev
+from typing import Any
 
+from ray_rlhf.config.rewards import MathReward
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.items import as_messages
-from ray_rlhf.records import LoggedSample, Metrics, Sample, Scores
+from ray_rlhf.records import EvalScores, LoggedSample, Metrics, Sample, Scores
 
 
 def step_metrics(samples: list[Sample], scores: Scores, group: int) -> Metrics:
@@ -42,10 +44,26 @@ def eval_metrics(config: Config, samples: list[Sample], scores: Scores) -> Metri
         **_by_reward("eval", scores),
         **{f"eval/{name}_stderr": _stderr(values) for name, values in scores.by_reward.items()},
     }
-    if maths := [reward.id for reward in config.rewards if reward.type == "math"]:
-        metrics["eval/accuracy"] = metrics[f"eval/{maths[0]}"]
-        metrics["eval/accuracy_stderr"] = metrics[f"eval/{maths[0]}_stderr"]
+    if maths := _math_reward(config):
+        metrics["eval/accuracy"] = metrics[f"eval/{maths.id}"]
+        metrics["eval/accuracy_stderr"] = metrics[f"eval/{maths.id}_stderr"]
     return metrics
+
+
+def eval_scores(config: Config, scores: Scores) -> EvalScores:
+    """Each prompt's value of the metrics that are means of rewards."""
+    named = {f"eval/{name}": values for name, values in scores.by_reward.items()}
+    if config.has_training_reward or not config.distills:
+        named = {"eval/reward": scores.total} | named
+    if maths := _math_reward(config):
+        named["eval/accuracy"] = scores.by_reward[str(maths.id)]
+    return named
+
+
+def scores_by_row(clusters: list[tuple[float, int]]) -> list[float | None]:
+    """Each sequence's sum over the mean token count, so that their mean is the mean over tokens."""
+    size = fmean(count for _, count in clusters)
+    return [total / size if size and math.isfinite(total) else None for total, _ in clusters]
 
 
 def clustered_stderr(clusters: list[tuple[float, int]]) -> float:
@@ -58,14 +76,25 @@ def clustered_stderr(clusters: list[tuple[float, int]]) -> float:
     return sum((total - count * mean) ** 2 for total, count in clusters) ** 0.5 / size
 
 
-def samples_to_log(samples: list[Sample], scores: Scores, count: int) -> list[LoggedSample]:
-    """At most `count`, spread evenly so that they show different prompts."""
-    count = min(count, len(samples))
+def samples_to_log(config: Config, samples: list[Sample], scores: Scores) -> list[LoggedSample]:
+    """At most `train.log_samples`, spread evenly so that they show different prompts."""
+    count = min(config.train.log_samples, len(samples))
     rows = [index * len(samples) // count for index in range(count)]
-    return [_logged(samples[row], scores, row) for row in rows]
+    return [_logged(config, samples[row], scores, row) for row in rows]
 
 
-def _logged(sample: Sample, scores: Scores, row: int) -> LoggedSample:
+def _math_reward(config: Config) -> MathReward | None:
+    return next((reward for reward in config.rewards if isinstance(reward, MathReward)), None)
+
+
+def _gold(config: Config, columns: dict[str, Any]) -> str | None:
+    """From the `math` reward's column, or else from those that verl's rewards read."""
+    maths = _math_reward(config)
+    cells = map(columns.get, [maths.column] if maths else ["ground_truth", "answer"])
+    return next((str(cell) for cell in cells if cell is not None), None)
+
+
+def _logged(config: Config, sample: Sample, scores: Scores, row: int) -> LoggedSample:
     prompt, response = sample.prompt, sample.response
     logged = LoggedSample(
         prompt=prompt.text,
@@ -75,6 +104,7 @@ def _logged(sample: Sample, scores: Scores, row: int) -> LoggedSample:
         logprob=sum(response.logprobs),
         reward=scores.total[row],
         rewards={name: values[row] for name, values in scores.by_reward.items()},
+        gold=_gold(config, prompt.columns),
     )
     if not (episode := response.episode):
         return logged

@@ -1,7 +1,7 @@
 """An offline algorithm's mean loss over a batch, for training and for evaluation."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -11,8 +11,8 @@ from torch import Tensor
 from ray_rlhf.algorithms.custom import checked_loss
 from ray_rlhf.algorithms.offline import OfflineAlgorithm, scored_lengths
 from ray_rlhf.data.shuffling import Purpose
-from ray_rlhf.records import Metrics, TrainingExample
-from ray_rlhf.training.metrics import clustered_stderr
+from ray_rlhf.records import EvalScores, Metrics, TrainingExample
+from ray_rlhf.training.metrics import clustered_stderr, scores_by_row
 from ray_rlhf.training.model_runner import ModelRunner
 
 
@@ -25,36 +25,62 @@ def mean_loss(
     algorithm: OfflineAlgorithm,
     runner: ModelRunner,
     examples: list[TrainingExample],
-    training: Training | None = None,
+    training: Training,
 ) -> Metrics:
     """The loss and its metrics over all the examples, whatever the micro-batches and ranks.
 
-    With `training`, dropout is on and the gradient is accumulated. Without it, the metrics also
-    have the loss's standard error.
+    Dropout is on, and the gradient is accumulated.
     """
-    size = sum(scored_lengths(examples)) if algorithm.per_token else len(examples)
-    padded = [len(one.sequences) * max(len(s.ids) for s in one.sequences) for one in examples]
+    size = sum(_terms(algorithm, examples))
     sums: defaultdict[str, float] = defaultdict(float)
-    by_example: list[tuple[float, int]] = []  # summed loss, and the number of terms
+    for _, weight, named in _losses(algorithm, runner, examples, training.step):
+        training.backward(named["loss"].sum() * weight / size)
+        for name, values in named.items():
+            sums[name] += values.sum().item() * weight
+    return {name: value / size for name, value in runner.ranks.sum_metrics(sums).items()}
+
+
+def held_out_loss(
+    algorithm: OfflineAlgorithm, runner: ModelRunner, examples: list[TrainingExample]
+) -> tuple[Metrics, EvalScores]:
+    """The same means with no dropout, the loss's standard error, and each example's values."""
+    terms, own = _terms(algorithm, examples), dict[tuple[str, int], float]()
+    for rows, weight, named in _losses(algorithm, runner, examples):
+        for name, values in named.items() if weight else ():
+            parts = zip(rows, values.split([terms[row] for row in rows]), strict=True)
+            own |= {(name, row): float(part.sum()) for row, part in parts}
+    sums = {key: total for theirs in runner.ranks.all_gather(own) for key, total in theirs.items()}
+    clusters = {
+        name: [(sums.get((name, row), 0.0), count) for row, count in enumerate(terms)]
+        for name in dict.fromkeys(name for name, _ in sums)
+    }
+    means = {name: sum(total for total, _ in one) / sum(terms) for name, one in clusters.items()}
+    means["loss_stderr"] = clustered_stderr(clusters["loss"])
+    return means, {name: scores_by_row(one) for name, one in clusters.items()}
+
+
+def _terms(algorithm: OfflineAlgorithm, examples: list[TrainingExample]) -> list[int]:
+    """How many of the loss's values belong to each example."""
+    return [sum(scored_lengths([one])) if algorithm.per_token else 1 for one in examples]
+
+
+def _losses(
+    algorithm: OfflineAlgorithm,
+    runner: ModelRunner,
+    examples: list[TrainingExample],
+    training_step: int | None = None,
+) -> Iterator[tuple[list[int], int, dict[str, Tensor]]]:
+    """This rank's micro-batches: their rows, their weight, and the loss with its metrics."""
+    padded = [len(one.sequences) * max(len(s.ids) for s in one.sequences) for one in examples]
+    unit = "tokens" if algorithm.per_token else "examples"
     with algorithm.batch(examples, runner):
         for rows, weight in runner.micro_batches(range(len(examples)), padded):
             own = [examples[row] for row in rows]
-            with _dropout(runner.model, own, training.step) if training else nullcontext():
+            with _dropout(runner.model, own, training_step) if training_step else nullcontext():
                 returned = algorithm.loss(own)
-            sizes = scored_lengths(own) if algorithm.per_token else [1] * len(own)
-            unit = "tokens" if algorithm.per_token else "examples"
-            loss = checked_loss(returned, sum(sizes), unit, "see the class's `per_token`")
-            if training:
-                training.backward(loss.total.sum() * weight / size)
-            for name, values in ({"loss": loss.total} | loss.metrics).items():
-                sums[name] += values.sum().item() * weight
-            if weight and not training:
-                by_example += [(float(one.sum()), len(one)) for one in loss.total.split(sizes)]
-    means = {name: value / size for name, value in runner.ranks.sum_metrics(sums).items()}
-    if not training:
-        everyone = [one for theirs in runner.ranks.all_gather(by_example) for one in theirs]
-        means["loss_stderr"] = clustered_stderr(everyone)
-    return means
+            count = sum(_terms(algorithm, own))
+            loss = checked_loss(returned, count, unit, "see the class's `per_token`")
+            yield rows, weight, {"loss": loss.total} | loss.metrics
 
 
 def _dropout(
