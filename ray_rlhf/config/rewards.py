@@ -82,8 +82,11 @@ class HttpReward(BaseReward):
     type: Literal["http"] = "http"
     url: Url
     """The URL to post each chunk of samples to."""
-    retries: Whole = 3
-    """Retries after a failed connection, or status 429, 500, 502, 503 or 504."""
+    headers: dict[str, str] = Field(default_factory=dict)
+    """Headers of each request, such as `Authorization`."""
+    retries: Whole | None = None
+    """The most retries after a failed or silent connection, or status 408, 429 or 5xx. null: until
+    the `timeout`."""
 
 
 class JudgeReward(BaseReward):
@@ -104,8 +107,9 @@ class JudgeReward(BaseReward):
     """Further fields of each request, such as `max_tokens`."""
     concurrency: Count = 8
     """The most requests that each scorer has open at once."""
-    retries: Whole = 3
-    """Retries after a failed connection, or status 429, 500, 502, 503 or 504."""
+    retries: Whole | None = None
+    """The most retries after a failed or silent connection, or status 408, 429 or 5xx. null: until
+    the `timeout`."""
 
     @property
     def key_variable(self) -> str | None:

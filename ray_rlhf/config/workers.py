@@ -175,6 +175,9 @@ class ClusterSettings(Settings):
     """How often a worker may die on one chunk, or the run restart without a new checkpoint."""
     wait_seconds: NonNegative = 3600.0
     """How long to wait for room on a busy or growing cluster."""
+    stall_seconds: Positive | None = 60.0
+    """A worker that has not run at all for this long is replaced. The
+    [other deadlines](clusters.md#stuck-workers) are multiples of it. null: wait for ever."""
 
     @model_validator(mode="after")
     def _inline_has_no_cluster(self) -> Self:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 from ray_rlhf import notices
@@ -12,8 +13,8 @@ from ray_rlhf.errors import InputError, RewardError
 from ray_rlhf.records import Sample
 from ray_rlhf.responses import split_reasoning, turn_text
 from ray_rlhf.rewards.base import Batch
+from ray_rlhf.rewards.client import JsonClient, Post
 from ray_rlhf.rewards.deadline import map_in_threads
-from ray_rlhf.rewards.http import JsonClient
 
 _INSTRUCTIONS = """You grade a response to a prompt, by this rubric:
 
@@ -49,7 +50,8 @@ class Judge:
         """Equal responses are judged once, so that noise cannot rank one above the other."""
         quoted = [self._quoted(sample) for sample in batch.samples]
         distinct = list(dict.fromkeys(quoted))
-        verdicts = map_in_threads(self._ask, distinct, self.settings.concurrency)
+        with self.client.posting() as post:
+            verdicts = map_in_threads(partial(self._ask, post), distinct, self.settings.concurrency)
         found = dict(zip(distinct, verdicts, strict=True))
         scores = [found[text] for text in quoted]
         batch.measures["unreadable"] += [float(score is None) for score in scores]
@@ -72,14 +74,14 @@ class Judge:
         text = json.dumps(shown, ensure_ascii=False, default=str)
         return _MARKUP.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
-    def _ask(self, quoted: str) -> float | None:
+    def _ask(self, post: Post, quoted: str) -> float | None:
         settings = self.settings
         instructions = _INSTRUCTIONS.format(rubric=settings.rubric, most=settings.max_score)
         messages = [
             {"role": "system", "content": instructions},
             {"role": "user", "content": quoted},
         ]
-        reply = self.client.post(settings.request | {"model": settings.model, "messages": messages})
+        reply = post(settings.request | {"model": settings.model, "messages": messages})
         if reply.status_code in (400, 413) and _TOO_LONG.search(reply.text):
             return None
         self.client.check(reply)

@@ -8,6 +8,8 @@ from contextlib import ExitStack, contextmanager
 
 from ray_rlhf.records import Command
 
+_forking = threading.local()
+
 
 class Interrupts:
     """Turns signals into commands for the training loop."""
@@ -37,3 +39,25 @@ class Interrupts:
             self.quitting = True
             raise KeyboardInterrupt
         os.write(2, b"\nSaving after this step; Ctrl-C again quits at once\n")  # takes no lock
+
+
+def _block_terminate() -> None:
+    """Python drops a signal that reaches a child just after the fork, unless it is blocked."""
+    handler = signal.getsignal(signal.SIGTERM)
+    if isinstance(getattr(handler, "__self__", None), Interrupts):
+        _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+
+def _unblock_terminate(in_child: bool) -> None:
+    """A child that the user's code forks must end when that code terminates it."""
+    if (mask := vars(_forking).pop("mask", None)) is not None:
+        if in_child:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+os.register_at_fork(
+    before=_block_terminate,
+    after_in_parent=lambda: _unblock_terminate(in_child=False),
+    after_in_child=lambda: _unblock_terminate(in_child=True),
+)

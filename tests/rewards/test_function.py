@@ -1,5 +1,7 @@
 import asyncio
+import multiprocessing
 import re
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +11,7 @@ import torch
 
 from ray_rlhf import FunctionReward, InputError, RewardError
 from ray_rlhf.rewards.scorer import Scorer, check_rewards
+from ray_rlhf.runs.interrupts import Interrupts
 from tests import kit
 
 SAMPLES = [kit.sample(prompt="a", text=" bb", level=1), kit.sample(prompt="c", text=" d", level=5)]
@@ -115,11 +118,17 @@ def backtracks():
     re.fullmatch("(a+)+b", "a" * 60)
 
 
+def sets_an_alarm():
+    signal.alarm(100)
+    signal.alarm(0)
+    time.sleep(30)
+
+
 async def waits():
     await asyncio.sleep(30)
 
 
-@pytest.mark.parametrize("hang", [sleeps, backtracks, waits])
+@pytest.mark.parametrize("hang", [sleeps, backtracks, sets_an_alarm, waits])
 def test_a_hang_meets_its_deadline(hang):
     with pytest.raises(RewardError, match=f"'{hang.__name__}' gave no answer within"):
         score(FunctionReward.of(hang, timeout=0.2))
@@ -128,6 +137,18 @@ def test_a_hang_meets_its_deadline(hang):
 def test_the_deadline_holds_off_the_main_thread():
     with ThreadPoolExecutor() as pool, pytest.raises(RewardError, match="gave no answer"):
         pool.submit(score, FunctionReward.of(sleeps, timeout=0.2)).result()
+
+
+def test_a_reward_can_terminate_its_own_child():
+    def reward():
+        (child := multiprocessing.get_context("fork").Process(target=sleeps)).start()
+        child.terminate()
+        child.join()
+        return [child.exitcode] * 2
+
+    (interrupts := Interrupts()).can_save = True
+    with interrupts.handling():
+        assert score(reward).total == [-signal.SIGTERM] * 2
 
 
 def test_an_argument_that_nothing_supplies_is_refused_beforehand():
