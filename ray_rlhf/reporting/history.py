@@ -9,6 +9,7 @@ from ray_rlhf.records import LoggedSample, Metrics
 from ray_rlhf.reporting.run_warnings import RunWarning, WarningMonitor
 
 _POINTS = 500
+TRUNCATED = "1 - response/ended"  # a curve that is not a stored metric
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,10 @@ class History:
 
     def curve(self, *names: str) -> list[list[float]]:
         """A column for each metric, or `step`. On a long run, a point is the mean of several."""
-        lines = (line | {"step": step} for step, line in self.steps.items())
+        lines = (
+            line | {"step": step, TRUNCATED: 1 - line.get("response/ended", math.nan)}
+            for step, line in self.steps.items()
+        )
         points = [[line.get(name, math.nan) for name in names] for line in lines]
         points = [point for point in points if all(map(math.isfinite, point))]
         size = math.ceil(len(points) / _POINTS) or 1

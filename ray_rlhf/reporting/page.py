@@ -1,6 +1,7 @@
 """The report: one HTML page that needs no other file and no network."""
 
 import json
+from collections.abc import Container
 from functools import cache
 from importlib.resources import files
 from itertools import accumulate
@@ -10,7 +11,8 @@ from ray_rlhf.records import LoggedSample
 from ray_rlhf.reporting.history import History
 from ray_rlhf.reporting.plots import Plot, run_plots
 from ray_rlhf.reporting.progress import evaluation
-from ray_rlhf.reporting.redaction import redacted_settings
+from ray_rlhf.reporting.redaction import redacted, redacted_settings
+from ray_rlhf.reporting.run_warnings import RunWarning
 from ray_rlhf.responses import turn_text
 
 
@@ -21,10 +23,12 @@ def page(title: str, runs: list[History], sweeps: dict[str, tuple[Any, list[Plot
         title=title,
         runs=runs,
         sweeps=sweeps,
+        warnings=_warnings(runs, sweeps),
         plots=list(run_plots(runs)),
         held_out=_held_out,
         replies_start=_replies_start,
         turn_text=turn_text,
+        redacted=redacted,
         settings=_settings(runs),
         plotly=files("plotly").joinpath("package_data/plotly.min.js").read_text("utf-8"),
     ).encode(errors="backslashreplace")
@@ -36,6 +40,17 @@ def _template() -> Any:
 
     text = files(__package__).joinpath("page.html").read_text("utf-8")
     return jinja2.Template(text, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+
+
+def _warnings(runs: list[History], sweeps: Container[str]) -> list[tuple[RunWarning, list[str]]]:
+    """Each warning, and the runs that have it. A sweep's trials share one of each kind."""
+    found: dict[tuple[str, str], tuple[RunWarning, list[str]]] = {}
+    for run in runs:
+        parent = run.name.rpartition("/")[0]
+        for warning in run.warnings():
+            key = parent if parent in sweeps else run.name, warning.kind
+            found.setdefault(key, (warning, []))[1].append(run.name)
+    return list(found.values())
 
 
 def _held_out(run: History) -> list[str]:

@@ -6,7 +6,7 @@ from html import escape
 from typing import Any
 
 from ray_rlhf.config.env import ENV_REWARD
-from ray_rlhf.reporting.history import History
+from ray_rlhf.reporting.history import TRUNCATED, History
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#8c6d31")
 _DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
@@ -27,6 +27,15 @@ _CURVES = (  # a title, the metric on the x axis, and those on the y axis
         "Episodes",
         "step",
         ("episode/turns", "episode/tool_calls", "episode/errors", "episode/failed"),
+    ),
+    ("Gradient norm, before clipping", "step", ("grad_norm",)),
+    ("Clip fraction", "step", ("policy/clip_fraction",)),
+    ("Truncation: the share of responses cut off", "step", (TRUNCATED,)),
+    ("Share of groups with equal rewards", "step", ("groups/equal",)),
+    (
+        "Throughput, in tokens a second",
+        "step",
+        ("rollout/tokens_per_second", "learn/tokens_per_second"),
     ),
     ("Seconds by phase", "step", ("time/step", "time/rollout", "time/reward", "time/learn")),
 )

@@ -16,6 +16,7 @@ _WINDOW = 5  # steps
 class RunWarning(NamedTuple):
     step: int
     text: str
+    kind: str  # the same for all warnings of one rule, whatever their figures
 
 
 class WarningMonitor:
@@ -45,7 +46,7 @@ class WarningMonitor:
             self.evaluations.append(metrics)
         raised = {rule: text for rule in self.rules if step and (text := rule())}
         self.rules = [rule for rule in self.rules if rule not in raised]
-        return [RunWarning(step, text) for text in raised.values()]
+        return [RunWarning(step, text, rule.__name__) for rule, text in raised.items()]
 
     def _kl(self) -> str | None:
         assert isinstance(self.config.algorithm, OnlineSettings)

@@ -22,8 +22,14 @@ def monitoring(
     checkpoint: Checkpoint | None,
     say: Callable[[str], None],
     sweep: str | None = None,
+    warned: set[str] | None = None,
 ) -> Iterator[Callable[[StepResult], None]]:
-    """Yields a listener for each step. `sweep` names the sweep that the run is a trial of."""
+    """Yields a listener for each step.
+
+    `sweep` names the sweep that the run is a trial of. Its trials share `warned`, so that each
+    kind of warning is given once.
+    """
+    warned = set() if warned is None else warned
     first = checkpoint.snapshot.step + 1 if checkpoint else 0
     monitor, settings = WarningMonitor(config), config.tracking
     for step, metrics in folder.journal.steps().items():
@@ -36,7 +42,9 @@ def monitoring(
     def on_step(result: StepResult) -> None:
         log(result.step, result.metrics)
         for warning in monitor.check(result.step, result.metrics):
-            say(f"warning at step {warning.step}: {warning.text}")
+            if warning.kind not in warned:
+                warned.add(warning.kind)
+                say(f"warning at step {warning.step}: {warning.text}")
 
     def report() -> bytes:
         return page(folder.name, read_histories(folder.name, folder.path), {})

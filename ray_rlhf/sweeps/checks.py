@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from ray_rlhf.config.base import suggest
 from ray_rlhf.errors import InputError, RunError
 from ray_rlhf.records import StepResult
+from ray_rlhf.reporting.redaction import redacted
 from ray_rlhf.sweeps.objective import Objective
 from ray_rlhf.sweeps.settings import SweepSettings
 from ray_rlhf.sweeps.space import Range
@@ -40,7 +41,10 @@ def check_space(space: dict[str, Range], build: Callable[[dict[str, Any]], T]) -
                     found.append((point, build(point)))
                     break
                 except InputError as error:
-                    fault = f"space.{dotted}: no trial can have {value!r}: ", error
+                    fault = (
+                        f"space.{dotted}: no trial can have {redacted(dotted, value)!r}: ",
+                        error,
+                    )
             else:
                 faults.append(fault)
     if faults:

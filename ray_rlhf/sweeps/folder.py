@@ -8,11 +8,12 @@ import yaml
 
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError, first_line
+from ray_rlhf.reporting.redaction import has_secrets
 from ray_rlhf.runs.files import write_atomically
 from ray_rlhf.runs.output import REPORT, OutputFolder
 from ray_rlhf.storage import join_path
 from ray_rlhf.sweeps.objective import Objective
-from ray_rlhf.sweeps.trial import Reading, Trial
+from ray_rlhf.sweeps.trial import Details, Reading, Trial
 
 FORMAT = 1
 RECORDS, TABLE, BEST = "sweep.json", "trials.csv", "best.yaml"
@@ -57,8 +58,10 @@ class SweepFolder(OutputFolder):
             trials = [Trial(**one) for one in stored["trials"]]
             for trial in trials:
                 trial.readings = [Reading(*reading) for reading in trial.readings]
+            for trial, details in zip(trials, stored.get("details", ()), strict=False):
+                trial.details = _details(**details)
             return {"basis": stored["basis"], "max_kl": stored.get("max_kl")}, trials
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(
                 f"{join_path(self.uri, RECORDS)} is damaged ({first_line(error)}); restore it, or "
                 "choose another output_dir"
@@ -71,20 +74,30 @@ class SweepFolder(OutputFolder):
         trials: list[Trial],
         table: str,
         best: Config | None,
+        private: bool,
     ) -> None:
+        """`private` says that the sweep's settings or its space hold a secret."""
+        records = [asdict(one) for one in trials]
+        details = [record.pop("details") for record in records]
         stored = {
             "format": FORMAT,
             "basis": basis,
             "max_kl": objective.max_kl,
-            "trials": [asdict(one) for one in trials],
+            "trials": records,
+            "details": details,
         }
         with self._writing():
-            write_atomically(self.path / RECORDS, json.dumps(stored, indent=1).encode())
+            write_atomically(self.path / RECORDS, json.dumps(stored).encode(), private=private)
             write_atomically(self.path / TABLE, table.encode())
             if best:
                 settings = best.model_dump(exclude={"output_dir"})
                 text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
-                write_atomically(self.path / BEST, text.encode())
+                write_atomically(self.path / BEST, text.encode(), private=has_secrets(settings))
             else:
                 (self.path / BEST).unlink(missing_ok=True)
             self._upload()
+
+
+def _details(baseline: list[Any] | None, scores: dict[str, Any], **rest: Any) -> Details:
+    by_step = {int(step): values for step, values in scores.items()}
+    return Details(baseline=Reading(*baseline) if baseline else None, scores=by_step, **rest)

@@ -3,20 +3,29 @@
 import csv
 import io
 import json
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from rich.table import Column, Table
+from rich.table import Table
 from rich.text import Text
 
+from ray_rlhf.reporting.redaction import redacted
 from ray_rlhf.reporting.terminal import printable
+from ray_rlhf.sweeps.noise import Evaluation, p_value
 from ray_rlhf.sweeps.objective import Objective
-from ray_rlhf.sweeps.trial import Trial
+from ray_rlhf.sweeps.trial import NO_READING, Reading, Trial
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-_FIGURES_WIDTH, _SETTING_WIDTH = 56, 9
+_COSTS = ("trained", "s")  # the columns that a narrow table omits
+_SETTING_WIDTH = 9
+_LEVEL = 0.05  # how often noise alone may name a sole winner
+
+
+class Column(NamedTuple):
+    head: str
+    cells: list[str]
+    is_setting: bool = False
 
 
 @dataclass(frozen=True)
@@ -30,40 +39,71 @@ class Leaderboard:
         shown = self.ordered()
         if most:
             shown = sorted(shown, key=lambda one: one.status != "running")[:most]
-        ends = [dotted.rpartition(".")[2] for dotted in self.searched]
-        names = ends if len(set(ends)) == len(ends) else self.searched
-        searched = [Column(Text(name.replace("_", " ")), overflow="fold") for name in names]
-        whole = [Column(Text(name), no_wrap=True) for name in self.heads([])]
-        table = Table(whole[0], *searched, *whole[1:], box=None, padding=(0, 1, 0, 0))
-        for trial in shown:
-            table.add_row(*(Text(printable(cell)) for cell in self.cells(trial)))
-        if width < _FIGURES_WIDTH + _SETTING_WIDTH * len(searched):
-            del table.columns[-4], table.columns[-2]
+        columns = self.columns(shown)
+        if width < sum(map(_width, columns)):
+            columns = [column for column in columns if column.head not in _COSTS]
+        ends = [column.head.rpartition(".")[2] for column in columns if column.is_setting]
+        table = Table(box=None, padding=(0, 1, 0, 0))
+        for head, _, is_setting in columns:
+            if is_setting:
+                name = head.rpartition(".")[2] if len(set(ends)) == len(ends) else head
+                table.add_column(Text(name.replace("_", " ")), overflow="fold")
+            else:
+                table.add_column(Text(head), no_wrap=True)
+        for row in zip(*(column.cells for column in columns), strict=True):
+            table.add_row(*(Text(printable(cell)) for cell in row))
         return table
 
     def ordered(self) -> list[Trial]:
         ranked = self.objective.ranked(self.trials)
         return ranked + sorted((t for t in self.trials if t not in ranked), key=lambda t: -t.steps)
 
-    def heads(self, searched: list[str]) -> list[str]:
-        return ["trial", *searched, self.objective.metric, "KL", "trained", "steps", "s", "status"]
+    def columns(self, shown: list[Trial]) -> list[Column]:
+        """A baseline that all trials share is the last row. Different ones are a column."""
+        metric, values = self.objective.metric, [shown_values(trial) for trial in shown]
+        columns = [Column("trial", [trial.name for trial in shown])]
+        for dotted in self.searched:
+            columns.append(Column(dotted, [short(one[dotted]) for one in values], True))
+        for dotted in self.differing_auto():
+            cells = [short(_auto(trial, dotted)) for trial in shown]
+            columns.append(Column(f"{dotted} (auto)", cells, True))
+        baselines = {_figure(t.details.baseline) for t in self.trials if t.details.baseline}
+        if len(baselines) > 1:
+            cells = [_figure(trial.details.baseline or NO_READING) for trial in shown]
+            columns.append(Column("untrained baseline", cells))
+        columns += [
+            Column(metric, [_figure(trial.last) for trial in shown]),
+            Column("KL", ["" if t.last.kl is None else f"{t.last.kl:z.2f}" for t in shown]),
+            Column("trained", [f"{trial.trainable or 0:,}" for trial in shown]),
+            Column("steps", [str(trial.steps) for trial in shown]),
+            Column("s", [f"{trial.seconds:.0f}" for trial in shown]),
+            Column("status", [self.status(trial) for trial in shown]),
+        ]
+        if len(baselines) == 1:
+            row = {"trial": "baseline", metric: min(baselines), "steps": "0", "status": "untrained"}
+            for column in columns:
+                column.cells.append(row.get(column.head, ""))
+        return columns
 
-    def cells(self, trial: Trial) -> list[str]:
-        cells = [trial.name, *(short(trial.values[dotted]) for dotted in self.searched)]
-        cells += [_figure(trial), "" if trial.last.kl is None else f"{trial.last.kl:z.2f}"]
-        cells += [f"{trial.trainable or 0:,}", str(trial.steps), f"{trial.seconds:.0f}"]
-        return [*cells, self.status(trial)]
+    def differing_auto(self) -> list[str]:
+        """The settings that some trial left at `auto`, and that are not alike in all trials."""
+        known = [trial.details.auto for trial in self.trials if trial.details.auto]
+        chosen = dict.fromkeys(key for one in known for key in one if one[key] != "auto")
+        return [key for key in chosen if any(one.get(key) != known[0].get(key) for one in known)]
 
     def spreadsheet(self) -> str:
-        text = io.StringIO()
+        """One row for each trial, and no other. New columns go last, for readers that count."""
+        text, auto = io.StringIO(), self.differing_auto()
         rows = csv.writer(text)
         figures = self.objective.metric, "stderr", "kl", "trainable_parameters", "steps", "seconds"
-        rows.writerow(_cells(["trial", "status", *self.searched, *figures, "cause"]))
+        heads = ["trial", "status", *self.searched, *figures, "cause"]
+        rows.writerow(_cells([*heads, "baseline", "baseline_stderr", *(f"auto:{k}" for k in auto)]))
         for trial in self.trials:
-            values = (trial.values[dotted] for dotted in self.searched)
-            cells = [trial.name, self.status(trial), *(_spelt(value) for value in values)]
+            values, baseline = shown_values(trial), trial.details.baseline or NO_READING
+            cells = [trial.name, self.status(trial), *(_spelt(values[k]) for k in self.searched)]
             cells += [*trial.last[1:], trial.trainable, trial.steps, round(trial.seconds, 1)]
-            rows.writerow(_cells([*cells, trial.cause]))
+            cells += [trial.cause, baseline.value, baseline.stderr]
+            rows.writerow(_cells([*cells, *(_spelt(_auto(trial, dotted)) for dotted in auto)]))
         return text.getvalue()
 
     def status(self, trial: Trial) -> str:
@@ -74,36 +114,52 @@ class Leaderboard:
         if trial.status == "failed":
             return f"failed: {trial.cause}"
         kl = "" if trial.last.kl is None else f", KL {trial.last.kl:z.2f}"
-        result = f"{self.objective.metric} {_figure(trial)}{kl}"
+        result = f"{self.objective.metric} {_figure(trial.last)}{kl}"
         return f"{self.status(trial)} at step {trial.steps}: {result}"
 
     def verdict(self) -> list[str]:
-        """Lines that name the winner, which must exist, and the trials that tie with it."""
-        best, *others = self.objective.ranked(self.trials)
-        lines = [f"The best is trial {best.name}: {self.objective.metric} {_figure(best)}"]
+        """Lines that name the best trial, which must exist, and the trials that tie with it."""
+        metric, (best, *others) = self.objective.metric, self.objective.ranked(self.trials)
+        lines = [f"The best is trial {best.name}: {metric} {_figure(best.last)}"]
         lines.append(f"  with {settings_of(best)}")
-        if close := [other for other in others if _tied(best, other)]:
-            names = ", ".join(other.name for other in close)
-            lines.append(f"Within the standard error of it, and so perhaps as good: {names}")
-        elif others and best.last.stderr is None:
-            lines.append(
-                f"{self.objective.metric} has no standard error, so its lead may be chance"
-            )
+        last, sign, baseline = (
+            Evaluation(best, best.last),
+            self.objective.sign,
+            best.details.baseline,
+        )
+        chances = {one.name: p_value(last, Evaluation(one, one.last), sign) for one in others}
+        known = {name: p for name, p in chances.items() if p is not None}
+        # Any of the trials could have come first by luck, so they share the level (Bonferroni).
+        shared = _LEVEL / sum(bool(one.readings) for one in self.trials)
+        if len(known) < len(chances):
+            lines.append(f"{metric} has no standard error, so its lead may be chance")
+        elif any(p >= _LEVEL / 2 for p in known.values()):
+            # Passing a two-sided test against every other trial holds the level for any number.
+            tied = ", ".join(name for name, p in known.items() if p >= shared)
+            lines.append(f"No sole winner. Within noise of it, and perhaps as good: {tied}")
+        if baseline and (p_value(last, Evaluation(best, baseline), sign) or 0) >= shared:
+            lines.append(f"It is not clearly better than the untrained model: {_figure(baseline)}")
         return lines
 
 
+def shown_values(trial: Trial) -> dict[str, Any]:
+    return {dotted: redacted(dotted, value) for dotted, value in trial.values.items()}
+
+
 def settings_of(trial: Trial) -> str:
-    return " ".join(f"{dotted}={short(value)}" for dotted, value in trial.values.items())
+    return " ".join(f"{dotted}={short(value)}" for dotted, value in shown_values(trial).items())
 
 
-def _tied(one: Trial, other: Trial) -> bool:
-    """Whether they differ by less than the standard error of their difference."""
-    gap = abs((one.last.value or 0) - (other.last.value or 0))
-    return gap <= math.hypot(one.last.stderr or 0, other.last.stderr or 0)
+def _auto(trial: Trial, dotted: str) -> Any:
+    return redacted(dotted, trial.details.auto.get(dotted, ""))
 
 
-def _figure(trial: Trial) -> str:
-    _, value, error, _ = trial.last
+def _width(column: Column) -> int:
+    return _SETTING_WIDTH if column.is_setting else 1 + max(map(len, [column.head, *column.cells]))
+
+
+def _figure(reading: Reading) -> str:
+    _, value, error, _ = reading
     return ("" if value is None else f"{value:z.3f}") + ("" if error is None else f" ± {error:.3f}")
 
 

@@ -3,19 +3,19 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ray_rlhf.config.syntax import flatten
 from ray_rlhf.reporting.history import History
 from ray_rlhf.reporting.plots import COLOURS, Plot, escape_label
-from ray_rlhf.sweeps.leaderboard import Leaderboard, settings_of, short
+from ray_rlhf.reporting.redaction import redacted_settings
+from ray_rlhf.sweeps.leaderboard import Leaderboard, settings_of, short, shown_values
 
 _ALWAYS = ("lora.rank", "lora.alpha", "model.num_layers_unfrozen")
 
 
 def sweep_plots(name: str, leaderboard: Leaderboard, runs: list[History]) -> Iterator[Plot]:
     """Each trial is a point, at its last evaluation."""
-    settings = {run.name: flatten(run.config.model_dump(mode="json")) for run in runs}
+    settings = {run.name: redacted_settings(run.config) for run in runs}
     trials = [trial for trial in leaderboard.trials if trial.last.value is not None]
-    own = [settings.get(f"{name}/{trial.name}", {}) | trial.values for trial in trials]
+    own = [settings.get(f"{name}/{trial.name}", {}) | shown_values(trial) for trial in trials]
     keys = *_ALWAYS, *leaderboard.searched
     axes: dict[str, list[Any]] = {key: [one.get(key) for one in own] for key in keys}
     axes["trainable parameters"] = [trial.trainable for trial in trials]

@@ -1,5 +1,6 @@
 """The state of a sweep's trials."""
 
+import json
 import threading
 from collections import deque
 from typing import Any
@@ -9,12 +10,14 @@ from ray_rlhf.config.syntax import flatten
 from ray_rlhf.data.tokenized import HeldOut
 from ray_rlhf.errors import InputError
 from ray_rlhf.fingerprint import fingerprint
+from ray_rlhf.records import EvalScores, Metrics, StepResult
+from ray_rlhf.reporting.redaction import has_secrets
 from ray_rlhf.runs.identity import Identity, differences
 from ray_rlhf.sweeps.folder import SweepFolder
 from ray_rlhf.sweeps.leaderboard import Leaderboard
 from ray_rlhf.sweeps.objective import Objective
 from ray_rlhf.sweeps.settings import Sweep
-from ray_rlhf.sweeps.trial import Reading, Trial
+from ray_rlhf.sweeps.trial import Trial
 from ray_rlhf.training.plan import Plan
 
 
@@ -34,7 +37,12 @@ class TrialRegistry:
         own = _shared_by_trials(sweep, objective, plan)
         self.basis = identity.values | own
         stored, self.trials = folder.read()
-        changes = differences(stored, self.basis, [*identity.given, *own])
+        secret = _secret_ranges(stored) | _secret_ranges(own)
+        self.private = bool(secret) or has_secrets(plan.config.model_dump())
+        changes = [
+            f"{name} has changed" if (name := change.split()[0]) in secret else change
+            for change in differences(stored, self.basis, [*identity.given, *own])
+        ]
         if changes and all(trial.status == "failed" or not trial.steps for trial in self.trials):
             self.trials.clear()
         elif changes and plan.config.train.resume != "force":
@@ -63,26 +71,63 @@ class TrialRegistry:
                 self.write()
             return self.waiting.popleft() if self.waiting else None
 
-    def report(self, trial: Trial, reading: Reading, config: Config) -> None:
-        """Record an evaluation, replacing any of the same step, and perhaps set `trial.stop_at`."""
+    def start(self, trial: Trial, plan: Plan) -> None:
+        """Record what a resolved plan makes of `auto`, and what it is evaluated on."""
+        held_out = f"{_held_out_fingerprint(plan.data.held_out)}, seed {plan.config.eval_seed}"
+        with self.lock:
+            trial.details.auto = _auto_values(self.sweep.config(trial.values), plan.config)
+            if held_out != trial.details.held_out:
+                trial.details.held_out, trial.details.scores = held_out, {}
+
+    def record(self, trial: Trial, step: int, metrics: Metrics, scores: EvalScores) -> None:
+        """Record an evaluation, replacing any of the same step. Step 0's is the baseline."""
+        reading = self.objective.read(step, metrics)
+        with self.lock:
+            if self.objective.metric in scores:
+                trial.details.scores[step] = scores[self.objective.metric]
+            if step:
+                trial.readings = [*(one for one in trial.readings if one.step < step), reading]
+            elif reading.value is not None:
+                trial.details.baseline = reading
+
+    def report(self, trial: Trial, result: StepResult, config: Config) -> None:
+        """Record and save an evaluation, and perhaps set `trial.stop_at`."""
         from ray_rlhf.sweeps.search import should_stop
 
         settings = self.sweep.settings
         first = config.eval.every if settings.min_steps == "auto" else settings.min_steps
         with self.lock:
-            trial.readings = [*(one for one in trial.readings if one.step < reading.step), reading]
-            can_stop = trial.stop_at is None and reading.step != config.train.steps
+            self.record(trial, result.step, result.metrics, result.eval_scores)
+            can_stop = trial.stop_at is None and result.step not in (0, config.train.steps)
             if can_stop and should_stop(settings, self.objective, self.trials, trial, first):
-                trial.stop_at = reading.step
+                trial.stop_at = result.step
             self.write()
 
     def write(self) -> None:
         with self.lock:
             ranked = self.objective.ranked(self.trials)
             best = self.sweep.config(ranked[0].values) if ranked else None
-            self.folder.write(
-                self.basis, self.objective, self.trials, self.leaderboard.spreadsheet(), best
-            )
+            table = self.leaderboard.spreadsheet()
+            self.folder.write(self.basis, self.objective, self.trials, table, best, self.private)
+
+
+def _auto_values(asked: Config, resolved: Config) -> dict[str, Any]:
+    chosen = flatten(resolved.model_dump(mode="json"))
+    off_policy = resolved.rollout.max_staleness or resolved.rollout.engine == "vllm"
+    chosen["algorithm.importance"] = "truncate" if off_policy else "none"  # the learner's choice
+    given = flatten(asked.model_dump(mode="json"))
+    return {dotted: chosen.get(dotted) for dotted, value in given.items() if value == "auto"}
+
+
+def _secret_ranges(basis: dict[str, Any]) -> set[str]:
+    """The names of the space's ranges that have a secret among their choices."""
+    return {
+        name
+        for name, span in basis.items()
+        if name.startswith("space.")
+        for value in json.loads(span).get("choice", ())
+        if has_secrets({name.removeprefix("space."): value})
+    }
 
 
 def _shared_by_trials(sweep: Sweep, objective: Objective, plan: Plan) -> dict[str, Any]:

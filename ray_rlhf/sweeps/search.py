@@ -15,12 +15,14 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search.optuna import OptunaSearch
 
+from ray_rlhf.sweeps.noise import Evaluation, p_value
 from ray_rlhf.sweeps.objective import Objective
 from ray_rlhf.sweeps.settings import SweepSettings
 from ray_rlhf.sweeps.space import Range
 from ray_rlhf.sweeps.trial import Trial
 
 _RANDOM_AT_FIRST = 5  # Optuna's default of 10 would be most of a sweep on few GPUs
+_STOP_LEVEL = 0.005  # the chance that noise alone stops a trial at one rung
 _REPEATS = 8  # after this many repeats of earlier points, choose at random
 
 Values = dict[str, Any]
@@ -44,7 +46,11 @@ def suggest(
 def should_stop(
     settings: SweepSettings, objective: Objective, trials: list[Trial], own: Trial, first: int
 ) -> bool:
-    """Whether ASHA, with its first rung at step `first`, stops a trial at its last reading."""
+    """Whether to stop a trial at its last reading.
+
+    ASHA, with its first rung at step `first`, must rank it too low, and it must be behind another
+    trial at that step by more than noise.
+    """
     if settings.scheduler != "asha" or own.last.step < first:
         return False
     if objective.score(own.last) is None:
@@ -55,14 +61,28 @@ def should_stop(
     )
     # A trial that cannot win does not count in the rungs.
     others = [
-        one for one in trials if one.status != "failed" and objective.score(one.last) is not None
+        one
+        for one in trials
+        if one is not own and one.status != "failed" and objective.score(one.last) is not None
     ]
-    for trial in [*(other for other in others if other is not own), own]:
+    for trial in [*others, own]:
         asha.on_trial_add(None, handle := SimpleNamespace(trial_id=trial.name))
         for reading in trial.readings:
             if reading.step <= own.last.step and (score := objective.score(reading)) is not None:
                 action = asha.on_trial_result(None, handle, {"step": reading.step, "score": score})
-    return action == asha.STOP
+    return action == asha.STOP and _is_behind(objective, own, others)
+
+
+def _is_behind(objective: Objective, own: Trial, others: list[Trial]) -> bool:
+    """Without a measure of the noise, any lead counts."""
+    rivals = [
+        Evaluation(other, reading)
+        for other in others
+        for reading in other.readings
+        if reading.step == own.last.step and objective.score(reading) is not None
+    ]
+    chances = (p_value(rival, Evaluation(own, own.last), objective.sign) for rival in rivals)
+    return any(p is None or p < _STOP_LEVEL / len(rivals) for p in chances)
 
 
 def _at_random(space: dict[str, Range], random: np.random.Generator) -> Iterator[Values]:

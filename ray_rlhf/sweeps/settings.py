@@ -42,13 +42,13 @@ class SweepSettings(Settings):
     """The search algorithm. Optuna's first five trials are random. Each is seeded by `eval.seed`,
     and never tries a point twice."""
     scheduler: Literal["asha", "none"] | None = "asha"
-    """The scheduler. ASHA stops weak trials early."""
+    """The scheduler. ASHA stops weak trials early, but never on a difference within noise."""
     min_steps: Count | Auto = "auto"
     """ASHA's first rung; auto: `eval.every`. It decides at the first evaluation from each rung on,
     so never with `eval.every: 0`."""
     reduction_factor: Annotated[float, Field(gt=1)] = 3
     """Each rung is this many times as far as the last, and a trial goes on if it is among the best
-    1 in so many that have reached it."""
+    1 in so many that have reached it, or is not clearly behind any of them."""
     max_kl: NonNegative | None = None
     """A trial whose `eval/kl` ends above it cannot win. From `min_steps` on, ASHA stops one that is
     above."""

@@ -40,7 +40,7 @@ class Range(Settings):
             raise ValueError("loguniform should lie above 0")
         for at, value in enumerate(self.choice or ()):
             if value in (self.choice or [])[:at]:
-                raise ValueError(f"{value!r} is a choice twice")
+                raise ValueError(f"choice {at + 1} is given twice")
         return self
 
     @property

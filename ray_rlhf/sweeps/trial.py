@@ -13,6 +13,19 @@ class Reading(NamedTuple):
     kl: float | None
 
 
+NO_READING = Reading(0, None, None, None)
+
+
+@dataclass
+class Details:
+    """The rest of a trial's record. It is empty for a trial that an earlier release ran."""
+
+    auto: dict[str, Any] = field(default_factory=dict)  # what each `auto` setting became
+    baseline: Reading | None = None  # before training
+    scores: dict[int, list[float | None]] = field(default_factory=dict)  # by step, for each prompt
+    held_out: str = ""  # a fingerprint of those prompts and of the evaluation's seed
+
+
 @dataclass
 class Trial:
     """One point of the search space, and its results so far."""
@@ -26,6 +39,7 @@ class Trial:
     trainable: int | None = None  # parameters
     seconds: float = 0.0  # spent in its steps
     cause: str = ""  # of its failure
+    details: Details = field(default_factory=Details)  # stored beside the trials, under `details`
 
     @property
     def name(self) -> str:
@@ -33,4 +47,4 @@ class Trial:
 
     @property
     def last(self) -> Reading:
-        return self.readings[-1] if self.readings else Reading(0, None, None, None)
+        return self.readings[-1] if self.readings else NO_READING

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from ray_rlhf.cluster import Host
 from ray_rlhf.errors import ClusterBusy, RunError
 from ray_rlhf.records import StepResult
+from ray_rlhf.redaction import scrub
 from ray_rlhf.runs.folder import RunFolder
 from ray_rlhf.runs.interrupts import Interrupts
 from ray_rlhf.runs.monitoring import monitoring
@@ -24,8 +25,10 @@ def run_trials(
     hosts: list[Host], planner: Planner, registry: TrialRegistry, say: Callable[..., None]
 ) -> None:
     """Run all the remaining trials, with one thread and one `TrialRunner` for each host."""
-    interrupts = Interrupts()
-    first, *others = [TrialRunner(host, planner, registry, interrupts, say) for host in hosts]
+    interrupts, warned = Interrupts(), set[str]()
+    first, *others = [
+        TrialRunner(host, planner, registry, interrupts, say, warned) for host in hosts
+    ]
     with interrupts.handling(), ThreadPoolExecutor(len(hosts)) as threads:
         try:
             running = [threads.submit(runner.run) for runner in others]
@@ -47,6 +50,7 @@ class TrialRunner:
     registry: TrialRegistry
     interrupts: Interrupts
     say: Callable[..., None]
+    warned: set[str]  # the warnings and workers' notices that any trial has given
 
     def run(self) -> ClusterBusy | None:
         """If the cluster has no room, return that error and leave the trial to other runners."""
@@ -77,7 +81,7 @@ class TrialRunner:
             raise
         except Exception as error:  # running out of memory takes many forms
             cause = str(error) if isinstance(error, RunError) else traceback.format_exc().rstrip()
-            trial.status, trial.cause = "failed", cause
+            trial.status, trial.cause = "failed", scrub(cause)
         finally:
             self.registry.write()
         say(self.registry.leaderboard.outcome(trial))
@@ -97,8 +101,8 @@ class TrialRunner:
                 check_reported(objective.metric, result)
             trial.steps = result.step
             trial.seconds += result.metrics.get("time/step", 0)
-            if result.step and plan.config.evaluates_after(result.step):
-                registry.report(trial, objective.read(result.step, result.metrics), plan.config)
+            if not result.step or plan.config.evaluates_after(result.step):
+                registry.report(trial, result, plan.config)
 
         def stopped(step: int) -> bool:
             return trial.stop_at is not None and step >= trial.stop_at
@@ -110,16 +114,21 @@ class TrialRunner:
             new = trial.number > registry.resumed and not trial.steps
             start = StartPoint(plan) if new else find_start(plan, folder, outdated=False)
             plan = self.host.resolve(start.plan, self.interrupts.next_command)
+            registry.start(trial, plan)
             saved = start.checkpoint
             trial.steps = saved.snapshot.step if saved else 0
             folder.start(plan.config, held_out_hash, bool(saved))
             folder.record_forced(saved, start.forced)
             for note in start.notes:
                 say(note)
-            with monitoring(plan.config, folder, saved, say, registry.folder.name) as monitor:
+            sweep = registry.folder.name
+            with monitoring(plan.config, folder, saved, say, sweep, self.warned) as monitor:
                 listeners = record, monitor
-                Supervisor(
+                supervisor = Supervisor(
                     self.host, plan, folder, saved, say, self.interrupts, listeners, stopped
-                ).run()
+                )
+                supervisor.notices = self.warned
+                supervisor.run()
             if (step := folder.stopped_at) and step != trial.last.step:  # by a callback
-                trial.readings.append(objective.read(step, folder.journal.steps()[step]))
+                scores = folder.journal.eval_scores().get(step, {})
+                registry.record(trial, step, folder.journal.steps()[step], scores)

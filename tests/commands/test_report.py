@@ -34,7 +34,7 @@ def in_a_browser(page, profile):
 
 @pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 def test_with_no_network_the_plots_draw_and_users_text_stays_text(project, tmp_path):
-    kit.write_lines(project / "prompts.jsonl", [{"prompt": HOSTILE}])
+    kit.write_lines(project / "prompts.jsonl", [{"prompt": HOSTILE, "answer": f"4{HOSTILE}"}])
     runs = train("output_dir=<b>one"), train("output_dir=two", "lora.rank=2")
     sweep = {"base": "offline.yaml", "trials": 2, "space": {"lora.rank": {"choice": [1, 2]}}}
     kit.command("report", *runs, ray_rlhf.sweep(sweep))
@@ -45,10 +45,13 @@ def test_with_no_network_the_plots_draw_and_users_text_stays_text(project, tmp_p
     assert all('class="trace scatter' in drawn for _, drawn in figures)
     costs = "lora.rank", "lora.alpha", "model.num_layers_unfrozen", "seconds of training"
     wanted = {"Reward", "Reward against KL", "Response length", "Losses", "Seconds by phase"}
+    wanted |= {"Gradient norm, before clipping", "Clip fraction", "Throughput, in tokens a second"}
+    wanted |= {"Truncation: the share of responses cut off", "Share of groups with equal rewards"}
     assert {title for title, _ in figures} >= wanted | {f"eval/loss against {x}" for x in costs}
     reward = dict(figures)["Reward"]
     assert reward.count('class="trace scatter') == 4 and ">&lt;b&gt;one: eval/reward<" in reward
-    assert HOSTILE in map(html.unescape, re.findall(r'<td class="text">([^<]*)</td>', shown))
+    texts = set(map(html.unescape, re.findall(r'<td class="text">([^<]*)</td>', shown)))
+    assert {HOSTILE, f"4{HOSTILE}"} <= texts and "<small>vowels " in shown
     assert '<td colspan="1">16</td><td colspan="1">2</td>' in shown
 
 

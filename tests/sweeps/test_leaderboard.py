@@ -5,7 +5,7 @@ from rich.console import Console
 
 from ray_rlhf.sweeps.leaderboard import Leaderboard
 from ray_rlhf.sweeps.objective import Objective
-from ray_rlhf.sweeps.trial import Reading, Trial
+from ray_rlhf.sweeps.trial import Details, Reading, Trial
 
 
 def leaderboard(*figures, sign=1, text="a"):
@@ -17,11 +17,26 @@ def leaderboard(*figures, sign=1, text="a"):
 
 
 def test_only_a_finished_trial_wins_and_near_ones_are_named():
-    figures = [("failed", 9), ("stopped", 9), *(("finished", v) for v in (0.86, 0.9, 0.85))]
+    figures = [("failed", 9), ("stopped", 9), *(("finished", v) for v in (0.82, 0.9, 0.78))]
     best, _, near = leaderboard(*figures).verdict()
     assert "trial 004: eval/reward 0.900 ± 0.030" in best and near.endswith(": 003")
     assert "trial 005" in leaderboard(*figures, sign=-1).verdict()[0]
     assert len(leaderboard(("finished", 0.5), ("finished", 0.9)).verdict()) == 2
+
+
+def test_a_baseline_is_a_row_if_the_trials_share_it_and_otherwise_a_column():
+    board = leaderboard(("finished", 0.5), ("finished", 0.9))
+    for trial in board.trials:
+        trial.details = Details(baseline=Reading(0, 0.85, 0.03, 0))
+    columns = {column.head: column.cells for column in board.columns(board.ordered())}
+    assert columns["trial"] == ["002", "001", "baseline"]
+    assert columns["eval/reward"][-1] == "0.850 ± 0.030"
+    assert "not clearly better than the untrained model: 0.850" in board.verdict()[-1]
+
+    board.trials[1].details.baseline = Reading(0, 0.1, 0.03, 0)
+    columns = {column.head: column.cells for column in board.columns(board.ordered())}
+    assert columns["untrained baseline"] == ["0.100 ± 0.030", "0.850 ± 0.030"]
+    assert len(board.verdict()) == 2
 
 
 def test_text_stays_text():

@@ -12,6 +12,7 @@ import yaml
 import ray_rlhf
 from ray_rlhf.data.split import split_rows
 from ray_rlhf.sweeps.checks import rankable
+from ray_rlhf.sweeps.folder import SweepFolder
 from ray_rlhf.sweeps.settings import load_sweep
 from ray_rlhf.training.plan import make_plan
 from tests import kit
@@ -96,6 +97,40 @@ def test_the_command_ranks_the_trials_and_its_best_settings_train(project):
     kit.assert_same_run(ray_rlhf.train(folder / "best.yaml"), trial)
     scored = json.loads(kit.command("eval", trial, "--json").stdout)
     assert scored["eval/reward"] == last["eval/reward"]
+
+
+def test_the_tables_show_the_baseline_and_a_hidden_change_of_learning_rate(project, capsys):
+    settings = {"train.learning_rate": "auto", "train.steps": 1, "lora.scaling": "rsqrt"}
+    folder = ray_rlhf.sweep(grid({"lora.rank": [1, 4]}, settings=settings))
+    printed, page = capsys.readouterr().out, (folder / "report.html").read_text()
+    assert [row["trial"] for row in rows(folder)] == ["001", "002"]
+    assert list(rows(folder)[0])[9:] == [
+        *("cause", "baseline", "baseline_stderr", "auto:train.learning_rate")
+    ]
+    _, trials = SweepFolder(str(folder)).read()
+    for row, trial in zip(rows(folder), trials, strict=True):
+        run = folder / "trials" / trial.name
+        rate = ray_rlhf.load_config(run / "config.yaml").train.learning_rate
+        before = kit.json_lines(run / "metrics.jsonl")[0]["eval/reward"]
+        assert (float(row["auto:train.learning_rate"]), float(row["baseline"])) == (rate, before)
+        assert f" {rate} " in printed and f"<td>{rate}</td>" in page
+        lines = kit.json_lines(run / "eval_scores.jsonl")
+        assert trial.details.scores == {one["step"]: one["scores"]["eval/reward"] for one in lines}
+    assert re.search(rf"baseline +{before:.3f}", printed) and "<td>baseline</td>" in page
+
+
+def test_a_sweep_gives_each_warning_once_and_shows_no_secret(project, capsys):
+    Path("flat.py").write_text("def flat(responses, api_key): return [0] * len(responses)")
+    settings = {"rewards.0.path": "flat.py:flat", "train.steps": 10, "train.batch_size": 4}
+    sweep = grid({"rewards.0.args.api_key": ["hunter2-one", "hunter2-two"]}, settings=settings)
+    folder = ray_rlhf.sweep(sweep)
+    printed, page = capsys.readouterr().out, (folder / "report.html").read_text()
+    assert printed.count("have equal rewards") == page.count("have equal rewards") == 1
+    assert "Also in sweep/002." in page
+    with pytest.raises(ray_rlhf.InputError, match="api_key has changed") as refusal:
+        ray_rlhf.sweep(sweep, ["space.rewards.0.args.api_key={choice: [hunter2-one, x]}"])
+    assert "hunter2" not in printed + page + str(rows(folder)) + str(refusal.value)
+    assert {(folder / n).stat().st_mode & 0o77 for n in ("sweep.json", "best.yaml")} == {0}
 
 
 def test_every_trial_meets_the_same_prompts_and_random_numbers(project):
