@@ -23,6 +23,8 @@ available_node_types:
     resources: {CPU: 0}
     node_config:
       InstanceType: m6i.2xlarge
+      # AWS's Deep Learning Base GPU AMI, which has Docker and an NVIDIA driver for CUDA 13.
+      ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}
   gpu_worker:  # one 24 GB GPU each. Remove InstanceMarketOptions for on-demand machines
@@ -31,6 +33,7 @@ available_node_types:
     resources: {CPU: 8, GPU: 1}
     node_config:
       InstanceType: g5.2xlarge
+      ImageId: *image
       InstanceMarketOptions: {MarketType: spot}
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}

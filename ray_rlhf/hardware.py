@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from psutil import virtual_memory
 
+from ray_rlhf.cores import core_count
 from ray_rlhf.internals.torch import cpu_supports
 
 
@@ -20,7 +21,7 @@ class Hardware:
 
 
 def probe(gpus_allowed: bool = True) -> Hardware:
-    threads = torch.get_num_threads()
+    threads = min(torch.get_num_threads(), core_count())
     if gpus_allowed and torch.cuda.is_available():
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         return Hardware(True, native, threads, memory_gb(on_gpu=True))

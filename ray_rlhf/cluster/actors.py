@@ -2,6 +2,7 @@
 
 import os
 import pkgutil
+import threading
 from collections.abc import Callable, Iterator
 from itertools import count, islice
 from typing import Any
@@ -10,6 +11,8 @@ import ray
 
 from ray_rlhf import notices
 from ray_rlhf.cluster.channel import Channel
+from ray_rlhf.cluster.heartbeats import start_heartbeat
+from ray_rlhf.cluster.services import Services
 from ray_rlhf.cluster.worker_env import Assignment, WorkerEnvironment
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import RewardError, RunError, first_line
@@ -40,10 +43,14 @@ class RoleActor:
     weights. The worker is built in `load`, since an error in a constructor loses its type.
     """
 
-    def __init__(self, environment: WorkerEnvironment, role: str, shares: list[Any]) -> None:
+    def __init__(
+        self, environment: WorkerEnvironment, role: str, shares: list[Any], services: Services
+    ) -> None:
         self.environment, self.role, self.shares = environment, role, shares
         self.number = 0
         self.worker: Any = None
+        self.services, self.forwarding = services, threading.Lock()
+        start_heartbeat(services, environment.name, also=self._forward_notices)
 
     def load(self, run: Assignment) -> int:
         if run.number < self.number:
@@ -72,14 +79,20 @@ class RoleActor:
         self.load(run)
         self.worker.load(weights)
         for chunk in in_chunks(self.worker, request, size):
-            _forward_notices(run)
+            self._forward_notices()
             yield chunk
 
     def score(self, run: Assignment, *arguments: Any) -> Scores:
         self.load(run)
         scores = self.worker.score(*arguments)
-        _forward_notices(run)
+        self._forward_notices()
         return scores
+
+    def _forward_notices(self) -> None:
+        """Also during a call, or the user would hear of an outage only when it is over."""
+        with self.forwarding:
+            for text in notices.take():
+                self.services.call(Channel.send, Notice(text))
 
 
 class RayWorkers:
@@ -113,15 +126,21 @@ class RayWorkers:
         seconds = sum(reward.timeout for reward in self.rewards) + _GRACE_SECONDS
 
         def wait() -> Scores:
+            may_replace = self.restarts > 0
             for call in attempts:
                 try:
                     return _get(call, None if self.has_teacher else seconds)
                 except DEATHS as error:
-                    death = error
-                except ray.exceptions.GetTimeoutError:
+                    death: Exception = error
+                except ray.exceptions.GetTimeoutError as error:
                     names = " or ".join(f"'{reward.id}'" for reward in self.rewards)
                     message = f"the reward {names} gave no answer within its `timeout`"
-                    raise RewardError(message) from None
+                    if not may_replace:
+                        raise RewardError(message) from None
+                    death, may_replace = error, False  # the fault may be the process's
+                    self._say(f"scorer-{index} is being replaced, as {message}")
+                    ray.kill(self.actors["scorer"][index], no_restart=False)
+                    ray.wait([call])
             raise self._gave_up("scorer", death)
 
         return wait
@@ -176,19 +195,17 @@ class RayWorkers:
         known = self.processes.setdefault(worker := f"{role}-{index}", {process})
         if process not in known:
             known.add(process)
-            self.runs[role].services.call(Channel.send, f"{worker} died, and has been restarted")
+            self._say(f"{worker} died, and has been restarted")
         return deaths > 0
+
+    def _say(self, line: str) -> None:
+        self.runs["scorer"].services.call(Channel.send, line)
 
     def _gave_up(self, role: str, death: Exception) -> RunError:
         return RunError(
             f"a {role} worker died more often than cluster.max_restarts ({self.restarts}) allows; "
             f"see its log in logs/. {first_line(death)}"
         )
-
-
-def _forward_notices(run: Assignment) -> None:
-    for text in notices.take():
-        run.services.call(Channel.send, Notice(text))
 
 
 def _get(call: Any, timeout: float | None = None) -> Any:

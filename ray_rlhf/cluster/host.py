@@ -1,6 +1,5 @@
 """The `Host` that runs on Ray."""
 
-import os
 import threading
 import time
 from collections.abc import Callable, Generator
@@ -13,11 +12,13 @@ import ray
 from ray_rlhf import hardware
 from ray_rlhf.cluster import nodes
 from ray_rlhf.cluster.placement import Placement, Worker, describe_needs, workers_of
-from ray_rlhf.cluster.sizing import fit_to_hardware
+from ray_rlhf.cluster.sizing import fit_to_hardware, still_fits
+from ray_rlhf.cluster.watchdog import Watchdog
 from ray_rlhf.cluster.worker_group import WorkerGroup
 from ray_rlhf.config.base import with_values
 from ray_rlhf.config.settings import Config
-from ray_rlhf.errors import InputError, WorkerLost, first_line
+from ray_rlhf.cores import core_count
+from ray_rlhf.errors import ClusterBusy, InputError, WorkerLost, first_line
 from ray_rlhf.gpus import check_gpus
 from ray_rlhf.records import Command, Event, Snapshot
 from ray_rlhf.training.allocation import allocated
@@ -43,6 +44,7 @@ class RayHost:
         self.neighbours, self.cache_models = neighbours, cache_models
         self.group: WorkerGroup | None = None
         self.workers: list[Worker] = []  # of that group
+        self.watchdog = Watchdog()  # which outlives a group, to learn from its standstills
 
     def resolve(self, plan: Plan, next_command: Callable[[], Command]) -> Plan:
         sent = {"a reward": plan.config.rewards, "the algorithm": plan.config.algorithm}
@@ -61,7 +63,9 @@ class RayHost:
             self.release()
             with ExitStack() as scheduling:
                 rank = self._wait_for_room(config, next_command, scheduling)[0]
-                self.hardware = hardware.probe(rank.gpus > 0) if self.private else self._probe(rank)
+                self.hardware = (
+                    hardware.probe(rank.gpus > 0) if self.private else self._probe(rank, config)
+                )
         return fit_to_hardware(plan, self.hardware, self.gpus)
 
     def run(
@@ -72,7 +76,9 @@ class RayHost:
             with ExitStack() as scheduling:
                 placements = self._wait_for_room(plan.config, next_command, scheduling)
                 self.workers = workers_of(plan.config)
-                self.group = WorkerGroup(placements, cores, self.cache_models, scheduling.pop_all())
+                self.group = WorkerGroup(
+                    placements, cores, self.cache_models, scheduling.pop_all(), self.watchdog
+                )
         try:
             for event in self.group.run(plan, start, folder / "logs", next_command):
                 if isinstance(event, str):
@@ -105,14 +111,21 @@ class RayHost:
         scheduling.callback(_scheduling.release)
         return nodes.wait_for_room(config, self.say, pause)
 
-    def _probe(self, rank: Placement) -> hardware.Hardware:
+    def _probe(self, rank: Placement, config: Config) -> hardware.Hardware:
         """The hardware that this learner rank will have."""
+        cpus = next(
+            (node for node in nodes.live_nodes() if node.id == rank.node.id), rank.node
+        ).cpus
         if rank.node.has_driver and not rank.gpus:
-            return _probe_here(gpus_allowed=False)[0]
+            return _probe_here(False, cpus)[0]
         where = {"num_gpus": rank.gpus, "label_selector": nodes.node_selector(rank.node.id)}
         task = ray.remote(_probe_here).options(num_cpus=0, **where)
         try:
-            found, notes = ray.get(task.remote(rank.gpus > 0))
+            found, notes = ray.get(
+                task.remote(rank.gpus > 0, cpus), timeout=nodes.start_seconds(config)
+            )
+        except ray.exceptions.GetTimeoutError:
+            raise ClusterBusy(f"{rank.node.name} ran no task within cluster.wait_seconds") from None
         except InputError as error:
             raise InputError(f"on {rank.node.name}, {getattr(error, 'cause', error)}") from None
         for note in notes:
@@ -120,7 +133,10 @@ class RayHost:
         return found
 
     def _reallocate(self, plan: Plan) -> Plan:
-        """After a node is lost, choose `workers: auto` and `gpus: auto` for the remaining GPUs."""
+        """After a node is lost, choose `workers: auto` and `gpus: auto` for the remaining GPUs.
+
+        If that would not fit, the plan stays as it is, and so waits for a new node.
+        """
         if (gpus := nodes.cluster_gpus()) in (0, self.gpus):
             return plan
         roles = allocated(self.unresolved, gpus).roles
@@ -130,11 +146,14 @@ class RayHost:
             for key in ("workers", "gpus")
         }
         config = with_values(plan.config, changes)
+        if not still_fits(plan, config, self.hardware, self.gpus, nodes.possible_nodes()):
+            self.say(f"The run does not fit on the {gpus} GPUs that the cluster has now")
+            return plan
         self.say(f"With {gpus} GPUs, the run now takes {describe_needs(config)}")
         return replace(plan, config=config)
 
 
-def _probe_here(gpus_allowed: bool) -> tuple[hardware.Hardware, list[str]]:
+def _probe_here(gpus_allowed: bool, cpus: float) -> tuple[hardware.Hardware, list[str]]:
+    """`cpus` is Ray's count for this node."""
     notes = check_gpus() if gpus_allowed else []
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return replace(hardware.probe(gpus_allowed), threads=cores or 1), notes
+    return replace(hardware.probe(gpus_allowed), threads=min(core_count(), int(cpus))), notes

@@ -5,6 +5,8 @@ from contextlib import closing
 from functools import cached_property, partial
 from pathlib import Path
 
+import torch
+
 from ray_rlhf import hardware, heap
 from ray_rlhf.cluster.sizing import fit_to_hardware
 from ray_rlhf.config.settings import Config
@@ -56,6 +58,8 @@ class InlineWorkers:
 class InlineHost:
     def resolve(self, plan: Plan, next_command: Callable[[], Command]) -> Plan:
         found = hardware.probe()
+        if found.threads < torch.get_num_threads():  # torch ignores a container's quota
+            torch.set_num_threads(found.threads)
         return fit_to_hardware(plan, found, gpus=int(found.cuda))
 
     def run(

@@ -12,6 +12,7 @@ import ray
 
 from ray_rlhf.cluster.channel import Channel, RunEnded
 from ray_rlhf.cluster.file_server import FileServer
+from ray_rlhf.cluster.heartbeats import start_heartbeat
 from ray_rlhf.cluster.kv_store import KeyValueStore
 from ray_rlhf.cluster.launcher import Launcher
 from ray_rlhf.cluster.services import Services
@@ -29,6 +30,7 @@ def run_rank(services: Services, environments: list[WorkerEnvironment]) -> None:
 
     rank = get_context().get_world_rank()
     services.call(Launcher.register, ray.get_runtime_context().current_actor, len(environments))
+    start_heartbeat(services, environments[rank].name)
     try:
         _serve_runs(services, environments, rank)
     except RunError as error:

@@ -94,6 +94,11 @@ def check_fit(config: Config) -> list[Placement]:
     return placements_or_refuse(config, possible_nodes())
 
 
+def start_seconds(config: Config) -> float:
+    """How long a worker may take to start, once there was room for it."""
+    return max(config.cluster.wait_seconds, 600)
+
+
 def node_selector(node_id: str | None) -> dict[str, str]:
     """The label selector that pins an actor or a task to one node."""
     return {"ray.io/node-id": str(node_id)}

@@ -3,14 +3,13 @@
 import os
 from typing import Any
 
-import psutil
 import ray
 import torch
 import torch.distributed as dist
 
 from ray_rlhf.cluster.kv_store import KeyValueStore
 from ray_rlhf.cluster.services import Services
-from ray_rlhf.training.collectives import LOOPBACK, Ranks, init_process_group
+from ray_rlhf.training.collectives import LOOPBACK, Ranks, init_process_group, interface_of
 
 _stores: list[dist.Store] = []  # torch holds a reference only to a store's C++ half
 
@@ -46,7 +45,6 @@ def join_ranks(services: Services, rank: int, world_size: int) -> Ranks:
         torch.cuda.set_device(os.environ["CUDA_VISIBLE_DEVICES"].split(",").index(str(gpus[0])))
     if world_size == 1:
         return init_process_group(dist.HashStore(), 0, 1, LOOPBACK)
-    ip, interfaces = ray.util.get_node_ip_address(), psutil.net_if_addrs().items()
-    names = (name for name, found in interfaces if any(one.address == ip for one in found))
+    interface = os.environ.get("GLOO_SOCKET_IFNAME") or interface_of(ray.util.get_node_ip_address())
     _stores.append(_TorchStore(services))
-    return init_process_group(_stores[-1], rank, world_size, next(names, LOOPBACK))
+    return init_process_group(_stores[-1], rank, world_size, interface)

@@ -1,7 +1,7 @@
 """One actor on the driver's node that hosts the services which a worker group shares.
 
-The services are plain classes: `Channel`, `KeyValueStore`, `FileServer` and `Launcher`. They share
-an actor only because each further process would slow the start of every run.
+The services are plain classes: `Channel`, `KeyValueStore`, `FileServer`, `Launcher` and
+`Heartbeats`. They share an actor only because each further process would slow every start.
 """
 
 from collections.abc import Callable
@@ -13,6 +13,8 @@ import ray
 
 from ray_rlhf import heap
 from ray_rlhf.cluster.worker_env import WorkerEnvironment
+
+SERVICE_ACTOR = "ray_train"  # its name, and that of its log
 
 
 class ServiceActor:

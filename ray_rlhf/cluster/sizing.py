@@ -8,6 +8,7 @@ from typing import Any
 
 from ray_rlhf.cluster.placement import Node, Placement, find_placements
 from ray_rlhf.config.base import not_auto, with_values
+from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import RunError
 from ray_rlhf.hardware import Hardware
 from ray_rlhf.training.memory import IN_TURNS, Estimator, longest_rows
@@ -47,6 +48,20 @@ def fit_to_hardware(
         notes = [*notes, f"{warning}; ray-rlhf plan lists the settings that would make it fit"]
     config, choices = with_values(config, option), resolved.choices | option
     return replace(resolved, config=config, choices=choices, notes=notes)
+
+
+def still_fits(
+    plan: Plan, config: Config, hardware: Hardware, gpus: int, nodes: list[Node]
+) -> bool:
+    """Whether `config` has room on the nodes, where the plan had room on so many GPUs."""
+    if not (placements := find_placements(config, nodes)):
+        return False
+    before = find_placements(plan.config, [Node("", math.inf, gpus)])
+    if not (hardware.gpu_gb and before):
+        return True
+    estimate = Estimator(plan)
+    room = max(_USABLE * hardware.gpu_gb, fullest(estimate(plan.config), before)[0])
+    return fullest(estimate(config), placements)[0] <= room
 
 
 def reduce_learner_memory(plan: Plan) -> tuple[Plan, str]:

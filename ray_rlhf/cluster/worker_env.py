@@ -1,8 +1,10 @@
 """Setting up a Ray worker's process: its log file, threads, GPUs and credentials."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -43,12 +45,13 @@ class WorkerEnvironment:
         if self.cache_models:
             cache.enable()
         if logs.is_dir():  # on another node, the output goes to Ray's own logs
-            with (logs / f"{self.name}.log").open("ab") as log:
+            with suppress(OSError), (logs / f"{self.name}.log").open("ab") as log:
                 for descriptor in (1, 2):
                     os.dup2(log.fileno(), descriptor)
             register_worker(logs.parent)
+        sys.stdout, sys.stderr = _log_stream(1), _log_stream(2)
         node, gpus = ray.get_runtime_context().get_node_id(), [*ray.get_gpu_ids(), *more_gpus]
-        os.write(1, f"process {os.getpid()} on node {node[:6]} with GPUs {gpus}\n".encode())
+        print(f"process {os.getpid()} on node {node[:6]} with GPUs {gpus}")
         os.environ |= self.secrets
         if more_gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))
@@ -61,6 +64,20 @@ class WorkerEnvironment:
         os.environ.setdefault("GOMP_SPINCOUNT", "20000")
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(self.threads)
+
+
+class _LossyFile(io.FileIO):
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
+
+
+def _log_stream(descriptor: int) -> io.TextIOWrapper:
+    """While the disk is full, what a worker prints is dropped, and raises no error."""
+    file = _LossyFile(descriptor, "w", closefd=False)
+    return io.TextIOWrapper(file, "utf-8", "backslashreplace", line_buffering=True)
 
 
 def driver_secrets(config: Config) -> dict[str, str]:

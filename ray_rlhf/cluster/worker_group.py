@@ -14,13 +14,15 @@ import ray
 from ray_rlhf.cluster.actors import DEATHS, GpuShare, RayWorkers, RoleActor
 from ray_rlhf.cluster.channel import Channel, CommandRequest, RunEnded
 from ray_rlhf.cluster.file_server import FileServer
+from ray_rlhf.cluster.heartbeats import Heartbeats
 from ray_rlhf.cluster.input_files import DriverFile, InputFiles
 from ray_rlhf.cluster.kv_store import KeyValueStore
 from ray_rlhf.cluster.launcher import Launcher
 from ray_rlhf.cluster.learner_rank import RANK_DIED, run_rank
-from ray_rlhf.cluster.nodes import live_nodes, node_selector
+from ray_rlhf.cluster.nodes import live_nodes, node_selector, start_seconds
 from ray_rlhf.cluster.placement import Placement
-from ray_rlhf.cluster.services import ServiceActor, Services
+from ray_rlhf.cluster.services import SERVICE_ACTOR, ServiceActor, Services
+from ray_rlhf.cluster.watchdog import Watchdog
 from ray_rlhf.cluster.worker_env import Assignment, WorkerEnvironment, driver_secrets
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import RunError, WorkerLost
@@ -41,11 +43,18 @@ class WorkerGroup:
     """
 
     def __init__(
-        self, placements: list[Placement], cores: int, cache_models: bool, scheduling: ExitStack
+        self,
+        placements: list[Placement],
+        cores: int,
+        cache_models: bool,
+        scheduling: ExitStack,
+        watchdog: Watchdog,
     ) -> None:
         self.placements, self.cores, self.cache_models = placements, cores, cache_models
         self.scheduling, self.cleanup = scheduling, ExitStack()
         self.cleanup.push(scheduling)
+        self.watchdog = watchdog
+        self.asked: dict[Any, Any] = {}  # the open call to each of the services' methods
         self.actors: dict[str, list[Any]] = {"rollout": [], "scorer": []}
         self.starting: list[Any] = []  # calls that return once a worker is running
         self.runs, self.idle, self.starts_vllm = 0, False, False
@@ -57,6 +66,7 @@ class WorkerGroup:
         """Yield the training loop's events, and lines for the user."""
         self.runs, self.idle = self.runs + 1, False
         self.checked_at = self.healthy_at = time.monotonic()
+        self.watchdog.watch(plan.config)
         self.secrets = driver_secrets(plan.config)
         self.starts_vllm = plan.config.rollout.starts_vllm
         # Code that is held in memory, and whatever it imports, goes only to the role that calls it.
@@ -80,7 +90,7 @@ class WorkerGroup:
         # Ray gives a worker the fullest GPU that has room, so with GPUs the roles start one by one.
         one_by_one, roles = any(one.gpus for one in self.placements), list(self.actors)
         while not self.idle:
-            self._check_health(bare.cluster.wait_seconds)
+            yield from self._check_health(bare)
             while roles and not (one_by_one and self.starting):
                 role = roles.pop(0)
                 self.actors[role] = self.actors[role] or self._start_actors(role)
@@ -100,13 +110,13 @@ class WorkerGroup:
             ray.wait([self.fitting], timeout=_SHUTDOWN_SECONDS)
 
     def _receive(self, next_command: Callable[[], Command]) -> Iterator[Any]:
-        try:
+        if Channel.receive not in self.asked:
             # A rank sends its own error before `fit` returns, so that error is received first.
-            fit_returned = bool(ray.wait([self.fitting], timeout=0)[0])
-            event = self.services.call(Channel.receive, 0.2 if self.starting else 1.0)
-        except DEATHS:
-            raise WorkerLost("the service actor died") from None
-        if event is None and fit_returned:
+            self.fit_returned = bool(ray.wait([self.fitting], timeout=0)[0])
+        event = self._ask(Channel.receive, 0.2 if self.starting else 1.0, seconds=2)
+        if event is not None:
+            self.watchdog.moved()
+        elif self.fit_returned and Channel.receive not in self.asked:
             event = WorkerLost(RANK_DIED)
         if isinstance(event, RunError):
             self._check_nodes()
@@ -117,14 +127,27 @@ class WorkerGroup:
         elif event is not None and not self.idle:
             yield event
 
+    def _ask(self, method: Callable[..., Any], *arguments: Any, seconds: float) -> Any:
+        """A service's answer, or None if it takes longer. The call then stays open."""
+        if method not in self.asked:
+            self.asked[method] = self.services.submit(method, *arguments)
+        try:
+            answer = ray.get(self.asked[method], timeout=seconds)
+        except ray.exceptions.GetTimeoutError:
+            return None
+        except DEATHS:
+            raise WorkerLost("the service actor died") from None
+        del self.asked[method]
+        return answer
+
     def _publish(self, name: str, value: Any) -> None:
         key, previous = f"{name} {self.runs}", f"{name} {self.runs - 1}"
         self.services.submit(KeyValueStore.set, key, value, previous)
 
     def _start_learner(self, logs: Path) -> None:
         here = node_selector(ray.get_runtime_context().get_node_id())
-        environment = WorkerEnvironment("ray_train", threads=1, cuda=False)
-        classes = [Channel, KeyValueStore, FileServer, Launcher]
+        environment = WorkerEnvironment(SERVICE_ACTOR, threads=1, cuda=False)
+        classes = [Channel, KeyValueStore, FileServer, Launcher, Heartbeats]
         options = {"num_cpus": 0, "max_concurrency": 8 + 3 * len(self.placements)}
         actor = self._start(ServiceActor, here, environment, logs, classes, **options)
         services = self.services = Services(actor)
@@ -141,7 +164,8 @@ class WorkerGroup:
         own = (one for one in self.placements if one.role == role)
         for _, (first, *shards) in groupby(own, lambda one: one.number):
             shares = [self._start_at(one, GpuShare, cpus=0) for one in shards]
-            actors.append(self._start_at(first, RoleActor, self._environment(first), role, shares))
+            arguments = self._environment(first), role, shares, self.services
+            actors.append(self._start_at(first, RoleActor, *arguments))
         self.cleanup.callback(self._close, actors)
         return actors
 
@@ -169,7 +193,7 @@ class WorkerGroup:
         threads, cuda = max(self.cores // peers, 1), placement.gpus > 0
         return WorkerEnvironment(placement.name, threads, cuda, self.cache_models, self.secrets)
 
-    def _check_health(self, wait_seconds: float) -> None:
+    def _check_health(self, config: Config) -> Iterator[str]:
         if self.starting:
             self.starting_at = time.monotonic()
             _, self.starting = ray.wait(self.starting, num_returns=len(self.starting), timeout=0)
@@ -180,9 +204,23 @@ class WorkerGroup:
             self._check_nodes()
             if not any(is_restarting(actor) for role in self.actors.values() for actor in role):
                 self.healthy_at = now
-            late = self.starting and now > self.created_at + max(wait_seconds, 600)
+            late = self.starting and now > self.created_at + start_seconds(config)
             if late or now > self.healthy_at + _RESTART_SECONDS:
                 raise WorkerLost("other work took a worker's resources")
+            self.watchdog.tick(now)
+            self.watchdog.hear(self._ask(Heartbeats.read, seconds=1) or {})
+            yield from map(self._replace, self.watchdog.frozen())
+
+    def _replace(self, name: str) -> str:
+        """Ray restarts a sampler or a scorer. Any other takes the whole group with it."""
+        cause = f"{name} has been frozen for {self.watchdog.seconds:g} s"
+        role, _, number = name.partition("-")
+        if name == SERVICE_ACTOR:
+            ray.kill(self.services.actor)
+        if role not in self.actors:
+            raise WorkerLost(cause)
+        ray.kill(self.actors[role][int(number)], no_restart=False)
+        return f"{cause}, and is being replaced"
 
     def _check_nodes(self) -> None:
         live = {node.id for node in live_nodes()}

@@ -1,16 +1,20 @@
 """The learner's ranks: sharding rows among them, and the collectives that join their results."""
 
 import os
+import socket
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
+import psutil
 import torch.distributed as dist
 from torch import Tensor
 
 from ray_rlhf import hardware
+from ray_rlhf.errors import InputError
 from ray_rlhf.models.batching import by_prompt, packed_micro_batches, padded_micro_batches
 from ray_rlhf.models.prefixes import Ids
 
@@ -99,6 +103,22 @@ class Ranks:
 
 
 SINGLE_RANK = Ranks()
+
+
+def interface_of(address: str) -> str:
+    """The network interface that has this node's address, which may be a host name."""
+    with suppress(OSError):
+        own = {found[4][0] for found in socket.getaddrinfo(address, None)}
+        for name, addresses in psutil.net_if_addrs().items():
+            if own & {one.address for one in addresses}:
+                return name
+        if any(str(one).startswith("127.") for one in own):
+            return LOOPBACK
+    raise InputError(
+        f"Ray knows a node as {address}, which is on none of its network interfaces, so the ranks "
+        "cannot tell which to use. Start Ray there with another --node-ip-address, or with "
+        "GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME set"
+    )
 
 
 def init_process_group(store: dist.Store, rank: int, world_size: int, interface: str) -> Ranks:

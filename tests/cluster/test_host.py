@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -83,16 +84,18 @@ def test_workers_land_as_planned_and_their_deaths_change_nothing(project, rig, c
     add_node(rig, cpus=3, gpus=2)
     add_node(rig, cpus=3, gpus=1)
     logs, victims = project / "runs/tiny/logs", {1: "rollout-1", 3: "scorer-0", 5: "learner-1"}
+    frozen = {2: "rollout-0", 4: "scorer-0"}
 
     def killing(responses, trainer_state):
-        victim = victims.get(trainer_state.global_step)
-        if victim and logs.exists() and not (note := logs / f"{victim}.killed").exists():
+        victim = (victims | frozen).get(step := trainer_state.global_step)
+        if victim and logs.exists() and not (note := logs / f"{step}.killed").exists():
             note.touch()
-            os.kill(int(re.findall(r"process (\d+)", (logs / f"{victim}.log").read_text())[-1]), 9)
+            pid = re.findall(r"process (\d+)", (logs / f"{victim}.log").read_text())[-1]
+            os.kill(int(pid), signal.SIGSTOP if step in frozen else signal.SIGKILL)
         return [sum(map(text.count, "aeiou")) for text in responses]
 
     maths = ["algorithm={name: ppo, epochs: 1}", "rollout.max_staleness=1", "train.steps=7"]
-    maths += ["train.learning_rate=1e-3", "train.checkpoint_every=3"]
+    maths += ["train.learning_rate=1e-3", "train.checkpoint_every=3", "cluster.stall_seconds=10"]
     workers = ["learner.workers=2", "learner.zero_stage=3", "rollout.workers=2"]
     planned = kit.command("plan", "tiny.yaml", *maths, *workers).stdout
     inline = ray_rlhf.train("tiny.yaml", [*maths, "output_dir=inline", "cluster.inline=true"])
@@ -101,6 +104,7 @@ def test_workers_land_as_planned_and_their_deaths_change_nothing(project, rig, c
     kit.assert_same_run(run, inline, within=2e-5)
     printed = capsys.readouterr().out
     assert "rollout-1 died" in printed and "scorer-0 died" in printed
+    assert all(f"{one} has been frozen for 10 s" in printed for one in frozen.values())
     assert "Going back to step 3, as a learner rank died" in printed
     placements = re.findall(r"(\w+-\d) +127.0.0.1 \((\w+)\) +(\w+)", planned)
     assert [gpu for *_, gpu in placements] == ["0", "1", "0", "0", "CPU"]

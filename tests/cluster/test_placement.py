@@ -9,9 +9,11 @@ import pytest
 import yaml
 
 from ray_rlhf import InputError, load_config
+from ray_rlhf.cluster.host import _probe_here
 from ray_rlhf.cluster.placement import Node, find_placements, placements_or_refuse, runs_at_once
 from ray_rlhf.config.vllm import vllm_shares_gpus
 from ray_rlhf.training.allocation import allocated
+from ray_rlhf.training.collectives import LOOPBACK, interface_of
 
 ROOT = Path(__file__).parents[2]
 AUTO = "learner.workers=auto rollout.workers=auto"
@@ -108,6 +110,16 @@ def test_a_plan_that_cannot_fit_is_refused_with_each_roles_needs(nodes, override
     with pytest.raises(InputError) as refusal:
         placements_or_refuse(demo_on(int(nodes[0].gpus), overrides), nodes)
     assert message in str(refusal.value)
+
+
+def test_a_node_address_on_no_interface_is_refused():
+    assert interface_of("127.0.0.1") == LOOPBACK
+    with pytest.raises(InputError, match=r"192\.0\.2\.77, which is on none of its network"):
+        interface_of("192.0.2.77")
+
+
+def test_a_worker_gets_no_more_threads_than_ray_counts_cpus():
+    assert _probe_here(gpus_allowed=False, cpus=1)[0].threads == 1
 
 
 def test_cluster_yaml_passes_rays_schema():

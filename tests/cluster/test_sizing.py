@@ -6,7 +6,9 @@ import re
 import pytest
 
 from ray_rlhf.cluster.placement import Node, find_placements
-from ray_rlhf.cluster.sizing import fullest
+from ray_rlhf.cluster.sizing import fullest, still_fits
+from ray_rlhf.config.base import with_values
+from ray_rlhf.hardware import Hardware
 from ray_rlhf.training.memory import Estimator
 from tests import kit, meta
 
@@ -60,6 +62,16 @@ def test_a_run_that_takes_plans_advice_fits(project, model, gpus, gib, given, ad
     placements = find_placements(plan.config, [Node("", 99, gpus)])
     assert fullest(estimated | peaks, placements)[0] < gib
     assert estimated["learner"] == pytest.approx(peaks["learner"], rel=0.25)
+
+
+def test_after_a_nodes_loss_the_roles_share_a_gpu_only_if_it_holds_them(large):
+    plan = meta.planned("tiny.yaml", LARGE, 2, 24)
+    shared = with_values(plan.config, {"learner.gpus": 0.6, "rollout.gpus": 0.4})
+
+    def fits(config, gib):
+        return still_fits(plan, config, Hardware(True, True, 1, gib), 2, [Node("", 9, 1)])
+
+    assert fits(shared, 80) and not fits(shared, 24) and not fits(plan.config, 80)
 
 
 def test_plan_shows_what_auto_becomes_and_keeps_what_was_given(large):

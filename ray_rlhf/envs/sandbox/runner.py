@@ -15,11 +15,12 @@ from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any, Literal
 
 from ray_rlhf.config.sandbox import SandboxSettings
+from ray_rlhf.cores import core_count
 from ray_rlhf.envs.sandbox import bubblewrap
 from ray_rlhf.errors import InputError
 
 Ending = Literal["finished", "exited", "failed", "timeout", "too much output"]
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+CORES = core_count()
 _BOOTSTRAP = Path(__file__).with_name("bootstrap.py").read_text(encoding="utf-8")
 _ENVIRONMENT = {"PATH": "/usr/bin:/bin", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 

@@ -1,6 +1,7 @@
 """Calling a vLLM server's HTTP API."""
 
 import json
+import math
 import selectors
 import threading
 import time
@@ -13,6 +14,7 @@ from ray_rlhf.errors import RunError
 
 _CHECK_SECONDS = 5.0  # between checks of its health, while an answer is awaited
 _SILENT_SECONDS = 120  # a server that does not answer that check for so long counts as dead
+_POST_SECONDS = 3600.0  # to load an adapter, to sleep or to wake
 
 
 class ServerDown(RunError):
@@ -28,7 +30,7 @@ class Refused(RunError):
 
 
 class Client:
-    """A call may take any time, as long as the server stays healthy. It never uses a proxy."""
+    """A call waits while the server is healthy, up to its deadline. It never uses a proxy."""
 
     def __init__(self, url: str, key: str | None = None) -> None:
         self.url, self.headers = url, {"Content-Type": "application/json"}
@@ -39,8 +41,10 @@ class Client:
     def get(self, path: str) -> Any:
         return self._call("GET", path, None)
 
-    def post(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        return self._call("POST", path, json.dumps(body or {}))
+    def post(
+        self, path: str, body: dict[str, Any] | None = None, seconds: float = _POST_SECONDS
+    ) -> Any:
+        return self._call("POST", path, json.dumps(body or {}), seconds)
 
     def healthy(self) -> bool:
         try:
@@ -48,11 +52,13 @@ class Client:
         except ServerDown:
             return False
 
-    def complete(self, **options: Any) -> tuple[list[int], list[float]]:
+    def complete(
+        self, seconds: float = _POST_SECONDS, /, **options: Any
+    ) -> tuple[list[int], list[float]]:
         """The sampled ids and their log-probs. No default of the server's changes the sampling."""
         neutral = dict(min_p=0, repetition_penalty=1, presence_penalty=0, frequency_penalty=0)
         body = neutral | {"logprobs": 0, "return_token_ids": True} | options
-        answer = self.post("/v1/completions", body)
+        answer = self.post("/v1/completions", body, seconds)
         try:
             (choice,) = answer["choices"]
             ids, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
@@ -62,8 +68,8 @@ class Client:
             raise Refused(f"vLLM at {self.url} returns no token ids with log-probs") from None
         raise ServerDown("it dropped a request")
 
-    def _call(self, method: str, path: str, body: str | None) -> Any:
-        status, text = self._send(method, path, body)
+    def _call(self, method: str, path: str, body: str | None, seconds: float = 0) -> Any:
+        status, text = self._send(method, path, body, seconds)
         if status == 200:
             try:
                 return json.loads(text)
@@ -73,7 +79,9 @@ class Client:
             raise ServerDown(f"it answered with status {status}")
         raise Refused(f"vLLM at {self.url} answered {path} with {status}: {text:.400}", status)
 
-    def _send(self, method: str, path: str, body: str | None) -> tuple[int, str]:
+    def _send(
+        self, method: str, path: str, body: str | None, seconds: float = 0
+    ) -> tuple[int, str]:
         """On a new connection, since one that the server has closed would look like a death."""
         url = urlsplit(self.url)
         kind = HTTPSConnection if url.scheme == "https" else HTTPConnection
@@ -81,15 +89,17 @@ class Client:
             with closing(kind(url.netloc, timeout=_SILENT_SECONDS)) as connection:
                 connection.request(method, url.path + path, body, self.headers)
                 if body:
-                    self._await_answer(connection)
-                    connection.sock.settimeout(None)  # under TLS, it is readable before the answer
+                    self._await_answer(connection, seconds)
+                    # Under TLS, the socket is readable before the answer.
+                    connection.sock.settimeout(seconds if seconds < math.inf else None)
                 reply = connection.getresponse()
                 return reply.status, reply.read().decode(errors="replace")
         except (OSError, HTTPException) as error:
             raise ServerDown(f"it gave no answer ({error})") from None
 
-    def _await_answer(self, connection: HTTPConnection) -> None:
+    def _await_answer(self, connection: HTTPConnection, seconds: float) -> None:
         """A server whose engine has died may keep a call open for ever."""
+        deadline = time.monotonic() + seconds
         with selectors.PollSelector() as selector:
             selector.register(connection.sock, selectors.EVENT_READ)
             while not selector.select(_CHECK_SECONDS):
@@ -98,3 +108,5 @@ class Client:
                         self.was_healthy, self.checked_at = self.healthy(), time.monotonic()
                     if not self.was_healthy:
                         raise ServerDown("it stopped answering")
+                if time.monotonic() > deadline:
+                    raise ServerDown(f"it left a request unanswered for {seconds:.0f} s")

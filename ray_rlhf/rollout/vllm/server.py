@@ -1,6 +1,8 @@
 """What a server that we start has in common with one that we join: adapters, and deaths."""
 
+import math
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -23,6 +25,7 @@ class Server(ABC):
         self.config, self.lock = config, threading.Lock()
         self.failure: RunError | None = None  # no thread goes on once this is set
         self.loaded, self.deaths = False, 0
+        self.slowest = 0.0  # of its completions so far, in seconds
 
     @contextmanager
     def serving(self, adapter: Path) -> Iterator[None]:
@@ -44,7 +47,7 @@ class Server(ABC):
             with self._alone():
                 name, deaths = self._load(), self.deaths
             try:
-                return self.client.complete(model=name, **options)
+                return self._complete_in_time(model=name, **options)
             except (ServerDown, Refused) as error:
                 if isinstance(error, Refused) and error.status != 404:  # 404: it has restarted
                     raise
@@ -80,6 +83,15 @@ class Server(ABC):
             except RunError as error:
                 self.failure = error
                 raise
+
+    def _complete_in_time(self, **options: Any) -> tuple[list[int], list[float]]:
+        """By default ten minutes and a second a token, or ten times the slowest call so far."""
+        stall, began = self.config.cluster.stall_seconds or math.inf, time.monotonic()
+        seconds = max(stall * (10 + options["max_tokens"] / 60), 10 * self.slowest)
+        try:
+            return self.client.complete(seconds, **options)
+        finally:
+            self.slowest = max(self.slowest, time.monotonic() - began)
 
     def _load(self) -> str:
         """Returns the adapter's name, once the server has it."""
