@@ -43,16 +43,16 @@ class RoleActor:
     weights. The worker is built in `load`, since an error in a constructor loses its type.
     """
 
-    def __init__(
-        self, environment: WorkerEnvironment, role: str, shares: list[Any], services: Services
-    ) -> None:
+    def __init__(self, environment: WorkerEnvironment, role: str, shares: list[Any]) -> None:
         self.environment, self.role, self.shares = environment, role, shares
         self.number = 0
         self.worker: Any = None
-        self.services, self.forwarding = services, threading.Lock()
-        start_heartbeat(services, environment.name, also=self._forward_notices)
+        self.forwarding = threading.Lock()
 
     def load(self, run: Assignment) -> int:
+        if not self.number:  # Ray warns of an actor's handle among a constructor's arguments
+            self.services: Services = run.services
+            start_heartbeat(run.services, self.environment.name, also=self._forward_notices)
         if run.number < self.number:
             raise RunError("a run that has ended asked for more samples")
         if run.number > self.number or self.worker is None:

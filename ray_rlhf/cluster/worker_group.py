@@ -164,8 +164,7 @@ class WorkerGroup:
         own = (one for one in self.placements if one.role == role)
         for _, (first, *shards) in groupby(own, lambda one: one.number):
             shares = [self._start_at(one, GpuShare, cpus=0) for one in shards]
-            arguments = self._environment(first), role, shares, self.services
-            actors.append(self._start_at(first, RoleActor, *arguments))
+            actors.append(self._start_at(first, RoleActor, self._environment(first), role, shares))
         self.cleanup.callback(self._close, actors)
         return actors
 
