@@ -49,7 +49,7 @@ def expand(text: str) -> str:
 
     def value_of(found: re.Match[str]) -> str:
         if not (value := os.environ.get(found[1], "").strip()):
-            raise InputError(f"the settings need the environment variable {found[1]}")
+            raise InputError(f"a setting needs the environment variable {found[1]}")
         hide(value, found[0])
         for part in secrets_in(".url", value):  # a library may quote only a part of a URL
             hide(part)

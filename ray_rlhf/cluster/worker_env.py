@@ -12,7 +12,6 @@ from typing import Any
 import ray
 
 from ray_rlhf import heap
-from ray_rlhf.config.settings import Config
 from ray_rlhf.models import cache
 from ray_rlhf.runs.locks import register_worker
 
@@ -78,10 +77,3 @@ def _log_stream(descriptor: int) -> io.TextIOWrapper:
     """While the disk is full, what a worker prints is dropped, and raises no error."""
     file = _LossyFile(descriptor, "w", closefd=False)
     return io.TextIOWrapper(file, "utf-8", "backslashreplace", line_buffering=True)
-
-
-def driver_secrets(config: Config) -> dict[str, str]:
-    """This process's credentials for the hub, for S3, for vLLM and for the judges."""
-    names = ("HF_TOKEN", "HF_ENDPOINT", "AWS_", "VLLM_API_KEY")
-    keys = {getattr(reward, "key_variable", None) for reward in config.rewards}
-    return {k: value for k, value in os.environ.items() if k.startswith(names) or k in keys}

@@ -13,6 +13,7 @@ import ray
 
 from ray_rlhf.cluster.actors import DEATHS, GpuShare, RayWorkers, RoleActor
 from ray_rlhf.cluster.channel import Channel, CommandRequest, RunEnded
+from ray_rlhf.cluster.credentials import driver_secrets
 from ray_rlhf.cluster.file_server import FileServer
 from ray_rlhf.cluster.heartbeats import Heartbeats
 from ray_rlhf.cluster.input_files import DriverFile, InputFiles
@@ -23,7 +24,7 @@ from ray_rlhf.cluster.nodes import live_nodes, node_selector, start_seconds
 from ray_rlhf.cluster.placement import Placement
 from ray_rlhf.cluster.services import SERVICE_ACTOR, ServiceActor, Services
 from ray_rlhf.cluster.watchdog import Watchdog
-from ray_rlhf.cluster.worker_env import Assignment, WorkerEnvironment, driver_secrets
+from ray_rlhf.cluster.worker_env import Assignment, WorkerEnvironment
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import RunError, WorkerLost
 from ray_rlhf.internals.ray import is_restarting, ping

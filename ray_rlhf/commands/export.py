@@ -1,6 +1,7 @@
 """`export`: a finished run as a standalone transformers model, in a folder or on the hub."""
 
 import json
+import shutil
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,8 +11,10 @@ from ray_rlhf.errors import InputError, RunError, first_line
 from ray_rlhf.fingerprint import fingerprint
 from ray_rlhf.reporting.model_card import model_card
 from ray_rlhf.runs.finished import Run
+from ray_rlhf.runs.identity import check_base
 from ray_rlhf.storage import is_uri
 
+_STAGING = ".partial-"
 _MANIFEST = ".ray-rlhf-export.json"  # each file's hash, to recognise an earlier export
 
 
@@ -21,13 +24,14 @@ def export(run: Run, out: str, dtype: str, repository: str | None) -> tuple[Path
         raise InputError(f"the export needs a folder, not the URI {out}")
     folder = Path(expanded(out)).resolve()
     earlier = _earlier_export(folder)
+    check_base(run)
     if repository:
         _check_name(repository)
 
     import torch
 
     from ray_rlhf.models.base import merged_base
-    from ray_rlhf.models.loading import save_model
+    from ray_rlhf.models.loading import save_model, writing
     from ray_rlhf.reporting.library_logs import LibraryLogs
 
     with LibraryLogs().capturing():
@@ -36,16 +40,16 @@ def export(run: Run, out: str, dtype: str, repository: str | None) -> tuple[Path
         settings = run.model.model_copy(update=own)
         base = merged_base(settings, run.config.classifies, dtype=getattr(torch, dtype))
         model = base.model
-        try:
+        with writing(f"to {folder}", InputError):
+            for leftover in folder.glob(f"{_STAGING}*/"):  # of an export that was killed
+                shutil.rmtree(leftover)
             folder.mkdir(parents=True, exist_ok=True)
-            with TemporaryDirectory(prefix=".partial-", dir=folder) as staging:
+            with TemporaryDirectory(prefix=_STAGING, dir=folder) as staging:
                 save_model(model, staging)
                 base.tokenizer.save_pretrained(staging)
                 readme = model_card(run, model.config.is_encoder_decoder)
                 Path(staging, "README.md").write_text(readme, encoding="utf-8")
                 _replace(folder, earlier, Path(staging))
-        except OSError as error:
-            raise InputError(f"cannot write to {folder}: {first_line(error)}") from None
         return folder, _push(folder, repository) if repository else None
 
 
@@ -58,7 +62,7 @@ def _earlier_export(folder: Path) -> list[Path]:
     hashes = {}
     with suppress(OSError, ValueError, TypeError):
         hashes = dict(json.loads((folder / _MANIFEST).read_bytes()))
-    present = sorted(folder.iterdir())
+    present = sorted(set(folder.iterdir()) - set(folder.glob(f"{_STAGING}*/")))
     for path in present:
         ours = path.name in hashes and path.is_file() and fingerprint([path]) == hashes[path.name]
         if not ours and path.name != _MANIFEST:

@@ -17,10 +17,12 @@ from ray_rlhf.config.algorithms import (
 from ray_rlhf.config.base import suggest
 from ray_rlhf.config.env import EnvSettings
 from ray_rlhf.config.paths import anchor_paths
+from ray_rlhf.config.secrets import written_secrets
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.syntax import Raw, apply_override, read_yaml
 from ray_rlhf.config.user_code import UserCode, path_of
 from ray_rlhf.errors import InputError
+from ray_rlhf.redaction import hide, scrub
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -112,10 +114,12 @@ def _plain(value: Any) -> Any:
 def _validate(raw: Raw) -> Config:
     # An empty section reads as null, and gets its defaults. Only `lora: null` means something.
     raw = {key: value for key, value in raw.items() if value is not None or key == "lora"}
+    for secret in written_secrets(raw):
+        hide(secret)
     try:
         config = Config.model_validate(raw)
     except ValidationError as error:
-        raise InputError(explain(error, raw)) from None
+        raise InputError(scrub(explain(error, raw))) from None
     rewards = zip(config.rewards, raw.get("rewards", ()), strict=True)
     callbacks = zip(config.callbacks, raw.get("callbacks", ()), strict=False)  # may be one string
     for own, given in (*rewards, *callbacks, (config.algorithm, raw["algorithm"])):

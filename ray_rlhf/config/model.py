@@ -22,6 +22,9 @@ class ModelSettings(Settings):
     name: Text
     """Hub id or folder of a causal or seq2seq model, with safetensors weights; for a reward model,
     a decoder or an encoder. A run stands for its result."""
+    revision: Text | None = None
+    """The hub model's branch, tag or commit. It is resolved to a commit once, which the run stores
+    and every worker uses. null: that of the run being resumed or continued, or else the latest."""
     adapter: Text | None = None
     """A plain LoRA adapter (folder or hub id) or a run to start from. It stays frozen, and is part
     of the reference."""

@@ -19,7 +19,7 @@ RESERVED_IDS = frozenset(
 
 
 def _is_http(url: str) -> str:
-    if not re.match(r"https?://[^/\s]", url):
+    if not re.match(r"https?://[^/\s]|\$\{env:", url):
         raise ValueError(f"should be an http:// or https:// URL, not '{url}'")
     return url
 

@@ -18,6 +18,7 @@ from pydantic import AfterValidator, PrivateAttr
 
 from ray_rlhf.config.base import Settings, Text, suggest
 from ray_rlhf.errors import InputError, RunError
+from ray_rlhf.redaction import expand, scrub
 
 _NOT_THE_USERS = (
     "<frozen",
@@ -75,12 +76,12 @@ def is_users(filename: str) -> bool:
 def user_traceback(error: BaseException) -> str:
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = [f for f in report.stack if is_users(f.filename)]
-    return "".join(report.format()).rstrip()
+    return scrub("".join(report.format()).rstrip())
 
 
 def import_callable(path: str, kind: type[RunError] = InputError, who: str = "") -> Any:
     """What `file.py:name` or `package.module:name` names."""
-    source, _, name = path.rpartition(":")
+    source, _, name = expand(path).rpartition(":")
     if source.endswith(".py") and not Path(source).is_file():
         raise InputError(f"{source} does not exist")
     if source == "__main__" and not hasattr(sys.modules[source], name):

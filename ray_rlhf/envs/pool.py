@@ -18,6 +18,7 @@ import psutil
 
 from ray_rlhf.config.env import EnvSettings
 from ray_rlhf.config.sandbox import SandboxSettings
+from ray_rlhf.config.secrets import expanded
 from ray_rlhf.config.user_code import is_users
 from ray_rlhf.envs.fork_server import kill_tree
 from ray_rlhf.envs.sandbox.runner import CORES
@@ -132,7 +133,7 @@ class WorkerPool:
     """Calls go in, and futures come out. A thread waits for each, so decoding goes on meanwhile."""
 
     def __init__(self, settings: EnvSettings, sandbox: SandboxSettings) -> None:
-        starts_servers = any(not server.is_url for server in settings.servers)
+        starts_servers = any(not server.is_url for server in expanded(settings).servers)
         self.size = (
             (4 if starts_servers else 128) if settings.workers == "auto" else settings.workers
         )

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 from ray_rlhf.config.base import suggest
 from ray_rlhf.config.env import PYTHON_TOOL, EnvSettings, McpServer
+from ray_rlhf.config.secrets import expanded
 from ray_rlhf.config.user_code import user_errors
 from ray_rlhf.envs import forms
 from ray_rlhf.envs.mcp_client import connect
 from ray_rlhf.envs.python_tool import PythonTool
 from ray_rlhf.errors import InputError, first_line
+from ray_rlhf.redaction import scrubbing_errors
 
 _CONNECT_SECONDS = 120
 
@@ -22,11 +24,12 @@ class Description(NamedTuple):
     has_reward: bool
 
 
+@scrubbing_errors()
 def describe(settings: EnvSettings) -> Description:
     functions: list[dict[str, Any]] = []
     for tool in settings.tools:
         if isinstance(tool, McpServer):
-            functions += _served(tool)
+            functions += _served(expanded(tool))
         elif tool == PYTHON_TOOL:
             functions.append(_schema(PYTHON_TOOL, PythonTool.python))
         else:
@@ -58,7 +61,7 @@ def environment_class(settings: EnvSettings) -> type | None:
         raise InputError(f"env.args: {settings.path.rpartition(':')[2]} {error}") from None
     if not inspect.isclass(kind):
         with user_errors("env.path"):
-            kind = type(built := kind(**settings.args))
+            kind = type(built := kind(**expanded(settings).args))
             if forms.closes(kind):
                 built.close()
     if not hasattr(kind, "reset") and not forms.is_skyrl(kind):

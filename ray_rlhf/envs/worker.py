@@ -14,11 +14,13 @@ import numpy as np
 
 from ray_rlhf.config.env import PYTHON_TOOL, EnvSettings
 from ray_rlhf.config.sandbox import SandboxSettings
+from ray_rlhf.config.secrets import expanded
 from ray_rlhf.config.user_code import user_traceback
 from ray_rlhf.envs import forms, mcp_client
 from ray_rlhf.envs.python_tool import PythonTool
 from ray_rlhf.envs.snapshots import snapshot
 from ray_rlhf.records import Messages
+from ray_rlhf.redaction import scrub
 
 _LONGEST_RESULT = 2**20  # characters; the sampler cuts it further, by tokens
 
@@ -27,7 +29,7 @@ class Runtime:
     """Built once in the fork server, which imports the user's code. Each worker has a copy."""
 
     def __init__(self, settings: EnvSettings, sandbox: SandboxSettings) -> None:
-        self.settings, self.tools = settings, dict[str, Callable[..., Any]]()
+        self.settings, self.tools = expanded(settings), dict[str, Callable[..., Any]]()
         for tool in settings.tools:
             if tool == PYTHON_TOOL:
                 self.tools[PYTHON_TOOL] = PythonTool(sandbox).python
@@ -90,6 +92,7 @@ class Runtime:
             text, raised = forms.as_text(self._run(self.tools[name], **arguments)), False
         except (Exception, SystemExit) as error:
             text, raised = forms.as_text(f"Error: {type(error).__name__}: {error}"), True
+        text = scrub(text)  # the policy would read it, and the run would log it
         return text[:_LONGEST_RESULT] + text[_LONGEST_RESULT:][-_LONGEST_RESULT:], raised
 
     def step(self, text: str) -> forms.Step:

@@ -67,10 +67,10 @@ def finish_experts(experts: Any, y: Tensor, chosen: Tensor) -> Tensor:
     return experts._apply_post_expert_norm(y, chosen) if normed else y
 
 
-def has_file(model: str, name: str, subfolder: str) -> bool:
+def has_file(model: str, name: str, subfolder: str, revision: str | None = None) -> bool:
     """Whether a model's folder or hub repository has the file. It is downloaded if so."""
     options = {"subfolder": subfolder, "_raise_exceptions_for_missing_entries": False}
-    return cached_file(model, name, **options) is not None
+    return cached_file(model, name, revision=revision, **options) is not None
 
 
 def render_with_generation_spans(

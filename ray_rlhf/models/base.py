@@ -7,7 +7,6 @@ from typing import Any, Self
 import torch
 import transformers as hf
 
-from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.model import ModelSettings
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError
@@ -70,10 +69,9 @@ def open_base(
     settings: ModelSettings, classifier: bool = False, seed: int | None = None, lazy: bool = True
 ) -> Base:
     """The same on the CPU and not quantised. With `lazy`, its matrices are not read yet."""
-    dtype, kind = not_auto(settings.dtype), kind_of(classifier)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed or 0)
-        model, missing = load_frozen(settings.name, dtype, settings.trust_remote_code, kind, lazy)
+        model, missing = load_frozen(settings, kind_of(classifier), lazy)
     base = _fitted(model, settings)
     if classifier:
         base.untrained = missing = _fit_head(base, missing)
@@ -115,7 +113,7 @@ def _sharded_base(config: Config, seed: int | None) -> Base:
 
 def base_skeleton(settings: ModelSettings, classifier: bool = False) -> Base:
     def load() -> Base:
-        model = load_skeleton(settings.name, settings.trust_remote_code, kind_of(classifier))
+        model = load_skeleton(settings, kind_of(classifier))
         return _fitted(model, settings)
 
     return load_cached("skeleton", (_source(settings), classifier), load).copy_sharing_weights()
@@ -131,7 +129,7 @@ def kind_of(classifier: bool) -> Kind:
 
 def _fitted(model: hf.PreTrainedModel, settings: ModelSettings) -> Base:
     tokenizer, added = extended_tokenizer(settings)
-    source = settings.adapter or published_start(settings.name)
+    source = settings.adapter or published_start(settings.name, settings.revision)
     start = read_adapter(source, model) if source else StoredAdapter()
     fit_vocabulary(model, start, added)
     return Base(model, tokenizer, start, added)

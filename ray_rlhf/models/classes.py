@@ -26,9 +26,13 @@ def loading(what: str, name: str) -> Iterator[None]:
         raise InputError(f"cannot load {what} {name} ({where}): {first_line(error)}") from None
 
 
-def read_config(name: str, trust_remote_code: bool) -> hf.PretrainedConfig:
+def read_config(
+    name: str, trust_remote_code: bool, revision: str | None = None
+) -> hf.PretrainedConfig:
     with loading("the model", name):
-        return hf.AutoConfig.from_pretrained(local_path(name), trust_remote_code=trust_remote_code)
+        return hf.AutoConfig.from_pretrained(
+            local_path(name), trust_remote_code=trust_remote_code, revision=revision or "main"
+        )
 
 
 def classifier_config(name: str, trust_remote_code: bool) -> hf.PretrainedConfig:
@@ -47,9 +51,9 @@ def context_length(config: hf.PretrainedConfig) -> int | None:
 
 
 def config_and_class(
-    name: str, trust_remote_code: bool, kind: Kind
+    name: str, trust_remote_code: bool, kind: Kind, revision: str | None = None
 ) -> tuple[hf.PretrainedConfig, Any]:
-    config = read_config(name, trust_remote_code)
+    config = read_config(name, trust_remote_code, revision)
     if kind == "language model":
         seq2seq = config.is_encoder_decoder
         masked = type(config) in hf.MODEL_FOR_MASKED_LM_MAPPING

@@ -2,8 +2,8 @@
 
 import json
 import threading
-from collections.abc import Collection
-from contextlib import nullcontext
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,9 @@ from torch import Tensor, nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from ray_rlhf import hardware
-from ray_rlhf.errors import InputError
+from ray_rlhf.config.base import not_auto
+from ray_rlhf.config.model import ModelSettings
+from ray_rlhf.errors import InputError, RunError, first_line
 from ray_rlhf.importing import hide_module
 from ray_rlhf.internals.transformers import opening_weights_with, tensors_as_stored
 from ray_rlhf.models import rope
@@ -45,13 +47,14 @@ class _LazyFile:
 
 
 def load_frozen(
-    name: str, dtype: str, trust_remote_code: bool, kind: Kind, lazy: bool
+    settings: ModelSettings, kind: Kind, lazy: bool
 ) -> tuple[hf.PreTrainedModel, list[str]]:
     """A frozen model in eval mode, and the names of the tensors that its checkpoint lacked.
 
     With `lazy`, its matrices are not read yet, unless the checkpoint is stored quantised.
     """
-    config, auto_class = config_and_class(name, trust_remote_code, kind)
+    name, dtype, trusted = settings.name, not_auto(settings.dtype), settings.trust_remote_code
+    config, auto_class = config_and_class(name, trusted, kind, settings.revision)
     stored_as = getattr(config, "quantization_config", None) or {}
     if stored_quantized := stored_as.get("quant_method") == "bitsandbytes":
         bitsandbytes()
@@ -63,13 +66,14 @@ def load_frozen(
                 config=config,
                 dtype=getattr(torch, dtype),
                 use_safetensors=True,
-                trust_remote_code=trust_remote_code,
+                trust_remote_code=trusted,
+                revision=settings.revision or "main",
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
                 device_map="cpu" if stored_quantized else None,
             )
     except ChangedInPlace:  # the model's own code edits its weights as it loads
-        return load_frozen(name, dtype, trust_remote_code, kind, lazy=False)
+        return load_frozen(settings, kind, lazy=False)
     if stored_quantized:
         model = model.dequantize(getattr(torch, dtype))
         for parameter in model.parameters():
@@ -83,11 +87,23 @@ def load_frozen(
     return model.eval().requires_grad_(False), sorted(missing)
 
 
-def load_skeleton(name: str, trust_remote_code: bool, kind: Kind) -> hf.PreTrainedModel:
+def load_skeleton(settings: ModelSettings, kind: Kind) -> hf.PreTrainedModel:
     """A model's modules and shapes, without weights."""
-    config, auto_class = config_and_class(name, trust_remote_code, kind)
+    name, trusted = settings.name, settings.trust_remote_code
+    config, auto_class = config_and_class(name, trusted, kind, settings.revision)
     with loading(f"a {kind} from", name), _building, torch.device("meta"):
-        return auto_class.from_config(config, trust_remote_code=trust_remote_code)
+        return auto_class.from_config(config, trust_remote_code=trusted)
+
+
+@contextmanager
+def writing(what: str, kind: type[RunError] = RunError) -> Iterator[None]:
+    """Report a failure to write, such as a full disk. The tokenizers' is a bare `Exception`."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, OSError) and "(os error" not in str(error):
+            raise
+        raise kind(f"cannot write {what}: {first_line(error)}") from None
 
 
 def save_model(

@@ -8,13 +8,14 @@ from torch import Tensor
 from ray_rlhf.models.adapter_model import AdapterModel
 from ray_rlhf.models.base import merged_base
 from ray_rlhf.models.lazy import set_parameter
-from ray_rlhf.models.loading import save_model
+from ray_rlhf.models.loading import save_model, writing
 from ray_rlhf.models.lora import files as lora_files
 from ray_rlhf.models.lora.layers import LoraWeights
 from ray_rlhf.models.modules import branch_blocks, target_layers, vocabulary_tensors, widths
 from ray_rlhf.runs.finished import HEADS
 
 
+@writing("the result")
 def save_result(trained: AdapterModel, folder: Path, base_name: str | None = None) -> None:
     """Write a PEFT adapter, or without LoRA a transformers model, with its tokenizer and heads.
 
@@ -31,8 +32,9 @@ def save_result(trained: AdapterModel, folder: Path, base_name: str | None = Non
         parts = [trained.adapters["start"], trained.adapters["policy"]]
         parts = parts if any(parts) else [_zero_adapter(trained)]
         name = base_name or config.model.name
+        revision = config.model.revision if name == config.model.name else None
         lora_files.write_adapter(
-            folder, trained.model, config.lora, parts, whole, name, base.start.unties
+            folder, trained.model, config.lora, parts, whole, name, base.start.unties, revision
         )
     else:
         plain = merged_base(config.model, config.classifies, config.seed).model

@@ -73,10 +73,12 @@ def teacher_model(config: Config) -> ModelSettings:
         model = ModelSettings(name=base or config.model.name, adapter=name)
     else:
         model = ModelSettings(name=name)
+    same = model.name == config.model.name
     own = {
         "quantization": settings.teacher_quantization or model.quantization,
         "trust_remote_code": settings.teacher_trust_remote_code
-        or (config.model.trust_remote_code and model.name == config.model.name),
+        or (config.model.trust_remote_code and same),
+        "revision": model.revision or (config.model.revision if same else None),
     }
     return model.model_copy(update=own)
 

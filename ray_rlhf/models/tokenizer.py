@@ -13,10 +13,12 @@ from ray_rlhf.models.lora.files import adapter_folder
 from ray_rlhf.storage import local_path
 
 
-def read_tokenizer(name: str, trust_remote_code: bool) -> hf.PreTrainedTokenizerBase:
+def read_tokenizer(
+    name: str, trust_remote_code: bool, revision: str | None = None
+) -> hf.PreTrainedTokenizerBase:
     with loading("the tokenizer of", name):
         tokenizer = hf.AutoTokenizer.from_pretrained(
-            local_path(name), trust_remote_code=trust_remote_code
+            local_path(name), trust_remote_code=trust_remote_code, revision=revision or "main"
         )
     # Given a folder with no tokenizer files, transformers builds a tokenizer of special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
@@ -38,7 +40,7 @@ def extended_tokenizer(settings: ModelSettings) -> tuple[hf.PreTrainedTokenizerB
         folder = adapter_folder(settings.adapter)
         if (folder / "tokenizer_config.json").exists():
             source = str(folder)
-    tokenizer = read_tokenizer(source, settings.trust_remote_code)
+    tokenizer = read_tokenizer(source, settings.trust_remote_code, settings.revision)
     size = len(tokenizer)
     if tokenizer.eos_token is None:
         end = settings.eos_token or tokenizer.sep_token or "<|endoftext|>"

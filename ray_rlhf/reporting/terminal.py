@@ -4,6 +4,8 @@ import re
 
 from rich.console import Console
 
+from ray_rlhf.redaction import scrub
+
 
 class Terminal:
     def __init__(self) -> None:
@@ -15,5 +17,6 @@ class Terminal:
 
 
 def printable(text: str) -> str:
-    """Escape the control characters, apart from line breaks and tabs."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
+    """Escape the control characters, apart from line breaks and tabs, and hide secrets."""
+    controls = r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"
+    return re.sub(controls, lambda found: ascii(found[0])[1:-1], scrub(text))

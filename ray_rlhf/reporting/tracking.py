@@ -4,11 +4,13 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from importlib.util import find_spec
 from queue import Queue
 
 from ray_rlhf.errors import InputError, first_line
 from ray_rlhf.records import Metrics
+from ray_rlhf.redaction import expand
 from ray_rlhf.reporting.trackers import TRACKERS, Log, TrackedRun
 
 _FLUSH_SECONDS = 60  # at a run's end
@@ -47,6 +49,10 @@ def tracking(names: Iterable[str], run: TrackedRun, say: Callable[[str], None]) 
             thread.wait()
 
 
+def _expanded(run: TrackedRun) -> TrackedRun:
+    return replace(run, project=expand(run.project), name=expand(run.name))
+
+
 class _TrackerThread:
     def __init__(self, name: str, run: TrackedRun, say: Callable[[str], None]) -> None:
         self.name, self.run, self.say, self.failed = name, run, say, False
@@ -63,7 +69,7 @@ class _TrackerThread:
         with (
             self._reporting_errors(),
             suppress(_UnfinishedError),
-            TRACKERS[self.name](self.run) as log,
+            TRACKERS[self.name](_expanded(self.run)) as log,
         ):
             while not isinstance(item := self.queue.get(), bool):
                 with self._reporting_errors():

@@ -11,6 +11,7 @@ from ray_rlhf.config.base import not_auto, suggest
 from ray_rlhf.config.data import DataSettings
 from ray_rlhf.config.model import ModelSettings
 from ray_rlhf.config.rewards import ModelReward
+from ray_rlhf.config.secrets import expanded
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.cells import Cells
 from ray_rlhf.data.encoding import Encoder
@@ -107,8 +108,8 @@ class Classifier:
 
 
 def reward_skeleton(settings: ModelReward) -> tuple[hf.PreTrainedModel, ModelSettings]:
-    source, _ = _source(settings)
-    return load_skeleton(source.name, source.trust_remote_code, "classifier"), source
+    source, _ = _source(expanded(settings))
+    return load_skeleton(source, "classifier"), source
 
 
 def _load(
@@ -120,12 +121,10 @@ def _load(
             base.model, lora_layers.AdapterSwitch(("own",)), "own", base.start.lora_weights
         )
         return base.model.to(hardware.device()), base.tokenizer
-    model, missing = load_frozen(
-        source.name, source.dtype, source.trust_remote_code, "classifier", is_streamed(source)
-    )
+    model, missing = load_frozen(source, "classifier", is_streamed(source))
     refuse_incomplete(source.name, model, missing)
     load_weights(model, source)
-    return model, read_tokenizer(source.name, source.trust_remote_code)
+    return model, read_tokenizer(source.name, source.trust_remote_code, source.revision)
 
 
 def _source(settings: ModelReward) -> tuple[ModelSettings, DataSettings]:

@@ -7,12 +7,14 @@ from typing import Any
 
 from ray_rlhf.config.env import ENV_REWARD
 from ray_rlhf.config.rewards import BaseReward
+from ray_rlhf.config.secrets import expanded
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.user_code import user_errors, user_traceback
 from ray_rlhf.envs.forms import has_reward
 from ray_rlhf.envs.schemas import environment_class
 from ray_rlhf.errors import RewardError
 from ray_rlhf.records import Sample, Scores
+from ray_rlhf.redaction import scrubbing_errors
 from ray_rlhf.rewards.base import Batch, Reward
 from ray_rlhf.rewards.deadline import RewardTimeout, within
 
@@ -28,9 +30,10 @@ KINDS = {
 _TEACHER = "ray_rlhf.models.teacher:Teacher"
 
 
+@scrubbing_errors()
 def check_rewards(config: Config, columns: Collection[str]) -> None:
     """Raise any error in the rewards' settings that shows without loading a model."""
-    for settings in config.rewards:
+    for settings in expanded(config.rewards):
         pkgutil.resolve_name(KINDS[settings.type]).check(settings, config, columns)
 
 
@@ -40,17 +43,19 @@ class Scorer:
     In distillation it also runs the teacher, unless that is an adapter in the learner.
     """
 
+    @scrubbing_errors()
     def __init__(self, config: Config, sampled: bool = True) -> None:
         """Unless the responses were `sampled`, there is no teacher and no environment."""
         self.rewards: list[tuple[BaseReward, Reward]] = [
             (settings, pkgutil.resolve_name(KINDS[settings.type])(settings, config))
-            for settings in config.rewards
+            for settings in expanded(config.rewards)
         ]
         kind = environment_class(config.env) if config.env and sampled else None
         self.env_rewards = bool(kind and config.env and has_reward(kind, config.env))
         runs_teacher = sampled and config.scorer_has_teacher
         self.teacher = pkgutil.resolve_name(_TEACHER)(config) if runs_teacher else None
 
+    @scrubbing_errors()
     def score(self, samples: list[Sample], step: int, evaluating: bool) -> Scores:
         total: list[float | None] = [None] * len(samples)
         by_reward: dict[str, list[float | None]] = {}

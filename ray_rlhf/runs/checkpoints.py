@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -14,7 +15,7 @@ from ray_rlhf.records import CHECKPOINT_TENSORS, CheckpointSent, Snapshot
 from ray_rlhf.runs.files import write_atomically
 
 FORMAT = 1
-MANIFEST = "manifest.json"
+MANIFEST, ORIGIN = "manifest.json", "origin.json"
 _STATE = "state.json"
 _FILES = CHECKPOINT_TENSORS, _STATE
 
@@ -45,6 +46,7 @@ class Checkpoints:
         write_atomically(received / _STATE, _json(state))
         hashes = {name: fingerprint([received / name]) for name in _FILES}
         write_atomically(received / MANIFEST, _json({"format": FORMAT, "sha256": hashes}))
+        write_atomically(self.path.with_name(ORIGIN), _json(vars(origin)))
         folder = self.path / f"step-{sent.step:06d}"
         folder.mkdir(parents=True, exist_ok=True)
         for name in (*_FILES, MANIFEST):
@@ -63,6 +65,15 @@ class Checkpoints:
             except (OSError, ValueError, KeyError, TypeError) as error:
                 faults.append(f"checkpoints/{folder.name} is damaged ({first_line(error)})")
         return None, faults
+
+    def origin(self) -> Origin | None:
+        """That of the run, which is also stored beside the folder. It reads no tensors."""
+        states = (folder / _STATE for folder in reversed(self._complete()))
+        for path in (self.path.with_name(ORIGIN), *states):
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                state = json.loads(path.read_bytes())
+                return Origin(state["settings"], state["reward_code"])
+        return None
 
     def clear_after(self, step: int) -> None:
         """Rename the damaged checkpoints after this step, and delete the incomplete ones."""

@@ -6,6 +6,7 @@ from typing import Any
 from ray_rlhf.cluster.session import cluster_given
 from ray_rlhf.config.algorithms import DPOSettings, OnlineSettings
 from ray_rlhf.config.paths import check_paths
+from ray_rlhf.config.secrets import expanded
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.vllm import check_vllm_settings
 from ray_rlhf.errors import InputError
@@ -14,6 +15,7 @@ from ray_rlhf.reporting.terminal import Terminal
 from ray_rlhf.reporting.tracking import check_installed
 from ray_rlhf.runs.callbacks import check_callbacks
 from ray_rlhf.runs.finished import is_run, open_run, starting_model
+from ray_rlhf.runs.revision import with_revision
 
 # Each of these settings of an algorithm has an effect only with some values of another.
 _USED_WITH: dict[str, tuple[Any, ...]] = {
@@ -52,6 +54,7 @@ def check_config(config: Config, evaluates: bool) -> tuple[Config, list[str]]:
     """The config as it will be used, and notes on anything in it that may surprise the user."""
     check_rewards_given(config, evaluates)
     check_installed(config.tracking.to)
+    expanded([config.rewards, config.env, config.tracking])  # raises for a variable that is unset
     notes = _algorithm_notes(config)
     if config.rewards and not config.online and (config.classifies or not evaluates):
         why = "writes no text" if config.classifies else "needs held-out data to evaluate with them"
@@ -60,7 +63,9 @@ def check_config(config: Config, evaluates: bool) -> tuple[Config, list[str]]:
     check_vllm_settings(config)
     if config.rollout.engine == "native" and config.rollout.vllm.model_dump(exclude_defaults=True):
         notes.append("rollout.vllm is not used with rollout.engine: native")
-    config = with_inputs_found(config)
+    given, config = config.model, with_revision(with_inputs_found(config))
+    if given.revision and not config.model.revision:
+        notes.append("model.revision is not used, as the model is not on the hub")
     check_callbacks(config)
     if (adapter := config.model.adapter) and is_run(adapter):
         then, now = open_run(adapter).model, config.model

@@ -1,9 +1,23 @@
-"""Writing a file so that a crash leaves either the old one or the new."""
+"""Reading and writing a run's files, so that a crash leaves either the old one or the new."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from ray_rlhf.storage import Remote, is_uri
+
+
+def stored_settings(uri: str) -> dict[str, Any]:
+    """The config.yaml of the run at `uri`, unchecked; empty if there is none."""
+    with suppress(OSError, TypeError, ValueError, yaml.YAMLError):
+        name = "config.yaml"
+        with Remote(uri).read(name) if is_uri(uri) else Path(uri, name).open("rb") as file:
+            settings = dict(yaml.safe_load(file.read()))
+        return {name: section for name, section in settings.items() if isinstance(section, dict)}
+    return {}
 
 
 def write_into(uri: str, name: str, content: bytes) -> None:

@@ -1,8 +1,11 @@
 """An `output_dir`, local or remote, which one driver locks at a time."""
 
+import errno
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from ray_rlhf.config.paths import resolve_output_dir
 from ray_rlhf.errors import InputError, RunError, first_line
@@ -11,7 +14,9 @@ from ray_rlhf.runs.files import write_atomically
 from ray_rlhf.runs.mirror import Mirror
 from ray_rlhf.storage import Remote, cache_folder, is_uri
 
+T = TypeVar("T")
 REPORT = "report.html"
+_RETRY_SECONDS = 2
 
 
 class OutputFolder:
@@ -26,10 +31,13 @@ class OutputFolder:
         self.logs = self.path / "logs"
         self.tokens_path = self.path / ".tokens"  # the tokenised data, deleted when the work ends
         self._mirror: Mirror | None = None
+        self._say: Callable[[str], None] = print
+        self._wait_seconds = 0.0  # for room on a full disk
 
     @contextmanager
     def locked(self, say: Callable[[str], None]) -> Iterator[None]:
         """Lock the folder for this driver, and download it if it is remote."""
+        self._say = say
         with ExitStack() as stack:
             with self._writing(InputError):
                 self.path.mkdir(parents=True, exist_ok=True)
@@ -63,6 +71,21 @@ class OutputFolder:
         with suppress(OSError, RunError):
             mirror.push(deleting=False)
             mirror.clear()
+
+    def _with_room(self, write: Callable[[], T]) -> T:
+        """Call `write` again for as long as the disk is full, up to a limit."""
+        deadline, told = time.monotonic() + self._wait_seconds, False
+        while True:
+            try:
+                return write()
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT) or time.monotonic() > deadline:
+                    raise
+            with suppress(OSError):  # the terminal's output may go to the same disk
+                if not told:
+                    told = True
+                    self._say(f"The disk of {self.path} is full; the run waits for room on it")
+            time.sleep(_RETRY_SECONDS)
 
     @contextmanager
     def _writing(self, kind: type[RunError] = RunError) -> Iterator[None]:

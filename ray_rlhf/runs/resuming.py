@@ -1,25 +1,19 @@
 """Deciding whether to resume, restart or skip the run that is already in the output folder."""
 
-import inspect
 import re
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
-from ray_rlhf.algorithms.custom import custom_class
-from ray_rlhf.config.algorithms import CustomSettings
 from ray_rlhf.config.base import not_auto, only_auto, with_values
 from ray_rlhf.config.loading import load_config
-from ray_rlhf.config.paths import sibling_modules
-from ray_rlhf.config.rewards import FunctionReward, HttpReward, JudgeReward
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError
-from ray_rlhf.fingerprint import fingerprint
 from ray_rlhf.hardware import Hardware
 from ray_rlhf.runs.checkpoints import Checkpoint, Origin
 from ray_rlhf.runs.finished import BASE, INITIAL
 from ray_rlhf.runs.folder import RunFolder
 from ray_rlhf.runs.identity import Identity
+from ray_rlhf.runs.user_code import code_fingerprint, is_same_code
 from ray_rlhf.training.plan import Plan
 
 _AFRESH = "choose another output_dir, or add train.resume=false to move that run to previous/"
@@ -27,7 +21,7 @@ _AFRESH = "choose another output_dir, or add train.resume=false to move that run
 _SHAPES_CHECKPOINT = re.compile(
     r"(lora(\.(rank|expert_rank|targets|init|loftq_rounds).*?)?|rollout\.max_staleness"
     r"|algorithm\.(name|critic|continue_adapter|trains_on)"
-    r"|model\.(name|num_layers_unfrozen|chat_template)) "
+    r"|model\.(name|name's config.json|num_layers_unfrozen|chat_template)) "
 )
 
 
@@ -49,23 +43,27 @@ def find_start(plan: Plan, folder: RunFolder, outdated: bool) -> StartPoint:
         raise InputError(
             f"cannot resume in {folder.uri}: {'; '.join(faults)}. Restore it, {_AFRESH}"
         )
-    if not checkpoint:
-        return StartPoint(plan)
+    if not checkpoint and not folder.finished:
+        began = bool(folder.journal.steps())
+        return _afresh(plan, "it has no checkpoint") if began else StartPoint(plan)
 
-    stored = checkpoint.origin.settings
-    if plan.config.model.quantization != "none":  # a run without this setting left them as they are
-        stored = {"model.quantize_experts": False} | stored
-    same = _as_begun(plan, stored)
-    config = same.resolved(Hardware(cuda=False, native_bfloat16=False, threads=1), 0).config
-    changes = Identity(config, plan.data.train.digest).changes(stored)
-    done, steps, code = checkpoint.snapshot.step, not_auto(config.train.steps), _user_code(config)
+    stored = checkpoint.origin if checkpoint else _origin_without_checkpoint(plan, folder)
+    same, config, changes = _compared(plan, stored.settings)
+    done = checkpoint.snapshot.step if checkpoint else max(folder.journal.steps(), default=0)
+    steps, same_code = not_auto(config.train.steps), is_same_code(config, stored.reward_code)
+    changed_code = [] if same_code else [_changed_code(config)]
+    if folder.finished and (steps <= done or _was_stopped(config, folder)):  # nothing to resume
+        reasons = [one for one in changes if not one.startswith("train.steps ")] + changed_code
+        if reasons or outdated:
+            return _afresh(plan, *reasons or ["its inputs have changed"])
+        more = [f"It took {done} steps, and train.steps is now {steps}"] * (steps < done)
+        return StartPoint(plan, finished=True, notes=more)
+    if not checkpoint:
+        return _afresh(plan, f"train.steps is {steps}, and its checkpoints are gone")
+    if folder.finished and changes and outdated:
+        return _afresh(plan, *changes)
     if steps < done:
         changes.append(f"train.steps is {steps}")
-    same_code = code is not None and code == checkpoint.origin.reward_code
-    if folder.finished and (steps <= done or _was_stopped(config, folder)):  # nothing to resume
-        return StartPoint(plan, finished=same_code and not changes and not outdated)
-    if folder.finished and changes and outdated:
-        return StartPoint(plan)
     forcible = not any(map(_SHAPES_CHECKPOINT.match, changes)) and steps >= done
     if changes and not (forcible and config.train.resume == "force"):
         force = "add train.resume=force to go on regardless, " * forcible
@@ -77,21 +75,47 @@ def find_start(plan: Plan, folder: RunFolder, outdated: bool) -> StartPoint:
         if not (folder.path / name).is_dir():
             raise InputError(f"the run in {folder.uri} has lost its {name}/. Restore it, {_AFRESH}")
     notes = [*faults, f"Resuming from the checkpoint of step {done}"]
-    if code and not same_code:
-        whose = (
-            "The algorithm's or a reward's" if config.algorithm.name == "custom" else "A reward's"
-        )
-        whose = "A tool's, the environment's or a reward's" if config.env else whose
-        notes.append(f"{whose} code or url has changed since then")
+    if changed_code and code_fingerprint(config):
+        notes.append(f"{changed_code[0].capitalize()} since then")
     if changes:
         notes.append(f"train.resume=force accepts that {'; '.join(changes)}")
         checkpoint = _without_cached_reference(checkpoint)
     return StartPoint(same, checkpoint, notes=notes, forced=changes)
 
 
+def _afresh(plan: Plan, *reasons: str) -> StartPoint:
+    return StartPoint(plan, notes=[f"The run starts again, as {'; '.join(reasons[:5])}"])
+
+
+def _compared(plan: Plan, stored: dict[str, Any]) -> tuple[Plan, Config, list[str]]:
+    """The plan as the run began, its resolved config, and how that differs from the stored one."""
+    if plan.config.model.quantization != "none":  # a run without this setting left them as they are
+        stored = {"model.quantize_experts": False} | stored
+    same = _as_begun(plan, stored)
+    config = same.resolved(Hardware(cuda=False, native_bfloat16=False, threads=1), 0).config
+    return same, config, Identity(config, plan.data.train.digest).changes(stored)
+
+
+def _origin_without_checkpoint(plan: Plan, folder: RunFolder) -> Origin:
+    """If a run stored nothing but config.yaml, its data and code are taken to be the same."""
+    if stored := folder.checkpoints.origin():
+        return stored
+    then = Identity(load_config(folder.path / "config.yaml"), plan.data.train.digest)
+    return Origin(then.values, code_fingerprint(plan.config))
+
+
+def _changed_code(config: Config) -> str:
+    if not code_fingerprint(config):
+        return "code that is passed in memory may have changed"
+    whose = "the algorithm's or a reward's" if config.algorithm.name == "custom" else "a reward's"
+    whose = "a tool's, the environment's or a reward's" if config.env else whose
+    return f"{whose} code or url has changed"
+
+
 def _was_stopped(config: Config, folder: RunFolder) -> bool:
-    """Whether a callback ended this run early. It goes on once it has no callbacks."""
-    if not config.callbacks or folder.stopped_at is None:
+    """Whether a callback or `train.patience` ended this run early. Without them, it goes on."""
+    patience = getattr(config.train, "patience", None)
+    if not (config.callbacks or patience) or folder.stopped_at is None:
         return False
     return load_config(folder.path / "config.yaml").train.steps == config.train.steps
 
@@ -102,7 +126,9 @@ def _without_cached_reference(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def origin(plan: Plan) -> Origin:
-    return Origin(Identity(plan.config, plan.data.train.digest).values, _user_code(plan.config))
+    return Origin(
+        Identity(plan.config, plan.data.train.digest).values, code_fingerprint(plan.config)
+    )
 
 
 def _as_begun(plan: Plan, stored: dict[str, Any]) -> Plan:
@@ -110,23 +136,3 @@ def _as_begun(plan: Plan, stored: dict[str, Any]) -> Plan:
     names = stored.keys() & {"model.dtype", "model.quantize_experts"}
     begun = only_auto(plan.config, {name: stored[name] for name in names})
     return replace(plan, config=with_values(plan.config, begun))
-
-
-def _user_code(config: Config) -> str | None:
-    """A fingerprint of the user's code and the rewards' URLs; None if any has no file."""
-    parts: list[Path | bytes] = []
-    for one in (*config.rewards, config.algorithm):
-        if isinstance(one, HttpReward | JudgeReward):
-            parts.append(one.url.encode())
-        if isinstance(one, FunctionReward | CustomSettings):
-            code = one.find() if isinstance(one, FunctionReward) else custom_class(one)
-            source = getattr(inspect.getmodule(code), "__file__", None)
-            if one.function or not source:
-                return None
-            parts += sibling_modules(Path(source)) if ".py:" in one.path else [Path(source)]
-    if config.env and config.env.in_memory:
-        return None
-    for path in config.env.code_paths if config.env else ():
-        source = path.rpartition(":")[0]
-        parts += sibling_modules(Path(source)) if source.endswith(".py") else []
-    return fingerprint(parts)

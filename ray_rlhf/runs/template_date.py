@@ -1,14 +1,12 @@
 """A chat template may print today's date. A run keeps its first date, so that it can resume."""
 
-from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
-import yaml
-
 from ray_rlhf.config.base import with_values
 from ray_rlhf.config.settings import Config
-from ray_rlhf.storage import Remote, is_uri
+from ray_rlhf.runs.files import stored_settings
+from ray_rlhf.storage import is_uri
 
 
 def with_template_date(config: Config, uri: str) -> Config:
@@ -21,11 +19,8 @@ def with_template_date(config: Config, uri: str) -> Config:
 
 def _stored(uri: str) -> str | None:
     """A run that stored no date has that of its config.yaml."""
-    with suppress(OSError, LookupError, TypeError, AttributeError, yaml.YAMLError):
-        if is_uri(uri):
-            with Remote(uri).read("config.yaml") as file:
-                return yaml.safe_load(file.read())["data"]["template_date"]
-        path = Path(uri, "config.yaml")
-        written = datetime.fromtimestamp(path.stat().st_mtime).isoformat(timespec="seconds")
-        return yaml.safe_load(path.read_bytes())["data"].get("template_date") or written
-    return None
+    data = stored_settings(uri).get("data", {})
+    if data.get("template_date") or not data or is_uri(uri):
+        return data.get("template_date")
+    written = Path(uri, "config.yaml").stat().st_mtime
+    return datetime.fromtimestamp(written).isoformat(timespec="seconds")

@@ -9,7 +9,6 @@ import transformers as hf
 from torch import Tensor
 
 from ray_rlhf import hardware
-from ray_rlhf.config.base import not_auto
 from ray_rlhf.data.shuffling import drawn
 from ray_rlhf.models.base import kind_of, open_base
 from ray_rlhf.models.lazy import read, transformed
@@ -38,13 +37,7 @@ def write_init(plan: Plan, folder: Path) -> None:
     config, settings = plan.config, plan.config.model
     assert config.lora
     if config.lora.init == "loftq":
-        model, missing = load_frozen(
-            settings.name,
-            not_auto(settings.dtype),
-            settings.trust_remote_code,
-            kind_of(config.classifies),
-            lazy=True,
-        )
+        model, missing = load_frozen(settings, kind_of(config.classifies), lazy=True)
         lora_weights = _loftq(plan, model, missing, folder)
     else:
         model = open_base(settings, config.classifies, config.seed).model
@@ -77,7 +70,8 @@ def _loftq(
             matrix = matrix_of(layer := model.get_submodule(path))
             set_matrix(layer, transformed(matrix, partial(corrected, path), matrix.dtype))
         save_model(model, folder / BASE, leave_out=missing)
-        read_tokenizer(settings.name, settings.trust_remote_code).save_pretrained(folder / BASE)
+        tokenizer = read_tokenizer(settings.name, settings.trust_remote_code, settings.revision)
+        tokenizer.save_pretrained(folder / BASE)
     else:
         for path in adapted:
             corrected(path, read(matrix_of(model.get_submodule(path))))

@@ -1,16 +1,19 @@
 """Runs that are broken off and taken up again, inline."""
 
 import json
+import os
 import resource
 import shutil
 import signal
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import ray_rlhf
+from ray_rlhf.runs import revision
 from tests import kit, tiny
 from tests.data.templates import TEMPLATES
 
@@ -171,7 +174,76 @@ def test_a_finished_run_is_trained_again_only_if_something_has_changed(project):
     train()
     assert "has finished already" in train().stdout
     Path("mine.py").write_text("def vowels(responses):\n    return [*map(len, responses)]\n")
-    assert "previous/1" in train().stdout
+    printed = train().stdout
+    assert "previous/1" in printed and "starts again, as a reward's code or url has" in printed
+
+
+@pytest.mark.parametrize("origin", ["stored", "as in format 1"])
+def test_what_does_not_change_a_finished_run_leaves_it_alone(project, origin):
+    Path("mine.py").write_text("import used\n" + Path("mine.py").read_text())
+    Path("used.py").write_text("")
+    train()
+    Path("plot.py").write_text("print()")
+    judge = "rewards.1={type: function, path: 'mine.py:rare', eval_only: true}"
+    for overrides in [judge], ["train.steps=2"]:
+        assert "has finished already" in train(*overrides).stdout
+    shutil.rmtree("runs/tiny/checkpoints")
+    if origin == "stored":
+        Path("used.py").write_text("changed = True")
+        assert "starts again, as a reward's code" in train().stdout
+    else:
+        Path("runs/tiny/origin.json").unlink()
+        assert "has finished already" in train().stdout
+        assert "starts again, as seed was 0 and is now 1" in train("seed=1").stdout
+
+
+def test_a_local_base_that_has_changed_is_refused_by_name(project, gpt2):
+    base = shutil.copytree(gpt2, project / "mine")
+    train("model.name=mine", config="offline.yaml")
+    settings = json.loads((base / "config.json").read_text())
+    (base / "config.json").write_text(json.dumps(settings | {"layer_norm_epsilon": 0.1}))
+    refusal = train("model.name=mine", "train.steps=4", config="offline.yaml", status=2).stderr
+    assert "model.name's config.json has other content" in refusal and "force" not in refusal
+
+    (base / "config.json").write_text(json.dumps(settings))
+    kit.command("export", "runs/offline", "before")
+    shutil.copy("before/model.safetensors", base)
+    assert "model.name has other" in kit.command("export", "runs/offline", "after", status=2).stderr
+
+
+def test_a_killed_export_and_a_torn_line_are_no_obstacle(project):
+    train(config="offline.yaml")
+    with Path("runs/offline/metrics.jsonl").open("a") as file:
+        file.write('{"step": 4, "lo')
+    (leftover := Path("out/.partial-x")).mkdir(parents=True)
+    (leftover / "model.safetensors").write_text("cut")
+    usual = os.umask(0o022)
+    try:
+        kit.command("export", "runs/offline", "out")
+    finally:
+        os.umask(usual)
+    assert not leftover.exists() and Path("out/model.safetensors").stat().st_mode & 0o777 == 0o644
+    kit.command("report", "runs/offline")
+    assert "has finished already" in train(config="offline.yaml").stdout
+
+
+def test_a_hub_model_stays_at_the_commit_that_the_run_began_with(project, gpt2, monkeypatch):
+    """The hub is its cache, offline."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(project / "hub"))
+    repository = project / "hub/models--me--tiny"
+    shutil.copytree(gpt2, repository / "snapshots" / ("a" * 40))
+    tiny.language_model(repository / "snapshots" / ("b" * 40), "llama")
+    (repository / "refs").mkdir()
+    for commit, steps in ("a", 1), ("b", 3):
+        (repository / "refs/main").write_text(commit * 40)
+        revision._commit.cache_clear()
+        train("model.name=me/tiny", f"train.steps={steps}", config="offline.yaml")
+    assert ray_rlhf.load_config("runs/offline/config.yaml").model.revision == "a" * 40
+    kit.assert_same_run(
+        project / "runs/offline", ray_rlhf.train("offline.yaml", ["output_dir=local"])
+    )
+    kit.command("export", "runs/offline", "out")
+    assert '"gpt2"' in Path("out/config.json").read_text()
 
 
 def test_a_pipeline_resumes_within_a_stage(project, monkeypatch):

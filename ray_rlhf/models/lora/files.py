@@ -10,7 +10,7 @@ from typing import Any
 import huggingface_hub
 import torch
 import transformers as hf
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 from transformers.utils import cached_file
 
@@ -31,6 +31,7 @@ from ray_rlhf.models.modules import (
 from ray_rlhf.models.tracing import trace
 from ray_rlhf.runs.finished import HEADS
 from ray_rlhf.storage import PUBLISHED_START, local_path
+from ray_rlhf.tensor_files import safetensors_pieces
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -71,12 +72,13 @@ def adapter_folder(source: str) -> Path:
     return folder
 
 
-def published_start(name: str) -> str | None:
+def published_start(name: str, revision: str | None) -> str | None:
     """The adapter that a published LoftQ model comes with, and is incomplete without."""
     model = local_path(name)
     with loading("the model", name):
-        if has_file(model, CONFIG, PUBLISHED_START):
-            return str(Path(cached_file(model, WEIGHTS, subfolder=PUBLISHED_START)).parent)
+        if has_file(model, CONFIG, PUBLISHED_START, revision):
+            weights = cached_file(model, WEIGHTS, subfolder=PUBLISHED_START, revision=revision)
+            return str(Path(weights).parent)
     return None
 
 
@@ -175,6 +177,7 @@ def write_adapter(
     whole: dict[str, Tensor],
     base_name: str,
     untied: bool = False,
+    revision: str | None = None,
 ) -> None:
     """Write the `parts` as one adapter, by concatenating their ranks.
 
@@ -204,6 +207,7 @@ def write_adapter(
     peft.LoraConfig(
         task_type=task if model.can_generate() else "SEQ_CLS",
         base_model_name_or_path=base_name,
+        revision=revision,
         target_modules=linears,
         target_parameters=[path for path, one in adapter.items() if one.for_experts] or None,
         modules_to_save=[*head_modules(model), *copied] or None,
@@ -219,9 +223,8 @@ def write_adapter(
 
 
 def write_tensors(path: Path, tensors: dict[str, Any]) -> None:
-    # Copies, since safetensors refuses views of one buffer, which ZeRO makes of parameters.
-    copies = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
-    save_file(copies, path, metadata={"format": "pt"})
+    with path.open("wb") as file:
+        file.writelines(safetensors_pieces(tensors))
 
 
 def _concatenate(parts: list[LoraWeights]) -> LoraWeights:

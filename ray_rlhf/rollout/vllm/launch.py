@@ -55,7 +55,7 @@ def command_line(config: Config, adapter: ServedAdapter, port: int) -> list[str]
     }
     flags = ["--enable-lora", "--disable-uvicorn-access-log"]
     flags += ["--trust-remote-code"] * model.trust_remote_code
-    stored = read_config(model.name, model.trust_remote_code)
+    stored = read_config(model.name, model.trust_remote_code, model.revision)
     flags += ["--language-model-only"] * (stored.get_text_config() is not stored)
     if on_gpus := _on_gpus(config):
         if model.dtype == "float32":
@@ -69,7 +69,7 @@ def command_line(config: Config, adapter: ServedAdapter, port: int) -> list[str]
     if not (on_gpus if rollout.compile == "auto" else rollout.compile):
         flags.append("--enforce-eager")
     ours = [str(word) for pair in options.items() for word in pair]
-    serve = [*find_command(config), "serve", _model_folder(model.name)]
+    serve = [*find_command(config), "serve", _model_folder(model.name, model.revision)]
     return [*serve, *ours, *flags, *rollout.vllm.args]
 
 
@@ -116,9 +116,11 @@ def _free_share(count: int) -> float | None:
     return None
 
 
-def _model_folder(name: str) -> str:
+def _model_folder(name: str, revision: str | None) -> str:
     """A hub model is downloaded here, since the server may not call out."""
     if Path(folder := local_path(name)).exists():
         return folder
     with loading("the model", name):
-        return snapshot_download(name, allow_patterns=_MODEL_FILES, ignore_patterns="*/*")
+        return snapshot_download(
+            name, revision=revision, allow_patterns=_MODEL_FILES, ignore_patterns="*/*"
+        )

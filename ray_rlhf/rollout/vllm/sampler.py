@@ -91,8 +91,10 @@ class VllmSampler:
     def _stop_criteria(self) -> StopCriteria:
         base = self.adapter.base
         with suppress(OSError):  # a model without weights has not read this file
-            name = local_path(self.config.model.name)
-            base.model.generation_config = hf.GenerationConfig.from_pretrained(name)
+            name, revision = local_path(self.config.model.name), self.config.model.revision
+            base.model.generation_config = hf.GenerationConfig.from_pretrained(
+                name, revision=revision or "main"
+            )
         detokenizer = Detokenizer(base.tokenizer, self.settings.stop)
         return StopCriteria(end_tokens(base.tokenizer, base.model), detokenizer)
 
