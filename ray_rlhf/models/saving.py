@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ray_rlhf.models.adapter_model import AdapterModel
 from ray_rlhf.models.base import merged_base
-from ray_rlhf.models.lazy import set_parameter
+from ray_rlhf.models.lazy import replace_tensors
 from ray_rlhf.models.loading import save_model, writing
 from ray_rlhf.models.lora import files as lora_files
 from ray_rlhf.models.lora.layers import LoraWeights
@@ -38,9 +38,9 @@ def save_result(trained: AdapterModel, folder: Path, base_name: str | None = Non
         )
     else:
         plain = merged_base(config.model, config.classifies, config.seed).model
-        for name, tensor in (trained.trainable.get("policy", {}) | whole).items():
-            own = plain.get_parameter(name)
-            set_parameter(plain, name, tensor.detach().to(own.dtype))
+        named = trained.trainable.get("policy", {}) | whole
+        new = {plain.get_parameter(name): tensor.detach() for name, tensor in named.items()}
+        replace_tensors(plain, lambda own: new[own].to(own.dtype) if own in new else own)
         save_model(plain, folder)
     if heads:
         lora_files.write_tensors(folder / HEADS, heads)

@@ -19,6 +19,7 @@ from ray_rlhf.models.modules import is_linear, quantizable, unused_modules
 from ray_rlhf.models.quantization import weights as quantization
 from ray_rlhf.models.quantization.weights import QuantizedWeight
 from ray_rlhf.models.sharding import BlockShards
+from ray_rlhf.models.tracing import trace
 
 
 def is_streamed(settings: ModelSettings) -> bool:
@@ -31,9 +32,9 @@ def load_weights(
 ) -> None:
     """Quantise them as the settings say. With `shards`, read only this rank's matrices."""
     quantized = [model.get_submodule(path) for path in _layers_to_quantize(model, settings)]
-    for module in unused_modules(model).values():
+    for module in set(unused_modules(model).values()) - {model.get_input_embeddings()}:
         replace_tensors(module, quantization.placeholder)
-    sharded = _matrices_by_block(shards.blocks) if shards else {}
+    sharded = _matrices_by_block(model, shards.blocks) if shards else {}
     if hardware.device().type == "cpu":
         heap.keep_freed(frugal=bool(quantized or sharded))
     with enough_room(model):
@@ -65,12 +66,16 @@ def _layers_to_quantize(model: hf.PreTrainedModel, settings: ModelSettings) -> l
     return [*quantizable(model), *experts] if settings.quantization != "none" else []
 
 
-def _matrices_by_block(blocks: list[nn.Module]) -> dict[tuple[nn.Module, str], int]:
-    """The linear layers' and the experts' weights, apart from any that is used in two places."""
+def _matrices_by_block(
+    model: hf.PreTrainedModel, blocks: list[nn.Module]
+) -> dict[tuple[nn.Module, str], int]:
+    """The linear layers' and the experts' weights, apart from any that is used elsewhere too."""
+    read_directly = {model.get_submodule(name) for name in trace(model).read}
     found = [
         (module, name, tensor, number)
         for number, block in enumerate(blocks)
         for module in block.modules()
+        if module not in read_directly
         for name, tensor in module.named_parameters(recurse=False)
         if tensor.dim() == (2 if is_linear(module) else 3)
     ]

@@ -69,8 +69,9 @@ class Estimator:
         if "rollout" in config.roles and not config.rollout.workers:
             working = max(working, self._decoding(config, size))
         working += sizes.dequantized(config.model, size)
-        # Without LoRA, the learner loads the whole base before it is sharded.
-        loading = 0 if config.lora else sizes.weights(config.model, size)
+        # Without LoRA, the base and the trained copies are whole until DeepSpeed shards them.
+        whole = sizes.weights(config.model, size) + 4 * self.plan.trainable_size
+        loading = 0 if config.lora else whole
         scoring = sum(one.weights(settings, size) for one, settings in self.scorer_models)
         found = {
             "learner": max(self._learner_weights(config, size) + working, loading),

@@ -14,6 +14,7 @@ from ray_rlhf.models import loading, sharding
 from ray_rlhf.models.base import load_base, merged_base, open_base, run_base
 from ray_rlhf.models.lazy import LazyTensor, read
 from ray_rlhf.models.policy import Policy
+from ray_rlhf.models.saving import save_result
 from ray_rlhf.training import loop
 from tests import kit, tiny
 
@@ -46,6 +47,17 @@ def test_a_lazy_model_is_transformers_own_and_is_saved_as_it_was(tmp_path, reads
     loading.save_model(model, tmp_path)
     saved, stored = (f"{folder}/model.safetensors" for folder in (tmp_path, name))
     torch.testing.assert_close(*map(safetensors.torch.load_file, (saved, stored)), atol=0, rtol=0)
+
+
+def test_added_tokens_stay_tied_in_a_whole_model(gpt2, tmp_path):
+    (template := tmp_path / "chat.jinja").write_text(tiny.CHAT_ML)
+    own = "lora=null", "algorithm={name: sft}", f"model.chat_template={template}"
+    policy = Policy(kit.settings(gpt2, *own), learning=True)
+    policy.added_rows.inputs.data.normal_()
+    save_result(policy, tmp_path)
+    samples = [kit.sample([5, 6], [policy.base.added.start, 7])]
+    expected = kit.plain_logprobs(tiny.plain(tmp_path), samples)
+    kit.assert_close(policy(kit.tokens(samples)).logprobs, expected)
 
 
 def test_a_large_model_is_saved_in_several_files(gpt2, tmp_path, monkeypatch):

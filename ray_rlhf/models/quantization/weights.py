@@ -18,11 +18,13 @@ from torch import Tensor, nn
 
 from ray_rlhf import hardware
 from ray_rlhf.config.model import ModelSettings
+from ray_rlhf.errors import InputError
 from ray_rlhf.internals.transformers import grouped_mm
-from ray_rlhf.models.experts import GroupedLinear, expert_weights
+from ray_rlhf.models.experts import GroupedLinear, expert_matrices, expert_weights
 from ray_rlhf.models.lazy import set_parameter, transformed
 from ray_rlhf.models.modules import matrix_of, quantizable, set_matrix
 
+_MOST_VALUES = 2**31  # its CUDA kernels count in 32 bits
 # Values to quantise at once. On a CPU, that takes 14 bytes for each.
 _AT_ONCE_CPU, _AT_ONCE_GPU = 2**19, 2**28
 
@@ -102,7 +104,13 @@ class QuantizedWeight:
 
 def quantized_experts(model: nn.Module, settings: ModelSettings) -> list[str]:
     wanted = settings.quantization != "none" and settings.quantize_experts
-    return expert_weights(model) if wanted else []
+    paths = expert_weights(model) if wanted else []
+    if any(expert_matrices(model, path).numel() >= _MOST_VALUES for path in paths):
+        raise InputError(
+            "a block's experts have more weights than bitsandbytes can count; set "
+            "model.quantize_experts=false, or model.quantization=none"
+        )
+    return paths
 
 
 def install(layer: Any, quantized: QuantizedWeight) -> None:
