@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,25 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
+
+CAST = torch.ops.aten._to_copy.default  # what `Tensor.to` becomes
+
+
+class DispatchTensor(Tensor):
+    """A subclass defines the class method `dispatch`, which is called with each operation on it."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    dispatch: Any
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return cls.dispatch(op, args, kwargs or {})
+
+    @classmethod
+    def without_data(cls, like: Tensor) -> Self:
+        """It claims to be on the CPU."""
+        return Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype)
 
 
 def cpu_supports(feature: Literal["avx2", "avx512", "avx512_bf16"]) -> bool:

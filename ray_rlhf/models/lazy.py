@@ -11,8 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ray_rlhf.internals.dispatch import DispatchTensor, is_cast, mutates
-from ray_rlhf.internals.torch import tree_map_only
+from ray_rlhf.internals.torch import CAST, DispatchTensor, mutates, tree_map_only
 
 # The pieces of the tensor that was last split, which are likely to be read one after another.
 Pieces = dict[object, Any]
@@ -37,8 +36,8 @@ class LazyTensor(DispatchTensor):
     def dispatch(cls, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if mutates(op):
             raise ChangedInPlace(op)
-        first = args[0]
-        if is_cast(op) and first.narrower is not None:  # no need to widen it on the way
+        first, casts = args[0], op is CAST
+        if casts and first.narrower is not None:  # no need to widen it on the way
             args, kwargs = (first.narrower,), {"dtype": first.dtype} | kwargs
 
         def compute(pieces: Pieces) -> Any:
@@ -60,7 +59,7 @@ class LazyTensor(DispatchTensor):
         if not isinstance(like, Tensor):
             return [cls(one, partial(piece, number)) for number, one in enumerate(like)]
         result = cls(like, compute)
-        if is_cast(op) and like.itemsize > first.itemsize:
+        if casts and like.itemsize > first.itemsize:
             result.narrower = args[0]
         elif op is torch.ops.aten.detach.default:
             result.narrower = first.narrower

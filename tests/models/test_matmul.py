@@ -20,7 +20,7 @@ def test_every_choice_gives_torchs_own_outputs_and_gradients(monkeypatch, wins, 
     torch.manual_seed(0)
     layers = nn.Linear(8, 1024, bias=False), Conv1D(1024, 1024), nn.Linear(1024, 8)
     plain = nn.Sequential(*layers).requires_grad_(False)
-    matmul.use_fast_matmuls(fast := deepcopy(plain))
+    fast = deepcopy(plain).apply(matmul.use_fast_matmuls)
     inputs = torch.randn(2, length, 8, requires_grad=True)
     found, expected = fast(inputs), plain(inputs)
     assert "FrozenLinear" in found.grad_fn.name()
@@ -33,7 +33,7 @@ def test_every_choice_gives_torchs_own_outputs_and_gradients(monkeypatch, wins, 
 def test_prepacked_weights_give_torchs_own_outputs_for_any_rows(rows):
     torch.manual_seed(0)
     plain = nn.Sequential(nn.Linear(99, 700, bias=False), Conv1D(95, 700)).requires_grad_(False)
-    matmul.use_fast_matmuls(fast := deepcopy(plain))
+    fast = deepcopy(plain).apply(matmul.use_fast_matmuls)
     matmul.prepack(fast, rows=16)
     assert all(layer.forward.keywords["prepacked"].is_mkldnn for layer in fast)
     inputs = torch.randn(rows, 1, 99, requires_grad=True)
