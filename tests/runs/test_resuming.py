@@ -154,7 +154,7 @@ def test_files_may_move_and_a_reward_may_be_fixed(run, project, gpt2):
         Path("moved", name).write_text(Path(name).read_text() + "\n")
     free = [f"model.name={shutil.copytree(gpt2, 'moved/model')}", "eval.every=1"]
     judge = "{type: function, path: 'mine.py:vowels', id: judge, eval_only: true}"
-    free.append(f"rewards=[{judge}, {{type: function, path: 'mine.py:vowels'}}]")
+    free.append(f"rewards=[{judge}, {{type: function, path: 'moved/mine.py:vowels'}}]")
     printed = train("train.steps=4", "model.dtype=auto", *free, config="moved/tiny.yaml").stdout
     assert "reward's code or url has changed" in printed and is_unbroken(run)
 
