@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ray_rlhf.api import sweep, train
+from ray_rlhf.api import evaluate, export, generate, sweep, train
 from ray_rlhf.config.algorithms import (
     DistillSettings,
     DPOSettings,
@@ -91,6 +91,9 @@ __all__ = [
     "TrackingSettings",
     "TrainSettings",
     "TrainingExample",
+    "evaluate",
+    "export",
+    "generate",
     "load_config",
     "sweep",
     "train",

@@ -1,10 +1,13 @@
-"""`train` and `sweep`, from settings to a finished folder."""
+"""The Python API: training and sweeping, and using a run's result."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from ray_rlhf.commands.evaluate import measure, open_subject
+from ray_rlhf.commands.export import export as export_run
+from ray_rlhf.commands.generate import generate as generate_from
 from ray_rlhf.commands.pipeline import train_stages
 from ray_rlhf.commands.train import train_one
 from ray_rlhf.config.loading import ConfigSource, load_config, read_raw, with_algorithm
@@ -15,6 +18,7 @@ from ray_rlhf.config.syntax import Raw, set_value
 from ray_rlhf.config.training import CallbackSettings
 from ray_rlhf.data.rows import InMemory
 from ray_rlhf.errors import InputError
+from ray_rlhf.runs.steps import Step, open_step, pin_steps
 from ray_rlhf.storage import is_uri
 from ray_rlhf.sweeps.driver import run_sweep
 from ray_rlhf.sweeps.settings import SweepSource, load_sweep
@@ -71,8 +75,45 @@ def sweep(
     search = load_sweep(config, overrides)
     base = with_algorithm(search.base, algorithm) if algorithm else search.base
     base = _with_callbacks(_with_arguments(base, rewards, data, eval_data), callbacks)
+    pin_steps(base)
     uri = run_sweep(replace(search, base=base), data, eval_data)
     return uri if is_uri(uri) else Path(uri)
+
+
+def evaluate(
+    source: ConfigSource, overrides: Iterable[str] = (), *, step: Step = None
+) -> dict[str, float]:
+    """The held-out metrics of a run, or of a config's untrained model.
+
+    `step` is the number of a stored step, or "best". By default it is the run's result.
+    """
+    with open_subject(source, overrides, step) as subject:
+        return measure(subject).metrics
+
+
+def generate(
+    run: Path | str,
+    prompts: str | Sequence[str],
+    overrides: Iterable[str] = (),
+    *,
+    step: Step = None,
+) -> list[str]:
+    """A response to each prompt, from a run's result or its `step`."""
+    with open_step(str(run), overrides, step) as opened:
+        samples, _ = generate_from(opened, [prompts] if isinstance(prompts, str) else [*prompts])
+    return [sample.response.text for sample in samples]
+
+
+def export(
+    run: Path | str,
+    out: Path | str,
+    *,
+    step: Step = None,
+    dtype: Literal["float32", "bfloat16"] = "float32",
+) -> Path:
+    """Write a run's result or its `step` as a merged model, and return that folder."""
+    with open_step(str(run), step=step) as opened:
+        return export_run(opened, str(out), dtype, None)[0]
 
 
 def _with_callbacks(settings: Raw | Config, callbacks: Any) -> Raw:

@@ -17,7 +17,14 @@ import typer
 from ray_rlhf import api, notices
 from ray_rlhf.commands.data import show_data
 from ray_rlhf.commands.doctor import examine
-from ray_rlhf.commands.evaluate import evaluate_run
+from ray_rlhf.commands.evaluate import (
+    Comparison,
+    Measured,
+    compare,
+    measure,
+    open_subject,
+    other_source,
+)
 from ray_rlhf.commands.export import export as export_run
 from ray_rlhf.commands.generate import generate as generate_from
 from ray_rlhf.commands.generate import transcript
@@ -26,20 +33,24 @@ from ray_rlhf.commands.recipes import copy_recipe, recipe_lines
 from ray_rlhf.commands.report import write_report
 from ray_rlhf.commands.score import show_scores
 from ray_rlhf.config.algorithms import ILQLSettings
+from ray_rlhf.config.settings import Config
 from ray_rlhf.config.stages import load_one
 from ray_rlhf.convert import convert as convert_file
 from ray_rlhf.data.items import as_messages
 from ray_rlhf.errors import InputError, RunError
 from ray_rlhf.reporting.model_card import UNGUIDED
 from ray_rlhf.reporting.terminal import printable
-from ray_rlhf.runs.finished import open_run
+from ray_rlhf.runs.steps import open_step, with_steps_pinned
 
 ConfigArgument = Annotated[str, typer.Argument(help="A YAML file, or the name of a recipe.")]
-RunArgument = Annotated[str, typer.Argument(help="A finished run's folder, or its URI.")]
+RunArgument = Annotated[str, typer.Argument(help="A run's folder, or its URI.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(help="Settings to change, as dotted.key=value.")
 ]
 Stage = Annotated[str | None, typer.Option(help="A pipeline's stage, if not the first.")]
+Step = Annotated[
+    str | None, typer.Option(help="A stored step's number, or `best`. By default, the last.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
 
 
@@ -117,7 +128,7 @@ def plan(
 ) -> None:
     """Show each worker's node, GPU and estimated memory, without loading weights."""
     with _exit_status():
-        show_plan(load_one(config, overrides or (), stage), gpus, memory, nodes, as_json)
+        show_plan(_load(config, overrides, stage), gpus, memory, nodes, as_json)
 
 
 @app.command()
@@ -142,7 +153,7 @@ def data(
 ) -> None:
     """Show rows as the model will see them, and where the loss falls."""
     with _exit_status():
-        show_data(load_one(config, overrides or (), stage), as_json, rows)
+        show_data(_load(config, overrides, stage), as_json, rows)
 
 
 @app.command()
@@ -154,18 +165,58 @@ def score(
 ) -> None:
     """Run the rewards on the responses that data.train holds, without loading the policy."""
     with _exit_status():
-        show_scores(load_one(config, overrides or (), stage), as_json)
+        show_scores(_load(config, overrides, stage), as_json)
 
 
 @app.command("eval")
-def evaluate(run: RunArgument, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Score a run's result on held-out data."""
-    with _exit_status():
-        metrics, notes = evaluate_run(open_run(run, overrides or ()))
-    _note([*notes, *notices.take()])
-    known = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-    table = "\n".join(f"{name:<24} {value:z.4f}" for name, value in metrics.items())
-    typer.echo(json.dumps(known) if as_json else printable(table))
+def evaluate(
+    run: Annotated[
+        str, typer.Argument(help="A run's folder or URI, or a config to evaluate untrained.")
+    ],
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+    step: Step = None,
+    against: Annotated[
+        str | None,
+        typer.Option(help="Compare with this: another step of the run, a run, or a config."),
+    ] = None,
+    stage: Stage = None,
+) -> None:
+    """Score a run's result, or an untrained model, on held-out data."""
+    with _exit_status(), open_subject(run, overrides or (), step, stage) as subject:
+        if against is None:
+            _show_metrics(measure(subject), as_json)
+            return
+        source, other_step = other_source(run, against)
+        with open_subject(source, overrides or (), other_step) as other:
+            _show_comparison(compare(subject, other), as_json)
+
+
+def _show_metrics(measured: Measured, as_json: bool) -> None:
+    _note([*measured.notes, *notices.take()])
+    table = "\n".join(f"{name:<24} {value:z.4f}" for name, value in measured.metrics.items())
+    typer.echo(json.dumps(_strict(measured.metrics)) if as_json else printable(table))
+
+
+def _show_comparison(comparison: Comparison, as_json: bool) -> None:
+    own, other, differences = comparison
+    _note([*own.notes, *notices.take()])
+    lines, paired = [f"{'':<24} {'this':>9} {'against':>9} {'difference':>10}"], {}
+    for name, (mean, error) in differences.items():
+        both = f"{own.metrics[name]:z9.4f} {other.metrics[name]:z9.4f}"
+        lines.append(f"{name:<24} {both} {mean:+z10.4f} ± {error:.4f}")
+        paired[name] = _strict({"mean": mean, "stderr": error})
+    whole = {
+        "metrics": _strict(own.metrics),
+        "against": _strict(other.metrics),
+        "difference": paired,
+    }
+    typer.echo(json.dumps(whole) if as_json else printable("\n".join(lines)))
+
+
+def _strict(metrics: dict[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN."""
+    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
 
 
 @app.command()
@@ -180,12 +231,13 @@ def generate(
         list[str] | None, typer.Option("--set", help="A setting to change, as dotted.key=value.")
     ] = None,
     as_json: AsJson = False,
+    step: Step = None,
 ) -> None:
     """Sample from a run's result."""
     given = {"eval.temperature": temperature, "rollout.max_new_tokens": max_new_tokens}
     overrides = [f"{key}={value}" for key, value in given.items() if value is not None]
-    with _exit_status():
-        samples, notes = generate_from(open_run(run, [*(changes or ()), *overrides]), prompts)
+    with _exit_status(), open_step(run, [*(changes or ()), *overrides], step) as opened:
+        samples, notes = generate_from(opened, prompts)
     _note([*notes, *notices.take()])
     for prompt, sample in zip(prompts, samples, strict=True):
         text, episode = sample.response.text, sample.response.episode
@@ -209,10 +261,10 @@ def export(
     dtype: Annotated[
         Dtype, typer.Option(help="bfloat16 halves the size, and rounds small updates away.")
     ] = Dtype.FLOAT32,
+    step: Step = None,
 ) -> None:
     """Write a run's result as a merged, standalone model."""
-    with _exit_status():
-        finished = open_run(run)
+    with _exit_status(), open_step(run, step=step) as finished:
         folder, url = export_run(finished, out, dtype, push)
     typer.echo(f"The model is in {folder}" + (f" and at {url}" if url else ""))
     if isinstance(finished.config.algorithm, ILQLSettings):
@@ -253,6 +305,10 @@ def recipes(
     with _exit_status():
         for line in copy_recipe(name, folder) if name else recipe_lines():
             typer.echo(line)
+
+
+def _load(config: str, overrides: list[str] | None, stage: str | None) -> Config:
+    return with_steps_pinned(load_one(config, overrides or (), stage))
 
 
 def _note(lines: list[str]) -> None:

@@ -251,6 +251,10 @@ class StepResult:
     eval_scores: EvalScores = field(default_factory=dict)
 
 
+def is_evaluated(metrics: Metrics) -> bool:
+    return any(name.startswith("eval/") for name in metrics)
+
+
 @dataclass(frozen=True)
 class Snapshot:
     """The learner after a step, unsharded: all that is needed to go on from there."""
@@ -259,6 +263,8 @@ class Snapshot:
     tensors: Path  # a safetensors file
     counters: dict[str, Any]
     without_reference: bool = False  # the reference's log-probs in it no longer hold
+    best: BestSent | None = None  # the best step so far
+    unevaluated: StepResult | None = None  # this step's record, if its evaluation is still due
 
 
 @dataclass(frozen=True)
@@ -277,6 +283,16 @@ class CheckpointSent:
     counters: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class BestSent:
+    """The pieces before this were the adapter's or model's files at the best step so far."""
+
+    step: int
+    metric: str
+    value: float
+    basis: str  # a hash of what was measured
+
+
 class ResultSent:
     """The pieces before this were those of the trained adapter's or model's files."""
 
@@ -289,6 +305,6 @@ class Notice:
 
 
 # What the loop yields to the driver.
-Event = StepResult | FilePiece | CheckpointSent | ResultSent | Notice
+Event = StepResult | FilePiece | CheckpointSent | BestSent | ResultSent | Notice
 CHECKPOINT_TENSORS = "tensors.safetensors"
 PIECE_BYTES = 2**25  # the most in a `FilePiece`

@@ -75,6 +75,10 @@ class Remote:
         with suppress(FileNotFoundError):
             self.system.delete_file(f"{self.root}/{name}")
 
+    def upload(self, name: str, folder: Path) -> None:
+        with (folder / name).open("rb") as source, self.write(name) as target:
+            shutil.copyfileobj(source, target, 2**24)
+
     def download(self, name: str, folder: Path) -> None:
         if ".." in Path(name).parts:
             raise OSError(f"the name {name} leads out of its folder")

@@ -1,28 +1,130 @@
-"""`eval`: scoring a finished run on held-out data, in this process."""
+"""`eval`: scoring a run, a step or an untrained model on held-out data, in this process."""
 
-from contextlib import closing
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
 
+from ray_rlhf import notices
 from ray_rlhf.commands.local_run import on_this_machine
 from ray_rlhf.config.algorithms import ILQLSettings, SFTSettings
 from ray_rlhf.config.base import not_auto, with_values
+from ray_rlhf.config.loading import ConfigSource, recipe_files
+from ray_rlhf.config.paths import expanded, split_step
+from ray_rlhf.config.settings import Config
+from ray_rlhf.config.stages import load_one
 from ray_rlhf.data.items import Item
 from ray_rlhf.data.split import eval_items, split_rows
 from ray_rlhf.errors import InputError
-from ray_rlhf.records import Metrics, Weights
+from ray_rlhf.records import EvalScores, Metrics, Weights
+from ray_rlhf.reporting.paired import paired_difference
 from ray_rlhf.rewards.gold import with_gold_checked
+from ray_rlhf.runs.checks import check_rewards_given, with_inputs_found
 from ray_rlhf.runs.finished import HELD_OUT, Run, open_run
+from ray_rlhf.runs.steps import Step, open_step, with_steps_pinned
+from ray_rlhf.runs.template_date import with_template_date
 
 
-def evaluate_run(run: Run) -> tuple[Metrics, list[str]]:
-    """The metrics, and lines that say which rows they come from."""
+class Subject(NamedTuple):
+    """What is evaluated, and on which rows."""
+
+    config: Config
+    items: list[Item]
+    run: Run | None = None  # None: the config's model, untrained
+
+
+class Measured(NamedTuple):
+    metrics: Metrics
+    scores: EvalScores
+    notes: list[str]  # which rows they come from
+
+
+class Comparison(NamedTuple):
+    own: Measured
+    other: Measured
+    differences: dict[str, tuple[float, float]]  # by metric: own - other, and its standard error
+
+
+@contextmanager
+def open_subject(
+    source: ConfigSource, overrides: Iterable[str] = (), step: Step = None, stage: str | None = None
+) -> Iterator[Subject]:
+    """`source` is a run, or the settings of a model to evaluate untrained."""
+    if not _names_run(source):
+        if step is not None:
+            raise InputError("--step needs a run's folder; a config is evaluated untrained")
+        yield _untrained(with_steps_pinned(load_one(source, overrides, stage)))
+    elif stage is not None:
+        raise InputError("--stage needs a pipeline's config; a trained stage has its own folder")
+    else:
+        with open_step(str(source), overrides, step) as run:
+            yield _trained(run)
+
+
+def other_source(source: ConfigSource, against: str | int) -> tuple[ConfigSource, Step]:
+    """What to compare with: a number or `best` is a step of the same run."""
+    if _names_run(source) and (str(against).isdecimal() or against == "best"):
+        return split_step(str(source))[0], against
+    return str(against), None
+
+
+def compare(own: Subject, other: Subject) -> Comparison:
+    """Both are evaluated here, and must hold out the same rows."""
+    rows = [[(one.eval_set, one.columns or one.replies) for one in x.items] for x in (own, other)]
+    if ascii(rows[0]) != ascii(rows[1]):
+        raise InputError("the two do not hold out the same rows; add data.eval=FILE")
+    if own.config.rewards != other.config.rewards:
+        notices.post("The two have different rewards, so a difference may not be the models'")
+    first, second = measure(own), measure(other)
+    if not (names := [name for name in first.scores if name in second.scores]):
+        raise InputError("the two have no reward or loss in common to compare")
+    uneven = any(len(first.scores[name]) != len(second.scores[name]) for name in names)
+    if uneven or (own.config.data.truncate == "drop" and first.notes != second.notes):
+        raise InputError("the two leave out different rows as too long; add data.truncate=left")
+    differences = {one: paired_difference(first.scores[one], second.scores[one]) for one in names}
+    return Comparison(first, second, differences)
+
+
+def _names_run(source: ConfigSource) -> bool:
+    if not isinstance(source, str | os.PathLike):
+        return False
+    path = Path(expanded(str(source)))
+    is_config = path.is_file() or path.suffix in (".yaml", ".yml") or source in recipe_files()
+    return path.is_dir() or not is_config
+
+
+def _trained(run: Run) -> Subject:
     config = run.config
     if config.classifies:
         config.rewards = []
     items = _held_out_again(run) if config.data.eval_fraction else eval_items(config)
     if not items:
         raise InputError(f"the run in {run.uri} held no data out; add data.eval=FILE")
-    with on_this_machine(run) as run:
-        return _measure(run, list(with_gold_checked(config, items)))
+    return Subject(config, list(with_gold_checked(config, items)), run)
+
+
+def _untrained(config: Config) -> Subject:
+    """The model as a run of these settings would start, but with no correction for quantising."""
+    if not config.data.holds_out:
+        raise InputError("these settings hold no data out; add data.eval=FILE")
+    check_rewards_given(config, evaluates=True)
+    config = with_template_date(with_inputs_found(config), config.output_dir)
+    if config.corrects:
+        config = with_values(config, {"lora.init": "default"})
+    if config.classifies:
+        config.rewards = []
+    if config.data.train or config.data.eval_fraction:
+        items, conversational = (split := split_rows(config)).eval, split.conversational
+    else:
+        items = eval_items(config)
+        chats = config.data.system_prompt or config.env
+        conversational = bool(chats) or any(item.conversational for item in items)
+
+    from ray_rlhf.training.plan import with_headers
+
+    return Subject(with_headers(config, conversational), list(with_gold_checked(config, items)))
 
 
 def _held_out_again(run: Run) -> list[Item]:
@@ -37,13 +139,19 @@ def _held_out_again(run: Run) -> list[Item]:
     return split.eval
 
 
-def _measure(run: Run, items: list[Item]) -> tuple[Metrics, list[str]]:
+def measure(subject: Subject) -> Measured:
+    with on_this_machine(subject.config) as config:
+        return _measure(config, subject.items, subject.run and replace(subject.run, config=config))
+
+
+def _measure(config: Config, items: list[Item], run: Run | None) -> Measured:
     from ray_rlhf import algorithms
     from ray_rlhf.cluster.inline import InlineWorkers
     from ray_rlhf.data.row_counts import RowCounts
     from ray_rlhf.data.tokenized import tokenize_held_out
     from ray_rlhf.models.base import base_skeleton
     from ray_rlhf.models.classifier import RewardModel
+    from ray_rlhf.models.policy import Policy
     from ray_rlhf.models.teacher import with_teacher_placed
     from ray_rlhf.rewards.scorer import check_rewards
     from ray_rlhf.runs.restoring import restore_policy, trained_config
@@ -52,7 +160,7 @@ def _measure(run: Run, items: list[Item]) -> tuple[Metrics, list[str]]:
     from ray_rlhf.training.plan import encoder_of
     from ray_rlhf.training.rollouts import Rollouts
 
-    config, counts = trained_config(run), RowCounts()
+    config, counts = trained_config(run) if run else config, RowCounts()
     columns: dict[str, None] = {}
     base = base_skeleton(config.model, config.classifies)
     encoder = encoder_of(base, config)
@@ -61,12 +169,14 @@ def _measure(run: Run, items: list[Item]) -> tuple[Metrics, list[str]]:
 
     if config.distills:
         config = with_teacher_placed(with_values(config, {"algorithm.teacher_in": "scorer"}), base)
-    compares = not isinstance(config.algorithm, SFTSettings | ILQLSettings)
-    policy = None if config.classifies else restore_policy(run, with_reference=compares)
+    compares, policy = not isinstance(config.algorithm, SFTSettings | ILQLSettings), None
+    if not config.classifies:
+        policy = restore_policy(run, compares) if run else Policy(config, learning=False)
     model = policy or RewardModel(config, learning=False)
     offline = None if config.online else algorithms.build_offline(model, model)
-    weights = Weights(not_auto(config.train.steps), policy.export_weights() if policy else b"")
+    version = not_auto(config.train.steps) if run else 0
+    weights = Weights(version, policy.export_weights() if policy else b"")
     with closing(InlineWorkers(config, policy)) as workers:
         runner, rollouts = ModelRunner(model, model), Rollouts(config, workers)
-        metrics = evaluate(runner, offline, rollouts, held_out, lambda: weights).metrics
-    return metrics, [f"{len(held_out):,} rows", *counts.lines()]
+        metrics, scores, _ = evaluate(runner, offline, rollouts, held_out, lambda: weights)
+    return Measured(metrics, scores, [f"{len(held_out):,} rows", *counts.lines()])

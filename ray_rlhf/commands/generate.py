@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing, suppress
+from dataclasses import replace
 
 from ray_rlhf.commands.local_run import on_this_machine
 from ray_rlhf.config.base import not_auto
@@ -29,8 +30,8 @@ def generate(run: Run, prompts: list[str]) -> tuple[list[Sample], list[str]]:
     from ray_rlhf.training import rollouts
     from ray_rlhf.training.plan import encoder_of
 
-    with on_this_machine(run) as run:
-        config, counts = run.config, RowCounts()
+    with on_this_machine(run.config) as config:
+        run, counts = replace(run, config=config), RowCounts()
         policy = restore_policy(run, with_reference=False)
         encode = PromptEncoder(config, encoder_of(policy.base, config))
         encoded = [encode(item, counts) for item in items]

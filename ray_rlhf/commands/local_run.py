@@ -2,17 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 from ray_rlhf import notices
+from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import RunError
 from ray_rlhf.gpus import check_gpus
-from ray_rlhf.runs.finished import Run
 
 
 @contextmanager
-def on_this_machine(run: Run) -> Iterator[Run]:
-    """The run with no `auto` left. The libraries' logs are discarded meanwhile."""
+def on_this_machine(config: Config) -> Iterator[Config]:
+    """The config with no `auto` left. The libraries' logs are discarded meanwhile."""
     ignored = check_gpus()
 
     import torch
@@ -23,7 +22,7 @@ def on_this_machine(run: Run) -> Iterator[Run]:
 
     found = hardware.probe()
     config, _ = resolve(
-        run.config, rows=1, cuda=found.cuda, native_bfloat16=found.native_bfloat16, gpus=0
+        config, rows=1, cuda=found.cuda, native_bfloat16=found.native_bfloat16, gpus=0
     )
     config.rollout.max_staleness = 0  # nothing learns here
     config.rollout.engine = "native"  # the policy is loaded here anyway, and vLLM may be missing
@@ -34,7 +33,7 @@ def on_this_machine(run: Run) -> Iterator[Run]:
         for note in ignored:
             notices.post(note)
         try:
-            yield replace(run, config=config)
+            yield config
         except torch.OutOfMemoryError:
             raise RunError(
                 "the GPU ran out of memory; lower learner.micro_batch_tokens, which is "

@@ -2,13 +2,14 @@
 
 import json
 import secrets
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ray_rlhf.commands.train import train_one
 from ray_rlhf.config.algorithms import CustomSettings, DistillSettings
 from ray_rlhf.config.data import DataSettings
-from ray_rlhf.config.paths import CODE_KEYS, check_paths, input_paths, matching_files
+from ray_rlhf.config.paths import CODE_KEYS, check_paths, input_paths, matching_files, split_step
 from ray_rlhf.config.stages import Stage, in_stage
 from ray_rlhf.config.syntax import flatten
 from ray_rlhf.data.split import Split, split_rows
@@ -20,11 +21,15 @@ from ray_rlhf.runs.files import write_into
 from ray_rlhf.runs.finished import STAGE_RECORD, starting_model
 from ray_rlhf.runs.folder import RunFolder
 from ray_rlhf.runs.identity import NEUTRAL
+from ray_rlhf.runs.steps import with_steps_pinned
 from ray_rlhf.storage import local_path
 
 
 def train_stages(stages: list[Stage]) -> str:
     """Return the last stage's path or URI."""
+    stages = [
+        replace(one, config=with_steps_pinned(one.config, one.needs.values())) for one in stages
+    ]
     _check(stages)
     terminal = Terminal()
     for stage in stages:
@@ -49,7 +54,7 @@ def _check(stages: list[Stage]) -> None:
     for stage in stages:
         with in_stage(stage.name):
             config = stage.config
-            check_rewards_given(config, bool(config.data.eval or config.data.eval_fraction))
+            check_rewards_given(config, config.data.holds_out)
             check_paths(config, skip=stage.needs.values())
             check_callbacks(config)
             RunFolder(config.output_dir).check(config)
@@ -98,7 +103,8 @@ def _check_model_and_rewards(stage: Stage, split: Split) -> None:
 def _finished_record(stage: Stage) -> dict[str, Any]:
     folder = local_path(stage.config.output_dir)
     finished = stage.config.train.resume and Path(folder, stage.config.result_name).is_dir()
-    goes_on = finished and not stage.config.callbacks and RunFolder(folder).stopped_at
+    may_stop = stage.config.callbacks or stage.config.train.patience
+    goes_on = finished and not may_stop and RunFolder(folder).stopped_at
     return _read_record(folder) if finished and not goes_on else {}
 
 
@@ -120,7 +126,9 @@ def _inputs(stage: Stage) -> dict[str, Any]:
         if dotted not in inputs:
             continue
         if inputs[dotted] in stage.needs.values():
-            inputs[dotted] = _read_record(inputs[dotted]).get("id")
+            folder, step = split_step(inputs[dotted])
+            inputs[dotted] = _read_record(folder).get("id")
+            inputs |= {f"{dotted}'s step": step} if step else {}
         elif dotted.startswith("data.") or path.is_file():
             function = inputs[dotted].rpartition(":")[2] if CODE_KEYS.fullmatch(dotted) else ""
             inputs[dotted] = f"{_digest(path)} {function}".strip()

@@ -10,9 +10,11 @@ from ray_rlhf.data.split import Split, split_rows
 from ray_rlhf.importing import gc_paused
 from ray_rlhf.reporting.progress import progress_display
 from ray_rlhf.reporting.terminal import Terminal
+from ray_rlhf.runs.best import BEST
 from ray_rlhf.runs.checks import check_config, check_own_gpus
 from ray_rlhf.runs.folder import RunFolder
 from ray_rlhf.runs.output import REPORT
+from ray_rlhf.runs.steps import with_steps_pinned
 from ray_rlhf.runs.template_date import with_template_date
 from ray_rlhf.storage import join_path
 
@@ -24,9 +26,9 @@ def train_one(
     outdated: bool = False,
 ) -> str:
     """Returns the run's path or URI. `outdated` marks a finished stage whose inputs changed."""
-    evaluates = bool(eval_data is not None or config.data.eval or config.data.eval_fraction)
+    evaluates = eval_data is not None or config.data.holds_out
     check_own_gpus(config)
-    config, notes = check_config(config, evaluates)
+    config, notes = check_config(with_steps_pinned(config), evaluates)
     folder = RunFolder(config.output_dir)
     folder.check(config)
     split = split_rows(config, data, eval_data)
@@ -42,19 +44,22 @@ def _run(config: Config, split: Split, folder: RunFolder, notes: list[str], outd
         from ray_rlhf.runs.monitoring import monitoring
         from ray_rlhf.runs.resuming import find_start
         from ray_rlhf.runs.supervising import Supervisor
+        from ray_rlhf.training.best import criterion_of
         from ray_rlhf.training.plan import make_plan
 
     terminal, logs, interrupts = Terminal(), LibraryLogs(), Interrupts()
     say = terminal.say
     with logs.capturing(), temporary_file() as tokens_path, ExitStack() as stack:
         plan = make_plan(config, split, tokens_path)
+        criterion_of(plan)  # it raises before any worker starts
         stack.enter_context(folder.locked(say))
         folder.check(config)
         start = find_start(plan, folder, outdated)
         if start.finished:
             say("This run has finished already; train.resume=false trains it again")
             if step := folder.stopped_at:
-                say(f"A callback stopped it at step {step}; without callbacks, it goes on")
+                who = "train.patience" if config.train.patience else "A callback"
+                say(f"{who} stopped it at step {step}; without that, it goes on")
         else:
             stack.enter_context(plan.data.train.moved_to(folder.tokens_path))
             host = stack.enter_context(open_host(start.plan.config, say))
@@ -65,12 +70,16 @@ def _run(config: Config, split: Split, folder: RunFolder, notes: list[str], outd
             logs.write_to(folder.logs / "driver.log")
             say(*plan.describe(), *notes, f"The run's folder is {folder.uri}", *start.notes)
             judges = [str(reward.id) for reward in config.rewards if reward.eval_only]
+            steps, sets = not_auto(plan.config.train.steps), config.data.eval_sets
             with (
                 interrupts.handling(),
                 monitoring(plan.config, folder, saved, say) as monitor,
-                progress_display(terminal, not_auto(plan.config.train.steps), judges) as display,
+                progress_display(terminal, steps, judges, sets) as display,
             ):
                 Supervisor(host, plan, folder, saved, say, interrupts, [display, monitor]).run()
             if (folder.path / REPORT).is_file():
                 say(f"The report is {join_path(folder.uri, REPORT)}")
+        if best := folder.best.current:
+            figure, where = f"{best.metric} {best.value:z.4g}", join_path(folder.uri, BEST)
+            say(f"The best step is {best.step}, with {figure}, in {where}")
     say(f"The result is in {join_path(folder.uri, config.result_name)}")

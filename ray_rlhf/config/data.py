@@ -1,5 +1,6 @@
 """Settings of the data."""
 
+import re
 import string
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self
@@ -105,6 +106,8 @@ class DataSettings(Settings):
     eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     """Hold out this share of `train`, as an alternative to `eval`. Every algorithm holds out the
     same rows."""
+    eval_sets: dict[str, Sources] = Field(default_factory=dict)
+    """More held-out sets, as `{name: source}`. Their metrics are `eval/<name>/...`."""
     format: Format = "auto"
     """The dataset format. auto: detected from the columns."""
     columns: dict[str, str] = Field(default_factory=dict)
@@ -135,6 +138,10 @@ class DataSettings(Settings):
     """Text to put before each chunk. It is not in the loss."""
 
     @property
+    def holds_out(self) -> bool:
+        return bool(self.eval or self.eval_fraction or self.eval_sets)
+
+    @property
     def weights(self) -> list[float] | None:
         """Of the data sets in `train`, if they are mixed by weight."""
         given = [one.weight for one in self.train] if isinstance(self.train, list) else []
@@ -150,6 +157,17 @@ class DataSettings(Settings):
         name = given.lower().replace("-", "_").replace(" ", "_")
         return {"sharegpt": "vicuna", "text": "raw_text"}.get(name, name)
 
+    @field_validator("eval_sets", mode="before")
+    @classmethod
+    def _named_sets(cls, given: Any) -> Any:
+        """null leaves a set out, so that an override can."""
+        if not isinstance(given, dict):
+            return given or {}
+        for name in given:
+            if not re.fullmatch(r"\w[\w-]*", str(name)):
+                raise ValueError(f"'{name}' names metrics, so use letters, digits, _ and -")
+        return {name: source for name, source in given.items() if source is not None}
+
     @field_validator("template_date")
     @classmethod
     def _is_a_date(cls, text: str | None) -> str | None:
@@ -161,7 +179,8 @@ class DataSettings(Settings):
             raise ValueError("give eval or eval_fraction, not both")
         if self.weights and not any(self.weights):
             raise ValueError("every weight in train is 0")
-        if isinstance(self.eval, list) and any(one.weight is not None for one in self.eval):
+        lists = [one for one in (self.eval, *self.eval_sets.values()) if isinstance(one, list)]
+        if any(one.weight is not None for sources in lists for one in sources):
             raise ValueError("only the data sets in train have a weight")
         if self.chunk_overlap >= self.chunk_chars:
             raise ValueError("chunk_overlap should be less than chunk_chars")

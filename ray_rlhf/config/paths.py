@@ -22,7 +22,7 @@ CODE_KEYS = re.compile(
 _MCP_KEY = re.compile(r"env\.tools(\.\d+)?\.mcp")
 _PATH_KEYS = re.compile(
     rf"{RUN_KEYS.pattern}|{CODE_KEYS.pattern}|model\.chat_template"
-    r"|data\.(train|eval)(\.\d+)?(\.path)?"
+    r"|data\.(train|eval|eval_sets\.[^.]+)(\.\d+)?(\.path)?"
 )
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FILE_SUFFIX = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|parquet|txt|gz|jinja2?|j2)", re.IGNORECASE)
@@ -45,6 +45,14 @@ def sibling_modules(file: Path) -> list[Path]:
     return sorted([*file.parent.glob("*.py"), *(f for one in packages for f in one.rglob("*.py"))])
 
 
+def split_step(name: str) -> tuple[str, str | None]:
+    """`runs/demo@best` and `runs/demo@20` name a run and one of its steps."""
+    found = re.fullmatch(r"(.+)@(best|\d+)", name)
+    if not found or Path(expanded(name)).exists():
+        return name, None
+    return found[1], found[2]
+
+
 def anchor_paths(raw: Raw, folder: Path) -> None:
     """Make relative paths absolute from `folder`, but not hub ids, modules or stages."""
 
@@ -56,7 +64,7 @@ def anchor_paths(raw: Raw, folder: Path) -> None:
     stages = raw["stages"] if isinstance(raw.get("stages"), dict) else {}
     for dotted, parent, key in strings(raw):
         dotted = STAGE_PREFIX.sub("", dotted)
-        if RUN_KEYS.fullmatch(dotted) and parent[key] in stages:
+        if RUN_KEYS.fullmatch(dotted) and split_step(parent[key])[0] in stages:
             continue
         if local := _local_path(dotted, parent[key], folder):
             parent[key] = "".join(local)

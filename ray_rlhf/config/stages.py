@@ -9,21 +9,23 @@ from pathlib import Path
 
 from ray_rlhf.config.base import suggest
 from ray_rlhf.config.loading import ConfigSource, load_config, read_raw
-from ray_rlhf.config.paths import RUN_KEYS, resolve_output_dir, strings
+from ray_rlhf.config.paths import RUN_KEYS, resolve_output_dir, split_step, strings
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.syntax import ALTERNATIVES, STAGE_PREFIX, Raw, apply_override
 from ray_rlhf.errors import InputError
 from ray_rlhf.storage import join_path, local_path
 
 # These are replaced whole, and never merged.
-_WHOLE = ("data.train", "data.eval", "data.columns")
+_WHOLE = ("data.train", "data.eval", "data.eval_sets", "data.columns")
 
 
 @dataclass(frozen=True)
 class Stage:
     name: str
     config: Config
-    needs: dict[str, str]  # the earlier stages that it names, and their folders
+    needs: dict[
+        str, str
+    ]  # the earlier stages that it names, and their folders; both with any @step
 
 
 def load_stages(raw: Raw, overrides: Iterable[str] = ()) -> list[Stage]:
@@ -69,7 +71,8 @@ def load_one(source: ConfigSource, overrides: Iterable[str], stage: str | None) 
     found = stages[stage or next(iter(stages))]
     model = found.config.model
     for name, folder in found.needs.items():
-        if folder in (model.name, model.adapter) and not any(Path(local_path(folder)).glob("*")):
+        begun = any(Path(local_path(split_step(folder)[0])).glob("*"))
+        if folder in (model.name, model.adapter) and not begun:
             raise InputError(f"stage {stage} takes its tokenizer from {name}, so train that first")
     return found.config
 
@@ -111,7 +114,8 @@ def _link(settings: Raw, root: str, stages: Raw, earlier: dict[str, Config]) -> 
     """Wherever a setting names an earlier stage, replace the name with that stage's folder."""
     needs = {}
     for dotted, parent, key in strings(settings):
-        if RUN_KEYS.fullmatch(dotted) and (name := parent[key]) in stages:
+        name, step = split_step(given := parent[key]) if RUN_KEYS.fullmatch(dotted) else ("", None)
+        if name in stages:
             if name not in earlier:
                 raise InputError(
                     f"{dotted} is '{name}', which is not an earlier stage; "
@@ -119,5 +123,17 @@ def _link(settings: Raw, root: str, stages: Raw, earlier: dict[str, Config]) -> 
                 )
             if dotted.startswith("rewards") and not earlier[name].classifies:
                 raise InputError(f"{dotted} is '{name}', which does not train a reward model")
-            parent[key] = needs[name] = join_path(root, name)
+            if step and not _may_store(earlier[name], step):
+                raise InputError(
+                    f"{dotted} is '{given}', but {name} will not store that step; see its "
+                    + ("train.keep_best and data.eval" if step == "best" else "train.steps")
+                )
+            parent[key] = needs[given] = join_path(root, name) + given.removeprefix(name)
     return needs
+
+
+def _may_store(config: Config, step: str) -> bool:
+    train = config.train
+    if step == "best":
+        return config.data.holds_out if train.keep_best == "auto" else bool(train.keep_best)
+    return train.steps == "auto" or int(step) <= train.steps

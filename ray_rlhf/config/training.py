@@ -40,6 +40,12 @@ class TrainSettings(Settings):
     """Steps between checkpoints. The last step is always saved, and with 0 no other is."""
     keep_checkpoints: Count = 2
     """How many checkpoints to keep. An old one is deleted only once a new one is complete."""
+    keep_best: Text | None = "auto"
+    """The metric by which `best/` is chosen at each evaluation. Less is better for a loss, a KL, or
+    a name after `-`. auto: `eval/reward`, else `eval/teacher_kl` or `eval/loss`. null: no `best/`.
+    """
+    patience: Count | None = None
+    """Stop after this many evaluations in a row without a new best. null: never."""
     resume: bool | Literal["force"] = True
     """Resume from the folder's checkpoint. false moves the earlier run to `previous/` and starts at
     step 0. `force` accepts changes that would be refused, and records them in the run."""
@@ -59,6 +65,8 @@ class EvalSettings(Settings):
     """The most held-out rows to use. Every evaluation has the same rows and random numbers."""
     temperature: NonNegative | Auto = "auto"
     """The sampling temperature in evaluations. auto: `rollout.temperature`. 0 is greedy."""
+    samples_per_prompt: Count = 1
+    """Samples for each held-out prompt. Above 1, evaluations also report pass@k."""
     seed: Seed | None = None
     """Chooses the rows of `data.eval_fraction` and evaluation's random numbers. null: `seed`."""
 

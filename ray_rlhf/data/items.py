@@ -25,6 +25,7 @@ class Item:
     raw: bool = False  # part of a document, to which no chat template applies
     ends: bool = True  # false for a chunk that is not its document's last
     source: int = 0  # the position of its data set in a list of them
+    eval_set: str | None = None  # its name in `data.eval_sets`
 
     @property
     def has_prompt(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ray_rlhf.config.data import DataSettings
+from ray_rlhf.config.data import DataSettings, Sources
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.formats import lacks_prompt
 from ray_rlhf.data.items import Item, assistant_turn
@@ -20,7 +20,7 @@ _SEED_ROWS = 1000  # for an environment that makes its own problems
 @dataclass(frozen=True)
 class Split:
     train: Callable[[], Iterator[Item]]  # read afresh at each call
-    eval: list[Item]
+    eval: list[Item]  # with those of `data.eval_sets`
     conversational: bool
     columns: set[str]
     held_out_hash: str | None  # with `eval_fraction`
@@ -70,6 +70,7 @@ def split_rows(
             digest.update(ascii(item.columns or item.replies).encode())
             if number in selected:
                 evaluated.append(item)
+        evaluated += _named_items(config)
     else:
         evaluated = eval_items(config, eval_data)
     conversational = conversational or any(item.conversational for item in evaluated)
@@ -79,14 +80,28 @@ def split_rows(
 
 
 def eval_items(config: Config, eval_data: InMemory | None = None) -> list[Item]:
-    """The items of `data.eval`, or of `eval_data`."""
+    """The items of `data.eval` or of `eval_data`, and then those of `data.eval_sets`."""
+    items = []
     if eval_data is not None:
-        sources = [Source(given_rows(eval_data, "eval_data"), config.data)]
+        items = _selected(config, [Source(given_rows(eval_data, "eval_data"), config.data)])
     elif config.data.eval:
-        by_line = config.online or bool(config.rewards)
-        sources = open_sources(config.data.eval, config.data, EVAL_SPLITS, by_line)
-    else:
-        return []
+        items = _read_held_out(config, config.data.eval)
+    return items + _named_items(config)
+
+
+def _named_items(config: Config) -> list[Item]:
+    sets = config.data.eval_sets.items()
+    return [
+        replace(one, eval_set=name) for name, own in sets for one in _read_held_out(config, own)
+    ]
+
+
+def _read_held_out(config: Config, given: Sources) -> list[Item]:
+    by_line = config.online or bool(config.rewards)
+    return _selected(config, open_sources(given, config.data, EVAL_SPLITS, by_line))
+
+
+def _selected(config: Config, sources: list[Source]) -> list[Item]:
     items = partial(_items, config, sources, allow_prompt_only=bool(config.rewards))
     selected = _evaluated(config, sum(1 for _ in items()))
     return [item for number, item in enumerate(items()) if number in selected]

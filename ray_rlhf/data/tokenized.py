@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import count
 from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any, TypeVar
@@ -28,9 +29,14 @@ T = TypeVar("T")
 class HeldOut:
     prompts: list[Prompt]  # to sample from, where there are rewards
     examples: list[TrainingExample]
+    named: dict[str, "HeldOut"] = field(default_factory=dict)  # those of `data.eval_sets`
 
     def __len__(self) -> int:
-        return max(len(self.prompts), len(self.examples))
+        return max(len(self.prompts), len(self.examples)) + sum(map(len, self.named.values()))
+
+    def by_prefix(self) -> dict[str, "HeldOut"]:
+        """Each set, by what its metrics' names start with."""
+        return {"eval/": self} | {f"eval/{name}/": rows for name, rows in self.named.items()}
 
 
 @dataclass(frozen=True)
@@ -116,23 +122,32 @@ def tokenize_held_out(
     all_columns: dict[str, None],
 ) -> HeldOut:
     """The rows' column names are added to `all_columns`."""
-    prompts: list[Prompt] = []
-    answered = _as_examples(config, (item for item in items if item.replies))
-    made = _encode_all(ExampleEncoder(config, encoder), answered, counts, "evaluate")
-    examples = [
-        TrainingExample(-n, sequences, item.reward) for n, (item, sequences) in enumerate(made, 1)
+    numbers, sets = count(-1, -1), {}
+    for name in (None, *config.data.eval_sets):
+        own = [item for item in items if item.eval_set == name]
+        answered = _as_examples(config, (item for item in own if item.replies))
+        made = _encode_all(ExampleEncoder(config, encoder), answered, counts, "evaluate")
+        examples = [TrainingExample(next(numbers), tokens, item.reward) for item, tokens in made]
+        sets[name] = _prompts(config, encoder, own, RowCounts() if examples else counts), examples
+        all_columns |= dict.fromkeys(key for prompt in sets[name][0] for key in prompt.columns)
+
+    def held_out(prompts: list[Prompt], examples: list[TrainingExample]) -> HeldOut:
+        filled = [replace(one, columns=all_columns | one.columns) for one in prompts]
+        return HeldOut(filled, examples)
+
+    named = {name: held_out(*rows) for name, rows in sets.items() if name}
+    return replace(held_out(*sets[None]), named=named)
+
+
+def _prompts(
+    config: Config, encoder: Encoder, items: list[Item], counts: RowCounts
+) -> list[Prompt]:
+    if "rollout" not in config.roles:
+        return []
+    asked = [item for item in items if item.prompt != []]
+    return [
+        one for _, one in _encode_all(PromptEncoder(config, encoder), asked, counts, "evaluate")
     ]
-    if "rollout" in config.roles:
-        asked = [item for item in items if item.prompt != []]
-        encode = PromptEncoder(config, encoder)
-        prompts = [
-            one
-            for _, one in _encode_all(
-                encode, asked, RowCounts() if examples else counts, "evaluate"
-            )
-        ]
-        all_columns |= dict.fromkeys(name for prompt in prompts for name in prompt.columns)
-    return HeldOut([replace(one, columns=all_columns | one.columns) for one in prompts], examples)
 
 
 def _as_examples(config: Config, items: Iterable[Item]) -> Iterable[Item]:

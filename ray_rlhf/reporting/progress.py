@@ -18,11 +18,12 @@ _SHOWN = 6
 
 @contextmanager
 def progress_display(
-    terminal: Terminal, steps: int, judges: list[str]
+    terminal: Terminal, steps: int, judges: list[str], sets: Iterable[str] = ()
 ) -> Iterator[Callable[[StepResult], None]]:
     """Yields a listener for each step. Outside a terminal, a line for each step replaces the bar.
 
-    `judges` are the ids of the `eval_only` rewards, which are shown separately.
+    `judges` are the ids of the `eval_only` rewards, which are shown separately, and `sets` the
+    names in `data.eval_sets`.
     """
     live = terminal.console.is_terminal
     columns = SpinnerColumn(), BarColumn(20), TextColumn("{task.description}", markup=False)
@@ -41,8 +42,9 @@ def progress_display(
                 terminal.say(status)
         elif not step:
             bar.update(task, description="the first step")
-        if any(name.startswith("eval/") for name in metrics):
-            terminal.say(f"held out at step {step}: {evaluation(metrics, judges)}")
+        for name, prefix in {"held out": "eval/", **{n: f"eval/{n}/" for n in sets}}.items():
+            if figures := evaluation(metrics, judges, prefix):
+                terminal.say(f"{name} at step {step}: {figures}")
         if result.eval_samples and (compared or not step):  # a resumed run has no "before"
             compared[1:] = [result.eval_samples]
 
@@ -53,16 +55,16 @@ def progress_display(
         terminal.console.print(_comparison(*compared))
 
 
-def evaluation(metrics: Metrics, judges: Iterable[str]) -> str:
-    errors = {name: f"eval/{name}_stderr" for name in ("accuracy", "teacher_kl")}
-    errors["reward"] = "eval/stderr"
+def evaluation(metrics: Metrics, judges: Iterable[str], prefix: str = "eval/") -> str:
+    errors = {name: f"{prefix}{name}_stderr" for name in ("accuracy", "pass@k", "teacher_kl")}
+    errors["reward"] = f"{prefix}stderr"
     figures = []
-    for name in ("loss", "accuracy", "reward", "teacher_kl", *judges):
-        if not math.isnan(value := metrics.get(f"eval/{name}", math.nan)):
+    for name in ("loss", "accuracy", "reward", "pass@k", "teacher_kl", *judges):
+        if not math.isnan(value := metrics.get(prefix + name, math.nan)):
             error = metrics.get(errors.get(name, ""), math.nan)
             figures.append(f"{name} {value:.3f}" + f" ± {error:.3f}" * (not math.isnan(error)))
-    if "eval/kl" in metrics:
-        figures.append(f"KL {metrics['eval/kl']:z.2f}")
+    if (kl := metrics.get(f"{prefix}kl")) is not None:
+        figures.append(f"KL {kl:z.2f}")
     return "  ".join(figures)
 
 

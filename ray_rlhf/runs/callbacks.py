@@ -11,7 +11,7 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.config.training import CallbackSettings
 from ray_rlhf.config.user_code import import_callable, user_errors
 from ray_rlhf.errors import InputError, RunError
-from ray_rlhf.records import Metrics, StepResult
+from ray_rlhf.records import Metrics, StepResult, is_evaluated
 from ray_rlhf.storage import is_uri
 
 _HOOKS = {"on_step": ("step", "metrics"), "on_eval": ("step", "metrics"), "on_end": ("run",)}
@@ -69,7 +69,7 @@ class Callbacks:
         if result.step <= self.step:  # a step that is repeated after a restart
             return
         self.step = result.step
-        evaluated = any(name.startswith("eval/") for name in result.metrics)
+        evaluated = is_evaluated(result.metrics)
         try:
             for hook in ["on_step"] * bool(self.step) + ["on_eval"] * evaluated:
                 if self._call(hook, self.step, dict(result.metrics)):

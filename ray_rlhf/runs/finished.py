@@ -1,5 +1,6 @@
 """Opening a finished run, and using it wherever the settings name a model or an adapter."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from operator import attrgetter
@@ -16,6 +17,7 @@ from ray_rlhf.storage import is_uri, join_path, local_path, parent
 HEADS = "heads.safetensors"
 HELD_OUT = "held_out.sha256"  # of the rows that `data.eval_fraction` chose
 STAGE_RECORD = "stage.json"  # what a pipeline's stage was trained from
+STEP_RECORD = "step.json"  # in a copy of one step: which run and step it is
 INITIAL, BASE = "initial", "base"  # a corrected adapter's initial weights; LoftQ's new base
 # The file of each kind of result that is uploaded last.
 RESULT_MARKERS = {"adapter": "adapter_config.json", "model": "config.json"}
@@ -39,6 +41,7 @@ class Run:
     uri: str
     path: Path  # that folder, or a local copy if it is remote
     config: Config
+    location: str  # of the result: `uri`, or that of a copy of one step
 
     @property
     def result(self) -> Path:
@@ -46,7 +49,7 @@ class Run:
 
     @property
     def result_uri(self) -> str:
-        return join_path(self.uri, self.config.result_name)
+        return join_path(self.location, self.config.result_name)
 
     @property
     def model(self) -> ModelSettings:
@@ -73,7 +76,8 @@ def is_run(name: str) -> bool:
     return [(folder / file).is_file() for file in files] == [True, False, False]
 
 
-def open_run(name: str, overrides: Iterable[str] = ()) -> Run:
+def find_run(name: str, overrides: Iterable[str] = ()) -> Run:
+    """A run that may not have finished."""
     uri = name if is_uri(name) else str(Path(expanded(name)).resolve())
     path = Path(local_path(uri))
     if not path.exists() or (is_uri(uri) and not is_run(str(path))):
@@ -85,13 +89,24 @@ def open_run(name: str, overrides: Iterable[str] = ()) -> Run:
     file = path / "config.yaml"
     # A run that lacks this setting left the experts as they are.
     lacked = ["model.quantize_experts=false"] * (b"quantize_experts:" not in file.read_bytes())
-    run = Run(uri, path, load_config(file, [*lacked, *overrides]))
+    step = path / STEP_RECORD
+    owner = json.loads(step.read_bytes())["run"] if step.is_file() else uri
+    run = Run(owner, path, load_config(file, [*lacked, *overrides]), uri)
     trained = load_config(file, lacked)
     for dotted in _FIXED:
         if attrgetter(dotted)(run.config) != attrgetter(dotted)(trained):
             raise InputError(f"{dotted} is fixed by the run's training, so it cannot be changed")
+    return run
+
+
+def open_run(name: str, overrides: Iterable[str] = ()) -> Run:
+    run = find_run(name, overrides)
+    uri = run.uri
     if not (run.result / RESULT_MARKERS[run.result.name]).exists():
-        raise InputError(f"the run in {uri} has not finished: it has no {run.result.name}/")
+        raise InputError(
+            f"the run in {uri} has not finished: it has no {run.result.name}/. A stored step is "
+            f"named as in {uri}@best"
+        )
     if run.config.rewrites_base and not Path(local_path(run.model.name), "config.json").exists():
         raise InputError(f"the run in {uri} has lost the {BASE}/ that its adapter was trained on")
     guided = isinstance(run.config.algorithm, ILQLSettings)
@@ -116,7 +131,7 @@ def quantized_run(name: str | None) -> Run | None:
 def starting_model(model: ModelSettings) -> ModelSettings:
     """Resolve a run given as `name` or `adapter` into a base model and, with LoRA, an adapter."""
     if owner := quantized_run(model.adapter):
-        model = model.model_copy(update={"adapter": owner.uri})
+        model = model.model_copy(update={"adapter": owner.location})
     if model.adapter and is_run(model.adapter):
         run = open_run(model.adapter)
         if not run.config.lora:

@@ -14,8 +14,9 @@ from ray_rlhf.config.loading import load_config
 from ray_rlhf.config.paths import input_paths
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError
-from ray_rlhf.records import CheckpointSent, FilePiece, StepResult
+from ray_rlhf.records import BestSent, CheckpointSent, FilePiece, StepResult
 from ray_rlhf.runs import journal
+from ray_rlhf.runs.best import BEST, EARLIER_BEST, BestSteps
 from ray_rlhf.runs.checkpoints import Checkpoint, Checkpoints, Origin
 from ray_rlhf.runs.files import append, write_atomically
 from ray_rlhf.runs.finished import BASE, HELD_OUT, INITIAL, RESULT_MARKERS, STAGE_RECORD
@@ -31,13 +32,14 @@ class RunFolder(OutputFolder):
 
     contents = (
         *("config.yaml", *journal.FILES, "logs", HELD_OUT, *RESULTS, STAGE_RECORD, "checkpoints"),
-        *(BASE, INITIAL, REPORT, _TRACKING_ID, _FORCED, "tensorboard"),
+        *(BASE, INITIAL, REPORT, _TRACKING_ID, _FORCED, "tensorboard", BEST, EARLIER_BEST),
     )
 
     def __init__(self, output_dir: str) -> None:
         super().__init__(output_dir)
         self.journal = journal.Journal(self.path)
         self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.best = BestSteps(self.path, self._upload)
         self._incoming = self.path / ".incoming"  # a checkpoint's or the result's files, so far
 
     @property
@@ -124,6 +126,7 @@ class RunFolder(OutputFolder):
             shutil.rmtree(self._incoming, ignore_errors=True)
             self.checkpoints.clear_after(step)
             self.journal.cut_after(step)
+            self.best.rewind(step)
             self._upload()
 
     def record(self, result: StepResult, again: bool = False) -> None:
@@ -143,8 +146,23 @@ class RunFolder(OutputFolder):
             self.journal.flush()
             checkpoint = self.checkpoints.save(sent, self._incoming, origin, keep)
             self._incoming.rmdir()
+            self.best.prune()
             self._upload()
         return checkpoint
+
+    def keep_best(self, sent: BestSent) -> None:
+        """Make `best/` of what was received."""
+        with self._receiving():
+            self.best.replace(sent, self._incoming)
+            self._upload()
+
+    def retire_best(self) -> str:
+        """Move `best/` to previous/, and return where it is."""
+        with self._writing():
+            shutil.rmtree(self.best.earlier, ignore_errors=True)
+            moved_to = self._move_to_previous([self.best.path])
+            self._upload()
+        return moved_to
 
     def finish(self, name: str) -> None:
         """Make the result of what was received."""

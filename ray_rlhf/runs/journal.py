@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ray_rlhf.records import EvalScores, LoggedSample, Metrics, StepResult
+from ray_rlhf.records import EvalScores, LoggedSample, Metrics, StepResult, is_evaluated
 from ray_rlhf.runs.files import write_atomically
 
 FILES = ("metrics.jsonl", "samples.jsonl", "eval_samples.jsonl", "eval_scores.jsonl")
@@ -34,6 +34,17 @@ class Journal:
             row.pop("step"): {name: v for name, v in row.items() if isinstance(v, int | float)}
             for row in _rows(self.metrics)
         }
+
+    def unevaluated(self, step: int) -> StepResult | None:
+        """The step's record, unless it has an evaluation."""
+        metrics, samples = (
+            [row for row in _rows(path) if row.pop("step") == step]
+            for path in (self.metrics, self.samples)
+        )
+        if not metrics or is_evaluated(metrics[0]):
+            return None
+        numbers = {name: math.nan if value is None else value for name, value in metrics[0].items()}
+        return StepResult(step, numbers, [LoggedSample(**row) for row in samples], [])
 
     def eval_scores(self) -> dict[int, EvalScores]:
         """By step, each evaluation's values for each prompt. Older runs have none."""

@@ -42,8 +42,7 @@ class Mirror:
             raise OSError(f"its working copy in {self.path} was deleted")
         for name in sorted(files, key=lambda name: (_is_marker(name), name != "config.yaml")):
             if files[name] != self.uploaded.get(name):
-                with (self.path / name).open("rb") as source, self.remote.write(name) as target:
-                    shutil.copyfileobj(source, target, 2**24)
+                self.remote.upload(name, self.path)
                 self.uploaded[name] = files[name]
         gone = self.uploaded.keys() - files.keys() if deleting else ()
         for name in sorted(gone, key=lambda name: (name == "config.yaml", not _is_marker(name))):

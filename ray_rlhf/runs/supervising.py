@@ -2,18 +2,28 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from ray_rlhf.cluster import Host
 from ray_rlhf.cluster.sizing import reduce_learner_memory
-from ray_rlhf.errors import EpisodeError, OutOfMemory, RunError, WorkerLost
-from ray_rlhf.records import CheckpointSent, Command, FilePiece, Notice, ResultSent, StepResult
+from ray_rlhf.errors import OutOfMemory, RunError, WorkerLost
+from ray_rlhf.records import (
+    BestSent,
+    CheckpointSent,
+    Command,
+    FilePiece,
+    Notice,
+    ResultSent,
+    Snapshot,
+    StepResult,
+)
 from ray_rlhf.runs.callbacks import Callbacks
 from ray_rlhf.runs.checkpoints import Checkpoint
 from ray_rlhf.runs.folder import RunFolder
 from ray_rlhf.runs.interrupts import Interrupts
 from ray_rlhf.runs.resuming import origin
+from ray_rlhf.training.best import criterion_of
 from ray_rlhf.training.lora_init import with_stored_init, write_init
 from ray_rlhf.training.plan import Plan
 
@@ -25,8 +35,8 @@ class Supervisor:
     """Runs a plan on a host until its result is in `folder`, starting from `checkpoint`.
 
     Each step is stored, and then passed to the `listeners`, such as the progress bar, and to
-    the user's callbacks. The run finishes early if a callback asks, or at a step for which
-    `stop_early` is true.
+    the user's callbacks. The run finishes early if a callback asks, if `train.patience` is used up,
+    or at a step for which `stop_early` is true.
     """
 
     host: Host
@@ -41,7 +51,8 @@ class Supervisor:
     def __post_init__(self) -> None:
         self.config, self.origin = self.plan.config, origin(self.plan)
         self.step, self.restarts, self.notices = 0, 0, set[str]()
-        self.callbacks = Callbacks(self.config)
+        self.callbacks, self.criterion = Callbacks(self.config), criterion_of(self.plan)
+        self.since_best = set[int]()  # the steps that were evaluated after the best one
 
     def run(self) -> None:
         """Raises `KeyboardInterrupt` after saving, if the user interrupted the run."""
@@ -55,10 +66,6 @@ class Supervisor:
         while not (interrupts.received or folder.finished or self.callbacks.error):
             try:
                 self._attempt()
-            except EpisodeError:
-                if self.checkpoint:
-                    self.say(f"Step {self._saved_step} is saved; to resume, give {again}")
-                raise
             except OutOfMemory:
                 interrupts.can_save = False
                 self.plan, change = reduce_learner_memory(self.plan)
@@ -76,13 +83,29 @@ class Supervisor:
                         f"checkpoint; see logs/. To resume, give {again}"
                     ) from None
                 self.say(f"Going back to step {self._saved_step}, as {cause}")
+            except Exception:
+                self._say_saved(again)
+                raise
         if interrupts.received or self.callbacks.error:
-            if self.checkpoint and not folder.finished:
-                self.say(f"Step {self._saved_step} is saved; to resume, give {again}")
+            self._say_saved(again)
             raise self.callbacks.error or KeyboardInterrupt
         if self.callbacks.stop_at is not None:
             self.say(f"A callback stopped the run after step {self.callbacks.stop_at}")
+        elif self._out_of_patience and self.step != config.train.steps:
+            count = len(self.since_best)
+            self.say(
+                f"The run stopped after step {self.step}, with no new best in {count} evaluations"
+            )
         self.callbacks.end(folder.uri)
+
+    def _say_saved(self, again: str) -> None:
+        if self.checkpoint and not self.folder.finished:
+            self.say(f"Step {self._saved_step} is saved; to resume, give {again}")
+
+    @property
+    def _out_of_patience(self) -> bool:
+        patience = self.config.train.patience
+        return patience is not None and len(self.since_best) >= patience
 
     @property
     def _saved_step(self) -> int:
@@ -91,7 +114,8 @@ class Supervisor:
     def _attempt(self) -> None:
         """Train from the last checkpoint."""
         self.folder.rewind(self.checkpoint)
-        self.step, start = self._saved_step, self.checkpoint.snapshot if self.checkpoint else None
+        self.step, self.since_best = self._saved_step, set()
+        start = self._resumed(self.checkpoint.snapshot) if self.checkpoint else None
         with closing(
             self.host.run(self.plan, start, self.folder.path, self._next_command)
         ) as events:
@@ -103,9 +127,30 @@ class Supervisor:
                     self.notices.add(event.text)
                     self.say(event.text)
 
-    def _store(self, event: StepResult | FilePiece | CheckpointSent | ResultSent) -> None:
+    def _resumed(self, snapshot: Snapshot) -> Snapshot:
+        """With the best step so far, and the last step's record if its evaluation failed."""
+        folder, criterion, step = self.folder, self.criterion, snapshot.step
+        best = folder.best.current
+        if best and criterion and best.basis == criterion.basis:
+            later = (one for one in folder.journal.steps().items() if one[0] > best.step)
+            self.since_best = {at for at, line in later if criterion.value(at, line) is not None}
+        elif best:
+            self.say(
+                f"train.keep_best or the evaluation has changed, so the best step so far "
+                f"({best.step}) is now in {folder.retire_best()}"
+            )
+        due = self.plan.data.held_out and self.config.evaluates_after(step)
+        unevaluated = folder.journal.unevaluated(step) if due else None
+        return replace(snapshot, best=folder.best.current, unevaluated=unevaluated)
+
+    def _store(
+        self, event: StepResult | FilePiece | CheckpointSent | BestSent | ResultSent
+    ) -> None:
         if isinstance(event, FilePiece):
             self.folder.receive(event)
+        elif isinstance(event, BestSent):
+            self.folder.keep_best(event)
+            self.since_best.clear()
         elif isinstance(event, ResultSent):
             self.folder.finish(self.config.result_name)
         elif isinstance(event, CheckpointSent):
@@ -114,12 +159,15 @@ class Supervisor:
         else:
             self.folder.record(event, again=0 < event.step == self.step)
             self.step = event.step
+            if self.criterion and self.criterion.value(event.step, event.metrics) is not None:
+                self.since_best.add(event.step)
             for listener in self.listeners:
                 listener(event)
             self.callbacks.after(event)
 
     def _next_command(self) -> Command:
         command, stop_at = self.interrupts.next_command(), self.callbacks.stop_at
-        if self.stop_early(self.step) or (stop_at is not None and self.step >= stop_at):
+        stopped = stop_at is not None and self.step >= stop_at
+        if stopped or self._out_of_patience or self.stop_early(self.step):
             return "finish"
         return "pause" if self.callbacks.error else command

@@ -1,13 +1,14 @@
 """`rollout.workers: 0`: the learner's ranks sample, on the weights that they train."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.records import Finished, Request, Weights
 from ray_rlhf.rollout.protocol import in_chunks
 from ray_rlhf.rollout.sampler import NativeSampler
+from ray_rlhf.training.failures import raising_together
 from ray_rlhf.training.learner import Learner
 from ray_rlhf.training.offline import OfflineLearner
 
@@ -27,9 +28,10 @@ class ColocatedSamplers:
         """A trunk output stays on the rank that computed it, until another rank fetches it."""
         rank = self.ranks.rank
         stream = self._sample(weights, requests[rank : rank + 1], size)
-        if self.ranks.world_size == 1:
+        if self.ranks.world_size == 1 and weights.version == self.learner.step:
             return [stream]
-        own = list(stream)
+        with raising_together(self.ranks):
+            own = list(stream)
         light = [
             replace(
                 chunk, responses={n: one.with_trunk(None) for n, one in chunk.responses.items()}
@@ -44,8 +46,9 @@ class ColocatedSamplers:
         self.sampler.close()
 
     def _sample(self, weights: Weights, requests: list[Request], size: int) -> Iterator[Finished]:
-        latest = weights.version == self.learner.step
-        with nullcontext() if latest else self.learner.engine.using(weights):
+        with closing(ExitStack()) as stack:  # the latest weights return even after an error
+            if weights.version != self.learner.step:
+                stack.enter_context(self.learner.engine.using(weights))
             for request in requests:
                 yield from in_chunks(self.sampler, request, size)
         self.sampler.release()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -9,11 +10,18 @@ import torch
 from ray_rlhf.algorithms.offline import OfflineAlgorithm
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.tokenized import HeldOut
-from ray_rlhf.records import EvalScores, LoggedSample, Metrics, Sample, Weights
+from ray_rlhf.records import (
+    EvalScores,
+    LoggedSample,
+    Metrics,
+    Prompt,
+    Sample,
+    TrainingExample,
+    Weights,
+)
 from ray_rlhf.training.metrics import (
     clustered_stderr,
     eval_metrics,
-    eval_scores,
     samples_to_log,
     scores_by_row,
 )
@@ -40,28 +48,46 @@ def evaluate(
     held_out: HeldOut,
     export_weights: Callable[[], Weights],
 ) -> Evaluation:
-    """Rewards and KL on the held-out prompts, and an offline algorithm's loss on the examples."""
-    config, metrics, scores, logged = rollouts.config, {}, {}, []
-    if held_out.prompts:
-        weights = export_weights()
-        pending = rollouts.submit(weights, held_out.prompts, weights.version, evaluating=True)
-        batch = rollouts.result(pending)
-        metrics = eval_metrics(config, batch.samples, batch.scores)
-        scores = eval_scores(config, batch.scores)
-        logged = samples_to_log(config, batch.samples, batch.scores)
-        if config.online:
-            divergences, by_prompt = _divergences(runner, batch, config.distills)
-            metrics, scores = metrics | divergences, scores | by_prompt
-        elif config.rollout.engine == "vllm":
-            _check_sampler(config, runner, batch.samples[:_SAMPLES_CHECKED])
-    if offline and held_out.examples:
-        means, by_row = held_out_loss(offline, runner, held_out.examples)
-        scores |= {f"eval/{name}": values for name, values in by_row.items()}
-        metrics |= {f"eval/{name}": value for name, value in means.items()}
-        if (accuracy := means.get("accuracy")) is not None:
-            variance = max(accuracy * (1 - accuracy), 0)
-            metrics["eval/accuracy_stderr"] = math.sqrt(variance / len(held_out.examples))
+    """Evaluate each held-out set. The samples to log are the first set's."""
+    metrics: Metrics = {}
+    scores: EvalScores = {}
+    logged: list[LoggedSample] = []
+    export_once = cache(export_weights)
+    for prefix, rows in held_out.by_prefix().items():
+        parts = [_of_prompts(runner, rollouts, rows.prompts, export_once())] if rows.prompts else []
+        if offline and rows.examples:
+            parts.append(_of_examples(runner, offline, rows.examples))
+        for part in parts:
+            metrics |= {prefix + name: value for name, value in part.metrics.items()}
+            scores |= {prefix + name: values for name, values in part.scores.items()}
+            logged = logged or part.samples
     return Evaluation(metrics, scores, logged)
+
+
+def _of_prompts(
+    runner: ModelRunner, rollouts: Rollouts, prompts: list[Prompt], weights: Weights
+) -> Evaluation:
+    """Rewards, and online the KL."""
+    config = rollouts.config
+    repeated = [prompt for prompt in prompts for _ in range(config.eval.samples_per_prompt)]
+    batch = rollouts.result(rollouts.submit(weights, repeated, weights.version, evaluating=True))
+    metrics, scores = eval_metrics(config, batch.samples, batch.scores)
+    if config.online:
+        divergences, by_prompt = _divergences(config, runner, batch)
+        metrics, scores = metrics | divergences, scores | by_prompt
+    elif config.rollout.engine == "vllm":
+        _check_sampler(config, runner, batch.samples[:_SAMPLES_CHECKED])
+    return Evaluation(metrics, scores, samples_to_log(config, batch.samples, batch.scores))
+
+
+def _of_examples(
+    runner: ModelRunner, offline: OfflineAlgorithm, examples: list[TrainingExample]
+) -> Evaluation:
+    """An offline algorithm's loss and metrics."""
+    means, scores = held_out_loss(offline, runner, examples)
+    if (accuracy := means.get("accuracy")) is not None:
+        means["accuracy_stderr"] = math.sqrt(max(accuracy * (1 - accuracy), 0) / len(examples))
+    return Evaluation(means, scores, [])
 
 
 def _check_sampler(config: Config, runner: ModelRunner, samples: list[Sample]) -> None:
@@ -75,18 +101,22 @@ def _check_sampler(config: Config, runner: ModelRunner, samples: list[Sample]) -
 
 
 def _divergences(
-    runner: ModelRunner, batch: ScoredBatch, distills: bool
+    config: Config, runner: ModelRunner, batch: ScoredBatch
 ) -> tuple[Metrics, EvalScores]:
     """The KL from the reference for a response, and the reverse KL from a teacher for a token."""
-    samples = batch.samples if batch.version or distills else batch.samples[:_KL_SAMPLES_AT_START]
+    every = batch.version or config.distills
+    samples = batch.samples if every else batch.samples[:_KL_SAMPLES_AT_START]
     logprobs, _ = runner.compute_logprobs(samples)
     reference, _ = runner.compute_logprobs(samples, reference=True)
-    metrics = {"eval/kl": (logprobs - reference).sum(1).mean().item()}
-    if not distills:
+    metrics = {"kl": (logprobs - reference).sum(1).mean().item()}
+    if not config.distills:
         return metrics, {}
-    sums = (logprobs - runner.teacher_logprobs(samples, batch.scores.teacher)).sum(1).tolist()
-    lengths = [sample.response.length for sample in samples]
+    gaps = (logprobs - runner.teacher_logprobs(samples, batch.scores.teacher)).sum(1)
+    sums, lengths = (
+        one.view(-1, config.eval.samples_per_prompt).sum(1).tolist()
+        for one in (gaps, torch.tensor([sample.response.length for sample in samples]))
+    )
     clusters = list(zip(sums, lengths, strict=True))
-    metrics["eval/teacher_kl"] = sum(sums) / sum(lengths)
-    metrics["eval/teacher_kl_stderr"] = clustered_stderr(clusters)
-    return metrics, {"eval/teacher_kl": scores_by_row(clusters)}
+    metrics["teacher_kl"] = sum(sums) / sum(lengths)
+    metrics["teacher_kl_stderr"] = clustered_stderr(clusters)
+    return metrics, {"teacher_kl": scores_by_row(clusters)}

@@ -3,13 +3,13 @@
 Every rank runs the loop. It writes no files: rank 0 yields events, and the driver stores them.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -17,10 +17,11 @@ from ray_rlhf import notices
 from ray_rlhf.config.algorithms import OnlineSettings
 from ray_rlhf.config.base import not_auto
 from ray_rlhf.data.shuffling import Purpose, mixed_rows_at, rows_at
-from ray_rlhf.errors import EpisodeError, OutOfMemory
+from ray_rlhf.errors import InputError, OutOfMemory
 from ray_rlhf.models.saving import save_result
 from ray_rlhf.records import (
     PIECE_BYTES,
+    BestSent,
     Command,
     Event,
     FilePiece,
@@ -31,7 +32,9 @@ from ray_rlhf.records import (
     ResultSent,
     Snapshot,
     StepResult,
+    is_evaluated,
 )
+from ray_rlhf.training.best import criterion_of
 from ray_rlhf.training.collectives import SINGLE_RANK, Ranks
 from ray_rlhf.training.colocated import ColocatedSamplers
 from ray_rlhf.training.dynamic_sampling import with_useful_groups
@@ -46,11 +49,6 @@ from ray_rlhf.training.state import State
 from ray_rlhf.training.workers import Workers
 
 Outcome = tuple[Metrics, list[LoggedSample]]
-
-
-class _Halted(NamedTuple):
-    error: EpisodeError
-    unevaluated: StepResult | None  # the step whose evaluation failed
 
 
 def online_step(
@@ -120,7 +118,6 @@ def _run(
     ranks: Ranks,
 ) -> Iterator[Event]:
     config, learner = plan.config, _build_learner(plan, start, ranks)
-    last, every = not_auto(config.train.steps), config.train.checkpoint_every
     shares_weights = "rollout" in config.roles and not config.rollout.workers
     colocated = ColocatedSamplers(learner) if shares_weights else None
     with ExitStack() as stack:
@@ -129,37 +126,110 @@ def _run(
             stack.enter_context(closing(colocated))
         rollouts = stack.enter_context(closing(Rollouts(config, workers, ranks, colocated)))
         ranks.broadcast(workers.load)
-        done = ranks.broadcast(next_command) == "finish"
-        for result in () if done else _steps(plan, learner, rollouts):
-            if isinstance(result, _Halted):
-                if result.unevaluated and ranks.is_main:
-                    yield result.unevaluated
-                yield from _save(learner, ranks)
-                ranks.all_gather(None)  # a barrier, or another rank's error might arrive first
-                raise result.error
-            if ranks.is_main:
-                yield from map(Notice, notices.take())
-                yield result
-            step, command = result.step, ranks.broadcast(next_command)
-            evaluated = not step or config.evaluates_after(step)
-            if command == "finish" and plan.data.held_out and not evaluated:
-                again = _with_evaluation(plan, learner, rollouts, result)
-                if ranks.is_main:
-                    yield again  # the driver replaces the step's record
-            if step and (command != "go" or step == last or (every and step % every == 0)):
-                yield from _save(learner, ranks)
-            if command == "finish":
-                break
-            if command == "pause" and step < last:
-                return
-        yield from _export(learner.engine, plan.base_name)
+        loop = _Loop(plan, learner, rollouts, start)
+        try:
+            paused = yield from loop.train(next_command)
+        except Exception:
+            yield from loop.save_after_error()
+            raise
+        if not paused:
+            yield from _export(learner.engine, plan.base_name, ResultSent())
 
 
-def _save(learner: Learner | OfflineLearner, ranks: Ranks) -> Iterator[Event]:
-    if learner.step:
-        state = learner.state()
-        if ranks.is_main:
-            yield from state.events()
+class _Loop:
+    """The remaining steps, with their evaluations, best steps and checkpoints."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        learner: Learner | OfflineLearner,
+        rollouts: Rollouts,
+        start: Snapshot | None,
+    ) -> None:
+        self.plan, self.learner, self.rollouts, self.ranks = plan, learner, rollouts, rollouts.ranks
+        self.criterion, self.best = criterion_of(plan), start.best if start else None
+        self.saved = learner.step
+        # The step that is being evaluated. Step 0 is the evaluation before training.
+        self.unevaluated = start.unevaluated if start else StepResult(0, {}, [], [])
+        self.all_raised = False
+
+    def train(self, next_command: Callable[[], Command]) -> Generator[Event, None, bool]:
+        """Returns true if it was paused before the last step."""
+        last, every = (
+            not_auto(self.plan.config.train.steps),
+            self.plan.config.train.checkpoint_every,
+        )
+        if self.ranks.broadcast(next_command) == "finish":
+            return False
+        for result in self._steps():
+            yield from self._report(result)
+            step, command = result.step, self.ranks.broadcast(next_command)
+            if command == "finish" and self.plan.data.held_out and not is_evaluated(result.metrics):
+                yield from self._report(self._evaluated(result))  # it replaces the step's record
+            if command != "go" or step == last or (every and step % every == 0):
+                yield from self._save()
+            if command != "go":
+                return command == "pause" and step < last
+        return False
+
+    def save_after_error(self) -> Iterator[Event]:
+        """Save, unless an update may be half done, or other ranks may wait in a collective."""
+        alone = self.ranks.world_size == 1 and self.learner.engine.stage < 3
+        if self.rollouts.failed or self.all_raised or (alone and self.unevaluated):
+            if self.unevaluated and self.learner.step > self.saved and self.ranks.is_main:
+                yield self.unevaluated
+            yield from self._save()
+            self.ranks.all_gather(None)  # a barrier, or another rank's error might arrive first
+
+    def _steps(self) -> Iterator[StepResult]:
+        plan, learner = self.plan, self.learner
+        if isinstance(learner, Learner):
+            train = partial(online_step, plan, learner, self.rollouts, {})
+        else:
+            train = partial(offline_step, plan, learner)
+        due, self.unevaluated = self.unevaluated, None
+        if due and plan.data.held_out:
+            yield self._evaluated(due)
+        for step in range(learner.step + 1, not_auto(plan.config.train.steps) + 1):
+            began = perf_counter()
+            metrics, samples = train(step)
+            result = StepResult(step, metrics | {"time/step": perf_counter() - began}, samples, [])
+            evaluates = plan.data.held_out and plan.config.evaluates_after(step)
+            yield self._evaluated(result) if evaluates else result
+
+    def _evaluated(self, result: StepResult) -> StepResult:
+        learner, self.unevaluated = self.learner, result
+        offline = learner.algorithm if isinstance(learner, OfflineLearner) else None
+        metrics, scores, samples = evaluate(
+            learner.runner, offline, self.rollouts, self.plan.data.held_out, learner.weights
+        )
+        self.unevaluated = None
+        return StepResult(result.step, result.metrics | metrics, result.samples, samples, scores)
+
+    def _report(self, result: StepResult) -> Iterator[Event]:
+        """Send the step's result, and its adapter if it is the best so far."""
+        if self.ranks.is_main:
+            yield from map(Notice, notices.take())
+            yield result
+        if not self.criterion:
+            return
+        metrics = self.ranks.broadcast(lambda: result.metrics)
+        try:
+            best = self.criterion.new_best(result.step, metrics, self.best)
+        except InputError:
+            self.all_raised = True
+            raise
+        if best:
+            self.best = best
+            yield from _export(self.learner.engine, self.plan.base_name, best)
+
+    def _save(self) -> Iterator[Event]:
+        if self.learner.step > self.saved:
+            state, self.saved = self.learner.state(), self.learner.step
+            if self.plan.config.algorithm.learns_from == "scores":
+                state.counters["reward_moments"] = self.plan.data.reward_moments
+            if self.ranks.is_main:
+                yield from state.events()
 
 
 def _build_learner(plan: Plan, start: Snapshot | None, ranks: Ranks) -> Learner | OfflineLearner:
@@ -167,44 +237,6 @@ def _build_learner(plan: Plan, start: Snapshot | None, ranks: Ranks) -> Learner 
     if plan.config.online:
         return Learner(plan.config, ranks, state, plan.measures_kl)
     return OfflineLearner(plan.config, plan.data.reward_moments, ranks, state)
-
-
-def _steps(
-    plan: Plan, learner: Learner | OfflineLearner, rollouts: Rollouts
-) -> Iterator[StepResult | _Halted]:
-    """The remaining steps, with their evaluations. Step 0 is the evaluation before training.
-
-    An `EpisodeError` comes between two updates and on every rank, so the learner can be saved.
-    """
-    if isinstance(learner, Learner):
-        train = partial(online_step, plan, learner, rollouts, {})
-    else:
-        train = partial(offline_step, plan, learner)
-    unevaluated = None
-    try:
-        if plan.data.held_out and not learner.step:
-            yield _with_evaluation(plan, learner, rollouts, StepResult(0, {}, [], []))
-        for step in range(learner.step + 1, not_auto(plan.config.train.steps) + 1):
-            began = perf_counter()
-            metrics, samples = train(step)
-            result = StepResult(step, metrics | {"time/step": perf_counter() - began}, samples, [])
-            if plan.data.held_out and plan.config.evaluates_after(step):
-                unevaluated = result
-                result, unevaluated = _with_evaluation(plan, learner, rollouts, result), None
-            yield result
-    except EpisodeError as error:
-        yield _Halted(error, unevaluated)
-
-
-def _with_evaluation(
-    plan: Plan, learner: Learner | OfflineLearner, rollouts: Rollouts, result: StepResult
-) -> StepResult:
-    offline = learner.algorithm if isinstance(learner, OfflineLearner) else None
-    held_out = plan.data.held_out
-    metrics, scores, samples = evaluate(
-        learner.runner, offline, rollouts, held_out, learner.weights
-    )
-    return StepResult(result.step, result.metrics | metrics, result.samples, samples, scores)
 
 
 def _rows(plan: Plan, step: int, purpose: Purpose = Purpose.ORDER) -> list[Any]:
@@ -219,7 +251,9 @@ def _grouped(plan: Plan, prompts: list[Prompt]) -> list[Prompt]:
     return [prompt for prompt in prompts for _ in range(plan.config.group_size)]
 
 
-def _export(engine: Engine, base_name: str) -> Iterator[Event]:
+def _export(
+    engine: Engine, base_name: str, closing_event: BestSent | ResultSent
+) -> Iterator[Event]:
     with TemporaryDirectory(prefix="ray-rlhf-") as folder:
         with engine.gathered():
             if not engine.ranks.is_main:
@@ -229,4 +263,4 @@ def _export(engine: Engine, base_name: str) -> Iterator[Event]:
             with path.open("rb") as file:
                 for _ in range(path.stat().st_size // PIECE_BYTES + 1):
                     yield FilePiece(str(path.relative_to(folder)), file.read(PIECE_BYTES))
-    yield ResultSent()
+    yield closing_event

@@ -1,7 +1,7 @@
 """Metrics of scored samples, and the choice of which samples to log."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from statistics import fmean, stdev
 from typing import Any
@@ -20,7 +20,7 @@ def step_metrics(samples: list[Sample], scores: Scores, group: int) -> Metrics:
         "reward/mean": _mean(scores.total),
         "reward/std": _std(scores.total),
         "reward/missing": scores.total.count(None),
-        **_by_reward("reward", scores),
+        **_by_reward(scores),
     }
     return {
         **(rewards if scores.by_reward else {}),  # distillation may have none
@@ -31,33 +31,48 @@ def step_metrics(samples: list[Sample], scores: Scores, group: int) -> Metrics:
     }
 
 
-def eval_metrics(config: Config, samples: list[Sample], scores: Scores) -> Metrics:
-    total = {
-        "eval/reward": _mean(scores.total),
-        "eval/stderr": _stderr(scores.total),
-        "eval/missing": scores.total.count(None),
-    }
-    metrics = {
-        **({} if config.distills and not config.has_training_reward else total),
-        "eval/length": fmean(sample.response.length for sample in samples),
-        **_episode_metrics("eval/episode", samples),
-        **_by_reward("eval", scores),
-        **{f"eval/{name}_stderr": _stderr(values) for name, values in scores.by_reward.items()},
-    }
-    if maths := _math_reward(config):
-        metrics["eval/accuracy"] = metrics[f"eval/{maths.id}"]
-        metrics["eval/accuracy_stderr"] = metrics[f"eval/{maths.id}_stderr"]
-    return metrics
+def eval_metrics(
+    config: Config, samples: list[Sample], scores: Scores
+) -> tuple[Metrics, EvalScores]:
+    """The metrics without their `eval/`, and each prompt's value of those that are of rewards.
 
-
-def eval_scores(config: Config, scores: Scores) -> EvalScores:
-    """Each prompt's value of the metrics that are means of rewards."""
-    named = {f"eval/{name}": values for name, values in scores.by_reward.items()}
+    A prompt's samples are not independent, so means and standard errors are over prompts.
+    """
+    size, named = config.eval.samples_per_prompt, dict(scores.by_reward)
+    metrics: Metrics = {}
     if config.has_training_reward or not config.distills:
-        named = {"eval/reward": scores.total} | named
+        named, metrics = {"reward": scores.total} | named, {"missing": scores.total.count(None)}
     if maths := _math_reward(config):
-        named["eval/accuracy"] = scores.by_reward[str(maths.id)]
-    return named
+        named["accuracy"] = scores.by_reward[str(maths.id)]
+    by_prompt = {name: _by_group(fmean, values, size) for name, values in named.items()}
+    if size > 1 and scores.by_reward:
+        by_prompt |= _passes(config, scores)
+    for name, values in by_prompt.items():
+        error = "stderr" if name == "reward" else f"{name}_stderr"
+        metrics |= {name: _mean(values), error: _stderr(values)}
+    metrics["length"] = fmean(sample.response.length for sample in samples)
+    metrics |= {name: _mean(values) for name, values in scores.measures.items()}
+    return metrics | _episode_metrics("episode", samples), by_prompt
+
+
+def _passes(config: Config, scores: Scores) -> EvalScores:
+    """A sample passes with 1 from the first `math` or `code` reward, or else from their sum."""
+    checks = [str(reward.id) for reward in config.rewards if reward.type in ("math", "code")]
+    values, size = (
+        scores.by_reward[checks[0]] if checks else scores.total,
+        config.eval.samples_per_prompt,
+    )
+    passed = [None if value is None else float(value >= 1) for value in values]
+    any_of = _by_group(max, passed, size)
+    return {"pass@1": _by_group(fmean, passed, size), f"pass@{size}": any_of, "pass@k": any_of}
+
+
+def _by_group(
+    reduce: Callable[[list[float]], float], values: Sequence[float | None], size: int
+) -> list[float | None]:
+    groups = (values[at : at + size] for at in range(0, len(values), size))
+    known = ([value for value in group if value is not None] for group in groups)
+    return [reduce(group) if group else None for group in known]
 
 
 def scores_by_row(clusters: list[tuple[float, int]]) -> list[float | None]:
@@ -128,9 +143,9 @@ def _episode_metrics(prefix: str, samples: list[Sample]) -> Metrics:
     return {f"{prefix}/{name}": fmean(values) for name, values in counts.items() if values}
 
 
-def _by_reward(prefix: str, scores: Scores) -> Metrics:
+def _by_reward(scores: Scores) -> Metrics:
     named: dict[str, Iterable[float | None]] = {**scores.by_reward, **scores.measures}
-    return {f"{prefix}/{name}": _mean(values) for name, values in named.items()}
+    return {f"reward/{name}": _mean(values) for name, values in named.items()}
 
 
 def _mean(values: Iterable[float | None]) -> float:

@@ -18,6 +18,7 @@ from ray_rlhf.data.shuffling import Purpose
 from ray_rlhf.errors import EpisodeError
 from ray_rlhf.records import Metrics, Prompt, Request, Response, Sample, Scores, Task, Weights
 from ray_rlhf.training.collectives import SINGLE_RANK, Ranks
+from ray_rlhf.training.failures import raising_together
 from ray_rlhf.training.workers import Samplers, Workers
 
 
@@ -45,7 +46,10 @@ class Pending(NamedTuple):
 class _InlineExecutor(Executor):
     def submit(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         future: Future[Any] = Future()
-        future.set_result(call(*args, **kwargs))
+        try:
+            future.set_result(call(*args, **kwargs))
+        except Exception as error:
+            future.set_exception(error)
         return future
 
 
@@ -69,6 +73,7 @@ class Rollouts:
         in_turns = colocated or self.shares_gpus
         self.sampling = ThreadPoolExecutor(1) if overlaps and not in_turns else _InlineExecutor()
         self.scoring = ThreadPoolExecutor(1) if overlaps else _InlineExecutor()
+        self.failed = False  # `result` has raised, which it does on every rank
 
     def submit(
         self,
@@ -90,13 +95,21 @@ class Rollouts:
         return Pending(sampled, self.scoring.submit(_wait_for_scores, sampled, weights.version))
 
     def result(self, pending: Pending) -> ScoredBatch:
-        """Every rank gets all the samples, but only the trunk outputs that it already holds."""
-        batch = self.ranks.broadcast(lambda: pending.scored and pending.scored.result())
-        assert batch
-        check_episodes(batch.samples)
-        return (
-            replace(batch, samples=pending.sampled.result().samples) if pending.sampled else batch
-        )
+        """Every rank gets all the samples, but only the trunk outputs that it already holds.
+
+        Any error in sampling or scoring is raised here, and not in `submit`.
+        """
+        try:
+            with raising_together(self.ranks):
+                own = pending.sampled and pending.sampled.result()
+                scored = pending.scored and pending.scored.result()
+            batch = self.ranks.broadcast(lambda: scored)
+            assert batch
+            check_episodes(batch.samples)
+        except Exception:
+            self.failed = True
+            raise
+        return replace(batch, samples=own.samples) if own else batch
 
     def close(self) -> None:
         for executor in (self.sampling, self.scoring):

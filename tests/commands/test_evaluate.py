@@ -1,6 +1,6 @@
 import json
 import shutil
-from statistics import fmean
+from statistics import fmean, stdev
 
 import pytest
 
@@ -64,3 +64,41 @@ def test_eval_never_scores_rows_that_were_trained_on(project):
     assert "lora is fixed" in kit.command("eval", run, "lora.rank=2", status=2).stderr
     kit.write_lines(project / "rows.jsonl", kit.ROWS[::-1])
     assert "no longer give the rows" in kit.command("eval", run, status=2).stderr
+
+
+def test_pass_at_k_and_named_sets_are_over_prompts_and_need_no_training(project):
+    kit.write_lines(project / "two.jsonl", kit.ROWS[:2])
+    given = ["rewards.0.path=mine.py:rare", "eval.samples_per_prompt=4", "cluster.inline=true"]
+    given += ["data.eval_sets.small=two.jsonl", "train.log_samples=16", "train.steps=1"]
+    printed = kit.command("train", "tiny.yaml", *given).stdout
+    assert "small at step 1: reward" in printed and "pass@k" in printed
+    first = kit.json_lines(project / "runs/tiny/metrics.jsonl")[0]
+    rewards = [line["reward"] for line in kit.json_lines(project / "runs/tiny/eval_samples.jsonl")]
+    groups = [rewards[at : at + 4] for at in range(0, 16, 4)]
+    assert first["eval/pass@4"] == first["eval/pass@k"] == fmean(map(max, groups))
+    assert first["eval/pass@4"] > first["eval/pass@1"] == first["eval/reward"]
+    assert first["eval/stderr"] == pytest.approx(stdev(map(fmean, groups)) / 2)
+    assert first["eval/small/reward"] == fmean(rewards[:8])
+    assert {"step": 0} | ray_rlhf.evaluate("tiny.yaml", given) == pytest.approx(first, abs=1e-5)
+
+
+def test_named_sets_alone_have_their_own_losses(project):
+    kit.write_lines(project / "two.jsonl", kit.ROWS[2:])
+    given = ["algorithm.name=dpo", "data.eval=null", "data.eval_sets={a: two.jsonl, b: rows.jsonl}"]
+    scores = Journal(run := ray_rlhf.train("offline.yaml", given)).eval_scores()[3]
+    assert scores["eval/a/loss"] == pytest.approx(scores["eval/b/loss"][2:], abs=1e-4)
+    assert json.loads((run / "best/best.json").read_text())["metric"] == "eval/a/loss"
+
+
+def test_two_steps_or_a_run_and_its_base_are_compared_row_by_row(project):
+    run = ray_rlhf.train("offline.yaml", ["eval.every=1", "train.checkpoint_every=1"])
+    losses = {step: one["eval/loss"] for step, one in Journal(run).eval_scores().items()}
+    for against, step in (("2", 2), ("offline.yaml", 0)):
+        found = json.loads(kit.command("eval", run, "--against", against, "--json").stdout)
+        gaps = [a - b for a, b in zip(losses[3], losses[step], strict=True)]
+        wanted = {"mean": fmean(gaps), "stderr": stdev(gaps) / 2}
+        assert found["difference"]["eval/loss"] == pytest.approx(wanted, abs=1e-4)
+    assert "+0.0000 ± 0.0000" in kit.command("eval", run, "--against=best").stdout
+    other = ray_rlhf.train("offline.yaml", ["output_dir=other", "data.eval_fraction=0.5"])
+    assert "same rows" in kit.command("eval", run, "--against", other, status=2).stderr
+    assert "--step needs a run" in kit.command("eval", "tiny.yaml", "--step=1", status=2).stderr

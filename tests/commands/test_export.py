@@ -44,7 +44,9 @@ def test_after_sft_and_ppo_with_added_tokens_a_fresh_process_gives_the_trained_l
         sft = [base, "model.chat_template=chat.jinja", f"output_dir={name}-sft"]
         ppo = [base, "algorithm.name=ppo", f"model.adapter={name}-sft", f"output_dir={name}-ppo"]
         for config, overrides in (("offline.yaml", sft), ("tiny.yaml", ppo)):
-            run = ray_rlhf.train(config, [*overrides, "cluster.inline=true"])
+            run = ray_rlhf.train(
+                config, [*overrides, "cluster.inline=true", "train.keep_best=null"]
+            )
             kit.command("export", run, f"{run}-out")
             expected |= dict.fromkeys((f"{run}/adapter", f"{run}-out"), trained[-1])
     subprocess.run([sys.executable, "-c", FRESH, *expected], check=True)

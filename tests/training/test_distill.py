@@ -7,8 +7,6 @@ import torch
 import yaml
 
 import ray_rlhf
-from ray_rlhf.commands.evaluate import evaluate_run
-from ray_rlhf.runs.finished import open_run
 from tests import kit, tiny
 
 DISTILL = ["cluster.inline=true", "algorithm.name=distill", "rewards=[]", "train.log_samples=16"]
@@ -44,7 +42,7 @@ def test_the_gradient_is_that_of_the_reverse_kl(project, gpt2, place):
     held_gaps = kit.plain_logprobs(student, held_out) - kit.plain_logprobs(teacher, held_out)
     assert before["eval/teacher_kl"] == pytest.approx(held_gaps.mean().item(), abs=1e-4)
     assert "reward/mean" not in step and "eval/reward" not in step
-    again, _ = evaluate_run(open_run(str(run)))
+    again = ray_rlhf.evaluate(run)
     assert again["eval/teacher_kl"] == pytest.approx(step["eval/teacher_kl"], abs=1e-4)
 
 

@@ -1,0 +1,82 @@
+"""`train.keep_best`: the metric by which a run's evaluations are compared."""
+
+import math
+import re
+from dataclasses import dataclass
+
+from ray_rlhf.config.base import suggest
+from ray_rlhf.config.settings import Config
+from ray_rlhf.data.tokenized import HeldOut
+from ray_rlhf.errors import InputError
+from ray_rlhf.fingerprint import fingerprint
+from ray_rlhf.records import BestSent, Metrics, is_evaluated
+from ray_rlhf.training.plan import Plan
+
+_COSTS = re.compile(r"(.*/)?(loss(/\w+)?|kl(/mean)?|teacher_kl)")
+
+
+@dataclass(frozen=True)
+class Criterion:
+    config: Config
+    metric: str
+    sign: int  # 1 if more is better, and otherwise -1
+    basis: str  # a hash of what is measured. Values compare only if it is the same
+
+    def value(self, step: int, metrics: Metrics) -> float | None:
+        """None if the step was not evaluated, or its value is not finite."""
+        value = metrics.get(self.metric, math.nan) if self._judges(step, metrics) else math.nan
+        return value if math.isfinite(value) else None
+
+    def new_best(self, step: int, metrics: Metrics, best: BestSent | None) -> BestSent | None:
+        """The step's record, if it beats `best`. A tie goes to the earlier step."""
+        if not best and self._judges(step, metrics) and self.metric not in metrics:
+            hint = suggest(self.metric, metrics)
+            raise InputError(f"train.keep_best: the run reports no {self.metric}; {hint}")
+        value = self.value(step, metrics)
+        if value is None or (best and self.sign * value <= self.sign * best.value):
+            return None
+        return BestSent(step, self.metric, value, self.basis)
+
+    def _judges(self, step: int, metrics: Metrics) -> bool:
+        if self.metric.startswith("eval/"):
+            return is_evaluated(metrics)
+        return step > 0 and self.config.evaluates_after(step)
+
+
+def criterion_of(plan: Plan) -> Criterion | None:
+    """None if the run keeps no best step. Raises if the settings need one that it cannot have."""
+    config, held_out = plan.config, plan.data.held_out
+    given = config.train.keep_best
+    if not (given := _auto_metric(config, held_out) if given == "auto" else given):
+        if config.train.patience:
+            raise InputError("train.patience needs train.keep_best, and held-out data for `auto`")
+        return None
+    metric = given.removeprefix("-")
+    if metric.startswith("eval/") and not held_out:
+        raise InputError(f"train.keep_best: {metric} needs data.eval or data.eval_fraction")
+    sign = -1 if given != metric or _COSTS.fullmatch(metric) else 1
+    return Criterion(config, metric, sign, _basis(config, held_out, metric, sign))
+
+
+def _auto_metric(config: Config, held_out: HeldOut) -> str | None:
+    for prefix, rows in held_out.by_prefix().items():
+        if rows.prompts and config.has_training_reward:
+            return f"{prefix}reward"
+        if rows.prompts and config.distills:
+            return f"{prefix}teacher_kl"
+        if rows.examples and not config.online:
+            return f"{prefix}loss"
+    return None
+
+
+def _basis(config: Config, held_out: HeldOut, metric: str, sign: int) -> str:
+    parts: list[object] = [metric, sign]
+    sets = (rows for prefix, rows in held_out.by_prefix().items() if metric.startswith(prefix))
+    if rows := [*sets][-1:]:
+        parts += [one.ids for one in rows[0].prompts]
+        parts += [tokens.ids for one in rows[0].examples for tokens in one.sequences]
+    if rows and rows[0].prompts:
+        parts += [config.eval.temperature, config.eval.samples_per_prompt]
+        parts += [config.rollout.max_new_tokens]
+    parts += [(one.id, one.weight) for one in config.rewards if not one.eval_only]
+    return fingerprint([ascii(parts).encode()])
