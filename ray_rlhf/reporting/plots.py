@@ -1,6 +1,6 @@
 """A report's plots, as Plotly's JSON."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from html import escape
 from typing import Any
@@ -21,7 +21,7 @@ _CURVES = (  # a title, the metric on the x axis, and those on the y axis
         "step",
         ("loss", "eval/loss", "loss/policy", "loss/value", "loss/kl", "loss/q", "loss/lm"),
     ),
-    ("Accuracy", "step", ("accuracy", "eval/accuracy")),
+    ("Accuracy", "step", ("accuracy", "eval/accuracy", "eval/pass@1", "eval/pass@k")),
     ("Entropy", "step", ("policy/entropy", "policy/exact_entropy")),
     (
         "Episodes",
@@ -67,7 +67,7 @@ def run_plots(runs: list[History]) -> Iterator[Plot]:
     for title, x, names in (*_CURVES, ("Each reward", "step", each)):
         plot = Plot(title, {"title": {"text": x}})
         for number, run in enumerate(runs):
-            curves = {name: curve for name in names if (curve := run.curve(x, name))}
+            curves = {name: xy for name in _in_each_set(run, names) if (xy := run.curve(x, name))}
             for kind, (name, (xs, ys)) in enumerate(curves.items()):
                 colour = COLOURS[(number if runs[1:] else kind) % len(COLOURS)]
                 dotted = name.startswith("eval/") or len(xs) == 1
@@ -82,6 +82,15 @@ def run_plots(runs: list[History]) -> Iterator[Plot]:
                 )
         if plot.traces:
             yield plot
+
+
+def _in_each_set(run: History, names: Iterable[str]) -> Iterator[str]:
+    """Each metric, and a held-out one also for each of `data.eval_sets`."""
+    for name in names:
+        yield name
+        if name.startswith("eval/"):
+            sets = run.config.data.eval_sets
+            yield from (name.replace("/", f"/{one}/", 1) for one in sets)
 
 
 def _several_rewards(run: History) -> list[str]:

@@ -18,6 +18,8 @@ from ray_rlhf.sweeps.settings import SweepSettings
 from ray_rlhf.sweeps.space import Range
 
 if TYPE_CHECKING:
+    from ray_rlhf.config.settings import Config
+    from ray_rlhf.data.tokenized import HeldOut
     from ray_rlhf.training.plan import Plan
 
 T = TypeVar("T")
@@ -64,21 +66,30 @@ def _points_with(space: dict[str, Range], dotted: str, value: Any) -> list[dict[
 
 def rankable(plan: Plan) -> list[str]:
     """The metrics of this run that a sweep can rank by."""
-    config, held_out = plan.config, plan.data.held_out
+    config = plan.config
     names = ["loss", "grad_norm", "time/step"]
     if config.online:
         names += ["reward/mean"] * config.has_training_reward
         names += ["kl/mean", "response/length", *["teacher_kl"] * config.distills]
         names += [f"reward/{reward.id}" for reward in config.rewards if not reward.eval_only]
-    if held_out.prompts:
-        names += ["eval/reward"] * config.has_training_reward
-        names += ["eval/length", *(f"eval/{reward.id}" for reward in config.rewards)]
-        names += ["eval/accuracy"] * any(reward.type == "math" for reward in config.rewards)
-        names += ["eval/kl"] * config.online + ["eval/teacher_kl"] * config.distills
-    if held_out.examples and not config.online:
-        names.append("eval/loss")
+    for prefix, rows in plan.data.held_out.by_prefix().items():
+        names += [prefix + name for name in _evaluated(config, rows)]
+    return names
+
+
+def _evaluated(config: Config, rows: HeldOut) -> list[str]:
+    """The metrics of one held-out set, without their prefix."""
+    names, samples = [], config.eval.samples_per_prompt
+    if rows.prompts:
+        names += ["reward"] * config.has_training_reward
+        names += ["length", *(str(reward.id) for reward in config.rewards)]
+        names += ["accuracy"] * any(reward.type == "math" for reward in config.rewards)
+        names += ["kl"] * config.online + ["teacher_kl"] * config.distills
+        if samples > 1 and (config.rewards or config.has_training_reward):
+            names += ["pass@1", f"pass@{samples}", "pass@k"]
+    if rows.examples and not config.online:
         compares = config.algorithm.learns_from in ("pairs", "labels")
-        names += ["eval/accuracy", "eval/margin"] * compares
+        names += ["loss", *["accuracy", "margin"] * compares]
     return names
 
 
@@ -107,9 +118,9 @@ def fairness_notes(settings: SweepSettings, objective: Objective) -> list[str]:
     if not objective.metric.startswith("eval/"):
         return [f"{objective.metric} is of a trial's last step, and not of held-out data"]
     changing = r"algorithm|data(?!\.train)"
-    if objective.metric != "eval/loss":
+    if not objective.metric.endswith("/loss"):
         changing = r"rewards|data(?!\.train)|rollout($|\.(top_|stop|max_new))"
-    if objective.metric == "eval/teacher_kl":
+    if objective.metric.endswith("/teacher_kl"):
         changing += r"|algorithm\.teacher$|rollout\.temperature"
     return [
         f"{dotted} may change what {objective.metric} measures, and not only how well a trial does"

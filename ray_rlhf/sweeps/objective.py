@@ -1,6 +1,7 @@
 """The metric by which a sweep ranks its trials."""
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
@@ -12,6 +13,7 @@ from ray_rlhf.sweeps.trial import Reading, Trial
 
 _COSTS = ("loss", "grad_norm", "eval/loss", "eval/kl", "kl/mean", "time/step")
 _TEACHER_COSTS = ("teacher_kl", "eval/teacher_kl")
+_SET = re.compile(r"(?<=^eval/)[^/]+/")  # the name of one of `data.eval_sets`
 
 
 @dataclass(frozen=True)
@@ -28,13 +30,16 @@ class Objective:
             if config.distills and not config.has_training_reward:
                 metric = "eval/teacher_kl"
         costs = _COSTS + _TEACHER_COSTS * config.distills
-        rises = metric not in costs if settings.mode == "auto" else settings.mode == "max"
+        rises = (
+            _SET.sub("", metric) not in costs if settings.mode == "auto" else settings.mode == "max"
+        )
         return cls(metric, 1 if rises else -1, settings.max_kl)
 
     def read(self, step: int, metrics: Metrics) -> Reading:
-        error = "eval/stderr" if self.metric == "eval/reward" else f"{self.metric}_stderr"
-        names = self.metric, error, "eval/kl" if "eval/kl" in metrics else "kl/mean"
-        figures = (metrics.get(name, math.nan) for name in names)
+        error = re.sub(r"/reward_stderr$", "/stderr", f"{self.metric}_stderr")
+        kls = f"{self.metric.rpartition('/')[0]}/kl", "eval/kl"
+        kl = next((name for name in kls if name.startswith("eval/") and name in metrics), "kl/mean")
+        figures = (metrics.get(name, math.nan) for name in (self.metric, error, kl))
         return Reading(step, *(one if math.isfinite(one) else None for one in figures))
 
     def over_max_kl(self, reading: Reading) -> bool:

@@ -46,7 +46,7 @@ class Planner:
 
     def config(self, values: dict[str, Any]) -> tuple[Config, list[str]]:
         config = self.sweep.config(values)
-        held_out = self.eval_data is not None or config.data.eval or config.data.eval_fraction
+        held_out = self.eval_data is not None or config.data.holds_out
         if config.data.eval_fraction and any(key.startswith("data.train") for key in values):
             raise InputError(
                 "trials with other data.train would hold out other rows; set data.eval"

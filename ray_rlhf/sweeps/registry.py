@@ -37,6 +37,7 @@ class TrialRegistry:
         own = _shared_by_trials(sweep, objective, plan)
         self.basis = identity.values | own
         stored, self.trials = folder.read()
+        stored = {"eval.samples_per_prompt": 1} | stored  # as it was before it was a setting
         secret = _secret_ranges(stored) | _secret_ranges(own)
         self.private = bool(secret) or has_secrets(plan.config.model_dump())
         changes = [
@@ -158,4 +159,6 @@ def _held_out_fingerprint(held_out: HeldOut) -> str:
         + f"], reward={one.reward})"
         for one in held_out.examples
     )
-    return fingerprint([f"HeldOut(prompts=[{prompts}], lessons=[{examples}])".encode()])
+    named = (f"{name}: {_held_out_fingerprint(rows)}" for name, rows in held_out.named.items())
+    texts = f"HeldOut(prompts=[{prompts}], lessons=[{examples}])", *sorted(named)
+    return fingerprint([text.encode() for text in texts])

@@ -20,7 +20,7 @@ from ray_rlhf.errors import InputError
 from ray_rlhf.sweeps.space import Range
 
 _DEFAULT_TRIALS = 12
-_SHARED = re.compile(r"output_dir|cluster\b.*|data|data\.eval(_fraction|\..*)?|eval\b.*")
+_SHARED = re.compile(r"output_dir|cluster\b.*|data|data\.eval(_fraction|_sets)?(\..*)?|eval\b.*")
 
 
 class SweepSettings(Settings):
@@ -32,8 +32,8 @@ class SweepSettings(Settings):
     """The sweep's folder, or a URI. A sweep file defaults to `runs/<its name>`."""
     metric: Text = "auto"
     """The metric to rank by. auto: `eval/reward`, or without rewards `eval/loss` or
-    `eval/teacher_kl`. Others include `eval/<id>` and `eval/accuracy`; an unknown name gets the
-    list."""
+    `eval/teacher_kl`. Others include `eval/<id>`, `eval/accuracy`, `eval/pass@k` and
+    `eval/<set>/reward`; an unknown name gets the list."""
     mode: Literal["auto", "max", "min"] = "auto"
     """Whether to maximise or minimise the metric. auto: `min` for a loss, a KL or a time."""
     trials: Count | None = None

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from ray_rlhf.cluster import Host
 from ray_rlhf.errors import ClusterBusy, RunError
-from ray_rlhf.records import StepResult
+from ray_rlhf.records import StepResult, is_evaluated
 from ray_rlhf.redaction import scrub
 from ray_rlhf.runs.folder import RunFolder
 from ray_rlhf.runs.interrupts import Interrupts
@@ -101,7 +101,9 @@ class TrialRunner:
                 check_reported(objective.metric, result)
             trial.steps = result.step
             trial.seconds += result.metrics.get("time/step", 0)
-            if not result.step or plan.config.evaluates_after(result.step):
+            # A step whose evaluation failed comes without it, and again on resuming.
+            complete = is_evaluated(result.metrics) or not plan.data.held_out
+            if complete and (not result.step or plan.config.evaluates_after(result.step)):
                 registry.report(trial, result, plan.config)
 
         def stopped(step: int) -> bool:
@@ -129,6 +131,8 @@ class TrialRunner:
                 )
                 supervisor.notices = self.warned
                 supervisor.run()
-            if (step := folder.stopped_at) and step != trial.last.step:  # by a callback
+            if (
+                step := folder.stopped_at
+            ) and step != trial.last.step:  # by a callback, or by patience
                 scores = folder.journal.eval_scores().get(step, {})
                 registry.record(trial, step, folder.journal.steps()[step], scores)

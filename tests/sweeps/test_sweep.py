@@ -142,6 +142,42 @@ def test_every_trial_meets_the_same_prompts_and_random_numbers(project):
     assert len({(trial / "samples.jsonl").read_text() for trial in trials}) == 4
 
 
+@pytest.mark.parametrize(
+    ("base", "metric", "error", "choose"),
+    [("tiny.yaml", "reward", "stderr", max), ("offline.yaml", "loss", "loss_stderr", min)],
+)
+def test_a_sweep_ranks_by_a_named_held_out_set(project, base, metric, error, choose):
+    settings = {"data.eval": None, "data.eval_sets.b": "rows.jsonl", "train.steps": 1}
+    space, metric = {"train.learning_rate": [1e-6, 0.02]}, f"eval/b/{metric}"
+    folder = ray_rlhf.sweep(sweep := grid(space, base, settings=settings, metric=metric))
+    best = choose(rows(folder), key=lambda row: float(row[metric]))
+    rate = ray_rlhf.load_config(folder / "best.yaml").train.learning_rate
+    last = kit.json_lines(folder / "trials" / best["trial"] / "metrics.jsonl")[-1]
+    assert float(best["train.learning_rate"]) == rate
+    assert float(best["stderr"]) == last[f"eval/b/{error}"] and best["baseline"]
+    assert f"001: {metric}" in (folder / "report.html").read_text()
+    kit.write_lines(project / "fewer.jsonl", kit.ROWS[1:])
+    with pytest.raises(ray_rlhf.InputError, match=r"data\.eval has other content"):
+        ray_rlhf.sweep(sweep, ["data.eval_sets.b=fewer.jsonl"])
+
+
+def test_a_failed_evaluation_does_not_stop_a_trial_for_good(project):
+    Path("flaky.py").write_text(
+        "import os\n"
+        "def judge(responses, trainer_state):\n"
+        "    assert not (trainer_state.global_step == 1 and os.path.exists('down'))\n"
+        "    return [len(text) for text in responses]\n"
+    )
+    settings = {"rewards": [{"type": "function", "path": "flaky.py:judge"}], "eval.every": 1}
+    sweep = grid({"lora.rank": [1]}, "offline.yaml", scheduler="asha", settings=settings)
+    Path("down").touch()
+    with pytest.raises(ray_rlhf.RunError, match="no trial can win"):
+        ray_rlhf.sweep(sweep)
+    Path("down").unlink()
+    (row,) = rows(ray_rlhf.sweep(sweep))
+    assert (row["status"], row["steps"]) == ("finished", "3")
+
+
 def test_a_trial_above_max_kl_cannot_win(project):
     folder = ray_rlhf.sweep(grid(RATES, max_kl=0.01))
     assert [row["status"] for row in rows(folder)] == ["over max_kl", "finished", "over max_kl"]
@@ -288,6 +324,8 @@ def test_a_sweep_lives_in_s3(project, s3):
         ("space.model.num_layers_unfrozen={choice: [99, 1]}", "no trial can have 99"),
         ("space.lora.targets={choice: [all, [nothing]]}", "nothing"),
         ("space.eval.max_rows={choice: [1, 2]}", "the same in all trials"),
+        ("space.data.eval_sets.b={choice: [a.csv]}", "the same in all trials"),
+        ("metric=eval/pass@k", "cannot rank by eval/pass@k"),
         ("trails=3", "did you mean 'trials'"),
         ("data=3", "data: should be a group"),
         ("train.learning_rate=1", "no setting left to search"),
@@ -309,7 +347,8 @@ def test_bad_input_is_refused_before_any_trial(project, override, message):
 @pytest.mark.parametrize("method", ["grpo", "sft", "dpo", "reward_model"])
 def test_a_run_reports_every_metric_that_a_sweep_accepts(project, method):
     base = "tiny.yaml" if method == "grpo" else "offline.yaml"
-    run = ray_rlhf.train(base, [f"algorithm.name={method}", "train.steps=1", "cluster.inline=true"])
+    given = [f"algorithm.name={method}", "train.steps=1", "cluster.inline=true"]
+    run = ray_rlhf.train(base, [*given, "data.eval_sets.b=rows.jsonl", "eval.samples_per_prompt=2"])
     config = ray_rlhf.load_config(run / "config.yaml")
     accepted = rankable(make_plan(config, split_rows(config), project / "tokens"))
     assert set(accepted) <= kit.json_lines(run / "metrics.jsonl")[-1].keys()
