@@ -1,13 +1,14 @@
 """The model card of an export. It may be published, so it names no local folder."""
 
-import json
 import re
 from pathlib import Path
 
 import yaml
 
 from ray_rlhf.config.algorithms import ILQLSettings
+from ray_rlhf.records import Metrics
 from ray_rlhf.runs.finished import Run
+from ray_rlhf.runs.journal import Journal
 from ray_rlhf.storage import is_uri
 
 UNGUIDED = (
@@ -27,9 +28,8 @@ def model_card(run: Run, seq2seq: bool) -> str:
     trained = "its own top blocks"
     if config.lora:
         trained = "a LoRA adapter, which is merged into these weights"
-    path = run.path / "metrics.jsonl"
-    lines = path.read_bytes().splitlines() if path.is_file() else []
-    steps = json.loads(lines[-1])["step"] if lines else config.train.steps  # it may stop early
+    metrics = Journal(run.path).steps()
+    steps = max(metrics, default=config.train.steps)  # it may stop early
     paragraphs = [
         f"---\n{yaml.safe_dump(about)}---",
         f"# {_code(Path(base).name if local else base)}, trained with {config.algorithm.name}",
@@ -43,13 +43,13 @@ def model_card(run: Run, seq2seq: bool) -> str:
     for name in ("system_prompt", "prompt_template"):
         if text := getattr(config.data, name):
             paragraphs.append(f"It was trained with the {name.replace('_', ' ')} {_code(text)}.")
-    return "\n\n".join(paragraphs + _figures(run, lines)) + "\n"
+    return "\n\n".join(paragraphs + _figures(run, list(metrics.values()))) + "\n"
 
 
-def _figures(run: Run, lines: list[bytes]) -> list[str]:
-    if len(lines) < 2:
+def _figures(run: Run, steps: list[Metrics]) -> list[str]:
+    if len(steps) < 2:
         return []
-    before, after = json.loads(lines[0]), json.loads(lines[-1])
+    before, after = steps[0], steps[-1]
     names = ["loss", "accuracy", "reward", "kl", *["teacher_kl"] * run.config.distills]
     names += [str(reward.id) for reward in run.config.rewards]
     rows = [

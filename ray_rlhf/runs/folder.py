@@ -7,18 +7,20 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from ray_rlhf.config.loading import load_config
 from ray_rlhf.config.paths import input_paths
+from ray_rlhf.config.secrets import written_secrets
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError
 from ray_rlhf.records import BestSent, CheckpointSent, FilePiece, StepResult
 from ray_rlhf.runs import journal
-from ray_rlhf.runs.best import BEST, EARLIER_BEST, BestSteps
-from ray_rlhf.runs.checkpoints import Checkpoint, Checkpoints, Origin
-from ray_rlhf.runs.files import append, write_atomically
+from ray_rlhf.runs.best import BEST, EARLIER_BEST, RECORD, BestSteps
+from ray_rlhf.runs.checkpoints import ORIGIN, Checkpoint, Checkpoints, Origin
+from ray_rlhf.runs.files import append, stored_settings, write_atomically
 from ray_rlhf.runs.finished import BASE, HELD_OUT, INITIAL, RESULT_MARKERS, STAGE_RECORD
 from ray_rlhf.runs.output import REPORT, OutputFolder
 from ray_rlhf.storage import RESULTS, is_uri, join_path
@@ -32,7 +34,7 @@ class RunFolder(OutputFolder):
 
     contents = (
         *("config.yaml", *journal.FILES, "logs", HELD_OUT, *RESULTS, STAGE_RECORD, "checkpoints"),
-        *(BASE, INITIAL, REPORT, _TRACKING_ID, _FORCED, "tensorboard", BEST, EARLIER_BEST),
+        *(BASE, INITIAL, ORIGIN, REPORT, _TRACKING_ID, _FORCED, "tensorboard", BEST, EARLIER_BEST),
     )
 
     def __init__(self, output_dir: str) -> None:
@@ -44,7 +46,8 @@ class RunFolder(OutputFolder):
 
     @property
     def finished(self) -> bool:
-        return any((self.path / name / mark).exists() for name, mark in RESULT_MARKERS.items())
+        results = (path for path in self._present() if path.name in RESULT_MARKERS)
+        return any((path / RESULT_MARKERS[path.name]).exists() for path in results)
 
     @property
     def stopped_at(self) -> int | None:
@@ -61,11 +64,10 @@ class RunFolder(OutputFolder):
             raise InputError(f"output_dir: {nearest} is a file, not a folder")
         if is_uri(self.uri) and not self._mirror:
             return  # a remote folder is checked once it is locked and downloaded
-        present, settings = self._present(), self.path / "config.yaml"
-        ours = settings.is_file() and settings.read_bytes().startswith(_HEADER.encode())
-        if present and not ours:
+        present = self._present()
+        if foreign := [path for path in self._existing(config.model_dump()) if path not in present]:
             raise InputError(
-                f"output_dir: {self.uri} holds a {present[0].name} that is not from a run; "
+                f"output_dir: {self.uri} holds a {foreign[0].name} that is not from a run; "
                 "choose another folder"
             )
         for dotted, source in input_paths(config, uris=True):
@@ -77,6 +79,7 @@ class RunFolder(OutputFolder):
 
     def start(self, config: Config, held_out_hash: str | None, resuming: bool) -> str | None:
         """Write config.yaml. If earlier files had to move to previous/, return where they are."""
+        self._wait_seconds = config.cluster.wait_seconds
         with self._writing(InputError):
             present = self._present()
             if resuming:
@@ -86,7 +89,8 @@ class RunFolder(OutputFolder):
             settings = config.model_dump()
             settings["train"]["resume"] = True
             text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
-            write_atomically(self.path / "config.yaml", (_HEADER + text).encode())
+            private = bool(written_secrets(settings))
+            write_atomically(self.path / "config.yaml", (_HEADER + text).encode(), private)
             self.logs.mkdir(exist_ok=True)
             if held_out_hash:
                 write_atomically(self.path / HELD_OUT, held_out_hash.encode())
@@ -125,26 +129,33 @@ class RunFolder(OutputFolder):
         with self._writing():
             shutil.rmtree(self._incoming, ignore_errors=True)
             self.checkpoints.clear_after(step)
-            self.journal.cut_after(step)
+            self._with_room(lambda: self.journal.cut_after(step))
             self.best.rewind(step)
             self._upload()
 
     def record(self, result: StepResult, again: bool = False) -> None:
         """With `again`, it replaces the last step's record."""
-        with self._writing():
-            if again:
+        attempts = count(int(again))
+
+        def write() -> None:
+            if next(attempts):
                 self.journal.cut_after(result.step - 1)
             self.journal.record(result)
 
+        with self._writing():
+            self._with_room(write)
+
     def receive(self, piece: FilePiece) -> None:
         with self._receiving():
-            append(self._incoming / piece.name, piece.data)
+            self._with_room(lambda: append(self._incoming / piece.name, piece.data))
 
     def save(self, sent: CheckpointSent, origin: Origin, keep: int) -> Checkpoint:
         """Make a checkpoint of what was received."""
         with self._receiving():
             self.journal.flush()
-            checkpoint = self.checkpoints.save(sent, self._incoming, origin, keep)
+            checkpoint = self._with_room(
+                lambda: self.checkpoints.save(sent, self._incoming, origin, keep)
+            )
             self._incoming.rmdir()
             self.best.prune()
             self._upload()
@@ -153,7 +164,7 @@ class RunFolder(OutputFolder):
     def keep_best(self, sent: BestSent) -> None:
         """Make `best/` of what was received."""
         with self._receiving():
-            self.best.replace(sent, self._incoming)
+            self._with_room(lambda: self.best.replace(sent, self._incoming))
             self._upload()
 
     def retire_best(self) -> str:
@@ -178,6 +189,21 @@ class RunFolder(OutputFolder):
             except OSError:
                 shutil.rmtree(self._incoming, ignore_errors=True)  # a full disk needs the room back
                 raise
+
+    def _present(self) -> list[Path]:
+        """The earlier run's files. A `model/` beside a run that writes none is the user's own."""
+        settings = self.path / "config.yaml"
+        ours = settings.is_file() and settings.read_bytes().startswith(_HEADER.encode())
+        present = self._existing(stored_settings(str(self.path))) if ours else []
+        has_best = self._mirror or (self.best.path / RECORD).exists()
+        return [path for path in present if path.name != BEST or has_best]
+
+    def _existing(self, settings: dict[str, Any]) -> list[Path]:
+        """What is there, of the files that a run with these settings may write."""
+        init = (settings.get("lora") or {}).get("init")
+        unused = {"model" if init else "adapter"}
+        unused |= {"loftq": set(), "calibrated": {BASE}}.get(str(init), {BASE, INITIAL})
+        return [path for path in super()._present() if path.name not in unused]
 
     def _move_to_previous(self, paths: list[Path]) -> str:
         names = (f"previous/{number}" for number in count(1))

@@ -114,8 +114,7 @@ def _changed_code(config: Config) -> str:
 
 def _was_stopped(config: Config, folder: RunFolder) -> bool:
     """Whether a callback or `train.patience` ended this run early. Without them, it goes on."""
-    patience = getattr(config.train, "patience", None)
-    if not (config.callbacks or patience) or folder.stopped_at is None:
+    if not (config.callbacks or config.train.patience) or folder.stopped_at is None:
         return False
     return load_config(folder.path / "config.yaml").train.steps == config.train.steps
 

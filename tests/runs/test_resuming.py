@@ -1,5 +1,6 @@
 """Runs that are broken off and taken up again, inline."""
 
+import errno
 import json
 import os
 import resource
@@ -13,7 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 import ray_rlhf
-from ray_rlhf.runs import revision
+from ray_rlhf.runs import output, revision
 from tests import kit, tiny
 from tests.data.templates import TEMPLATES
 
@@ -225,6 +226,33 @@ def test_a_killed_export_and_a_torn_line_are_no_obstacle(project):
     assert not leftover.exists() and Path("out/model.safetensors").stat().st_mode & 0o777 == 0o644
     kit.command("report", "runs/offline")
     assert "has finished already" in train(config="offline.yaml").stdout
+
+
+def test_only_the_runs_own_files_move_to_previous(project, gpt2):
+    shutil.copytree(gpt2, "model")
+    for more in [], ["train.steps=4"], ["seed=1"]:
+        train("output_dir=.", "model.name=model", *more, config="offline.yaml")
+    assert Path("model/config.json").exists() and not list(project.glob("previous/*/model"))
+    assert len(list(project.glob("previous/*/adapter"))) == 2
+    refusal = train("output_dir=.", "lora=null", config="offline.yaml", status=2).stderr
+    assert "holds a model that is not from a run" in refusal
+
+
+def test_a_full_disk_is_waited_out(project, monkeypatch):
+    """Once the run has begun, the first write to each file finds no room."""
+    whole, seen, sync = ray_rlhf.train("offline.yaml", ["output_dir=whole"]), set(), os.fsync
+
+    def full_at_first(descriptor):
+        name = Path(f"/proc/self/fd/{descriptor}").readlink()
+        if ".incoming" in name.parts and name not in seen:
+            seen.add(name)
+            raise OSError(errno.ENOSPC, "No space left on device")
+        sync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", full_at_first)
+    monkeypatch.setattr(output, "_RETRY_SECONDS", 0)
+    assert "is full; the run waits" in train(config="offline.yaml").stdout
+    kit.assert_same_run(project / "runs/offline", whole)
 
 
 def test_a_hub_model_stays_at_the_commit_that_the_run_began_with(project, gpt2, monkeypatch):
