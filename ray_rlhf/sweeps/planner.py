@@ -39,6 +39,7 @@ class Planner:
         self.data = data
         self.eval_data = eval_data
         self.tokens_folder = tokens_folder
+        self.first_trial = join_path(resolve_output_dir(sweep.settings.output_dir), "trials/001")
         self.splits: dict[str, Split | InputError] = {}
         self.tokenized: dict[str, TokenizedData] = {}
         self.date: str | None = None  # the same for all trials
@@ -51,14 +52,16 @@ class Planner:
             raise InputError(
                 "trials with other data.train would hold out other rows; set data.eval"
             )
+        # A resumed sweep takes `model.revision` from its first trial's folder.
+        config = config.model_copy(update={"output_dir": self.first_trial})
         return check_config(config, bool(held_out))
 
     def plan(self, values: dict[str, Any]) -> Planned:
+        from ray_rlhf.training.best import criterion_of
         from ray_rlhf.training.plan import make_plan
 
         config, notes = self.config(values)
-        first_trial = join_path(resolve_output_dir(self.sweep.settings.output_dir), "trials/001")
-        self.date = self.date or with_template_date(config, first_trial).data.template_date
+        self.date = self.date or with_template_date(config, self.first_trial).data.template_date
         config = with_values(config, {"data.template_date": config.data.template_date or self.date})
         with self.lock:
             split, key = self._split(config), _data_key(config)
@@ -70,6 +73,7 @@ class Planner:
                 self.tokenized.get(key),
             )
             self.tokenized[key] = plan.data
+        criterion_of(plan)  # it raises before any worker starts
         return Planned(plan, split.held_out_hash, split.notes + notes)
 
     def _split(self, config: Config) -> Split:

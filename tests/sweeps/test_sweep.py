@@ -126,7 +126,7 @@ def test_a_sweep_gives_each_warning_once_and_shows_no_secret(project, capsys):
     folder = ray_rlhf.sweep(sweep)
     printed, page = capsys.readouterr().out, (folder / "report.html").read_text()
     assert printed.count("have equal rewards") == page.count("have equal rewards") == 1
-    assert "Also in sweep/002." in page
+    assert "Also in sweep/002." in page and ray_rlhf.sweep(sweep) == folder
     with pytest.raises(ray_rlhf.InputError, match="api_key has changed") as refusal:
         ray_rlhf.sweep(sweep, ["space.rewards.0.args.api_key={choice: [hunter2-one, x]}"])
     assert "hunter2" not in printed + page + str(rows(folder)) + str(refusal.value)
@@ -326,6 +326,7 @@ def test_a_sweep_lives_in_s3(project, s3):
         ("space.eval.max_rows={choice: [1, 2]}", "the same in all trials"),
         ("space.data.eval_sets.b={choice: [a.csv]}", "the same in all trials"),
         ("metric=eval/pass@k", "cannot rank by eval/pass@k"),
+        ("settings={train.keep_best: null, train.patience: 2}", "train.patience needs"),
         ("trails=3", "did you mean 'trials'"),
         ("data=3", "data: should be a group"),
         ("train.learning_rate=1", "no setting left to search"),
