@@ -23,6 +23,7 @@ from ray_rlhf.reporting.paired import paired_difference
 from ray_rlhf.rewards.gold import with_gold_checked
 from ray_rlhf.runs.checks import check_rewards_given, with_inputs_found
 from ray_rlhf.runs.finished import HELD_OUT, Run, open_run
+from ray_rlhf.runs.revision import with_revision
 from ray_rlhf.runs.steps import Step, open_step, with_steps_pinned
 from ray_rlhf.runs.template_date import with_template_date
 
@@ -110,7 +111,7 @@ def _untrained(config: Config) -> Subject:
     if not config.data.holds_out:
         raise InputError("these settings hold no data out; add data.eval=FILE")
     check_rewards_given(config, evaluates=True)
-    config = with_template_date(with_inputs_found(config), config.output_dir)
+    config = with_template_date(with_revision(with_inputs_found(config)), config.output_dir)
     if config.corrects:
         config = with_values(config, {"lora.init": "default"})
     if config.classifies:

@@ -17,10 +17,10 @@ from ray_rlhf.fingerprint import fingerprint
 from ray_rlhf.runs.best import BEST, read_best
 from ray_rlhf.runs.checkpoints import MANIFEST, Checkpoints
 from ray_rlhf.runs.files import write_into
-from ray_rlhf.runs.finished import RESULT_MARKERS, STEP_RECORD, Run, find_run, open_run
+from ray_rlhf.runs.finished import RESULT_MARKERS, STEP_RECORD, Run, find_run, is_run, open_run
 from ray_rlhf.runs.journal import Journal
 from ray_rlhf.runs.output import REPORT
-from ray_rlhf.storage import Remote, is_needed, is_uri, join_path, local_path
+from ray_rlhf.storage import Remote, is_needed, is_uri, join_path, local_path, parent
 
 Step = int | str | None  # a number, "best", or None for the result
 
@@ -28,7 +28,7 @@ Step = int | str | None  # a number, "best", or None for the result
 @contextmanager
 def open_step(name: str, overrides: Iterable[str] = (), step: Step = None) -> Iterator[Run]:
     """The run as of that step, which may also follow its name, as in `runs/demo@best`."""
-    name, named = split_step(name)
+    name, named = _run_and_step(name)
     if named and step is not None:
         raise InputError(f"give a step either as {name}@{named} or as --step, and not both")
     if (step := named or step) is None:
@@ -49,14 +49,21 @@ def pin_steps(raw: Raw, skip: Collection[str] = ()) -> bool:
     named = [
         (dotted, owner, key)
         for dotted, owner, key in strings(raw)
-        if RUN_KEYS.fullmatch(dotted) and split_step(owner[key])[1] and owner[key] not in skip
+        if RUN_KEYS.fullmatch(dotted) and owner[key] not in skip and _run_and_step(owner[key])[1]
     ]
     for dotted, owner, key in named:
         try:
-            owner[key] = _pinned(*split_step(owner[key]))
+            owner[key] = _pinned(*_run_and_step(owner[key]))
         except InputError as error:
             raise InputError(f"{dotted}: {error}") from None
     return bool(named)
+
+
+def _run_and_step(name: str) -> tuple[str, str | None]:
+    """A run's best/ stands for that step, which then comes with the run's settings."""
+    if join_path(parent(name), BEST) == name.rstrip("/") and is_run(parent(name)):
+        return parent(name), BEST
+    return split_step(name)
 
 
 def _pinned(name: str, step: Any) -> str:

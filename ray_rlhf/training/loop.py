@@ -147,10 +147,11 @@ class _Loop:
         start: Snapshot | None,
     ) -> None:
         self.plan, self.learner, self.rollouts, self.ranks = plan, learner, rollouts, rollouts.ranks
-        self.criterion, self.best = criterion_of(plan), start.best if start else None
-        self.saved = learner.step
-        # The step that is being evaluated. Step 0 is the evaluation before training.
-        self.unevaluated = start.unevaluated if start else StepResult(0, {}, [], [])
+        self.criterion, self.saved = criterion_of(plan), learner.step
+        # `unevaluated` is the step that is being evaluated. Step 0 is the one before training.
+        self.best, self.unevaluated = self.ranks.broadcast(
+            lambda: (start.best, start.unevaluated) if start else (None, StepResult(0, {}, [], []))
+        )
         self.all_raised = False
 
     def train(self, next_command: Callable[[], Command]) -> Generator[Event, None, bool]:

@@ -138,6 +138,7 @@ def test_going_back_to_a_checkpoint_brings_back_the_best_as_of_then(s3):
 
 def test_a_best_step_of_other_rows_is_not_compared_with_but_set_aside():
     train()
+    assert evaluated("runs/offline/best") == evaluated("runs/offline")
     printed = train("train.steps=4", "data.eval=other.jsonl").stdout
     assert "the best step so far (3) is now in" in printed and best_step("runs/offline") == 4
     assert best_step("runs/offline/previous/2") == 3
