@@ -75,14 +75,18 @@ class Watchdog:
                 self.examining[name] = task.remote(beat.pid, half)
             elif ray.wait([self.examining[name]], timeout=0)[0]:
                 self.heard_at[name] = now
-                with suppress(ray.exceptions.RayError):  # the process or its node has gone
-                    found += [name] * ray.get(self.examining.pop(name))
+                with suppress(ray.exceptions.RayError):  # its node has gone
+                    if ray.get(self.examining.pop(name)):
+                        self.heard_at[name] = math.inf  # until its replacement's first beat
+                        found.append(name)
         return found
 
 
 def _uses_no_cpu(pid: int, seconds: float) -> bool:
     """Native code that holds the GIL also stops a heartbeat, but it uses CPU time."""
-    process = psutil.Process(pid)
-    before = process.cpu_times()
-    time.sleep(seconds)
-    return process.cpu_times() == before
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        before = process.cpu_times()
+        time.sleep(seconds)
+        return process.cpu_times() == before and process.status() != psutil.STATUS_ZOMBIE
+    return False

@@ -70,6 +70,7 @@ def test_a_busy_process_is_not_frozen_and_a_stopped_one_is():
             until(lambda: _uses_no_cpu(busy.pid, 0.2))
         finally:
             busy.kill()
+    assert not _uses_no_cpu(busy.pid, 0)
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
