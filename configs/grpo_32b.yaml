@@ -1,5 +1,5 @@
 # GRPO on a 32B model with eight 80 GB GPUs: four learn while vLLM samples on four. Needs `make vllm`.
-# It has run on the meta device at this size, and otherwise only with a tiny model, on CPUs.
+# Only its learner has run, on the meta device, which counts memory. It has never trained a model.
 model:
   name: Qwen/Qwen2.5-32B-Instruct
 data:

@@ -1,5 +1,5 @@
 # GRPO on a 70B model with eight 80 GB GPUs, which ZeRO-3 and vLLM use in turns. Needs `make vllm`.
-# It has run on the meta device at this size, and otherwise only with a tiny model, on CPUs.
+# Only its learner has run, on the meta device, which counts memory. It has never trained a model.
 model:
   name: meta-llama/Llama-3.3-70B-Instruct
 data:
