@@ -18,6 +18,7 @@ SHARED = ["cluster.inline=true", "learner.micro_batch_tokens=24", "train.learnin
 PPO = ["algorithm.name=ppo", "algorithm.epochs=1", "algorithm.minibatch_size=3"]
 # Five samples of uneven length, in micro-batches that the ranks get uneven numbers of.
 FIVE = ["rollout.samples_per_prompt=1", "train.batch_size=5", *PPO]
+NF4 = ["model.quantization=nf4", "model.double_quantization=true"]
 GSPO = "loss: gspo, aggregation: sequence, epochs: 2, importance: mask"
 CISPO = "teacher: teacher, loss: cispo, aggregation: constant, epochs: 2"
 CASES = {
@@ -46,7 +47,7 @@ CASES = {
     "nf4": ("offline.yaml", ["model.quantization=nf4", "lora.init=loftq"], []),
     "sharded nf4": (
         "tiny.yaml",
-        ["model.quantization=nf4", "model.double_quantization=true", "model.name=gemma2"],
+        [*NF4, "model.name=mixtral", "lora.expert_rank=2"],
         ["learner.zero_stage=3"],
     ),
     "sharded without lora": (
@@ -89,7 +90,7 @@ def three_ranks(tmp_path_factory, gpt2):
     """
     project = kit.write_project(tmp_path_factory.mktemp("ranks"), gpt2)
     with chdir(project):
-        for architecture in ("gemma2", "t5"):
+        for architecture in ("gemma2", "t5", "mixtral"):
             tiny.language_model(project / architecture, architecture)
         tiny.peft_adapter(project / "teacher", gpt2)
         Path("own.py").write_text(kit.documented_code("extending"))
