@@ -44,13 +44,13 @@ def test_auto_fits_one_gpu_and_the_estimates_are_near(large, gb, quantization):
     [
         ("7B", 1, 7, [], "rollout.workers=0"),
         ("32B", 4, 9, ["rollout.workers=4"], "model.quantization=nf4"),
-        ("70B", 8, 14, ["learner={workers: 4, zero_stage: 3}", "rollout.workers=4"], "engine=vllm"),
+        ("70B", 8, 16, ["learner={workers: 4, zero_stage: 3}", "rollout.workers=4"], "engine=vllm"),
         ("30B-A3B", 1, 7, ["lora.expert_rank=2"], "model.quantization=nf4"),
     ],
 )
 def test_a_run_that_takes_plans_advice_fits(project, model, gpus, gib, given, advised):
-    """The models have their real widths, and six blocks. vLLM's own memory cannot be counted."""
-    meta.write_model(model, num_hidden_layers=6)
+    """The models have their real widths, and a few blocks. vLLM's own memory cannot be counted."""
+    meta.write_model(model, num_hidden_layers=8 if gpus == 8 else 6)
     meta.write_prompts("long.jsonl", 8, 256)
     given = [*LARGE[1:3], f"model={{name: {model}}}", "train.batch_size=32", *given]
     asked = "plan", "tiny.yaml", *given, f"--gpus={gpus}", f"--memory={gib}", "--json"
