@@ -14,6 +14,7 @@ from ray_rlhf.config.stages import Stage, in_stage
 from ray_rlhf.config.syntax import flatten
 from ray_rlhf.data.split import Split, split_rows
 from ray_rlhf.fingerprint import fingerprint
+from ray_rlhf.redaction import without_secrets
 from ray_rlhf.reporting.terminal import Terminal
 from ray_rlhf.runs.callbacks import check_callbacks
 from ray_rlhf.runs.checks import check_rewards_given
@@ -33,12 +34,13 @@ def train_stages(stages: list[Stage]) -> str:
     _check(stages)
     terminal = Terminal()
     for stage in stages:
-        folder, inputs = stage.config.output_dir, _inputs(stage)
+        folder, inputs = stage.config.output_dir, _without_secrets(_inputs(stage))
         record = _finished_record(stage)
-        if record.get("inputs") == inputs:
+        stored = _without_secrets(record.get("inputs", {}))
+        if stored == inputs:
             terminal.say(f"Stage {stage.name} has finished already, in {folder}")
             continue
-        changed = [name for name in inputs if record and record["inputs"].get(name) != inputs[name]]
+        changed = [name for name in inputs if record and stored.get(name) != inputs[name]]
         again = f", again, as these have changed: {', '.join(changed)}" if changed else ""
         terminal.say(f"Stage {stage.name}{again}")
         with in_stage(stage.name):
@@ -133,6 +135,10 @@ def _inputs(stage: Stage) -> dict[str, Any]:
             function = inputs[dotted].rpartition(":")[2] if CODE_KEYS.fullmatch(dotted) else ""
             inputs[dotted] = f"{_digest(path)} {function}".strip()
     return inputs
+
+
+def _without_secrets(inputs: dict[str, Any]) -> dict[str, Any]:
+    return {dotted: without_secrets(dotted, value) for dotted, value in inputs.items()}
 
 
 def _digest(pattern: Path) -> str:

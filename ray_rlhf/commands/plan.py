@@ -58,7 +58,7 @@ def show_plan(
         raise InputError("--nodes needs --gpus, the number of GPUs on each node")
     if gpus is None:
         check_own_gpus(config)
-    config, notes = check_config(config, bool(config.data.eval or config.data.eval_fraction))
+    config, notes = check_config(config, config.data.holds_out)
     split = split_rows(config)
 
     from ray_rlhf import hardware

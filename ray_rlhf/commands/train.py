@@ -56,7 +56,7 @@ def _run(config: Config, split: Split, folder: RunFolder, notes: list[str], outd
         folder.check(config)
         start = find_start(plan, folder, outdated)
         if start.finished:
-            say("This run has finished already; train.resume=false trains it again")
+            say("This run has finished already; train.resume=false trains it again", *start.notes)
             if step := folder.stopped_at:
                 who = "train.patience" if config.train.patience else "A callback"
                 say(f"{who} stopped it at step {step}; without that, it goes on")

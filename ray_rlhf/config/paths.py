@@ -11,6 +11,7 @@ from typing import Any
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.syntax import STAGE_PREFIX, Raw
 from ray_rlhf.errors import InputError
+from ray_rlhf.redaction import REFERENCE
 from ray_rlhf.storage import is_uri
 
 RUN_KEYS = re.compile(
@@ -101,7 +102,7 @@ def check_paths(config: Config, skip: Collection[str] = ()) -> None:
 
 def _local_path(dotted: str, value: str, folder: Path) -> tuple[str, str] | None:
     """If the setting names a local file: its absolute path, and any `:function` after it."""
-    if not _PATH_KEYS.fullmatch(dotted) or not value:
+    if not _PATH_KEYS.fullmatch(dotted) or not value or REFERENCE.search(value):
         return None
     if is_uri(value):
         if RUN_KEYS.fullmatch(dotted):

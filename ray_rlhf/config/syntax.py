@@ -13,7 +13,7 @@ Raw = dict[str, Any]
 # Values of these keys are taken as typed: "summarize: {article}" is text, not a YAML mapping.
 _TEXT_KEYS = re.compile(
     r"output_dir|data\.(system_prompt|prompt_template|answer_phrase|chunk_prefix)"
-    r"|data\.(train|eval)\.\d+\.(name|prompt_template)"
+    r"|data\.(train|eval|eval_sets\.[^.]+)\.\d+\.(name|prompt_template)"
     r"|model\.(eos_token|headers\.\w+)|rewards\.\d+\.(id|label|rubric|api_key)"
 )
 # Pairs of settings that exclude each other. Setting one removes the other.
@@ -23,7 +23,8 @@ ALTERNATIVES = {
     "data.eval": "eval_fraction",
     "data.eval_fraction": "eval",
 }
-_BARE_PATHS = re.compile(r"data\.(train|eval)(\.\d+)?|callbacks\.\d+")  # short for {path: ...}
+# These are short for {path: ...}.
+_BARE_PATHS = re.compile(r"data\.(train|eval|eval_sets\.[^.]+)(\.\d+)?|callbacks\.\d+")
 STAGE_PREFIX = re.compile(r"^stages\.[^.]+\.")
 
 

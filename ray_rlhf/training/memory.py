@@ -50,7 +50,8 @@ class Estimator:
         self.prompts = [
             length - config.rollout.max_new_tokens for length in lengths if config.online
         ]
-        self.held_out = sorted((len(one.ids) for one in plan.data.held_out.prompts), reverse=True)
+        held_out = max((one.prompts for one in plan.data.held_out.by_prefix().values()), key=len)
+        self.held_out = sorted((len(one.ids) for one in held_out), reverse=True)
         self.logit_row = 0 if config.classifies else 4 * _LOGIT_COPIES * self.text.vocab_size
         reward_models = [reward for reward in config.rewards if isinstance(reward, ModelReward)]
         self.scorer_models = [
@@ -148,10 +149,10 @@ class Estimator:
         rollout, sizes = config.rollout, self.sizes
         page = PAGE_TOKENS["cuda" if config.learner.gpus else "cpu"]
         samplers = not_auto(rollout.workers) or not_auto(config.learner.workers)
-        rows = prompt_tokens = 0
+        rows, prompt_tokens, repeats = 0, 0, config.eval.samples_per_prompt
         for prompts, group, samples in (
             (self.prompts, config.group_size, config.train.batch_size * config.online),
-            (self.held_out, 1, len(self.held_out)),
+            (self.held_out, repeats, repeats * len(self.held_out)),
         ):
             own = math.ceil(samples / samplers)
             slots = min(not_auto(rollout.chunk_size), own)
