@@ -14,12 +14,12 @@ from chaos import finish, in_namespaces, shell
 from tiny_runs import identical, prepare, step_reached
 
 from ray_rlhf.cluster.session import QUIET
-from tests.cluster.rig import GUARD, RAY, ROOT, until
+from tests.cluster.rig import GUARD, NODE, RAY, ROOT, until
 
 HEAD = "10.77.0.1:6379"
 SCRATCH = "/mnt"  # each node mounts its own, for its home and for Ray's files
 ENVIRONMENT = GUARD | QUIET | {"HOME": SCRATCH, "TMPDIR": SCRATCH, "PYTHONPATH": str(ROOT)}
-ENVIRONMENT |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+ENVIRONMENT |= {"PYTHONUNBUFFERED": "1", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
 ENVIRONMENT["CUDA_VISIBLE_DEVICES"] = "90"  # a GPU that no machine has
 
 
@@ -41,9 +41,22 @@ class Node:
             self.shell(f"mount -t tmpfs none {folder}")
         # Without this file, the head asks cloud metadata services where it is.
         self.shell(f"sh -c 'echo provider: {{type: local}} > {SCRATCH}/ray_bootstrap_config.yaml'")
-        role = "--head --include-dashboard=false" if number == 1 else f"--address={HEAD}"
-        sizes = f"--num-cpus=3 --num-gpus=1 --object-store-memory={2**28}"  # a logical GPU
-        self.shell(f"{RAY} start {role} --node-ip-address={address} --disable-usage-stats {sizes}")
+        # Each has 3 CPUs and a logical GPU. Ray's loopback guard stays on, or it would look for a
+        # public address to learn its own.
+        if number == 1:
+            head = f"--head --node-ip-address={address} --include-dashboard=false"
+            sizes = f"--num-cpus=3 --num-gpus=1 --object-store-memory={2**28}"
+            self.shell(f"{RAY} start {head} {sizes} --disable-usage-stats")
+        else:
+            node = [*self.inside, sys.executable, "-c", NODE, HEAD, address, "3", "1", SCRATCH]
+            self.ray = subprocess.Popen(node, stdout=subprocess.PIPE, text=True)
+            if "runtime started\n" not in self.ray.stdout:
+                sys.exit(f"{self.link} did not start")
+
+    def outward_attempts(self):
+        """How often a process here found no route, by the kernel's count."""
+        lines = Path(f"/proc/{self.holder.pid}/net/snmp").read_text().splitlines()
+        return int(dict(zip(*map(str.split, lines[:2]), strict=True))["OutNoRoutes"])
 
     def shell(self, line):
         shell(f"{' '.join(self.inside)} {line}")
@@ -64,20 +77,21 @@ def main():
     os.environ.pop("GLOO_SOCKET_IFNAME", None)
     os.environ.update(ENVIRONMENT)
     shell("ip link add name bridge0 up type bridge")
-    head, second, _ = (Node(number, out) for number in (1, 2, 3))
+    head, second, _ = nodes = [Node(number, out) for number in (1, 2, 3)]
 
-    settings = [f"cluster.address={HEAD}", "learner.workers=2", "train.steps=16"]
+    settings = [f"cluster.address={HEAD}", "learner.workers=2", "train.steps=12"]
     settings += ["train.checkpoint_every=3", "rewards.0.args.seconds=0.2"]
     print("Each worker's node:", flush=True)
     head.shell(f"{sys.executable} -m ray_rlhf plan {config} {' '.join(settings)} >&2")
     finish(head.train(config, out / "unbroken", *settings))
     driver = head.train(config, out / "cut", *settings)
-    until(lambda: step_reached(out / "cut") >= 7 or driver.poll() is not None, seconds=900)
+    until(lambda: step_reached(out / "cut") >= 4 or driver.poll() is not None, seconds=900)
     print(f"Cutting {second.link} off at step {step_reached(out / 'cut')}", flush=True)
     shell(f"ip link set {second.link} nomaster")  # its packets are dropped in silence
     finish(driver)
     said = (out / "cut.txt").read_text().splitlines()
     print(*(line for line in said if line.startswith(("Going back", "With "))), sep="\n")
+    print(f"attempts to leave the bridge: {sum(node.outward_attempts() for node in nodes)}")
     print(f"identical: {identical(out / 'cut', out / 'unbroken')}")
 
 

@@ -28,11 +28,11 @@ NODE = """
 import os, signal, sys
 from ray._private.node import Node
 from ray._private.parameter import RayParams
-address, cpus, gpus, folder = sys.argv[1:]
+address, own, cpus, gpus, folder = sys.argv[1:]
 os.environ["CUDA_VISIBLE_DEVICES"] = "90,91,92,93"  # GPUs that no machine has
 sizes = dict(num_cpus=int(cpus), num_gpus=int(gpus), object_store_memory=2**28)
 ports = dict(min_worker_port=0, max_worker_port=0, dashboard_agent_listen_port=0)
-where = dict(gcs_address=address, node_ip_address="127.0.0.1", temp_dir=folder)
+where = dict(gcs_address=address, node_ip_address=own, temp_dir=folder)
 node = Node(RayParams(**where, **sizes, **ports))
 print("runtime started")
 signal.pause()
@@ -96,7 +96,8 @@ class Rig:
         )
 
     def add_node(self, cpus, gpus=0, prefix=()):
-        arguments = self.address, str(cpus), str(gpus), mkdtemp(prefix="", dir=self.home)
+        folder = mkdtemp(prefix="", dir=self.home)
+        arguments = self.address, "127.0.0.1", str(cpus), str(gpus), folder
         self.nodes.append(self._start(*prefix, sys.executable, "-c", NODE, *arguments))
 
     def lose_nodes(self):
