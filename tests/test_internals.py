@@ -23,8 +23,8 @@ from tests import kit, tiny
 
 PACKAGE = Path(ray_rlhf.__file__).parent
 LIBRARIES = ["deepspeed", "peft", "ray", "torch", "transformers"]
-# Those of named tuples, and one of our own.
-NOT_A_LIBRARYS = {"_exit", "_in_memory", "_make", "_replace", "_function"}
+# Those that Python documents, and our own.
+NOT_A_LIBRARYS = {"_current_frames", "_exit", "_in_memory", "_make", "_replace", "_function"}
 
 
 def private_names(path):

@@ -1,6 +1,5 @@
 """Settings of the rewards, told apart by `type`."""
 
-import os
 import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
@@ -9,7 +8,7 @@ from pydantic import AfterValidator, Field
 
 from ray_rlhf.config.base import Count, Positive, Quantization, Settings, Text, Whole
 from ray_rlhf.config.user_code import CodePath, UserCode, import_callable
-from ray_rlhf.errors import InputError, RewardError
+from ray_rlhf.errors import RewardError
 
 # `reward/<id>` and `eval/<id>` share their prefixes with these metrics.
 RESERVED_IDS = frozenset(
@@ -110,18 +109,6 @@ class JudgeReward(BaseReward):
     retries: Whole | None = None
     """The most retries after a failed or silent connection, or status 408, 429 or 5xx. null: until
     the `timeout`."""
-
-    @property
-    def key_variable(self) -> str | None:
-        found = re.fullmatch(r"\$\{env:(\w+)\}", self.api_key or "")
-        return found[1] if found else None
-
-    def key(self) -> str | None:
-        if not (name := self.key_variable):
-            return self.api_key
-        if not (value := os.environ.get(name, "").strip()):
-            raise InputError(f"the reward '{self.id}' needs the environment variable {name}")
-        return value
 
 
 class CodeReward(BaseReward):

@@ -36,11 +36,10 @@ class Judge:
         self.settings, self.who = settings, f"the reward '{settings.id}'"
         base, mark, query = settings.url.partition("?")
         url = f"{base.rstrip('/').removesuffix('/chat/completions')}/chat/completions{mark}{query}"
-        self.client = JsonClient(self.who, url, settings, settings.key(), settings.concurrency)
+        self.client = JsonClient(self.who, url, settings, settings.api_key, settings.concurrency)
 
     @staticmethod
     def check(settings: JudgeReward, config: Config, columns: Collection[str]) -> None:
-        settings.key()
         if missing := [name for name in settings.columns if name not in columns]:
             raise InputError(
                 f"the reward '{settings.id}' shows '{missing[0]}', which the data lacks"

@@ -203,7 +203,8 @@ class RunFolder(OutputFolder):
         init = (settings.get("lora") or {}).get("init")
         unused = {"model" if init else "adapter"}
         unused |= {"loftq": set(), "calibrated": {BASE}}.get(str(init), {BASE, INITIAL})
-        return [path for path in super()._present() if path.name not in unused]
+        paths = (self.path / name for name in self.contents if name not in unused)
+        return list(filter(Path.exists, paths))
 
     def _move_to_previous(self, paths: list[Path]) -> str:
         names = (f"previous/{number}" for number in count(1))

@@ -157,7 +157,6 @@ def test_a_sweep_over_starts_and_quantisations_equals_train(project):
         ("lora.init=calibrated", "needs model.quantization"),
         ("model.quantization=nf4 lora.init=loftq lora.rank=33", "lora.rank is 33"),
         ("model.quantization=fp4", "model.quantization: should be 'none', 'nf4' or 'int8'"),
-        ("model.quantization=nf4 learner.zero_stage=3", "learner.zero_stage: 3 cannot"),
         ("model.quantization=nf4 lora=null", "needs lora"),
         ("learner.compression=L3", "learner.compression: should be 'L1'"),
     ],

@@ -82,10 +82,10 @@ def test_a_cache_that_is_cleared_during_a_run_takes_nothing_stored_with_it(proje
 
 
 def test_bad_uris_and_other_peoples_files(project, s3):
-    with Remote(f"{s3}/run").write("model/mine.txt") as file:
+    with Remote(f"{s3}/run").write("adapter/mine.txt") as file:
         file.write(b"mine")
     assert "not from a run" in train(f"output_dir={s3}/run", status=2).stderr
-    assert (kit.download(f"{s3}/run", project / "copy") / "model/mine.txt").read_text() == "mine"
+    assert (kit.download(f"{s3}/run", project / "copy") / "adapter/mine.txt").read_text() == "mine"
     assert "cannot use s3://absent/run" in train("output_dir=s3://absent/run", status=2).stderr
     assert "cannot use s4://" in train("output_dir=s4://bucket/run", status=2).stderr
     assert "secret" not in train("output_dir=s3://key:secret@bucket/run", status=2).output
