@@ -101,7 +101,7 @@ def test_a_finished_run_is_quiet_keeps_to_loopback_and_leaves_no_process(project
     ending = watch([*ISOLATED, *TRAIN], env=bare) if can_isolate() else watch(TRAIN)
 
     assert (ending.status, ending.left_running) == (0, []), ending.output
-    ours = r"grpo on|4 rows|3 steps|auto:|step \d|held out|The r|warning|[┏┃┡│├└]"
+    ours = r"grpo on|4 rows|3 steps|auto:|step \d|held out|The (r|best)|warning|[┏┃┡│├└]"
     assert [line for line in ending.output.splitlines() if not re.match(ours, line)] == []
     if not can_isolate():
         pytest.skip("the network's part needs ip and network namespaces")
