@@ -106,9 +106,11 @@ class RolloutSettings(RoleSettings):
     64 on a CPU; on a GPU as many as its memory holds, from 8 to 256. Lower it to save memory, or to
     give several scorers a share."""
     compile: bool | Auto = "auto"
-    """CUDA graphs and `torch.compile` for the decode step. auto: on a GPU, graphs from the start,
-    and compiled after 20,000 decode steps; on a CPU, neither. true compiles at once, on a CPU too.
-    false decodes eagerly."""
+    """`torch.compile` for the sampler's blocks. auto: where the run is long enough to repay it. A
+    GPU also decodes in CUDA graphs, unless this is false."""
+    kv_cache_tokens: Count | Auto = "auto"
+    """The size of each sampler's KV cache. When it is full, the youngest rows wait and prefill
+    again. auto: enough for `chunk_size` rows of full length, or else what the memory holds."""
     cache_gb: NonNegative | Auto = "auto"
     """GiB of trunk output to send with a step's samples; the learner recomputes the rest. auto: 1.
     """
@@ -150,6 +152,8 @@ class LearnerSettings(RoleSettings):
     auto: `keep`, or `recompute` if a GPU's memory needs it."""
     compression: Literal["L1", "L1.1", "L1.2", "L2", "L2.1", "L2.2"] = "L2"
     """The level of `activations: compress`."""
+    compile: bool | Auto = "auto"
+    """`torch.compile` for the learner's blocks. auto: where the run is long enough to repay it."""
 
     @model_validator(mode="after")
     def _can_run(self) -> Self:

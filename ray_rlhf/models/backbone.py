@@ -90,13 +90,13 @@ class Backbone:
         return seen[0], output
 
     def decode(self, **inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-        """For one token a row: the logits, the head's input, and the trunk's output."""
+        """The logits, the head's input and the trunk's output, each [tokens, width]."""
         taps = self._taps = {}
         try:
             logits = self.model(**inputs, use_cache=False).logits
         finally:
             self._taps = None
-        return logits[:, 0], taps["hidden"][:, 0], taps["trunk"][:, 0]
+        return logits.flatten(0, 1), taps["hidden"].flatten(0, 1), taps["trunk"].flatten(0, 1)
 
     def encode(self, ids: Tensor, mask: Tensor) -> Tensor:
         output = self.model.get_encoder()(input_ids=ids, attention_mask=mask)

@@ -79,7 +79,7 @@ class PagedAttention:
         else:
             scores, top = shifted_scores(query, key, view.bias, scale)
             if scores.dtype != torch.float32:  # `top` is rounded, at times by enough to overflow
-                rest = scores.amax(2, keepdim=True).clamp_min_(LOWEST_SCORE)
+                rest = scores.amax(2, keepdim=True).clamp_min_(torch.finfo(scores.dtype).min)
                 scores, top = scores.sub_(rest), top.float() + rest
             weights = scores.exp_()
             found = weights @ value, weights.sum(2, keepdim=True, dtype=torch.float32), top

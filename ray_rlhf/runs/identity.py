@@ -20,7 +20,7 @@ from ray_rlhf.storage import SUBFOLDERS, is_uri, local_path
 # These change where a run goes and how fast it is, but not what it learns.
 NEUTRAL = re.compile(
     r"output_dir|(cluster|learner|scorer|tracking|callbacks)\b.*|algorithm\.teacher_in"
-    r"|rollout\.(workers|gpus|chunk_size|compile|cache_gb|vllm\b.*)|env\.workers"
+    r"|rollout\.(workers|gpus|chunk_size|compile|cache_gb|kv_cache_tokens|vllm\b.*)|env\.workers"
     r"|rewards\.\d+\.(api_key|concurrency)"
     r"|train\.(checkpoint_every|keep_checkpoints|resume)"
 )

@@ -71,7 +71,7 @@ def shifted_scores(
     """
     if top is None:
         scores = torch.baddbmm(bias, query, key.mT, alpha=scale)
-        top = scores.amax(2, keepdim=True).clamp_min_(LOWEST_SCORE)
+        top = scores.amax(2, keepdim=True).clamp_min_(torch.finfo(scores.dtype).min)
         if scores.dtype == torch.float32:
             return scores.sub_(top), top
     return (bias - top).baddbmm_(query, key.mT, alpha=scale), top
