@@ -1,5 +1,10 @@
 """Errors that are shown as one message, without a traceback."""
 
+FLOAT16_ADVICE = (
+    "float16 holds values only up to 65,504, so set model.dtype=float32, or bfloat16 where the "
+    "hardware has it"
+)
+
 
 class RunError(Exception):
     """A run cannot go on, and the message says why."""

@@ -19,6 +19,17 @@ class Hardware:
     threads: int
     gpu_gb: float | None = None  # the memory of one GPU, if it is known
 
+    @property
+    def fastest_dtype(self) -> str:
+        if self.native_bfloat16:
+            return "bfloat16"
+        return "float16" if self.cuda else "float32"
+
+    def dtype_for(self, wanted: str) -> str:
+        """`wanted` if this hardware computes it natively, and otherwise float32."""
+        native = {"bfloat16": self.native_bfloat16, "float16": self.cuda}
+        return wanted if native.get(wanted) else "float32"
+
 
 def probe(gpus_allowed: bool = True) -> Hardware:
     threads = min(torch.get_num_threads(), core_count())

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ray_rlhf import notices
+from ray_rlhf.config.base import with_values
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import RunError
 from ray_rlhf.gpus import check_gpus
@@ -26,9 +27,8 @@ def on_this_machine(config: Config) -> Iterator[Config]:
     )
     config.rollout.max_staleness = 0  # nothing learns here
     config.rollout.engine = "native"  # the policy is loaded here anyway, and vLLM may be missing
-    # Quantised weights would change.
-    if not found.native_bfloat16 and config.model.quantization == "none":
-        config.model.dtype = "float32"
+    if config.model.quantization == "none":  # quantised weights would change with the dtype
+        config = with_values(config, {"model.dtype": found.dtype_for(config.model.dtype)})
     with LibraryLogs().capturing():
         for note in ignored:
             notices.post(note)

@@ -82,7 +82,7 @@ def _with_tokenizer(config: Config, stack: ExitStack) -> tuple[Config, Any]:
     from ray_rlhf.runs.finished import starting_model
 
     stack.enter_context(LibraryLogs().capturing())
-    dtype = "bfloat16" if hardware.probe().native_bfloat16 else "float32"
+    dtype = hardware.probe().fastest_dtype
     config = config.model_copy(update={"model": starting_model(config.model)})
     config = with_values(config, only_auto(config, {"model.dtype": dtype, "train.steps": 0}))
     return config, load_tokenizer(config.model)

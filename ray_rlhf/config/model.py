@@ -31,8 +31,9 @@ class ModelSettings(Settings):
     num_layers_unfrozen: int = -1
     """How many decoder blocks train, from the top; -1 is all, and 0 only a reward model's head.
     Fewer is faster."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """auto: bfloat16 where the hardware computes it natively. Trained weights are float32."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """auto: bfloat16 where the hardware computes it natively, or else float16 with
+    [loss scaling](memory.md#float16) on a GPU and float32 on a CPU. Trained weights are float32."""
     quantization: Quantization = "none"
     """Quantises the frozen base with bitsandbytes, for both learner and sampler."""
     double_quantization: bool = False

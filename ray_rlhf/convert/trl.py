@@ -154,9 +154,10 @@ def _guess_trainer(draft: Draft) -> str:
 
 def _model(draft: Draft) -> None:
     for key in ("dtype", "torch_dtype"):
-        if draft.take_if(key, "auto", "float32", "bfloat16"):
+        if draft.take_if(key, "auto", "float32", "bfloat16", "float16"):
             draft.put("model.dtype", draft.peek(key))
-    draft.take("bf16")  # `model.dtype: auto` uses bfloat16 wherever it is native
+    for key in ("bf16", "fp16"):  # `model.dtype: auto` uses whichever the GPU does best
+        draft.take(key)
     draft.take_if("model_revision", "main")
     if _flag(draft, "load_in_8bit"):
         draft.put("model.quantization", "int8")

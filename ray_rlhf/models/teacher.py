@@ -9,7 +9,7 @@ from ray_rlhf.config.algorithms import DistillSettings
 from ray_rlhf.config.base import not_auto, with_values
 from ray_rlhf.config.model import LoraSettings, ModelSettings
 from ray_rlhf.config.settings import Config
-from ray_rlhf.errors import InputError, RunError
+from ray_rlhf.errors import FLOAT16_ADVICE, InputError, RunError
 from ray_rlhf.internals.transformers import has_file
 from ray_rlhf.models.base import Base, base_skeleton
 from ray_rlhf.models.batching import packed_micro_batches, padded_micro_batches
@@ -25,7 +25,7 @@ class Teacher:
     """A teacher with weights of its own. Samples go in, and their responses' log-probs come out."""
 
     def __init__(self, config: Config) -> None:
-        dtype = not_auto(config.model.dtype) if hardware.probe().native_bfloat16 else "float32"
+        dtype = hardware.probe().dtype_for(not_auto(config.model.dtype))
         model = teacher_model(config).model_copy(update={"dtype": dtype, "num_layers_unfrozen": 1})
         # It is the reference of a policy whose own adapter is never used.
         own = config.model_copy(update={"model": model, "lora": LoraSettings(rank=1)})
@@ -54,6 +54,8 @@ class Teacher:
                     "the teacher ran out of GPU memory; set algorithm.teacher_quantization=nf4, or "
                     "lower learner.micro_batch_tokens"
                 ) from None
+            if self.policy.model.dtype == torch.float16 and not logprobs.isfinite().all():
+                raise RunError(f"the teacher's activations overflow; {FLOAT16_ADVICE}")
             parts = logprobs.cpu().split([samples[row].response.length for row in batch])
             found |= {row: part.tolist() for row, part in zip(batch, parts, strict=True)}
         return [found[row] for row in rows]

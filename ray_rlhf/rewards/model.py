@@ -18,7 +18,7 @@ from ray_rlhf.data.encoding import Encoder
 from ray_rlhf.data.files import Row
 from ray_rlhf.data.items import as_messages, assistant_turn
 from ray_rlhf.data.truncation import shorten, with_contents
-from ray_rlhf.errors import InputError, RewardError
+from ray_rlhf.errors import FLOAT16_ADVICE, InputError, RewardError
 from ray_rlhf.models.base import load_base
 from ray_rlhf.models.batching import padded_micro_batches
 from ray_rlhf.models.cache import load_cached
@@ -39,7 +39,7 @@ _BATCH_TOKENS = {"cpu": 768, "cuda": 16384}
 class Classifier:
     def __init__(self, settings: ModelReward, config: Config) -> None:
         self.settings, (source, data) = settings, _source(settings)
-        dtype = not_auto(config.model.dtype) if hardware.probe().native_bfloat16 else "float32"
+        dtype = hardware.probe().dtype_for(not_auto(config.model.dtype))
         source = source.model_copy(update={"dtype": dtype})
         model, tokenizer = load_cached(
             f"reward {settings.id}", source, lambda: _load(settings, source)
@@ -84,6 +84,8 @@ class Classifier:
 
     def _score(self, rows: list[list[int]]) -> torch.Tensor:
         config, logits = self.model.config, classify(self.model, rows)
+        if self.model.dtype == torch.float16 and not logits.isfinite().all():
+            raise RewardError(f"the reward '{self.settings.id}' overflows; {FLOAT16_ADVICE}")
         if self.label is None:
             return logits[:, 0]
         independent = config.num_labels == 1 or config.problem_type == "multi_label_classification"

@@ -6,6 +6,7 @@ from typing import Any
 from ray_rlhf.config.algorithms import OnlineSettings
 from ray_rlhf.config.base import only_auto, with_values
 from ray_rlhf.config.settings import Config
+from ray_rlhf.hardware import Hardware
 from ray_rlhf.training.allocation import allocate
 
 _ONLINE_RATE, _HIGHEST_RATE = 3.0, 3e-3
@@ -26,7 +27,7 @@ def resolve(
     """
     algorithm, batch = config.algorithm, config.train.batch_size
     choices = {
-        "model.dtype": "bfloat16" if native_bfloat16 else "float32",
+        "model.dtype": Hardware(cuda, native_bfloat16, threads=1).fastest_dtype,
         "rollout.samples_per_prompt": config.group_size,
         "rollout.chunk_size": 256 if cuda else 64,
         "rollout.cache_gb": 1.0 if config.online else 0.0,

@@ -5,25 +5,27 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
-from typing import Any
+from dataclasses import asdict, replace
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from numpy.random import SeedSequence
 from torch import Tensor, nn
 
-from ray_rlhf import hardware
+from ray_rlhf import hardware, notices
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.shuffling import Purpose
-from ray_rlhf.errors import RunError
+from ray_rlhf.errors import FLOAT16_ADVICE, RunError
 from ray_rlhf.importing import hide_module
 from ray_rlhf.internals.torch import tree_leaves
 from ray_rlhf.models.activations.compression import Compressor, allocate_bits
 from ray_rlhf.models.adapter_model import AdapterModel
 from ray_rlhf.models.modules import decoder_blocks
 from ray_rlhf.models.policy import Policy
-from ray_rlhf.records import Tokens, Weights
+from ray_rlhf.records import Metrics, Tokens, Weights
 from ray_rlhf.training.collectives import LOOPBACK, SINGLE_RANK, Ranks, init_process_group
+from ray_rlhf.training.loss_scaling import LossScaler
 from ray_rlhf.training.migration import migrate
 from ray_rlhf.training.state import State
 
@@ -37,6 +39,7 @@ logging.getLogger("DeepSpeed").handlers.clear()
 logging.getLogger("DeepSpeed").propagate = True
 deepspeed_internals.disable_shared_memory_op()
 
+T = TypeVar("T")
 _SKIPS_BEFORE_GIVING_UP = 10
 _MEASURE_EVERY, _MEASURED_TOKENS = 128, 128  # for adaptive compression; also at steps 1, 2, 4, ...
 
@@ -66,7 +69,7 @@ class _DeepSpeedModule(nn.Module):
 
 
 class Engine:
-    """Wraps a model in DeepSpeed: `forward` and `backward` for each micro-batch, then `step`.
+    """Wraps a model in DeepSpeed: an `update` is `forward` and `backward` for each micro-batch.
 
     It also saves and restores the trained weights and Adam's moments, unsharded.
     """
@@ -117,6 +120,12 @@ class Engine:
             deepspeed_internals.reduce_gradients_by_parameter(zero, self.parameters.values())
         model.eval()  # DeepSpeed switches dropout on
         self._norm_without_zero, self._updates, self._skips_in_a_row = math.nan, 0, 0
+        self.scaler = None
+        if config.model.dtype == "float16":
+            self.scaler = LossScaler(**start.counters.get("loss_scaler", {}) if start else {})
+        # In float16: whether each of the update's model outputs, and each loss, was finite.
+        self._finite_outputs: list[Tensor] = []
+        self._finite_losses: list[Tensor] = []
         if config.learner.activations == "compress":
             model.compressor = Compressor(
                 config.learner.compression, model.branch, hardware.device()
@@ -144,33 +153,56 @@ class Engine:
             )
 
     def forward(self, sequences: list[Tokens], **options: Any) -> Any:
-        return self.engine(lambda: self.model(sequences, **options))
+        outputs = self.engine(lambda: self.model(sequences, **options))
+        if self.scaler and torch.is_grad_enabled():
+            self._finite_outputs.append(_summed(outputs).isfinite())
+        return outputs
 
     def backward(self, loss: Tensor) -> None:
         """Accumulate the gradient. A non-finite loss makes it NaN, so the update is skipped."""
-        # The ranks' losses are meant as a sum, and ZeRO takes their mean.
-        self.engine.backward(loss * torch.where(loss.isfinite(), self.ranks.world_size, math.nan))
+        factor: float = self.ranks.world_size  # the ranks' losses are a sum, and ZeRO takes a mean
+        if scaler := self.scaler:
+            factor *= scaler.scale
+            self._finite_losses.append(loss.isfinite())
+        with scaler.unscaling(self.parameters.values()) if scaler else nullcontext():
+            self.engine.backward(loss * torch.where(loss.isfinite(), factor, math.nan))
         if shards := self.model.base.shards:
             shards.free()
 
+    def update(
+        self, accumulate: Callable[[], T], rate: float, freeze_policy: bool = False
+    ) -> tuple[T, float | None]:
+        """Call `accumulate`, which makes the micro-batches' passes, and take a `step`.
+
+        Returns both their results. If the gradient overflows float16, they are repeated with a
+        lower loss scale, so no update is lost.
+        """
+        scaler_before = replace(self.scaler) if self.scaler else None
+        while True:
+            self._finite_outputs, self._finite_losses = [], []
+            result, norm = accumulate(), self.step(rate, freeze_policy)
+            if norm is not None:
+                self._updates, self._skips_in_a_row = self._updates + 1, 0
+                if self.scaler:
+                    self.scaler.count_update()
+                return result, norm
+            if not (self.scaler and self._overflowed() and self.scaler.back_off()):
+                self.scaler = scaler_before  # the scale was not at fault
+                self._skip()
+                return result, None
+
     def step(self, rate: float, freeze_policy: bool = False) -> float | None:
-        """Update, and return the gradient's norm before clipping; None if it was not finite."""
+        """Apply the gradient, and return its norm before clipping; None if it was not finite."""
         for group in self.optimizer.param_groups:
             group["lr"] = 0.0 if freeze_policy and group["name"] == "policy" else rate
         self.engine.step()
         norm = self._norm_without_zero
         if self.stage and self.engine.was_step_applied():
             norm = float(self.engine.get_global_grad_norm())
-        if math.isfinite(norm):
-            self._updates, self._skips_in_a_row = self._updates + 1, 0
-            return norm
-        self._skips_in_a_row += 1
-        if self._skips_in_a_row >= _SKIPS_BEFORE_GIVING_UP:
-            raise RunError(
-                f"{self._skips_in_a_row} updates in a row had a loss or gradient that was not "
-                "finite; check the size of the rewards, or lower train.learning_rate"
-            )
-        return None
+        return norm if math.isfinite(norm) else None
+
+    def metrics(self) -> Metrics:
+        return {"loss_scale": self.scaler.scale} if self.scaler else {}
 
     def gathered(self, writing: bool = False) -> AbstractContextManager[Any]:
         """In the block, the trained tensors are unsharded. Every rank must enter it."""
@@ -203,11 +235,35 @@ class Engine:
                     moment = self.optimizer.state[parameter][key]
                 put(key, {name: moment})
         state.counters |= {"updates": self._updates, "skips_in_a_row": self._skips_in_a_row}
+        if self.scaler:
+            state.counters["loss_scaler"] = asdict(self.scaler)
         if self.model.compressor and self.model.compressor.bits_by_site:
             state.counters["bits"] = {self.settings.compression: self.model.compressor.bits_by_site}
 
     def close(self) -> None:
         self.engine.destroy()
+
+    def _overflowed(self) -> bool:
+        """Whether only the gradient was not finite, so that a lower loss scale may help."""
+        return self._on_all_ranks(self._finite_losses)
+
+    def _on_all_ranks(self, flags: list[Tensor]) -> bool:
+        return all(self.ranks.all_gather(all(flags)))
+
+    def _skip(self) -> None:
+        """Count an update that was not finite, and end the run if it cannot go on."""
+        self._skips_in_a_row += 1
+        giving_up = self._skips_in_a_row >= _SKIPS_BEFORE_GIVING_UP
+        if self.scaler and not self._on_all_ranks(self._finite_outputs):
+            cause = f"the model's activations overflow; {FLOAT16_ADVICE}"
+            if giving_up or not self._updates:
+                raise RunError(cause)
+            notices.post(f"An update was skipped, as {cause}")
+        if giving_up:
+            raise RunError(
+                f"{self._skips_in_a_row} updates in a row had a loss or gradient that was not "
+                "finite; check the size of the rewards, or lower train.learning_rate"
+            )
 
     def _restore_moments(self, start: State) -> None:
         if updates := start.counters["updates"]:
@@ -246,7 +302,7 @@ class Engine:
             self.optimizer.zero_grad()  # Adam skips parameters with no gradient
 
     def _zero_settings(self) -> dict[str, Any]:
-        """bf16 stays off: the base is in its dtype already, and the adapters must stay float32."""
+        """bf16 and fp16 stay off: the base is in its dtype, and the adapters must stay float32."""
         trainable = sum(parameter.numel() for parameter in self.parameters.values())
         bucket = min(trainable + trainable % 2, 2**25)  # the default takes 2 GB
         zero = {"stage": self.stage, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}

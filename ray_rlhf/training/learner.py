@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import compress
 from statistics import fmean
 
@@ -199,7 +200,20 @@ class Learner:
         """One optimiser update. Returns None if it was skipped as not finite."""
         if self.algorithm.kl_coef and not self.runs_reference:
             raise RunError("the algorithm raised kl_coef from 0, so it should set needs_reference")
+        means, norm = self.engine.update(
+            partial(self._accumulate_gradient, batch, minibatch, advantages, deferred),
+            learning_rate(self.config.train, self.step),
+            freeze_policy=self.algorithm.freezes_policy(self.step),
+        )
+        return None if norm is None else {**means, "grad_norm": norm}
+
+    def _accumulate_gradient(
+        self, batch: _Batch, minibatch: Minibatch, advantages: Advantages, deferred: bool
+    ) -> Metrics:
+        """Run this rank's micro-batches forwards and backwards, and return the loss's metrics."""
         samples, experience = batch.samples, batch.experience
+        if deferred:  # an update that overflowed is repeated
+            experience.logprobs.zero_()
         rollout = self.config.rollout
         off_policy = batch.rollout_weights is not None or rollout.engine == "vllm"
         loss = UpdateLoss(self.algorithm, minibatch, rollout.max_new_tokens, off_policy)
@@ -214,10 +228,7 @@ class Learner:
             self.engine.backward(loss.share(outputs, targets, weight))
         if deferred:
             self.ranks.all_reduce(experience.logprobs)
-        means = self.ranks.sum_metrics(loss.metrics)
-        rate = learning_rate(self.config.train, self.step)
-        norm = self.engine.step(rate, freeze_policy=self.algorithm.freezes_policy(self.step))
-        return None if norm is None else {**means, "grad_norm": norm}
+        return self.ranks.sum_metrics(loss.metrics)
 
     def _compute_metrics(self, batch: _Batch, updates: list[Metrics | None]) -> Metrics:
         """Also adapts the KL coefficient for the next step."""
@@ -247,6 +258,7 @@ class Learner:
             "learning_rate": learning_rate(self.config.train, self.step),
             "updates/applied": len(applied),
             "updates/skipped": len(updates) - len(applied),
+            **self.engine.metrics(),
             **hardware.peak_memory(),
         }
         if self.config.distills:

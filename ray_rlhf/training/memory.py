@@ -172,7 +172,7 @@ def longest_rows(plan: Plan, count: int) -> list[int]:
 
 
 def _value_bytes(config: Config) -> int:
-    return 2 if config.model.dtype == "bfloat16" else 4
+    return 4 if config.model.dtype == "float32" else 2
 
 
 def _length(config: Config, row: Any) -> int:

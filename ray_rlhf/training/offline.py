@@ -1,6 +1,7 @@
 """The learner of the offline algorithms."""
 
 import math
+from functools import partial
 
 import torch
 
@@ -46,9 +47,9 @@ class OfflineLearner:
         self.step += 1
         self.engine.begin_step(self.step, examples[0].sequences[0])
         training = Training(self.step, self.engine.backward)
-        metrics = mean_loss(self.algorithm, self.runner, examples, training)
+        accumulate = partial(mean_loss, self.algorithm, self.runner, examples, training)
         rate = learning_rate(self.config.train, self.step)
-        norm = self.engine.step(rate)
+        metrics, norm = self.engine.update(accumulate, rate)
         if norm is not None and self.model.q_heads:
             with self.engine.gathered():
                 self.algorithm.after_update(self.step)
@@ -57,6 +58,7 @@ class OfflineLearner:
             "learning_rate": rate,
             "updates/skipped": int(norm is None),
             "tokens": sum(len(one.ids) for example in examples for one in example.sequences),
+            **self.engine.metrics(),
             **hardware.peak_memory(),
         }
 

@@ -5,7 +5,7 @@ from ray_rlhf.records import Sample
 from ray_rlhf.training.model_runner import ModelRunner, response_mask, rollout_logprobs
 
 # Mean gaps of a token's log-prob: what rounding may explain, and what it cannot.
-_LIMITS = {"float32": (1e-3, 0.05), "bfloat16": (0.05, 0.25)}
+_LIMITS = {"float32": (1e-3, 0.05), "bfloat16": (0.05, 0.25), "float16": (0.05, 0.25)}
 
 
 def logprob_gap(runner: ModelRunner, samples: list[Sample], reference: bool = False) -> float:

@@ -69,6 +69,8 @@ CASES = {
         for name in ("reward_model", "dpo", "kto", "ilql")
     },
 }
+# At the first loss scale, the gradient of so few tokens overflows.
+FLOAT16 = [*SHARED, "model.dtype=float16", "train.steps=1", "train.batch_size=4", "data.eval=null"]
 
 
 def on_ranks(count, jobs):
@@ -99,6 +101,9 @@ def three_ranks(tmp_path_factory, gpt2):
             own = [*SHARED, *maths, f"output_dir=ranks/{name}"]
             ray_rlhf.train(config, [*own, "train.steps=1"])
             jobs.append((config, [*own, *workers, "train.steps=3"]))
+        for stage in range(4):
+            own = f"learner.zero_stage={stage}", f"output_dir=float16/{stage}"
+            jobs.append(("tiny.yaml", [*FLOAT16, *own]))
         on_ranks(3, jobs)
         shutil.copytree("ranks/stage 3", "gathered")
     return project
@@ -113,6 +118,16 @@ def test_three_ranks_continue_a_run_and_hand_it_back(three_ranks, monkeypatch, n
         for folder in ("ranks", "alone")
     )
     kit.assert_same_run(run, alone, within=2e-5)
+
+
+def test_three_ranks_repeat_an_update_that_overflows_float16(three_ranks, monkeypatch):
+    monkeypatch.chdir(three_ranks)
+    (alone,) = kit.json_lines(ray_rlhf.train("tiny.yaml", FLOAT16) / "metrics.jsonl")
+    for stage in range(4):
+        (found,) = kit.json_lines(three_ranks / f"float16/{stage}/metrics.jsonl")
+        assert found["loss_scale"] < 2**16 and found["updates/applied"] == 1
+        assert found["grad_norm"] == pytest.approx(alone["grad_norm"], rel=0.01)
+        assert found["policy/logprob_gap"] < 0.01
 
 
 def test_the_adapter_that_zero_3_gathered_loads_in_plain_peft(three_ranks):
