@@ -7,32 +7,45 @@ part is skipped by replacing its `forward` for one call.
 import inspect
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import transformers as hf
 from torch import Tensor, nn
 
+from ray_rlhf import notices
 from ray_rlhf.errors import InputError, first_line
 from ray_rlhf.internals.torch import skipping_hooks
 from ray_rlhf.models.attention.probe import probe_attention
-from ray_rlhf.models.comparing import agree
+from ray_rlhf.models.base import Base
+from ray_rlhf.models.comparing import Comparer
 from ray_rlhf.models.modules import decoder_blocks
+from ray_rlhf.models.probe_text import probe_rows
 
 logger = logging.getLogger(__name__)
+
+_PROBE_TOKENS = 8  # in a row
+
+
+class Fallback(NamedTuple):
+    """A fast path that a model does not take."""
+
+    message: str  # for the user, with the cause
+    by_design: bool  # the architecture needs it, so it is no fault of ours or of the machine
 
 
 class Backbone:
     """Token ids go in, and hidden states or logits come out, optionally from a recorded trunk.
 
     The constructor probes which shortcuts give the same result as the whole model, and refuses a
-    model that cannot be trained on text.
+    model that cannot be trained on text. Each shortcut that is given up is posted as a notice, and
+    kept in `fallbacks`.
     """
 
-    def __init__(self, model: hf.PreTrainedModel, unfrozen: int) -> None:
-        self.model = model
+    def __init__(self, base: Base, unfrozen: int) -> None:
+        model = self.model = base.model
+        self.fallbacks: dict[str, Fallback] = {}  # by the name of the fast path
         self.seq2seq: bool = model.config.is_encoder_decoder
         self.accepts = inspect.signature(model.forward).parameters.keys()
         self._head = model.get_output_embeddings()
@@ -44,6 +57,13 @@ class Backbone:
         self._taps: dict[str, Tensor] | None = None
         self._head.register_forward_pre_hook(self._tap_hidden)
         self._blocks[self._cut - 1].register_forward_hook(self._tap_trunk)
+        shards = base.shards
+        self.comparer = Comparer(
+            model.dtype, (lambda flag: shards.on_any_rank([flag])[0]) if shards else bool
+        )
+        vocabulary = getattr(model.config.get_text_config(), "vocab_size", len(base.tokenizer))
+        rows = probe_rows(base.tokenizer, vocabulary, _PROBE_TOKENS)
+        self.probe_text = torch.tensor(rows, device=model.device)
         with torch.no_grad():
             try:
                 self._probe()
@@ -52,8 +72,12 @@ class Backbone:
             except Exception as error:  # a model's own code fails in many ways
                 logger.info("the probe failed", exc_info=True)
                 raise self._refusal(f"it fails on a few tokens ({first_line(error)})") from None
-            self.layers, self._longest_packed = probe_attention(model, self.run, len(self._blocks))
-        found = self.replays, self._plain_head, self._longest_packed
+            packing = probe_attention(model, self.run, self._blocks, self.probe_text, self.comparer)
+        self.layers, self._packing = packing.layers, packing
+        if not packing.layers:
+            slower = "runs without packed batches and the paged KV cache"
+            self.fall_back("packing", f"{slower}, as {packing.cause}", packing.by_design)
+        found = self.replays, self._plain_head, packing.longest
         logger.info("replay: %s; plain head: %s; packed up to: %s", *found)
 
     @property
@@ -63,7 +87,18 @@ class Backbone:
 
     def packs(self, length: int) -> bool:
         """Whether rows of up to this length can run with our own attention."""
-        return length <= self._longest_packed
+        longest, cause = self._packing.longest, self._packing.cause
+        if 0 < longest < length:
+            slower = f"runs rows of over {longest} tokens without packing and the paged KV cache"
+            self.fall_back("long rows", f"{slower}, as {cause}")
+        return length <= longest
+
+    def fall_back(self, path: str, what: str, by_design: bool = True) -> None:
+        """Tell the user once that a fast path is not taken. `what` follows the model's class."""
+        if path not in self.fallbacks:
+            message = f"{type(self.model).__name__} {what}. This costs only speed"
+            self.fallbacks[path] = Fallback(message, by_design)
+            notices.post(message)
 
     @property
     def start_token(self) -> int:
@@ -144,6 +179,27 @@ class Backbone:
             )
             yield
 
+    def rounding_otherwise(self) -> AbstractContextManager[None]:
+        """A context in which passes round differently, to show `comparer` what rounding does."""
+        return self.comparer.rounding_otherwise(self._blocks)
+
+    @contextmanager
+    def block_outputs(self) -> Iterator[dict[int, Tensor]]:
+        """The latest output of each block that gives a vector for each token, by its number.
+
+        A probe compares these too, since the first blocks have not amplified rounding yet.
+        """
+        outputs: dict[int, Tensor] = {}
+
+        def keep(number: int, _: nn.Module, args: Any, output: Any) -> None:
+            outputs[number] = output if isinstance(output, Tensor) else output[0]
+
+        with ExitStack() as hooks:
+            for number in self._compared:
+                hook = self._blocks[number].register_forward_hook(partial(keep, number))
+                hooks.enter_context(hook)
+            yield outputs
+
     @contextmanager
     def _skipping(
         self, blocks: list[nn.Module], extras: Sequence[Any], result: Tensor | None = None
@@ -191,68 +247,112 @@ class Backbone:
         return self.text_inputs(ids, encoded) | {"use_cache": False}
 
     def _probe(self) -> None:
-        """Find out which shortcuts give exactly what the whole model gives."""
-        ids = torch.arange(3, 11, device=self.model.device).view(2, 4)
+        """Find out which shortcuts give what the whole model gives."""
+        text = self.probe_text.clone()
         if self.seq2seq:
-            self._encoded = self.encode(ids[:1], torch.ones_like(ids[:1]))
-            ids[:, 0] = self.start_token
-        inputs = self._probe_inputs(ids)
+            self._encoded = self.encode(text[:1], torch.ones_like(text[:1]))
+            text[:, 0] = self.start_token
+        ids = text[:2]
         outputs: list[Any] = []
-        with self._blocks[self._cut - 1].register_forward_hook(
-            lambda _, a, out: outputs.append(out)
+        self._compared = list(range(len(self._blocks)))
+        with (
+            self._blocks[self._cut - 1].register_forward_hook(
+                lambda _, a, out: outputs.append(out)
+            ),
+            self.block_outputs() as states,
         ):
-            whole, _ = self.run(**inputs)
-        self._check_trainable(ids, whole)
+            whole, _ = self.run(**self._probe_inputs(ids))
+        self._compared = [n for n, state in states.items() if state.shape[:-1] == ids.shape]
+        self._check_trainable(text, [*(states[n] for n in self._compared), whole])
         plain = not outputs or isinstance(outputs[0], Tensor)
         self._extras = None if plain else (None,) * (len(outputs[0]) - 1)
+        self._probe_replay(ids, [self._hidden_states(output) for output in outputs], whole)
+        self._probe_head(whole[0, -2:])
 
-        # The sampler can record a trunk that runs once, and gives a vector for each token.
-        trunks = [self._hidden_states(output) for output in outputs]
-        recordable = [trunk.shape[:-1] for trunk in trunks] == [ids.shape]
-        # If the first block passes position biases to the others, it must still run.
-        for self._live in (0, 1, self._cut) if recordable else (self._cut,):  # noqa: B020
-            if not self.replays or self._replay_matches(trunks[0], inputs, whole):
-                break
+    def _states(self, ids: Tensor) -> list[Tensor]:
+        """The blocks' outputs, and then the head's input."""
+        with self.block_outputs() as outputs:
+            hidden, _ = self.run(**self._probe_inputs(ids))
+        return [*outputs.values(), hidden]
 
-        scaled = whole[0] * 100  # a soft cap leaves small logits as they are
-        right = self._own_logits(scaled, skip_blocks=False)
-        self._plain_head = torch.equal(self._head(scaled), right)
-        if not self._plain_head and not torch.equal(self._own_logits(scaled), right):
-            raise self._refusal("its logits depend on more than its last hidden states")
-        bare = self._plain_head and type(self._head) is nn.Linear and self._head.bias is None
-        if bare and whole.dtype == self._head.weight.dtype == torch.bfloat16:
-            self._head.forward = partial(_centred, self._head.weight, self._head.weight.mean(0))
-
-    def _check_trainable(self, ids: Tensor, whole: Tensor) -> None:
+    def _check_trainable(self, text: Tensor, states: list[Tensor]) -> None:
         """Rows are padded on the right with no mask, so no later token or other row may matter."""
-        if whole.shape[:-1] != ids.shape:
+        ids, half = text[:2], text.shape[1] // 2
+        if states[-1].shape[:-1] != ids.shape:
             raise self._refusal("it does not give one prediction for each token")
-        if not whole.isfinite().all():
-            raise self._refusal("its hidden states are not finite")
-        changed = ids.clone()
-        changed[0, -1], changed[1] = ids[0, -1] + 8, ids[1] + 8
-        found, _ = self.run(**self._probe_inputs(changed))
-        if not agree(found[0, :-1], whole[0, :-1], self.model.dtype):
+        if self.comparer.on_any_rank(not states[-1].isfinite().all()):
+            advice = "; set model.dtype=float32" if self.model.dtype == torch.float16 else ""
+            raise self._refusal(f"its hidden states are not finite{advice}")
+
+        def early(whole: list[Tensor]) -> list[Tensor]:
+            return [state[:1, :half] for state in whole]
+
+        def again() -> list[Tensor]:
+            with self.rounding_otherwise():
+                return early(self._states(ids))
+
+        changed = text[[0, 2]]
+        changed[0, half:] = text[1, half:]
+        if self.comparer.fault(early(self._states(changed)), early(states), again):
             raise self._refusal("it is not causal: a token's state depends on later tokens")
-        if any(one.requires_grad for block in self._blocks for one in block.parameters()):
+        if any(tensor.requires_grad for block in self._blocks for tensor in block.parameters()):
             with torch.enable_grad():
-                if not self.run(**self._probe_inputs(ids))[0].requires_grad:
+                if not self.run(**self._probe_inputs(ids[:1, :half]))[0].requires_grad:
                     raise self._refusal("no gradient reaches its blocks")
+
+    def _probe_replay(self, ids: Tensor, trunks: list[Tensor], whole: Tensor) -> None:
+        """Find how many of the trunk's blocks must still run when its output is replayed."""
+        cause = "the blocks above it need more from it than its hidden states"
+        # If the first block passes position biases to the others, it must still run.
+        choices = [live for live in (0, 1) if live < self._cut]
+        if [trunk.shape[:-1] for trunk in trunks] != [ids.shape]:
+            choices, cause = [], "it does not run once and give one vector for each token"
+        for self._live in choices:
+            if self._replay_matches(trunks[0], self._probe_inputs(ids), whole):
+                return
+        self._live = self._cut
+        if self._cut:
+            self.fall_back("trunk replay", f"runs its frozen trunk again in every pass, as {cause}")
 
     def _replay_matches(self, trunk: Tensor, inputs: dict[str, Any], whole: Tensor) -> bool:
         try:
             with self.replaying(trunk):
-                return torch.equal(self.run(**inputs)[0], whole)
+                found, _ = self.run(**inputs)
         except torch.OutOfMemoryError:
             raise
         except Exception:
-            return False  # the branch needs more from the trunk than its hidden states
+            logger.info("replaying the trunk fails", exc_info=True)
+            return False
+        return not self.comparer.fault([found], [whole], lambda: [self.run(**inputs)[0]])
+
+    def _probe_head(self, hidden: Tensor) -> None:
+        """Find out whether the head alone gives the logits of these states."""
+        # A soft cap leaves small logits as they are, and large ones would overflow float16.
+        largest = torch.cat([hidden, self._head(hidden)], 1).abs().max()
+        scaled = hidden * (1e4 / largest.float()).clamp(max=100).item()
+
+        def own() -> list[Tensor]:
+            return [self._own_logits(scaled, skip_blocks=False)[None]]
+
+        right, bare = own(), self._head(scaled[None])
+        fits = bare.shape == right[0].shape
+        self._plain_head = fits and not self.comparer.fault([bare], right, own)
+        if not self._plain_head:
+            if self.comparer.fault([self._own_logits(scaled)[None]], right, own):
+                raise self._refusal("its logits depend on more than its last hidden states")
+            slower = "computes logits by its own forward pass"
+            self.fall_back("plain head", f"{slower}, as it caps, scales or masks its head's output")
+        elif type(self._head) is nn.Linear and self._head.bias is None:
+            weight = self._head.weight
+            if hidden.dtype == weight.dtype and weight.dtype.itemsize == 2:
+                self._head.forward = partial(_centred, weight, weight.mean(0))
 
 
 def _centred(weight: Tensor, mean_row: Tensor, hidden: Tensor) -> Tensor:
-    """An output head for bfloat16 that subtracts each row's mean logit before rounding.
+    """An output head for 16 bits that subtracts each row's mean logit before rounding.
 
-    Logits may all lie near -100, where bfloat16 steps by 0.5. The softmax is unchanged.
+    GPT-2's logits all lie near -100, where bfloat16 steps by 0.5, and Pythia's near 1,000, where
+    float16 does. The softmax is unchanged.
     """
     rows = hidden.flatten(0, -2)
     logits = torch.addmm(-(rows.detach() @ mean_row)[:, None], rows, weight.T)

@@ -41,7 +41,7 @@ class Policy(AdapterModel):
         if not learning:
             for parameter in self.trainable["policy"].values():
                 parameter.data = parameter.data.to(self.model.dtype)
-        self.backbone = Backbone(self.model, config.model.num_layers_unfrozen)
+        self.backbone = Backbone(self.base, config.model.num_layers_unfrozen)
         if learning and not self.base.shards:
             prepack(self.model.get_output_embeddings(), CHUNK_ROWS["cpu"])
         self.temperature = config.rollout.temperature if config.online else 1.0

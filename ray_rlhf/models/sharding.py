@@ -100,7 +100,7 @@ class BlockShards:
     def _before_forward(self, number: int, *_: Any) -> None:
         if number == 0:  # a rank that has the trunk's output skips it, but another may not
             runs = [not getattr(block, "skipped", False) for block in self.blocks]
-            self.running = [n for n, some in enumerate(self._on_any_rank(runs)) if some]
+            self.running = [n for n, some in enumerate(self.on_any_rank(runs)) if some]
         if number in self.running:
             self._gather(number, *[later for later in self.running if later > number][:1])
 
@@ -125,7 +125,7 @@ class BlockShards:
                 matrix.free()
         self.fetched.intersection_update(numbers)
 
-    def _on_any_rank(self, flags: list[bool]) -> list[bool]:
+    def on_any_rank(self, flags: list[bool]) -> list[bool]:
         if len(self.held_bytes) == 1:
             return flags
         counts = torch.tensor(flags, dtype=torch.int32, device=hardware.device())

@@ -8,10 +8,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from ray_rlhf import notices
 from ray_rlhf.models.backbone import Backbone
 from ray_rlhf.models.batching import pad
-from ray_rlhf.models.comparing import agree
 
 logger = logging.getLogger(__name__)
 
@@ -27,9 +25,10 @@ class Caching(IntEnum):
 
 
 _SLOWER = {
-    Caching.EQUAL_LENGTHS: "takes no padding, so only prompts of equal length are sampled together",
-    Caching.SINGLE_ROWS: "serves only one row, so prompts are sampled one at a time",
-    Caching.NONE: "is missing or wrong, so each sampled token takes a pass over its whole sequence",
+    Caching.EQUAL_LENGTHS: "samples together only prompts of equal length, as its cache takes no "
+    "padding",
+    Caching.SINGLE_ROWS: "samples one prompt at a time, as its cache serves only one row",
+    Caching.NONE: "takes a whole pass for each sampled token, as its cache is missing or wrong",
 }
 _probed: WeakKeyDictionary[Backbone, Caching] = WeakKeyDictionary()
 
@@ -105,32 +104,53 @@ def caching_of(backbone: Backbone) -> Caching:
         working = (one for one in Caching if one is Caching.NONE or _works(backbone, one))
         found = _probed[backbone] = next(working)
         if found in _SLOWER:
-            notices.post(f"The cache of {type(backbone.model).__name__} {_SLOWER[found]}")
+            backbone.fall_back("padded cache", _SLOWER[found])
     return _probed[backbone]
 
 
 def _works(backbone: Backbone, caching: Caching) -> bool:
-    prompts, order = [[3, 4, 5, 6, 7], [8, 9, 10, 11, 12]], [1, 0, 1]
+    rows, lengths, order = backbone.probe_text.tolist()[:2], [5, 5], [1, 0, 1]
     if caching < Caching.EQUAL_LENGTHS:
-        prompts[1] = [8, 9]
+        lengths[1] = 2
     if caching is Caching.SINGLE_ROWS:
-        prompts, order = prompts[:1], [0]
-    right = _continued(PaddedBatch(backbone, prompts, Caching.NONE), order)
+        rows, lengths, order = rows[:1], lengths[:1], [0]
+
+    def states(way: Caching) -> list[Tensor]:
+        return _continued(backbone, way, rows, lengths, order)
+
+    def again() -> list[Tensor]:
+        with backbone.rounding_otherwise():
+            return states(Caching.NONE)
+
     try:
-        found = _continued(PaddedBatch(backbone, prompts, caching), order)
+        found = states(caching)
     except torch.OutOfMemoryError:
         raise
     except Exception:  # a model's own code fails in many ways
         logger.info("sampling fails with %s", caching.name, exc_info=True)
         return False
-    return all(agree(*pair, backbone.model.dtype) for pair in zip(found, right, strict=True))
+    if fault := backbone.comparer.fault(found, states(Caching.NONE), again):
+        logger.info("sampling with %s differs %s", caching.name, fault)
+    return not fault
 
 
-def _continued(batch: PaddedBatch, order: list[int]) -> Tensor:
-    """[rows, steps, width]: the states of the rows in this order, over a few more tokens."""
-    batch.select(order)
-    states = [batch.hidden]
-    for token in 13, 17:
-        batch.advance(list(range(token, token + len(order))))
-        states.append(batch.hidden)
-    return torch.stack(states, 1)
+def _continued(
+    backbone: Backbone,
+    caching: Caching,
+    rows: list[list[int]],
+    lengths: list[int],
+    order: list[int],
+) -> list[Tensor]:
+    """Prefill the start of each row, reorder the rows, and go on for three tokens.
+
+    Returns each block's output and then the head's input, as [rows, steps, width].
+    """
+    steps = []
+    with backbone.block_outputs() as outputs:
+        batch = PaddedBatch(backbone, [r[:n] for r, n in zip(rows, lengths, strict=True)], caching)
+        batch.select(order)
+        for step in range(3):
+            batch.advance([rows[row][lengths[row] + step] for row in order])
+            lasts = [[row[-1] for row in batch.by_row(output)] for output in outputs.values()]
+            steps.append([*map(torch.stack, lasts), batch.hidden])
+    return [torch.stack(states, 1) for states in zip(*steps, strict=True)]

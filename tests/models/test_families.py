@@ -68,7 +68,9 @@ def test_it_trains_and_peft_agrees(shrunk, tmp_path, architecture, left_out, ove
     modules = (one for block in policy.branch for one in block.named_modules())
     linears = leaves(name for name, one in modules if isinstance(one, torch.nn.Linear))
     assert linears - {"base"} == left_out
-    assert not notices.take()
+    fallbacks = policy.backbone.fallbacks
+    assert fallbacks.keys() <= {"packing", "plain head"}
+    assert set(notices.take()) == {fallback.message for fallback in fallbacks.values()}
 
 
 def test_a_multimodal_run_is_exported_in_its_own_class(shrunk, tmp_path):
@@ -118,7 +120,7 @@ def test_a_cache_that_cannot_serve_a_padded_batch_is_avoided(
 ):
     sampler = check_training(shrunk(architecture), tmp_path, "model.num_layers_unfrozen=1")
     assert caching_of(sampler.backbone) is caching
-    assert "The cache of" in notices.take()[0]
+    assert "as its cache" in notices.take()[-1]
 
 
 @pytest.mark.parametrize(
