@@ -69,6 +69,9 @@ def shifted_scores(
     Some models' scores are in the thousands, where bfloat16 steps by 8. So the product is taken a
     second time, with the highest taken off before it is rounded. Pass `top` if it is known.
     """
+    if query.dtype == torch.float16:  # Pythia's scores overflow it
+        scores, top = shifted_scores(query.float(), key.float(), bias.float(), scale, top)
+        return scores.half(), top
     if top is None:
         scores = torch.baddbmm(bias, query, key.mT, alpha=scale)
         top = scores.amax(2, keepdim=True).clamp_min_(torch.finfo(scores.dtype).min)
