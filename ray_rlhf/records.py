@@ -121,6 +121,8 @@ class Response:
     with_specials: str | None = None  # `text` with its special tokens, if it has any
     starts_in_reasoning: bool = False  # the prompt ends with an open `<think>` tag
     episode: Episode | None = None
+    fast_path: bool = True  # it was sampled by continuous batching, and not in a padded chunk
+    preemptions: int = 0  # how often it gave up its pages of the KV cache
 
     @property
     def spans(self) -> list[Span]:

@@ -10,13 +10,15 @@ import math
 import sys
 import weakref
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
-from torch.nn.attention import varlen
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch.overrides import TorchFunctionMode, _pop_mode_temporarily
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ray_rlhf import hardware
 from ray_rlhf.models.attention import flash
@@ -34,7 +36,7 @@ class Device:
         self.meta, self.capacity = meta, capacity
         self.backing = torch.device("meta" if meta else "cpu")
         self.held = self.peak = 0  # bytes
-        self.reads = self.captures = self.replays = 0
+        self.reads = self.captures = self.replays = self.compilations = 0
         self.recording = None  # the operations of the graph being captured
         self.forbids_reads = self.moving = False
         self.generators = weakref.WeakSet()
@@ -108,6 +110,7 @@ def simulated_cuda(gib=math.inf, meta=False, claims_gib=80.0):
             if torch.device(target).type == "cuda":
                 device.generators.add(self)
 
+    total = min(gib, claims_gib) * 2**30
     replaced = {
         (hardware, "device"): lambda: CUDA,
         (hardware, "probe"): lambda allowed=True: hardware.Hardware(True, True, 1, claims_gib),
@@ -116,6 +119,8 @@ def simulated_cuda(gib=math.inf, meta=False, claims_gib=80.0):
         (torch.autograd.graph.saved_tensors_hooks, "__init__"): hook,
         (torch.UntypedStorage, "resize_"): lambda storage, size: device.resize(storage, size),
         (torch.cuda, "get_device_capability"): lambda *_: (9, 0),
+        (torch.cuda, "mem_get_info"): lambda *_: (total - device.held, total),
+        (torch, "compile"): partial(_compile, device),
         (torch.cuda, "CUDAGraph"): lambda: _Graph(device),
         (torch.cuda, "graph"): lambda graph, **_: graph.capturing(),
         (torch.cuda, "graph_pool_handle"): lambda: (0, 1),
@@ -124,8 +129,6 @@ def simulated_cuda(gib=math.inf, meta=False, claims_gib=80.0):
             device, "forbids_reads", mode == "error"
         ),
     }
-    if not meta:  # where the real one gives its outputs' shapes
-        replaced[varlen, "varlen_attn"] = _varlen_attention
     with ExitStack() as stack:
         for (owner, name), value in replaced.items():
             stack.enter_context(patch.object(owner, name, value))
@@ -289,10 +292,59 @@ class _Graph:
                         old.copy_(new)
 
 
-def _varlen_attention(query, key, value, query_starts, key_starts, *_, scale, **options):
-    """What torch documents of its kernel, by one large mask."""
-    assert query.dtype == key.dtype == value.dtype == torch.bfloat16
+def _compile(device, function, real=torch.compile, **options):
+    """Dynamo and AOTAutograd trace for real, with the simulation off. Inductor needs a GPU, so the
+    traced operations then run one by one on the simulated device.
+    """
+
+    def on_the_device(graph, _):
+        def run(*inputs):
+            with _disable_current_modes(), _Functions(device), _Operations(device):
+                return graph(*inputs)
+
+        device.compilations += 1
+        return make_boxed_func(run)
+
+    compiled = real(function, backend=aot_autograd(fw_compiler=on_the_device), fullgraph=True)
+
+    def call(*inputs):
+        with _disable_current_modes(), _pop_mode_temporarily():
+            return compiled(*inputs)
+
+    return call
+
+
+def flash_forward(query, key, value, query_starts, key_starts, most_queries, most_keys, *_, **own):
+    """The kernel under torch's own `varlen_attn`, which has none for a CPU."""
+    assert query.dtype == key.dtype == value.dtype != torch.float32
     assert query_starts.dtype == key_starts.dtype == torch.int32
+    assert query_starts.diff().max() <= most_queries and key_starts.diff().max() <= most_keys
+    if key.shape[2] != value.shape[2]:
+        raise RuntimeError("FlashAttention needs keys and values of one width")
+    weights, lse, _, value = _flash_weights(query, key, value, query_starts, key_starts, **own)
+    output = torch.einsum("hqk,khw->qhw", weights, value).to(query.dtype)
+    return output.contiguous(), lse, *(torch.empty(0) for _ in range(3))
+
+
+def flash_backward(upstream, query, key, value, output, lse, query_starts, key_starts, *_, **own):
+    weights, _, keys, values = _flash_weights(query, key, value, query_starts, key_starts, **own)
+    by_weight = torch.einsum("qhw,khw->hqk", upstream.float(), values)
+    by_score = weights * (by_weight - (by_weight * weights).sum(2, keepdim=True)) * own["scale"]
+    by_key, by_value = (
+        torch.einsum("hqk,qhw->khw", left, right.float()).unflatten(1, (key.shape[1], -1)).sum(2)
+        for left, right in ((by_score, query), (weights, upstream))
+    )
+    gradients = torch.einsum("hqk,khw->qhw", by_score, keys), by_key, by_value
+    return tuple(gradient.to(query.dtype).contiguous() for gradient in gradients)
+
+
+_kernels = torch.library.Library("aten", "IMPL")
+_kernels.impl("_flash_attention_forward", lambda *a, **k: flash_forward(*a, **k), "CPU")
+_kernels.impl("_flash_attention_backward", lambda *a, **k: flash_backward(*a, **k), "CPU")
+
+
+def _flash_weights(query, key, value, query_starts, key_starts, *, scale, **options):
+    """What torch documents of its kernel, by one large mask."""
 
     def sequence_indices(starts, count):
         """Each token's sequence, and its distance from that sequence's start and end."""
@@ -300,22 +352,18 @@ def _varlen_attention(query, key, value, query_starts, key_starts, *_, scale, **
         owners = (tokens[:, None] >= starts[1:]).sum(1)
         return owners, tokens - starts[owners], starts[owners + 1] - tokens
 
-    (asking, _, query_left), (owners, offsets, key_left) = (
+    (asking, _, query_left), (owners, _, key_left) = (
         sequence_indices(query_starts, len(query)),
         sequence_indices(key_starts, len(key)),
     )
     visible, behind = asking[:, None] == owners, key_left - query_left[:, None]
-    before, after = options.get("window_size", (-1, -1))
+    before, after = options["window_size_left"], options["window_size_right"]
     visible &= ((behind <= before) | (before < 0)) & ((behind >= -after) | (after < 0))
-    if "seqused_k" in options:
-        visible &= offsets < options["seqused_k"][owners]
-    group = query.shape[1] // key.shape[1] if options.get("enable_gqa") else 1
+    group = query.shape[1] // key.shape[1]
     key, value = (one.float().repeat_interleave(group, 1) for one in (key, value))
     scores = torch.einsum("qhw,khw->hqk", query.float(), key) * scale
     scores = scores.masked_fill(~visible, -torch.inf)
-    output = torch.einsum("hqk,khw->qhw", scores.softmax(2).nan_to_num(), value).bfloat16()
-    lse = scores.logsumexp(2).nan_to_num(neginf=torch.inf)  # as the kernel marks a row of no keys
-    return (output.contiguous(), lse) if "return_aux" in options else output
+    return scores.softmax(2), scores.logsumexp(2), key, value
 
 
 def _called_by_deepspeed():

@@ -108,7 +108,7 @@ def disturb(policy):
     generator = torch.Generator().manual_seed(3)
     for tensors in policy.trainable.values():
         for tensor in tensors.values():
-            tensor.data += 0.03 * torch.randn(tensor.shape, generator=generator)
+            tensor.data += 0.03 * torch.randn(tensor.shape, generator=generator).to(tensor.device)
 
 
 def plain_logprobs(model, samples, temperature=1.0):

@@ -18,7 +18,7 @@ from ray_rlhf.data.split import split_rows
 from ray_rlhf.hardware import Hardware
 from ray_rlhf.models import sharding
 from ray_rlhf.models.policy import Policy
-from ray_rlhf.rollout import paged_decoder, step_runner
+from ray_rlhf.rollout import cuda_graphs, step_runner
 from ray_rlhf.rollout.sampler import NativeSampler
 from ray_rlhf.training.collectives import Ranks
 from ray_rlhf.training.model_runner import ModelRunner
@@ -80,7 +80,6 @@ def counted(plan):
         for own in groups, held_out:
             own = own[: len(own) // (samplers or ranks.world_size)]
             assert sum(len(one.responses) for one in sampler.generate(kit.request(sampler, own)))
-        sampler.release()
 
     if samplers and config.rollout.engine == "native":
         with _without_weights(1) as device:
@@ -90,7 +89,8 @@ def counted(plan):
         policy = Policy(config, learning=True)
         held = _optimizer_state(plan)
         if not samplers:
-            sample(NativeSampler(config, policy))
+            sample(sampler := NativeSampler(config, policy))
+            held = held, sampler  # its KV cache stays
         samples = [kit.sample(ids, [1] * config.rollout.max_new_tokens) for ids in groups]
         runner = ModelRunner(policy, policy, ranks)
         with patch("ray_rlhf.training.model_runner.fetch_trunks"):
@@ -116,17 +116,24 @@ def _without_weights(ranks):
             model = hf.AutoModelForCausalLM.from_config(config, dtype=dtype)
         return model, {"missing_keys": [], "mismatched_keys": []}
 
-    def prefill(backbone, cache, segments, record, real=paged_decoder.prefill, seen=set()):  # noqa: B006
-        """A pass like an earlier one, beside a cache of the same size, holds no more."""
-        key = id(backbone), *(len(one.ids) for one in segments), *(pool.capacity for pool in cache)
-        return {} if key in seen else seen.add(key) or real(backbone, cache, segments, record)
+    def prefill_batches(spans, budget, real=step_runner.prefill_batches):
+        """A pass like an earlier one holds no more."""
+        for batch in real(spans, budget):
+            if (key := tuple((span.start, span.end) for span in batch)) not in seen:
+                seen.add(key)
+                yield batch
 
+    def prefill(runner, spans, budget, record, real=step_runner.StepRunner.prefill):
+        return real(runner, spans, budget, False)
+
+    seen = set()
     group = SimpleNamespace(is_initialized=lambda: True, get_rank=int, get_world_size=lambda: ranks)
     group.broadcast = group.all_reduce = lambda *_, **__: None
     replaced = {
         (hf.AutoModelForCausalLM, "from_pretrained"): skeleton,
-        (paged_decoder, "prefill"): prefill,
-        (step_runner, "_CHECKED_TOKENS"): 1,  # the later checks hold no more
+        (step_runner, "prefill_batches"): prefill_batches,
+        (step_runner.StepRunner, "prefill"): prefill,
+        (cuda_graphs, "_CHECKED_TOKENS"): 1,  # the later checks hold no more
         (sharding, "dist"): group,
     }
     with ExitStack() as stack:

@@ -73,7 +73,7 @@ def test_flash_attention_in_bfloat16_agrees_with_the_cpu(tmp_path, architecture)
     with simulated_cuda():
         samples = kit.draw(NativeSampler(config), prompts=prompts)
         learnt = Policy(config, learning=True)(kit.tokens(samples)).logprobs.cpu()
-        assert flash._passes.cache_info().currsize == 2 and not notices.take()
+        assert flash._passes.cache_info().currsize == 1 and not notices.take()
     expected = kit.plain_logprobs(tiny.plain(name), samples)
     kit.assert_close(kit.sampled_logprobs(samples), expected, within=0.05)
     kit.assert_close(learnt, expected, within=0.05)
@@ -83,12 +83,12 @@ def test_a_wrong_flash_kernel_is_not_used(tmp_path, monkeypatch):
     def wrong(query, key, value, *args, **options):
         return right(query, key, value.flip(0), *args, **options)
 
-    right = cuda._varlen_attention
-    monkeypatch.setattr(cuda, "_varlen_attention", wrong)
+    right = cuda.flash_forward
+    monkeypatch.setattr(cuda, "flash_forward", wrong)
     name = tiny.language_model(tmp_path, "llama", initializer_range=0.1)
     with simulated_cuda():
         samples = kit.draw(NativeSampler(kit.settings(name, "model.dtype=bfloat16")))
-    assert ["FlashAttention is not used" in text for text in notices.take()] == [True, True]
+    assert ["without FlashAttention" in text for text in notices.take()] == [True]
     expected = kit.plain_logprobs(tiny.plain(name), samples)
     kit.assert_close(kit.sampled_logprobs(samples), expected, within=0.05)
 
@@ -120,11 +120,9 @@ def test_a_faulty_graph_costs_only_speed(project, monkeypatch, capsys, method, f
 
 def test_a_model_that_reads_the_device_is_not_captured(gpt2):
     with simulated_cuda() as device:
-        sampler = NativeSampler(kit.settings(gpt2))
-        sampler.policy.branch[0].register_forward_hook(
-            lambda *given: given[2].sum().item() and None
-        )
-        samples = kit.draw(sampler)
+        policy = Policy(kit.settings(gpt2), learning=False)
+        policy.branch[0].register_forward_hook(lambda *given: given[2].sum().item() and None)
+        samples = kit.draw(NativeSampler(policy.config, policy))
     assert not device.captures and "without CUDA graphs" in notices.take()[0]
     kit.assert_close(kit.sampled_logprobs(samples), kit.plain_logprobs(tiny.plain(gpt2), samples))
 
@@ -134,11 +132,12 @@ def test_a_sampler_that_runs_out_of_memory_goes_on_with_fewer_rows(gpt2):
     expected = kit.draw(NativeSampler(config), prompts=prompts)
     with simulated_cuda() as device:
         sampler = NativeSampler(config)
-        device.capacity = device.held + 3 * 2**20
+        device.capacity = device.held + 2**17
         samples = kit.draw(sampler, prompts=prompts)
-        assert f"rollout.chunk_size={sampler.slots} " in notices.take()[-1] and sampler.slots < 40
+        assert f"rollout.chunk_size={sampler.spec.rows} " in notices.take()[-1]
+        assert sampler.spec.rows < 40
         sampler.release()
-        device.capacity = device.held + 2**16
+        device.capacity = device.held + 2**12
         with pytest.raises(ray_rlhf.RunError, match=r"one row at a time.*rollout\.max_new_tokens"):
             kit.draw(sampler)
     assert kit.response_ids(samples) == kit.response_ids(expected)

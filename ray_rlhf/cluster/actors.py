@@ -24,7 +24,7 @@ from ray_rlhf.rollout.protocol import in_chunks
 _GRACE_SECONDS = 10
 DEATHS = (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError)
 _ROLES = {
-    "rollout": "ray_rlhf.rollout.engines:build_sampler",
+    "rollout": "ray_rlhf.rollout.factory:build_sampler",
     "scorer": "ray_rlhf.rewards.scorer:Scorer",
 }
 

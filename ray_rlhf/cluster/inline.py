@@ -13,7 +13,7 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.records import Command, Event, Finished, Request, Sample, Scores, Snapshot, Weights
 from ray_rlhf.rewards.scorer import Scorer
-from ray_rlhf.rollout.engines import build_sampler
+from ray_rlhf.rollout.factory import build_sampler
 from ray_rlhf.rollout.protocol import Sampler, in_chunks
 from ray_rlhf.training.plan import Plan
 

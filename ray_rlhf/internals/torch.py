@@ -1,7 +1,7 @@
 """torch's private APIs."""
 
 from collections.abc import Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal, Self
 
 import torch
@@ -46,9 +46,38 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
 
 
-def mark_dynamic(tensor: Tensor, axis: int) -> None:
-    """Ask torch.compile not to specialise on this size."""
-    torch._dynamo.maybe_mark_dynamic(tensor, axis)
+def softmax_backward(upstream: Tensor, weights: Tensor) -> Tensor:
+    """The gradient of the scores, for `weights` that are their softmax over the last axis."""
+    return torch.ops.aten._softmax_backward_data(upstream, weights, -1, weights.dtype)
+
+
+def mark_dynamic(tensor: Tensor, axis: int, usual: int) -> None:
+    """Have torch.compile serve any size of this axis, and tune for the `usual` one."""
+    torch._dynamo.mark_dynamic(tensor, axis, hint_override=usual)
+
+
+def allowing_compilations(count: int) -> AbstractContextManager[None]:
+    """In the block, torch.compile makes up to this many variants of a function, and not 8."""
+    return torch._dynamo.config.patch(recompile_limit=count)
+
+
+def handle(content: object) -> Tensor:
+    """A tensor that carries a Python object into a custom operator, unseen by torch.compile.
+
+    The object lives as long as the tensor's memory, so autograd can save it too.
+    """
+    tensor = torch.empty((), dtype=torch.uint8, device="cpu")
+    vars(tensor.untyped_storage())["content"] = content
+    return tensor
+
+
+def content_of(handle: Tensor) -> Any:
+    return vars(handle.untyped_storage())["content"]
+
+
+def saving_plainly() -> AbstractContextManager[None]:
+    """For a side calculation within a pass that recomputes or compresses its activations."""
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
 
 
 def data_key(tensor: Tensor) -> Hashable:

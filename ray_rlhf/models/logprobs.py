@@ -16,7 +16,7 @@ _ROWS_A_THREAD = 4
 
 def in_slices(logits: Tensor, *beside: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """On a CPU, split the rows into slices that fit in its cache. On a GPU, do not split."""
-    if not logits.is_cpu or torch.compiler.is_compiling():
+    if not logits.is_cpu:
         return iter([(logits, *beside)])
     rows = _ROWS_A_THREAD * torch.get_num_threads()
     return zip(*(tensor.split(rows) for tensor in (logits, *beside)), strict=True)

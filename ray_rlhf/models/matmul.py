@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ray_rlhf import hardware
-from ray_rlhf.internals.torch import cpu_supports, onednn_linear, onednn_prepack
+from ray_rlhf.internals.torch import content_of, cpu_supports, handle, onednn_linear, onednn_prepack
 
 _FEW_ROWS, _SMALL_WEIGHT, _LARGE_WEIGHT = 128, 2**16, 2**19
 _SUMMED_AT_ONCE = 4096
@@ -42,7 +42,7 @@ def prepack(model: nn.Module, rows: int) -> None:
         ours = getattr(layer.forward, "func", None) is _forward
         if ours and type(layer) in (nn.Linear, Conv1D) and _weight(layer).numel() >= _SMALL_WEIGHT:
             weight = _weight(layer).contiguous()
-            prepacked = onednn_prepack(weight, rows)
+            prepacked = handle(onednn_prepack(weight, rows))
             layer.forward = partial(_forward, layer, prepacked=prepacked)
 
 
@@ -58,30 +58,40 @@ def _weight(layer: Any) -> Tensor:
 
 def _forward(layer: Any, x: Tensor, prepacked: Tensor | None = None) -> Tensor:
     weight = _weight(layer)
-    if weight.requires_grad or not x.numel() or torch.compiler.is_compiling():
+    if weight.requires_grad or not x.numel():
         return nn.functional.linear(x, weight, layer.bias)
-    return (_FrozenLinear.apply if x.requires_grad else _linear)(x, weight, layer.bias, prepacked)
+    plain = not (x.requires_grad or torch.compiler.is_compiling())  # an operator costs 20 µs
+    return (_linear if plain else _frozen_linear)(x, weight, layer.bias, prepacked)
 
 
-class _FrozenLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, *rest: Tensor | None) -> Tensor:
-        ctx.weight = weight
-        return _linear(x, weight, *rest)
+@torch.library.custom_op("ray_rlhf::frozen_linear", mutates_args=())
+def _frozen_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, prepacked: Tensor | None
+) -> Tensor:
+    return _linear(x, weight, bias, prepacked)
 
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        _, always = _onednn_wins()
-        # One float32 sum over a whole vocabulary would round its many small terms away.
-        size = _SUMMED_AT_ONCE if len(ctx.weight) > 4 * _SUMMED_AT_ONCE else len(ctx.weight)
-        blocks = zip(upstream.split(size, -1), ctx.weight.split(size), strict=True)
-        parts = (onednn_linear(up, own.T) if always else up @ own for up, own in blocks)
-        return reduce(Tensor.add_, parts), None, None, None
+
+@torch.library.custom_op("ray_rlhf::frozen_linear_backward", mutates_args=())
+def _input_gradient(upstream: Tensor, weight: Tensor) -> Tensor:
+    _, always = _onednn_wins()
+    # One float32 sum over a whole vocabulary would round its many small terms away.
+    size = _SUMMED_AT_ONCE if len(weight) > 4 * _SUMMED_AT_ONCE else len(weight)
+    blocks = zip(upstream.split(size, -1), weight.split(size), strict=True)
+    parts = (onednn_linear(up, own.T) if always else up @ own for up, own in blocks)
+    return reduce(Tensor.add_, parts)
+
+
+_frozen_linear.register_fake(lambda x, weight, *_: x.new_empty(*x.shape[:-1], len(weight)))
+_input_gradient.register_fake(lambda up, weight: up.new_empty(*up.shape[:-1], weight.shape[1]))
+_frozen_linear.register_autograd(
+    lambda ctx, upstream: (_input_gradient(upstream, ctx.weight), None, None, None),
+    setup_context=lambda ctx, inputs, output: setattr(ctx, "weight", inputs[1]),
+)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, prepacked: Tensor | None) -> Tensor:
     if prepacked is not None:
-        return onednn_linear(x, prepacked, bias)
+        return onednn_linear(x, content_of(prepacked), bias)
     (with_many, always), few = _onednn_wins(), x.numel() <= _FEW_ROWS * x.shape[-1]
     if few and not always and bias is None and weight.numel() < 4 * _LARGE_WEIGHT:
         return (weight @ x.flatten(0, -2).T).T.contiguous().view(*x.shape[:-1], -1)

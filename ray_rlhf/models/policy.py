@@ -3,18 +3,21 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import cached_property
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from ray_rlhf import hardware
+from ray_rlhf import hardware, notices
+from ray_rlhf.config.algorithms import ILQLSettings
 from ray_rlhf.config.settings import Config
 from ray_rlhf.models import rope
 from ray_rlhf.models.adapter_model import CRITIC, POLICY, REFERENCE, TEACHER, AdapterModel
 from ray_rlhf.models.backbone import Backbone
 from ray_rlhf.models.base import run_base
 from ray_rlhf.models.classes import context_length
+from ray_rlhf.models.compiling import BlockCompiler, why_not_compiled
 from ray_rlhf.models.inputs import build_inputs
 from ray_rlhf.models.logprobs import (
     CHUNK_ROWS,
@@ -84,6 +87,27 @@ class Policy(AdapterModel):
         with self.backbone.replaying(trunk[0]) if trunk else nullcontext():
             yield logprobs
 
+    def guided(self, logits: Tensor, hidden: Tensor) -> Tensor:
+        """The logits to sample from. ILQL adds its heads' advantages."""
+        algorithm = self.config.algorithm
+        if self.q_heads and isinstance(algorithm, ILQLSettings) and algorithm.decode_beta:
+            return logits + algorithm.decode_beta * self.q_heads.advantages(hidden)
+        return logits
+
+    def block_compiler(self, role: str) -> BlockCompiler | None:
+        """None if its blocks cannot be compiled, and the user is then told why."""
+        if cause := why_not_compiled(self.config, role):
+            notices.post(f"The {role} is not compiled, as {cause}")
+        elif not self.backbone.layers:
+            notices.post(f"The {role} is not compiled, as the model cannot run on packed rows")
+        else:
+            return BlockCompiler(self.backbone, self.switch, role)
+        return None
+
+    @cached_property
+    def _compiler(self) -> BlockCompiler | None:
+        return self.block_compiler("learner") if self.config.learner.compile is True else None
+
     def export_weights(self) -> bytes:
         adapter = self.trainable["policy"]
         return safetensors.torch.save(
@@ -119,6 +143,7 @@ class Policy(AdapterModel):
         with (
             nullcontext() if trunk is None else self.backbone.replaying(trunk),
             rope.sequence_lengths(self.model, lengths),
+            self._compiler.compiled() if self._compiler else nullcontext(),
             self.saving_activation_memory(),
         ):
             hidden, _ = self.backbone.run(**inputs, use_cache=False)

@@ -6,21 +6,23 @@ import transformers as hf
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: hf.PreTrainedTokenizerBase, stop: Sequence[str]) -> None:
-        self.tokenizer, self.stop = tokenizer, stop
-        # A token holds at least a byte, and the first one decoded may lose its leading space.
-        self._window = max((len(text.encode()) for text in stop), default=0) + 1
+    def __init__(self, tokenizer: hf.PreTrainedTokenizerBase) -> None:
+        self.tokenizer = tokenizer
 
-    def stopped(self, context: list[int], response: list[int]) -> bool:
+    def stopped(self, context: list[int], response: list[int], stop: Sequence[str]) -> bool:
         """Whether the response's latest tokens complete a stop string."""
-        before = (context[-4:] + response)[: -min(self._window, len(response))]
-        tail = self.after(before, response[-self._window :], special=True)
-        return any(text in tail for text in self.stop)
+        # A token holds at least a byte, and the first one decoded may lose its leading space.
+        window = max(len(text.encode()) for text in stop) + 1
+        before = (context[-4:] + response)[: -min(window, len(response))]
+        tail = self.after(before, response[-window:], special=True)
+        return any(text in tail for text in stop)
 
-    def text(self, context: list[int], response: list[int], special: bool = False) -> str:
+    def text(
+        self, context: list[int], response: list[int], stop: Sequence[str], special: bool = False
+    ) -> str:
         """The response up to its first stop string. Special tokens are left out by default."""
         text = self.after(context, response, special)
-        return text[: min((text.find(s) for s in self.stop if s in text), default=None)]
+        return text[: min((text.find(own) for own in stop if own in text), default=None)]
 
     def after(self, context: list[int], ids: list[int], special: bool = False) -> str:
         """Decoded alone, a first word would lose the space that joins it to its context."""

@@ -19,7 +19,7 @@ from ray_rlhf.envs.episode import EpisodeRunner, Play, Turn
 from ray_rlhf.envs.pool import CallFailed, Worker, WorkerPool
 from ray_rlhf.records import Episode, Request, Response, Task
 from ray_rlhf.rollout.responses import last_turn
-from ray_rlhf.rollout.rows import Row, StopCriteria
+from ray_rlhf.rollout.rows import Row, SamplingParams, StopCriteria
 
 # An idle sampler that gets one answer waits this long for more, to prefill them together.
 _GATHER_SECONDS = 0.05
@@ -90,13 +90,15 @@ class Episodes:
             ready, turns = {row.index: row for row in self.poll(idle=True)}, []
             for index, row in ready.items():
                 ids, uniforms = row.prompt + row.ids, row.uniforms[len(row.logprobs) :]
-                turns.append(Row(index, ids, ids, uniforms, False, row.room))
+                turns.append(Row(index, ids, ids, uniforms, False, row.room, row.sampling))
             for finished, steps in decode(turns):
                 for turn in finished:
                     row = ready[turn.index]
                     row.ids += turn.ids
                     row.logprobs += turn.logprobs
                     row.ended = turn.ended
+                    row.padded |= turn.padded
+                    row.preemptions += turn.preemptions
                     self.end_turn(row)
                 yield steps
             yield 0
@@ -182,10 +184,11 @@ class EpisodeSource:
         assert request.tasks
         self.pool.ensure_started()
         draws = self.pool.settings.max_turns * self.config.rollout.max_new_tokens + 1
+        sampling = SamplingParams.of(self.config.rollout, request.temperature)
 
         def new_row(index: int, prompt: list[int]) -> Row:
             uniforms = np.random.default_rng(request.seeds[index]).random(draws)
-            return Row(index, prompt, prompt, uniforms, keeps_trunk(), 0, multi_turn=True)
+            return Row(index, prompt, prompt, uniforms, keeps_trunk(), 0, sampling, multi_turn=True)
 
         tasks = {index: request.tasks[index] for index in sorted(wanted)}
         new_runner = partial(EpisodeRunner, self.config, self.codec, self.pool, limit=self.limit)

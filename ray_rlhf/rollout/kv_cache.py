@@ -1,108 +1,75 @@
-"""The KV cache: pages that are handed to segments as they fill, and taken back when they end."""
+"""The KV cache's memory. It is allocated once and never moves, so CUDA graphs outlive any batch."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ray_rlhf.kernels.paged_attention import PAGE
 from ray_rlhf.models.attention.registry import Layer
-from ray_rlhf.models.prefixes import Segment
 
-PAGE_TOKENS = {"cpu": 32, "cuda": 128}
-_GROWTH = 1.5
-
-
-class PageTable(NamedTuple):
-    """Which rows attend to each page of one pool."""
-
-    rows: Tensor  # [pages, rows per page]: indices of the decode step's rows
-    lengths: Tensor  # [pages, rows per page]: the page's tokens, or 0 for an unused entry
-    starts: Tensor  # [pages]: the position of the page's first token
+PAGE_TOKENS = PAGE
+_COPIED_AT_ONCE = 16  # pages
 
 
-class Pool:
-    """Pages to which up to `rows_per_page` rows attend. The pages in use are always the first."""
-
-    def __init__(self, layers: list[Layer], rows_per_page: int, like: Tensor) -> None:
-        self.layers, self.rows_per_page, self.like = layers, rows_per_page, like
-        self.page_tokens = PAGE_TOKENS["cuda" if like.is_cuda else "cpu"]
-        self.capacity = 0
-        self.keys: list[Tensor] = []  # for each layer, [pages, KV heads, tokens, width]
-        self.values: list[Tensor] = []
-        self.pages: dict[Segment, list[int]] = {}
-        self.used = 0
-        self.most = math.inf  # the most pages needed; it limits growth ahead of need
-
-    def reserve(self, segment: Segment, tokens: int) -> None:
-        """Give the segment pages for this many tokens in all. Call `allocate` before using them."""
-        pages = self.pages.setdefault(segment, [])
-        added = max(math.ceil(tokens / self.page_tokens) - len(pages), 0)
-        pages += range(self.used, self.used + added)
-        self.used += added
-
-    def allocate(self) -> bool:
-        """Grow to hold the pages in use; true if the tensors moved."""
-        if self.used > self.capacity:
-            self.capacity = int(max(self.used, min(self.capacity * _GROWTH, self.most), 2))
-        if not self.capacity or (self.values and len(self.values[-1]) == self.capacity):
-            return False
-        for layer in self.layers:  # one at a time, so that old and new are never both whole
-            for tensors, width in (self.keys, layer.key_width), (self.values, layer.value_width):
-                grown = self.like.new_zeros(self.capacity, layer.kv_heads, self.page_tokens, width)
-                for old in tensors[layer.number : layer.number + 1]:
-                    grown[: len(old)] = old
-                tensors[layer.number : layer.number + 1] = [grown]
-        return True
-
-    def free(self, segments: Iterable[Segment]) -> None:
-        """Free the segments' pages, and move the last pages into the gaps."""
-        freed = sorted(page for segment in segments for page in self.pages.pop(segment, ()))
-        self.used -= len(freed)
-        gaps, moves = (page for page in freed if page < self.used), []
-        for pages in self.pages.values() if freed else ():
-            for at, page in enumerate(pages):
-                if page >= self.used:
-                    pages[at] = next(gaps)
-                    moves.append((page, pages[at]))
-        if moves:
-            sources, targets = torch.tensor(moves, device=self.like.device).T
-            for tensor in (*self.keys, *self.values):
-                tensor.index_copy_(0, targets, tensor.index_select(0, sources))
-
-    def slots(self, segment: Segment, offsets: np.ndarray) -> np.ndarray:
-        """[2, tokens]: the page of each of these tokens of the segment, and its offset there."""
-        pages, within = np.divmod(offsets, self.page_tokens)
-        return np.stack([np.take(self.pages[segment], pages), within])
-
-    def table(self, attending: Mapping[Segment, Sequence[int]], pages: int, rows: int) -> PageTable:
-        """The table of the first `pages`. A segment without ids is a response that is still
-        growing.
-        """
-        # An unused entry adds zeros to some row. Spread them, or a GPU would serialise the adds.
-        table = np.arange(pages * self.rows_per_page).reshape(pages, self.rows_per_page) % rows
-        lengths, starts = np.zeros_like(table), np.zeros(pages, dtype=table.dtype)
-        for segment, own in self.pages.items():
-            found = attending.get(segment, ())
-            for number, page in enumerate(own if found else ()):
-                before = number * self.page_tokens
-                starts[page], table[page, : len(found)] = segment.start + before, found
-                lengths[page, : len(found)] = len(segment.ids) - before if segment.ids else 2**30
-        arrays = table, lengths.clip(max=self.page_tokens), starts
-        return PageTable(*(torch.from_numpy(one).to(self.like.device) for one in arrays))
-
-    def clear(self, release: bool = False) -> None:
-        """Free every page; with `release` the memory too, which `allocate` takes again."""
-        self.pages, self.used = {}, 0
-        if release:
-            self.keys, self.values = [], []
+def pages_for(tokens: int) -> int:
+    return math.ceil(tokens / PAGE_TOKENS)
 
 
-class KVCache(NamedTuple):
-    """One pool for each kind of segment, since different numbers of rows attend to them."""
+def slots_of(table: Sequence[int], tokens: int) -> np.ndarray:
+    """Where a sequence's first tokens are, counted over all pages. `table` lists its pages."""
+    return (np.array(table)[:, None] * PAGE_TOKENS + np.arange(PAGE_TOKENS)).ravel()[:tokens]
 
-    responses: Pool  # one row's own tokens, from its prompt's last
-    prompts: Pool  # what the rows of one group share
-    prefixes: Pool  # what several groups share, such as a system prompt
+
+def token_bytes(layers: Sequence[Layer], like: Tensor) -> int:
+    return like.itemsize * sum(own.kv_heads * (own.key_width + own.value_width) for own in layers)
+
+
+class KVCache:
+    """`keys` and `values` have a tensor of [KV heads, pages, tokens, width] for each layer.
+
+    It is not filled, so on a CPU a page takes no memory until it is used.
+    """
+
+    def __init__(self, layers: Sequence[Layer], pages: int, like: Tensor) -> None:
+        self.pages, self.like = pages, like
+        parts = [(own.kv_heads, own.key_width) for own in layers]
+        parts += [(own.kv_heads, own.value_width) for own in layers]
+        # The heads of one width lie in one tensor, so a page is copied in one operation.
+        heads, places = Counter[int](), []
+        for count, width in parts:
+            places.append((width, slice(heads[width], heads[width] + count)))
+            heads[width] += count
+        self._stores = {
+            width: like.new_empty(count, pages, PAGE_TOKENS, width)
+            for width, count in heads.items()
+        }
+        views = [self._stores[width][own] for width, own in places]
+        self.keys, self.values = views[: len(layers)], views[len(layers) :]
+        self.erase([0])
+
+    def by_slot(self, layer: Layer) -> tuple[Tensor, Tensor]:
+        """The layer's keys and values, each [KV heads, all pages' tokens, width]."""
+        return self.keys[layer.number].flatten(1, 2), self.values[layer.number].flatten(1, 2)
+
+    def write(self, layer: Layer, slots: Tensor, key: Tensor, value: Tensor) -> None:
+        """`key` and `value` are [1, KV heads, tokens, width]."""
+        for store, new in zip(self.by_slot(layer), (key, value), strict=True):
+            store.index_copy_(1, slots, new[0].to(store.dtype))
+
+    def erase(self, pages: Sequence[int]) -> None:
+        """Zero pages before their use. A mask would not hide a NaN that was left in one."""
+        if pages:
+            numbers = torch.tensor(pages, device=self.like.device)
+            for store in self._stores.values():
+                store.index_fill_(1, numbers, 0)
+
+    def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
+        """Copy the first page of each pair into the second."""
+        for at in range(0, len(pairs), _COPIED_AT_ONCE):
+            some = torch.tensor(pairs[at : at + _COPIED_AT_ONCE], device=self.like.device)
+            for store in self._stores.values():
+                store.index_copy_(1, some[:, 1], store.index_select(1, some[:, 0]))

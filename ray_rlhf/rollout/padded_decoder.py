@@ -1,44 +1,42 @@
 """Decoding in fixed, padded chunks with the model's own cache, if our KV cache cannot serve it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from ray_rlhf.models.backbone import Backbone
+from ray_rlhf.models.policy import Policy
 from ray_rlhf.rollout.padded_batch import Caching, PaddedBatch, caching_of
 from ray_rlhf.rollout.rows import Row, StopCriteria
 from ray_rlhf.rollout.token_sampling import TokenSampler
 
 
-@dataclass(frozen=True)
 class PaddedDecoder:
-    """Like `PagedDecoder`, but finished rows are not replaced. Equal prompts prefill once."""
+    """Finished rows are not replaced. Equal prompts prefill once."""
 
-    backbone: Backbone
-    token_sampler: TokenSampler
-    stop_criteria: StopCriteria
+    def __init__(self, policy: Policy, stop_criteria: StopCriteria) -> None:
+        self.policy, self.backbone, self.stop_criteria = policy, policy.backbone, stop_criteria
 
-    def decode(
-        self, rows: list[Row], temperature: float, slots: int, budget: int
-    ) -> Iterator[tuple[list[Row], int]]:
+    def decode(self, rows: list[Row], slots: int) -> Iterator[tuple[list[Row], int]]:
         """Yield each chunk of rows when it has finished, and the steps taken."""
         record = self.backbone.replays and any(row.keeps_trunk for row in rows)
+        for row in rows:
+            row.padded = True
         for chunk in _chunks(rows, slots, caching_of(self.backbone)):
             with self.backbone.recording(record) as recorded:
-                steps = self._finish(chunk, temperature, recorded)
+                steps = self._finish(chunk, recorded)
             yield chunk, steps
 
-    def _finish(self, rows: list[Row], temperature: float, recorded: list[Tensor]) -> int:
+    def _finish(self, rows: list[Row], recorded: list[Tensor]) -> int:
         state, steps = self._prefill(rows, recorded), 0
         while True:
             steps += 1
-            draws = [row.uniforms[len(row.ids)] for row in rows]
-            uniforms = torch.tensor(draws, dtype=torch.float64, device=state.hidden.device)
-            logits = self.token_sampler.guided(self.backbone.logits(state.hidden), state.hidden)
-            tokens, logprobs = self.token_sampler(logits, uniforms, temperature)
+            draws, device = [row.uniforms[len(row.ids)] for row in rows], state.hidden.device
+            uniforms = torch.tensor(draws, dtype=torch.float64, device=device)
+            logits = self.policy.guided(self.backbone.logits(state.hidden), state.hidden)
+            draw = TokenSampler([row.sampling for row in rows], device)
+            tokens, logprobs = draw(logits, uniforms)
             for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
                 self.stop_criteria.append(row, token, logprob)
             if not (going := [index for index, row in enumerate(rows) if row.room]):

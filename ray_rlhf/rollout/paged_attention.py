@@ -1,102 +1,180 @@
-"""Attention for one new token a row, over the pages of the KV cache.
+"""Attention for one new token a row, over the pages of the KV cache. It stores that token too."""
 
-All the rows that share a page attend to it at once, so a shared prefix is read once. The pages'
-results are then merged for each row by log-sum-exp. No shape depends on a row's length.
-"""
-
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ray_rlhf.models.attention import flash
-from ray_rlhf.models.attention.registry import LOWEST_SCORE, Layer, shifted_scores
-from ray_rlhf.rollout.kv_cache import PageTable, Pool
+from ray_rlhf.kernels.paged_attention import paged_attention
+from ray_rlhf.models.attention.registry import Attention, Kernel, Layer
+from ray_rlhf.models.prefixes import Segment, extend, shared_prefixes
+from ray_rlhf.rollout.kv_cache import PAGE_TOKENS, KVCache
+
+_MASKED = -1e30  # finite, since a query may see nothing of a run
+_FEWEST_SAVED = 8  # reads of a page; sharing a run that saves fewer is not worth its merge
+_PADDING_ALLOWED = 64  # pages of a batch, beyond half of its own
 
 
-class _View(NamedTuple):
-    """How one kind of layer sees a pool. Each KV head of each page is an entry of its own."""
+class TableAttention(Attention):
+    """For a GPU: one kernel call a layer, which follows each row's block table."""
 
-    owners: Tensor  # [entries × rows per page]: the row and KV head that each query comes from
-    bias: Tensor  # [entries, queries, tokens]
-    used: Tensor  # [entries]: the tokens that any row sees
+    def __init__(self, cache: KVCache, table: Tensor, positions: Tensor) -> None:
+        self.cache, self.table, self.positions = cache, table, positions
+
+    def kernel(self, layer: Layer, like: Tensor) -> Kernel:
+        keys, values = self.cache.keys[layer.number], self.cache.values[layer.number]
+        places = keys, values, self.table, self.positions
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            new = (part[0].transpose(0, 1).to(keys.dtype) for part in (query, key, value))
+            return paged_attention(*new, *places, layer.window or 0, scale)[None].to(value.dtype)
+
+        return attend
 
 
-class PagedAttention:
-    """For one decode step. `slots` [2, rows] say where in the first pool the new tokens go."""
+class _PageRun(NamedTuple):
+    """Consecutive pages of one or more rows."""
+
+    start: int  # the position of its first token
+    pages: tuple[int, ...]
+    rows: list[int]
+
+
+class _Batch(NamedTuple):
+    """Runs of about the same size, padded."""
+
+    pages: Tensor  # [runs × pages]
+    rows: Tensor  # [runs × rows]
+    bias: Tensor  # [KV heads × runs, rows × heads of each, tokens]
+
+
+class _Plan(NamedTuple):
+    batches: list[_Batch]
+    places: Tensor  # [rows, most runs of a row]: where its results are among the batches'
+    unused: Tensor  # a bias that hides the places that are padding
+
+
+class SharedRunAttention(Attention):
+    """For a CPU: all the rows that share a run of pages attend to it together, so it is read once.
+
+    Each row's runs are then merged by log-sum-exp. It computes in float32.
+    """
 
     def __init__(
-        self,
-        pools: Sequence[tuple[Pool, PageTable]],
-        positions: Tensor,
-        slots: Tensor,
-        with_flash: Sequence[bool],
+        self, cache: KVCache, tables: Sequence[Sequence[int]], positions: np.ndarray
     ) -> None:
-        self.pools, self.positions, self.with_flash = pools, positions, with_flash
-        self.pages, self.offsets = slots[0], slots[1]
-        self.views: dict[tuple[int, int, int | None], tuple[list[_View], Tensor]] = {}
+        self.cache, self.positions, self.device = cache, positions, cache.like.device
+        pairs = zip(tables, (positions // PAGE_TOKENS).tolist(), strict=True)
+        used = [tuple(table[: last + 1]) for table, last in pairs]
+        slots = np.array([table[-1] for table in used]) * PAGE_TOKENS + positions % PAGE_TOKENS
+        self.slots, self.runs = torch.from_numpy(slots).to(self.device), _page_runs(used)
+        self._plans: dict[Layer, _Plan] = {}
 
-    def __call__(
-        self, layer: Layer, query: Tensor, key: Tensor, value: Tensor, scale: float
-    ) -> Tensor:
-        own, rows, group = self.pools[0][0], len(query), layer.heads // layer.kv_heads
-        for cache, new in (own.keys[layer.number], key), (own.values[layer.number], value):
-            cache[self.pages, :, self.offsets] = new[:, :, 0].to(cache.dtype)
-        kind = layer.heads, layer.kv_heads, layer.window
-        if kind not in self.views:
-            views = [self._view(layer, *pair) for pair in self.pools]
-            self.views[kind] = views, torch.cat([view.owners for view in views])
-        views, owners = self.views[kind]
+    def kernel(self, layer: Layer, like: Tensor) -> Kernel:
+        kind = layer._replace(number=0)
+        if kind not in self._plans:
+            self._plans[kind] = self._plan(layer)
+        plan = self._plans[kind]
 
-        queries = query.reshape(rows * layer.kv_heads, group, -1).to(own.like.dtype)
-        parts = [
-            self._attend(layer, pool, view, queries, scale)
-            for (pool, _), view in zip(self.pools, views, strict=True)
-        ]
-        outputs, totals, tops = (torch.cat(some).float() for some in zip(*parts, strict=True))
-        highest = tops.new_full((len(queries), group, 1), LOWEST_SCORE)
-        highest.scatter_reduce_(0, owners[:, None, None].expand_as(tops), tops, "amax")
-        shares = (tops - highest.index_select(0, owners)).exp_()
-        total = torch.zeros_like(highest).index_add_(0, owners, totals * shares)
-        shares = shares / total.clamp_min_(1e-30).index_select(0, owners)  # padding rows have 0
-        merged = outputs.new_zeros(len(queries), group, layer.value_width)
-        merged.index_add_(0, owners, outputs * shares)
-        return merged.view(rows, 1, layer.heads, -1).to(value.dtype)
+        def attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            self.cache.write(layer, self.slots, key, value)
+            # [KV heads, rows, heads of each, width]
+            query = query[0].unflatten(0, (layer.kv_heads, -1)).transpose(1, 2).float()
+            parts = [self._attend(layer, batch, query, scale) for batch in plan.batches]
+            outputs, totals = (torch.cat(part, 1) for part in zip(*parts, strict=True))
+            shares = (totals[:, plan.places] + plan.unused).softmax(2)
+            merged = (outputs[:, plan.places] * shares).sum(2)
+            return merged.transpose(0, 1).flatten(1, 2)[None].to(value.dtype)
+
+        return attend
 
     def _attend(
-        self, layer: Layer, pool: Pool, view: _View, queries: Tensor, scale: float
-    ) -> tuple[Tensor, ...]:
-        """For each query of each page: the weighted values, the weights' sum, and their shift."""
-        entries, group = len(view.used), queries.shape[1]
-        query = queries.index_select(0, view.owners).view(entries, -1, layer.key_width)
-        key = pool.keys[layer.number].flatten(0, 1)[:entries]
-        value = pool.values[layer.number].flatten(0, 1)[:entries]
-        if self.with_flash[layer.number] and entries <= flash.MOST_SEQUENCES:
-            output, top = flash.paged(query, key, value, view.used, scale)
-            reads = view.bias[..., :1] == 0
-            found = output * reads, reads.float(), top.where(reads, LOWEST_SCORE)
-        else:
-            scores, top = shifted_scores(query, key, view.bias, scale)
-            if scores.dtype != torch.float32:  # `top` is rounded, at times by enough to overflow
-                rest = scores.amax(2, keepdim=True).clamp_min_(torch.finfo(scores.dtype).min)
-                scores, top = scores.sub_(rest), top.float() + rest
-            weights = scores.exp_()
-            found = weights @ value, weights.sum(2, keepdim=True, dtype=torch.float32), top
-        return tuple(one.view(len(view.owners), group, -1) for one in found)
+        self, layer: Layer, batch: _Batch, query: Tensor, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        """For each row of each run: the output, and the log-sum-exp of the scores."""
+        entries, queries, tokens = batch.bias.shape
+        keys, values = (
+            store[layer.number].index_select(1, batch.pages).view(entries, tokens, -1).float()
+            for store in (self.cache.keys, self.cache.values)
+        )
+        own = query.index_select(1, batch.rows).view(entries, queries, -1)
+        scores = torch.baddbmm(batch.bias, own, keys.mT, alpha=scale)
+        weights = scores.softmax(2)
+        total = scores.amax(2) - weights.amax(2).log()
+        shape = layer.kv_heads, len(batch.rows), query.shape[2], -1
+        return (weights @ values).view(shape), total.view(shape)
 
-    def _view(self, layer: Layer, pool: Pool, table: PageTable) -> _View:
-        device, group = self.positions.device, layer.heads // layer.kv_heads
-        heads = torch.arange(layer.kv_heads, device=device)
-        owners = table.rows[:, None] * layer.kv_heads + heads[:, None]
-        # [pages, rows per page]: where each row's new token is, counted from the page's start
-        reached = self.positions[table.rows] - table.starts[:, None]
-        seen = torch.minimum(reached + 1, table.lengths).clamp(min=0)
-        tokens = torch.arange(pool.page_tokens, device=device)
-        visible = tokens < seen[..., None]
-        if layer.window:
-            visible = visible & (tokens > reached[..., None] - layer.window)
-        bias = torch.where(visible, 0.0, -torch.inf).to(pool.like.dtype)
-        bias = bias[:, None, :, None].expand(-1, layer.kv_heads, -1, group, -1)
-        used = seen.amax(1, keepdim=True).expand(-1, layer.kv_heads)
-        return _View(owners.flatten(), bias.flatten(2, 3).flatten(0, 1), used.flatten())
+    def _plan(self, layer: Layer) -> _Plan:
+        batches, places, place = [], [list[int]() for _ in self.positions], 0
+        for runs in _of_similar_size(self._within_window(layer.window)):
+            batches.append(self._batch(layer, runs))
+            for run in runs:
+                for offset, row in enumerate(run.rows):
+                    places[row].append(place + offset)
+                place += len(batches[-1].rows) // len(runs)
+        padded = _padded(places)
+        used = np.arange(padded.shape[1]) < np.array([len(own) for own in places])[:, None]
+        unused = self._bias(used)[..., None, None]
+        return _Plan(batches, torch.from_numpy(padded).to(self.device), unused)
+
+    def _batch(self, layer: Layer, runs: list[_PageRun]) -> _Batch:
+        pages, rows = _padded([run.pages for run in runs]), _padded([run.rows for run in runs])
+        starts = np.array([run.start for run in runs])[:, None, None]
+        sizes = np.array([len(run.pages) * PAGE_TOKENS for run in runs])[:, None, None]
+        tokens = np.arange(pages.shape[1] * PAGE_TOKENS)
+        behind = self.positions[rows][..., None] - starts - tokens
+        visible = (behind >= 0) & (behind < (layer.window or np.inf)) & (tokens < sizes)
+        bias = self._bias(visible).repeat_interleave(layer.heads // layer.kv_heads, 1)
+        page_ids, row_ids = (torch.from_numpy(own.ravel()).to(self.device) for own in (pages, rows))
+        return _Batch(page_ids, row_ids, bias.repeat(layer.kv_heads, 1, 1))
+
+    def _within_window(self, window: int | None) -> Iterator[_PageRun]:
+        """The runs without the pages that all their rows have left behind."""
+        for run in self.runs:
+            first = self.positions[run.rows].min() + 1 - window if window else 0
+            skipped = max(first - run.start, 0) // PAGE_TOKENS
+            if skipped < len(run.pages):
+                yield _PageRun(run.start + skipped * PAGE_TOKENS, run.pages[skipped:], run.rows)
+
+    def _bias(self, visible: np.ndarray) -> Tensor:
+        bias = np.where(visible, np.float32(0), np.float32(_MASKED))
+        return torch.from_numpy(bias).to(self.device)
+
+
+def _padded(lists: Sequence[Sequence[int]]) -> np.ndarray:
+    """Each repeats its own first entry, so that a row never touches another's values."""
+    most = max(map(len, lists))
+    return np.array([[*own, *[own[0]] * (most - len(own))] for own in lists])
+
+
+def _page_runs(tables: list[tuple[int, ...]]) -> list[_PageRun]:
+    rows: defaultdict[Segment, list[int]] = defaultdict(list)
+    prefixes = shared_prefixes(tables, lambda pages, own: pages * (len(own) - 1) >= _FEWEST_SAVED)
+    for row, (prefix, table) in enumerate(zip(prefixes, tables, strict=True)):
+        last = extend(prefix, table)
+        assert last
+        for segment in last.path:
+            rows[segment].append(row)
+    return [
+        _PageRun(segment.start * PAGE_TOKENS, segment.ids, own) for segment, own in rows.items()
+    ]
+
+
+def _of_similar_size(runs: Iterator[_PageRun]) -> Iterator[list[_PageRun]]:
+    """Batches that padding makes little larger."""
+    by_rows: defaultdict[int, list[_PageRun]] = defaultdict(list)
+    for run in sorted(runs, key=lambda run: -len(run.pages)):
+        by_rows[((len(run.rows) - 1).bit_length() + 2) // 3].append(run)  # 1, up to 8, up to 64
+    for alike in by_rows.values():
+        batch, pages = list[_PageRun](), 0
+        for run in alike:
+            padded = (len(batch) + 1) * len(batch[0].pages) if batch else 0
+            if padded > 1.5 * (pages + len(run.pages)) + _PADDING_ALLOWED:
+                yield batch
+                batch, pages = [], 0
+            batch.append(run)
+            pages += len(run.pages)
+        yield batch

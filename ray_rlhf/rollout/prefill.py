@@ -1,67 +1,48 @@
-"""Prefill: computing the keys and values of prompts or observations, in one packed batch."""
+"""Prefill: computing the keys and values of prompts or observations, in packed batches."""
 
-from collections.abc import Mapping
-from itertools import accumulate
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ray_rlhf.models.attention.packed_batch import PackedBatch
-from ray_rlhf.models.attention.registry import Layer
-from ray_rlhf.models.backbone import Backbone
-from ray_rlhf.models.prefixes import Segment
-from ray_rlhf.rollout.kv_cache import KVCache, Pool
+from ray_rlhf.models.attention.packed_batch import PackedAttention
+from ray_rlhf.models.attention.registry import Attention, Kernel, Layer, Run
+from ray_rlhf.models.batching import KEYS_PER_TOKEN
+from ray_rlhf.rollout.kv_cache import KVCache, slots_of
+from ray_rlhf.rollout.pages import Span
 
 
-def prefill(
-    backbone: Backbone,
-    cache: KVCache,
-    segments: list[Segment],
-    record: bool,
-    within: Mapping[Segment, Segment] = {},
-) -> dict[Segment, Tensor]:
-    """The segments have their pages already. With `record`, returns the trunk's output for each.
+def prefill_batches(spans: list[Span], budget: int) -> Iterator[list[Span]]:
+    """Batches of at most `budget` tokens, in order. A span may be cut between two."""
+    batch, tokens, keys = list[Span](), 0, 0
+    for span in spans:
+        while span.start < span.end:
+            if tokens == budget or (batch and keys + span.end > KEYS_PER_TOKEN * budget):
+                yield batch
+                batch, tokens, keys = [], 0, 0
+            end = min(span.end, span.start + budget - tokens)
+            batch.append(span._replace(end=end))
+            tokens, keys, span = tokens + end - span.start, keys + end, span._replace(start=end)
+    if batch:
+        yield batch
 
-    A segment that is a key of `within` is stored in the pages of its value, a growing response.
-    """
 
-    def slots(pool: Pool, some: list[Segment]) -> tuple[Tensor, Tensor]:
-        places = (
-            pool.slots(owner, one.start - owner.start + np.arange(len(one.ids)))
-            for one, owner in ((one, within.get(one, one)) for one in some)
-        )
-        pages, offsets = torch.from_numpy(np.concatenate(list(places), 1)).to(pool.like.device)
-        return pages, offsets
+class PrefillAttention(Attention):
+    """Stores the spans' keys and values first, so that a span can follow another of its batch."""
 
-    sizes = [len(segment.ids) for segment in segments]
-    starts = dict(zip(segments, accumulate(sizes, initial=0), strict=False))
-    earlier = dict.fromkeys(one for new in segments for one in new.path if one not in starts)
-    cached, reads, writes = [], [], []
-    for pool in cache:
-        if old := [segment for segment in earlier if within.get(segment, segment) in pool.pages]:
-            cached += old
-            reads.append((pool, *slots(pool, old)))
-        if new := [segment for segment in segments if within.get(segment, segment) in pool.pages]:
-            tokens = np.concatenate([starts[one] + np.arange(len(one.ids)) for one in new])
-            writes.append((pool, *slots(pool, new), torch.from_numpy(tokens).to(pool.like.device)))
-    batch = PackedBatch(segments, backbone.model.device, cached)
+    def __init__(self, cache: KVCache, spans: list[Span]) -> None:
+        runs = [Run(span.end - span.start, slots_of(span.table, span.end)) for span in spans]
+        slots = np.concatenate([run.keys[-run.queries :] for run in runs])
+        self.cache, self.packed = cache, PackedAttention(runs)
+        self.slots = torch.from_numpy(slots).to(cache.like.device)
 
-    def with_cache(kind: str, layer: Layer, new: Tensor) -> Tensor:
-        """Store the new keys or values, and put the cached ones before them."""
-        by_token = new[0].transpose(0, 1).to(cache.prompts.like.dtype)
-        for pool, pages, offsets, tokens in writes:
-            getattr(pool, kind)[layer.number][pages, :, offsets] = by_token[tokens]
-        old = [getattr(pool, kind)[layer.number][pages, :, at] for pool, pages, at in reads]
-        return torch.cat([*old, by_token]).transpose(0, 1)[None]
+    def kernel(self, layer: Layer, like: Tensor) -> Kernel:
+        packed = self.packed.kernel(layer, self.cache.like)
 
-    def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        key, value = with_cache("keys", layer, key), with_cache("values", layer, value)
-        return batch.attend(layer, query, key, value, scale)
+        def attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            self.cache.write(layer, self.slots, key, value)
+            keys, values = self.cache.by_slot(layer)
+            return packed(query, keys[None], values[None], scale).to(value.dtype)
 
-    with backbone.recording(record) as recorded:
-        backbone.run(**batch.inputs(attend), use_cache=False)
-    if not record:
-        return {}
-    pieces = recorded[0][0].cpu().split(sizes)
-    return {segment: piece.clone() for segment, piece in zip(segments, pieces, strict=True)}
+        return attend

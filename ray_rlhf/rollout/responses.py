@@ -1,5 +1,7 @@
 """From a row's tokens to a response, whichever engine sampled it."""
 
+from dataclasses import replace
+
 from ray_rlhf.records import Response
 from ray_rlhf.responses import opens_reasoning
 from ray_rlhf.rollout.rows import Row, StopCriteria
@@ -13,8 +15,9 @@ def last_turn(row: Row, stop_criteria: StopCriteria) -> Response:
     content = ids[:-1] if ids[-1] in stop_criteria.end_tokens else ids
     detokenizer = stop_criteria.detokenizer
     # In an episode a stop string may close a call or an action, so it stays in the text.
-    decode = detokenizer.after if row.multi_turn else detokenizer.text
-    text, raw = decode(before, content), decode(before, content, special=True)
+    stop = () if row.multi_turn else row.sampling.stop
+    text, raw = (detokenizer.text(before, content, stop, special) for special in (False, True))
     opened = opens_reasoning(detokenizer.tokenizer.decode(before[-_TAG_TOKENS:]))
     with_specials = raw if raw != text else None
-    return Response(ids, row.logprobs, text, row.ended, None, with_specials, opened)
+    response = Response(ids, row.logprobs, text, row.ended, None, with_specials, opened)
+    return replace(response, fast_path=not row.padded, preemptions=row.preemptions)

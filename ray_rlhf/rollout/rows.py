@@ -3,25 +3,45 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from math import isnan
+from typing import Self
 
 import numpy as np
 from torch import Tensor
 
+from ray_rlhf.config.workers import RolloutSettings
 from ray_rlhf.errors import RunError
 from ray_rlhf.rollout.detokenizer import Detokenizer
 
 
+@dataclass(frozen=True)
+class SamplingParams:
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int | None = None
+    top_p: float | None = None
+    stop: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, settings: RolloutSettings, temperature: float) -> Self:
+        return cls(temperature, settings.top_k, settings.top_p, tuple(settings.stop))
+
+
 @dataclass(eq=False)
 class Row:
+    """One request to a sampler, and its response so far."""
+
     index: int  # in the request
     prompt: list[int]
     context: list[int]  # the tokens that its text continues; empty for a seq2seq model
     uniforms: np.ndarray  # a random number for each token that it may write
     keeps_trunk: bool
     limit: int  # the decoder stops at this many tokens
+    sampling: SamplingParams = SamplingParams()
+    adapter: int = 0  # its slot in the engine
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     ended: bool = False
+    preemptions: int = 0
+    padded: bool = False  # the padded decoder wrote some of it
     # In an episode, `ids` has the observations too, and the row keeps its pages between turns.
     multi_turn: bool = False
     turn_start: int = 0
@@ -34,6 +54,18 @@ class Row:
     def room(self) -> int:
         """How many more tokens it may write."""
         return 0 if self.ended else self.limit - len(self.ids)
+
+    @property
+    def steps_with_slots(self) -> int:
+        """How many more steps may write to the KV cache. A next turn would read the last of
+        `room`'s, so an episode's row has one to spare.
+        """
+        return self.room + self.multi_turn
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that the model may read."""
+        return len(self.prompt) + self.limit - 1
 
     def begin_turn(self, observation: list[int], room: int) -> None:
         self.ids += observation
@@ -52,6 +84,6 @@ class StopCriteria:
         row.ids.append(token)
         row.logprobs.append(logprob)
         row.ended = token in self.end_tokens or (
-            bool(self.detokenizer.stop)
-            and self.detokenizer.stopped(row.context, row.ids[row.turn_start :])
+            bool(row.sampling.stop)
+            and self.detokenizer.stopped(row.context, row.ids[row.turn_start :], row.sampling.stop)
         )

@@ -1,15 +1,15 @@
-"""The built-in sampler."""
+"""The built-in sampler: a step's prompts through the engine, or through the padded decoder."""
 
 import gc
 from collections import Counter
 from collections.abc import Iterator
-from functools import cached_property, partial
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import torch
 
-from ray_rlhf import notices
-from ray_rlhf.config.algorithms import ILQLSettings
+from ray_rlhf import hardware, notices
 from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.settings import Config
 from ray_rlhf.envs.pool import WorkerPool
@@ -20,14 +20,15 @@ from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.tokenizer import end_tokens
 from ray_rlhf.records import Finished, Request, Response, TrunkOutput, Weights
 from ray_rlhf.rollout.detokenizer import Detokenizer
-from ray_rlhf.rollout.episodes import EpisodeSource, with_episode
+from ray_rlhf.rollout.engine import EngineSpec, SamplingEngine
+from ray_rlhf.rollout.episodes import Episodes, EpisodeSource, with_episode
+from ray_rlhf.rollout.kv_cache import PAGE_TOKENS, token_bytes
 from ray_rlhf.rollout.padded_decoder import PaddedDecoder
-from ray_rlhf.rollout.paged_decoder import PagedDecoder
 from ray_rlhf.rollout.responses import last_turn
-from ray_rlhf.rollout.rows import Row, StopCriteria
-from ray_rlhf.rollout.token_sampling import TokenSampler
+from ray_rlhf.rollout.rows import Row, SamplingParams, StopCriteria
 
 _FEWEST_PREFILL_TOKENS = 256
+_CACHE_SHARE = 0.5  # of a GPU's free memory or of the host's, under `rollout.kv_cache_tokens: auto`
 
 
 class NativeSampler:
@@ -39,32 +40,45 @@ class NativeSampler:
         pool = WorkerPool(config.env, config.sandbox) if config.env else None
         self.policy = policy or Policy(config, learning=False)
         self.backbone, tokenizer = self.policy.backbone, self.policy.base.tokenizer
-        algorithm = config.algorithm
-        guidance = algorithm.decode_beta if isinstance(algorithm, ILQLSettings) else 0.0
-        self.token_sampler = TokenSampler(
-            self.settings.top_k, self.settings.top_p, self.policy.q_heads, guidance
-        )
-        detokenizer = Detokenizer(tokenizer, self.settings.stop)
-        self.stop_criteria = StopCriteria(end_tokens(tokenizer, self.policy.model), detokenizer)
-        self.slots = not_auto(config.rollout.chunk_size)
-        self.prefill_tokens = not_auto(config.learner.micro_batch_tokens)
+        ends = end_tokens(tokenizer, self.policy.model)
+        self.stop_criteria = StopCriteria(ends, Detokenizer(tokenizer))
         self.version: int | None = None
+        slots, prefill_tokens = self.settings.chunk_size, config.learner.micro_batch_tokens
         if policy is None:
-            prepack(self.policy.model, self.slots)
+            prepack(self.policy.model, not_auto(slots))
+        self.spec = EngineSpec(
+            not_auto(slots), self._cache_tokens(), not_auto(prefill_tokens), self.settings.compile
+        )
+        self._engine: SamplingEngine | None = None
+        self._longest = 1  # the longest row so far, which the cache must hold
+        self._captures = self._watches_syncs = True
+        # Now, since with staleness a learner's thread may use the GPU when the first request comes.
+        while self.backbone.layers and not self._engine:
+            with suppress(torch.OutOfMemoryError):
+                _ = self.engine
+            if not self._engine:
+                self._reduce_memory(self.spec.rows)
+        self._watches_syncs = False
         self.episodes = pool and EpisodeSource(
             config, pool, self.stop_criteria, self.policy.context
         )
 
-    @cached_property
-    def paged(self) -> PagedDecoder:
-        return PagedDecoder(
-            self.policy, self.token_sampler, self.stop_criteria, self.settings.compile
-        )
+    @property
+    def engine(self) -> SamplingEngine:
+        if not self._engine:
+            engine = SamplingEngine(self.policy, self.stop_criteria, self.spec)
+            if self._captures:
+                self._captures = engine.capture_graphs(alone=self._watches_syncs)
+            self._engine = engine
+        return self._engine
 
     def load(self, weights: Weights) -> None:
         if weights.version != self.version:
+            layers = len(self.policy.trainable["policy"])
             self.policy.import_weights(weights.payload)
             self.version = weights.version
+            if len(self.policy.trainable["policy"]) != layers:  # a stored run may adapt more
+                self.release()
 
     @torch.no_grad()
     def generate(self, request: Request) -> Iterator[Finished]:
@@ -80,10 +94,11 @@ class NativeSampler:
                 pass  # its traceback holds the tensors, so they are freed only after this block
             self._reduce_memory(len(left))
 
-    def release(self, forget_size: bool = False) -> None:
-        """Free the KV cache, for a learner in the same process."""
-        if self.backbone.layers:
-            self.paged.release(forget_size)
+    def release(self) -> None:
+        """Free the KV cache and the CUDA graphs. The next request makes them again."""
+        self._engine = None
+        gc.collect()
+        torch.cuda.empty_cache()
 
     def close(self) -> None:
         """End the processes of the tools and environments."""
@@ -92,24 +107,19 @@ class NativeSampler:
 
     def _turns(self, request: Request, wanted: set[int]) -> Iterator[Finished]:
         rows = [row for row in self._rows(request) if row.index in wanted]
-        for finished, steps in self._decode(rows, request.temperature):
+        for finished, steps in self._decode(rows):
             yield Finished({row.index: self._response(row) for row in finished}, steps)
 
     def _episodes(self, request: Request, wanted: set[int]) -> Iterator[Finished]:
         assert self.episodes and request.tasks
-        limit, temperature = self.episodes.limit, request.temperature
+        limit = self.episodes.limit
         paged = self.backbone.packs(limit) and limit <= rope.short_limit(self.policy.model)
         spare = (
             request.cache_bytes // self._position_bytes if self.backbone.replays and paged else 0
         )
         group = max(Counter(request.tasks[index].group_seed for index in wanted).values())
         with self.episodes.start(request, wanted, keeps_trunk=lambda: spare > 0) as episodes:
-            decoding = episodes.turn_by_turn(partial(self._decode, temperature=temperature))
-            if paged:
-                slots = min(self.slots, len(wanted))
-                decoding = self.paged.decode_episodes(
-                    episodes, temperature, slots, self.prefill_tokens, group, spare > 0
-                )
+            decoding = self._play(episodes, limit) if paged else episodes.turn_by_turn(self._decode)
             for steps in decoding:
                 responses = {}
                 for row, episode in episodes.take_finished().items():
@@ -118,42 +128,87 @@ class NativeSampler:
                     responses[row.index] = with_episode(self._response(row), row, episode)
                 yield Finished(responses, steps)
 
-    def _decode(self, rows: list[Row], temperature: float) -> Iterator[tuple[list[Row], int]]:
+    def _play(self, episodes: Episodes, longest: int) -> Iterator[int]:
+        """Yield the steps taken after each host sync, or each wait for a call."""
+        engine = self._prepared_engine(longest)
+        while episodes.pending:
+            before = engine.decode_steps
+            for row in episodes.poll(idle=not engine.can_step):
+                engine.add_request(row)
+            for row in engine.step():
+                episodes.end_turn(row)
+            for row in episodes.finished:
+                engine.remove(row)
+            yield engine.decode_steps - before
+
+    def _decode(self, rows: list[Row]) -> Iterator[tuple[list[Row], int]]:
         """With longrope, rows first decode while short. One that grows long is prefilled again."""
         most, short = {row: row.limit for row in rows}, rope.short_limit(self.policy.model)
         for row in rows:
             row.limit = int(np.clip(short + 1 - len(row.prompt), 0, most[row]))
         for _ in range(2):
             if going := [row for row in rows if row.room]:
-                packs = self.backbone.packs(max(len(row.prompt) + most[row] for row in going))
-                decoder = (
-                    self.paged
-                    if packs
-                    else PaddedDecoder(self.backbone, self.token_sampler, self.stop_criteria)
-                )
-                for done, steps in decoder.decode(
-                    going, temperature, self.slots, self.prefill_tokens
-                ):
+                longest = max(len(row.prompt) + most[row] for row in going)
+                for done, steps in self._finish(going, longest):
                     yield [row for row in done if row.ended or row.limit == most[row]], steps
             for row in rows:
                 row.limit, row.keeps_trunk = most[row], row.keeps_trunk and not row.ids
 
+    def _finish(self, rows: list[Row], longest: int) -> Iterator[tuple[list[Row], int]]:
+        """Yield the rows as they finish, and the steps taken meanwhile."""
+        if not self.backbone.packs(longest):
+            yield from PaddedDecoder(self.policy, self.stop_criteria).decode(rows, self.spec.rows)
+            return
+        engine = self._prepared_engine(longest)
+        for row in rows:
+            engine.add_request(row)
+        while engine.can_step:
+            before = engine.decode_steps
+            yield engine.step(), engine.decode_steps - before
+
+    def _prepared_engine(self, longest: int) -> SamplingEngine:
+        """With no rows, and with the policy's adapter as it is now."""
+        self._longest = max(self._longest, longest)
+        allowed = self.settings.kv_cache_tokens
+        if longest > self.spec.cache_tokens and (allowed == "auto" or longest <= allowed):
+            self.spec = replace(self.spec, cache_tokens=longest)
+            self.release()
+        self.engine.clear()
+        self.engine.adapters.load(0, self.policy.adapters.get("policy", {}))
+        return self.engine
+
+    def _cache_tokens(self) -> int:
+        """`auto` is what the rows could need, within a share of the memory."""
+        if self.settings.kv_cache_tokens != "auto":
+            return self.settings.kv_cache_tokens
+        config, like = self.config, self.policy.model.get_input_embeddings().weight
+        longest = config.most_tokens(config.data.max_prompt_tokens, self.policy.context)
+        needed = not_auto(self.settings.chunk_size) * (longest + 2 * PAGE_TOKENS)
+        memory = torch.cuda.mem_get_info()[0] if like.is_cuda else hardware.memory_gb(False) * 2**30
+        each = max(token_bytes(self.backbone.layers, like), 1)
+        return min(needed, int(_CACHE_SHARE * memory / each))
+
     def _reduce_memory(self, rows: int) -> None:
-        if (slots := min(self.slots, rows)) == 1 and self.prefill_tokens <= _FEWEST_PREFILL_TOKENS:
+        spec, slots = self.spec, min(self.spec.rows, rows)
+        self.spec = replace(
+            spec,
+            rows=max(slots // 2, 1),
+            cache_tokens=_halved(spec.cache_tokens, self._longest),
+            prefill_tokens=_halved(spec.prefill_tokens, _FEWEST_PREFILL_TOKENS),
+        )
+        if self.spec == spec:
             raise RunError(
                 "the sampler ran out of GPU memory with one row at a time. Lower "
                 "rollout.max_new_tokens or data.max_prompt_tokens, set model.quantization=nf4, or "
                 "set rollout.workers=0 so that it shares the learner's weights"
             )
-        self.slots = max(slots // 2, 1)
-        if self.prefill_tokens > _FEWEST_PREFILL_TOKENS:
-            self.prefill_tokens //= 2
-        self.release(forget_size=True)
-        gc.collect()
-        torch.cuda.empty_cache()
+        self.release()
+        settings = f"rollout.chunk_size={self.spec.rows}"
+        if self.backbone.layers:
+            settings += f" rollout.kv_cache_tokens={self.spec.cache_tokens}"
         notices.post(
-            f"The sampler ran out of GPU memory, and goes on with {self.slots} rows at once; "
-            f"rollout.chunk_size={self.slots} would start so"
+            f"The sampler ran out of GPU memory, and goes on with {self.spec.rows} rows at once; "
+            f"{settings} would start so"
         )
 
     def _rows(self, request: Request) -> list[Row]:
@@ -163,13 +218,14 @@ class NativeSampler:
         backbone, most = self.backbone, self.settings.max_new_tokens
         worthwhile = backbone.replays or backbone.seq2seq
         rows, spent = list[Row](), 0
+        sampling = SamplingParams.of(self.settings, request.temperature)
         for index, (prompt, seed) in enumerate(zip(request.prompts, request.seeds, strict=True)):
             shared = bool(rows) and rows[-1].prompt == prompt
             spent += (most + (0 if shared else len(prompt))) * self._position_bytes
             context = [] if backbone.seq2seq else prompt
             uniforms = np.random.default_rng(seed).random(most)
             keeps = worthwhile and spent <= request.cache_bytes
-            rows.append(Row(index, prompt, context, uniforms, keeps, most))
+            rows.append(Row(index, prompt, context, uniforms, keeps, most, sampling))
         return rows
 
     def _response(self, row: Row) -> Response:
@@ -183,3 +239,7 @@ class NativeSampler:
     def _position_bytes(self) -> int:
         model = self.policy.model
         return model.config.get_text_config().hidden_size * model.dtype.itemsize
+
+
+def _halved(size: int, least: int) -> int:
+    return min(size, max(size // 2, least))

@@ -1,155 +1,134 @@
-"""Continuous batching: which rows decode, and which segments are prefilled or freed.
+"""Continuous batching: which rows decode, which wait, and which give their pages back.
 
 The schedule follows from the rows alone, and never from a clock, so a run on a CPU is repeatable.
 Only an episode's rows come when their tools have answered.
 """
 
-import heapq
-import math
-from collections import Counter, deque
-from collections.abc import Iterator
-from itertools import groupby, islice
+from bisect import insort
+from collections.abc import Hashable
+from itertools import count
+from operator import attrgetter
 
-from ray_rlhf.models.batching import KEYS_PER_TOKEN
-from ray_rlhf.models.prefixes import Ids, Segment, extend, shared_prefixes
-from ray_rlhf.rollout.kv_cache import KVCache, Pool
+from ray_rlhf.rollout.kv_cache import PAGE_TOKENS
+from ray_rlhf.rollout.pages import PageAllocator, PageWork, Sequence
 from ray_rlhf.rollout.rows import Row
 
-_SHORTEST_PREFIX = 16  # tokens; sharing fewer between groups is not worth a page
-_RAREST_PREFIX = 1 / 8  # of the slots; a page of `prefixes` costs as if all of them used it
-_ROWS_PER_SLOT = 4  # the most episodes in progress
 READ_AHEAD = 1 / 4  # of the slots: waiting rows whose prompts may share a prefill
+_BY_ARRIVAL = attrgetter("arrival")
 
 
 class Scheduler:
-    """Rows wait in a queue. `admit` fills the free slots, and `retire` takes finished rows out.
+    """Rows decode in the order of their arrival, up to `slots` at once and as the pages allow.
 
-    Between its turns, an episode's row is paused: it keeps its pages, and gives up its slot.
+    When pages run out, the youngest row is preempted: it keeps its tokens, and is prefilled again
+    later. Between its turns an episode's row is paused: it has no slot, but keeps its pages.
     """
 
-    def __init__(self, rows: list[Row], cache: KVCache, slots: int, budget: int) -> None:
-        self.cache, self.slots, self.budget = cache, slots, budget
-        self.waiting, self.active = deque[Row](), list[Row]()
-        self.paused: set[Row] = set()
-        self.resuming: deque[Row] = deque()  # paused rows that wait for a slot
-        self.responses: dict[Row, Segment] = {}  # each one's path holds the row's prompt
-        self.pools: dict[Segment, Pool] = {}
-        self.users: Counter[Segment] = Counter()
-        self.add(rows)
-        self._bound_pools(rows)
+    def __init__(self, pages: int, slots: int, budget: int) -> None:
+        """A prefill takes `budget` tokens."""
+        self.allocator, self.slots, self.budget = PageAllocator(pages), slots, budget
+        self.sequences: dict[Row, Sequence] = {}  # by arrival
+        self.waiting: list[Sequence] = []
+        self.running: list[Sequence] = []
+        self._idle_holders: set[Sequence] = set()  # paused or waiting, and they may have pages
+        self._arrivals = count()
+        self._stalled = False  # paused rows hold the pages that the next row needs
 
     @property
     def can_decode(self) -> bool:
-        return bool(self.active or self.resuming or (self.waiting and self._room_for_new))
+        return bool(self.running or (self.waiting and not self._stalled))
 
-    @property
-    def _room_for_new(self) -> int:
-        """Paused rows hold memory, so only so many may be in progress."""
-        return max(_ROWS_PER_SLOT * self.slots - len(self.active) - len(self.paused), 0)
+    def add(self, row: Row, root: Hashable) -> None:
+        """A new row, or a paused one that has its next turn to write."""
+        if row not in self.sequences:
+            self.sequences[row] = Sequence(row, next(self._arrivals), root)
+        insort(self.waiting, self.sequences[row], key=_BY_ARRIVAL)
+        self._stalled = False
 
-    def add(self, rows: list[Row]) -> None:
-        """New rows, and paused ones that have their next turn to write."""
-        new = [row for row in rows if row not in self.paused]
-        self.resuming += (row for row in rows if row in self.paused)
-        self._segment(new)
-        self.waiting += new
-        self.users.update(one for row in new for one in self.responses[row].path)
+    def schedule(self, steps: int) -> PageWork:
+        """Choose the rows that are `running`, and give each the pages for so many steps."""
+        grown = 0
+        while grown < len(self.running):
+            sequence = self.running[grown]
+            tokens = _tokens_after(sequence, steps)
+            if self._make_room(sequence, self.allocator.lacking(sequence, tokens)):
+                self.allocator.grow(sequence, tokens)
+                grown += 1
+            else:
+                self._preempt(youngest := self.running.pop())
+                insort(self.waiting, youngest, key=_BY_ARRIVAL)
+        if self.waiting and len(self.running) < self.slots:
+            self._admit(steps)
+        self._stalled = not self.running
+        return self.allocator.take_work()
 
-    def resume(self) -> list[Row]:
-        """Give the free slots to paused rows first. Their observations are not yet prefilled."""
-        free = min(self.slots - len(self.active), len(self.resuming))
-        resumed = [self.resuming.popleft() for _ in range(free)]
-        self.active += resumed
-        self.paused.difference_update(resumed)
-        return resumed
+    def retire(self) -> list[Sequence]:
+        """Pause the rows that have ended a turn. Each keeps its pages until it is removed."""
+        ended = [sequence for sequence in self.running if not sequence.row.room]
+        self.running = [sequence for sequence in self.running if sequence.row.room]
+        self._idle_holders.update(ended)
+        return ended
 
-    def admit(self) -> Iterator[list[Segment]]:
-        """Fill the free slots. Yields the batches to prefill, each with its pages reserved."""
-        free = min(self.slots - len(self.active), len(self.waiting), self._room_for_new)
-        admitted = [self.waiting.popleft() for _ in range(free)]
-        self.active += admitted
-        needed = self._not_prefilled(admitted)
-        # Prefilling one prompt takes as long as a decode step, so add the next rows' prompts.
-        ahead = islice(self.waiting, int(READ_AHEAD * self.slots) if needed else 0)
-        batch, tokens, keys = list[Segment](), 0, 0
-        for segment in needed | self._not_prefilled(list(ahead)):
-            tokens, keys = tokens + len(segment.ids), keys + segment.end
-            if batch and (tokens > self.budget or keys > KEYS_PER_TOKEN * self.budget):
-                if segment not in needed:
+    def remove(self, row: Row) -> None:
+        sequence = self.sequences.pop(row)
+        self.allocator.release(sequence)
+        self._idle_holders.discard(sequence)
+        if row.room:
+            self.waiting = [other for other in self.waiting if other is not sequence]
+            self.running = [other for other in self.running if other is not sequence]
+        self._stalled = False
+
+    def _admit(self, steps: int) -> None:
+        """A page stays free for each row that may grow, or a new row would be preempted at once."""
+        allocator, spare = self.allocator, sum(map(self._may_grow, self.running))
+        while self.waiting and len(self.running) < self.slots:
+            sequence = self.waiting[0]
+            tokens = _tokens_after(sequence, steps)
+            self._share_prompt(sequence)
+            if not self._make_room(sequence, allocator.lacking(sequence, tokens) + spare):
+                return
+            allocator.add_prompt(sequence)
+            allocator.grow(sequence, tokens)
+            self._idle_holders.remove(sequence)
+            insort(self.running, self.waiting.pop(0), key=_BY_ARRIVAL)
+            spare += self._may_grow(sequence)
+        if allocator.work.prompts:
+            self._read_ahead(spare)
+
+    def _read_ahead(self, spare: int) -> None:
+        """Prefilling one prompt takes as long as a decode step, so add the next rows' prompts."""
+        allocator = self.allocator
+        room = -sum(span.end - span.start for span in allocator.work.prompts) % self.budget
+        for sequence in self.waiting[: int(READ_AHEAD * self.slots)]:
+            self._share_prompt(sequence)
+            pages = allocator.lacking(sequence)
+            room -= pages * PAGE_TOKENS
+            if room < 0 or pages + spare > allocator.free:
+                return
+            allocator.add_prompt(sequence)
+
+    def _share_prompt(self, sequence: Sequence) -> None:
+        self.allocator.share_prompt(sequence)
+        self._idle_holders.add(sequence)
+
+    def _may_grow(self, sequence: Sequence) -> bool:
+        return self.allocator.lacking(sequence, _tokens_after(sequence, sequence.row.room + 1)) > 0
+
+    def _make_room(self, sequence: Sequence, pages: int) -> bool:
+        """Take pages from younger rows that are not running, until so many are free."""
+        if pages > self.allocator.free:
+            for other in sorted(self._idle_holders, key=_BY_ARRIVAL, reverse=True):
+                if pages <= self.allocator.free or other.arrival <= sequence.arrival:
                     break
-                yield batch
-                batch, tokens, keys = [], len(segment.ids), segment.end
-            self.pools[segment].reserve(segment, len(segment.ids))
-            batch.append(segment)
-        if batch:
-            yield batch
+                self._preempt(other)
+        return pages <= self.allocator.free
 
-    def retire(self) -> list[Row]:
-        """Take out the rows that have ended a turn. An episode's is paused, and any other freed."""
-        finished = [row for row in self.active if not row.room]
-        self.active = [row for row in self.active if row.room]
-        self.paused.update(row for row in finished if row.multi_turn)
-        self.free([row for row in finished if not row.multi_turn])
-        return finished
-
-    def free(self, rows: list[Row]) -> None:
-        """Free the pages that no other row needs."""
-        self.paused.difference_update(rows)
-        segments = [segment for row in rows for segment in self.responses[row].path]
-        self.users.subtract(segments)
-        for pool in self.cache:
-            pool.free(segment for segment in segments if not self.users[segment])
-
-    def _bound_pools(self, rows: list[Row]) -> None:
-        """Tell each pool the most pages that these rows can hold at once."""
-        responses, *shared = self.cache
-        if not rows:  # episodes come later, and their lengths are unknown
-            for pool in self.cache:
-                pool.most = math.inf
-            return
-        own = [math.ceil(row.room / responses.page_tokens) for row in rows]
-        responses.most = responses.used + sum(heapq.nlargest(self.slots, own))
-        for pool in shared:
-            pages = {
-                segment: math.ceil(len(segment.ids) / pool.page_tokens)
-                for segment in self.pools
-                if self.pools[segment] is pool
-            }
-            held = (sum(pages.get(one, 0) for one in self.responses[row].path) for row in rows)
-            longest = heapq.nlargest(int((1 + READ_AHEAD) * self.slots), held)
-            pool.most = min(sum(longest), sum(pages.values()))
-
-    def _not_prefilled(self, rows: list[Row]) -> dict[Segment, None]:
-        segments = (segment for row in rows for segment in self.responses[row].path[:-1])
-        return {segment: None for segment in segments if segment not in self.pools[segment].pages}
-
-    def _segment(self, rows: list[Row]) -> None:
-        """A prompt's last token is not prefilled: it is the input of the row's first step."""
-        groups: list[tuple[Ids, list[Row]]] = []
-        size, page = self.cache.prompts.rows_per_page, self.cache.prompts.page_tokens
-        for prompt, same in groupby(rows, lambda row: (*row.prompt, *row.ids)[:-1]):
-            members = list(same)
-            groups += [(prompt, members[at : at + size]) for at in range(0, len(members), size)]
-
-        def worthwhile(tokens: int, sharing: list[int]) -> bool:
-            sharing_rows = sum(len(groups[number][1]) for number in sharing)
-            return tokens >= _SHORTEST_PREFIX and sharing_rows >= _RAREST_PREFIX * self.slots
-
-        longest = max(self.budget // page, 1) * page
-        prefixes = shared_prefixes([prompt for prompt, _ in groups], worthwhile, longest)
-        held = [one for one in self.cache.prefixes.pages if self.users[one]]
-        for (prompt, members), prefix in zip(groups, prefixes, strict=True):
-            prefix = _longest_prefix(prompt, held) or prefix
-            self.pools |= dict.fromkeys(prefix.path if prefix else (), self.cache.prefixes)
-            last = extend(prefix, prompt, longest)
-            for segment in last.path if last else ():
-                self.pools.setdefault(segment, self.cache.prompts)
-            self.responses |= {row: Segment(last, ()) for row in members}
+    def _preempt(self, sequence: Sequence) -> None:
+        sequence.row.preemptions += bool(sequence.table)
+        self.allocator.release(sequence)
+        self._idle_holders.discard(sequence)
 
 
-def _longest_prefix(prompt: Ids, held: list[Segment]) -> Segment | None:
-    """The segment, of those in the cache, that holds the most of this prompt's start."""
-    fitting = (
-        last for last in held if all(prompt[one.start : one.end] == one.ids for one in last.path)
-    )
-    return max(fitting, key=lambda segment: segment.end, default=None)
+def _tokens_after(sequence: Sequence, steps: int) -> int:
+    """Its tokens in the cache after these steps."""
+    return sequence.position + min(steps, sequence.row.steps_with_slots)

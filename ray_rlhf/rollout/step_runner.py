@@ -1,160 +1,136 @@
-"""Running the decode step: in a CUDA graph, compiled, both, or eagerly.
+"""The engine's work on the device: prefills, and decode steps with their tokens' draws."""
 
-A fast path is compared with the eager step on its first tokens. If it fails or differs, the user is
-told, and the next slower path takes over.
-"""
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, Literal, NamedTuple
 
-from collections import Counter
-from collections.abc import Callable, Hashable
-from typing import Any, Literal
-
+import numpy as np
 import torch
+from torch import Tensor
 
-from ray_rlhf import notices
-from ray_rlhf.errors import first_line
-from ray_rlhf.internals.torch import mark_dynamic, tree_leaves, tree_map
-from ray_rlhf.models.logprobs import log_softmax
-from ray_rlhf.rollout.decode_step import DecodeStep, StepInputs, StepOutputs
+from ray_rlhf.kernels import paged_attention
+from ray_rlhf.models import rope
+from ray_rlhf.models.attention.registry import Attention, inputs_with_attention
+from ray_rlhf.models.policy import Policy
+from ray_rlhf.rollout.cuda_graphs import DecodeGraphs, StepInputs, StepOutputs
+from ray_rlhf.rollout.kv_cache import KVCache
+from ray_rlhf.rollout.paged_attention import SharedRunAttention, TableAttention
+from ray_rlhf.rollout.pages import Sequence, Span
+from ray_rlhf.rollout.prefill import PrefillAttention, prefill_batches
+from ray_rlhf.rollout.stacked_lora import StackedLora
+from ray_rlhf.rollout.token_sampling import TokenSampler
 
-Step = Callable[[StepInputs, float], StepOutputs]
 
-_CHECKED_TOKENS = 3
-_FEWEST_ROWS = 8  # in a CUDA graph
-# Compiling takes a minute or two. Under `auto` it waits until decoding has taken about as long.
-_STEPS_BEFORE_COMPILING = 20_000
+class Decoded(NamedTuple):
+    """Each is [rows, steps], on the host."""
+
+    tokens: list[list[int]]
+    logprobs: list[list[float]]
+    trunk: Tensor  # with a last axis, which is empty if the trunk's output was not asked for
 
 
 class StepRunner:
-    """Called like the `DecodeStep` that it wraps, and runs it by the fastest path that works."""
+    """Runs the model over the KV cache, by the fastest path that `setting` allows."""
 
-    def __init__(self, step: DecodeStep, setting: bool | Literal["auto"]) -> None:
-        self.step, self.steps = step, 0
-        cuda = step.cache.responses.like.is_cuda
-        self.captures = cuda and setting is not False
-        self.compile_at: int | None = 0 if setting is True else None
-        if setting == "auto" and cuda:
-            self.compile_at = _STEPS_BEFORE_COMPILING
-        self.compiled: Step | None = None
-        self.graphs: dict[Hashable, _Graph] = {}
-        self.checked: Counter[Hashable] = Counter()
-        self.pool: Any = None  # the memory pool that the graphs share
+    def __init__(
+        self,
+        policy: Policy,
+        adapters: StackedLora,
+        cache: KVCache,
+        rows: int,
+        setting: bool | Literal["auto"],
+    ) -> None:
+        self.policy, self.backbone, self.adapters = policy, policy.backbone, adapters
+        self.cache, self.device = cache, cache.like.device
+        self.compiler = policy.block_compiler("sampler") if setting is True else None
+        self.graphs: DecodeGraphs | None = None  # only the kernel's step has fixed shapes
+        if all(paged_attention.serves(layer, cache.like) for layer in self.backbone.layers):
+            self.graphs = DecodeGraphs(self._table_step, rows, cache.pages, self.device)
 
-    def rows(self, active: int, most: int) -> int:
-        """How many rows the step should have, with padding. Graphs come in powers of two."""
-        if self.captures:
-            return min(max(1 << (active - 1).bit_length(), _FEWEST_ROWS), max(most, 2))
-        # Torch.compile specialises on a size of 1.
-        return max(active, 2) if self.compiles else active
+    def prefill(self, spans: list[Span], budget: int, record: bool) -> list[Tensor]:
+        """With `record`, returns the trunk's output for each span, on the host."""
+        trunks = []
+        for batch in prefill_batches(spans, budget):
+            columns = np.concatenate([_span_inputs(span) for span in batch], 1)
+            inputs = StepInputs(*torch.from_numpy(columns).to(self.device))
+            with (
+                self._pass(inputs, PrefillAttention(self.cache, batch), True) as given,
+                self.backbone.recording(record) as recorded,
+            ):
+                self.backbone.run(**given, use_cache=False)
+            trunks += [trunk[0].cpu() for trunk in recorded]
+        if not trunks:
+            return []
+        pieces = torch.cat(trunks).split([span.end - span.start for span in spans])
+        return [piece.clone() for piece in pieces]
 
-    def pages(self, used: int, capacity: int) -> int:
-        """How many pages of a pool the step should look at."""
-        if self.captures:
-            return capacity
-        return min(max(used, 2), capacity) if self.compiles else used
+    def decode(self, sequences: list[Sequence], steps: int, record: bool) -> Decoded:
+        """Take some steps on the device, and then read all that they wrote at once.
 
-    @property
-    def compiles(self) -> bool:
-        return self.compile_at is not None and self.steps >= self.compile_at
-
-    def forget_graphs(self) -> None:
-        """Call when the KV cache has moved."""
-        for key in self.graphs:
-            del self.checked[key]
-        self.graphs, self.pool = {}, None
-
-    def __call__(self, inputs: StepInputs, temperature: float) -> StepOutputs:
-        """The outputs are valid until the next call."""
-        while self.captures or self.compiles:
-            try:
-                outputs = self._fast(inputs, temperature)
-                break
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # compilers and drivers fail in many ways
-                self._fall_back(first_line(getattr(error, "inner_exception", error)))
-        else:
-            outputs = self.step(inputs, temperature)
-        self.steps += 1
-        return outputs
-
-    def _fast(self, inputs: StepInputs, temperature: float) -> StepOutputs:
-        if self.compiles and not self.compiled:
-            self.forget_graphs()
-            self.compiled = _compile(self.step)
-        fast: Step = self.compiled or self.step
-        key: Hashable = temperature, *inputs.tables
-        if self.captures:
-            key = key, len(inputs.tokens)
-            if key not in self.graphs:
-                self.pool = self.pool or torch.cuda.graph_pool_handle()
-                self.graphs[key] = _Graph(fast, inputs, temperature, self.pool)
-            fast = self.graphs[key]
-        if self.checked[key] < _CHECKED_TOKENS:
-            self.checked[key] += 1
-            self._check(fast(inputs, temperature), inputs, temperature)
-        return fast(inputs, temperature)
-
-    def _check(self, found: StepOutputs, inputs: StepInputs, temperature: float) -> None:
-        """A step may be repeated, since it writes the same slots of the cache again.
-
-        Rounding may change which token is drawn, so the draw is checked on the fast logits.
+        A row that has no slot for a step repeats its last, and the caller drops the result.
         """
-        eager = self.step(inputs, temperature)
-        own, right = (log_softmax(one.logits, temperature or 1.0) for one in (found, eager))
-        tokens, _ = self.step.token_sampler(found.logits, inputs.uniforms, temperature)
-        rounding = 1e-3 if eager.trunk.dtype == torch.float32 else 0.15
-        gaps = [
-            ((own - right).nan_to_num(torch.nan).abs() * right.exp()).sum(1).mean(),
-            (found.logprobs - own.gather(1, found.tokens[:, None])[:, 0]).abs().max(),
-            (found.trunk - eager.trunk).float().norm() / eager.trunk.float().norm(),
+        rows, count = [sequence.row for sequence in sequences], len(sequences)
+        size = self.graphs.size_for(count) if self.graphs else count
+        ahead = np.minimum(np.arange(steps)[:, None], [row.steps_with_slots - 1 for row in rows])
+        positions = ahead + [sequence.position for sequence in sequences]
+        draws = [
+            row.uniforms[len(row.logprobs) + own] for row, own in zip(rows, ahead.T, strict=True)
         ]
-        drawn_alike = (tokens != found.tokens).sum() <= max(len(tokens) // 4, 1)
-        agrees = (torch.stack(gaps) <= rounding).all() & drawn_alike
-        if not (agrees | eager.logprobs.isnan().any()):  # the sampler reports a broken policy
-            raise RuntimeError("its result differs from the eager step's")
+        uniforms = torch.from_numpy(np.stack(draws, 1)).to(self.device)
+        fixed = np.array([((row.ids or row.prompt)[-1], row.adapter, row.longest) for row in rows])
+        padded = np.pad(np.concatenate([fixed.T, positions]), ((0, 0), (0, size - count)))
+        tokens, adapters, lengths, *positions_there = torch.from_numpy(padded).to(self.device)
+        tables = [sequence.table for sequence in sequences]
+        table = self._block_table(tables, size) if self.graphs else None
+        draw, results = TokenSampler([row.sampling for row in rows], self.device), []
+        for step in range(steps):
+            inputs = StepInputs(tokens, positions_there[step], adapters, lengths)
+            if self.graphs and table is not None:
+                logits, trunk = self.graphs(inputs, table)
+            else:
+                attention = SharedRunAttention(self.cache, tables, positions[step])
+                logits, trunk = self._step(inputs, attention, True)
+            drawn, logprobs = draw(logits[:count], uniforms[step])
+            tokens[:count] = drawn
+            parts = [drawn.int()[:, None], logprobs[:, None], *([trunk[:count]] if record else [])]
+            results.append(torch.cat([part.view(torch.int16) for part in parts], 1))
+        read = torch.stack(results, 1).cpu()  # [rows, steps, the bits of those parts]
+        return Decoded(
+            read[..., :2].contiguous().view(torch.int32)[..., 0].tolist(),
+            read[..., 2:4].contiguous().view(torch.float32)[..., 0].tolist(),
+            read[..., 4:].view(trunk.dtype) if record else read[..., 4:],
+        )
 
-    def _fall_back(self, cause: str) -> None:
-        self.forget_graphs()
-        if self.compiles:
-            self.compile_at, self.compiled, name = None, None, "torch.compile"
-        else:
-            self.captures, name = False, "CUDA graphs"
-        notices.post(f"Decoding goes on without {name}, which costs only speed: {cause}")
+    def _block_table(self, tables: list[list[int]], size: int) -> Tensor:
+        table = np.zeros((size, max(map(len, tables))), dtype=np.int32)
+        for line, own in zip(table, tables, strict=False):
+            line[: len(own)] = own
+        return torch.from_numpy(table).to(self.device)
+
+    def _table_step(self, inputs: StepInputs, table: Tensor) -> StepOutputs:
+        """It never reads from the device, so a CUDA graph can hold it."""
+        return self._step(inputs, TableAttention(self.cache, table, inputs.positions), False)
+
+    def _step(self, inputs: StepInputs, attention: Attention, may_sync: bool) -> StepOutputs:
+        with self._pass(inputs, attention, may_sync) as given:
+            logits, hidden, trunk = self.backbone.decode(**given)
+        return StepOutputs(self.policy.guided(logits, hidden), trunk)
+
+    @contextmanager
+    def _pass(
+        self, inputs: StepInputs, attention: Attention, may_sync: bool
+    ) -> Iterator[dict[str, Any]]:
+        """Gives the model's inputs. Prefills and decode steps are both one packed row."""
+        with (
+            self.adapters.in_use(inputs.adapters),
+            rope.sequence_lengths(self.backbone.model, inputs.lengths[None]),
+            self.compiler.compiled(rechecks=may_sync) if self.compiler else nullcontext(),
+        ):
+            yield inputs_with_attention(attention, inputs.tokens[None], inputs.positions[None])
 
 
-def _compile(step: DecodeStep) -> Step:
-    """One graph serves any number of rows and pages."""
-    compiled = torch.compile(step.__call__, fullgraph=True)
-
-    def run(inputs: StepInputs, temperature: float) -> StepOutputs:
-        caches = [tensor for pool in step.cache for tensor in (*pool.keys, *pool.values)]
-        for tensor in (*tree_leaves(inputs), *caches):
-            mark_dynamic(tensor, int(tensor is inputs.slots))
-        return compiled(inputs, temperature)
-
-    return run
-
-
-class _Graph:
-    """A step with fixed shapes and temperature, recorded once and replayed in one launch."""
-
-    def __init__(self, step: Step, inputs: StepInputs, temperature: float, pool: Any) -> None:
-        self.inputs = tree_map(torch.clone, inputs)
-        step(self.inputs, temperature)  # a warm-up, which compiles and allocates workspaces
-        # A model that reads from the device would fail half-way through the capture, and could
-        # leave CUDA unusable. This finds it out safely.
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            step(self.inputs, temperature)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        self.graph = torch.cuda.CUDAGraph()
-        # NCCL's watchdog thread calls CUDA too, where the learner's ranks sample.
-        with torch.cuda.graph(self.graph, pool=pool, capture_error_mode="thread_local"):
-            self.outputs = step(self.inputs, temperature)
-
-    def __call__(self, inputs: StepInputs, _: float) -> StepOutputs:
-        for fixed, new in zip(tree_leaves(self.inputs), tree_leaves(inputs), strict=True):
-            fixed.copy_(new)
-        self.graph.replay()
-        return self.outputs
+def _span_inputs(span: Span) -> np.ndarray:
+    """The fields of `StepInputs`, as [4, tokens]."""
+    row, positions = span.sequence.row, np.arange(span.start, span.end)
+    ids = (row.prompt + row.ids)[span.start : span.end]
+    return np.stack(np.broadcast_arrays(ids, positions, row.adapter, row.longest))

@@ -1,59 +1,82 @@
 """Sampling each row's next token, from a random number of its own."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ray_rlhf.models.logprobs import in_slices, log_softmax
-from ray_rlhf.models.q_heads import QHeads
+from ray_rlhf.models.logprobs import in_slices
+from ray_rlhf.rollout.rows import SamplingParams
 
 _BLOCK = 256
+_DIGIT_BITS = 15  # a float32 from 0 to 1 is an integer of 30 bits, with the same order
 
 
-@dataclass(frozen=True)
 class TokenSampler:
-    """Logits and uniform random numbers go in, and tokens and their log-probs come out."""
+    """For one batch: logits and uniform random numbers go in, and tokens and log-probs come out.
 
-    top_k: int | None
-    top_p: float | None
-    q_heads: QHeads | None  # ILQL's heads, whose advantages are added to the logits
-    guidance: float  # the weight of those advantages
+    It never reads from the device, and does no work for a parameter that no row uses.
+    """
 
-    def guided(self, logits: Tensor, hidden: Tensor) -> Tensor:
-        if self.guidance and self.q_heads:
-            return logits + self.guidance * self.q_heads.advantages(hidden)
-        return logits
+    def __init__(self, params: Sequence[SamplingParams], device: torch.device) -> None:
+        columns = [(own.temperature, own.top_k or 0, own.top_p or 1) for own in params]
+        self.columns = torch.tensor(columns, dtype=torch.float32, device=device)
+        temperatures, top_k, top_p = (set(column) for column in zip(*columns, strict=True))
+        self.scales, self.most_kept = bool(temperatures - {0, 1}), int(max(top_k))
+        self.some_greedy, self.all_greedy = 0 in temperatures, temperatures == {0}
+        self.has_top_p = min(top_p) < 1
 
-    def __call__(
-        self, logits: Tensor, uniforms: Tensor, temperature: float
-    ) -> tuple[Tensor, Tensor]:
+    def __call__(self, logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
         """Tokens, and their log-probs before any top-k or top-p, as the learner will see them."""
-        parts = [self._pick(some, own, temperature) for some, own in in_slices(logits, uniforms)]
+        parts = [self._pick(*some) for some in in_slices(logits, uniforms, self.columns)]
         tokens, logprobs = map(torch.cat, zip(*parts, strict=True))
         return tokens, logprobs
 
-    def _pick(self, logits: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        logprobs = log_softmax(logits, temperature or 1.0)
-        if temperature == 0:
+    def _pick(self, logits: Tensor, uniforms: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+        temperature, top_k, top_p = columns.split(1, 1)
+        logits = logits / temperature.where(temperature > 0, 1) if self.scales else logits
+        logprobs = logits.log_softmax(1, dtype=torch.float32)
+        if self.all_greedy:
             tokens = logprobs.argmax(1)
         else:
-            tokens = draw(restrict(logprobs.exp(), self.top_k, self.top_p), uniforms)
+            weights = logprobs.exp()
+            weights = keep_top_k(weights, top_k, self.most_kept) if self.most_kept else weights
+            tokens = draw(keep_top_p(weights, top_p) if self.has_top_p else weights, uniforms)
+            if self.some_greedy:
+                tokens = tokens.where(temperature[:, 0] > 0, logprobs.argmax(1))
         return tokens, logprobs.gather(1, tokens[:, None])[:, 0]
 
 
-def restrict(probabilities: Tensor, top_k: int | None, top_p: float | None) -> Tensor:
-    """Zero all but the `top_k` likeliest tokens, then all but the fewest that hold `top_p`."""
-    if top_k and top_k < probabilities.shape[1]:
-        floor = probabilities.topk(top_k).values[:, -1:]
-        probabilities = probabilities * (probabilities >= floor)
-    if top_p and top_p < 1:
-        ordered = probabilities.sort(descending=True).values
-        running = ordered.cumsum(1)
-        last = torch.searchsorted(running, top_p * running[:, -1:])
-        floor = ordered.gather(1, last.clamp(max=ordered.shape[1] - 1))  # past the end if NaN
-        probabilities = probabilities * (probabilities >= floor)
-    return probabilities
+def keep_top_k(weights: Tensor, top_k: Tensor, most: int) -> Tensor:
+    """Zero all but each row's `top_k` [rows, 1] likeliest tokens. A row with 0 keeps all."""
+    highest = weights.topk(min(most, weights.shape[1])).values
+    floor = highest.gather(1, top_k.long().clamp(1, highest.shape[1]) - 1)
+    return weights * (weights >= floor * (top_k > 0))
+
+
+def keep_top_p(weights: Tensor, top_p: Tensor) -> Tensor:
+    """Zero all but the fewest tokens that hold `top_p` [rows, 1] of each row's weight, and ties.
+
+    The least weight to keep is found as by radix selection: a histogram over the weights' upper
+    bits, and then one over the lower bits in the bin that was chosen. Nothing is sorted.
+    """
+    bits, bins = weights.view(torch.int32), 2**_DIGIT_BITS
+    upper, lower = (bits >> _DIGIT_BITS) & (bins - 1), bits & (bins - 1)
+    high, dropped = _lowest_kept(upper, weights, (1 - top_p) * weights.sum(1, keepdim=True))
+    low, _ = _lowest_kept(lower, weights * (upper == high), dropped)
+    return weights * (bits >= (high * bins + low) * (top_p < 1))
+
+
+def _lowest_kept(digits: Tensor, weights: Tensor, spare: Tensor) -> tuple[Tensor, Tensor]:
+    """Drop the lowest digits while their weight is within `spare`, but never the last with any.
+
+    Returns the first digit that stays, and what is left of `spare`.
+    """
+    masses = weights.new_zeros(len(weights), 2**_DIGIT_BITS).scatter_add_(1, digits.long(), weights)
+    running = masses.cumsum(1)
+    point = spare.minimum(running[:, -1:] * (1 - 1e-6)).clamp(min=0)
+    digit = torch.searchsorted(running, point, right=True).clamp(max=masses.shape[1] - 1)
+    return digit.int(), spare - running.gather(1, digit) + masses.gather(1, digit)
 
 
 def draw(weights: Tensor, uniforms: Tensor) -> Tensor:

@@ -51,4 +51,3 @@ class ColocatedSamplers:
                 stack.enter_context(self.learner.engine.using(weights))
             for request in requests:
                 yield from in_chunks(self.sampler, request, size)
-        self.sampler.release()

@@ -28,8 +28,9 @@ def with_useful_groups(
             gap = slice(gaps[0], gaps.pop(0) + size)
             samples[gap] = more.samples[at : at + size]
             scores[gap] = more.scores.total[at : at + size]
-        for name in ("time/rollout", "time/reward", "rollout/decode_steps"):
+        for name in ("time/rollout", "time/reward", "rollout/decode_steps", "rollout/preempted"):
             timings[name] += more.timings[name]
+        timings["rollout/fast_path"] *= more.timings["rollout/fast_path"]
     for gap_start in gaps:
         scores[gap_start : gap_start + size] = [None] * size
     if len(gaps) == wanted:

@@ -147,7 +147,7 @@ class Estimator:
     def _decoding(self, config: Config, size: int) -> float:
         """The KV cache is as large as training or evaluation needs, whichever is more."""
         rollout, sizes = config.rollout, self.sizes
-        page = PAGE_TOKENS["cuda" if config.learner.gpus else "cpu"]
+        page = PAGE_TOKENS
         samplers = not_auto(rollout.workers) or not_auto(config.learner.workers)
         rows, prompt_tokens, repeats = 0, 0, config.eval.samples_per_prompt
         for prompts, group, samples in (

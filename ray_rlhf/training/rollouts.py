@@ -144,6 +144,8 @@ class Rollouts:
             "time/rollout": seconds,
             "rollout/tokens_per_second": tokens / seconds,
             "rollout/decode_steps": steps,
+            "rollout/preempted": sum(sample.response.preemptions for sample in samples),
+            "rollout/fast_path": int(all(sample.response.fast_path for sample in samples)),
         }
         return _Sampled(samples, scoring, timings)
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from ray_rlhf.commands.doctor import checks, speed
-from ray_rlhf.rollout import fused_lora
+from ray_rlhf.rollout import stacked_lora
 from tests import kit
 from tests.cuda import simulated_cuda
 
@@ -30,7 +30,7 @@ def test_on_a_device_a_wrong_sampler_fails_its_checks_and_no_others(monkeypatch)
 
     wanted = "bfloat16 with CUDA graphs", "gradients in bfloat16", "DeepSpeed"
     monkeypatch.setattr(checks, "for_this_device", some)
-    monkeypatch.setattr(fused_lora.FusedLora, "refresh", lambda self: None)
+    monkeypatch.setattr(stacked_lora.StackedLora, "load", lambda *_: None)
     with simulated_cuda():
         lines = kit.command("doctor", status=1).stdout.splitlines()
     assert "simulated" in lines[0]

@@ -176,6 +176,7 @@ def test_adams_settings_reach_the_optimiser(learner):
 def scored(*rewards):
     """Each sample is named by its reward."""
     timings = dict.fromkeys(("time/rollout", "time/reward", "rollout/decode_steps"), 1.0)
+    timings |= {"rollout/preempted": 0, "rollout/fast_path": 1}
     return ScoredBatch(list(rewards), Scores(list(rewards), {}, {}), 0, timings)
 
 

@@ -52,7 +52,7 @@ def test_a_step_is_learnt_while_the_next_is_being_scored(project):
 
 def test_scoring_starts_while_later_chunks_are_still_sampled(project, monkeypatch):
     def start_scoring(workers, chunk, *others, real=InlineWorkers.start_scoring):
-        started.append((len(chunk), workers.sampler.paged.runner.steps))
+        started.append((len(chunk), workers.sampler.engine.decode_steps))
         return real(workers, chunk, *others)
 
     started = []

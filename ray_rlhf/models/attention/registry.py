@@ -4,9 +4,11 @@ Every other layer of a model works token by token. So by replacing attention, we
 on packed rows that have no padding, or decode from our own KV cache.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import transformers as hf
 from torch import Tensor, nn
@@ -14,7 +16,6 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 IMPLEMENTATION = "ray_rlhf_sdpa"
-LOWEST_SCORE = -1e30
 
 
 class Layer(NamedTuple):
@@ -28,25 +29,52 @@ class Layer(NamedTuple):
     window: int | None  # a query sees this many tokens, its own included
 
 
-# Queries, keys and values, each [rows, heads, positions, width], and the scale of the scores
-# -> [rows, positions, heads, width]
-Attend = Callable[[Layer, Tensor, Tensor, Tensor, float], Tensor]
+class Run(NamedTuple):
+    """Consecutive tokens of a packed row that belong to one sequence."""
+
+    queries: int
+    keys: np.ndarray  # the indices of the sequence's keys so far; the run's own are the last
+
+
+# Queries, keys and values, each [1, heads, tokens, width], and the scale of the scores
+# -> [1, tokens, heads, width]
+Kernel = Callable[[Tensor, Tensor, Tensor, float], Tensor]
+Attend = Callable[[Layer, Tensor, Tensor, Tensor, float], Tensor]  # the same for any layer
+
+
+class Attention(ABC):
+    """The attention of one pass over a packed row of tokens."""
+
+    @abstractmethod
+    def kernel(self, layer: Layer, like: Tensor) -> Kernel:
+        """For this layer, in the dtype and on the device of `like`."""
+
+    def __call__(
+        self, layer: Layer, query: Tensor, key: Tensor, value: Tensor, scale: float
+    ) -> Tensor:
+        return self.kernel(layer, value)(query, key, value, scale)
 
 
 def _attention(
     module: nn.Module,
     *tensors: Any,
     attend: Attend | None = None,
+    attention_kernel: Kernel | None = None,
     observe: Callable[..., None] | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """`observe` is shown the module, with its queries, keys, values and mask."""
+    """A compiled block is given its `attention_kernel`, so that it never reads its own number.
+
+    `observe` is shown the module, with its queries, keys, values and mask.
+    """
     if observe:
         observe(module, *tensors)
-    if attend is None:
-        return sdpa_attention_forward(module, *tensors, **options)
     query, key, value = tensors[:3]
     scale = options.get("scaling") or query.shape[-1] ** -0.5
+    if attention_kernel is not None:
+        return attention_kernel(query, key, value, scale), None
+    if attend is None:
+        return sdpa_attention_forward(module, *tensors, **options)
     layer: Any = module.probed_layer
     return attend(layer, query, key, value, scale), None
 
@@ -59,22 +87,3 @@ def inputs_with_attention(attend: Attend, ids: Tensor, positions: Tensor) -> dic
     """A model's inputs. Given a mask of four dimensions, it builds none of its own."""
     unused = ids.new_ones(1, 1, 1, 1, dtype=torch.bool)
     return dict(input_ids=ids, position_ids=positions, attention_mask=unused, attend=attend)
-
-
-def shifted_scores(
-    query: Tensor, key: Tensor, bias: Tensor, scale: float, top: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """Attention scores [batch, queries, keys] less each query's highest, and that highest.
-
-    Some models' scores are in the thousands, where bfloat16 steps by 8. So the product is taken a
-    second time, with the highest taken off before it is rounded. Pass `top` if it is known.
-    """
-    if query.dtype == torch.float16:  # Pythia's scores overflow it
-        scores, top = shifted_scores(query.float(), key.float(), bias.float(), scale, top)
-        return scores.half(), top
-    if top is None:
-        scores = torch.baddbmm(bias, query, key.mT, alpha=scale)
-        top = scores.amax(2, keepdim=True).clamp_min_(torch.finfo(scores.dtype).min)
-        if scores.dtype == torch.float32:
-            return scores.sub_(top), top
-    return (bias - top).baddbmm_(query, key.mT, alpha=scale), top

@@ -45,7 +45,8 @@ class AdapterSwitch:
 
     active: tuple[str, ...] = ()
     dropout: Dropout | None = None
-    fused: bool = False  # use each layer's `fused` function instead of its adapters
+    # While a sampler's stacked adapters stand in for `active`: each token's index among them.
+    slots: Tensor | None = None
 
     def snapshot(self) -> Callable[[], AbstractContextManager[None]]:
         """Returns a context that restores the present adapters and dropout masks."""
@@ -96,7 +97,7 @@ class LoraLinear(nn.Module):
         self.base = base
         self.switch = switch
         self.adapters = nn.ModuleDict()
-        self.fused: Callable[[Tensor, Tensor], Tensor] | None = None  # a sampler sets it
+        self.stacked: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # a sampler sets it
 
     def __getattr__(self, name: str) -> Any:
         """Some blocks look up their layers' dtype or sizes."""
@@ -106,8 +107,8 @@ class LoraLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.base(x)
-        if self.switch.fused:
-            return y if self.fused is None else self.fused(x, y)
+        if self.switch.slots is not None:
+            return y if self.stacked is None else self.stacked(x, y, self.switch.slots)
         for name in self.switch.active:
             if name in self.adapters:
                 lora, dropout = self.adapters[name], self.switch.dropout

@@ -21,7 +21,7 @@ from ray_rlhf.records import Finished, Request, Response, Weights
 from ray_rlhf.rollout.detokenizer import Detokenizer
 from ray_rlhf.rollout.episodes import EpisodeSource, with_episode
 from ray_rlhf.rollout.responses import last_turn
-from ray_rlhf.rollout.rows import Row, StopCriteria
+from ray_rlhf.rollout.rows import Row, SamplingParams, StopCriteria
 from ray_rlhf.rollout.vllm.adapter import ServedAdapter
 from ray_rlhf.rollout.vllm.client import ServerDown
 from ray_rlhf.rollout.vllm.joined import JoinedServer
@@ -63,7 +63,7 @@ class VllmSampler:
                 stack.enter_context(server.serving(folder))
             threads = ThreadPoolExecutor(not_auto(self.settings.chunk_size) * len(self.servers))
             stack.callback(threads.shutdown, wait=False, cancel_futures=True)
-            start_turn = self._turn_starter(threads, request.temperature)
+            start_turn = self._turn_starter(threads)
             longest, sample = 0, self._episodes if request.tasks else self._turns
             for index, response in sample(request, start_turn):
                 steps, longest = max(response.length - longest, 0), max(response.length, longest)
@@ -95,14 +95,15 @@ class VllmSampler:
             base.model.generation_config = hf.GenerationConfig.from_pretrained(
                 name, revision=revision or "main"
             )
-        detokenizer = Detokenizer(base.tokenizer, self.settings.stop)
+        detokenizer = Detokenizer(base.tokenizer)
         return StopCriteria(end_tokens(base.tokenizer, base.model), detokenizer)
 
     def _turns(self, request: Request, start_turn: StartTurn) -> Iterator[tuple[int, Response]]:
         most, indices = self.settings.max_new_tokens, {}
+        sampling = SamplingParams.of(self.settings, request.temperature)
         for index, (prompt, seed) in enumerate(zip(request.prompts, request.seeds, strict=True)):
             uniforms = np.random.default_rng(seed).random(most)
-            indices[start_turn(Row(index, prompt, prompt, uniforms, False, most))] = index
+            indices[start_turn(Row(index, prompt, prompt, uniforms, False, most, sampling))] = index
         for turn in as_completed(indices):
             yield indices[turn], turn.result()
 
@@ -113,24 +114,22 @@ class VllmSampler:
                 for row, episode in episodes.take_finished().items():
                     yield row.index, with_episode(last_turn(row, self.stop_criteria), row, episode)
 
-    def _turn_starter(self, threads: ThreadPoolExecutor, temperature: float) -> StartTurn:
+    def _turn_starter(self, threads: ThreadPoolExecutor) -> StartTurn:
         """A group's rows, and an episode's turns, go to the server that has their prompt cached."""
         servers = defaultdict[tuple[int, ...], Server](cycle(self.servers).__next__)
-        return lambda row: threads.submit(
-            self._write_turn, servers[tuple(row.prompt)], row, temperature
-        )
+        return lambda row: threads.submit(self._write_turn, servers[tuple(row.prompt)], row)
 
-    def _write_turn(self, server: Server, row: Row, temperature: float) -> Response:
+    def _write_turn(self, server: Server, row: Row) -> Response:
         """Our own criteria end the turn. If vLLM stopped before them, it is asked to go on."""
         while row.room:
             ids, logprobs = server.complete(
                 prompt=row.prompt + row.ids,
                 max_tokens=row.room,
                 seed=int(row.uniforms[len(row.logprobs)] * 2**53),
-                temperature=temperature,
-                top_k=self.settings.top_k or 0,
-                top_p=self.settings.top_p or 1,
-                stop=self.settings.stop,
+                temperature=row.sampling.temperature,
+                top_k=row.sampling.top_k or 0,
+                top_p=row.sampling.top_p or 1,
+                stop=list(row.sampling.stop),
                 skip_special_tokens=False,
                 stop_token_ids=list(self.stop_criteria.end_tokens),
                 ignore_eos=True,

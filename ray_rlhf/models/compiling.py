@@ -1,0 +1,229 @@
+"""Fusion by torch.compile: one block is compiled, and serves every block like it.
+
+Attention stays outside, so one compilation fits any number of tokens, a prefill and a decode step.
+A compiled block is compared with the eager one on the run's own tokens, at first and then ever more
+rarely. If it fails or differs, the user is told, and the blocks run eagerly.
+"""
+
+import logging
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ray_rlhf import notices
+from ray_rlhf.config.settings import Config
+from ray_rlhf.errors import first_line
+from ray_rlhf.internals.torch import (
+    allowing_compilations,
+    content_of,
+    handle,
+    mark_dynamic,
+    saving_plainly,
+    tree_leaves,
+)
+from ray_rlhf.models.attention.registry import Kernel, Layer
+from ray_rlhf.models.backbone import Backbone
+from ray_rlhf.models.lora.layers import AdapterSwitch
+from ray_rlhf.models.modules import decoder_blocks
+
+logger = logging.getLogger(__name__)
+
+Forward = Callable[[Tensor], Any]  # a block with all its arguments but the hidden states
+
+# The compiler plans for this size whatever it meets first, so a resumed run rounds as before.
+_USUAL_TOKENS = 1000
+_MOST_VARIANTS = 256  # in a process; each trial of a sweep may add a few
+_CHECKED_CALLS = frozenset(8**power for power in range(12))
+_lock = threading.RLock()  # tracing changes state that all threads see
+
+
+def why_not_compiled(config: Config, role: str) -> str | None:
+    """The setting that rules out compiling for the "sampler" or the "learner", if there is one."""
+    if not config.lora:
+        return "lora: null makes every block a class of its own"
+    if role == "learner" and config.classifies:
+        return "a reward model's rows are not packed"
+    if role == "learner" and config.lora.dropout:
+        return "lora.dropout needs padded rows"
+    if role == "learner" and config.learner.activations == "compress":
+        return "learner.activations: compress has to see each operation"
+    return None
+
+
+class BlockCompiler:
+    """Within `compiled`, a pass over a packed row runs compiled blocks. `role` is for messages."""
+
+    def __init__(self, backbone: Backbone, switch: AdapterSwitch, role: str) -> None:
+        self.switch, self.role, self.failed = switch, role, False
+        self.like = backbone.model.get_input_embeddings().weight.new_empty(0)
+        self.layers = dict(zip(decoder_blocks(backbone.model), backbone.layers, strict=False))
+        self.calls: Counter[Hashable] = Counter()  # of each variant
+        self._kinds = {block: _kind(block) for block in self.layers}
+        self._trained = {
+            block: [tensor for tensor in block.parameters() if tensor.requires_grad]
+            for block in self.layers
+        }
+        # With more threads, Inductor would start a pool of processes in every worker.
+        self._forward = torch.compile(_forward, fullgraph=True, options={"compile_threads": 1})
+
+    @contextmanager
+    def compiled(self, rechecks: bool = True) -> Iterator[None]:
+        """For one pass. A check reads from the device, so a CUDA graph cannot have `rechecks`."""
+        blocks = [block for block in self.layers if "forward" not in vars(block)]  # not skipped
+        for block in blocks:
+            vars(block)["forward"] = partial(self._run, block, rechecks, [])
+        try:
+            yield
+        finally:
+            for block in blocks:
+                vars(block).pop("forward", None)
+
+    def _run(
+        self,
+        block: nn.Module,
+        rechecks: bool,
+        chosen: list[Forward],
+        hidden_states: Tensor,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """`chosen` remembers the path, since a recomputation must take the same."""
+        if chosen:
+            return chosen[0](hidden_states)
+
+        def eager(hidden: Tensor) -> Any:
+            return _forward(block, hidden, args, kwargs)
+
+        chosen.append(eager)
+        # torch.compile would make another variant for a size of 1.
+        if self.failed or "attend" not in kwargs or hidden_states.shape[1] < 2:
+            return eager(hidden_states)
+        learns = torch.is_grad_enabled() and bool(
+            hidden_states.requires_grad or self._trained[block]
+        )
+        compiled = self._bind(block, learns, args, kwargs)
+        variant = self._kinds[block], learns, self.switch.active
+        try:
+            with _lock, allowing_compilations(_MOST_VARIANTS):
+                if self._is_due(variant, rechecks):
+                    began = perf_counter()
+                    _check(compiled, eager, hidden_states, self._trained[block] if learns else None)
+                    logger.info("a compiled block was checked in %.1f s", perf_counter() - began)
+                output = compiled(hidden_states)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # compilers fail in many ways
+            logger.info("compiling failed", exc_info=True)
+            self.failed, cause = True, first_line(getattr(error, "inner_exception", error))
+            notices.post(
+                f"The {self.role} goes on without torch.compile, which costs only speed: {cause}"
+            )
+            return eager(hidden_states)
+        chosen[0] = compiled
+        return output
+
+    def _is_due(self, variant: Hashable, rechecks: bool) -> bool:
+        """Counts the call."""
+        if variant in self.calls and not rechecks:
+            return False
+        self.calls[variant] += 1
+        return self.calls[variant] in _CHECKED_CALLS
+
+    def _bind(
+        self, block: nn.Module, learns: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Forward:
+        layer, kwargs = self.layers[block], dict(kwargs)
+        kernel = kwargs.pop("attend").kernel(layer, self.like)
+        kwargs["attention_kernel"] = kernel if learns else _OpaqueKernel.of(kernel)
+
+        def compiled(hidden: Tensor) -> Any:
+            if learns and not hidden.requires_grad:  # or the lowest block would be another variant
+                hidden = hidden.detach().requires_grad_()
+            _mark_tokens(hidden, (args, kwargs, self.switch.slots), kernel if learns else ())
+            with torch.set_grad_enabled(learns):
+                return self._forward(block, hidden, args, kwargs)
+
+        return compiled
+
+
+def _forward(block: Any, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return type(block).forward(block, hidden, *args, **kwargs)
+
+
+def _kind(block: nn.Module) -> int:
+    """Equal for blocks that one compilation serves."""
+    layers: Iterator[Layer] = (vars(module).get("probed_layer") for module in block.modules())
+    shapes = [tensor.shape for tensor in block.parameters()]
+    windows = [layer.window for layer in layers if layer]
+    return hash((*map(type, block.modules()), *shapes, *windows))
+
+
+def _mark_tokens(hidden: Tensor, others: Any, kernel: Any) -> None:
+    """Mark the sizes that vary: each input's axis of tokens, and the lengths in the kernel."""
+    lengths = [part for part in kernel if isinstance(part, Tensor) and part.dim()]
+    for tensor in lengths:
+        mark_dynamic(tensor, 0, _USUAL_TOKENS)
+    tokens = hidden.shape[1]
+    for tensor in hidden, *tree_leaves(others):
+        if isinstance(tensor, Tensor) and tokens in tensor.shape:
+            mark_dynamic(tensor, tensor.shape.index(tokens), _USUAL_TOKENS)
+
+
+class _OpaqueKernel(NamedTuple):
+    """Any `Kernel` as one operator with no gradient. It may write to a KV cache."""
+
+    kernel: Tensor  # a handle
+
+    @classmethod
+    def of(cls, kernel: Kernel) -> "_OpaqueKernel":
+        return cls(handle(kernel))
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        return _attend(query, key, value, self.kernel, scale)
+
+
+@torch.library.custom_op("ray_rlhf::attention", mutates_args=())
+def _attend(query: Tensor, key: Tensor, value: Tensor, kernel: Tensor, scale: float) -> Tensor:
+    return content_of(kernel)(query, key, value, scale).to(value.dtype).contiguous()
+
+
+@_attend.register_fake
+def _(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+    return value.new_empty(1, query.shape[2], query.shape[1], value.shape[3])
+
+
+def _check(compiled: Forward, eager: Forward, hidden: Tensor, trained: list[Tensor] | None) -> None:
+    """Raise if the two differ by much more than rounding the block's input moves the eager one.
+
+    The median token counts, since rounding may send a few to other experts.
+    """
+    noise = torch.randn(hidden.shape, generator=torch.Generator().manual_seed(0)).to(hidden)
+    step, hidden = max(torch.finfo(hidden.dtype).eps, 1e-5), hidden.detach()
+
+    def results(forward: Forward, given: Tensor) -> list[Tensor]:
+        given = given.detach().requires_grad_(trained is not None)
+        output = tree_leaves(forward(given))[0]
+        found = [output.detach().float() - hidden]
+        if trained is not None:
+            own, *rest = torch.autograd.grad(output, [given, *trained], noise, allow_unused=True)
+            used = [gradient.flatten() for gradient in rest if gradient is not None]
+            found += [own.float(), *([torch.cat(used)] if used else [])]
+        return found
+
+    def size(values: Tensor) -> Tensor:
+        return values.norm(dim=-1).median()
+
+    with saving_plainly():
+        found, right = results(compiled, hidden), results(eager, hidden)
+        rounded = results(eager, hidden + hidden * noise * step)
+    for own, plain, moved in zip(found, right, rounded, strict=True):
+        limit = 4 * size(moved - plain) + step**0.5 / 8 * size(plain)
+        if limit.isfinite() and not size(own - plain) <= limit:
+            raise RuntimeError("its result differs from the eager block's")

@@ -1,0 +1,156 @@
+"""The sampling engine: continuous batching over a paged KV cache, with `add_request` and `step`."""
+
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ray_rlhf.errors import InputError
+from ray_rlhf.models import rope
+from ray_rlhf.models.policy import Policy
+from ray_rlhf.rollout.kv_cache import PAGE_TOKENS, KVCache, pages_for
+from ray_rlhf.rollout.pages import PageWork, PromptPage, Sequence
+from ray_rlhf.rollout.rows import Row, StopCriteria
+from ray_rlhf.rollout.scheduler import Scheduler
+from ray_rlhf.rollout.stacked_lora import StackedLora
+from ray_rlhf.rollout.step_runner import StepRunner
+
+# Decode steps between two host syncs. A row that ends in between idles until the next.
+_STEPS_PER_SYNC = {"cpu": 1, "cuda": 12}
+_EXTRA_PAGES = 2  # for padding rows, and for the copy of a prompt's last page
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    rows: int  # the most that decode at once
+    cache_tokens: int
+    prefill_tokens: int  # in one pass
+    compile: bool | Literal["auto"] = "auto"  # as `rollout.compile`, where auto does not compile
+    adapters: int = 1  # how many a batch can mix
+    rank: int = 0  # the highest of theirs, if it is above the policy's
+
+
+class SamplingEngine:
+    """Each request is a `Row`, with its own sampling parameters and the slot of its adapter.
+
+    A row gets the tokens that it would get alone. `adapters.load` fills a slot, and slot 0 starts
+    as the policy's own adapter. The model must be one that `Backbone.packs`.
+    """
+
+    @torch.no_grad()
+    def __init__(self, policy: Policy, stop_criteria: StopCriteria, spec: EngineSpec) -> None:
+        self.policy, self.stop_criteria, self.spec = policy, stop_criteria, spec
+        like = policy.model.get_input_embeddings().weight.new_empty(0)
+        pages = pages_for(spec.cache_tokens) + _EXTRA_PAGES
+        self.cache = KVCache(policy.backbone.layers, pages, like)
+        self.adapters = StackedLora(policy, spec.adapters, spec.rank)
+        self.adapters.load(0, policy.adapters.get("policy", {}))
+        self.runner = StepRunner(policy, self.adapters, self.cache, spec.rows, spec.compile)
+        self.decode_steps = 0
+        self.clear()
+
+    @torch.no_grad()
+    def capture_graphs(self, alone: bool = True) -> bool:
+        """Whether it now has CUDA graphs. `alone` says that no other thread uses the GPU."""
+        graphs = self.runner.graphs
+        if graphs and self.spec.compile is not False:
+            graphs.capture(watch_syncs=alone)
+        return bool(graphs and graphs.graphs)
+
+    @property
+    def can_step(self) -> bool:
+        """False if every row is finished or paused, or waits for a paused row's pages."""
+        return self.scheduler.can_decode
+
+    def add_request(self, row: Row) -> None:
+        """Queue a new row, or an episode's row that has its next turn to write."""
+        if (tokens := len(row.prompt) + row.limit) > self.spec.cache_tokens:
+            raise InputError(
+                f"sample {row.index} may reach {tokens} tokens with its prompt of "
+                f"{len(row.prompt)}, but rollout.kv_cache_tokens is {self.spec.cache_tokens}; "
+                "raise that, or lower rollout.max_new_tokens or data.max_prompt_tokens"
+            )
+        if not 0 <= row.adapter < self.spec.adapters:
+            raise InputError(f"sample {row.index} names adapter {row.adapter}, which is not loaded")
+        is_long = row.longest > rope.short_limit(self.policy.model)
+        row.keeps_trunk &= self.policy.backbone.replays
+        self.scheduler.add(row, (row.adapter, self.adapters.versions[row.adapter], is_long))
+
+    @torch.no_grad()
+    def step(self) -> list[Row]:
+        """Admit rows, and decode up to the next host sync. Returns the rows that ended a turn.
+
+        An episode's row stays in the engine, paused, until it is added again or removed.
+        """
+        scheduler, steps = self.scheduler, _STEPS_PER_SYNC[self.cache.like.device.type]
+        self._prepare_cache(scheduler.schedule(steps))
+        if running := scheduler.running:
+            self._decode(running, min(steps, max(sequence.row.room for sequence in running)))
+        ended = [sequence.row for sequence in scheduler.retire()]
+        for row in ended:
+            if not row.multi_turn:
+                self.remove(row)
+        return ended
+
+    def remove(self, row: Row) -> None:
+        """Take a row out, finished or not, and free its pages."""
+        self.scheduler.remove(row)
+
+    def clear(self) -> None:
+        """Remove every row."""
+        self.scheduler = Scheduler(self.cache.pages, self.spec.rows, self.spec.prefill_tokens)
+
+    def _prepare_cache(self, work: PageWork) -> None:
+        budget = self.spec.prefill_tokens
+        prefills = work.prompts or work.responses
+        record = bool(prefills) and any(row.keeps_trunk for row in self.scheduler.sequences)
+        self.cache.erase(work.erase)
+        trunks = self.runner.prefill(work.prompts, budget, record)
+        for span, trunk in zip(work.prompts, trunks, strict=False):
+            pages = span.sequence.prompt_pages[span.start // PAGE_TOKENS :]
+            for number, page in enumerate(pages, 1):
+                page.trunk, page.trunk_end = trunk, number * PAGE_TOKENS
+        self.cache.copy(work.copy)
+        trunks = self.runner.prefill(work.responses, budget, record)
+        for span, trunk in zip(work.responses, trunks, strict=False):
+            _record(span.sequence, span.start, trunk)
+
+    def _decode(self, sequences: list[Sequence], steps: int) -> None:
+        record = any(sequence.row.keeps_trunk for sequence in sequences)
+        decoded = self.runner.decode(sequences, steps, record)
+        self.decode_steps += steps
+        for number, sequence in enumerate(sequences):
+            row, start = sequence.row, sequence.position
+            drawn = zip(decoded.tokens[number], decoded.logprobs[number], strict=True)
+            for token, logprob in drawn:
+                if row.room:
+                    self.stop_criteria.append(row, token, logprob)
+            sequence.cached = sequence.position
+            if row.keeps_trunk:
+                _record(sequence, start, decoded.trunk[number, : sequence.position - start])
+
+
+def _record(sequence: Sequence, start: int, trunk: Tensor) -> None:
+    """Keep the trunk's output from position `start` on, but for what a preempted row has."""
+    row, pages = sequence.row, sequence.prompt_pages
+    if not row.response_trunk:
+        row.keeps_trunk &= all(page.trunk is not None for page in pages)
+        row.prompt_trunk = _prompt_trunk(pages) if row.keeps_trunk else ()
+    if row.keeps_trunk:
+        row.response_trunk.append(trunk[max(sequence.recorded - start, 0) :])
+        sequence.recorded = start + len(trunk)
+
+
+def _prompt_trunk(pages: list[PromptPage]) -> tuple[Tensor, ...]:
+    """A piece for each span that the pages came from. Rows with the same pages share the pieces."""
+    pieces = []
+    for _, of_span in groupby(pages, lambda page: id(page.trunk)):
+        *_, last = of_span
+        assert last.trunk is not None
+        if last.piece is None:  # a view would be sent to the learner with all that it is a view of
+            whole = last.trunk_end >= len(last.trunk)
+            last.piece = last.trunk if whole else last.trunk[: last.trunk_end].clone()
+        pieces.append(last.piece)
+    return tuple(pieces)
