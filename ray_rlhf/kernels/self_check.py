@@ -56,4 +56,4 @@ def _agree(found: Tensor, plain: Tensor) -> bool:
 
 
 def _capturing() -> bool:
-    return torch.backends.cuda.is_built() and torch.cuda.is_current_stream_capturing()
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
