@@ -4,7 +4,8 @@ torch sends them all to MKL, which is slower than oneDNN with few rows, and at a
 processors with AVX-512. bfloat16 goes to oneDNN already.
 """
 
-from functools import cache, partial, reduce
+from functools import cache, reduce
+from types import MethodType
 from typing import Any
 
 import torch
@@ -26,7 +27,8 @@ def use_fast_matmuls(layer: Any) -> None:
         if type(layer) is Conv1D and layer.weight.stride(0) != 1:  # the strides that oneDNN wants
             layer.weight.data = layer.weight.T.contiguous().T
         if layer.weight.dtype == torch.float32:
-            layer.forward = partial(_forward, layer)
+            # A method, since torch.compile would tell each layer's `partial` from the next one's.
+            layer.forward, layer.prepacked = MethodType(_forward, layer), None
 
 
 def prepack(model: nn.Module, rows: int) -> None:
@@ -39,11 +41,9 @@ def prepack(model: nn.Module, rows: int) -> None:
     for layer in model.modules():
         # Skip quantised layers, which have another forward, and trainable ones, which have another
         # type.
-        ours = getattr(layer.forward, "func", None) is _forward
+        ours = getattr(layer.forward, "__func__", None) is _forward
         if ours and type(layer) in (nn.Linear, Conv1D) and _weight(layer).numel() >= _SMALL_WEIGHT:
-            weight = _weight(layer).contiguous()
-            prepacked = handle(onednn_prepack(weight, rows))
-            layer.forward = partial(_forward, layer, prepacked=prepacked)
+            vars(layer)["prepacked"] = handle(onednn_prepack(_weight(layer).contiguous(), rows))
 
 
 @cache
@@ -56,12 +56,12 @@ def _weight(layer: Any) -> Tensor:
     return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
 
 
-def _forward(layer: Any, x: Tensor, prepacked: Tensor | None = None) -> Tensor:
+def _forward(layer: Any, x: Tensor) -> Tensor:
     weight = _weight(layer)
     if weight.requires_grad or not x.numel():
         return nn.functional.linear(x, weight, layer.bias)
     plain = not (x.requires_grad or torch.compiler.is_compiling())  # an operator costs 20 µs
-    return (_linear if plain else _frozen_linear)(x, weight, layer.bias, prepacked)
+    return (_linear if plain else _frozen_linear)(x, weight, layer.bias, layer.prepacked)
 
 
 @torch.library.custom_op("ray_rlhf::frozen_linear", mutates_args=())

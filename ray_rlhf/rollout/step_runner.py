@@ -52,7 +52,7 @@ class StepRunner:
         trunks = []
         for batch in prefill_batches(spans, budget):
             columns = np.concatenate([_span_inputs(span) for span in batch], 1)
-            inputs = StepInputs(*torch.from_numpy(columns).to(self.device))
+            inputs = StepInputs(*self._on_device(columns))
             with (
                 self._pass(inputs, PrefillAttention(self.cache, batch), True) as given,
                 self.backbone.recording(record) as recorded,
@@ -76,10 +76,10 @@ class StepRunner:
         draws = [
             row.uniforms[len(row.logprobs) + own] for row, own in zip(rows, ahead.T, strict=True)
         ]
-        uniforms = torch.from_numpy(np.stack(draws, 1)).to(self.device)
+        uniforms = self._on_device(np.stack(draws, 1))
         fixed = np.array([((row.ids or row.prompt)[-1], row.adapter, row.longest) for row in rows])
         padded = np.pad(np.concatenate([fixed.T, positions]), ((0, 0), (0, size - count)))
-        tokens, adapters, lengths, *positions_there = torch.from_numpy(padded).to(self.device)
+        tokens, adapters, lengths, *positions_there = self._on_device(padded)
         tables = [sequence.table for sequence in sequences]
         table = self._block_table(tables, size) if self.graphs else None
         draw, results = TokenSampler([row.sampling for row in rows], self.device), []
@@ -105,7 +105,10 @@ class StepRunner:
         table = np.zeros((size, max(map(len, tables))), dtype=np.int32)
         for line, own in zip(table, tables, strict=False):
             line[: len(own)] = own
-        return torch.from_numpy(table).to(self.device)
+        return self._on_device(table)
+
+    def _on_device(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(array)).to(self.device)
 
     def _table_step(self, inputs: StepInputs, table: Tensor) -> StepOutputs:
         """It never reads from the device, so a CUDA graph can hold it."""
