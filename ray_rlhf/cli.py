@@ -59,6 +59,13 @@ class Dtype(StrEnum):
     BFLOAT16 = "bfloat16"
 
 
+class ComputeDtype(StrEnum):
+    AUTO = "auto"
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+
+
 class TrlTrainer(StrEnum):
     GRPO = "grpo"
     RLOO = "rloo"
@@ -132,10 +139,25 @@ def plan(
 
 
 @app.command()
-def doctor(as_json: AsJson = False) -> None:
-    """Check this machine's GPU or CPU against plain transformers and PEFT, and time it."""
+def doctor(
+    model: Annotated[
+        str | None, typer.Argument(help="A hub id or a folder. By default, tiny random models.")
+    ] = None,
+    dtype: Annotated[
+        ComputeDtype, typer.Option(help="The model's, as in model.dtype.")
+    ] = ComputeDtype.AUTO,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the model repository's own code.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Check this machine's GPU or CPU, or a model on it, against plain transformers and PEFT."""
+
+    def say(line: str) -> None:
+        typer.echo(printable(line), err=as_json)
+
     with _exit_status():
-        findings = examine(lambda line: typer.echo(printable(line), err=as_json))
+        findings = examine(say, model, dtype.value, trust_remote_code)
     if as_json:
         typer.echo(json.dumps(asdict(findings)))
     raise typer.Exit(0 if all(check.ok for check in findings.checks) else 1)

@@ -61,8 +61,9 @@ class Backbone:
         self.comparer = Comparer(
             model.dtype, (lambda flag: shards.on_any_rank([flag])[0]) if shards else bool
         )
-        vocabulary = getattr(model.config.get_text_config(), "vocab_size", len(base.tokenizer))
-        rows = probe_rows(base.tokenizer, vocabulary, _PROBE_TOKENS)
+        text_config = model.config.get_text_config()
+        self.vocabulary: int = getattr(text_config, "vocab_size", None) or len(base.tokenizer)
+        rows = probe_rows(base.tokenizer, self.vocabulary, _PROBE_TOKENS)
         self.probe_text = torch.tensor(rows, device=model.device)
         with torch.no_grad():
             try:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_MARGIN = 4  # times the plain path's own difference
+MARGIN = 4  # times the plain path's own difference
 _NEGLIGIBLE = 1e-4  # of a token's state
 _SUMS = 32 * torch.finfo(torch.float32).eps  # products are added up in float32, in any order
 
@@ -39,7 +39,7 @@ class Comparer:
         errors = self._errors(found, plain)
         if not self.on_any_rank(not errors.max() <= _NEGLIGIBLE):
             return None
-        limits = _MARGIN * self._errors(again(), plain) + _NEGLIGIBLE
+        limits = MARGIN * self._errors(again(), plain) + _NEGLIGIBLE
         worst = (errors / limits).nan_to_num(torch.inf).argmax()
         error, limit = errors[worst].item(), limits[worst].item()
         if not self.on_any_rank(not error <= limit):

@@ -1,34 +1,24 @@
-"""`doctor`: checking this machine's code paths against plain transformers and PEFT."""
+"""`doctor`: checking this machine, or a checkpoint on it, against plain transformers and PEFT."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ray_rlhf import notices
+from ray_rlhf.commands.doctor.findings import Check, Findings
 from ray_rlhf.errors import InputError, first_line
 from ray_rlhf.gpus import check_gpus
 
 
-@dataclass(frozen=True)
-class Check:
-    name: str
-    ok: bool
-    detail: str
-
-    def __str__(self) -> str:
-        return f"{'ok' if self.ok else 'FAILED':<7}{self.name}: {self.detail}"
-
-
-@dataclass
-class Findings:
-    machine: dict[str, str] = field(default_factory=dict)
-    checks: list[Check] = field(default_factory=list)
-    speed: dict[str, float] = field(default_factory=dict)  # tokens a second
-
-
-def examine(say: Callable[[str], None]) -> Findings:
-    """Run every check. `say` is called with each finding at once."""
+def examine(
+    say: Callable[[str], None],
+    model: str | None = None,
+    dtype: str = "auto",
+    trust_remote_code: bool = False,
+) -> Findings:
+    """Check the machine, or else `model` on it. `say` is called with each finding at once."""
+    if model is None and (dtype != "auto" or trust_remote_code):
+        raise InputError("--dtype and --trust-remote-code need a MODEL to check")
     findings = Findings()
 
     def add(check: Check) -> None:
@@ -48,12 +38,37 @@ def examine(say: Callable[[str], None]) -> Findings:
     findings.machine = speed.machine()
     say(", ".join(f"{name} {value}" for name, value in findings.machine.items()))
     with LibraryLogs().capturing(), TemporaryDirectory(prefix="ray-rlhf-") as folder:
+        if model is not None:
+            for found in _checkpoint_checks(model, dtype, trust_remote_code, Path(folder)):
+                add(found)
+            return findings
         for name, check in checks.for_this_device(Path(folder)).items():
             add(_attempt(name, check))
         add(_attempt("speed", lambda: speed.measure(Path(folder), findings.speed)))
     for name, value in findings.speed.items():
         say(f"{name:<34}{value:>10,.0f}")
     return findings
+
+
+def _checkpoint_checks(
+    model: str, dtype: str, trust_remote_code: bool, folder: Path
+) -> Iterator[Check]:
+    """A model that cannot be loaded or trained is bad input, and any other error a failed check."""
+    import torch
+
+    from ray_rlhf.commands.doctor.checkpoint import check_checkpoint, checkpoint_settings
+
+    config = checkpoint_settings(model, dtype, trust_remote_code)
+    yield Check("the model", True, f"{model} in {config.model.dtype}")
+    try:
+        yield from check_checkpoint(config, folder)
+    except InputError:
+        raise
+    except torch.OutOfMemoryError:
+        advice = "A run needs model.quantization or learner.zero_stage=3; see `ray-rlhf plan`"
+        yield Check("memory", False, f"it does not fit one GPU in {config.model.dtype}. {advice}")
+    except Exception as error:
+        yield Check("the comparison", False, f"{type(error).__name__}: {first_line(error)}")
 
 
 def _attempt(name: str, check: Callable[[], str]) -> Check:

@@ -1,19 +1,19 @@
 """A random model with a random adapter: as ray-rlhf runs it, and as transformers and PEFT do."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import peft
 import tokenizers
 import torch
 import transformers as hf
+from torch import Tensor
 
 from ray_rlhf import hardware
+from ray_rlhf.commands.doctor.plain import plain_model
 from ray_rlhf.config.loading import load_config
 from ray_rlhf.config.settings import Config
-from ray_rlhf.models.base import merged_base
-from ray_rlhf.models.lazy import read
 from ray_rlhf.models.loading import save_model
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.saving import save_result
@@ -23,6 +23,14 @@ from ray_rlhf.rollout.sampler import NativeSampler
 from ray_rlhf.training.auto import resolve
 
 GROUP = 8
+
+
+class Mismatch(Exception):
+    """A path's result is not the plain one's."""
+
+
+def flattened(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([tensor.detach().flatten() for tensor in tensors])
 
 
 def write_random_model(folder: Path, architecture: str, **shape: Any) -> Path:
@@ -43,7 +51,7 @@ def write_random_model(folder: Path, architecture: str, **shape: Any) -> Path:
     return folder
 
 
-def settings(model: Path, *overrides: str) -> Config:
+def settings(model: Path | str, *overrides: str) -> Config:
     """GRPO with LoRA on every block, as `auto` sets it up on this device."""
     given = {
         "model": {"name": str(model)},
@@ -64,23 +72,15 @@ class RandomPolicy:
             tensor.data.copy_(0.02 * torch.randn(tensor.shape, generator=generator))
         self.policy, self.sampler = policy, NativeSampler(policy.config, policy)
 
-    def sample(self, prompts: list[list[int]]) -> list[Sample]:
+    def sample(self, prompts: list[list[int]], group: int = GROUP) -> list[Sample]:
         """A group of responses to each prompt."""
-        rows = [ids for ids in prompts for _ in range(GROUP)]
+        rows = [ids for ids in prompts for _ in range(group)]
         request = Request(rows, [(row,) for row in range(len(rows))], 1.0, 2**30)
         (finished,) = in_chunks(self.sampler, request, len(rows))
         return [Sample(Prompt("", rows[row]), one) for row, one in finished.responses.items()]
 
     def plain(self, dtype: torch.dtype) -> Any:
-        """PEFT's model, with the same adapter. A quantised base has the weights that it unpacks."""
-        own = self.policy.config.model
-        model = hf.AutoModelForCausalLM.from_pretrained(own.name, dtype=dtype)
-        if own.quantization != "none":
-            unpacked = merged_base(own).model.state_dict()
-            model.load_state_dict({name: read(tensor) for name, tensor in unpacked.items()})
+        """PEFT's model, with the same adapter."""
         with TemporaryDirectory(prefix="ray-rlhf-") as folder:
             save_result(self.policy, Path(folder))
-            adapted = peft.PeftModel.from_pretrained(
-                model, folder, is_trainable=True, torch_device="cpu"
-            )
-        return adapted.to(hardware.device()).eval()
+            return plain_model(self.policy.config.model, dtype, Path(folder))
