@@ -7,7 +7,7 @@ differs from itself.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -47,7 +47,9 @@ class Comparer:
         return f"by {error:.2g} of the norm, where rounding explains {limit:.2g}"
 
     def equal(self, found: States, plain: States) -> bool:
-        return not self.on_any_rank(not self._errors(found, plain).max() <= _NEGLIGIBLE)
+        """Whether every token's state is the same, even in 16 bits."""
+        errors = replace(self, dtype=torch.float32)._errors(found, plain)
+        return not self.on_any_rank(not errors.max() <= _NEGLIGIBLE)
 
     def nudged(self, tensor: Tensor, seed: int = 0) -> Tensor:
         """With a random error of the size of one rounding in each element."""
