@@ -84,7 +84,7 @@ class WarningMonitor:
         return None
 
     def _gap(self) -> str | None:
-        rounds = self.config.model.dtype == "bfloat16"
+        rounds = self.config.model.dtype != "float32"
         if (gap := self._now("policy/logprob_gap")) > (0.1 if rounds else 0.01):
             advice = "Set model.dtype=float32" if rounds else "Run ray-rlhf doctor"
             if self.config.rollout.engine == "vllm":

@@ -1,10 +1,12 @@
 """Comparing the sampler's log-probs with the learner's."""
 
 from ray_rlhf.errors import RunError
+from ray_rlhf.models.comparing import MARGIN
 from ray_rlhf.records import Sample
 from ray_rlhf.training.model_runner import ModelRunner, response_mask, rollout_logprobs
 
-# Mean gaps of a token's log-prob: what rounding may explain, and what it cannot.
+# Mean gaps of a token's log-prob. Above the first the reference is compared too, and above the
+# second the model's own rounding is measured.
 _LIMITS = {"float32": (1e-3, 0.05), "bfloat16": (0.05, 0.25), "float16": (0.05, 0.25)}
 
 
@@ -30,9 +32,17 @@ def check_vllm_gap(runner: ModelRunner, samples: list[Sample], gap: float) -> No
             f"{other:.2g}. The server ignores the adapter, or cannot adapt lora.targets in this "
             "model; rollout.engine=native resumes the run without it"
         )
-    if gap > most:
+    if gap > most and gap > MARGIN * _own_rounding(runner, samples):
         raise RunError(
             f"{found}. The adapter did not arrive whole, or the server has another base than "
             f"{config.model.name} in {config.model.dtype}; rollout.engine=native resumes the run "
             "without it"
         )
+
+
+def _own_rounding(runner: ModelRunner, samples: list[Sample]) -> float:
+    """How far the policy is from itself when it rounds differently: 0.2 for Pythia in bfloat16."""
+    usual = runner.compute_logprobs(samples)[0]
+    with runner.model.backbone.rounding_otherwise():
+        other = runner.compute_logprobs(samples)[0]
+    return (other - usual)[response_mask(samples)].abs().mean().item()
