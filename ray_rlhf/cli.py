@@ -149,6 +149,9 @@ def doctor(
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Run the model repository's own code.")
     ] = False,
+    compiles: Annotated[
+        bool, typer.Option("--compile", help="Check torch.compile too, which takes minutes.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Check this machine's GPU or CPU, or a model on it, against plain transformers and PEFT."""
@@ -157,7 +160,7 @@ def doctor(
         typer.echo(printable(line), err=as_json)
 
     with _exit_status():
-        findings = examine(say, model, dtype.value, trust_remote_code)
+        findings = examine(say, model, dtype.value, trust_remote_code, compiles)
     if as_json:
         typer.echo(json.dumps(asdict(findings)))
     raise typer.Exit(0 if all(check.ok for check in findings.checks) else 1)

@@ -15,6 +15,7 @@ def examine(
     model: str | None = None,
     dtype: str = "auto",
     trust_remote_code: bool = False,
+    compiles: bool = False,
 ) -> Findings:
     """Check the machine, or else `model` on it. `say` is called with each finding at once."""
     if model is None and (dtype != "auto" or trust_remote_code):
@@ -39,10 +40,12 @@ def examine(
     say(", ".join(f"{name} {value}" for name, value in findings.machine.items()))
     with LibraryLogs().capturing(), TemporaryDirectory(prefix="ray-rlhf-") as folder:
         if model is not None:
-            for found in _checkpoint_checks(model, dtype, trust_remote_code, Path(folder)):
+            for found in _checkpoint_checks(
+                model, dtype, trust_remote_code, compiles, Path(folder)
+            ):
                 add(found)
             return findings
-        for name, check in checks.for_this_device(Path(folder)).items():
+        for name, check in checks.for_this_device(Path(folder), compiles).items():
             add(_attempt(name, check))
         add(_attempt("speed", lambda: speed.measure(Path(folder), findings.speed)))
     for name, value in findings.speed.items():
@@ -51,14 +54,14 @@ def examine(
 
 
 def _checkpoint_checks(
-    model: str, dtype: str, trust_remote_code: bool, folder: Path
+    model: str, dtype: str, trust_remote_code: bool, compiles: bool, folder: Path
 ) -> Iterator[Check]:
     """A model that cannot be loaded or trained is bad input, and any other error a failed check."""
     import torch
 
     from ray_rlhf.commands.doctor.checkpoint import check_checkpoint, checkpoint_settings
 
-    config = checkpoint_settings(model, dtype, trust_remote_code)
+    config = checkpoint_settings(model, dtype, trust_remote_code, compiles)
     yield Check("the model", True, f"{model} in {config.model.dtype}")
     try:
         yield from check_checkpoint(config, folder)

@@ -7,10 +7,12 @@ So a checkpoint that fits the GPU once can be checked.
 import gc
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import torch
-from torch import Tensor
+import transformers as hf
+from torch import Tensor, nn
 
 from ray_rlhf import notices
 from ray_rlhf.commands.doctor.findings import Check
@@ -29,7 +31,9 @@ from ray_rlhf.records import Sample
 
 _GROUP, _NEW_TOKENS = 2, 12
 _PROMPT_TOKENS = 12, 7
-_NEGLIGIBLE = 1e-4
+# The output head's sums over the vocabulary alone move GPT-2's float32 gradient by 3e-4.
+_NEGLIGIBLE = 1e-3
+_SWAMPED = 0.5  # of the gradient's norm
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ class _Ours:
     gradient: Tensor
 
 
-def checkpoint_settings(name: str, dtype: str, trust_remote_code: bool) -> Config:
+def checkpoint_settings(name: str, dtype: str, trust_remote_code: bool, compiles: bool) -> Config:
     """The upper half of the blocks trains, so that the lower half is a trunk to replay."""
     config = settings(
         name,
@@ -52,6 +56,7 @@ def checkpoint_settings(name: str, dtype: str, trust_remote_code: bool) -> Confi
         f"rollout.max_new_tokens={_NEW_TOKENS}",
         f"rollout.chunk_size={_GROUP * len(_PROMPT_TOKENS)}",
         "lora={rank: 4, alpha: 8}",
+        *(["rollout.compile=true", "learner.compile=true"] if compiles else []),
     )
     blocks = len(decoder_blocks(base_skeleton(config.model).model))
     return with_values(config, {"model.num_layers_unfrozen": blocks - blocks // 2})
@@ -78,16 +83,29 @@ def check_checkpoint(config: Config, folder: Path) -> Iterator[Check]:
         return torch.cat(rows), flattened(gradient).cpu()
 
     logprobs, gradient = run_plain()
-    with Comparer(dtype).rounding_otherwise(list(decoder_blocks(plain.get_base_model()))):
+    with Comparer(dtype).rounding_otherwise(_blocks(plain.get_base_model())):
         other_logprobs, other_gradient = run_plain()
     sampled = torch.tensor([value for sample in ours.samples for value in sample.response.logprobs])
     for name, found in ("sampling", sampled), ("the learner", ours.logprobs):
         gaps = ((values - logprobs).abs().mean() for values in (found, other_logprobs))
         yield _judged(name, "log-probs", *gaps)
-    gaps = (
+    gap, own = (
         (found - gradient).norm() / gradient.norm() for found in (ours.gradient, other_gradient)
     )
-    yield _judged("gradients", "they", *gaps)
+    yield _judged("gradients", "they", gap, own)
+    if own > _SWAMPED:
+        advice = "" if dtype == torch.float32 else "; set model.dtype=float32"
+        detail = f"rounding alone moves plain PEFT's gradient by {own:.2g} of its norm{advice}"
+        yield Check("precision", False, detail)
+
+
+def _blocks(model: hf.PreTrainedModel) -> list[nn.Module]:
+    """With those of the encoder, if it has one."""
+    blocks = list(decoder_blocks(model))
+    if model.config.is_encoder_decoder:
+        lists = (part for part in model.get_encoder().children() if isinstance(part, nn.ModuleList))
+        blocks += chain.from_iterable(lists)
+    return blocks
 
 
 def _run_ours(config: Config, folder: Path) -> _Ours:

@@ -41,7 +41,7 @@ _PROMPTS = [[*range(10, 150), 7, 8, 9], [*range(10, 150), *range(200, 230)], [5]
 _TOLERANCE = {"float32": 1e-3, "bfloat16": 0.05, "float16": 0.01}
 
 
-def for_this_device(folder: Path) -> dict[str, Callable[[], str]]:
+def for_this_device(folder: Path, compiles: bool) -> dict[str, Callable[[], str]]:
     """The checks by name. Each returns what it measured, or raises."""
     found, checks = hardware.probe(), dict[str, Callable[[], str]]()
     qwen = write_random_model(folder / "qwen", "qwen3", **_TINY, **_QWEN, **_WINDOW)
@@ -58,7 +58,7 @@ def for_this_device(folder: Path) -> dict[str, Callable[[], str]]:
         if found.cuda:
             add(f"sampling in {dtype} with CUDA graphs", _sampling, own)
         add(f"gradients in {dtype}", _gradients, own)
-    if found.cuda:
+    if found.cuda or compiles:
         add("sampling with torch.compile", _sampling, "rollout.compile=true")
         add("gradients with torch.compile", _gradients, "learner.compile=true")
     add("sampling with the model's own KV cache", _padded_sampling, model=bloom)
@@ -122,7 +122,7 @@ def _update(config: Config) -> str:
 def _adapters(policy: Policy, plain: Any) -> tuple[list[Tensor], list[Tensor]]:
     """The LoRA tensors of our policy, and the matching ones of PEFT's model."""
     layers = policy.adapters["policy"]
-    own = [part for layer in layers.values() for part in (layer.lora_A, layer.lora_B)]
+    own: list[Tensor] = [part for layer in layers.values() for part in (layer.lora_A, layer.lora_B)]
     return own, plain_adapter(plain, layers)
 
 
