@@ -2,6 +2,8 @@ import gc
 import os
 import secrets
 
+# Only the downloads of tests/pretrained may reach the hub, and they keep the user's own choice.
+os.environ.setdefault("USERS_HF_HUB_OFFLINE", os.environ.get("HF_HUB_OFFLINE", "0"))
 # Before any library reads them: the tests use no GPU, and no network but loopback.
 os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",
