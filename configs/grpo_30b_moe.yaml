@@ -13,7 +13,6 @@ algorithm:
   name: grpo
 rollout:
   max_new_tokens: 384
-  workers: 0
 rewards:
   - type: math
 train:

@@ -7,7 +7,6 @@ metadata:
 spec:
   entrypoint: >-
     python jobs/train.py grpo_gsm8k output_dir=s3://YOUR-BUCKET/runs/gsm8k
-    learner.workers=auto rollout.workers=auto
   backoffLimit: 3  # a lost head starts the job again, and it resumes from the bucket
   shutdownAfterJobFinishes: true
   rayClusterSpec:

@@ -39,6 +39,16 @@ def probe(gpus_allowed: bool = True) -> Hardware:
     return Hardware(False, cpu_supports("avx512_bf16"), threads)
 
 
+def weakest(machines: list[Hardware]) -> Hardware:
+    """What all of these machines have."""
+    return Hardware(
+        cuda=all(machine.cuda for machine in machines),
+        native_bfloat16=all(machine.native_bfloat16 for machine in machines),
+        threads=min(machine.threads for machine in machines),
+        gpu_gb=min((machine.gpu_gb for machine in machines if machine.gpu_gb), default=None),
+    )
+
+
 def is_amd() -> bool:
     info = Path("/proc/cpuinfo")
     return info.exists() and "AuthenticAMD" in info.read_text()

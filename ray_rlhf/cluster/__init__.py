@@ -59,32 +59,31 @@ def open_hosts(
         return
 
     from ray_rlhf import hardware
-    from ray_rlhf.cluster.placement import Node, runs_at_once, workers_of
+    from ray_rlhf.cluster.placement import Node, gpus_to_use, runs_at_once, workers_of
     from ray_rlhf.cluster.session import ray_session
     from ray_rlhf.training.allocation import allocated
 
+    def laid_out(nodes: list[Node]) -> list[Config]:
+        return [allocated(config, gpus_to_use(config, nodes, most)) for config in configs]
+
+    def fitting(nodes: list[Node]) -> int:
+        return min(runs_at_once(config, nodes, most) for config in laid_out(nodes))
+
     gpus = hardware.gpu_count()
-    shares = {
-        one[:2]: one.gpus for config in configs for one in workers_of(allocated(config, gpus))
-    }
-
-    def fitting(nodes: list[Node], gpus: int) -> int:
-        return min(runs_at_once(allocated(one, gpus), nodes, most) for one in configs)
-
-    here = Node("this machine", math.inf, gpus)
-    cpus = len(shares) * (
-        fitting([here], gpus) if any(shares.values()) else min(without_gpus, most)
-    )
+    here = [Node("this machine", math.inf, gpus)]
+    shares = {one[:2]: one.gpus for config in laid_out(here) for one in workers_of(config)}
+    cpus = len(shares) * (fitting(here) if any(shares.values()) else min(without_gpus, most))
     with ray_session(configs[0].cluster.address, cpus, gpus) as private, ExitStack() as stack:
         from ray_rlhf.cluster.host import RayHost
-        from ray_rlhf.cluster.nodes import check_fit, cluster_gpus, possible_nodes
+        from ray_rlhf.cluster.nodes import check_fit, possible_nodes
 
-        for config in configs:
-            check_fit(allocated(config, cluster_gpus()))
-        nodes = [node for node in possible_nodes() if node.cpus]
-        count = fitting(nodes, cluster_gpus())
-        neighbours = (count - 1) // max(len(nodes), 1)
-        hosts: list[Host] = [RayHost(private, say, neighbours, cache_models) for _ in range(count)]
+        for config in laid_out(possible_nodes()):
+            check_fit(config)
+        count = fitting(possible_nodes())
+        neighbours = (count - 1) // max(sum(node.cpus > 0 for node in possible_nodes()), 1)
+        hosts: list[Host] = [
+            RayHost(private, say, neighbours, cache_models, most) for _ in range(count)
+        ]
         for host in hosts:
             stack.callback(host.release, last=True)
         yield hosts

@@ -3,15 +3,17 @@
 import threading
 import time
 from collections.abc import Callable, Generator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import ray
 
 from ray_rlhf import hardware
 from ray_rlhf.cluster import nodes
-from ray_rlhf.cluster.placement import Placement, Worker, describe_needs, workers_of
+from ray_rlhf.cluster.placement import Placement, Worker, describe_needs, gpus_to_use, workers_of
 from ray_rlhf.cluster.sizing import fit_to_hardware, still_fits
 from ray_rlhf.cluster.watchdog import Watchdog
 from ray_rlhf.cluster.worker_group import WorkerGroup
@@ -30,7 +32,8 @@ _scheduling = threading.Lock()  # two hosts that looked for room at once would c
 class RayHost:
     """Finds room for a run's workers, starts them, and reuses them if the next run needs the same.
 
-    `neighbours` is the number of other hosts with which it shares a node's cores.
+    `neighbours` is the number of other hosts with which it shares a node's cores. `workers: auto`
+    leaves enough GPUs for `runs` runs at once.
     """
 
     def __init__(
@@ -39,8 +42,9 @@ class RayHost:
         say: Callable[[str], None],
         neighbours: int = 0,
         cache_models: bool = False,
+        runs: int = 1,
     ) -> None:
-        self.private, self.say = private, say
+        self.private, self.say, self.runs = private, say, runs
         self.neighbours, self.cache_models = neighbours, cache_models
         self.group: WorkerGroup | None = None
         self.workers: list[Worker] = []  # of that group
@@ -56,16 +60,15 @@ class RayHost:
                     f"{name} cannot be sent to Ray's workers ({first_line(error)}); name it as "
                     "file.py:name, or set cluster.inline=true"
                 ) from None
-        self.unresolved, self.gpus = plan.config, nodes.cluster_gpus()
+        self.unresolved = plan.config
+        self.gpus = gpus_to_use(plan.config, nodes.possible_nodes(), self.runs)
         config = allocated(plan.config, self.gpus)
         if not (self.group and self.group.idle and workers_of(config) == self.workers):
             nodes.check_fit(config)
             self.release()
             with ExitStack() as scheduling:
-                rank = self._wait_for_room(config, next_command, scheduling)[0]
-                self.hardware = (
-                    hardware.probe(rank.gpus > 0) if self.private else self._probe(rank, config)
-                )
+                placements = self._wait_for_room(config, next_command, scheduling)
+                self.hardware = self._probe_ranks(placements, config)
         return fit_to_hardware(plan, self.hardware, self.gpus)
 
     def run(
@@ -111,6 +114,15 @@ class RayHost:
         scheduling.callback(_scheduling.release)
         return nodes.wait_for_room(config, self.say, pause)
 
+    def _probe_ranks(self, placements: list[Placement], config: Config) -> hardware.Hardware:
+        """What every rank has, since all must use one dtype and the same sizes."""
+        if self.private:
+            return hardware.probe(placements[0].gpus > 0)
+        by_node = {one.node.id: one for one in placements if one.role == "learner"}
+        with ThreadPoolExecutor(len(by_node)) as threads:
+            found = threads.map(partial(self._probe, config=config), by_node.values())
+            return hardware.weakest(list(found))
+
     def _probe(self, rank: Placement, config: Config) -> hardware.Hardware:
         """The hardware that this learner rank will have."""
         cpus = next(
@@ -137,7 +149,8 @@ class RayHost:
 
         If that would not fit, the plan stays as it is, and so waits for a new node.
         """
-        if (gpus := nodes.cluster_gpus()) in (0, self.gpus):
+        gpus = gpus_to_use(self.unresolved, nodes.possible_nodes(), self.runs, at_least=self.gpus)
+        if gpus in (0, self.gpus):
             return plan
         roles = allocated(self.unresolved, gpus).roles
         changes = {

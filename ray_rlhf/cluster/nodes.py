@@ -54,10 +54,6 @@ def possible_nodes() -> list[Node]:
     return nodes
 
 
-def cluster_gpus() -> int:
-    return int(sum(node.gpus for node in possible_nodes()))
-
-
 def wait_for_room(
     config: Config, say: Callable[[str], None], pause: Callable[[], None]
 ) -> list[Placement]:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError
+from ray_rlhf.training.allocation import allocated, fewest_gpus, has_auto_workers
 
 _ROLES = ("learner", "rollout", "scorer")  # they start, and take their GPUs, in this sequence
 
@@ -73,6 +74,26 @@ def find_placements(config: Config, nodes: list[Node], runs: int = 1) -> list[Pl
             free[n][gpu] = round(left - taken, 4)
             placements.append(Placement(worker.role, worker.number, taken, nodes[n], gpu, shard))
     return sorted(placements, key=lambda placement: _ROLES.index(placement.role))
+
+
+def gpus_to_use(config: Config, nodes: list[Node], runs: int = 1, at_least: int = 0) -> int:
+    """The GPUs for which to choose `auto`, if up to so many runs share the nodes.
+
+    `workers: auto` divides the GPUs of the running nodes. It counts nodes that an autoscaler may
+    add only until the run has the fewest that it needs, or `at_least`.
+    """
+    possible = int(sum(node.gpus for node in nodes))
+    if not has_auto_workers(config):
+        return possible
+    running = [node for node in nodes if node.id] or nodes  # `plan` may imagine them all
+    needed, count = max(fewest_gpus(config), at_least), sum(node.gpus for node in running)
+    for node in nodes:
+        if count < needed and node not in running:
+            count += node.gpus
+    count = min(max(int(count) // runs, needed), possible)
+    # Each worker takes a CPU too, and a node may have too few for all its GPUs.
+    fitting = (n for n in range(count, 0, -1) if find_placements(allocated(config, n), nodes))
+    return next(fitting, count)
 
 
 def runs_at_once(config: Config, nodes: list[Node], most: int) -> int:

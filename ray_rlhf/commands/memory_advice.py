@@ -63,6 +63,9 @@ def _layouts(config: Config, gpus: int, per_node: int) -> Iterator[Changes]:
         yield (*native, "rollout.workers=0", *stage)
     if gpus < 2:
         return
+    if samples:
+        yield (f"rollout.workers={gpus // 2}",)
+        yield ("scorer.gpus=1",)
     yield sharded
     if not samples:
         yield (*sharded, f"learner.workers={gpus}")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from rich.table import Table
 
-from ray_rlhf.cluster.placement import Node, Placement, placements_or_refuse
+from ray_rlhf.cluster.placement import Node, Placement, gpus_to_use, placements_or_refuse
 from ray_rlhf.commands.memory_advice import Advice, Changes, advise
 from ray_rlhf.config.loading import load_config
 from ray_rlhf.config.settings import Config
@@ -31,15 +31,11 @@ class _Machines:
     hardware: "Hardware"  # of a learner rank
     owner: str
 
-    @property
-    def gpus(self) -> int:
-        return int(sum(node.gpus for node in self.nodes))
-
     def arrange(self, plan: "Plan", estimate: "Estimator") -> tuple["Plan", list[Placement]]:
         """The plan with every `auto` chosen, and where its workers go."""
         from ray_rlhf.cluster.sizing import fit_to_hardware
 
-        plan = fit_to_hardware(plan, self.hardware, self.gpus, estimate)
+        plan = fit_to_hardware(plan, self.hardware, gpus_to_use(plan.config, self.nodes), estimate)
         return plan, placements_or_refuse(plan.config, self.nodes, self.owner)
 
 
@@ -132,8 +128,8 @@ def _advice(plan: "Plan", estimate: "Estimator", machines: _Machines, room: floa
             return None
         return fullest(estimate(changed.config), placements)[0]
 
-    per_node = int(max(node.gpus for node in machines.nodes))
-    return advise(plan.config, peak, room, machines.gpus, per_node)
+    gpus = [node.gpus for node in machines.nodes]
+    return advise(plan.config, peak, room, int(sum(gpus)), per_node=int(max(gpus)))
 
 
 def _check_served(config: Config) -> None:
@@ -154,12 +150,13 @@ def _machines(config: Config, gpus: int | None, memory: float | None, count: int
             from ray_rlhf.cluster import nodes
 
             # Probing a cluster's GPU would wait until it is free.
-            on_gpus = allocated(config, nodes.cluster_gpus()).learner.gpus
-            return _Machines(
-                nodes.possible_nodes(), assumed if on_gpus else hardware.probe(False), "Ray"
-            )
+            possible = nodes.possible_nodes()
+            on_gpus = allocated(config, gpus_to_use(config, possible)).learner.gpus
+            return _Machines(possible, assumed if on_gpus else hardware.probe(False), "Ray")
     each = hardware.gpu_count() if gpus is None else gpus
     found = assumed if gpus else hardware.probe(each > 0)
+    if config.cluster.inline and gpus is None:  # one process has one GPU
+        each = min(each, 1)
     names = [f"node {number}" for number in range(count)] if count > 1 else ["this machine"]
     return _Machines(
         [Node(name, cpus=float("inf"), gpus=each) for name in names],

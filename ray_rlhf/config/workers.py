@@ -30,7 +30,7 @@ _OWN_OPTIONS = {
 
 class RoleSettings(Settings):
     workers: Count | Auto = 1
-    """The number of workers. Each takes one of Ray's CPUs. auto: by the number of GPUs."""
+    """The number of workers. Each takes one of Ray's CPUs."""
     gpus: Annotated[float, Field(ge=0, le=1)] | Auto = "auto"
     """Each worker's share of one GPU. Ray schedules by it, but does not enforce it."""
 
@@ -84,9 +84,9 @@ class RolloutSettings(RoleSettings):
     """The built-in sampler, or a [vLLM server](vllm.md), which can span several GPUs."""
     vllm: VllmSettings = Field(default_factory=VllmSettings)
     """The server of `engine: vllm`."""
-    workers: Whole | Auto = 1
-    """The number of samplers. auto: by the number of GPUs. With 0 the learner's ranks sample on
-    their own weights, which saves a copy of the model."""
+    workers: Whole | Auto = "auto"
+    """The number of samplers. With 0 the learner's ranks sample, on their own copy of the model.
+    auto: 1 on a CPU, and 0 on GPUs, unless samplers need [their own](clusters.md#placement)."""
     max_new_tokens: Count = 256
     """A response is cut off here."""
     temperature: Positive = 1.0
@@ -103,8 +103,7 @@ class RolloutSettings(RoleSettings):
     """How many steps the sampler's weights lag behind, so that sampling overlaps with learning."""
     chunk_size: Count | Auto = "auto"
     """The most rows that a sampler decodes at once, and the samples that are scored together. auto:
-    64 on a CPU; on a GPU as many as its memory holds, from 8 to 256. Lower it to save memory, or to
-    give several scorers a share."""
+    64 on a CPU, and up to 256 on a GPU. Lower it to give several scorers a share."""
     compile: bool | Auto = "auto"
     """`torch.compile` for the sampler's blocks. auto: where the run is long enough to repay it. A
     GPU also decodes in CUDA graphs, unless this is false."""
@@ -138,6 +137,8 @@ class RolloutSettings(RoleSettings):
 
 
 class LearnerSettings(RoleSettings):
+    workers: Count | Auto = "auto"
+    """The number of ranks. auto: one on each GPU that the samplers leave, or 1 on a CPU."""
     zero_stage: Annotated[int, Field(ge=0, le=3)] = 2
     """What ZeRO shards: 0 nothing, 1 the optimiser state, 2 also the gradients, 3 also the
     decoder's blocks."""
@@ -155,11 +156,16 @@ class LearnerSettings(RoleSettings):
     compile: bool | Auto = "auto"
     """`torch.compile` for the learner's blocks. auto: where the run is long enough to repay it."""
 
+    @property
+    def has_own_gpu(self) -> bool:
+        """Whether `gpus` is too large a share for Ray to put two ranks on one GPU."""
+        return self.gpus == "auto" or self.gpus > 0.5
+
     @model_validator(mode="after")
     def _can_run(self) -> Self:
         if self.zero_stage < (stage := {"none": 0, "optimizer": 1, "all": 3}[self.offload]):
             raise ValueError(f"offload: {self.offload} needs a zero_stage of at least {stage}")
-        if self.workers != 1 and self.gpus != "auto" and 0 < self.gpus <= 0.5:
+        if self.workers not in (1, "auto") and self.gpus and not self.has_own_gpu:
             raise ValueError("two ranks cannot share a GPU, so gpus should be above 0.5")
         if self.activations == "compress" and self.compression >= "L2" and self.zero_stage == 3:
             raise ValueError(

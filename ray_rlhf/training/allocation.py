@@ -19,15 +19,7 @@ def allocated(config: Config, gpus: int) -> Config:
 def allocate(config: Config, gpus: int) -> dict[str, Any]:
     """Each role's `workers` and `gpus`, by dotted name."""
     workers = _workers(config, gpus)
-    has_model = {
-        "learner": True,
-        "rollout": "rollout" in config.roles and not config.rollout.joins_vllm,
-        "scorer": config.scorer_has_teacher or any(one.type == "model" for one in config.rewards),
-    }
-    on_gpus = {
-        role: workers[role] if has and getattr(config, role).gpus != 0 else 0
-        for role, has in has_model.items()
-    }
+    on_gpus = {role: count if _wants_gpu(config, role) else 0 for role, count in workers.items()}
     shares = {}
     if gpus and config.rollout.starts_vllm:
         shares = _vllm_shares(on_gpus, gpus, config.rollout.vllm.tensor_parallel)
@@ -39,25 +31,84 @@ def allocate(config: Config, gpus: int) -> dict[str, Any]:
     }
 
 
-def _workers(config: Config, gpus: int) -> dict[str, int]:
-    """Learner and samplers get half of the GPUs each, or whatever the other leaves."""
-    learners, scorers = config.learner.workers, config.scorer.workers
-    samplers = config.rollout.workers if "rollout" in config.roles else 0
-    if samplers == "auto" and (not config.online or config.rollout.joins_vllm):
-        samplers = 1  # only to evaluate, or to call the servers
-    if config.rollout.engine == "vllm":
-        each = config.rollout.vllm.tensor_parallel * config.rollout.starts_vllm
-        # A role that would be left no GPUs of its own shares all of them.
-        if samplers == "auto":
-            left = gpus // 2 if learners == "auto" else max(gpus - learners, 0)
-            samplers = max(left // each or gpus // each * (not left), 1)
-        if learners == "auto":
-            learners = max(gpus - samplers * each, 0) or max(gpus, 1)
-    if learners == "auto":
-        learners = max(gpus // 2 if samplers == "auto" else gpus - samplers, 1)
+def fewest_gpus(config: Config) -> int:
+    """The GPUs that give each rank and each sampler its own, if `workers: auto` is one of each."""
+    learners, samplers = config.learner.workers, config.rollout.workers
     if samplers == "auto":
-        samplers = max(gpus - learners, 1)
-    return {"learner": learners, "rollout": samplers, "scorer": 1 if scorers == "auto" else scorers}
+        samplers = int(_needs_sampler(config) or _overlaps(config))
+    ranks = 1 if learners == "auto" else learners
+    return ranks + samplers * _gpus_of_sampler(config) + _reserved_for_scorers(config)
+
+
+def has_auto_workers(config: Config) -> bool:
+    return any(one.workers == "auto" for role, one in config.roles.items() if role != "scorer")
+
+
+def _workers(config: Config, gpus: int) -> dict[str, int]:
+    """By default every GPU has a rank, which also samples.
+
+    If there are samplers, each role gets half of the GPUs, or whatever the other leaves.
+    """
+    learners, samplers = config.learner.workers, config.rollout.workers
+    on_gpus, most = gpus > 0 and _wants_gpu(config, "learner"), config.train.batch_size
+    gpus = max(gpus - _reserved_for_scorers(config), 1)
+    if learners == "auto" and not (on_gpus and config.learner.has_own_gpu):
+        learners = 1
+    each = _gpus_of_sampler(config)
+    left = gpus // 2 if learners == "auto" else max(gpus - learners, 0)
+    if samplers == "auto":
+        if on_gpus and not (_needs_sampler(config) or (_overlaps(config) and left)):
+            samplers = 0
+        elif not (on_gpus and each and config.online):
+            samplers = 1
+        elif config.rollout.starts_vllm and not left:  # the servers share all the learner's GPUs
+            samplers = max(gpus // each, 1)
+        else:
+            samplers = min(max(left // each, 1), most)
+    if learners == "auto":
+        shared = gpus if config.rollout.starts_vllm else 1
+        learners = min(max(gpus - samplers * each, 0) or shared, most)
+    return {"learner": learners, "rollout": samplers, "scorer": _scorers(config)}
+
+
+def _wants_gpu(config: Config, role: str) -> bool:
+    has_model = {
+        "learner": True,
+        "rollout": "rollout" in config.roles and not config.rollout.joins_vllm,
+        "scorer": config.scorer_has_teacher or any(one.type == "model" for one in config.rewards),
+    }
+    return has_model[role] and getattr(config, role).gpus != 0
+
+
+def _needs_sampler(config: Config) -> bool:
+    """Whether the ranks cannot sample, or the user has said where a sampler goes."""
+    rollout = config.rollout
+    return rollout.engine == "vllm" or config.learner.zero_stage == 3 or rollout.gpus != "auto"
+
+
+def _overlaps(config: Config) -> bool:
+    return config.online and config.rollout.max_staleness > 0
+
+
+def _gpus_of_sampler(config: Config) -> int:
+    if not _wants_gpu(config, "rollout"):
+        return 0
+    return config.rollout.vllm.tensor_parallel if config.rollout.starts_vllm else 1
+
+
+def _scorers(config: Config) -> int:
+    return 1 if config.scorer.workers == "auto" else config.scorer.workers
+
+
+def _reserved_for_scorers(config: Config) -> int:
+    """The GPUs of scorers that, by the shares which the user set, fit beside no rank."""
+    scorer, rank = config.scorer.gpus, config.learner.gpus
+    room = round(1 - (_MAIN_SHARE if rank == "auto" else rank), 4)
+    if not _wants_gpu(config, "scorer"):
+        return 0
+    if scorer == "auto":
+        return int(room < round(1 - _MAIN_SHARE, 4))
+    return math.ceil(_scorers(config) / math.floor(1 / scorer)) if scorer > room else 0
 
 
 def _shares(workers: dict[str, int], gpus: int) -> dict[str, float]:

@@ -127,8 +127,9 @@ def init_process_group(store: dist.Store, rank: int, world_size: int, interface:
     os.environ.setdefault("LOCAL_RANK", str(device.index or 0))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+    # Without `device_id` NCCL guesses a rank's GPU from its number, wrongly if nodes differ.
+    backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, device_id=gpu)
     if world_size == 1:
         return SINGLE_RANK
     return Ranks(rank, world_size, dist.new_group(backend="gloo", timeout=_TIMEOUT))

@@ -117,11 +117,24 @@ def test_workers_land_as_planned_and_their_deaths_change_nothing(project, rig, c
         assert bool(landed[-1][1]) == (gpu != "CPU")
 
 
+def test_by_default_each_gpu_of_unequal_nodes_has_one_rank_that_also_samples(project, rig):
+    add_node(rig, cpus=3, gpus=2)
+    add_node(rig, cpus=1, gpus=1)
+    given = ["train.steps=2", "train.learning_rate=1e-3"]
+    run = ray_rlhf.train("tiny.yaml", given)
+    logs = {log.stem: log.read_text() for log in (run / "logs").glob("*-?.log")}
+    assert sorted(logs) == ["learner-0", "learner-1", "learner-2", "scorer-0"]
+    places = {re.search(r"on node .*", text)[0] for text in logs.values()}
+    assert len([place for place in places if "GPUs []" not in place]) == 3
+    inline = ray_rlhf.train("tiny.yaml", [*given, "output_dir=inline", "cluster.inline=true"])
+    kit.assert_same_run(run, inline, within=2e-5)
+
+
 def test_vllm_spans_the_learners_gpu_and_sleeps_while_it_learns(project, rig, gpt2):
     add_node(rig, cpus=3, gpus=2)
     given = ["rollout.vllm.tensor_parallel=2", "rollout.max_staleness=1", "data.eval=null"]
     with serving(gpt2) as server:
-        given += ["train.steps=2", "train.batch_size=4", *server.started]
+        given += ["train.steps=2", "train.batch_size=4", "learner.workers=1", *server.started]
         run = ray_rlhf.train("tiny.yaml", given)
     (start,) = server.starts
     assert sorted(start["environment"]["CUDA_VISIBLE_DEVICES"].split(",")) == ["90", "91"]

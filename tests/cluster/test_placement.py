@@ -1,22 +1,32 @@
 import json
+import os
 import random
 from collections import Counter
 from importlib.resources import files
 from pathlib import Path
+from unittest.mock import patch
 
 import jsonschema
 import pytest
+import torch
 import yaml
 
-from ray_rlhf import InputError, load_config
+from ray_rlhf import InputError, hardware, load_config
 from ray_rlhf.cluster.host import _probe_here
-from ray_rlhf.cluster.placement import Node, find_placements, placements_or_refuse, runs_at_once
+from ray_rlhf.cluster.placement import (
+    Node,
+    find_placements,
+    gpus_to_use,
+    placements_or_refuse,
+    runs_at_once,
+)
 from ray_rlhf.config.vllm import vllm_shares_gpus
+from ray_rlhf.hardware import Hardware
 from ray_rlhf.training.allocation import allocated
-from ray_rlhf.training.collectives import LOOPBACK, interface_of
+from ray_rlhf.training.collectives import LOOPBACK, init_process_group, interface_of
 
 ROOT = Path(__file__).parents[2]
-AUTO = "learner.workers=auto rollout.workers=auto"
+STALE, SFT = "rollout.max_staleness=1", "algorithm=null algorithm.name=sft"
 
 
 def demo_on(sizes, overrides=""):
@@ -30,16 +40,30 @@ def machines(*sizes):
 @pytest.mark.parametrize(
     ("sizes", "overrides", "expected"),
     [
-        ([1], "", "l 0:0, r 0:0, s 0:0"),
-        ([2], "", "l 0:0, r 0:1, s 0:1"),
-        ([4], "", "l 0:0, r 0:1, s 0:2"),
-        ([1], "rollout.workers=0", "l 0:0, s 0:0"),
-        ([2], "rollout.workers=0 learner.workers=auto", "l 0:0, l 0:1, s 0:0"),
-        ([4], AUTO, "l 0:0, l 0:1, r 0:2, r 0:3, s 0:2"),
-        ([8], AUTO, "l 0:0, l 0:1, l 0:2, l 0:3, r 0:4, r 0:5, r 0:6, r 0:7, s 0:4"),
-        ([0, 2, 2], AUTO, "l 1:0, l 1:1, r 2:0, r 2:1, s 2:0"),
-        ([0, 2], "scorer.gpus=0", "l 1:0, r 1:1, s 0:None"),
-        ([2], "algorithm=null algorithm.name=sft rewards=[] learner.workers=auto", "l 0:0, l 0:1"),
+        ([0], "", "l 0:None, r 0:None, s 0:None"),
+        ([1], "", "l 0:0, s 0:0"),
+        ([2], "", "l 0:0, l 0:1, s 0:0"),
+        ([1, 2], "", "l 1:0, l 1:1, l 0:0, s 1:0"),
+        ([4], "learner.workers=2", "l 0:0, l 0:1, s 0:2"),
+        ([4], "rollout.workers=1", "l 0:0, l 0:1, l 0:2, r 0:3, s 0:3"),
+        ([4], "learner.workers=1 rollout.workers=1", "l 0:0, r 0:1, s 0:2"),
+        ([4], "train.batch_size=2 rollout.samples_per_prompt=2", "l 0:0, l 0:1, s 0:2"),
+        ([3], "scorer.gpus=1", "l 0:0, l 0:1, s 0:2"),
+        ([3], "learner.gpus=1", "l 0:0, l 0:1, s 0:2"),
+        ([2], "learner.gpus=0.5", "l 0:0, s 0:1"),
+        ([2], "rollout.gpus=0", "l 0:0, l 0:1, r 0:None, s 0:0"),
+        ([2], "learner.gpus=0", "l 0:None, r 0:0, s 0:1"),
+        ([1], STALE, "l 0:0, s 0:0"),
+        ([2], STALE, "l 0:0, r 0:1, s 0:1"),
+        ([4], STALE, "l 0:0, l 0:1, r 0:2, r 0:3, s 0:2"),
+        ([4], f"{STALE} learner.workers=1", "l 0:0, r 0:1, r 0:2, r 0:3, s 0:1"),
+        ([0, 2, 2], STALE, "l 1:0, l 1:1, r 2:0, r 2:1, s 2:0"),
+        ([1], "learner.zero_stage=3", "l 0:0, r 0:0, s 0:0"),
+        ([4], "learner.zero_stage=3", "l 0:0, l 0:1, r 0:2, r 0:3, s 0:2"),
+        ([0, 2], "scorer.gpus=0", "l 1:0, l 1:1, s 0:None"),
+        ([2], f"{SFT} rewards=[] learner.zero_stage=3", "l 0:0, l 0:1"),
+        ([2], SFT, "l 0:0, l 0:1, s 0:0"),
+        ([3], f"{SFT} learner.zero_stage=3", "l 0:0, l 0:1, r 0:2, s 0:2"),
     ],
 )
 def test_auto_placements(sizes, overrides, expected):
@@ -52,12 +76,12 @@ def test_auto_placements(sizes, overrides, expected):
     [
         ([1], "", "l 0:0, r 0:0, s 0:0", True),
         ([2], "", "l 0:0, r 0:1, s 0:1", False),
-        ([2], "TP=2", "l 0:0, r 0:0, r 0:1, s 0:0", True),
-        ([2], f"TP=2 {AUTO}", "l 0:0, l 0:1, r 0:0, r 0:1, s 0:0", True),
-        ([2], "learner.workers=2 rollout.workers=auto", "l 0:0, l 0:1, r 0:0, r 0:1, s 0:0", True),
-        ([4], f"TP=2 {AUTO}", "l 0:0, l 0:1, r 0:2, r 0:3, s 0:2", False),
-        ([2, 2], "TP=2", "l 0:0, r 1:0, r 1:1, s 0:1", False),
-        ([2], f"rollout.vllm.urls=[http://a] {AUTO}", "l 0:0, l 0:1, r 0:None, s 0:0", False),
+        ([2], "TP=2 learner.workers=1", "l 0:0, r 0:0, r 0:1, s 0:0", True),
+        ([2], "TP=2", "l 0:0, l 0:1, r 0:0, r 0:1, s 0:0", True),
+        ([2], "learner.workers=2", "l 0:0, l 0:1, r 0:0, r 0:1, s 0:0", True),
+        ([4], "TP=2", "l 0:0, l 0:1, r 0:2, r 0:3, s 0:2", False),
+        ([2, 2], "TP=2", "l 0:0, l 0:1, r 1:0, r 1:1, s 1:0", False),
+        ([2], "rollout.vllm.urls=[http://a]", "l 0:0, l 0:1, r 0:None, s 0:0", False),
         ([0], "TP=2", "l 0:None, r 0:None, s 0:None", False),
     ],
 )
@@ -67,6 +91,58 @@ def test_vllm_placements(sizes, overrides, expected, shared):
     placements = find_placements(config, machines(*sizes))
     assert ", ".join(f"{s.role[0]} {s.node.name}:{s.gpu}" for s in placements) == expected
     assert vllm_shares_gpus(config) == shared
+
+
+def laid_out(nodes, overrides="", runs=1, **options):
+    config = load_config("demo", overrides.split())
+    return allocated(config, gpus_to_use(config, nodes, runs, **options))
+
+
+@pytest.mark.parametrize("gpus", range(1, 10))
+@pytest.mark.parametrize("overrides", ["", STALE, "rollout.engine=vllm", "learner.zero_stage=3"])
+def test_no_gpu_is_idle_and_by_default_each_has_one_copy_of_the_base(gpus, overrides):
+    placements = find_placements(laid_out(machines(gpus), overrides), machines(gpus))
+    bases = [one for one in placements if one.role != "scorer"]
+    assert {one.gpu for one in bases} == set(range(gpus))
+    if not overrides:
+        assert [one.role for one in bases] == ["learner"] * gpus
+    elif gpus > 1:
+        assert len(bases) == gpus and {one.role for one in bases} == {"learner", "rollout"}
+
+
+def test_auto_starts_no_more_ranks_than_there_are_cpus_for():
+    nodes = [Node("", 4, 8, id="a")]
+    assert laid_out(nodes).learner.workers == 3 and find_placements(laid_out(nodes), nodes)
+
+
+@pytest.mark.parametrize(
+    ("running", "overrides", "at_least", "workers"),
+    [
+        ([0], "", 0, (2, 0)),
+        ([0, 2, 2], "", 0, (4, 0)),
+        ([0, 2], "", 4, (4, 0)),  # after losing a node
+        ([0], "learner.workers=6", 0, (6, 0)),
+        ([0], f"{STALE} learner.workers=2", 0, (2, 2)),
+    ],
+)
+def test_auto_grows_a_cluster_only_as_far_as_the_run_needs(running, overrides, at_least, workers):
+    nodes = [*machines(*running), *(Node(f"to be added {n}", 16, 2) for n in range(8))]
+    config = laid_out(nodes, overrides, at_least=at_least)
+    assert (config.learner.workers, config.rollout.workers) == workers
+
+
+def test_ranks_on_unequal_gpus_use_what_all_have():
+    found = hardware.weakest([Hardware(True, True, 8, 80.0), Hardware(True, False, 16, 15.0)])
+    assert (found.fastest_dtype, found.gpu_gb, found.threads) == ("float16", 15.0, 8)
+
+
+def test_the_process_group_is_told_each_ranks_gpu(monkeypatch):
+    """Rank 2 is the second GPU of its node, if the node before has only one."""
+    monkeypatch.setattr(hardware, "device", lambda: torch.device("cuda", 1))
+    with patch.dict(os.environ), patch("ray_rlhf.training.collectives.dist") as dist:
+        init_process_group(None, 2, 3, LOOPBACK)
+    backend, options = dist.init_process_group.call_args
+    assert backend == ("nccl",) and options["device_id"] == torch.device("cuda:1")
 
 
 @pytest.mark.parametrize("learners", range(1, 9))
@@ -140,11 +216,17 @@ def test_the_ray_jobs_settings_fit_its_cluster():
 @pytest.mark.parametrize(
     ("sizes", "overrides", "runs"),
     [
-        ([8], "", 2),
-        ([2, 2], "rollout.workers=0 scorer.gpus=0", 4),
+        ([8], "", 8),
+        ([8], STALE, 4),
+        ([8], "learner.workers=2", 4),
+        ([2, 2], "scorer.gpus=0", 4),
         ([0, 0, 0], "", 9),
         ([1], "", 1),
     ],
 )
 def test_as_many_trials_run_at_once_as_fit(sizes, overrides, runs):
-    assert runs_at_once(demo_on(sum(sizes), overrides), machines(*sizes), most=9) == runs
+    assert runs_at_once(laid_out(machines(*sizes), overrides, 9), machines(*sizes), 9) == runs
+
+
+def test_fewer_trials_than_gpus_divide_them():
+    assert laid_out(machines(8), runs=2).learner.workers == 4

@@ -12,8 +12,7 @@ def test_a_plan_needs_no_weights_and_writes_nothing(project, gpt2):
     shutil.copytree(gpt2, "bare", ignore=shutil.ignore_patterns("*.safetensors"))
     judge = tiny.classifier(project / "judge", tiny.tokenizer(), num_labels=1)
     auto = (
-        "learner.workers=auto",
-        "rollout.workers=auto",
+        "rollout.max_staleness=1",
         f"rewards.1={{type: model, name: {judge}}}",
     )
     printed = kit.command("plan", "tiny.yaml", "model.name=bare", *auto, "--gpus=4").stdout
@@ -53,8 +52,15 @@ def planned(*arguments):
     return json.loads(kit.command("plan", "tiny.yaml", *arguments, "--json").stdout)
 
 
+def test_eight_gpus_all_learn_and_sample_by_default(project):
+    found = planned("--gpus=8")
+    on_gpus = [(one["role"], one["gpu"], one["gpu_share"]) for one in found["workers"]][:-1]
+    assert on_gpus == [("learner", gpu, 1) for gpu in range(8)]
+    assert found["auto"]["rollout.workers"] == 0 and found["workers"][-1]["role"] == "scorer"
+
+
 def test_a_plan_for_several_nodes(project):
-    found = planned("learner.workers=auto", "rollout.workers=auto", "--gpus=2", "--nodes=2")
+    found = planned("rollout.workers=2", "--gpus=2", "--nodes=2")
     assert found["fits"] is None and found["auto"]["learner.workers"] == 2
     assert [(one["role"], one["node"], one["gpu"]) for one in found["workers"]][:4] == [
         ("learner", "node 0", 0),
