@@ -24,6 +24,7 @@ from ray_rlhf.config.vllm import vllm_shares_gpus
 from ray_rlhf.hardware import Hardware
 from ray_rlhf.training.allocation import allocated
 from ray_rlhf.training.collectives import LOOPBACK, init_process_group, interface_of
+from tests import kit
 
 ROOT = Path(__file__).parents[2]
 STALE, SFT = "rollout.max_staleness=1", "algorithm=null algorithm.name=sft"
@@ -108,6 +109,16 @@ def test_no_gpu_is_idle_and_by_default_each_has_one_copy_of_the_base(gpus, overr
         assert [one.role for one in bases] == ["learner"] * gpus
     elif gpus > 1:
         assert len(bases) == gpus and {one.role for one in bases} == {"learner", "rollout"}
+
+
+def test_a_stored_runs_settings_keep_its_layout_on_more_gpus():
+    (stored,) = kit.FORMAT_1.rglob("config.yaml")
+    config = load_config(stored, ["learner.gpus=1", "rollout.gpus=1"])
+    placements = find_placements(allocated(config, gpus_to_use(config, machines(8))), machines(8))
+    assert [(place.role, place.gpu) for place in placements[:-1]] == [
+        ("learner", 0),
+        ("rollout", 1),
+    ]
 
 
 def test_auto_starts_no_more_ranks_than_there_are_cpus_for():
