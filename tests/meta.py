@@ -28,7 +28,23 @@ from tests.cuda import simulated_cuda
 
 CONTEXT_GIB = 0.5  # what CUDA itself takes in each process; the meta device has none
 _WIDE = dict(num_key_value_heads=8, max_position_embeddings=32768)
-MODELS = {  # Qwen2.5-7B, Qwen2.5-32B, Llama-3.3-70B and Qwen3-30B-A3B
+_QWEN3 = dict(head_dim=128, vocab_size=151936, **_WIDE)
+MODELS = {  # Qwen3-0.6B, -4B and -8B, Qwen2.5-7B and -32B, Llama-3.3-70B and Qwen3-30B-A3B
+    "0.6B": (
+        "qwen3",
+        dict(hidden_size=1024, intermediate_size=3072, num_hidden_layers=28, **_QWEN3)
+        | dict(num_attention_heads=16, tie_word_embeddings=True),
+    ),
+    "4B": (
+        "qwen3",
+        dict(hidden_size=2560, intermediate_size=9728, num_hidden_layers=36, **_QWEN3)
+        | dict(num_attention_heads=32, tie_word_embeddings=True),
+    ),
+    "8B": (
+        "qwen3",
+        dict(hidden_size=4096, intermediate_size=12288, num_hidden_layers=36, **_QWEN3)
+        | dict(num_attention_heads=32),
+    ),
     "7B": ("qwen2", SHAPES["7B"]),
     "32B": (
         "qwen2",
@@ -100,6 +116,24 @@ def counted(plan):
         del held
         peaks["learner"] = device.peak / 2**30 + CONTEXT_GIB
     return peaks
+
+
+def counted_learner(plan, response_lengths):
+    """The learner's peak GiB with no sampler, over a step of responses of each of these lengths."""
+    config, ranks = plan.config, Ranks(0, plan.config.learner.workers)
+    prompts = plan.data.train.take(range(config.prompts_per_step))
+    groups = [prompt.ids for prompt in prompts for _ in range(config.group_size)]
+    with _without_weights(ranks.world_size) as device:
+        policy, held = Policy(config, learning=True), _optimizer_state(plan)
+        for length in response_lengths:
+            samples = [kit.sample(ids, [1] * length) for ids in groups]
+            with patch("ray_rlhf.training.model_runner.fetch_trunks"):
+                batches = ModelRunner(policy, policy, ranks).sample_batches(
+                    range(len(samples)), samples
+                )
+            policy([samples[row].tokens for row in batches[0].rows]).logprobs.sum().backward()
+        del held
+        return device.peak / 2**30 + CONTEXT_GIB
 
 
 def _optimizer_state(plan):

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import replace
 from itertools import product
+from statistics import fmean
 from typing import Any
 
 from ray_rlhf.cluster.placement import Node, Placement, find_placements
@@ -11,14 +12,18 @@ from ray_rlhf.config.base import not_auto, with_values
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import RunError
 from ray_rlhf.hardware import Hardware
+from ray_rlhf.training.cache_size import PAGE_TOKENS
 from ray_rlhf.training.memory import IN_TURNS, Estimator, longest_rows
 from ray_rlhf.training.plan import Plan
 
 _USABLE = 0.9  # of a GPU; the rest is for fragmentation, and for errors of the estimate
 _FEWEST_TOKENS = 512
-# For each value, a guess at the share that it adds to a step's time. It only ranks the choices.
+_CACHE = "rollout.kv_cache_tokens"
+# Guesses at the share that a choice adds to a step's time. They only rank the choices.
+_COST_OF_ONE_ROW = 45.0  # of decoding one row at a time; n at a time cost an nth of it
+_ROW_LENGTHS = (1, 1 / 4, 1 / 16)  # equally likely shares of the worst case
 _COSTS: dict[str, dict[Any, float]] = {
-    "rollout.chunk_size": {256: 0, 128: 0.15, 64: 0.5, 32: 1.2, 16: 2.6, 8: 5.4},
+    "rollout.chunk_size": dict.fromkeys((256, 128, 64, 32, 16, 8), 0),  # see `_cost`
     "learner.micro_batch_tokens": {8192: 0, 4096: 0.01, 2048: 0.03, 1024: 0.08, 512: 0.2},
     "learner.activations": {"keep": 0, "recompute": 0.25},
 }
@@ -38,16 +43,53 @@ def fit_to_hardware(
     names = [name for name in _COSTS if name in resolved.choices]
     estimate = estimate or Estimator(resolved)
     values = product(*(_COSTS[name] for name in names))
-    options = [dict(zip(names, one, strict=True)) for one in values]
-    options.sort(key=lambda option: sum(_COSTS[name][value] for name, value in option.items()))
-    needs = [fullest(estimate(with_values(config, one)), placements)[0] for one in options]
-    room, notes = max(_USABLE * hardware.gpu_gb, 1.02 * min(needs)), plan.notes
+    options = [dict(zip(names, own, strict=True)) for own in values]
+    usable, notes = _USABLE * hardware.gpu_gb, plan.notes
+    if config.rollout.kv_cache_tokens == "auto" and estimate.has_paged_cache(config):
+        for option in options:
+            option[_CACHE] = _cache_tokens(
+                with_values(config, option), estimate, placements, usable
+            )
+    options.sort(key=lambda option: _cost(with_values(config, option), option, estimate))
+    needs = [fullest(estimate(with_values(config, own)), placements)[0] for own in options]
+    room = usable if min(needs) <= usable else 1.02 * min(needs)
     option, needed = next(pair for pair in zip(options, needs, strict=True) if pair[1] <= room)
     if needed > hardware.gpu_gb:
         warning = f"The run needs about {needed:.1f} GiB of a GPU that has {hardware.gpu_gb:.1f}"
         notes = [*notes, f"{warning}; ray-rlhf plan lists the settings that would make it fit"]
     config, choices = with_values(config, option), resolved.choices | option
     return replace(resolved, config=config, choices=choices, notes=notes)
+
+
+def _cache_tokens(
+    config: Config, estimate: Estimator, placements: list[Placement], room: float
+) -> int:
+    """The run's worst case if each sampling GPU has room for it, or else what they have left."""
+    role = "rollout" if config.rollout.workers else "learner"
+    sampling = {place.gpu for place in placements if place.role == role}
+    there = [place for place in placements if place.gpu in sampling]
+    least, worst = estimate.demand.least(config), estimate.demand.worst_case(config)
+    low, high = (
+        fullest(estimate(with_values(config, {_CACHE: tokens})), there)[0]
+        for tokens in (least, worst)
+    )
+    if high <= room:
+        return worst
+    if low >= room:
+        return least
+    return least + int((worst - least) * (room - low) / (high - low) / PAGE_TOKENS) * PAGE_TOKENS
+
+
+def _cost(config: Config, option: dict[str, Any], estimate: Estimator) -> float:
+    """Decoding is as fast as the rows that run at once, which slots and pages both limit."""
+    cost = sum(_COSTS[name][value] for name, value in option.items() if name in _COSTS)
+    if "rollout" not in config.roles:
+        return cost
+    rows, tokens, share = estimate.demand.rows(config), config.rollout.kv_cache_tokens, 1.0
+    if tokens != "auto" and estimate.has_paged_cache(config):
+        share = tokens / estimate.demand.worst_case(config)
+    running = (max(rows * min(share / length, 1), 1) for length in _ROW_LENGTHS)
+    return cost + fmean(_COST_OF_ONE_ROW / count for count in running)
 
 
 def still_fits(
@@ -73,14 +115,25 @@ def reduce_learner_memory(plan: Plan) -> tuple[Plan, str]:
         change = "learner.micro_batch_tokens", max(tokens // 2, _FEWEST_TOKENS)
     elif learner.activations == "keep":
         change = "learner.activations", "recompute"
+    elif cache := _smaller_cache(plan):
+        change = _CACHE, cache
     else:
         raise RunError(
             f"the learner ran out of GPU memory with learner.micro_batch_tokens={tokens} and "
             f"learner.activations={learner.activations}; the longest row has {longest} tokens. Set "
-            "model.quantization=nf4, rollout.workers=0 or learner.zero_stage=3, or lower "
-            "model.num_layers_unfrozen or rollout.max_new_tokens; ray-rlhf plan can advise"
+            "model.quantization=nf4 or learner.zero_stage=3, or lower model.num_layers_unfrozen or "
+            "rollout.max_new_tokens; ray-rlhf plan can advise"
         )
     return replace(plan, config=with_values(plan.config, dict([change]))), "{}={}".format(*change)
+
+
+def _smaller_cache(plan: Plan) -> int | None:
+    """Half of a KV cache that `auto` chose in the ranks' own memory, if it can shrink."""
+    rollout = plan.config.rollout
+    if rollout.workers or _CACHE not in plan.choices:
+        return None
+    tokens, least = not_auto(rollout.kv_cache_tokens), Estimator(plan).demand.least(plan.config)
+    return max(tokens // 2, least) if tokens > least else None
 
 
 def fullest(sizes: dict[str, float], placements: list[Placement]) -> tuple[float, str]:

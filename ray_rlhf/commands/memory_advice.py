@@ -13,6 +13,7 @@ Peak = Callable[[Changes], float | None]
 _TUNING = (
     "learner.activations=recompute",
     "learner.micro_batch_tokens=512",
+    "rollout.kv_cache_tokens=auto",
     "rollout.chunk_size=16",
     "learner.offload=optimizer",
 )

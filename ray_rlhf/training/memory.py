@@ -4,20 +4,24 @@ import heapq
 import math
 from typing import Any
 
+import torch
+
 from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.rewards import ModelReward
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.vllm import HEADROOM, vllm_shares_gpus
 from ray_rlhf.models.activations.compression import LEVELS
+from ray_rlhf.models.activations.counting import Saved, count_saved
 from ray_rlhf.models.base import base_skeleton
+from ray_rlhf.models.batching import KEYS_PER_TOKEN
 from ray_rlhf.models.classes import context_length
 from ray_rlhf.models.logprobs import CHUNK_ROWS
 from ray_rlhf.models.matmul import MOST_PREPACKED
+from ray_rlhf.models.prefixes import common_length
 from ray_rlhf.models.sizes import ModelSizes
 from ray_rlhf.models.teacher import teacher_model
 from ray_rlhf.rewards.model import reward_skeleton
-from ray_rlhf.rollout.kv_cache import PAGE_TOKENS
-from ray_rlhf.rollout.scheduler import READ_AHEAD
+from ray_rlhf.training.cache_size import CacheDemand
 from ray_rlhf.training.plan import Plan
 
 _OWN_GIB_CPU = 1.0  # libraries, and the allocator's free blocks
@@ -26,9 +30,12 @@ _VLLM_GIB = 3.0  # a guess at a server's context, graphs, buffers and activation
 _VLLM_ASLEEP_GIB = 1.5  # and at what stays of them while it sleeps
 _VLLM_ROWS = 16  # the fewest full-length rows that its KV cache should hold
 _LOGIT_COPIES = 3  # in float32: logits, log-probs, and probabilities or their gradient
-_SAVED = 1.0  # saved activations, as a multiple of a block's linear inputs and outputs
-_MOST_PROMPTS = 4096
-_PREFILLED = 0.7  # the same for a pass without gradients
+_HEAD_COPIES = 1.5  # times as many in the learner, which has errors and the last chunk's too
+# Activations, as a multiple of a block's linear inputs and outputs:
+_SAVED = 1.2  # those that it saves, if they cannot be counted
+_WORKING = 0.7  # those that it holds while it runs, forwards or backwards
+_OUTSIDE_BLOCKS = 16  # bytes a hidden value, for the last norm, the head's input and its gradient
+_RESPONSE_STEPS = 32  # the lengths of responses among which to look for the fullest micro-batch
 _SENSITIVE_SHARE = 1 / 3  # of the saved activations; a fixed level stores these at 8 bits
 # The entry of an estimate for what learner and vLLM need in turns, and so only once on a GPU.
 IN_TURNS = "in turns"
@@ -42,16 +49,17 @@ class Estimator:
         model = base_skeleton(config.model, config.classifies).model
         self.sizes, self.text = ModelSizes(model), model.config.get_text_config()
         self.context = context_length(model.config)
-        lengths = longest_rows(plan, _MOST_PROMPTS)
-        self.longest = lengths[0]
-        if config.online and config.env:
+        self.demand = CacheDemand(config, plan.data, self.context)
+        if not config.online:
+            self.longest = longest_rows(plan, 1)[0]
+        elif config.env:
             self.longest = config.most_tokens(0, self.context)
-        # The lengths of the longest prompts to train on, and of those held out.
-        self.prompts = [
-            length - config.rollout.max_new_tokens for length in lengths if config.online
-        ]
-        held_out = max((one.prompts for one in plan.data.held_out.by_prefix().values()), key=len)
-        self.held_out = sorted((len(one.ids) for one in held_out), reverse=True)
+        else:
+            self.longest = len(self.demand.train_prompts[0]) + config.rollout.max_new_tokens
+        # The longest prompts that a step may have, and the prefix that they all share.
+        prompts = self.demand.train_prompts[: config.prompts_per_step]
+        self.prefix = common_length(tuple(min(prompts)), tuple(max(prompts))) if prompts else 0
+        self._saved_by_dtype: dict[str, list[Saved]] = {}
         self.logit_row = 0 if config.classifies else 4 * _LOGIT_COPIES * self.text.vocab_size
         reward_models = [reward for reward in config.rewards if isinstance(reward, ModelReward)]
         self.scorer_models = [
@@ -63,12 +71,13 @@ class Estimator:
 
     def __call__(self, config: Config) -> dict[str, float]:
         """The memory is the GPU's for a role that has one, and each GPU's for a vLLM server."""
-        size, sizes, tokens = _value_bytes(config), self.sizes, self._pass_tokens(config)
+        size, sizes = _value_bytes(config), self.sizes
         chunk = CHUNK_ROWS["cuda" if config.learner.gpus else "cpu"]
-        logits = min(chunk, tokens) * self.logit_row
-        working = tokens * self._activations(config, size) + logits
+        passes = self._micro_batches(config)
+        logits = min(chunk, max(tokens for tokens, _ in passes)) * self.logit_row * _HEAD_COPIES
+        working = max(self._activations(config, tokens, keys, logits) for tokens, keys in passes)
         if "rollout" in config.roles and not config.rollout.workers:
-            working = max(working, self._decoding(config, size))
+            working = max(working, self._decoding(config, size)) + self._paged_cache(config, size)
         working += sizes.dequantized(config.model, size)
         # Without LoRA, the base and the trained copies are whole until DeepSpeed shards them.
         whole = sizes.weights(config.model, size) + 4 * self.plan.trainable_size
@@ -88,6 +97,11 @@ class Estimator:
     def weights_gib(self, config: Config) -> float:
         """The whole base, as the run stores it."""
         return self.sizes.weights(config.model, _value_bytes(config)) / 2**30
+
+    def has_paged_cache(self, config: Config) -> bool:
+        """Whether the run samples from a cache of `rollout.kv_cache_tokens`."""
+        native = "rollout" in config.roles and config.rollout.engine == "native"
+        return native and self._packs(config)
 
     def _learner_weights(self, config: Config, size: int) -> float:
         """The base, and the trained tensors with their optimiser state."""
@@ -125,45 +139,92 @@ class Estimator:
         small = size == 4 and self.plan.base_size <= MOST_PREPACKED
         prepacked = small and not rollout.gpus and config.model.quantization == "none"
         working = self._decoding(config, size) + self.sizes.dequantized(config.model, size)
-        return held + base * prepacked + working
+        return held + base * prepacked + working + self._paged_cache(config, size)
 
-    def _pass_tokens(self, config: Config) -> float:
-        batch = config.train.batch_size / not_auto(config.learner.workers) * self.longest
-        return max(min(not_auto(config.learner.micro_batch_tokens), batch), self.longest)
+    def _saved(self, config: Config) -> list[Saved]:
+        """What each trained block saves."""
+        dtype, unfrozen, sizes = config.model.dtype, config.model.num_layers_unfrozen, self.sizes
+        if dtype not in self._saved_by_dtype:
+            size, values = _value_bytes(config), _SAVED * sizes.block_width
+            guess = Saved(values * size, values, sizes.kv_width / sizes.depth * size)
+            counted = count_saved(sizes.model, config.lora, unfrozen, getattr(torch, dtype))
+            blocks = sizes.depth if unfrozen == -1 else unfrozen
+            self._saved_by_dtype[dtype] = counted or [guess] * blocks
+        return self._saved_by_dtype[dtype]
 
-    def _activations(self, config: Config, size: int) -> float:
-        """Of one token."""
-        learner, unfrozen = config.learner, config.model.num_layers_unfrozen
-        held = whole = _SAVED * self.sizes.block_width * size
+    def _packs(self, config: Config) -> bool:
+        """Whether the model is likely to pass the probe, which needs its weights."""
+        if self.sizes.model.config.is_encoder_decoder or self.sizes.row_state:
+            return False
+        return all(block.key_bytes for block in self._saved(config))
+
+    def _micro_batches(self, config: Config) -> list[tuple[float, float]]:
+        """The tokens and the keys of the fullest micro-batches that a rank may get.
+
+        Shorter responses let more rows in, and FlashAttention copies a shared prompt for each.
+        """
+        budget = max(not_auto(config.learner.micro_batch_tokens), self.longest)
+        rows = math.ceil(config.train.batch_size / not_auto(config.learner.workers))
+        unshared = min(budget, rows * self.longest)
+        if not (config.online and self._packs(config)) or config.env:
+            return [(unshared, unshared)]
+        copies_keys = bool(config.learner.gpus) and config.model.dtype != "float32"
+        group, most = min(config.group_size, rows), config.rollout.max_new_tokens
+        prompt, found = self.longest - most, list[tuple[float, float]]()
+        for step in range(1, _RESPONSE_STEPS + 1):
+            response = most * step / _RESPONSE_STEPS
+            each = (prompt - self.prefix) / group + response
+            count = min(rows, max((budget - self.prefix) / each, 1))
+            count = min(count, KEYS_PER_TOKEN * budget / (prompt + response))
+            tokens = self.prefix + count * each
+            keys = count * (prompt + response + prompt / group * (group > 1))
+            found.append((tokens, keys if copies_keys else tokens))
+        return [found[-1], max(found, key=lambda pair: self._saved_bytes(config, *pair))]
+
+    def _saved_bytes(self, config: Config, tokens: float, keys: float) -> float:
+        saved = self._saved(config)
+        return sum(tokens * block.token_bytes + keys * block.key_bytes for block in saved)
+
+    def _activations(self, config: Config, tokens: float, keys: float, logits: float) -> float:
+        """Of one micro-batch, at its peak: in the head, or in the top block's backward pass."""
+        learner, size, saved = config.learner, _value_bytes(config), self._saved(config)
+        held = self._saved_bytes(config, tokens, keys)
+        block = tokens * _WORKING * self.sizes.block_width * size
+        if saved and learner.activations != "keep":
+            block += held / len(saved)  # it is recomputed or restored whole
         if learner.activations == "recompute":
-            held = self.text.hidden_size * size
-        if learner.activations == "compress":
-            bits, adaptive = LEVELS[learner.compression]
-            mean = bits if adaptive else bits + _SENSITIVE_SHARE * (8 - bits)
-            held *= (mean + 0.5) / 8 / size
-        # During its backward pass, one block has all its activations and their gradients.
-        return (self.sizes.depth if unfrozen == -1 else unfrozen) * held + 2 * whole
+            held = len(saved) * tokens * self.text.hidden_size * size
+        else:
+            if learner.activations == "compress":
+                bits, adaptive = LEVELS[learner.compression]
+                mean = bits if adaptive else bits + _SENSITIVE_SHARE * (8 - bits)
+                values = sum(
+                    tokens * own.token_values + keys * own.key_bytes / size for own in saved
+                )
+                held = values * (mean + 0.5) / 8
+            if size < 4:  # the trained weights, rounded to the base's dtype
+                held += self.plan.trainable_size * size
+        if getattr(config.algorithm, "critic", None) == "separate":
+            held *= 2
+        return held + tokens * _OUTSIDE_BLOCKS * self.text.hidden_size + max(block, logits)
+
+    def _paged_cache(self, config: Config, size: int) -> float:
+        """It is allocated once and kept, also while a colocated learner trains."""
+        if not self.has_paged_cache(config):
+            return 0
+        tokens = config.rollout.kv_cache_tokens
+        if tokens == "auto":
+            tokens = self.demand.worst_case(config)
+        return tokens * self.sizes.kv_width * size
 
     def _decoding(self, config: Config, size: int) -> float:
-        """The KV cache is as large as training or evaluation needs, whichever is more."""
-        rollout, sizes = config.rollout, self.sizes
-        page = PAGE_TOKENS
-        samplers = not_auto(rollout.workers) or not_auto(config.learner.workers)
-        rows, prompt_tokens, repeats = 0, 0, config.eval.samples_per_prompt
-        for prompts, group, samples in (
-            (self.prompts, config.group_size, config.train.batch_size * config.online),
-            (self.held_out, repeats, repeats * len(self.held_out)),
-        ):
-            own = math.ceil(samples / samplers)
-            slots = min(not_auto(rollout.chunk_size), own)
-            # A group's prompt stays until its last row ends, so about twice as many are held.
-            held = math.ceil(min(own, slots * (min(group, 2) + READ_AHEAD)) / group)
-            pages = sum(math.ceil((length - 1) / page) for length in prompts[:held])
-            rows, prompt_tokens = max(rows, slots), max(prompt_tokens, pages * page)
-        tokens = prompt_tokens + rows * math.ceil(config.most_tokens(0, self.context) / page) * page
-        cache = tokens * sizes.kv_width * size + rows * sizes.row_state
-        prefilled = min(not_auto(config.learner.micro_batch_tokens), prompt_tokens)
-        return cache + rows * self.logit_row + prefilled * _PREFILLED * sizes.block_width * size
+        """What sampling frees again: logits, a prefill, and the padded decoder's own cache."""
+        demand, sizes, rows = self.demand, self.sizes, self.demand.rows(config)
+        prefilled = min(not_auto(config.learner.micro_batch_tokens), rows * demand.longest_prompt)
+        held = rows * self.logit_row + prefilled * _WORKING * sizes.block_width * size
+        if not self._packs(config):
+            held += rows * (demand.longest_row(config) * sizes.kv_width * size + sizes.row_state)
+        return held
 
 
 def longest_rows(plan: Plan, count: int) -> list[int]:

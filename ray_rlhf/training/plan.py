@@ -29,6 +29,7 @@ from ray_rlhf.rewards.gold import with_gold_checked
 from ray_rlhf.rewards.scorer import check_rewards
 from ray_rlhf.runs.finished import quantized_run
 from ray_rlhf.training.auto import resolve
+from ray_rlhf.training.cache_size import check_cache_size
 from ray_rlhf.training.migration import peft_notes
 
 
@@ -115,6 +116,8 @@ def make_plan(
         held_out = list(with_gold_checked(config, split.eval))
         data = tokenize_data(config, encoder_of(base, config), train, held_out, tokens_path)
     check_rewards(config, data.columns)
+    if not base.model.config.is_encoder_decoder:  # which has no paged cache
+        check_cache_size(config, data, context_length(base.model.config))
     trainable = sum(tensor.numel() for tensor in model.trained())
     added = base.tokenizer.convert_ids_to_tokens(list(base.added))
     blocks = len(branch_blocks(base.model, config.model.num_layers_unfrozen))

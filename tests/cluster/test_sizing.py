@@ -4,11 +4,16 @@ import json
 import re
 
 import pytest
+import yaml
 
+import ray_rlhf
+from ray_rlhf import RunError
 from ray_rlhf.cluster.placement import Node, find_placements
-from ray_rlhf.cluster.sizing import fullest, still_fits
+from ray_rlhf.cluster.sizing import fullest, reduce_learner_memory, still_fits
 from ray_rlhf.config.base import with_values
 from ray_rlhf.hardware import Hardware
+from ray_rlhf.runs.finished import open_run
+from ray_rlhf.training.cache_size import PAGE_TOKENS
 from ray_rlhf.training.memory import Estimator
 from tests import kit, meta
 
@@ -39,10 +44,83 @@ def test_auto_fits_one_gpu_and_the_estimates_are_near(large, gb, quantization):
         assert estimated[role] == pytest.approx(peak, rel=0.25)
 
 
+@pytest.mark.parametrize("model", ["0.6B", "4B"])
+@pytest.mark.parametrize(
+    ("prompt", "responses", "given"),
+    [
+        (512, [512], ["algorithm.name=ppo", "rollout.samples_per_prompt=1"]),
+        # The fullest micro-batch has short responses, each with a copy of its prompt's keys.
+        (1024, [256, 40], ["rollout.samples_per_prompt=8"]),
+    ],
+    ids=["unshared", "shared"],
+)
+def test_the_learners_estimate_is_within_15_percent(project, model, prompt, responses, given):
+    meta.write_model(model)
+    meta.write_prompts("long.jsonl", 256, prompt)
+    given = [*LARGE, f"model.name={model}", f"rollout.max_new_tokens={responses[0]}", *given]
+    given += ["rollout.workers=1", "learner.micro_batch_tokens=8192", "learner.activations=keep"]
+    plan = meta.planned("tiny.yaml", given, 2, 80)
+    counted = meta.counted_learner(plan, responses)
+    assert Estimator(plan)(plan.config)["learner"] == pytest.approx(counted, rel=0.15)
+
+
+def test_long_responses_on_a_small_gpu_get_all_the_pages_that_fit(project):
+    meta.write_model("8B")
+    meta.write_prompts("long.jsonl", 32, 128)
+    given = [*LARGE, "model={name: 8B, quantization: nf4}", "rollout.max_new_tokens=8192"]
+    gib = 24e9 / 2**30
+    plan = meta.planned("tiny.yaml", [*given, "rollout.samples_per_prompt=8"], 1, gib)
+    rollout, estimate = plan.config.rollout, Estimator(plan)
+    assert rollout.chunk_size == 256 and not plan.notes
+    assert 4 * 8192 < rollout.kv_cache_tokens < estimate.demand.worst_case(plan.config)
+    assert estimate(plan.config)["learner"] == pytest.approx(0.9 * gib, abs=0.01)
+
+
+def test_the_cache_holds_the_worst_case_of_training_or_evaluation_if_it_fits(large):
+    def cache(*overrides, gpus=1):
+        given = [*LARGE, "rollout.samples_per_prompt=8", *overrides]
+        return meta.planned("tiny.yaml", given, gpus, 140).config.rollout.kv_cache_tokens
+
+    responses = 256 * (256 + 2 * PAGE_TOKENS)
+    assert cache("data.eval=null") == 32 * 1024 + responses
+    assert cache("data.eval=null", gpus=8) == (32 * 1024 + responses) // 8
+    assert cache() == 256 * 1024 + responses  # no held-out prompt is shared
+    assert cache("rollout.kv_cache_tokens=2000") == 2000
+
+
+def test_a_cache_too_small_for_the_longest_row_is_refused_without_weights(large):
+    refusal = kit.command("train", "tiny.yaml", *LARGE, "rollout.kv_cache_tokens=1300", status=2)
+    said = " ".join(refusal.stderr.split())
+    assert "rollout.kv_cache_tokens is 1300" in said and "at least 1328" in said
+    assert "1280 tokens (a prompt of 1024 and rollout.max_new_tokens of 256)" in said
+
+
+@pytest.mark.parametrize(("given", "last"), [("auto", 1328), (9000, 9000)])
+def test_running_out_of_memory_shrinks_only_a_cache_that_auto_chose(large, given, last):
+    plan = meta.planned("tiny.yaml", [*LARGE, f"rollout.kv_cache_tokens={given}"], 1, 80)
+    with pytest.raises(RunError, match="ran out of GPU memory"):
+        while True:
+            plan, _ = reduce_learner_memory(plan)
+    assert plan.config.rollout.kv_cache_tokens == last
+
+
+def test_a_stored_run_is_opened_without_the_sizes_of_its_machine(project):
+    given = ["rollout.kv_cache_tokens=4096", "train.steps=1", "cluster.inline=true"]
+    run = ray_rlhf.train("tiny.yaml", [*given, "rollout.compile=false"])
+    stored = yaml.safe_load((run / "config.yaml").read_text())
+    stored["learner"]["compile"] = True
+    (run / "config.yaml").write_text(yaml.safe_dump(stored))
+    config = open_run(str(run)).config
+    assert config.rollout.kv_cache_tokens == config.learner.compile == "auto"
+    assert config.rollout.compile is False
+    config = open_run(str(run), ["rollout.kv_cache_tokens=99", "rollout.compile=true"]).config
+    assert (config.rollout.kv_cache_tokens, config.rollout.compile) == (99, True)
+
+
 @pytest.mark.parametrize(
     ("model", "gpus", "gib", "given", "advised"),
     [
-        ("7B", 1, 7, [], "rollout.workers=0"),
+        ("7B", 1, 7, ["rollout.workers=1"], "rollout.workers=0"),
         ("32B", 4, 9, ["rollout.workers=4"], "model.quantization=nf4"),
         ("70B", 8, 16, ["learner={workers: 4, zero_stage: 3}", "rollout.workers=4"], "engine=vllm"),
         ("30B-A3B", 1, 7, ["lora.expert_rank=2"], "model.quantization=nf4"),
@@ -65,7 +143,7 @@ def test_a_run_that_takes_plans_advice_fits(project, model, gpus, gib, given, ad
 
 
 def test_after_a_nodes_loss_the_roles_share_a_gpu_only_if_it_holds_them(large):
-    plan = meta.planned("tiny.yaml", LARGE, 2, 24)
+    plan = meta.planned("tiny.yaml", [*LARGE, "rollout.workers=1"], 2, 24)
     shared = with_values(plan.config, {"learner.gpus": 0.6, "rollout.gpus": 0.4})
 
     def fits(config, gib):
@@ -81,5 +159,7 @@ def test_plan_shows_what_auto_becomes_and_keeps_what_was_given(large):
 
     assert "chunk_size=256" in planned(140) and "activations=keep" in planned(140)
     small = planned(24, "model.quantization=nf4", "learner.micro_batch_tokens=2000")
-    assert int(re.search(r"chunk_size=(\d+)", small)[1]) < 256 and "micro_batch" not in small
-    assert "of a GPU that has 24.0" in planned(24) and "add rollout.workers=0" in planned(24)
+    assert int(re.search(r"kv_cache_tokens=(\d+)", small)[1]) < 256 * 1024
+    assert "micro_batch" not in small
+    apart = planned(24, "rollout.workers=1")
+    assert "of a GPU that has 24.0" in apart and "add rollout.workers=0" in apart
