@@ -168,7 +168,9 @@ def _without_weights(ranks):
         (step_runner, "prefill_batches"): prefill_batches,
         (step_runner.StepRunner, "prefill"): prefill,
         (cuda_graphs, "_CHECKED_TOKENS"): 1,  # the later checks hold no more
+        (cuda_graphs, "_FEWEST_ROWS"): 2**20,  # the smaller graphs fit in the largest one's memory
         (sharding, "dist"): group,
+        (sharding.BlockShards, "on_any_rank"): lambda _, flags: flags,  # meta has no values
     }
     with ExitStack() as stack:
         for (owner, name), value in replaced.items():

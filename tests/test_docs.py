@@ -13,7 +13,7 @@ from ray_rlhf.sweeps.settings import load_sweep
 from tests import kit
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 CONFIGS = [
     pytest.param(text, id=f"{page.stem}-{number}")
     for page in PAGES

@@ -12,7 +12,7 @@ from ray_rlhf.config.base import not_auto, with_values
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import RunError
 from ray_rlhf.hardware import Hardware
-from ray_rlhf.training.cache_size import PAGE_TOKENS
+from ray_rlhf.rollout.kv_cache import PAGE_TOKENS
 from ray_rlhf.training.memory import IN_TURNS, Estimator, longest_rows
 from ray_rlhf.training.plan import Plan
 

@@ -44,6 +44,7 @@ def _run(config: Config, split: Split, folder: RunFolder, notes: list[str], outd
         from ray_rlhf.runs.monitoring import monitoring
         from ray_rlhf.runs.resuming import find_start
         from ray_rlhf.runs.supervising import Supervisor
+        from ray_rlhf.training.auto import as_stored
         from ray_rlhf.training.best import criterion_of
         from ray_rlhf.training.plan import make_plan
 
@@ -64,7 +65,8 @@ def _run(config: Config, split: Split, folder: RunFolder, notes: list[str], outd
             stack.enter_context(plan.data.train.moved_to(folder.tokens_path))
             host = stack.enter_context(open_host(start.plan.config, say))
             plan, saved = host.resolve(start.plan, interrupts.next_command), start.checkpoint
-            if earlier := folder.start(plan.config, split.held_out_hash, bool(saved)):
+            stored = as_stored(plan.config, start.plan.config)
+            if earlier := folder.start(stored, split.held_out_hash, bool(saved)):
                 say(f"The earlier {'result' if saved else 'run'} is now in {earlier}")
             folder.record_forced(saved, start.forced)
             logs.write_to(folder.logs / "driver.log")

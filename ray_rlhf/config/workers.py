@@ -109,7 +109,8 @@ class RolloutSettings(RoleSettings):
     GPU also decodes in CUDA graphs, unless this is false."""
     kv_cache_tokens: Count | Auto = "auto"
     """The size of each sampler's KV cache. When it is full, the youngest rows wait and prefill
-    again. auto: enough for `chunk_size` rows of full length, or else what the memory holds."""
+    again. auto: enough for `chunk_size` rows of full length, or else
+    [what the memory holds](memory.md#the-kv-cache)."""
     cache_gb: NonNegative | Auto = "auto"
     """GiB of trunk output to send with a step's samples; the learner recomputes the rest. auto: 1.
     """

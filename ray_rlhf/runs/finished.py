@@ -91,18 +91,12 @@ def find_run(name: str, overrides: Iterable[str] = ()) -> Run:
     lacked = ["model.quantize_experts=false"] * (b"quantize_experts:" not in file.read_bytes())
     step = path / STEP_RECORD
     owner = json.loads(step.read_bytes())["run"] if step.is_file() else uri
+    run = Run(owner, path, load_config(file, [*lacked, *overrides]), uri)
     trained = load_config(file, lacked)
-    run = Run(owner, path, load_config(file, [*lacked, *_unsized(trained), *overrides]), uri)
     for dotted in _FIXED:
         if attrgetter(dotted)(run.config) != attrgetter(dotted)(trained):
             raise InputError(f"{dotted} is fixed by the run's training, so it cannot be changed")
     return run
-
-
-def _unsized(trained: Config) -> list[str]:
-    """Overrides that undo what was chosen for the training machine, and for a long run."""
-    compiled = [name for name in ("rollout", "learner") if getattr(trained, name).compile is True]
-    return ["rollout.kv_cache_tokens=auto", *(f"{name}.compile=auto" for name in compiled)]
 
 
 def open_run(name: str, overrides: Iterable[str] = ()) -> Run:

@@ -19,6 +19,7 @@ from ray_rlhf.sweeps.leaderboard import settings_of
 from ray_rlhf.sweeps.planner import Planner
 from ray_rlhf.sweeps.registry import TrialRegistry
 from ray_rlhf.sweeps.trial import Trial
+from ray_rlhf.training.auto import as_stored
 
 
 def run_trials(
@@ -119,7 +120,7 @@ class TrialRunner:
             registry.start(trial, plan)
             saved = start.checkpoint
             trial.steps = saved.snapshot.step if saved else 0
-            folder.start(plan.config, held_out_hash, bool(saved))
+            folder.start(as_stored(plan.config, start.plan.config), held_out_hash, bool(saved))
             folder.record_forced(saved, start.forced)
             for note in start.notes:
                 say(note)

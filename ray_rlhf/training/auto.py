@@ -10,6 +10,8 @@ from ray_rlhf.hardware import Hardware
 from ray_rlhf.training.allocation import allocate
 
 _ONLINE_RATE, _HIGHEST_RATE = 3.0, 3e-3
+# These suit one machine and one length of run, so `eval` and `generate` must not inherit them.
+_STORED_AS_AUTO = ("rollout.kv_cache_tokens", "rollout.compile", "learner.compile")
 
 
 def resolve(
@@ -45,6 +47,11 @@ def resolve(
     unused = () if "rollout" in config.roles else ("rollout.", "scorer.", "eval.")
     shown = {dotted: value for dotted, value in choices.items() if not dotted.startswith(unused)}
     return with_values(config, choices | {"train.epochs": None}), shown  # `steps` replaces it
+
+
+def as_stored(resolved: Config, given: Config) -> Config:
+    """The settings for a run's config.yaml, where `given` is the config before it was resolved."""
+    return with_values(resolved, only_auto(given, dict.fromkeys(_STORED_AS_AUTO, "auto")))
 
 
 def _learning_rate(config: Config, trained_width: int) -> float:

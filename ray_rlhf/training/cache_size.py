@@ -7,9 +7,9 @@ from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.tokenized import TokenizedData
 from ray_rlhf.errors import InputError
+from ray_rlhf.rollout.kv_cache import PAGE_TOKENS, pages_for
 
-PAGE_TOKENS = 16
-_ROW_PAGES, _SPARE_PAGES = 2, 3  # beyond its tokens, for each row and for the longest row alone
+_ROW_PAGES = 2  # beyond its tokens: a row's pages and its prompt's each end within a page
 _MOST_PROMPTS = 4096
 
 
@@ -33,7 +33,7 @@ class CacheDemand:
 
     def least(self, config: Config) -> int:
         """With this many tokens, the longest row can be sampled alone."""
-        return _whole_pages(self.longest_row(config)) + _SPARE_PAGES * PAGE_TOKENS
+        return _whole_pages(self.longest_row(config))
 
     def worst_case(self, config: Config) -> int:
         """With this many, no row ever waits for pages."""
@@ -73,17 +73,16 @@ def check_cache_size(config: Config, data: TokenizedData, context: int | None) -
     if given == "auto" or "rollout" not in config.roles or config.rollout.engine != "native":
         return
     demand = CacheDemand(config, data, context)
-    if given < (least := demand.least(config)):
+    if given < (longest := demand.longest_row(config)):
         parts = (
             f"a prompt of {demand.longest_prompt} and "
             f"rollout.max_new_tokens of {config.rollout.max_new_tokens}"
         )
         raise InputError(
-            f"rollout.kv_cache_tokens is {given}, but the longest row may have "
-            f"{demand.longest_row(config)} tokens ({'env.max_tokens' if config.env else parts}); "
-            f"raise it to at least {least}, or set it to auto"
+            f"rollout.kv_cache_tokens is {given}, but the longest row may have {longest} tokens "
+            f"({'env.max_tokens' if config.env else parts}); raise it, or set it to auto"
         )
 
 
 def _whole_pages(tokens: int) -> int:
-    return math.ceil(tokens / PAGE_TOKENS) * PAGE_TOKENS
+    return pages_for(tokens) * PAGE_TOKENS

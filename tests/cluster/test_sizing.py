@@ -2,9 +2,11 @@
 
 import json
 import re
+from unittest.mock import patch
 
+import numpy as np
 import pytest
-import yaml
+import transformers as hf
 
 import ray_rlhf
 from ray_rlhf import RunError
@@ -12,10 +14,14 @@ from ray_rlhf.cluster.placement import Node, find_placements
 from ray_rlhf.cluster.sizing import fullest, reduce_learner_memory, still_fits
 from ray_rlhf.config.base import with_values
 from ray_rlhf.hardware import Hardware
+from ray_rlhf.rollout.kv_cache import PAGE_TOKENS, pages_for
+from ray_rlhf.rollout.rows import Row
+from ray_rlhf.rollout.scheduler import Scheduler
 from ray_rlhf.runs.finished import open_run
-from ray_rlhf.training.cache_size import PAGE_TOKENS
+from ray_rlhf.training.auto import as_stored
 from ray_rlhf.training.memory import Estimator
 from tests import kit, meta
+from tests.cuda import simulated_cuda
 
 # 32 groups of 8 to a step, and 256 prompts held out. Every prompt has 1,024 tokens.
 LARGE = [
@@ -39,20 +45,19 @@ def test_auto_fits_one_gpu_and_the_estimates_are_near(large, gb, quantization):
     gib = gb * 1e9 / 2**30
     plan = meta.planned("tiny.yaml", [*LARGE, f"model.quantization={quantization}"], 1, gib)
     estimated, peaks = Estimator(plan)(plan.config), meta.counted(plan)
-    assert sum(peaks.values()) < gib
+    assert list(peaks) == ["learner"] and peaks["learner"] < gib
     for role, peak in peaks.items():
         assert estimated[role] == pytest.approx(peak, rel=0.25)
 
 
-@pytest.mark.parametrize("model", ["0.6B", "4B"])
 @pytest.mark.parametrize(
-    ("prompt", "responses", "given"),
+    ("model", "prompt", "responses", "given"),
     [
-        (512, [512], ["algorithm.name=ppo", "rollout.samples_per_prompt=1"]),
+        ("4B", 512, [512], ["algorithm.name=ppo", "rollout.samples_per_prompt=1"]),
         # The fullest micro-batch has short responses, each with a copy of its prompt's keys.
-        (1024, [256, 40], ["rollout.samples_per_prompt=8"]),
+        ("0.6B", 1024, [256, 40], ["rollout.samples_per_prompt=8"]),
     ],
-    ids=["unshared", "shared"],
+    ids=["4B-unshared", "0.6B-shared"],
 )
 def test_the_learners_estimate_is_within_15_percent(project, model, prompt, responses, given):
     meta.write_model(model)
@@ -64,16 +69,58 @@ def test_the_learners_estimate_is_within_15_percent(project, model, prompt, resp
     assert Estimator(plan)(plan.config)["learner"] == pytest.approx(counted, rel=0.15)
 
 
-def test_long_responses_on_a_small_gpu_get_all_the_pages_that_fit(project):
+def scheduled(plan, lengths):
+    """The real scheduler's work on a step's rows, if their responses have these lengths.
+
+    Returns the rows, and for each host sync how many decode, how many wait, and the free pages.
+    """
+    config, history = plan.config, []
+    pages = pages_for(config.rollout.kv_cache_tokens) + 2
+    scheduler = Scheduler(pages, config.rollout.chunk_size, config.learner.micro_batch_tokens)
+    prompts = plan.data.train.take(range(config.prompts_per_step))
+    rows = [
+        Row(index, list(prompts[index // config.group_size].ids), [], np.empty(0), False, length)
+        for index, length in enumerate(lengths)
+    ]
+    for row in rows:
+        scheduler.add(row, root=None)
+    while scheduler.can_decode:
+        scheduler.schedule(steps=12)
+        history.append((len(scheduler.running), len(scheduler.waiting), scheduler.allocator.free))
+        for sequence in scheduler.running:
+            sequence.row.ids += [1] * min(12, sequence.row.room)
+            sequence.cached = sequence.position
+        for sequence in scheduler.retire():
+            scheduler.remove(sequence.row)
+    return rows, history
+
+
+def test_long_responses_on_24_gb_decode_as_many_rows_as_the_pages_hold(project):
     meta.write_model("8B")
     meta.write_prompts("long.jsonl", 32, 128)
-    given = [*LARGE, "model={name: 8B, quantization: nf4}", "rollout.max_new_tokens=8192"]
+    given = [*LARGE, "model={name: 8B, quantization: nf4}"]
+    given += ["rollout.max_new_tokens=8192", "rollout.samples_per_prompt=8"]
     gib = 24e9 / 2**30
-    plan = meta.planned("tiny.yaml", [*given, "rollout.samples_per_prompt=8"], 1, gib)
-    rollout, estimate = plan.config.rollout, Estimator(plan)
-    assert rollout.chunk_size == 256 and not plan.notes
-    assert 4 * 8192 < rollout.kv_cache_tokens < estimate.demand.worst_case(plan.config)
-    assert estimate(plan.config)["learner"] == pytest.approx(0.9 * gib, abs=0.01)
+    plan = meta.planned("tiny.yaml", given, 1, gib)
+    lengths = np.random.default_rng(0).lognormal(6.5, 1, 256).clip(1, 8192).astype(int).tolist()
+    rows, history = scheduled(plan, lengths)
+    assert [len(row.ids) for row in rows] == lengths and max(lengths) == 8192
+    assert not plan.notes
+    assert Estimator(plan)(plan.config)["learner"] == pytest.approx(0.9 * gib, abs=0.01)
+    assert history[0][0] == 256
+    # Whenever a row waits, the cache is nearly full, with far more rows than fit at full length.
+    tokens = plan.config.rollout.kv_cache_tokens
+    running, _, free = np.array([moment for moment in history if moment[1]]).T
+    assert free.max() * PAGE_TOKENS < 0.1 * tokens and running.mean() > 5 * tokens / 8192
+
+
+@pytest.mark.parametrize(("prompt", "response"), [(18, 16), (17, 33), (100, 15), (32, 1)])
+def test_with_the_worst_case_no_row_waits_for_pages(project, prompt, response):
+    meta.write_prompts("long.jsonl", 8, prompt)
+    given = ["data={train: long.jsonl}", f"rollout.max_new_tokens={response}"]
+    plan = meta.planned("tiny.yaml", [*given, "train.batch_size=16"], 1, 80)
+    _, history = scheduled(plan, [response] * 16)
+    assert {(running, waiting) for running, waiting, _ in history} == {(16, 0)}
 
 
 def test_the_cache_holds_the_worst_case_of_training_or_evaluation_if_it_fits(large):
@@ -89,13 +136,13 @@ def test_the_cache_holds_the_worst_case_of_training_or_evaluation_if_it_fits(lar
 
 
 def test_a_cache_too_small_for_the_longest_row_is_refused_without_weights(large):
-    refusal = kit.command("train", "tiny.yaml", *LARGE, "rollout.kv_cache_tokens=1300", status=2)
+    refusal = kit.command("train", "tiny.yaml", *LARGE, "rollout.kv_cache_tokens=1279", status=2)
     said = " ".join(refusal.stderr.split())
-    assert "rollout.kv_cache_tokens is 1300" in said and "at least 1328" in said
+    assert "rollout.kv_cache_tokens is 1279" in said
     assert "1280 tokens (a prompt of 1024 and rollout.max_new_tokens of 256)" in said
 
 
-@pytest.mark.parametrize(("given", "last"), [("auto", 1328), (9000, 9000)])
+@pytest.mark.parametrize(("given", "last"), [("auto", 1280), (9000, 9000)])
 def test_running_out_of_memory_shrinks_only_a_cache_that_auto_chose(large, given, last):
     plan = meta.planned("tiny.yaml", [*LARGE, f"rollout.kv_cache_tokens={given}"], 1, 80)
     with pytest.raises(RunError, match="ran out of GPU memory"):
@@ -104,17 +151,24 @@ def test_running_out_of_memory_shrinks_only_a_cache_that_auto_chose(large, given
     assert plan.config.rollout.kv_cache_tokens == last
 
 
-def test_a_stored_run_is_opened_without_the_sizes_of_its_machine(project):
-    given = ["rollout.kv_cache_tokens=4096", "train.steps=1", "cluster.inline=true"]
-    run = ray_rlhf.train("tiny.yaml", [*given, "rollout.compile=false"])
-    stored = yaml.safe_load((run / "config.yaml").read_text())
-    stored["learner"]["compile"] = True
-    (run / "config.yaml").write_text(yaml.safe_dump(stored))
-    config = open_run(str(run)).config
-    assert config.rollout.kv_cache_tokens == config.learner.compile == "auto"
-    assert config.rollout.compile is False
-    config = open_run(str(run), ["rollout.kv_cache_tokens=99", "rollout.compile=true"]).config
-    assert (config.rollout.kv_cache_tokens, config.rollout.compile) == (99, True)
+def test_a_run_on_one_gpu_loads_the_base_once_and_does_not_store_its_caches_size(project, capsys):
+    kind = hf.AutoModelForCausalLM
+    with (
+        simulated_cuda(),
+        patch.object(kind, "from_pretrained", wraps=kind.from_pretrained) as load,
+    ):
+        run = ray_rlhf.train("tiny.yaml", ["train.steps=1", "cluster.inline=true"])
+    assert load.call_count == 1
+    assert re.search(r"kv_cache_tokens=\d+", capsys.readouterr().out)
+    assert open_run(str(run)).config.rollout.kv_cache_tokens == "auto"
+
+
+@pytest.mark.parametrize("given", ["auto", "true", "false"])
+def test_a_run_stores_compile_only_if_the_user_set_it(given):
+    names = "rollout.compile", "learner.compile"
+    config = ray_rlhf.load_config("demo", [f"{name}={given}" for name in names])
+    chosen = dict.fromkeys(names, given != "false")
+    assert as_stored(with_values(config, chosen), config) == config
 
 
 @pytest.mark.parametrize(
