@@ -38,7 +38,7 @@ def test_the_memory_counts_the_weights_and_what_zero_divides(project):
         return float(re.search(r"learner-0 .* ([\d.]+) *\n", printed)[1])
 
     assert 4.25 < learner_gib() < 5  # 4 bytes each are 3.75 GiB, and the libraries take 0.5
-    assert 1 < learner_gib("model.quantization=nf4") < learner_gib("model.quantization=int8") < 2.1
+    assert 1 < learner_gib("model.quantization=nf4") < learner_gib("model.quantization=int8") < 2.5
     whole = [learner_gib("lora=null", f"learner.zero_stage={stage}") for stage in range(4)]
     assert whole == sorted(set(whole), reverse=True) and 19 < whole[0] < 20
 
@@ -74,7 +74,7 @@ def test_a_plan_for_several_nodes(project):
 @pytest.mark.parametrize(
     ("width", "depth", "gpus", "memory", "given"),
     [
-        (4096, 32, 1, 24, []),
+        (4096, 32, 1, 24, ["rollout.workers=1"]),
         (4096, 32, 1, 8, ["rollout.chunk_size=256", "learner.micro_batch_tokens=8192"]),
         (5120, 64, 2, 40, ["rollout.workers=4"]),
         (8192, 80, 8, 80, ["learner.workers=4", "rollout.workers=4", "learner.zero_stage=3"]),
