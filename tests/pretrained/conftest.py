@@ -21,6 +21,7 @@ def pretrained():
     def folder(name):
         result = fetch(name)
         if result.returncode == download.NO_HUB:
+            environment["HF_HUB_OFFLINE"] = "1"  # or each model would wait for its own retries
             pytest.skip(f"no hub can be reached for {name} ({result.stdout.strip()})")
         assert result.returncode == 0, result.stderr
         return result.stdout.strip()
