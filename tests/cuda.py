@@ -40,6 +40,8 @@ class Device:
         self.recording = None  # the operations of the graph being captured
         self.forbids_reads = self.moving = False
         self.generators = weakref.WeakSet()
+        # Given what makes a traced graph runnable, it returns a back end for torch.compile.
+        self.backend = lambda runnable: aot_autograd(fw_compiler=runnable)
 
     def tag(self, tensor):
         storage = tensor.untyped_storage()
@@ -305,7 +307,7 @@ def _compile(device, function, real=torch.compile, **options):
         device.compilations += 1
         return make_boxed_func(run)
 
-    compiled = real(function, backend=aot_autograd(fw_compiler=on_the_device), fullgraph=True)
+    compiled = real(function, backend=device.backend(on_the_device), fullgraph=True)
 
     def call(*inputs):
         with _disable_current_modes(), _pop_mode_temporarily():

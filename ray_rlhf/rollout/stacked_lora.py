@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ray_rlhf.errors import InputError
-from ray_rlhf.models.lora.layers import LoraLinear, LoraWeights
+from ray_rlhf.models.lora.layers import LoraLinear, LoraWeights, add_product
 from ray_rlhf.models.policy import Policy
 
 
@@ -42,7 +42,7 @@ class _StackedLayer:
         product = shared.product if self.start else shared.project(x, slots)
         assert product is not None
         shared.product = product if end < len(shared.lora_A) else None
-        return y.flatten(0, -2).addmm_(product[:, self.start : end], self.lora_B).view_as(y)
+        return add_product(y, product[:, self.start : end], self.lora_B)
 
 
 class _Buffers(NamedTuple):

@@ -46,7 +46,7 @@ class FlashKernel(NamedTuple):
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         query, key, value = (
-            part[0].to(value.dtype).transpose(0, 1) for part in (query, key, value)
+            part.squeeze(0).to(value.dtype).transpose(0, 1) for part in (query, key, value)
         )
         key, value = key.index_select(0, self.keys), value.index_select(0, self.keys)
         options: dict[str, Any] = {"window_size": ((self.window or 0) - 1, 0), "scale": scale}

@@ -34,7 +34,7 @@ class TiledKernel(NamedTuple):
         return cls(handle(list(_tiles(runs, layer, like))))
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        query, key, value = (part[0].to(value.dtype) for part in (query, key, value))
+        query, key, value = (part.squeeze(0).to(value.dtype) for part in (query, key, value))
         query = _by_kv_head(query, len(key))
         return _attend(query, key.contiguous(), value.contiguous(), self.tiles, scale)[0][None]
 

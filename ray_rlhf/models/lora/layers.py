@@ -115,9 +115,17 @@ class LoraLinear(nn.Module):
                 assert isinstance(lora, LoraWeights)
                 inputs = dropout(x) if dropout and dropout.adapter == name else x
                 low = inputs.flatten(0, -2) @ lora.lora_A.to(x.dtype).T
-                lora_B = lora.lora_B.to(x.dtype)
-                y = torch.addmm(y.flatten(0, -2), low, lora_B.T, alpha=lora.scale).view_as(y)
+                y = add_product(y, low, lora.lora_B.to(x.dtype).T, lora.scale)
         return y
+
+
+def add_product(y: Tensor, low: Tensor, up: Tensor, scale: float = 1.0) -> Tensor:
+    """`y + scale * low @ up`, where `low` has a row for each token. It may overwrite `y`."""
+    if torch.compiler.is_compiling():  # the sum joins the next kernel, where addmm would copy y
+        return y + (low @ (up if scale == 1 else scale * up)).view_as(y)
+    if torch.is_grad_enabled():
+        return torch.addmm(y.flatten(0, -2), low, up, alpha=scale).view_as(y)
+    return y.flatten(0, -2).addmm_(low, up, alpha=scale).view_as(y)
 
 
 class LoraExperts(nn.Module):
