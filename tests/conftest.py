@@ -39,6 +39,11 @@ def _quick_collections():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    """Triton's bindings would report every frozen object of theirs as a leak at exit."""
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def _no_earlier_notices():
     notices.take()
