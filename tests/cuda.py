@@ -21,14 +21,22 @@ from torch.overrides import TorchFunctionMode, _pop_mode_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ray_rlhf import hardware
+from ray_rlhf.kernels import grouped_mm
 from ray_rlhf.models.attention import flash
+from ray_rlhf.models.quantization import layers as quantized_layers
 from ray_rlhf.training.collectives import LOOPBACK, init_process_group
 
 CUDA = torch.device("cuda", 0)
 aten = torch.ops.aten
 _READS = {aten._local_scalar_dense, aten.equal, aten.nonzero, aten.masked_select}
+_READS |= {aten.is_nonzero, aten.item}  # within a custom operator, these are not decomposed
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 _ON_DEVICE = {"device": CUDA, "is_cuda": True, "is_cpu": False, "is_meta": False}
+# These operators choose a kernel by the device, so the device runs their Python and sees inside.
+_CHOOSERS = {
+    torch.ops.ray_rlhf.grouped_mm.default: grouped_mm.choose_and_multiply,
+    torch.ops.ray_rlhf.quantized_matmul.default: quantized_layers.choose_and_multiply,
+}
 
 
 class Device:
@@ -38,7 +46,7 @@ class Device:
         self.held = self.peak = 0  # bytes
         self.reads = self.captures = self.replays = self.compilations = 0
         self.recording = None  # the operations of the graph being captured
-        self.forbids_reads = self.moving = False
+        self.forbids_reads = self.moving = self.in_compiled_code = False
         self.generators = weakref.WeakSet()
         # Given what makes a traced graph runnable, it returns a back end for torch.compile.
         self.backend = lambda runnable: aot_autograd(fw_compiler=runnable)
@@ -213,13 +221,22 @@ class _Operations(TorchDispatchMode):
         self.device = device
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func in _CHOOSERS:
+            with (
+                torch._C._EnableTorchFunction(),
+                _Functions(self.device),
+                self,
+                patch.object(self.device, "in_compiled_code", False),
+            ):
+                return _CHOOSERS[func](*args)
         with torch._C.DisableTorchFunction():
             return self._run(func, args, kwargs or {})
 
     def _run(self, func, args, kwargs):
         device, kind = self.device, func.overloadpacket
         tensors = [one for one in _leaves((args, kwargs)) if isinstance(one, torch.Tensor)]
-        there = any(map(on_device, tensors))
+        # Tracing sees CPU tensors, so compiled code does not name the device for a new tensor.
+        there = any(map(on_device, tensors)) or (device.in_compiled_code and not tensors)
         if kind is aten.copy_:
             if on_device(args[1]) and not on_device(args[0]):
                 device.read()
@@ -259,6 +276,8 @@ def _remembered(func, args, kwargs, known={}):  # noqa: B006
         return func(*args, **kwargs)
     if func._schema.is_mutable and func.overloadpacket.__name__.endswith("_"):
         return args[0] if func._schema.returns else None
+    if "out" in kwargs:
+        return kwargs["out"]
     key = func, *map(_signature, _leaves((args, kwargs)))
     if key in known:
         shape, stride, dtype = known[key]
@@ -301,7 +320,12 @@ def _compile(device, function, real=torch.compile, **options):
 
     def on_the_device(graph, _):
         def run(*inputs):
-            with _disable_current_modes(), _Functions(device), _Operations(device):
+            with (
+                _disable_current_modes(),
+                _Functions(device),
+                _Operations(device),
+                patch.object(device, "in_compiled_code", True),
+            ):
                 return graph(*inputs)
 
         device.compilations += 1

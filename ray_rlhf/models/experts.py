@@ -4,13 +4,14 @@ To quantise or adapt one, we make it a layer of its own, which every token passe
 matrix of its expert.
 """
 
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ray_rlhf.internals import transformers as internals
+from ray_rlhf.kernels.grouped_mm import grouped_mm
 
 
 class GroupedLinear(nn.Module):
@@ -21,11 +22,7 @@ class GroupedLinear(nn.Module):
         self.weight, self.transposed = weight, transposed
 
     def forward(self, x: Tensor, ends: Tensor) -> Tensor:
-        return internals.grouped_mm(x, self.by_input(self.weight), ends)
-
-    def by_input(self, weight: Tensor) -> Tensor:
-        """[experts, inputs, outputs]"""
-        return weight if self.transposed else weight.mT
+        return grouped_mm(x, self.weight if self.transposed else self.weight.mT, ends)
 
 
 def expert_weights(model: nn.Module) -> list[str]:
@@ -60,8 +57,17 @@ def as_layer(model: nn.Module, path: str) -> nn.Module:
             layer = GroupedLinear(getattr(experts, one), experts.is_transposed)
             delattr(experts, one)
             experts.add_module(one, layer)
-        experts.forward = partial(_forward, experts)
+        experts.forward = MethodType(_forward, experts)
     return getattr(experts, name)
+
+
+def use_grouped_matmuls(model: nn.Module) -> None:
+    """Run all fused experts by our `grouped_mm`, since transformers' makes most GPUs synchronise.
+
+    Their parameters keep their names.
+    """
+    for experts in filter(internals.is_fused_experts, model.modules()):
+        experts.forward = MethodType(_forward, experts)
 
 
 def _owner(model: nn.Module, path: str) -> tuple[Any, str]:
@@ -88,7 +94,11 @@ def _forward(
     ends = torch.searchsorted(chosen, every, right=True, out_int32=True)
 
     def project(name: str, x: Tensor) -> Tensor:
-        y = getattr(experts, name)(x, ends)
+        stacked = getattr(experts, name)
+        if isinstance(stacked, Tensor):
+            y = grouped_mm(x, stacked if experts.is_transposed else stacked.mT, ends)
+        else:
+            y = stacked(x, ends)
         return y + getattr(experts, f"{name}_bias")[chosen] if experts.has_bias else y
 
     x = project(_first(experts), hidden_states[order // top_k_index.shape[1]])

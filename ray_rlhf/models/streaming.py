@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from ray_rlhf import hardware, heap
 from ray_rlhf.config.model import ModelSettings
 from ray_rlhf.errors import RunError
-from ray_rlhf.models.experts import as_layer
+from ray_rlhf.models.experts import as_layer, use_grouped_matmuls
 from ray_rlhf.models.lazy import read, replace_tensors
 from ray_rlhf.models.matmul import use_fast_matmuls
 from ray_rlhf.models.modules import is_linear, quantizable, unused_modules
 from ray_rlhf.models.quantization import weights as quantization
+from ray_rlhf.models.quantization.layers import install
 from ray_rlhf.models.quantization.weights import QuantizedWeight
 from ray_rlhf.models.sharding import BlockShards
 from ray_rlhf.models.tracing import trace
@@ -37,6 +38,8 @@ def load_weights(
     sharded = _matrices_by_block(model, shards.blocks) if shards else {}
     if hardware.device().type == "cpu":
         heap.keep_freed(frugal=bool(quantized or sharded))
+    else:
+        use_grouped_matmuls(model)
     with enough_room(model):
         for layer in quantized:
             _load_matrix(layer, "weight", settings, shards, sharded.pop((layer, "weight"), None))
@@ -104,6 +107,6 @@ def _load_matrix(
     if shards and block is not None:
         weight = shards.add(block, weight)
     if settings:
-        quantization.install(module, weight)
+        install(module, weight)
     else:
         setattr(module, name, nn.Parameter(weight, requires_grad=False))

@@ -190,7 +190,9 @@ def test_a_run_that_takes_plans_advice_fits(project, model, gpus, gib, given, ad
     assert advised in " ".join(advice)
 
     plan = meta.planned("tiny.yaml", [*given, *advice], gpus, gib)
-    estimated, peaks = Estimator(plan)(plan.config), meta.counted(plan)
+    # The estimate keeps room to unpack weights, so that a failed kernel costs only speed.
+    with patch("ray_rlhf.kernels.packed_matmul.serves", lambda *_: False):
+        estimated, peaks = Estimator(plan)(plan.config), meta.counted(plan)
     placements = find_placements(plan.config, [Node("", 99, gpus)])
     assert fullest(estimated | peaks, placements)[0] < gib
     assert estimated["learner"] == pytest.approx(peaks["learner"], rel=0.25)

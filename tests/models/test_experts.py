@@ -25,9 +25,10 @@ MIXTURES = {  # the second has biases, and stores its matrices transposed
 }
 
 
-def mixture(folder, architecture):
+def mixture(folder, architecture, **changes):
     tokens = dict(vocab_size=tiny.VOCABULARY, eos_token_id=tiny.END)
-    config = hf.AutoConfig.for_model(architecture, **SIZES, **MIXTURES[architecture], **tokens)
+    sizes = SIZES | MIXTURES[architecture] | changes
+    config = hf.AutoConfig.for_model(architecture, **sizes, **tokens)
     torch.manual_seed(0)
     model = hf.AutoModelForCausalLM.from_config(config)
     for name, tensor in model.named_parameters():

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from ray_rlhf.config.model import LoraSettings
-from ray_rlhf.internals.transformers import grouped_mm
+from ray_rlhf.kernels.grouped_mm import grouped_mm
 from ray_rlhf.models.experts import as_layer, expert_matrices
 from ray_rlhf.models.modules import widths
 

@@ -1,4 +1,4 @@
-"""Frozen layers in NF4 or int8. All that is particular to bitsandbytes is in this file.
+"""Frozen weights in NF4 or int8. All that is particular to bitsandbytes is in this file.
 
 Its own layers are not used. On some CPUs one pass of a `Linear4bit` in `eval()` repacks its weight
 and spoils later gradients, and `Linear8bitLt` rounds its inputs by what else is in the batch.
@@ -7,9 +7,8 @@ and spoils later gradients, and `Linear8bitLt` rounds its inputs by what else is
 import math
 import sys
 from collections.abc import Callable, Collection
-from copy import copy
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from typing import Any, Self
 
 import torch
@@ -19,8 +18,8 @@ from torch import Tensor, nn
 from ray_rlhf import hardware
 from ray_rlhf.config.model import ModelSettings
 from ray_rlhf.errors import InputError
-from ray_rlhf.internals.transformers import grouped_mm
-from ray_rlhf.models.experts import GroupedLinear, expert_matrices, expert_weights
+from ray_rlhf.kernels.packed_matmul import BLOCK, OUTER_BLOCK, Scales
+from ray_rlhf.models.experts import expert_matrices, expert_weights
 from ray_rlhf.models.lazy import set_parameter, transformed
 from ray_rlhf.models.modules import matrix_of, quantizable, set_matrix
 
@@ -53,7 +52,7 @@ class QuantizedWeight:
     """A matrix of [outputs, inputs], or the stacked matrices of a mixture's experts."""
 
     codes: Tensor
-    scales: Any  # NF4's `QuantState`, or each row's largest magnitude
+    scales: tuple[Tensor, ...]  # the fields of `Scales` that this kind has
     dtype: torch.dtype
     shape: torch.Size
 
@@ -66,37 +65,60 @@ class QuantizedWeight:
         if settings.quantization == "int8":
             parts = (one.to(device).half() for one in rows.split(max(size // rows.shape[1], 1)))
             codes, sizes, _ = zip(*map(ops.int8_vectorwise_quant, parts), strict=True)
-            return cls(torch.cat(codes), torch.cat(sizes), matrix.dtype, matrix.shape)
+            return cls(torch.cat(codes), (torch.cat(sizes),), matrix.dtype, matrix.shape)
         parts = (one.to(device) for one in rows.flatten().split(size))
-        codes, states = zip(*(ops.quantize_4bit(p, quant_type="nf4") for p in parts), strict=True)
-        scales = states[0]
-        scales.shape, scales.absmax = rows.shape, torch.cat([one.absmax for one in states])
+        quantized = (ops.quantize_4bit(part, blocksize=BLOCK, quant_type="nf4") for part in parts)
+        codes, states = zip(*quantized, strict=True)
+        own, levels = torch.cat([state.absmax for state in states]), states[0].code
+        scales: tuple[Tensor, ...] = own, levels
         if settings.double_quantization:
-            scales.nested, scales.offset = True, scales.absmax.mean()
-            rest = scales.absmax - scales.offset
-            scales.absmax, scales.state2 = ops.quantize_blockwise(
-                rest, _scale_codes(), blocksize=256
-            )
+            offset = own.mean()
+            own, outer = ops.quantize_blockwise(own - offset, _scale_codes(), blocksize=OUTER_BLOCK)
+            scales = own, levels, outer.code, outer.absmax, offset
         return cls(torch.cat(codes), scales, matrix.dtype, matrix.shape)
 
     def matrix(self) -> Tensor:
         ops = bitsandbytes().functional
-        if self.codes.dtype == torch.int8:
-            rows = ops.int8_vectorwise_dequant(self.codes, self.scales).to(self.dtype)
+        if self.codes.dtype != torch.int8:
+            rows = ops.dequantize_4bit(self.codes, self._nf4_state())
+        elif self.codes.is_cuda:  # one pass, where bitsandbytes makes two matrices in float32
+            rows = torch.empty_like(self.codes, dtype=self.dtype)
+            torch.mul(self.codes, self.scales[0][:, None] * (1 / 127), out=rows)
         else:
-            rows = ops.dequantize_4bit(self.codes, self.scales)
+            rows = ops.int8_vectorwise_dequant(self.codes, self.scales[0]).to(self.dtype)
         return rows.view(self.shape)
+
+    @property
+    def has_library_kernel(self) -> bool:
+        """On a GPU, bitsandbytes multiplies by one NF4 matrix whose rows are whole blocks."""
+        nf4_matrix = self.codes.dtype != torch.int8 and len(self.shape) == 2
+        return nf4_matrix and self.codes.is_cuda and self.shape[1] % BLOCK == 0
+
+    def by_library_kernel(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """`x @ matrix.T + bias`. It unpacks first where its authors measured that to be faster."""
+        return bitsandbytes().matmul_4bit(x, self.codes, self._nf4_state(), bias=bias)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
         """The same with `change(tensor)` in place of each tensor that it holds."""
+        return replace(self, codes=change(self.codes), scales=tuple(map(change, self.scales)))
 
-        def changed(part: Any) -> Any:
-            if isinstance(part, bitsandbytes().functional.QuantState):
-                part = copy(part)
-                vars(part).update({name: changed(one) for name, one in vars(part).items()})
-            return change(part) if isinstance(part, Tensor) else part
-
-        return replace(self, codes=change(self.codes), scales=changed(self.scales))
+    def _nf4_state(self) -> Any:
+        state, scales = bitsandbytes().functional.QuantState, Scales(*self.scales)
+        outer = None
+        if scales.outer is not None:
+            outer = state(
+                scales.outer, code=scales.own_levels, blocksize=OUTER_BLOCK, dtype=torch.float32
+            )
+        return state(
+            scales.own,
+            shape=torch.Size([self.shape[:-1].numel(), self.shape[-1]]),
+            code=scales.levels,
+            blocksize=BLOCK,
+            quant_type="nf4",
+            dtype=self.dtype,
+            offset=scales.offset,
+            state2=outer,
+        )
 
     def __deepcopy__(self, _: Any) -> Self:
         return self
@@ -111,13 +133,6 @@ def quantized_experts(model: nn.Module, settings: ModelSettings) -> list[str]:
             "model.quantize_experts=false, or model.quantization=none"
         )
     return paths
-
-
-def install(layer: Any, quantized: QuantizedWeight) -> None:
-    """Make a linear layer, or a layer of experts, compute with this in place of its weight."""
-    layer.quantized = quantized
-    layer.forward = partial(_experts if isinstance(layer, GroupedLinear) else _forward, layer)
-    layer.weight = nn.Parameter(placeholder(layer.weight), requires_grad=False)
 
 
 def placeholder(like: Tensor) -> Tensor:
@@ -139,39 +154,3 @@ def round_weights(
             set_matrix(layer, rounded(matrix_of(layer)))
     for path in quantized_experts(model, settings):
         set_parameter(model, path, rounded(model.get_parameter(path)))
-
-
-def _forward(layer: Any, x: Tensor) -> Tensor:
-    quantized = layer.quantized
-    if x.is_cuda and quantized.codes.dtype != torch.int8:  # NF4 has a fused kernel for decoding
-        return bitsandbytes().matmul_4bit(x, quantized.codes, quantized.scales, bias=layer.bias)
-    return _QuantizedLinear.apply(x, quantized, layer.bias)
-
-
-def _experts(layer: Any, x: Tensor, ends: Tensor) -> Tensor:
-    return _QuantizedExperts.apply(x, layer, ends)
-
-
-class _QuantizedLinear(torch.autograd.Function):
-    """Dequantises again in the backward pass, so the full matrix is never saved."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, quantized: QuantizedWeight, bias: Tensor | None) -> Tensor:
-        ctx.quantized = quantized
-        return nn.functional.linear(x, quantized.matrix(), bias)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        return upstream @ ctx.quantized.matrix(), None, None
-
-
-class _QuantizedExperts(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, layer: Any, ends: Tensor) -> Tensor:
-        ctx.layer, ctx.ends = layer, ends
-        return grouped_mm(x, layer.by_input(layer.quantized.matrix()), ends)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        matrices = ctx.layer.by_input(ctx.layer.quantized.matrix()).mT
-        return grouped_mm(upstream.contiguous(), matrices, ctx.ends), None, None
