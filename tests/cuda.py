@@ -8,6 +8,7 @@ device for its own.
 
 import math
 import sys
+import threading
 import weakref
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -39,6 +40,10 @@ _CHOOSERS = {
 }
 
 
+class _OfThread(threading.local):
+    moving = False  # or where a tensor is being moved to
+
+
 class Device:
     def __init__(self, meta, capacity):
         self.meta, self.capacity = meta, capacity
@@ -46,7 +51,8 @@ class Device:
         self.held = self.peak = 0  # bytes
         self.reads = self.captures = self.replays = self.compilations = 0
         self.recording = None  # the operations of the graph being captured
-        self.forbids_reads = self.moving = self.in_compiled_code = False
+        self.forbids_reads = self.in_compiled_code = False
+        self.thread = _OfThread()
         self.generators = weakref.WeakSet()
         # Given what makes a traced graph runnable, it returns a back end for torch.compile.
         self.backend = lambda runnable: aot_autograd(fw_compiler=runnable)
@@ -112,6 +118,10 @@ def simulated_cuda(gib=math.inf, meta=False, claims_gib=80.0):
 
         set_up(hooks, pack_on_device, unpack)
 
+    def run_thread(thread, run=threading.Thread.run):  # torch's modes are a thread's own
+        with _Functions(device), _Operations(device):
+            run(thread)
+
     class Generator(torch.Generator):
         def __new__(cls, target="cpu"):
             return super().__new__(cls)
@@ -124,6 +134,7 @@ def simulated_cuda(gib=math.inf, meta=False, claims_gib=80.0):
     replaced = {
         (hardware, "device"): lambda: CUDA,
         (hardware, "probe"): lambda allowed=True: hardware.Hardware(True, True, 1, claims_gib),
+        (threading.Thread, "run"): run_thread,
         (torch, "Generator"): Generator,
         (torch.autograd, "_engine_run_backward"): backward_pass,
         (torch.autograd.graph.saved_tensors_hooks, "__init__"): hook,
@@ -174,7 +185,7 @@ class _Functions(TorchFunctionMode):
         if kwargs.get("device") is not None and torch.device(kwargs["device"]).type == "cuda":
             if name in ("tensor", "as_tensor"):
                 return self._moved(func(*args, **kwargs | {"device": "cpu"}), True)
-            with patch.object(device, "moving", "to the device"):
+            with patch.object(device.thread, "moving", "to the device"):
                 return func(*args, **kwargs | {"device": device.backing})
         if (generator := kwargs.get("generator")) and not _called_by_deepspeed():
             there = any(on_device(one) for one in args if isinstance(one, torch.Tensor))
@@ -197,7 +208,9 @@ class _Functions(TorchFunctionMode):
         self.device.synchronize() if there else self.device.read()
         if self.device.meta and not there:
             return torch.full(tensor.shape, 1, dtype=tensor.dtype)
-        with patch.object(self.device, "moving", "to the device" if there else "to the host"):
+        with patch.object(
+            self.device.thread, "moving", "to the device" if there else "to the host"
+        ):
             return _Copy.apply(tensor, self.device, there)
 
 
@@ -209,7 +222,9 @@ class _Copy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, upstream):
-        with patch.object(ctx.device, "moving", "to the host" if ctx.there else "to the device"):
+        with patch.object(
+            ctx.device.thread, "moving", "to the host" if ctx.there else "to the device"
+        ):
             return upstream.clone(), None, None
 
 
@@ -241,7 +256,7 @@ class _Operations(TorchDispatchMode):
             if on_device(args[1]) and not on_device(args[0]):
                 device.read()
             there = on_device(args[0])
-        elif there and not device.moving:
+        elif there and not device.thread.moving:
             # Within a composite operation, torch makes its own tensors on the meta device.
             strays = [one for one in tensors if one.dim() and not (on_device(one) or one.is_meta)]
             indices = _leaves(args[1]) if kind in _INDEXING else []
@@ -255,8 +270,8 @@ class _Operations(TorchDispatchMode):
                 if device.meta:
                     return True
         outputs = (_remembered if device.meta and there else _plainly)(func, args, kwargs)
-        if device.moving:
-            there = device.moving == "to the device"
+        if device.thread.moving:
+            there = device.thread.moving == "to the device"
         if there or (not tensors and _called_by_deepspeed()):
             for one in _leaves(outputs):
                 if isinstance(one, torch.Tensor):

@@ -1,5 +1,7 @@
 """The CUDA paths, on a simulated device."""
 
+import threading
+
 import pytest
 import torch
 
@@ -51,6 +53,47 @@ def test_random_numbers_are_drawn_on_the_device(project, option):
     with simulated_cuda():
         run = ray_rlhf.train("offline.yaml", [option])
     assert kit.json_lines(run / "metrics.jsonl")[-1]["grad_norm"] > 0
+
+
+@pytest.mark.parametrize("compiles", ["auto", "true"])
+def test_nothing_is_captured_or_compiled_after_the_first_step(project, capsys, compiles):
+    model = tiny.language_model(project / "qwen3", "qwen3", num_hidden_layers=2)
+    long = [{"prompt": "the sea " * (1 + 7 * n % 23)} for n in range(14)]
+    kit.write_lines(project / "long.jsonl", long)
+    own = [f"model.name={model}", "model.dtype=auto", "model.num_layers_unfrozen=-1"]
+    own += ["data.train=long.jsonl", "train.steps=20", "eval.every=5"]
+    own += ["train.batch_size=8", "rollout.max_new_tokens=3"]
+    own += [f"rollout.compile={compiles}", f"learner.compile={compiles}"]
+    counts = []
+
+    class Counting(ray_rlhf.Callback):
+        def on_step(self, *_):
+            counts.append((device.captures, device.compilations))
+
+    torch.compiler.reset()
+    with simulated_cuda() as device:
+        run = ray_rlhf.train("tiny.yaml", [*INLINE, *own], callbacks=[Counting()])
+        assert flash._passes.cache_info().currsize == 1
+    assert counts == [(device.captures, device.compilations)] * 20
+    assert device.captures and bool(device.compilations) == (compiles == "true")
+    assert sum("eval/reward" in line for line in kit.json_lines(run / "metrics.jsonl")) == 5
+    assert "only speed" not in capsys.readouterr().out
+
+
+def test_with_staleness_graphs_are_captured_before_the_samplers_thread_starts(project, monkeypatch):
+    """A capture's check forbids reads from the device in every thread, the learner's too."""
+
+    def capturing(graph, real=cuda._Graph.capturing):
+        threads.add(threading.current_thread())
+        return real(graph)
+
+    own, threads = [*INLINE, "train.steps=4", "rollout.max_staleness=1"], set()
+    expected = ray_rlhf.train("tiny.yaml", [*own, "output_dir=cpu"])
+    monkeypatch.setattr(cuda._Graph, "capturing", capturing)
+    with simulated_cuda() as device:
+        run = ray_rlhf.train("tiny.yaml", [*own, "rollout.workers=1"])
+    assert device.replays and threads == {threading.main_thread()}
+    kit.assert_same_run(run, expected, within=1e-4)
 
 
 def test_decoding_reads_the_device_at_most_once_in_eight_tokens(tmp_path):

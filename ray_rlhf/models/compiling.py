@@ -28,7 +28,7 @@ from ray_rlhf.internals.torch import (
     saving_plainly,
     tree_leaves,
 )
-from ray_rlhf.models.attention.registry import Kernel, Layer
+from ray_rlhf.models.attention.registry import Kernel
 from ray_rlhf.models.backbone import Backbone
 from ray_rlhf.models.lora.layers import AdapterSwitch
 from ray_rlhf.models.modules import decoder_blocks
@@ -66,7 +66,7 @@ class BlockCompiler:
         self.layers = dict(zip(decoder_blocks(backbone.model), backbone.layers, strict=False))
         self.calls: Counter[Hashable] = Counter()  # of each variant
         self._kinds = {block: _kind(block) for block in self.layers}
-        self._trained = {
+        self._trained: dict[nn.Module, list[Tensor]] = {
             block: [tensor for tensor in block.parameters() if tensor.requires_grad]
             for block in self.layers
         }
@@ -159,7 +159,7 @@ def _forward(block: Any, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str
 
 def _kind(block: nn.Module) -> int:
     """Equal for blocks that one compilation serves."""
-    layers: Iterator[Layer] = (vars(module).get("probed_layer") for module in block.modules())
+    layers = (vars(module).get("probed_layer") for module in block.modules())
     shapes = [tensor.shape for tensor in block.parameters()]
     windows = [layer.window for layer in layers if layer]
     return hash((*map(type, block.modules()), *shapes, *windows))

@@ -9,6 +9,7 @@ from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.prefixes import extend, shared_prefixes
 from ray_rlhf.records import Tokens
 from tests import kit, tiny
+from tests.cuda import simulated_cuda
 
 
 def packed(rows):
@@ -48,6 +49,19 @@ def test_packed_attention_and_its_gradients_equal_each_rows_own(seed):
     kit.assert_close(*both)
     gradients = (torch.autograd.grad(one.square().sum(), tensors) for one in both)
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-4)
+
+
+def test_a_long_rows_memory_is_linear_in_its_tokens(tmp_path):
+    sizes = dict(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
+    name = tiny.language_model(tmp_path, "llama", max_position_embeddings=2**15, **sizes)
+    config, peaks = kit.settings(name), []
+    for tokens in 2048, 16384:
+        with simulated_cuda() as device:  # in float32 it takes a CPU's path, and counts its bytes
+            policy = Policy(config, learning=True)
+            device.peak = before = device.held
+            policy([kit.sample([5] * (tokens - 8), [6] * 8).tokens]).logprobs.sum().backward()
+            peaks.append(device.peak - before)
+    assert peaks[1] <= 8.5 * peaks[0] and peaks[1] < 2**29
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

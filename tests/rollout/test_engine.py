@@ -87,7 +87,7 @@ def test_a_prefix_that_prompts_share_is_read_and_stored_once(gpt2):
 def test_long_tailed_rows_are_refilled_and_need_only_a_quarter_of_the_worst_cache(tmp_path):
     name = tiny.language_model(tmp_path, "gpt2", partial(tiny.eager_to_end, push=-20.0), n_layer=1)
     policy, longest = Policy(kit.settings(name), learning=False), 400
-    lengths = np.random.default_rng(0).lognormal(np.log(60), 0.9, 256).clip(1, longest).astype(int)
+    lengths = np.random.default_rng(0).lognormal(np.log(90), 0.9, 192).clip(1, longest).astype(int)
 
     def decoded(cache_tokens):
         """The engine cannot know a row's length, so only a stop ends it."""

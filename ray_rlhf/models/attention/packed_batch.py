@@ -26,7 +26,7 @@ class PackedAttention(Attention):
 
     def __init__(self, runs: Sequence[Run]) -> None:
         self.runs = runs
-        self._kernels: dict[Hashable, Kernel] = {}
+        self._kernels: dict[Hashable, Any] = {}
 
     def kernel(self, layer: Layer, like: Tensor) -> Kernel:
         kind = layer._replace(number=0), like.dtype
