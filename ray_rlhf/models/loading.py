@@ -24,7 +24,7 @@ from ray_rlhf.internals.transformers import opening_weights_with, tensors_as_sto
 from ray_rlhf.models import rope
 from ray_rlhf.models.classes import Kind, config_and_class, loading
 from ray_rlhf.models.lazy import ChangedInPlace, LazyTensor, read
-from ray_rlhf.models.quantization.weights import bitsandbytes
+from ray_rlhf.models.quantization.weights import bitsandbytes, dequantized
 from ray_rlhf.storage import local_path
 from ray_rlhf.tensor_files import safetensors_pieces
 
@@ -75,7 +75,7 @@ def load_frozen(
     except ChangedInPlace:  # the model's own code edits its weights as it loads
         return load_frozen(settings, kind, lazy=False)
     if stored_quantized:
-        model = model.dequantize(getattr(torch, dtype))
+        model = dequantized(model, getattr(torch, dtype))
         for parameter in model.parameters():
             parameter.data = parameter.data.to(getattr(torch, dtype))
     _fuse_activations(model)

@@ -6,7 +6,7 @@ from ray_rlhf.models.base import load_base, merged_base
 from ray_rlhf.models.loading import save_model
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.quantization import correction
-from ray_rlhf.models.quantization.weights import QuantizedWeight, bitsandbytes
+from ray_rlhf.models.quantization.weights import QuantizedWeight, bitsandbytes, dequantized
 from ray_rlhf.rollout.sampler import NativeSampler
 from tests import kit, tiny
 
@@ -24,6 +24,14 @@ def by_transformers(name, double=False):
     )
 
 
+@pytest.mark.parametrize("width", [32, 48, 96, 128])
+def test_nf4_is_accurate_at_any_width(width):
+    draw = torch.Generator().manual_seed(0)
+    matrix = torch.randn(64, width, generator=draw) * torch.rand(64, 1, generator=draw)
+    unpacked = QuantizedWeight.of(matrix, kit.settings("none", NF4).model).matrix()
+    assert (unpacked - matrix).norm() < 0.12 * matrix.norm()
+
+
 @pytest.mark.parametrize(
     ("architecture", "double"), [("gpt2", False), ("llama", True), ("opt", False), ("t5", False)]
 )
@@ -31,7 +39,8 @@ def test_nf4_is_transformers_own(tmp_path, architecture, double):
     name = tiny.language_model(tmp_path, architecture)
     config = kit.settings(name, NF4, f"model.double_quantization={double}")
     found = Policy(config, learning=True)(kit.tokens(SAMPLES)).logprobs
-    kit.assert_close(found, kit.plain_logprobs(by_transformers(name, double).dequantize(), SAMPLES))
+    theirs = dequantized(by_transformers(name, double), torch.float32)
+    kit.assert_close(found, kit.plain_logprobs(theirs, SAMPLES))
     assert not torch.allclose(found, kit.plain_logprobs(tiny.plain(name), SAMPLES), atol=0.01)
 
 

@@ -109,9 +109,12 @@ class QuantizedWeight:
             outer = state(
                 scales.outer, code=scales.own_levels, blocksize=OUTER_BLOCK, dtype=torch.float32
             )
+        count, width = self.shape.numel(), self.shape[-1]
+        # With AVX-512, bitsandbytes takes the wrong scales for a row that starts within a block.
+        rows = 1 if width % BLOCK else count // width
         return state(
             scales.own,
-            shape=torch.Size([self.shape[:-1].numel(), self.shape[-1]]),
+            shape=torch.Size([rows, count // rows]),
             code=scales.levels,
             blocksize=BLOCK,
             quant_type="nf4",
@@ -133,6 +136,20 @@ def quantized_experts(model: nn.Module, settings: ModelSettings) -> list[str]:
             "model.quantize_experts=false, or model.quantization=none"
         )
     return paths
+
+
+def dequantized(model: Any, dtype: torch.dtype) -> Any:
+    """A model that transformers loaded with bitsandbytes' layers, with plain ones instead."""
+    shapes = {}
+    for name, tensor in model.named_parameters():
+        if (state := getattr(tensor, "quant_state", None)) and state.shape[-1] % state.blocksize:
+            shapes[name] = state.shape
+            state.shape = torch.Size([1, math.prod(state.shape)])  # as in `_nf4_state`
+    model = model.dequantize(dtype)
+    for name, shape in shapes.items():
+        tensor = model.get_parameter(name)
+        tensor.data = tensor.data.reshape(shape)
+    return model
 
 
 def placeholder(like: Tensor) -> Tensor:
