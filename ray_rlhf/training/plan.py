@@ -21,7 +21,7 @@ from ray_rlhf.models.adapter_model import AdapterModel
 from ray_rlhf.models.base import Base, base_skeleton
 from ray_rlhf.models.classes import context_length
 from ray_rlhf.models.experts import expert_weights, has_other_experts
-from ray_rlhf.models.modules import branch_blocks
+from ray_rlhf.models.modules import branch_blocks, decoder_blocks
 from ray_rlhf.models.quantization.weights import quantized_experts
 from ray_rlhf.models.teacher import with_teacher_placed
 from ray_rlhf.models.tokenizer import end_tokens, load_tokenizer
@@ -30,6 +30,7 @@ from ray_rlhf.rewards.scorer import check_rewards
 from ray_rlhf.runs.finished import quantized_run
 from ray_rlhf.training.auto import resolve
 from ray_rlhf.training.cache_size import check_cache_size
+from ray_rlhf.training.compiling import repaying
 from ray_rlhf.training.migration import peft_notes
 
 
@@ -42,6 +43,7 @@ class Plan:
     base_size: int
     trainable_size: int
     trained_width: int  # the hidden size times the number of blocks that train
+    blocks: int  # that torch.compile could fuse, so none in a seq2seq model
     added_tokens: list[str]
     base_name: str  # the base model as the user named it, since a worker may load a copy
     notes: list[str]
@@ -57,6 +59,9 @@ class Plan:
             gpus=gpus,
             trained_width=self.trained_width,
         )
+        if self.blocks:
+            compiled = repaying(config, self.data, self.blocks, self.trained_width, hardware.cuda)
+            config, choices = with_values(config, compiled), choices | compiled
         return replace(self, config=config, choices=choices)
 
     def describe(self) -> list[str]:
@@ -120,11 +125,11 @@ def make_plan(
         check_cache_size(config, data, context_length(base.model.config))
     trainable = sum(tensor.numel() for tensor in model.trained())
     added = base.tokenizer.convert_ids_to_tokens(list(base.added))
-    blocks = len(branch_blocks(base.model, config.model.num_layers_unfrozen))
-    trained_width = blocks * base.model.config.get_text_config().hidden_size
-    return Plan(
-        config, data, model.base_size, trainable, trained_width, added, config.model.name, notes
-    )
+    trained = len(branch_blocks(base.model, config.model.num_layers_unfrozen))
+    width = trained * base.model.config.get_text_config().hidden_size
+    blocks = 0 if base.model.config.is_encoder_decoder else len(decoder_blocks(base.model))
+    sizes = model.base_size, trainable, width, blocks
+    return Plan(config, data, *sizes, added, config.model.name, notes)
 
 
 def _expert_notes(model: AdapterModel) -> list[str]:

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from ray_rlhf.internals.torch import cpu_supports
+from ray_rlhf.internals.torch import content_of, cpu_supports
 from ray_rlhf.models import matmul
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.rollout.sampler import NativeSampler
@@ -23,7 +23,7 @@ def test_every_choice_gives_torchs_own_outputs_and_gradients(monkeypatch, wins, 
     fast = deepcopy(plain).apply(matmul.use_fast_matmuls)
     inputs = torch.randn(2, length, 8, requires_grad=True)
     found, expected = fast(inputs), plain(inputs)
-    assert "FrozenLinear" in found.grad_fn.name()
+    assert "frozen_linear" in found.grad_fn.name()
     kit.assert_close(found, expected)
     kit.assert_close(*(torch.autograd.grad(one.sum(), inputs)[0] for one in (found, expected)))
 
@@ -35,7 +35,7 @@ def test_prepacked_weights_give_torchs_own_outputs_for_any_rows(rows):
     plain = nn.Sequential(nn.Linear(99, 700, bias=False), Conv1D(95, 700)).requires_grad_(False)
     fast = deepcopy(plain).apply(matmul.use_fast_matmuls)
     matmul.prepack(fast, rows=16)
-    assert all(layer.forward.keywords["prepacked"].is_mkldnn for layer in fast)
+    assert all(content_of(layer.prepacked).is_mkldnn for layer in fast)
     inputs = torch.randn(rows, 1, 99, requires_grad=True)
     both = fast(inputs), plain(inputs)
     kit.assert_close(*both)
