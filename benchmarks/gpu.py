@@ -20,6 +20,7 @@ from versus_trl import HERE, steps_of_trl
 from ray_rlhf import notices
 from ray_rlhf.commands.doctor import speed
 from ray_rlhf.commands.doctor.random_policy import RandomPolicy, settings, write_random_model
+from ray_rlhf.config.base import with_values
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.saving import save_result
 from ray_rlhf.reporting.library_logs import LibraryLogs
@@ -33,10 +34,14 @@ def in_this_process(config, prompts, folder):
     save_result(random_policy.policy, folder / "adapter")
     yield "sampling", "ours", speed.sampling_speed(random_policy, prompts)
     random_policy.sampler.release()
-    config.rollout.compile = True
-    random_policy = RandomPolicy(random_policy.policy)
-    yield "sampling", "ours, with torch.compile", speed.sampling_speed(random_policy, prompts)
     yield "forward and backward", "ours", speed.learning_speed(random_policy, prompts)
+    del random_policy
+    gc.collect()
+    compiled = with_values(config, {"rollout.compile": True, "learner.compile": True})
+    random_policy, ours = RandomPolicy(Policy(compiled, learning=True)), "ours, with torch.compile"
+    yield "sampling", ours, speed.sampling_speed(random_policy, prompts)
+    random_policy.sampler.release()
+    yield "forward and backward", ours, speed.learning_speed(random_policy, prompts)
     yield "sampling", "`generate` with PEFT", speed.generate_speed(random_policy, prompts)
 
 

@@ -1,8 +1,10 @@
-"""Uneven work for the sampler: one long prompt among short ones, and long-tailed responses."""
+"""Hard work for the sampler: one long prompt among short ones, long-tailed responses, and top_p."""
 
 import argparse
 import json
 import time
+import timeit
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +16,12 @@ from running import python
 from ray_rlhf import hardware
 from ray_rlhf.commands.doctor.random_policy import settings
 from ray_rlhf.records import Request
-from ray_rlhf.rollout.rows import Row
+from ray_rlhf.rollout.engine import EngineSpec, SamplingEngine
+from ray_rlhf.rollout.rows import Row, SamplingParams
 from ray_rlhf.rollout.sampler import NativeSampler
+from ray_rlhf.rollout.token_sampling import TokenSampler
 
-SLOTS = 64
+SLOTS, LONGEST = 64, 400
 
 
 def cost(model, short, long):
@@ -36,21 +40,43 @@ def cost(model, short, long):
     return min(seconds), (host_peak(psutil.Process()) - before) / 2**30
 
 
-@torch.no_grad()
 def long_tail(model):
     """The lengths are drawn first, and end tokens are ignored, so that the tail is known."""
     sampler, random = NativeSampler(settings(model)), np.random.default_rng(0)
     sampler.stop_criteria.end_tokens.clear()
-    lengths = random.lognormal(np.log(44), 0.9, 512).clip(1, 400).astype(int)
-    prompts = random.integers(10, 9000, (64, 8)).repeat(8, 0).tolist()
-    rows = [Row(n, prompts[n], [], random.random(k), False, k) for n, k in enumerate(lengths)]
-    steps = sum(taken for _, taken in sampler.paged.decode(rows, 1.0, SLOTS, 2048))
-    in_chunks = lengths.reshape(-1, SLOTS).max(1).sum()
+    lengths = random.lognormal(np.log(90), 0.9, 256).clip(1, LONGEST).astype(int)
+    prompts = random.integers(10, 9000, (32, 8)).repeat(8, 0).tolist()
+    uniforms, worst, tokens = [random.random(k) for k in lengths], SLOTS * (8 + LONGEST), []
     print(
-        f"512 responses of {lengths.sum():,} tokens, the longest {lengths.max()}, {SLOTS} slots: "
-        f"{steps} decode steps. Tokens / slots + the longest is "
-        f"{lengths.sum() / SLOTS + lengths.max():.0f}, and fixed chunks would take {in_chunks}"
+        f"256 responses of {lengths.sum():,} tokens, the longest {lengths.max()}, {SLOTS} slots. "
+        f"Full slots would take {lengths.sum() / SLOTS:.0f} decode steps, and fixed chunks "
+        f"{lengths.reshape(-1, SLOTS).max(1).sum()}"
     )
+    for cache in worst, worst // 4:
+        spec = EngineSpec(SLOTS, cache, prefill_tokens=2048)
+        engine = SamplingEngine(sampler.policy, sampler.stop_criteria, spec)
+        rows = [Row(n, ids, [], uniforms[n], False, lengths[n]) for n, ids in enumerate(prompts)]
+        for row in rows:
+            engine.add_request(row)
+        while engine.can_step:
+            engine.step()
+        tokens.append([row.ids for row in rows])
+        preemptions = sum(row.preemptions for row in rows)
+        print(f"a cache of {cache:,}: {engine.decode_steps} steps, {preemptions} preemptions")
+    print(f"{sum(full == quarter for full, quarter in zip(*tokens, strict=True))} are the same")
+
+
+def top_p():
+    """The draw alone, with a vocabulary of Qwen's size."""
+    logits, uniforms = 3 * torch.randn(SLOTS, 151_936), torch.rand(SLOTS)
+    works = {"sorting the logits": partial(logits.sort, 1)}
+    for name, params in {
+        "a draw": SamplingParams(),
+        "with top_p": SamplingParams(top_p=0.9),
+    }.items():
+        works[name] = partial(TokenSampler([params] * SLOTS, logits.device), logits, uniforms)
+    for name, work in works.items():
+        print(f"{name}: {1000 * min(timeit.repeat(work, number=1)):.0f} ms")
 
 
 def main():
@@ -71,6 +97,7 @@ def main():
     ratios = found["together"] / (found["127 short"] + found["1 long"])
     print(f"together against apart: {ratios[0]:.2f}× the time, {ratios[1]:.2f}× the memory")
     long_tail(args.model)
+    top_p()
 
 
 if __name__ == "__main__":

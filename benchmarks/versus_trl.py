@@ -33,6 +33,7 @@ WORKLOADS = {  # a file, its data, and what differs from it
     "dpo": ("sft", "pairs", DPO),
     "dpo_all": ("sft", "pairs", DPO, ALL),
 }
+COMPILED = ("grpo_math", "grpo_fewshot")  # as `auto` does in a run of a usual length
 PHASES = ("rollout", "reward", "learn")
 DTYPES = ("bfloat16", "float32")
 
@@ -111,13 +112,17 @@ def compare(name, args, folder):
     settings.append(f"train.steps={args.steps}")
     if name == "grpo_fewshot":
         settings.append(f"data.system_prompt={json.dumps((folder / 'shots.txt').read_text())}")
+    own = [f"model.dtype={args.dtype}", f"output_dir={folder / name}", "train.log_samples=64"]
+    if name in args.compile:
+        own += ["rollout.compile=true", "learner.compile=true"]
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / f"{name}-inductor")  # so it starts cold
     with peak_memory() as memory:
-        own = f"model.dtype={args.dtype}", f"output_dir={folder / name}", "train.log_samples=64"
         ray_rlhf("train", *settings, *own)
-    steps = metrics(folder / name)[1:]  # the first warms up
+    first, *steps = metrics(folder / name)  # the first warms up, and compiles
     step = median(line["time/step"] for line in steps)
     peer_step, peer_dtype, peer_memory = their_fastest(settings, args.trl_dtypes)
     cells = [name, f"{peer_step:.1f} ({peer_dtype})", f"{step:.1f}", f"{peer_step / step:.1f}×"]
+    cells.append(f"{first['time/step'] - step:.0f}" if name in args.compile else "")
     phases = share = ""
     if data != "pairs":
         phases = " / ".join(f"{median(line[f'time/{p}'] for line in steps):.1f}" for p in PHASES)
@@ -135,14 +140,15 @@ def main():
     likeliest = DTYPES if probe().native_bfloat16 else DTYPES[1:]
     parser.add_argument("--dtype", choices=DTYPES, default=likeliest[0], help="ours")
     parser.add_argument("--trl-dtypes", nargs="+", choices=DTYPES, default=likeliest)
+    parser.add_argument("--compile", nargs="*", choices=WORKLOADS, default=COMPILED, help="ours")
     parser.add_argument("--steps", type=int, default=4, help="at least 2")
     args = parser.parse_args()
 
     print(
-        "| workload | TRL, s | ours, s | speed | sample / score / learn, s | of the floor "
-        "| TRL, GiB | ours, GiB |"
+        "| workload | TRL, s | ours, s | speed | compiling, s | sample / score / learn, s "
+        "| of the floor | TRL, GiB | ours, GiB |"
     )
-    print("| --- " * 8 + "|")
+    print("| --- " * 9 + "|")
     with tempfile.TemporaryDirectory() as folder:
         if any(WORKLOADS[name][1] != "prompts" for name in args.workloads):
             write_data(args, Path(folder))

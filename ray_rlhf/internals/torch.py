@@ -1,6 +1,6 @@
 """torch's private APIs."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal, Self
 
@@ -32,7 +32,7 @@ class DispatchTensor(Tensor):
         return Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype)
 
 
-def cpu_supports(feature: Literal["avx2", "avx512", "avx512_bf16"]) -> bool:
+def cpu_supports(feature: Literal["avx2", "avx512", "avx512_bf16", "amx_tile"]) -> bool:
     return getattr(torch.cpu, f"_is_{feature}_supported")()
 
 
@@ -46,14 +46,33 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
 
 
+def cpu_flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float
+) -> tuple[Tensor, Tensor]:
+    """A CPU's `scaled_dot_product_attention`, and the log-sum-exp of each query's scores."""
+    return torch._scaled_dot_product_flash_attention_for_cpu(
+        query, key, value, attn_mask=bias, scale=scale
+    )
+
+
 def softmax_backward(upstream: Tensor, weights: Tensor) -> Tensor:
     """The gradient of the scores, for `weights` that are their softmax over the last axis."""
     return torch.ops.aten._softmax_backward_data(upstream, weights, -1, weights.dtype)
 
 
-def mark_dynamic(tensor: Tensor, axis: int, usual: int) -> None:
-    """Have torch.compile serve any size of this axis, and tune for the `usual` one."""
-    torch._dynamo.mark_dynamic(tensor, axis, hint_override=usual)
+def mark_dynamic(tensor: Tensor, axis: int, usual: int, most: int | None = None) -> None:
+    """Have torch.compile serve any size of this axis up to `most`, and tune for the `usual` one."""
+    bounds = {"min": 2, "max": most} if most else {}
+    torch._dynamo.mark_dynamic(tensor, axis, hint_override=usual, **bounds)
+
+
+def build_cpp_kernel(argument_types: list[str], source: str) -> Callable[..., None]:
+    """The source's function `kernel`, built and cached as Inductor's own are. A pointer takes a
+    tensor.
+    """
+    from torch._inductor.codecache import CppPythonBindingsCodeCache
+
+    return CppPythonBindingsCodeCache.load_pybinding(argument_types, source)
 
 
 def allowing_compilations(count: int) -> AbstractContextManager[None]:

@@ -152,4 +152,4 @@ def _compare(
         yield packed_matmul(moved(x), *weights, moved(ends)), plain
 
 
-check = SelfCheck("quantised layers and experts", _compare)
+check = SelfCheck("Triton kernel for quantised layers and experts", _compare)

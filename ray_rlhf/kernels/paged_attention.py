@@ -1,6 +1,7 @@
 """One decode step of a layer's attention, over a KV cache of pages that a block table names."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -81,7 +82,8 @@ def _launch(*arguments: object) -> Tensor:
     return triton_attention.launch(*arguments)  # type: ignore[arg-type]
 
 
-def _compare(
+def compare_with_plain(
+    kernel: Callable[..., Tensor],
     heads: int,
     kv_heads: int,
     key_width: int,
@@ -101,10 +103,10 @@ def _compare(
         drawn = [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
         here = [*drawn[:3], *(cache.unflatten(1, (-1, PAGE)) for cache in drawn[3:])]
         here += [table, positions]
-        there = [tensor.to(device) for tensor in here]
+        there = [tensor.to(device, copy=True) for tensor in here]
         options = window, key_width**-0.5
-        yield paged_attention(*there, *options), paged_attention(*here, *options)
+        yield kernel(*there, *options), paged_attention(*here, *options)
         yield from zip(there[3:5], here[3:5], strict=True)
 
 
-check = SelfCheck("paged attention", _compare)
+check = SelfCheck("Triton kernel for paged attention", partial(compare_with_plain, paged_attention))

@@ -28,10 +28,7 @@ class SelfCheck:
                 return False
             cause = self._fault(variant)
             if cause and all(self.verdicts.values()):
-                notices.post(
-                    f"The Triton kernel for {self.name} is not used, which costs only speed: "
-                    f"{cause}"
-                )
+                notices.post(f"The {self.name} is not used, which costs only speed: {cause}")
             self.verdicts[variant] = cause is None
         return self.verdicts[variant]
 

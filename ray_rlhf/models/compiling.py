@@ -28,9 +28,11 @@ from ray_rlhf.internals.torch import (
     saving_plainly,
     tree_leaves,
 )
+from ray_rlhf.models.attention.flash import FlashKernel
 from ray_rlhf.models.attention.registry import Kernel
 from ray_rlhf.models.backbone import Backbone
 from ray_rlhf.models.lora.layers import AdapterSwitch
+from ray_rlhf.models.matmul import FEW_ROWS
 from ray_rlhf.models.modules import decoder_blocks
 
 logger = logging.getLogger(__name__)
@@ -38,9 +40,11 @@ logger = logging.getLogger(__name__)
 Forward = Callable[[Tensor], Any]  # a block with all its arguments but the hidden states
 
 # The compiler plans for this size whatever it meets first, so a resumed run rounds as before.
-_USUAL_TOKENS = 1000
+_USUAL_TOKENS, _USUAL_ROWS = 1000, 30
 _MOST_VARIANTS = 256  # in a process; each trial of a sweep may add a few
 _CHECKED_CALLS = frozenset(8**power for power in range(12))
+# With more threads, Inductor would start a pool of processes in every worker.
+_OPTIONS = {"compile_threads": 1, "size_asserts": False}
 _lock = threading.RLock()  # tracing changes state that all threads see
 
 
@@ -65,13 +69,14 @@ class BlockCompiler:
         self.like = backbone.model.get_input_embeddings().weight.new_empty(0)
         self.layers = dict(zip(decoder_blocks(backbone.model), backbone.layers, strict=False))
         self.calls: Counter[Hashable] = Counter()  # of each variant
+        # On a CPU the sampler's block is tuned for decode steps, and a long prefill runs eagerly.
+        self._most_tokens = FEW_ROWS if role == "sampler" and self.like.is_cpu else None
         self._kinds = {block: _kind(block) for block in self.layers}
         self._trained: dict[nn.Module, list[Tensor]] = {
             block: [tensor for tensor in block.parameters() if tensor.requires_grad]
             for block in self.layers
         }
-        # With more threads, Inductor would start a pool of processes in every worker.
-        self._forward = torch.compile(_forward, fullgraph=True, options={"compile_threads": 1})
+        self._forward = torch.compile(_forward, fullgraph=True, options=_OPTIONS)
 
     @contextmanager
     def compiled(self, rechecks: bool = True) -> Iterator[None]:
@@ -102,8 +107,12 @@ class BlockCompiler:
             return _forward(block, hidden, args, kwargs)
 
         chosen.append(eager)
-        # torch.compile would make another variant for a size of 1.
-        if self.failed or "attend" not in kwargs or hidden_states.shape[1] < 2:
+        tokens = hidden_states.shape[1]  # torch.compile would make another variant for just 1
+        if (
+            self.failed
+            or "attend" not in kwargs
+            or not 2 <= tokens <= (self._most_tokens or tokens)
+        ):
             return eager(hidden_states)
         learns = torch.is_grad_enabled() and bool(
             hidden_states.requires_grad or self._trained[block]
@@ -146,7 +155,8 @@ class BlockCompiler:
         def compiled(hidden: Tensor) -> Any:
             if learns and not hidden.requires_grad:  # or the lowest block would be another variant
                 hidden = hidden.detach().requires_grad_()
-            _mark_tokens(hidden, (args, kwargs, self.switch.slots), kernel if learns else ())
+            others = *args, *kwargs.values(), self.switch.slots
+            _mark_tokens(hidden, others, self._most_tokens)
             with torch.set_grad_enabled(learns):
                 return self._forward(block, hidden, args, kwargs)
 
@@ -165,15 +175,17 @@ def _kind(block: nn.Module) -> int:
     return hash((*map(type, block.modules()), *shapes, *windows))
 
 
-def _mark_tokens(hidden: Tensor, others: Any, kernel: Any) -> None:
-    """Mark the sizes that vary: each input's axis of tokens, and the lengths in the kernel."""
-    lengths = [part for part in kernel if isinstance(part, Tensor) and part.dim()]
-    for tensor in lengths:
-        mark_dynamic(tensor, 0, _USUAL_TOKENS)
-    tokens = hidden.shape[1]
-    for tensor in hidden, *tree_leaves(others):
-        if isinstance(tensor, Tensor) and tokens in tensor.shape:
-            mark_dynamic(tensor, tensor.shape.index(tokens), _USUAL_TOKENS)
+def _mark_tokens(hidden: Tensor, others: tuple[Any, ...], most: int | None) -> None:
+    """Mark the sizes that vary: each input's axis of tokens, and the lengths in a kernel."""
+    tokens, usual = hidden.shape[1], _USUAL_ROWS if most else _USUAL_TOKENS
+    for given in hidden, *others:
+        for tensor in given if isinstance(given, tuple) else (given,):
+            if not (isinstance(tensor, Tensor) and tensor.dim()):
+                continue
+            if isinstance(given, FlashKernel):
+                mark_dynamic(tensor, 0, usual)
+            elif tokens in tensor.shape:
+                mark_dynamic(tensor, tensor.shape.index(tokens), usual, most)
 
 
 class _OpaqueKernel(NamedTuple):
@@ -186,15 +198,22 @@ class _OpaqueKernel(NamedTuple):
         return cls(handle(kernel))
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        return _attend(query, key, value, self.kernel, scale)
+        return torch.ops.ray_rlhf.attention(query, key, value, self.kernel, scale)
 
 
-@torch.library.custom_op("ray_rlhf::attention", mutates_args=())
+# `custom_op` would add several layers of Python to each call.
+_OPERATOR = "ray_rlhf::attention"
+torch.library.define(
+    _OPERATOR, "(Tensor q, Tensor k, Tensor v, Tensor kernel, float scale) -> Tensor"
+)
+
+
+@torch.library.impl(_OPERATOR, "default")
 def _attend(query: Tensor, key: Tensor, value: Tensor, kernel: Tensor, scale: float) -> Tensor:
     return content_of(kernel)(query, key, value, scale).to(value.dtype).contiguous()
 
 
-@_attend.register_fake
+@torch.library.register_fake(_OPERATOR)
 def _(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
     return value.new_empty(1, query.shape[2], query.shape[1], value.shape[3])
 

@@ -1,21 +1,24 @@
-"""Faster matmuls for frozen float32 linear layers on an x86 CPU.
+"""Faster matmuls on an x86 CPU, for frozen linear layers and for adapters.
 
-torch sends them all to MKL, which is slower than oneDNN with few rows, and at any size on AMD
-processors with AVX-512. bfloat16 goes to oneDNN already.
+In float32 torch sends them all to MKL, which is slower than oneDNN with few rows, and at any size
+on AMD processors with AVX-512. bfloat16 goes to oneDNN already.
 """
 
+import math
 from functools import cache, reduce
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from transformers.pytorch_utils import Conv1D
 
 from ray_rlhf import hardware
 from ray_rlhf.internals.torch import content_of, cpu_supports, handle, onednn_linear, onednn_prepack
 
-_FEW_ROWS, _SMALL_WEIGHT, _LARGE_WEIGHT = 128, 2**16, 2**19
+FEW_ROWS = 128
+_TINY_WEIGHT, _SMALL_WEIGHT, _LARGE_WEIGHT = 2**15, 2**16, 2**19
 _SUMMED_AT_ONCE = 4096
 MOST_PREPACKED = 2**29  # parameters; a larger model is not worth a second copy
 
@@ -29,6 +32,8 @@ def use_fast_matmuls(layer: Any) -> None:
         if layer.weight.dtype == torch.float32:
             # A method, since torch.compile would tell each layer's `partial` from the next one's.
             layer.forward, layer.prepacked = MethodType(_forward, layer), None
+        elif layer.weight.dtype == torch.bfloat16:
+            layer.forward = MethodType(_forward_in_bfloat16, layer)
 
 
 def prepack(model: nn.Module, rows: int) -> None:
@@ -44,6 +49,25 @@ def prepack(model: nn.Module, rows: int) -> None:
         ours = getattr(layer.forward, "__func__", None) is _forward
         if ours and type(layer) in (nn.Linear, Conv1D) and _weight(layer).numel() >= _SMALL_WEIGHT:
             vars(layer)["prepacked"] = handle(onednn_prepack(_weight(layer).contiguous(), rows))
+
+
+def thin_matmul(x: Tensor, factor: Tensor) -> Tensor:
+    """`x @ factor` for an adapter. Calling a CPU's library costs more than a tiny product does, so
+    in a compiled block that becomes a sum, which joins the kernels around it.
+    """
+    if (
+        torch.compiler.is_compiling()
+        and x.is_cpu
+        and _has_few_rows(x)
+        and factor.numel() <= _TINY_WEIGHT
+    ):
+        return (x.float()[:, :, None] * factor.float()).sum(1).to(x.dtype)
+    return x @ factor
+
+
+def _has_few_rows(x: Tensor) -> bool:
+    """While compiling, that must hold for every size that the block will serve."""
+    return statically_known_true(math.prod(x.shape[:-1]) <= FEW_ROWS)
 
 
 @cache
@@ -62,6 +86,16 @@ def _forward(layer: Any, x: Tensor) -> Tensor:
         return nn.functional.linear(x, weight, layer.bias)
     plain = not (x.requires_grad or torch.compiler.is_compiling())  # an operator costs 20 µs
     return (_linear if plain else _frozen_linear)(x, weight, layer.bias, layer.prepacked)
+
+
+def _forward_in_bfloat16(layer: Any, x: Tensor) -> Tensor:
+    """oneDNN rearranges the second factor, so with few rows the weight should be the first."""
+    weight = _weight(layer)
+    if torch.is_grad_enabled() or not _has_few_rows(x):
+        return nn.functional.linear(x, weight, layer.bias)
+    columns = x.flatten(0, -2).T
+    y = weight @ columns if layer.bias is None else layer.bias[:, None].addmm(weight, columns)
+    return y.T.contiguous().view(*x.shape[:-1], len(weight))
 
 
 @torch.library.custom_op("ray_rlhf::frozen_linear", mutates_args=())
@@ -92,7 +126,7 @@ _frozen_linear.register_autograd(
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, prepacked: Tensor | None) -> Tensor:
     if prepacked is not None:
         return onednn_linear(x, content_of(prepacked), bias)
-    (with_many, always), few = _onednn_wins(), x.numel() <= _FEW_ROWS * x.shape[-1]
+    (with_many, always), few = _onednn_wins(), _has_few_rows(x)
     if few and not always and bias is None and weight.numel() < 4 * _LARGE_WEIGHT:
         return (weight @ x.flatten(0, -2).T).T.contiguous().view(*x.shape[:-1], -1)
     if always or (weight.numel() >= _LARGE_WEIGHT and (few or with_many)):

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ray_rlhf.kernels.paged_attention import paged_attention
+from ray_rlhf.kernels import cpu_attention, paged_attention
+from ray_rlhf.models.attention.masked import masked_attention
 from ray_rlhf.models.attention.registry import Attention, Kernel, Layer
 from ray_rlhf.models.prefixes import Segment, extend, shared_prefixes
 from ray_rlhf.rollout.kv_cache import PAGE_TOKENS, KVCache
@@ -19,7 +20,7 @@ _PADDING_ALLOWED = 64  # pages of a batch, beyond half of its own
 
 
 class TableAttention(Attention):
-    """For a GPU: one kernel call a layer, which follows each row's block table."""
+    """For a GPU or a compiled sampler: one kernel call a layer, which follows each row's block table."""
 
     def __init__(self, cache: KVCache, table: Tensor, positions: Tensor) -> None:
         self.cache, self.table, self.positions = cache, table, positions
@@ -27,10 +28,11 @@ class TableAttention(Attention):
     def kernel(self, layer: Layer, like: Tensor) -> Kernel:
         keys, values = self.cache.keys[layer.number], self.cache.values[layer.number]
         places = keys, values, self.table, self.positions
+        launch = (cpu_attention if keys.is_cpu else paged_attention).paged_attention
 
         def attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             new = (part[0].transpose(0, 1).to(keys.dtype) for part in (query, key, value))
-            return paged_attention(*new, *places, layer.window or 0, scale)[None].to(value.dtype)
+            return launch(*new, *places, layer.window or 0, scale)[None].to(value.dtype)
 
         return attend
 
@@ -46,21 +48,21 @@ class _PageRun(NamedTuple):
 class _Batch(NamedTuple):
     """Runs of about the same size, padded."""
 
-    pages: Tensor  # [runs × pages]
-    rows: Tensor  # [runs × rows]
-    bias: Tensor  # [KV heads × runs, rows × heads of each, tokens]
+    pages: Tensor | slice  # [runs × pages]
+    rows: Tensor | slice  # [runs × rows]
+    bias: Tensor  # [1, runs, rows × heads of each KV head, tokens]
 
 
 class _Plan(NamedTuple):
     batches: list[_Batch]
-    places: Tensor  # [rows, most runs of a row]: where its results are among the batches'
+    places: Tensor  # [rows × most runs of a row]: where its results are among the batches'
     unused: Tensor  # a bias that hides the places that are padding
 
 
 class SharedRunAttention(Attention):
     """For a CPU: all the rows that share a run of pages attend to it together, so it is read once.
 
-    Each row's runs are then merged by log-sum-exp. It computes in float32.
+    Each row's runs are then merged by log-sum-exp.
     """
 
     def __init__(
@@ -82,11 +84,14 @@ class SharedRunAttention(Attention):
         def attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             self.cache.write(layer, self.slots, key, value)
             # [KV heads, rows, heads of each, width]
-            query = query[0].unflatten(0, (layer.kv_heads, -1)).transpose(1, 2).float()
+            query = query[0].unflatten(0, (layer.kv_heads, -1)).transpose(1, 2)
+            query = query.to(self.cache.like.dtype).contiguous()
             parts = [self._attend(layer, batch, query, scale) for batch in plan.batches]
-            outputs, totals = (torch.cat(part, 1) for part in zip(*parts, strict=True))
-            shares = (totals[:, plan.places] + plan.unused).softmax(2)
-            merged = (outputs[:, plan.places] * shares).sum(2)
+            outputs, totals = (
+                torch.cat(part, 1).index_select(1, plan.places).unflatten(1, plan.unused.shape[:2])
+                for part in zip(*parts, strict=True)
+            )
+            merged = (outputs * (totals + plan.unused).softmax(2)[..., None]).sum(2)
             return merged.transpose(0, 1).flatten(1, 2)[None].to(value.dtype)
 
         return attend
@@ -95,30 +100,30 @@ class SharedRunAttention(Attention):
         self, layer: Layer, batch: _Batch, query: Tensor, scale: float
     ) -> tuple[Tensor, Tensor]:
         """For each row of each run: the output, and the log-sum-exp of the scores."""
-        entries, queries, tokens = batch.bias.shape
-        keys, values = (
-            store[layer.number].index_select(1, batch.pages).view(entries, tokens, -1).float()
-            for store in (self.cache.keys, self.cache.values)
+        heads, _, group, _ = query.shape
+        _, runs, queries, tokens = batch.bias.shape
+        output, total = masked_attention(
+            _take(query, batch.rows).view(heads, runs, queries, -1),
+            _take(self.cache.keys[layer.number], batch.pages).view(heads, runs, tokens, -1),
+            _take(self.cache.values[layer.number], batch.pages).view(heads, runs, tokens, -1),
+            batch.bias,
+            scale,
         )
-        own = query.index_select(1, batch.rows).view(entries, queries, -1)
-        scores = torch.baddbmm(batch.bias, own, keys.mT, alpha=scale)
-        weights = scores.softmax(2)
-        total = scores.amax(2) - weights.amax(2).log()
-        shape = layer.kv_heads, len(batch.rows), query.shape[2], -1
-        return (weights @ values).view(shape), total.view(shape)
+        return output.reshape(heads, -1, group, output.shape[3]), total.reshape(heads, -1, group)
 
     def _plan(self, layer: Layer) -> _Plan:
         batches, places, place = [], [list[int]() for _ in self.positions], 0
         for runs in _of_similar_size(self._within_window(layer.window)):
             batches.append(self._batch(layer, runs))
+            most = max(len(run.rows) for run in runs)
             for run in runs:
                 for offset, row in enumerate(run.rows):
                     places[row].append(place + offset)
-                place += len(batches[-1].rows) // len(runs)
+                place += most
         padded = _padded(places)
         used = np.arange(padded.shape[1]) < np.array([len(own) for own in places])[:, None]
-        unused = self._bias(used)[..., None, None]
-        return _Plan(batches, torch.from_numpy(padded).to(self.device), unused)
+        unused = self._bias(used)[..., None]
+        return _Plan(batches, torch.from_numpy(padded.ravel()).to(self.device), unused)
 
     def _batch(self, layer: Layer, runs: list[_PageRun]) -> _Batch:
         pages, rows = _padded([run.pages for run in runs]), _padded([run.rows for run in runs])
@@ -128,8 +133,13 @@ class SharedRunAttention(Attention):
         behind = self.positions[rows][..., None] - starts - tokens
         visible = (behind >= 0) & (behind < (layer.window or np.inf)) & (tokens < sizes)
         bias = self._bias(visible).repeat_interleave(layer.heads // layer.kv_heads, 1)
-        page_ids, row_ids = (torch.from_numpy(own.ravel()).to(self.device) for own in (pages, rows))
-        return _Batch(page_ids, row_ids, bias.repeat(layer.kv_heads, 1, 1))
+        return _Batch(self._index(pages.ravel()), self._index(rows.ravel()), bias[None])
+
+    def _index(self, numbers: np.ndarray) -> Tensor | slice:
+        """Consecutive numbers become a slice, which copies nothing."""
+        if (np.diff(numbers) == 1).all():
+            return slice(int(numbers[0]), int(numbers[-1]) + 1)
+        return torch.from_numpy(numbers).to(self.device)
 
     def _within_window(self, window: int | None) -> Iterator[_PageRun]:
         """The runs without the pages that all their rows have left behind."""
@@ -142,6 +152,10 @@ class SharedRunAttention(Attention):
     def _bias(self, visible: np.ndarray) -> Tensor:
         bias = np.where(visible, np.float32(0), np.float32(_MASKED))
         return torch.from_numpy(bias).to(self.device)
+
+
+def _take(tensor: Tensor, index: Tensor | slice) -> Tensor:
+    return tensor[:, index] if isinstance(index, slice) else tensor.index_select(1, index)
 
 
 def _padded(lists: Sequence[Sequence[int]]) -> np.ndarray:

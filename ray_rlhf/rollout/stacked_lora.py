@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ray_rlhf.errors import InputError
 from ray_rlhf.models.lora.layers import LoraLinear, LoraWeights, add_product
+from ray_rlhf.models.matmul import thin_matmul
 from ray_rlhf.models.policy import Policy
 
 
@@ -27,7 +28,7 @@ class _SharedInput:
     product: Tensor | None = None
 
     def project(self, x: Tensor, slots: Tensor) -> Tensor:
-        product = x.flatten(0, -2) @ self.lora_A.T
+        product = thin_matmul(x.flatten(0, -2), self.lora_A.T)
         return product if self.owners is None else product.where(slots[:, None] == self.owners, 0)
 
 

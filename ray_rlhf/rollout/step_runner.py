@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ray_rlhf.kernels import paged_attention
+from ray_rlhf.kernels import cpu_attention, paged_attention
 from ray_rlhf.models import rope
 from ray_rlhf.models.attention.registry import Attention, inputs_with_attention
 from ray_rlhf.models.policy import Policy
@@ -19,6 +19,8 @@ from ray_rlhf.rollout.pages import Sequence, Span
 from ray_rlhf.rollout.prefill import PrefillAttention, prefill_batches
 from ray_rlhf.rollout.stacked_lora import StackedLora
 from ray_rlhf.rollout.token_sampling import TokenSampler
+
+_MOST_FOR_CPU_KERNEL = 2**24  # multiplications for a layer's scores
 
 
 class Decoded(NamedTuple):
@@ -46,6 +48,9 @@ class StepRunner:
         self.graphs: DecodeGraphs | None = None  # only the kernel's step has fixed shapes
         if all(paged_attention.serves(layer, cache.like) for layer in self.backbone.layers):
             self.graphs = DecodeGraphs(self._table_step, rows, cache.pages, self.device)
+        self._has_cpu_kernel = bool(self.compiler) and all(
+            cpu_attention.serves(layer, cache.like) for layer in self.backbone.layers
+        )
 
     def prefill(self, spans: list[Span], budget: int, record: bool) -> list[Tensor]:
         """With `record`, returns the trunk's output for each span, on the host."""
@@ -81,15 +86,19 @@ class StepRunner:
         padded = np.pad(np.concatenate([fixed.T, positions]), ((0, 0), (0, size - count)))
         tokens, adapters, lengths, *positions_there = self._on_device(padded)
         tables = [sequence.table for sequence in sequences]
-        table = self._block_table(tables, size) if self.graphs else None
+        by_table = self.graphs or self._suits_cpu_kernel(positions[0])
+        table = self._block_table(tables, size) if by_table else None
         draw, results = TokenSampler([row.sampling for row in rows], self.device), []
         for step in range(steps):
             inputs = StepInputs(tokens, positions_there[step], adapters, lengths)
             if self.graphs and table is not None:
                 logits, trunk = self.graphs(inputs, table)
+            elif table is not None:
+                by_kernel = TableAttention(self.cache, table, inputs.positions)
+                logits, trunk = self._step(inputs, by_kernel, True)
             else:
-                attention = SharedRunAttention(self.cache, tables, positions[step])
-                logits, trunk = self._step(inputs, attention, True)
+                by_runs = SharedRunAttention(self.cache, tables, positions[step])
+                logits, trunk = self._step(inputs, by_runs, True)
             drawn, logprobs = draw(logits[:count], uniforms[step])
             tokens[:count] = drawn
             parts = [drawn.int()[:, None], logprobs[:, None], *([trunk[:count]] if record else [])]
@@ -100,6 +109,12 @@ class StepRunner:
             read[..., 2:4].contiguous().view(torch.float32)[..., 0].tolist(),
             read[..., 4:].view(trunk.dtype) if record else read[..., 4:],
         )
+
+    def _suits_cpu_kernel(self, positions: np.ndarray) -> bool:
+        """It reads a shared prefix for each row, so with much work matrix products are faster."""
+        layer = self.backbone.layers[0]
+        work = positions.sum() * layer.heads * layer.key_width
+        return self._has_cpu_kernel and bool(work <= _MOST_FOR_CPU_KERNEL)
 
     def _block_table(self, tables: list[list[int]], size: int) -> Tensor:
         table = np.zeros((size, max(map(len, tables))), dtype=np.int32)

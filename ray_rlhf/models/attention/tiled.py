@@ -1,7 +1,7 @@
-"""Attention for packed rows by matrix products, over one tile of queries at a time.
+"""Attention for packed rows without FlashAttention, over one tile of queries at a time.
 
-The backward pass computes the probabilities again, so memory is linear in the tokens. On a CPU in
-bfloat16 this is about three times as fast as torch's own attention.
+The backward pass computes the probabilities again, so memory is linear in the tokens. It is made of
+matrix products, which on a CPU in bfloat16 take at most half the time of torch's own kernel.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ray_rlhf.internals.torch import content_of, handle, softmax_backward
+from ray_rlhf.models.attention.masked import masked_attention
 from ray_rlhf.models.attention.registry import Layer, Run
 
 # Queries in a tile: short runs are joined up to the first, and long ones cut at the second.
@@ -95,23 +96,28 @@ def _band(queries: int, keys: int, reach: int) -> np.ndarray:
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, tiles: Tensor, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """The output, [tokens, heads, width], and each query's highest score."""
-    outputs, tops = [], []
+    """The output, [tokens, heads, width], and the log-sum-exp of each query's scores."""
+    output, totals = _empty_results(query, key, value)
+    by_kv_head = output.unflatten(1, (len(key), -1)).transpose(0, 1)
     for queries, keys, bias in content_of(tiles):
-        some = query[:, queries].flatten(1, 2)
-        scores, top = _shifted_scores(some, key.index_select(1, keys), bias, scale)
-        tops.append(top)
-        outputs.append(scores.softmax(2) @ value.index_select(1, keys))
-    output = torch.cat(outputs, 1).unflatten(1, query.shape[1:3]).transpose(0, 1).flatten(1, 2)
-    return output.contiguous(), torch.cat(tops, 1).view(*query.shape[:3], 1)
+        parts = (
+            query[:, queries].flatten(1, 2),
+            key.index_select(1, keys),
+            value.index_select(1, keys),
+        )
+        found = masked_attention(*(part[:, None] for part in parts), bias[None, None], scale)
+        for whole, own in zip((by_kv_head, totals), found, strict=True):
+            whole[:, queries] = own[:, 0].reshape(whole[:, queries].shape)
+    return output, totals
 
 
-@_attend.register_fake
-def _(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _empty_results(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     kv_heads, tokens, group, _width = query.shape
     output = query.new_empty(tokens, kv_heads * group, value.shape[2])
-    dtype = torch.float32 if query.dtype == torch.float16 else query.dtype
-    return output, query.new_empty(kv_heads, tokens, group, 1, dtype=dtype)
+    return output, query.new_empty(kv_heads, tokens, group, 1, dtype=torch.float32)
+
+
+_attend.register_fake(_empty_results)
 
 
 @torch.library.custom_op("ray_rlhf::tiled_attention_backward", mutates_args=())
@@ -121,7 +127,7 @@ def _gradients(
     key: Tensor,
     value: Tensor,
     tiles: Tensor,
-    tops: Tensor,
+    totals: Tensor,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Unscaled, in the layouts that are quickest to write. Keys' and values' are by token."""
@@ -129,9 +135,9 @@ def _gradients(
     key_grad, value_grad = _by_token_zeros(key), _by_token_zeros(value)
     query_grads = []
     for queries, keys, bias in content_of(tiles):
-        some, given, top = (part[:, queries].flatten(1, 2) for part in (query, upstream, tops))
+        some, given, total = (part[:, queries].flatten(1, 2) for part in (query, upstream, totals))
         seen = key.index_select(1, keys)
-        weights = _shifted_scores(some, seen, bias, scale, top)[0].softmax(2)
+        weights = _shifted_scores(some, seen, bias, scale, total).softmax(2)
         score_grad = softmax_backward(given @ value.index_select(1, keys).mT, weights)
         query_grads.append(score_grad @ seen)
         key_grad.index_add_(0, keys, (some.mT @ score_grad).permute(2, 0, 1).float())
@@ -163,22 +169,12 @@ _attend.register_autograd(_backward, setup_context=_save)
 
 
 def _shifted_scores(
-    query: Tensor, key: Tensor, bias: Tensor, scale: float, top: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """Attention scores [KV heads, queries, keys] less each query's highest, and that highest.
-
-    Some models' scores are in the thousands, where bfloat16 steps by 8. So the product is taken a
-    second time, with the highest taken off before it is rounded. Pass `top` if it is known.
-    """
+    query: Tensor, key: Tensor, bias: Tensor, scale: float, total: Tensor
+) -> Tensor:
+    """Scores [KV heads, queries, keys], with their log-sum-exp taken off before they are rounded."""
     if query.dtype == torch.float16:  # Pythia's scores overflow it
-        scores, top = _shifted_scores(query.float(), key.float(), bias.float(), scale, top)
-        return scores.half(), top
-    if top is None:
-        scores = torch.baddbmm(bias, query, key.mT, alpha=scale)
-        top = scores.amax(2, keepdim=True)
-        if scores.dtype == torch.float32:
-            return scores.sub_(top), top
-    return (bias - top).baddbmm_(query, key.mT, alpha=scale), top
+        return _shifted_scores(query.float(), key.float(), bias.float(), scale, total).half()
+    return (bias - total.to(bias.dtype)).baddbmm_(query, key.mT, alpha=scale)
 
 
 def _by_kv_head(query: Tensor, kv_heads: int) -> Tensor:

@@ -17,6 +17,7 @@ from torch.nn.utils import parametrize
 from ray_rlhf.config.model import LoraSettings
 from ray_rlhf.kernels.grouped_mm import grouped_mm
 from ray_rlhf.models.experts import as_layer, expert_matrices
+from ray_rlhf.models.matmul import thin_matmul
 from ray_rlhf.models.modules import widths
 
 
@@ -122,7 +123,7 @@ class LoraLinear(nn.Module):
 def add_product(y: Tensor, low: Tensor, up: Tensor, scale: float = 1.0) -> Tensor:
     """`y + scale * low @ up`, where `low` has a row for each token. It may overwrite `y`."""
     if torch.compiler.is_compiling():  # the sum joins the next kernel, where addmm would copy y
-        return y + (low @ (up if scale == 1 else scale * up)).view_as(y)
+        return y + thin_matmul(low, up if scale == 1 else scale * up).view_as(y)
     if torch.is_grad_enabled():
         return torch.addmm(y.flatten(0, -2), low, up, alpha=scale).view_as(y)
     return y.flatten(0, -2).addmm_(low, up, alpha=scale).view_as(y)
