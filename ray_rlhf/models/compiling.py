@@ -44,7 +44,7 @@ _USUAL_TOKENS, _USUAL_ROWS = 1000, 30
 _MOST_VARIANTS = 256  # in a process; each trial of a sweep may add a few
 _CHECKED_CALLS = frozenset(8**power for power in range(12))
 # With more threads, Inductor would start a pool of processes in every worker.
-_OPTIONS = {"compile_threads": 1, "size_asserts": False}
+_OPTIONS: dict[str, Any] = {"compile_threads": 1, "size_asserts": False}
 _lock = threading.RLock()  # tracing changes state that all threads see
 
 

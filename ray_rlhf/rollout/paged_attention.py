@@ -20,7 +20,7 @@ _PADDING_ALLOWED = 64  # pages of a batch, beyond half of its own
 
 
 class TableAttention(Attention):
-    """For a GPU or a compiled sampler: one kernel call a layer, which follows each row's block table."""
+    """One kernel call a layer, which follows each row's block table."""
 
     def __init__(self, cache: KVCache, table: Tensor, positions: Tensor) -> None:
         self.cache, self.table, self.positions = cache, table, positions
@@ -60,7 +60,7 @@ class _Plan(NamedTuple):
 
 
 class SharedRunAttention(Attention):
-    """For a CPU: all the rows that share a run of pages attend to it together, so it is read once.
+    """Without a kernel: rows that share a run of pages attend to it together, and read it once.
 
     Each row's runs are then merged by log-sum-exp.
     """

@@ -48,9 +48,7 @@ class StepRunner:
         self.graphs: DecodeGraphs | None = None  # only the kernel's step has fixed shapes
         if all(paged_attention.serves(layer, cache.like) for layer in self.backbone.layers):
             self.graphs = DecodeGraphs(self._table_step, rows, cache.pages, self.device)
-        self._has_cpu_kernel = bool(self.compiler) and all(
-            cpu_attention.serves(layer, cache.like) for layer in self.backbone.layers
-        )
+        self._has_cpu_kernel = cache.like.is_cpu and self._compile_for_cpu()
 
     def prefill(self, spans: list[Span], budget: int, record: bool) -> list[Tensor]:
         """With `record`, returns the trunk's output for each span, on the host."""
@@ -109,6 +107,15 @@ class StepRunner:
             read[..., 2:4].contiguous().view(torch.float32)[..., 0].tolist(),
             read[..., 4:].view(trunk.dtype) if record else read[..., 4:],
         )
+
+    def _compile_for_cpu(self) -> bool:
+        """Whether the C++ kernel works. The blocks go first, so a missing compiler is said once."""
+        if not self.compiler:
+            return False
+        padding = StepInputs(*(torch.zeros(2, dtype=torch.long) for _ in StepInputs._fields))
+        self._step(padding, SharedRunAttention(self.cache, [[0], [0]], np.zeros(2, int)), True)
+        layers, like = self.backbone.layers, self.cache.like
+        return not self.compiler.failed and all(cpu_attention.serves(own, like) for own in layers)
 
     def _suits_cpu_kernel(self, positions: np.ndarray) -> bool:
         """It reads a shared prefix for each row, so with much work matrix products are faster."""

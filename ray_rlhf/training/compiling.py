@@ -25,7 +25,7 @@ class _Seconds(NamedTuple):
 
 
 # A CPU's are measured. A GPU's follow from the kernels and bytes that compiling removes.
-_CPU, _GPU = _Seconds(40, 4e-4, 2e-8), _Seconds(40, 1e-4, 2.4e-10)
+_CPU, _GPU = _Seconds(40, 1e-3, 2e-8), _Seconds(40, 1e-4, 2.4e-10)
 
 
 def repaying(

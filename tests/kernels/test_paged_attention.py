@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from ray_rlhf import notices
+from ray_rlhf.kernels import cpu_attention
 from ray_rlhf.kernels import paged_attention as module
 from ray_rlhf.kernels.paged_attention import PAGE, paged_attention, serves
 from tests.cuda import simulated_cuda
@@ -74,6 +75,17 @@ def test_each_row_attends_over_its_own_tokens(request, path, seed):
     assert found.dtype == dtype and found.is_contiguous()
     torch.testing.assert_close(found.double(), expected, atol=within, rtol=0)
     torch.testing.assert_close(list(arguments[3:5]), caches, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("seed", "dtype", "within"),
+    [(0, torch.float32, 2e-5), (4, torch.bfloat16, 2e-2), (8, torch.float16, 4e-3)],
+)
+def test_the_cpp_kernel_attends_over_each_rows_own_tokens(seed, dtype, within):
+    (*tensors, table, positions, window, scale), expected, caches = batch(seed, dtype)
+    found = cpu_attention.paged_attention(*tensors, table.contiguous(), positions, window, scale)
+    torch.testing.assert_close(found.double(), expected, atol=within, rtol=0)
+    torch.testing.assert_close(tensors[3:], caches, atol=0, rtol=0, equal_nan=True)
 
 
 def test_the_operator_declares_what_it_does():

@@ -33,7 +33,7 @@ def without_a_compiler(_):
 )
 def test_a_fault_is_said_once_with_its_cause(monkeypatch, compare, cause):
     monkeypatch.setitem(sys.modules, "triton", None)
-    check = SelfCheck("sums", compare)
+    check = SelfCheck("Triton kernel for sums", compare)
     assert not check.passes(1)
     (said,) = notices.take()
     assert "sums" in said and cause in said and "\n" not in said
@@ -48,7 +48,7 @@ def test_running_out_of_memory_is_raised_and_is_no_verdict():
             raise errors.pop()
         return [(RIGHT.bfloat16(), RIGHT)]
 
-    check = SelfCheck("sums", compare)
+    check = SelfCheck("Triton kernel for sums", compare)
     with pytest.raises(torch.OutOfMemoryError):
         check.passes()
     assert check.passes() and not notices.take()
@@ -56,7 +56,9 @@ def test_running_out_of_memory_is_raised_and_is_no_verdict():
 
 def test_nothing_is_checked_during_a_capture(monkeypatch):
     checked = []
-    check = SelfCheck("sums", lambda variant: checked.append(variant) or [(RIGHT, RIGHT)])
+    check = SelfCheck(
+        "Triton kernel for sums", lambda variant: checked.append(variant) or [(RIGHT, RIGHT)]
+    )
     assert check.passes("early")
     with monkeypatch.context() as patch:
         patch.setattr(self_check, "_capturing", lambda: True)

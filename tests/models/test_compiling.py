@@ -8,9 +8,13 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 
+import ray_rlhf
 from ray_rlhf import notices
+from ray_rlhf.data.split import split_rows
+from ray_rlhf.hardware import Hardware
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.rollout.sampler import NativeSampler
+from ray_rlhf.training.plan import make_plan
 from tests import kit, tiny
 
 TOP = "model.num_layers_unfrozen=2"
@@ -111,3 +115,31 @@ def test_a_faulty_compiler_costs_only_speed(tmp_path, compiled_by, backend, caus
     eager = kit.settings(name)
     assert kit.response_ids(samples) == kit.response_ids(kit.draw(NativeSampler(eager)))
     kit.assert_close(found, gradients(Policy(eager, learning=True), samples), within=0)
+
+
+def test_a_run_that_inductor_compiles_resumes_bit_for_bit(project, capsys):
+    own = ["cluster.inline=true", "model.num_layers_unfrozen=-1", "train.schedule=constant"]
+    own += ["train.learning_rate=1e-3", "train.warmup_steps=0"]
+    eager = ray_rlhf.train("tiny.yaml", [*own, "output_dir=eager"])
+    whole = ray_rlhf.train("tiny.yaml", [*own, *BOTH, "output_dir=whole"])
+    ray_rlhf.train("tiny.yaml", [*own, *BOTH, "train.steps=2"])
+    torch.compiler.reset()
+    kit.assert_same_run(ray_rlhf.train("tiny.yaml", [*own, *BOTH]), whole)
+    kit.assert_same_run(whole, eager, within=1e-4)
+    assert "only speed" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("cuda", [False, True])
+def test_auto_compiles_only_a_run_that_repays_it(project, cuda):
+    def compiled(config, *overrides):
+        config = ray_rlhf.load_config(config, overrides)
+        plan = make_plan(config, split_rows(config), project / "tokens")
+        resolved = plan.resolved(Hardware(cuda, True, 1), int(cuda)).config
+        return resolved.rollout.compile is True, resolved.learner.compile is True
+
+    endless = f"train.steps={10**9}"
+    assert compiled("tiny.yaml", "train.steps=100") == (False, False)
+    assert compiled("tiny.yaml", endless) == (True, True)
+    assert compiled("offline.yaml", endless) == (False, True)
+    assert compiled("tiny.yaml", endless, "rollout.compile=false") == (False, True)
+    assert compiled("tiny.yaml", endless, "learner.activations=compress") == (True, False)

@@ -195,6 +195,10 @@ def test_an_automatic_cache_holds_any_row(gpt2):
     kit.assert_close(kit.sampled_logprobs([sample]), kit.plain_logprobs(tiny.plain(gpt2), [sample]))
 
 
+def attention_flops(query, key, *_, **__):
+    return 4 * query.numel() * key[2]
+
+
 @pytest.mark.parametrize(
     ("architecture", "changes"), [("gpt2", {}), ("mistral", {"sliding_window": 64})]
 )
@@ -204,10 +208,12 @@ def test_one_long_prompt_among_short_ones_costs_what_they_cost_apart(
     config = kit.settings(tiny.language_model(tmp_path, architecture, **changes))
     short, long = [[5, 6, 7, 8, 10 + n] for n in range(63)], [[9] * 900]
 
+    flash = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: attention_flops}
+
     def cost(prompts):
         """Operations of sampling and of the learner's pass, and the pages of the KV cache."""
         sampler = NativeSampler(config)
-        with FlopCounterMode(display=False) as counter, torch.no_grad():
+        with FlopCounterMode(display=False, custom_mapping=flash) as counter, torch.no_grad():
             sampler.policy(kit.tokens(kit.draw(sampler, prompts=prompts)))
         return np.array([counter.get_total_flops(), pages_used(sampler.engine)])
 

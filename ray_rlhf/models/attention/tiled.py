@@ -100,12 +100,9 @@ def _attend(
     output, totals = _empty_results(query, key, value)
     by_kv_head = output.unflatten(1, (len(key), -1)).transpose(0, 1)
     for queries, keys, bias in content_of(tiles):
-        parts = (
-            query[:, queries].flatten(1, 2),
-            key.index_select(1, keys),
-            value.index_select(1, keys),
-        )
-        found = masked_attention(*(part[:, None] for part in parts), bias[None, None], scale)
+        some = query[:, None, queries].flatten(2, 3)
+        seen, values = (part.index_select(1, keys)[:, None] for part in (key, value))
+        found = masked_attention(some, seen, values, bias[None, None], scale)
         for whole, own in zip((by_kv_head, totals), found, strict=True):
             whole[:, queries] = own[:, 0].reshape(whole[:, queries].shape)
     return output, totals
@@ -171,7 +168,7 @@ _attend.register_autograd(_backward, setup_context=_save)
 def _shifted_scores(
     query: Tensor, key: Tensor, bias: Tensor, scale: float, total: Tensor
 ) -> Tensor:
-    """Scores [KV heads, queries, keys], with their log-sum-exp taken off before they are rounded."""
+    """Scores [KV heads, queries, keys]. Their log-sum-exp is taken off before rounding."""
     if query.dtype == torch.float16:  # Pythia's scores overflow it
         return _shifted_scores(query.float(), key.float(), bias.float(), scale, total).half()
     return (bias - total.to(bias.dtype)).baddbmm_(query, key.mT, alpha=scale)
