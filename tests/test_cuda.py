@@ -161,6 +161,17 @@ def test_a_faulty_graph_costs_only_speed(project, monkeypatch, capsys, method, f
     kit.assert_same_run(run, expected, within=1e-4)
 
 
+def test_graphs_are_captured_again_once_a_compiled_block_fails_a_check(tmp_path):
+    name = tiny.language_model(tmp_path, "qwen3", num_hidden_layers=2)
+    with simulated_cuda() as device:
+        sampler = NativeSampler(kit.settings(name, "rollout.compile=true"))
+        before, captures = kit.draw(sampler), device.captures
+        sampler._engine.runner.compiler.failed = True
+        after = kit.draw(sampler)
+    assert device.captures == 2 * captures > 0
+    assert kit.response_ids(after) == kit.response_ids(before)
+
+
 def test_a_model_that_reads_the_device_is_not_captured(gpt2):
     with simulated_cuda() as device:
         policy = Policy(kit.settings(gpt2), learning=False)

@@ -139,7 +139,8 @@ def _record(sequence: Sequence, start: int, trunk: Tensor) -> None:
         row.keeps_trunk &= all(page.trunk is not None for page in pages)
         row.prompt_trunk = _prompt_trunk(pages) if row.keeps_trunk else ()
     if row.keeps_trunk:
-        row.response_trunk.append(trunk[max(sequence.recorded - start, 0) :])
+        # A view would keep the whole batch's output, beyond `rollout.cache_gb`.
+        row.response_trunk.append(trunk[max(sequence.recorded - start, 0) :].clone())
         sequence.recorded = start + len(trunk)
 
 

@@ -72,6 +72,8 @@ class StepRunner:
 
         A row that has no slot for a step repeats its last, and the caller drops the result.
         """
+        if self.compiler and self.compiler.failed:
+            self._drop_compiler()
         rows, count = [sequence.row for sequence in sequences], len(sequences)
         size = self.graphs.size_for(count) if self.graphs else count
         ahead = np.minimum(np.arange(steps)[:, None], [row.steps_with_slots - 1 for row in rows])
@@ -107,6 +109,13 @@ class StepRunner:
             read[..., 2:4].contiguous().view(torch.float32)[..., 0].tolist(),
             read[..., 4:].view(trunk.dtype) if record else read[..., 4:],
         )
+
+    def _drop_compiler(self) -> None:
+        """Graphs may hold the compiled blocks that a later check found wrong."""
+        self.compiler = None
+        if self.graphs and self.graphs.graphs:
+            self.graphs.graphs.clear()
+            self.graphs.capture(watch_syncs=False)
 
     def _compile_for_cpu(self) -> bool:
         """Whether the C++ kernel works. The blocks go first, so a missing compiler is said once."""

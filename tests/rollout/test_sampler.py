@@ -78,6 +78,16 @@ def test_trunk_outputs_stay_within_their_budget(gpt2):
     kit.assert_close(sampler.policy(kit.tokens(samples)).logprobs, kit.sampled_logprobs(samples))
 
 
+def test_an_unfinished_row_holds_only_its_own_trunk_output(gpt2, monkeypatch):
+    sampler, pieces = NativeSampler(kit.settings(gpt2, TOP)), []
+    respond = sampler._response
+    monkeypatch.setattr(
+        sampler, "_response", lambda row: pieces.extend(row.response_trunk) or respond(row)
+    )
+    kit.draw(sampler, cache_bytes=4000)
+    assert pieces and all(piece.untyped_storage().nbytes() == piece.nbytes for piece in pieces)
+
+
 def test_a_hundred_syncs_in_bfloat16_leave_the_base_as_it_was(gpt2):
     config = kit.settings(gpt2, "model.dtype=bfloat16", "rollout.max_new_tokens=1")
     sampler, policy = NativeSampler(config), Policy(config, learning=True)
