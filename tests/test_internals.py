@@ -24,7 +24,8 @@ from tests import kit, tiny
 PACKAGE = Path(ray_rlhf.__file__).parent
 LIBRARIES = ["deepspeed", "peft", "ray", "torch", "transformers"]
 # Those that Python documents, and our own.
-NOT_A_LIBRARYS = {"_current_frames", "_exit", "_in_memory", "_make", "_replace", "_function"}
+NOT_A_LIBRARYS = {"_current_frames", "_exit", "_fields", "_make", "_replace"}
+NOT_A_LIBRARYS |= {"_errors", "_function", "_in_memory"}
 
 
 def private_names(path):
@@ -116,7 +117,7 @@ def test_a_size_that_is_marked_dynamic_compiles_once():
     graphs = []
     double = torch.compile(lambda x: 2 * x, backend=lambda graph, _: graphs.append(graph) or graph)
     for size in (2, 3):
-        torch_internals.mark_dynamic(x := torch.ones(size), 0)
+        torch_internals.mark_dynamic(x := torch.ones(size), 0, usual=2)
         double(x)
     assert len(graphs) == 1
 

@@ -16,7 +16,7 @@ from ray_rlhf.data.items import Item
 from ray_rlhf.data.prompts import PromptEncoder
 from ray_rlhf.data.row_counts import RowCounts
 from ray_rlhf.models.policy import Policy
-from ray_rlhf.rollout import paged_decoder
+from ray_rlhf.rollout.step_runner import StepRunner
 from ray_rlhf.training import rollouts
 from ray_rlhf.training.learner import Learner
 from ray_rlhf.training.plan import encoder_of
@@ -89,13 +89,13 @@ def test_three_turns_equal_plain_transformers(project, architecture, device, ove
 
 
 def test_no_token_is_prefilled_twice(project, gpt2, monkeypatch):
-    read, prefill = [], paged_decoder.prefill
+    read, prefill = [], StepRunner.prefill
 
-    def counting(backbone, cache, segments, *rest):
-        read.extend(len(one.ids) for one in segments)
-        return prefill(backbone, cache, segments, *rest)
+    def counting(runner, spans, *rest):
+        read.extend(span.end - span.start for span in spans)
+        return prefill(runner, spans, *rest)
 
-    monkeypatch.setattr(paged_decoder, "prefill", counting)
+    monkeypatch.setattr(StepRunner, "prefill", counting)
     monkeypatch.setattr("ray_rlhf.rollout.episodes._GATHER_RESETS_SECONDS", 60)  # on a busy machine
     _, samples = episodes(gpt2, "model.headers={}")
     prompts = {tuple(one.prompt.ids[:-1]) for one in samples}

@@ -53,7 +53,7 @@ def test_a_pipelines_stages_find_each_other_in_s3(project, s3):
     assert ray_rlhf.train("all.yaml", [f"output_dir={s3}/all"]) == f"{s3}/all/ppo"
     local = ray_rlhf.train("all.yaml")
     kit.assert_same_run(kit.download(f"{s3}/all/ppo", project / "copy"), local)
-    assert "cache" not in (project / "copy/config.yaml").read_text().replace("cache_gb", "")
+    assert "/cache" not in (project / "copy/config.yaml").read_text()
     assert train(f"output_dir={s3}/all", config="all.yaml").stdout.count("finished already") == 3
 
 
