@@ -7,7 +7,7 @@ from functools import cache, partial
 import torch
 import transformers as hf
 
-from ray_rlhf import hardware, load_config
+from ray_rlhf import ModelSettings, hardware, load_config
 from ray_rlhf.models.loading import load_skeleton
 from ray_rlhf.models.modules import count_parameters, decoder_blocks
 
@@ -25,7 +25,7 @@ def rate(dtype):
 def floors(run):
     """Seconds for each step. The run must have logged all of its samples."""
     config = load_config(run / "config.yaml")
-    model = load_skeleton(config.model.name, False, "language model")
+    model = load_skeleton(config.model, "language model")
     blocks, unfrozen = decoder_blocks(model), config.model.num_layers_unfrozen
     whole, head = count_parameters(blocks), model.get_output_embeddings().weight.numel()
     branch = whole if unfrozen == -1 else count_parameters(blocks[-unfrozen:])
@@ -47,6 +47,5 @@ def _scoring(reward, samples):
         return 0
     texts = [one["prompt"] + one["response"] for one in samples]
     tokens = sum(map(len, hf.AutoTokenizer.from_pretrained(reward.name)(texts).input_ids))
-    return tokens * count_parameters(
-        decoder_blocks(load_skeleton(reward.name, False, "classifier"))
-    )
+    classifier = load_skeleton(ModelSettings(name=reward.name), "classifier")
+    return tokens * count_parameters(decoder_blocks(classifier))
