@@ -217,6 +217,13 @@ class Outputs(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Failed:
+    """A reward's outcome for a sample that it could not score, in a way that a policy can cause."""
+
+    cause: str  # the same for all such samples, as in "the program did not end"
+
+
+@dataclass(frozen=True)
 class Scores:
     """One chunk's scores. None means that a reward does not apply to that sample."""
 
