@@ -32,7 +32,7 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.config.training import CallbackSettings, EvalSettings, TrackingSettings, TrainSettings
 from ray_rlhf.config.workers import ClusterSettings, LearnerSettings, RoleSettings, RolloutSettings
 from ray_rlhf.errors import InputError, RewardError, RunError
-from ray_rlhf.records import Outputs, Tokens, TrainingExample
+from ray_rlhf.records import Failed, Outputs, Tokens, TrainingExample
 from ray_rlhf.runs.callbacks import Callback
 from ray_rlhf.sweeps.settings import SweepSettings
 
@@ -58,6 +58,7 @@ __all__ = [
     "EnvSettings",
     "EvalSettings",
     "Experience",
+    "Failed",
     "FunctionReward",
     "GRPOSettings",
     "Headers",

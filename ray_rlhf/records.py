@@ -88,11 +88,15 @@ class TrunkOutput:
 
 
 class Failure(NamedTuple):
-    """Why an episode is left out."""
+    """Why an episode failed."""
 
     message: str  # with the user's traceback
     timed_out: bool
     fatal: bool  # it ends the run
+
+    @property
+    def cause(self) -> str:
+        return self.message.partition("\n")[0].rstrip(":")
 
 
 @dataclass
@@ -114,7 +118,7 @@ class Episode:
 @dataclass(frozen=True)
 class Response:
     ids: list[int]  # all that follows the prompt, with an episode's observations
-    logprobs: list[float]  # the sampler's, at its temperature, of the policy's own tokens
+    logprobs: list[float]  # of the policy's own tokens, in the distribution that was drawn from
     text: str  # of an episode's last turn
     ended: bool  # true after an end token or a stop string; false if cut off
     trunk: TrunkOutput | None = None
@@ -123,6 +127,8 @@ class Response:
     episode: Episode | None = None
     fast_path: bool = True  # it was sampled by continuous batching, and not in a padded chunk
     preemptions: int = 0  # how often it gave up its pages of the KV cache
+    # Under top-k or top-p, how many tokens each of the policy's was drawn from. vLLM does not say.
+    kept: list[int] = field(default_factory=list)
 
     @property
     def spans(self) -> list[Span]:
@@ -161,6 +167,7 @@ class Tokens:
     ids: list[int]
     spans: list[Span]  # the tokens that are in the loss
     trunk: TrunkOutput | None = None
+    kept: list[int] = field(default_factory=list)  # as in `Response`
 
     @property
     def scored(self) -> list[int]:
@@ -183,7 +190,7 @@ class Sample:
     def tokens(self) -> Tokens:
         ids, before = self.prompt.ids + self.response.ids, len(self.prompt.ids)
         spans = [(before + start, before + end) for start, end in self.response.spans]
-        return Tokens(ids, spans, self.response.trunk)
+        return Tokens(ids, spans, self.response.trunk, self.response.kept)
 
     def with_trunk(self, trunk: TrunkOutput | None) -> Sample:
         return Sample(self.prompt, self.response.with_trunk(trunk))
@@ -214,6 +221,8 @@ class Outputs(NamedTuple):
     values: Tensor  # [tokens]; zeros without a critic
     q: QValues | None = None
     entropy: Tensor | None = None  # [tokens], of the whole distribution; only if it was asked for
+    # [tokens]. If `logprobs` are renormalised over top-k or top-p's tokens, the log of their mass.
+    log_mass: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -223,14 +232,24 @@ class Failed:
     cause: str  # the same for all such samples, as in "the program did not end"
 
 
+Outcome = float | Failed | None  # None: the reward does not apply to the sample
+
+
 @dataclass(frozen=True)
 class Scores:
-    """One chunk's scores. None means that a reward does not apply to that sample."""
+    """Some samples' scores. None means "does not apply", and a failure has the worst score."""
 
     total: list[float | None]
     by_reward: dict[str, list[float | None]]
     measures: dict[str, list[float]]  # what the rewards logged beside their scores
     teacher: list[list[float]] = field(default_factory=list)  # each response token's log-prob
+    failures: list[str | None] = field(default_factory=list)  # why a training reward failed
+    outcomes: dict[str, list[Outcome]] = field(default_factory=dict)  # as the rewards gave them
+
+    def differ(self, rows: slice) -> bool:
+        """Whether these samples have two different ranks. All failures rank alike."""
+        pairs = zip(self.total[rows], self.failures[rows], strict=True)
+        return len({"failed" if failure else total for total, failure in pairs} - {None}) > 1
 
 
 @dataclass(frozen=True)
@@ -245,10 +264,10 @@ class LoggedSample:
     reward: float | None
     rewards: dict[str, float | None] = field(default_factory=dict)  # by id
     gold: str | None = None  # the row's gold answer
+    failure: str | None = None  # why its episode or a reward failed
     # Only of an episode:
     messages: Messages | None = None  # from the prompt on
     response_mask: list[int] | None = None  # 1 at the tokens that the policy wrote
-    failure: str | None = None
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,8 @@ def sample(prompt_ids=(5,), ids=(6,), *, prompt="", text="", ended=True, **colum
 
 def experience(mask, logprobs, reference, values, scores, group_size):
     """Of a step that was sampled on-policy, with no teacher."""
-    return Experience(mask, logprobs, reference, values, scores, group_size, logprobs, 0 * logprobs)
+    rest = logprobs, 0 * logprobs, torch.zeros(len(mask), dtype=torch.bool)
+    return Experience(mask, logprobs, reference, values, scores, group_size, *rest)
 
 
 def sharing_prompts(seed):

@@ -25,6 +25,7 @@ class Experience:
     group_size: int  # so many consecutive samples share a prompt
     rollout_logprobs: Tensor  # [samples, length]: the sampler's
     teacher: Tensor  # [samples, length]; zeros except in distillation
+    failed: Tensor  # [samples], true where a reward failed; `scores` ranks those last
 
     @property
     def log_ratio(self) -> Tensor:

@@ -16,7 +16,9 @@ class GRPO(Algorithm):
         if self.settings.scale_advantages:
             freedom = ((~groups.isnan()).sum(1, keepdim=True) - 1).clamp(min=1)
             std = (centred.square().sum(1, keepdim=True) / freedom).sqrt()
-            centred = centred / (std + 1e-4)
+            # A failure gets the least that any score could, as a reward may have no known worst.
+            failed = (experience.failed & ~experience.tied).view_as(groups)
+            centred = (centred / (std + 1e-4)).where(~failed, -freedom / (freedom + 1).sqrt())
         return centred.flatten()
 
     def zero_gradient(self, experience: Experience) -> Tensor:

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from ray_rlhf.config.algorithms import OnlineSettings
 
+_FAILURE_MARGIN = 0.1
+
 
 class ScoreShaper:
     """Subtracts the length penalties, divides by the running standard deviation, and clips."""
@@ -29,3 +31,13 @@ class ScoreShaper:
         if clip := self.settings.score_clip:
             scores = scores.clamp(-clip, clip)
         return scores
+
+
+def failures_last(scores: Tensor, failed: Tensor, group_size: int) -> Tensor:
+    """Put each failure just below its group's lowest score, or without groups the batch's.
+
+    Both are [samples]. A failure comes with its worst possible score, which counts as one of those.
+    """
+    size = group_size if group_size > 1 else len(scores)
+    lowest = scores.nan_to_num(nan=torch.inf).view(-1, size).amin(1).repeat_interleave(size)
+    return torch.where(failed, lowest - _FAILURE_MARGIN, scores)

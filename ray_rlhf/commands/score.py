@@ -2,11 +2,11 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from ray_rlhf.config.base import only_auto, with_values
 from ray_rlhf.config.paths import check_paths
@@ -21,29 +21,40 @@ from ray_rlhf.errors import InputError
 from ray_rlhf.records import Prompt, Response, Sample
 from ray_rlhf.reporting.terminal import Terminal
 from ray_rlhf.rewards.gold import with_gold_checked
+from ray_rlhf.rewards.outcomes import joined
 from ray_rlhf.rewards.scorer import Scorer, check_rewards
 
 _SHOWN = 3  # of the lowest rewards, and of the highest
 
 
+class ScoredRow(NamedTuple):
+    sample: Sample
+    total: float | None
+    by_reward: dict[str, float | None]
+    failure: str | None
+
+
 def show_scores(config: Config, as_json: bool) -> None:
+    rows = score_rows(config)
     if as_json:
-        for _, total, each in score_rows(config):
-            print(json.dumps({"reward": total, "rewards": each}))
+        for row in rows:
+            failure = {"failure": row.failure} if row.failure else {}
+            print(json.dumps({"reward": row.total, "rewards": row.by_reward} | failure))
         return
-    rows, terminal = list(score_rows(config)), Terminal()
-    columns = {name: [each[name] for *_, each in rows] for name in rows[0][2]}
-    for name, values in ({"reward": [total for _, total, _ in rows]} | columns).items():
+    terminal = Terminal()
+    columns = {name: [row.by_reward[name] for row in rows] for name in rows[0].by_reward}
+    for name, values in ({"reward": [row.total for row in rows]} | columns).items():
         known = [value for value in values if value is not None] or [math.nan]
         figures = f"mean {fmean(known):z.4f}, from {min(known):z.4g} to {max(known):z.4g}"
         terminal.say(f"{name}: {figures}; {values.count(None):,} of {len(rows):,} rows have none")
-    ranked = sorted((total, n) for n, (_, total, _) in enumerate(rows) if total is not None)
+    for cause, count in Counter(row.failure for row in rows if row.failure).most_common(_SHOWN):
+        terminal.say(f"{count:,} of {len(rows):,} rows have the worst score, as {cause}")
+    ranked = sorted((row.total, n) for n, row in enumerate(rows) if row.total is not None)
     for total, n in dict.fromkeys(ranked[:_SHOWN] + ranked[-_SHOWN:]):
-        terminal.say(f"row {n + 1}: {total:z.4g} for {rows[n][0].response.text[-120:]!r}")
+        terminal.say(f"row {n + 1}: {total:z.4g} for {rows[n].sample.response.text[-120:]!r}")
 
 
-def score_rows(config: Config) -> Iterator[tuple[Sample, float | None, dict[str, float | None]]]:
-    """For each row: its sample, the summed reward, and each reward by id."""
+def score_rows(config: Config) -> list[ScoredRow]:
     if not config.rewards or not config.data.train:
         raise InputError("score needs rewards, and a data.train that has responses")
     check_paths(config)
@@ -56,12 +67,18 @@ def score_rows(config: Config) -> Iterator[tuple[Sample, float | None, dict[str,
             config, tokenizer = _with_tokenizer(config, stack)
         check_rewards(config, columns)
         scorer, size = Scorer(config, sampled=False), int(config.rollout.chunk_size)
-        for at in range(0, len(items), size):
-            samples = [_sample(item, columns, tokenizer) for item in items[at : at + size]]
-            scores = scorer.score(samples, step=0, evaluating=True)
-            for row, sample in enumerate(samples):
-                each = {name: values[row] for name, values in scores.by_reward.items()}
-                yield sample, scores.total[row], each
+        samples = [_sample(item, columns, tokenizer) for item in items]
+        chunks = (samples[at : at + size] for at in range(0, len(samples), size))
+        scores = joined(config, [scorer.score(chunk, step=0, evaluating=True) for chunk in chunks])
+    return [
+        ScoredRow(
+            sample,
+            scores.total[row],
+            {name: values[row] for name, values in scores.by_reward.items()},
+            scores.failures[row],
+        )
+        for row, sample in enumerate(samples)
+    ]
 
 
 def _item(source: Source, row: Row) -> Item:

@@ -77,7 +77,8 @@ class OnlineSettings(MethodSettings):
     """Its τ for a negative advantage."""
     importance: Literal["auto", "none", "truncate", "mask"] = "auto"
     """Weigh each token's loss by π_learner / π_sampler. `truncate` caps the weight, and `mask` sets
-    it to 0 outside a range. auto: `truncate` for stale or vLLM samples, else `none`."""
+    it to 0 outside a range. auto: `truncate` in 16 bits and for stale or vLLM samples, else
+    `none`."""
     importance_clip: Annotated[Positive, Field(ge=1)] = 2.0
     """The largest importance weight."""
     importance_floor: Share = 0.5

@@ -13,7 +13,7 @@ from ray_rlhf.errors import RewardError
 # `reward/<id>` and `eval/<id>` share their prefixes with these metrics.
 RESERVED_IDS = frozenset(
     {"mean", "std", "missing", "reward", "stderr", "kl", "length", "loss", "accuracy"}
-    | {"accuracy_stderr", "margin", "chosen", "rejected"}
+    | {"accuracy_stderr", "margin", "chosen", "rejected", "failed"}
 )
 
 
@@ -37,6 +37,11 @@ class BaseReward(Settings):
     timeout: Positive = 300.0
     """Seconds allowed for one chunk of samples."""
 
+    @property
+    def is_bounded(self) -> bool:
+        """Whether its scores are known to lie from 0 to 1."""
+        return self.type in ("math", "code", "judge")
+
     def default_id(self) -> str:
         return self.type
 
@@ -52,6 +57,10 @@ class ModelReward(BaseReward):
     change the scores."""
     trust_remote_code: bool = False
     """Run the model repository's own code."""
+
+    @property
+    def is_bounded(self) -> bool:
+        return self.label is not None
 
 
 class FunctionReward(BaseReward, UserCode):
@@ -74,7 +83,7 @@ class MathReward(BaseReward):
     column: Text = "answer"
     """The column that has the gold answer."""
     strict: bool = False
-    """Never take the last number for the answer."""
+    """Take only a marked answer, and never the last number, as for a response that was cut off."""
 
 
 class HttpReward(BaseReward):

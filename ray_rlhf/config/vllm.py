@@ -49,10 +49,4 @@ def _unsupported(config: Config) -> str | None:
         return f"cannot reproduce the learner's model.quantization: {config.model.quantization}"
     if isinstance(config.algorithm, ILQLSettings) and config.algorithm.decode_beta:
         return "has no Q heads to guide it, so it needs algorithm.decode_beta: 0"
-    for name, temperature in temperatures(config).items():
-        if config.rollout.restricts_tokens and temperature != 1:
-            return (
-                "reports the whole distribution's log-probs under rollout.top_k or rollout.top_p "
-                f"only at a temperature of 1, and {name} is {temperature:g}"
-            )
     return None

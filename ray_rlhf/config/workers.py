@@ -92,9 +92,9 @@ class RolloutSettings(RoleSettings):
     temperature: Positive = 1.0
     """The sampling temperature. The policy's and the reference's log-probs use it too."""
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
-    """Nucleus sampling. Log-probs are still those of the whole distribution."""
+    """Nucleus sampling. The learner renormalises over the same tokens, so the update is unbiased."""
     top_k: Whole | None = None
-    """Top-k sampling, with the same log-probs."""
+    """Top-k sampling, which is renormalised in the same way."""
     stop: list[Text] = Field(default_factory=list)
     """Strings that end a response. The learner keeps their tokens; rewards see the text before."""
     samples_per_prompt: Count | Auto = "auto"

@@ -21,11 +21,12 @@ from ray_rlhf.models.compiling import BlockCompiler, why_not_compiled
 from ray_rlhf.models.inputs import build_inputs
 from ray_rlhf.models.logprobs import (
     CHUNK_ROWS,
-    logprobs_and_entropy,
-    token_logprobs,
+    TokenStatistics,
     token_logprobs_of_trained_head,
+    token_statistics,
 )
 from ray_rlhf.models.matmul import prepack
+from ray_rlhf.models.top_tokens import TopTokens
 from ray_rlhf.records import Outputs, Tokens
 
 
@@ -48,6 +49,8 @@ class Policy(AdapterModel):
         if learning and not self.base.shards:
             prepack(self.model.get_output_embeddings(), CHUNK_ROWS["cpu"])
         self.temperature = config.rollout.temperature if config.online else 1.0
+        rollout = config.rollout
+        self.top = TopTokens(rollout.top_k, rollout.top_p) if rollout.restricts_tokens else None
         # The most tokens in a prompt and its response together, if there is such a limit.
         self.context = None if self.backbone.seq2seq else context_length(self.model.config)
 
@@ -58,26 +61,30 @@ class Policy(AdapterModel):
         reference: bool = False,
         teacher: bool = False,
         entropy: bool = False,
+        as_sampled: bool = False,
     ) -> Outputs:
+        """`as_sampled` renormalises the log-probs over the tokens that top-k and top-p kept."""
         if teacher and not self.teacher_shares_trunk:
             sequences = [replace(one, trunk=None) for one in sequences]
         role = TEACHER if teacher else REFERENCE if reference else POLICY
-        hidden, head, entropies = self._hidden(sequences, role), self.backbone.logits, None
+        hidden, head = self._hidden(sequences, role), self.backbone.logits
         tokens = torch.tensor([token for one in sequences for token in one.scored]).to(
             hidden.device
         )
         if self.added_rows:
-            logprobs = token_logprobs_of_trained_head(head, hidden, tokens)
-        elif entropy:
-            logprobs, entropies = logprobs_and_entropy(head, hidden, tokens, self.temperature)
+            found = TokenStatistics(token_logprobs_of_trained_head(head, hidden, tokens), None, None)
         else:
-            logprobs = token_logprobs(head, hidden, tokens, self.temperature)
+            top = self.top if as_sampled else None
+            counts = [count for sequence in sequences for count in sequence.kept] if top else []
+            kept = tokens.new_tensor(counts) if counts else None
+            found = token_statistics(head, hidden, tokens, self.temperature, entropy, top, kept)
         if reference or self.value_head is None:
             q = self.q_heads(hidden, tokens) if self.q_heads else None
-            return Outputs(logprobs, torch.zeros_like(logprobs), q, entropies)
-        if self.separate_critic:
-            hidden = self._hidden(sequences, CRITIC)
-        return Outputs(logprobs, self.value_head(hidden.float())[:, 0], None, entropies)
+            values = torch.zeros_like(found.logprobs)
+        else:
+            hidden = self._hidden(sequences, CRITIC) if self.separate_critic else hidden
+            q, values = None, self.value_head(hidden.float())[:, 0]
+        return Outputs(found.logprobs, values, q, found.entropy, found.log_mass)
 
     @contextmanager
     def after_reference(self, sequences: Sequence[Tokens]) -> Iterator[Tensor]:

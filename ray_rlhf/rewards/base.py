@@ -22,4 +22,4 @@ class Batch:
 
 class Reward(Protocol):
     def __call__(self, batch: Batch) -> Any:
-        """A number or None for each sample. The scorer checks that it is so."""
+        """A number, None or `Failed` for each sample. The scorer checks that it is so."""

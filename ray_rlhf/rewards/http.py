@@ -6,6 +6,7 @@ from typing import Any
 from ray_rlhf.config.rewards import HttpReward
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import RewardError
+from ray_rlhf.records import Failed
 from ray_rlhf.rewards.base import Batch
 from ray_rlhf.rewards.client import JsonClient
 
@@ -30,8 +31,14 @@ class Http:
         with self.client.posting() as post:
             self.client.check(reply := post(body))
         try:
-            return reply.json()["rewards"]
+            rewards = reply.json()["rewards"]
         except (ValueError, KeyError, TypeError):
             raise RewardError(
                 f'{self.client.who} should get {{"rewards": [...]}}, not {reply.text[:200]!r}'
             ) from None
+        return list(map(_outcome, rewards)) if isinstance(rewards, list) else rewards
+
+
+def _outcome(entry: Any) -> Any:
+    is_failure = isinstance(entry, dict) and "failed" in entry
+    return Failed(str(entry["failed"])) if is_failure else entry

@@ -25,6 +25,7 @@ _HEADING = re.compile(r"(\d+[.):][ *]+)?[^\W\d]{2,}(?!.*\\boxed)")  # as in "###
 _BARE_LATEX = re.compile(
     r"(?im)(answer(?: is:?|:) *)(-?[\d.]+ ?\\(?!boxed)[a-z]+[^\s$]*?)(?=\.?\s*$)"
 )
+_SENTENCE = re.compile(r"(?s).*?[^\s:](?<!\bis)(?<![$\[*])(?:\.(?=\s|$)|(?=\n)|$)|.*")
 _SECONDS = 5  # for one answer, as in Math-Verify
 
 
@@ -46,7 +47,8 @@ class Maths:
             if not (golds := gold_answers(cell)):
                 scores.append(None)
                 continue
-            text = final_answer(split_reasoning(sample.response)[1], self.settings.strict)
+            strict = self.settings.strict or not sample.response.ended
+            text = final_answer(split_reasoning(sample.response)[1], strict)
             answer = _parse(text) if text else []
             right = any(
                 _call(math_verify.verify, "timeout_seconds", _parse(g), answer) for g in golds
@@ -66,7 +68,12 @@ def final_answer(text: str, strict: bool) -> str:
             number = re.match(rf"\s*\\?({NUMBER})[.%*]*(\s+[^\W\d].*|\s*)$", marked)
             latex = "$" in marked or "\\boxed" in marked
             return number[1].replace("$", "") if number else marked if latex else f"${marked}$"
-    return text if not strict or STATES_ANSWER.search(text) else ""
+    if not strict or "\\boxed" in text:
+        return text
+    # Only the sentence that states the answer, or Math-Verify would take any later number.
+    starts = [found.start() for found in STATES_ANSWER.finditer(text)]
+    stated = _SENTENCE.match(text, starts[-1]) if starts else None
+    return stated[0] if stated else ""
 
 
 @lru_cache(maxsize=2**14)

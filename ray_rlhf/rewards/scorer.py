@@ -2,7 +2,8 @@
 
 import math
 import pkgutil
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ray_rlhf.config.env import ENV_REWARD
@@ -13,10 +14,11 @@ from ray_rlhf.config.user_code import user_errors, user_traceback
 from ray_rlhf.envs.forms import has_reward
 from ray_rlhf.envs.schemas import environment_class
 from ray_rlhf.errors import RewardError
-from ray_rlhf.records import Sample, Scores
+from ray_rlhf.records import Failed, Outcome, Sample, Scores
 from ray_rlhf.redaction import scrubbing_errors
 from ray_rlhf.rewards.base import Batch, Reward
 from ray_rlhf.rewards.deadline import RewardTimeout, within
+from ray_rlhf.rewards.outcomes import summed
 
 # By name, so that a scorer with no model among its rewards never imports torch.
 KINDS = {
@@ -46,6 +48,7 @@ class Scorer:
     @scrubbing_errors()
     def __init__(self, config: Config, sampled: bool = True) -> None:
         """Unless the responses were `sampled`, there is no teacher and no environment."""
+        self.config = config
         self.rewards: list[tuple[BaseReward, Reward]] = [
             (settings, pkgutil.resolve_name(KINDS[settings.type])(settings, config))
             for settings in expanded(config.rewards)
@@ -57,29 +60,35 @@ class Scorer:
 
     @scrubbing_errors()
     def score(self, samples: list[Sample], step: int, evaluating: bool) -> Scores:
-        total: list[float | None] = [None] * len(samples)
-        by_reward: dict[str, list[float | None]] = {}
+        outcomes: dict[str, list[Outcome]] = {}
         measures: dict[str, list[float]] = {}
-        # A failed episode is left out, so no reward sees it.
-        kept = {row: one for row, one in enumerate(samples) if not one.response.failed}
+        # No reward sees a failed episode, which fails them all.
+        kept = {row: sample for row, sample in enumerate(samples) if not sample.response.failed}
+        of_episodes = [_episode_outcome(sample) for sample in samples]
         if self.env_rewards:
-            own = {row: one.response.episode for row, one in kept.items()}
-            total = [one.reward if (one := own.get(row)) else None for row in range(len(samples))]
-            by_reward[ENV_REWARD] = list(total)
+            outcomes[ENV_REWARD] = of_episodes
         for settings, reward in self.rewards:
             if settings.eval_only and not evaluating:
                 continue
             batch = Batch(list(kept.values()), step)
             found = dict(zip(kept, _call(settings, reward, batch) if kept else (), strict=True))
-            by_reward[str(settings.id)] = scores = [found.get(row) for row in range(len(samples))]
+            outcomes[str(settings.id)] = [found.get(*pair) for pair in enumerate(of_episodes)]
             measures |= {f"{settings.id}/{name}": values for name, values in batch.measures.items()}
-            for index, score in enumerate(scores):
-                if score is not None and not settings.eval_only:
-                    total[index] = (total[index] or 0.0) + settings.weight * score
-        return Scores(total, by_reward, measures, self.teacher(samples) if self.teacher else [])
+        teacher = self.teacher(samples) if self.teacher else []
+        scores = summed(self.config, outcomes, len(samples))
+        return replace(scores, measures=measures, teacher=teacher)
 
 
-def _call(settings: BaseReward, reward: Reward, batch: Batch) -> list[float | None]:
+def _episode_outcome(sample: Sample) -> Outcome:
+    """A failure before the policy's first turn is not the policy's, so it gets no score."""
+    if not (episode := sample.response.episode):
+        return None
+    if not episode.failure:
+        return episode.reward
+    return Failed(episode.failure.cause) if episode.messages else None
+
+
+def _call(settings: BaseReward, reward: Reward, batch: Batch) -> list[Outcome]:
     who = f"the reward '{settings.id}'"
     try:
         with user_errors(who, RewardError):
@@ -94,21 +103,46 @@ def _call(settings: BaseReward, reward: Reward, batch: Batch) -> list[float | No
         raise RewardError(f"{who} should return a score for each sample, not {result!r:.80}")
     if len(values) != len(batch.samples):
         raise RewardError(f"{who} returned {len(values)} scores for {len(batch.samples)} samples")
-    values = [_summed(value) for value in values]
+    values = _tokens_summed(values, batch.samples, who)
+    outcomes: list[Outcome] = []
     for sample, value in zip(batch.samples, values, strict=True):
-        if value is not None and not _is_finite_number(value):
+        if isinstance(value, Failed):
+            outcomes.append(Failed(f"{who} failed: {value.cause}"))
+        elif value is None or _is_finite_number(value):
+            outcomes.append(None if value is None else float(value))
+        else:
             raise RewardError(
                 f"{who} returned {value!r:.80} for the response {sample.response.text!r:.80}; "
-                "a score is a finite number, or None where the reward does not apply"
+                "a score is a finite number, None where the reward does not apply, or "
+                "ray_rlhf.Failed(cause)"
             )
-    return [None if value is None else float(value) for value in values]
+    return outcomes
 
 
-def _summed(value: Any) -> Any:
-    """trlx lets a reward give a list with a number for each token."""
-    per_token = value.tolist() if hasattr(value, "tolist") else value
-    is_list = isinstance(per_token, list | tuple) and all(map(_is_finite_number, per_token))
-    return math.fsum(per_token) if is_list else value
+def _tokens_summed(values: Sequence[Any], samples: list[Sample], who: str) -> list[Any]:
+    """trlx lets a reward give a list with a number for each token. Other lists are refused.
+
+    Such a reward may tokenise the text again, so its lists are only about as long as the responses.
+    """
+    values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
+    lists = {
+        row: value
+        for row, value in enumerate(values)
+        if isinstance(value, list | tuple) and all(map(_is_finite_number, value))
+        if value or not samples[row].response.text
+    }
+    widths = {len(value) for value in lists.values()}
+    if len(widths) == 1 and (width := widths.pop()) > 1:
+        longest = max(samples[row].response.length for row in lists)
+        are_probabilities = all(
+            min(value) > 0 and math.isclose(sum(value), 1, abs_tol=0.01) for value in lists.values()
+        )
+        if longest > 2 * width + 1 or (are_probabilities and longest != width):
+            raise RewardError(
+                f"{who} returned {width} numbers for each sample, whose responses have up to "
+                f"{longest} tokens; return one score for each, such as one label's probability"
+            )
+    return [math.fsum(lists[row]) if row in lists else value for row, value in enumerate(values)]
 
 
 def _is_finite_number(value: Any) -> bool:

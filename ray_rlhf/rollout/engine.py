@@ -123,10 +123,10 @@ class SamplingEngine:
         self.decode_steps += steps
         for number, sequence in enumerate(sequences):
             row, start = sequence.row, sequence.position
-            drawn = zip(decoded.tokens[number], decoded.logprobs[number], strict=True)
-            for token, logprob in drawn:
+            own = decoded.tokens[number], decoded.logprobs[number], decoded.kept[number]
+            for token, logprob, kept in zip(*own, strict=True):
                 if row.room:
-                    self.stop_criteria.append(row, token, logprob)
+                    self.stop_criteria.append(row, token, logprob, kept)
             sequence.cached = sequence.position
             if row.keeps_trunk:
                 _record(sequence, start, decoded.trunk[number, : sequence.position - start])

@@ -36,9 +36,9 @@ class PaddedDecoder:
             uniforms = torch.tensor(draws, dtype=torch.float64, device=device)
             logits = self.policy.guided(self.backbone.logits(state.hidden), state.hidden)
             draw = TokenSampler([row.sampling for row in rows], device)
-            tokens, logprobs = draw(logits, uniforms)
-            for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
-                self.stop_criteria.append(row, token, logprob)
+            drawn = (column.tolist() for column in draw(logits, uniforms))
+            for row, token, logprob, kept in zip(rows, *drawn, strict=True):
+                self.stop_criteria.append(row, token, logprob, kept)
             if not (going := [index for index, row in enumerate(rows) if row.room]):
                 return steps
             if len(going) < len(rows):

@@ -20,4 +20,4 @@ def last_turn(row: Row, stop_criteria: StopCriteria) -> Response:
     opened = opens_reasoning(detokenizer.tokenizer.decode(before[-_TAG_TOKENS:]))
     with_specials = raw if raw != text else None
     response = Response(ids, row.logprobs, text, row.ended, None, with_specials, opened)
-    return replace(response, fast_path=not row.padded, preemptions=row.preemptions)
+    return replace(response, fast_path=not row.padded, preemptions=row.preemptions, kept=row.kept)

@@ -39,6 +39,7 @@ class Row:
     adapter: int = 0  # its slot in the engine
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    kept: list[int] = field(default_factory=list)  # as in `Response`
     ended: bool = False
     preemptions: int = 0
     padded: bool = False  # the padded decoder wrote some of it
@@ -77,12 +78,14 @@ class StopCriteria:
     end_tokens: Collection[int]
     detokenizer: Detokenizer
 
-    def append(self, row: Row, token: int, logprob: float) -> None:
+    def append(self, row: Row, token: int, logprob: float, kept: int = 0) -> None:
         """Add a token to the row, and end it at an end token or a stop string."""
         if isnan(logprob):
             raise RunError("the policy's logits are not finite; lower train.learning_rate")
         row.ids.append(token)
         row.logprobs.append(logprob)
+        if kept:
+            row.kept.append(kept)
         row.ended = token in self.end_tokens or (
             bool(row.sampling.stop)
             and self.detokenizer.stopped(row.context, row.ids[row.turn_start :], row.sampling.stop)

@@ -28,6 +28,7 @@ class Decoded(NamedTuple):
 
     tokens: list[list[int]]
     logprobs: list[list[float]]
+    kept: list[list[int]]
     trunk: Tensor  # with a last axis, which is empty if the trunk's output was not asked for
 
 
@@ -99,15 +100,17 @@ class StepRunner:
             else:
                 by_runs = SharedRunAttention(self.cache, tables, positions[step])
                 logits, trunk = self._step(inputs, by_runs, True)
-            drawn, logprobs = draw(logits[:count], uniforms[step])
+            drawn, logprobs, kept = draw(logits[:count], uniforms[step])
             tokens[:count] = drawn
-            parts = [drawn.int()[:, None], logprobs[:, None], *([trunk[:count]] if record else [])]
+            parts = [part[:, None] for part in (drawn.int(), logprobs, kept.int())]
+            parts += [trunk[:count]] if record else []
             results.append(torch.cat([part.view(torch.int16) for part in parts], 1))
         read = torch.stack(results, 1).cpu()  # [rows, steps, the bits of those parts]
         return Decoded(
             read[..., :2].contiguous().view(torch.int32)[..., 0].tolist(),
             read[..., 2:4].contiguous().view(torch.float32)[..., 0].tolist(),
-            read[..., 4:].view(trunk.dtype) if record else read[..., 4:],
+            read[..., 4:6].contiguous().view(torch.int32)[..., 0].tolist(),
+            read[..., 6:].view(trunk.dtype) if record else read[..., 6:],
         )
 
     def _drop_compiler(self) -> None:

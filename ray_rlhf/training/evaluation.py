@@ -92,12 +92,15 @@ def _of_examples(
 
 def _check_sampler(config: Config, runner: ModelRunner, samples: list[Sample]) -> None:
     """An offline run has no steps that would compare vLLM's log-probs with the policy's."""
-    policy, usual = runner.model, runner.model.temperature
-    policy.temperature = config.eval.temperature or 1.0
+    policy, usual = runner.model, (runner.model.temperature, runner.model.top)
+    if config.eval.temperature:
+        policy.temperature = config.eval.temperature
+    else:  # greedy log-probs are the whole distribution's
+        policy.temperature, policy.top = 1.0, None
     try:
         check_vllm_gap(runner, samples, logprob_gap(runner, samples))
     finally:
-        policy.temperature = usual
+        policy.temperature, policy.top = usual
 
 
 def _divergences(
@@ -106,8 +109,8 @@ def _divergences(
     """The KL from the reference for a response, and the reverse KL from a teacher for a token."""
     every = batch.version or config.distills
     samples = batch.samples if every else batch.samples[:_KL_SAMPLES_AT_START]
-    logprobs, _ = runner.compute_logprobs(samples)
-    reference, _ = runner.compute_logprobs(samples, reference=True)
+    logprobs = runner.compute_logprobs(samples).logprobs
+    reference = runner.compute_logprobs(samples, reference=True).logprobs
     metrics = {"kl": (logprobs - reference).sum(1).mean().item()}
     if not config.distills:
         return metrics, {}

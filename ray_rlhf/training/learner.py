@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import compress
 from statistics import fmean
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ray_rlhf import algorithms, hardware
 from ray_rlhf.algorithms.base import Experience
-from ray_rlhf.algorithms.scores import ScoreShaper
+from ray_rlhf.algorithms.scores import ScoreShaper, failures_last
 from ray_rlhf.config.algorithms import OnlineSettings
 from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.settings import Config
@@ -38,6 +38,7 @@ from ray_rlhf.training.token_loss import (
     UpdateLoss,
     compute_advantages,
     select_targets,
+    with_own_logprobs,
 )
 from ray_rlhf.training.weight_history import WeightHistory
 
@@ -52,6 +53,15 @@ class _Batch:
     experience: Experience  # its log-probs and values start as zeros, and are filled in later
     needed: Tensor  # [samples]: true if the policy must run on the sample
     rollout_weights: Weights | None  # the weights that sampled it, if not the latest
+    log_mass: Tensor  # [samples, length]: of the tokens that top-k and top-p kept, or else zeros
+
+    def follow_policy(self) -> None:
+        """Shift the reference's and the teacher's log-probs as top-k or top-p shifted the policy's.
+
+        So their differences from it, and every KL, stay those of the whole distributions.
+        """
+        self.experience.reference.sub_(self.log_mass)
+        self.experience.teacher.sub_(self.log_mass)
 
 
 class Learner:
@@ -88,18 +98,21 @@ class Learner:
         scores: list[float | None],
         version: int | None = None,
         teacher: Sequence[list[float]] = (),
+        failed: Sequence[bool] = (),
     ) -> Metrics:
         """Take one step. `version` is that of the weights that sampled, if not the latest.
 
-        `teacher` has the teacher's log-probs, if the scorer ran it.
+        `teacher` has the teacher's log-probs, if the scorer ran it. `failed` samples rank last.
         """
-        batch = self._begin_step(samples, scores, version)
+        batch = self._begin_step(samples, scores, version, failed or [False] * len(samples))
         minibatches = self._make_minibatches(batch)
         deferred = self._compute_logprobs(batch, minibatches, list(teacher))
         if not minibatches:  # no sample has a score, and the algorithm's state should not see that
             return self._compute_metrics(batch, [])
         advantages = compute_advantages(self.algorithm, batch.experience)
         updates = [self._update(batch, one, advantages, deferred) for one in minibatches]
+        if deferred:
+            batch.follow_policy()
         return self._compute_metrics(batch, updates)
 
     def weights(self, version: int | None = None) -> Weights:
@@ -126,7 +139,11 @@ class Learner:
         self.history.restore(state)
 
     def _begin_step(
-        self, samples: list[Sample], scores: list[float | None], version: int | None
+        self,
+        samples: list[Sample],
+        scores: list[float | None],
+        version: int | None,
+        failed: Sequence[bool],
     ) -> _Batch:
         earlier = self.weights(version) if version not in (None, self.step) else None
         self.history.add(self.weights)
@@ -139,24 +156,26 @@ class Learner:
             torch.tensor([sample.response.ended for sample in samples]),
             self.config.rollout.max_new_tokens - torch.tensor(longest_turns),
         )
-        logprobs, reference, values, teacher = torch.zeros(4, *mask.shape)
+        failures, group = torch.tensor(failed), self.config.group_size
+        ranked = failures_last(shaped, failures, group)
+        logprobs, reference, values, teacher, log_mass = torch.zeros(5, *mask.shape)
         experience = Experience(
-            mask, logprobs, reference, values, shaped, self.config.group_size, sampled, teacher
+            mask, logprobs, reference, values, ranked, group, sampled, teacher, failures
         )
         needed = ~self.algorithm.zero_gradient(experience.clone())
         needed |= self.runs_reference or self.needs_entropy
-        return _Batch(samples, experience, needed, earlier)
+        return _Batch(samples, experience, needed, earlier, log_mass)
 
     def _make_minibatches(self, batch: _Batch) -> list[Minibatch]:
         """One for each update. None is empty, because Adam moves on a zero gradient too."""
         settings, size = self.settings, not_auto(self.settings.minibatch_size)
-        scored = (~batch.experience.scores.isnan() | self.config.distills).tolist()
-        needed = batch.needed.tolist()
+        scored = (~batch.experience.scores.isnan()).tolist()
+        needed, failed = batch.needed.tolist(), batch.experience.failed.tolist()
         rows = [
             row
             for row, sample in enumerate(batch.samples)
-            if scored[row] and not sample.response.failed
-            if sample.response.ended or not settings.mask_truncated
+            if scored[row] or (self.config.distills and not sample.response.failed)
+            if sample.response.ended or failed[row] or not settings.mask_truncated
         ]
         random = np.random.default_rng((self.config.seed, Purpose.MINIBATCH, self.step))
         epochs = [random.permutation(rows) for _ in range(not_auto(settings.epochs))]
@@ -189,9 +208,11 @@ class Learner:
         if self.config.distills:
             experience.teacher.copy_(self.runner.teacher_logprobs(batch.samples, teacher))
         if rows and not deferred:
-            logprobs, values = compute(batch.samples, rows=rows)
-            experience.logprobs.copy_(logprobs)
-            experience.values.copy_(values)
+            found = compute(batch.samples, rows=rows, as_sampled=True)
+            experience.logprobs.copy_(found.logprobs)
+            experience.values.copy_(found.values)
+            batch.log_mass.copy_(found.log_mass)
+            batch.follow_policy()
         return deferred
 
     def _update(
@@ -214,20 +235,26 @@ class Learner:
         samples, experience = batch.samples, batch.experience
         if deferred:  # an update that overflowed is repeated
             experience.logprobs.zero_()
+            batch.log_mass.zero_()
         rollout = self.config.rollout
         off_policy = batch.rollout_weights is not None or rollout.engine == "vllm"
+        off_policy |= self.config.model.dtype != "float32"
         loss = UpdateLoss(self.algorithm, minibatch, rollout.max_new_tokens, off_policy)
         for rows, weight in self.runner.sample_batches(minibatch.rows, samples):
             sequences = [samples[row].tokens for row in rows]
-            outputs = self.engine.forward(sequences, entropy=self.needs_entropy)
+            outputs = self.engine.forward(sequences, entropy=self.needs_entropy, as_sampled=True)
             targets = select_targets(experience, advantages, rows, outputs.logprobs.device)
             if deferred:
-                targets = replace(targets, old_logprobs=outputs.logprobs.detach().clone())
-                if weight:
-                    scatter_rows(experience.logprobs, rows, experience.mask, outputs.logprobs)
+                targets = with_own_logprobs(targets, outputs)
+            if deferred and weight:
+                scatter_rows(experience.logprobs, rows, experience.mask, outputs.logprobs)
+                if outputs.log_mass is not None:
+                    scatter_rows(batch.log_mass, rows, experience.mask, outputs.log_mass)
             self.engine.backward(loss.share(outputs, targets, weight))
         if deferred:
             self.ranks.all_reduce(experience.logprobs)
+            if self.policy.top:
+                self.ranks.all_reduce(batch.log_mass)
         return self.ranks.sum_metrics(loss.metrics)
 
     def _compute_metrics(self, batch: _Batch, updates: list[Metrics | None]) -> Metrics:

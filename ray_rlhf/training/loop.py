@@ -48,23 +48,24 @@ from ray_rlhf.training.rollouts import Pending, Rollouts, ScoredBatch
 from ray_rlhf.training.state import State
 from ray_rlhf.training.workers import Workers
 
-Outcome = tuple[Metrics, list[LoggedSample]]
+StepOutput = tuple[Metrics, list[LoggedSample]]
 
 
 def online_step(
     plan: Plan, learner: Learner, rollouts: Rollouts, pending: dict[int, Pending], step: int
-) -> Outcome:
+) -> StepOutput:
     """Step t is always sampled from the weights after step t - 1 - `max_staleness`."""
     config, lag = plan.config, plan.config.rollout.max_staleness
     for due in range(step, min(step + lag, not_auto(config.train.steps)) + 1):
         if due not in pending:
             prompts = _grouped(plan, _rows(plan, due))
             pending[due] = rollouts.submit(learner.weights(max(due - 1 - lag, 0)), prompts, due)
-    drawn = rollouts.result(pending.pop(step))
+    drawn = rollouts.result(pending.pop(step), step)
     batch, metrics = _refilled(plan, learner, rollouts, drawn, step)
 
-    began = perf_counter()
-    metrics |= learner.learn(batch.samples, batch.scores.total, batch.version, batch.scores.teacher)
+    began, scores = perf_counter(), batch.scores
+    failed = [cause is not None for cause in scores.failures]
+    metrics |= learner.learn(batch.samples, scores.total, batch.version, scores.teacher, failed)
     seconds, tokens = perf_counter() - began, sum(len(one.tokens.ids) for one in batch.samples)
 
     metrics |= batch.timings | {"time/learn": seconds, "learn/tokens_per_second": tokens / seconds}
@@ -90,7 +91,7 @@ def _refilled(
     return with_useful_groups(batch, plan.config.group_size, settings.dynamic_rounds, draw)
 
 
-def offline_step(plan: Plan, learner: OfflineLearner, step: int) -> Outcome:
+def offline_step(plan: Plan, learner: OfflineLearner, step: int) -> StepOutput:
     examples, began = _rows(plan, step), perf_counter()
     metrics = learner.learn(examples)
     return metrics | {"learn/tokens_per_second": metrics["tokens"] / (perf_counter() - began)}, []

@@ -13,13 +13,13 @@ from ray_rlhf.records import EvalScores, LoggedSample, Metrics, Sample, Scores
 
 
 def step_metrics(samples: list[Sample], scores: Scores, group: int) -> Metrics:
-    groups = (scores.total[at : at + group] for at in range(0, len(samples), group))
-    equal = fmean(len(set(one) - {None}) < 2 for one in groups)
+    equal = fmean(not scores.differ(slice(at, at + group)) for at in range(0, len(samples), group))
     rewards = {
         **({"groups/equal": equal} if group > 1 else {}),
         "reward/mean": _mean(scores.total),
         "reward/std": _std(scores.total),
         "reward/missing": scores.total.count(None),
+        "reward/failed": _failed(scores),
         **_by_reward(scores),
     }
     return {
@@ -41,7 +41,8 @@ def eval_metrics(
     size, named = config.eval.samples_per_prompt, dict(scores.by_reward)
     metrics: Metrics = {}
     if config.has_training_reward or not config.distills:
-        named, metrics = {"reward": scores.total} | named, {"missing": scores.total.count(None)}
+        named = {"reward": scores.total} | named
+        metrics = {"missing": scores.total.count(None), "failed": _failed(scores)}
     if maths := _math_reward(config):
         named["accuracy"] = scores.by_reward[str(maths.id)]
     by_prompt = {name: _by_group(fmean, values, size) for name, values in named.items()}
@@ -120,6 +121,7 @@ def _logged(config: Config, sample: Sample, scores: Scores, row: int) -> LoggedS
         reward=scores.total[row],
         rewards={name: values[row] for name, values in scores.by_reward.items()},
         gold=_gold(config, prompt.columns),
+        failure=scores.failures[row],
     )
     if not (episode := response.episode):
         return logged
@@ -127,7 +129,7 @@ def _logged(config: Config, sample: Sample, scores: Scores, row: int) -> LoggedS
         logged,
         messages=as_messages(prompt.content) + episode.messages,
         response_mask=sample.tokens.mask[len(prompt.ids) :],
-        failure=episode.failure.message if episode.failure else None,
+        failure=episode.failure.message if episode.failure else logged.failure,
     )
 
 
@@ -141,6 +143,10 @@ def _episode_metrics(prefix: str, samples: list[Sample]) -> Metrics:
         "failed": [bool(one.failure) for one in episodes],
     }
     return {f"{prefix}/{name}": fmean(values) for name, values in counts.items() if values}
+
+
+def _failed(scores: Scores) -> int:
+    return len(scores.failures) - scores.failures.count(None)
 
 
 def _by_reward(scores: Scores) -> Metrics:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,14 @@ from ray_rlhf.models.prefixes import Ids
 from ray_rlhf.records import Sample, Tokens
 from ray_rlhf.training.collectives import SINGLE_RANK, MicroBatch, Ranks
 from ray_rlhf.training.trunks import fetch_trunks
+
+
+class PaddedOutputs(NamedTuple):
+    """As in `Outputs`, but each is [samples, length]."""
+
+    logprobs: Tensor
+    values: Tensor
+    log_mass: Tensor
 
 
 @dataclass(frozen=True)
@@ -41,22 +49,22 @@ class ModelRunner:
 
     @torch.no_grad()
     def compute_logprobs(
-        self, samples: list[Sample], rows: Iterable[int] | None = None, **role: bool
-    ) -> tuple[Tensor, Tensor]:
-        """The responses' log-probs and values, each [samples, length], on every rank.
+        self, samples: list[Sample], rows: Iterable[int] | None = None, **options: bool
+    ) -> PaddedOutputs:
+        """The responses' outputs, on every rank.
 
-        If `rows` are given, the other rows are zeros. `role` is as for `Policy.forward`.
+        If `rows` are given, the other rows are zeros. `options` are those of `Policy.forward`.
         """
         rows = range(len(samples)) if rows is None else rows
         mask = response_mask(samples)
-        both = torch.zeros(2, *mask.shape)
+        padded = torch.zeros(len(PaddedOutputs._fields), *mask.shape)
         for batch, weight in self.sample_batches(rows, samples):
-            outputs = self.forward([samples[row].tokens for row in batch], **role)
-            if weight:
-                scatter_rows(both[0], batch, mask, outputs.logprobs)
-                scatter_rows(both[1], batch, mask, outputs.values)
-        self.ranks.all_reduce(both)
-        return both[0], both[1]
+            outputs = self.forward([samples[row].tokens for row in batch], **options)
+            for name, whole in zip(PaddedOutputs._fields, padded, strict=True):
+                if weight and (part := getattr(outputs, name)) is not None:
+                    scatter_rows(whole, batch, mask, part)
+        self.ranks.all_reduce(padded)
+        return PaddedOutputs(*padded)
 
     def teacher_logprobs(self, samples: list[Sample], from_scorer: list[list[float]]) -> Tensor:
         """[samples, length]. If the scorer gave none, the teacher is an adapter of this model."""

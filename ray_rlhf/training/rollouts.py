@@ -17,9 +17,13 @@ from ray_rlhf.config.vllm import vllm_shares_gpus
 from ray_rlhf.data.shuffling import Purpose
 from ray_rlhf.errors import EpisodeError
 from ray_rlhf.records import Metrics, Prompt, Request, Response, Sample, Scores, Task, Weights
+from ray_rlhf.rewards.outcomes import joined
 from ray_rlhf.training.collectives import SINGLE_RANK, Ranks
 from ray_rlhf.training.failures import raising_together
+from ray_rlhf.training.score_watch import ScoreWatch
 from ray_rlhf.training.workers import Samplers, Workers
+
+_CAUSES_TOLD = 3  # of one batch's failures
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,7 @@ class Rollouts:
         in_turns = colocated or self.shares_gpus
         self.sampling = ThreadPoolExecutor(1) if overlaps and not in_turns else _InlineExecutor()
         self.scoring = ThreadPoolExecutor(1) if overlaps else _InlineExecutor()
+        self.watch = ScoreWatch(config)
         self.failed = False  # `result` has raised, which it does on every rank
 
     def submit(
@@ -92,12 +97,14 @@ class Rollouts:
         sampled = self.sampling.submit(self._sample, weights, prompts, step, evaluating, refill)
         if not self.ranks.is_main:
             return Pending(sampled, None)
-        return Pending(sampled, self.scoring.submit(_wait_for_scores, sampled, weights.version))
+        scored = self.scoring.submit(_wait_for_scores, self.config, sampled, weights.version)
+        return Pending(sampled, scored)
 
-    def result(self, pending: Pending) -> ScoredBatch:
+    def result(self, pending: Pending, step: int | None = None) -> ScoredBatch:
         """Every rank gets all the samples, but only the trunk outputs that it already holds.
 
-        Any error in sampling or scoring is raised here, and not in `submit`.
+        Any error in sampling or scoring is raised here, and not in `submit`. `step` marks a
+        training step's own batch, which must have enough scores.
         """
         try:
             with raising_together(self.ranks):
@@ -106,6 +113,10 @@ class Rollouts:
             batch = self.ranks.broadcast(lambda: scored)
             assert batch
             check_episodes(batch.samples)
+            if step:
+                self.watch.check(batch.scores, step)
+            for cause in list(dict.fromkeys(filter(None, batch.scores.failures)))[:_CAUSES_TOLD]:
+                notices.post(f"Some samples rank last, as {cause}; `reward/failed` counts them")
         except Exception:
             self.failed = True
             raise
@@ -191,7 +202,7 @@ def generate(
 
 
 def check_episodes(samples: list[Sample]) -> None:
-    """Raise after an error in `reset`, or if most episodes failed. Other failures are told."""
+    """Raise after an error in `reset`, or if most episodes failed."""
     episodes = [sample.response.episode for sample in samples]
     failures = [one.failure for one in episodes if one and one.failure]
     for failure in failures:
@@ -200,8 +211,9 @@ def check_episodes(samples: list[Sample]) -> None:
     if 2 * len(failures) > len(samples):
         ((message, _),) = Counter(one.message for one in failures).most_common(1)
         raise EpisodeError(f"{len(failures)} of {len(samples)} episodes failed, most as {message}")
-    for cause in dict.fromkeys(one.message.partition("\n")[0].rstrip(":") for one in failures):
-        notices.post(f"An episode is left out, as {cause}; `episode/failed` is their share")
+    for episode in episodes:
+        if episode and episode.failure and not episode.messages:
+            notices.post(f"An episode is left out before its first turn: {episode.failure.cause}")
 
 
 def _check_groups(samples: list[Sample], size: int) -> None:
@@ -231,16 +243,9 @@ def _sample(prompt: Prompt, response: Response) -> Sample:
     return Sample(prompt, response)
 
 
-def _wait_for_scores(sampled: Future[_Sampled], version: int) -> ScoredBatch:
+def _wait_for_scores(config: Config, sampled: Future[_Sampled], version: int) -> ScoredBatch:
     """The batch is about to be broadcast, so it has no trunk outputs."""
     (samples, scoring, timings), began = sampled.result(), perf_counter()
-    scores = Scores([], {}, {})
-    for chunk in (wait() for wait in scoring):
-        scores.total.extend(chunk.total)
-        scores.teacher.extend(chunk.teacher)
-        for name, values in chunk.by_reward.items():
-            scores.by_reward.setdefault(name, []).extend(values)
-        for name, measured in chunk.measures.items():
-            scores.measures.setdefault(name, []).extend(measured)
+    scores = joined(config, [wait() for wait in scoring])
     timings = timings | {"time/reward": perf_counter() - began}
     return ScoredBatch([one.with_trunk(None) for one in samples], scores, version, timings)

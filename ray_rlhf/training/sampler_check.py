@@ -12,7 +12,8 @@ _LIMITS = {"float32": (1e-3, 0.05), "bfloat16": (0.05, 0.25), "float16": (0.05, 
 
 def logprob_gap(runner: ModelRunner, samples: list[Sample], reference: bool = False) -> float:
     """The mean difference for a token, from the policy's log-probs or from the reference's."""
-    gaps = runner.compute_logprobs(samples, reference=reference)[0] - rollout_logprobs(samples)
+    logprobs = runner.compute_logprobs(samples, reference=reference, as_sampled=True).logprobs
+    gaps = logprobs - rollout_logprobs(samples)
     return gaps[response_mask(samples)].abs().mean().item()
 
 

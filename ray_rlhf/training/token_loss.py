@@ -1,6 +1,7 @@
 """From an online algorithm's advantages and per-token loss to the scalar that is minimised."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -60,10 +61,22 @@ def select_targets(
     )
 
 
+def with_own_logprobs(targets: Targets, outputs: Outputs) -> Targets:
+    """For a step's only update, whose own forward pass gives the old log-probs."""
+    shift = 0 if outputs.log_mass is None else outputs.log_mass
+    return replace(
+        targets,
+        old_logprobs=outputs.logprobs.detach().clone(),
+        reference=targets.reference - shift,
+        teacher=targets.teacher - shift,
+    )
+
+
 class UpdateLoss:
     """The loss of one optimiser update. Each micro-batch gives a share, and the shares add up.
 
-    `limit` is the longest that a response may be. `off_policy` samples are stale, or vLLM's.
+    `limit` is the longest that a response may be. `off_policy` samples are stale, or vLLM's, or
+    were drawn in 16 bits, where the sampler and the learner round differently.
     """
 
     def __init__(

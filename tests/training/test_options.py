@@ -177,7 +177,8 @@ def scored(*rewards):
     """Each sample is named by its reward."""
     timings = dict.fromkeys(("time/rollout", "time/reward", "rollout/decode_steps"), 1.0)
     timings |= {"rollout/preempted": 0, "rollout/fast_path": 1}
-    return ScoredBatch(list(rewards), Scores(list(rewards), {}, {}), 0, timings)
+    scores = Scores(list(rewards), {}, {}, failures=[None] * len(rewards))
+    return ScoredBatch(list(rewards), scores, 0, timings)
 
 
 def test_dynamic_sampling_replaces_only_the_tied_groups():

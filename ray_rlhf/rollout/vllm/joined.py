@@ -64,15 +64,14 @@ class JoinedServer(Server):
                 f"has --max-model-len {length}, and a sample may have {most} tokens; raise that, "
                 f"or lower {limits}"
             )
-        restricts = config.rollout.restricts_tokens
-        if restricts or set(temperatures(config).values()) != {1}:
+        if config.rollout.restricts_tokens or set(temperatures(config).values()) != {1}:
             # Of the only token that may be drawn, a processed log-prob is 0.
             probe = dict(prompt=[0], max_tokens=1, temperature=1, top_k=1)
-            processed = self.client.complete(model=bases[0]["id"], **probe)[1] == [0]
-            if processed and restricts:
-                return "needs --logprobs-mode raw_logprobs for rollout.top_k or rollout.top_p"
-            if not (processed or restricts):
-                return "needs --logprobs-mode processed_logprobs for a temperature other than 1"
+            if self.client.complete(model=bases[0]["id"], **probe)[1] != [0]:
+                return (
+                    "needs --logprobs-mode processed_logprobs for top_k, top_p or a temperature "
+                    "other than 1"
+                )
         return None
 
 

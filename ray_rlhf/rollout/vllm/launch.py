@@ -50,8 +50,7 @@ def command_line(config: Config, adapter: ServedAdapter, port: int) -> list[str]
         "--max-num-seqs": rollout.chunk_size,
         "--max-lora-rank": adapter.max_rank,
         "--generation-config": "vllm",
-        # A processed log-prob is at the temperature, but also renormalised after top-k and top-p.
-        "--logprobs-mode": "raw_logprobs" if rollout.restricts_tokens else "processed_logprobs",
+        "--logprobs-mode": "processed_logprobs",  # after the temperature, top-k and top-p
     }
     flags = ["--enable-lora", "--disable-uvicorn-access-log"]
     flags += ["--trust-remote-code"] * model.trust_remote_code

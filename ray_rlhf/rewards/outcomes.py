@@ -1,0 +1,44 @@
+"""From each reward's outcomes to a sample's total: a score, "does not apply", or a failure."""
+
+from ray_rlhf.config.env import ENV_REWARD
+from ray_rlhf.config.settings import Config
+from ray_rlhf.records import Failed, Outcome, Scores
+
+
+def summed(config: Config, outcomes: dict[str, list[Outcome]], samples: int) -> Scores:
+    """The weighted sum of the training rewards, where a failure counts as its reward's worst score.
+
+    That is the highest score if the weight is negative.
+    """
+    settings = {reward.id: reward for reward in config.rewards}
+    scores = Scores([None] * samples, {}, {}, failures=[None] * samples, outcomes=outcomes)
+    for name, column in outcomes.items():
+        reward = None if name == ENV_REWARD and config.has_environment else settings[name]
+        weight = reward.weight if reward else 1.0
+        known = [outcome for outcome in column if isinstance(outcome, int | float)]
+        known += [0.0, 1.0] if reward and reward.is_bounded else [0.0]
+        worst = max(known) if weight < 0 else min(known)
+        values = [worst if isinstance(outcome, Failed) else outcome for outcome in column]
+        scores.by_reward[name] = values
+        if reward and reward.eval_only:
+            continue
+        for row, (outcome, value) in enumerate(zip(column, values, strict=True)):
+            if value is not None:
+                scores.total[row] = (scores.total[row] or 0.0) + weight * value
+            if isinstance(outcome, Failed) and weight:
+                scores.failures[row] = scores.failures[row] or outcome.cause
+    return scores
+
+
+def joined(config: Config, chunks: list[Scores]) -> Scores:
+    """A batch's scores. They are summed again, as the worst score is the whole batch's."""
+    outcomes = {
+        name: [outcome for chunk in chunks for outcome in chunk.outcomes[name]]
+        for name in chunks[0].outcomes
+    }
+    scores = summed(config, outcomes, sum(len(chunk.total) for chunk in chunks))
+    for chunk in chunks:
+        scores.teacher.extend(chunk.teacher)
+        for name, measured in chunk.measures.items():
+            scores.measures.setdefault(name, []).extend(measured)
+    return scores
