@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ray_rlhf import migrations
 from ray_rlhf.commands.train import train_one
 from ray_rlhf.config.algorithms import CustomSettings, DistillSettings
 from ray_rlhf.config.data import DataSettings
@@ -36,7 +37,7 @@ def train_stages(stages: list[Stage]) -> str:
     for stage in stages:
         folder, inputs = stage.config.output_dir, _without_secrets(_inputs(stage))
         record = _finished_record(stage)
-        stored = _without_secrets(record.get("inputs", {}))
+        stored = _without_secrets(migrations.stage_inputs(record, inputs))
         if stored == inputs:
             terminal.say(f"Stage {stage.name} has finished already, in {folder}")
             continue
@@ -45,7 +46,7 @@ def train_stages(stages: list[Stage]) -> str:
         terminal.say(f"Stage {stage.name}{again}")
         with in_stage(stage.name):
             train_one(stage.config, outdated=bool(record))
-        record = {"format": 1, "id": secrets.token_hex(8), "inputs": inputs}
+        record = {"format": migrations.STAGE_FORMAT, "id": secrets.token_hex(8), "inputs": inputs}
         write_into(folder, STAGE_RECORD, json.dumps(record, indent=2).encode())
     return folder
 
@@ -60,7 +61,8 @@ def _check(stages: list[Stage]) -> None:
             check_paths(config, skip=stage.needs.values())
             check_callbacks(config)
             RunFolder(config.output_dir).check(config)
-            if _finished_record(stage).get("inputs") != _inputs(stage):
+            inputs = _inputs(stage)
+            if migrations.stage_inputs(_finished_record(stage), inputs) != inputs:
                 due.append((stage, split_rows(config)))
     for stage, split in due:
         with in_stage(stage.name):

@@ -1,6 +1,9 @@
 """`train`: one run, from its config to a finished folder."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import cache
+from typing import Any
 
 from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.settings import Config
@@ -12,7 +15,9 @@ from ray_rlhf.reporting.progress import progress_display
 from ray_rlhf.reporting.terminal import Terminal
 from ray_rlhf.runs.best import BEST
 from ray_rlhf.runs.checks import check_config, check_own_gpus
+from ray_rlhf.runs.files import stored_settings
 from ray_rlhf.runs.folder import RunFolder
+from ray_rlhf.runs.inheriting import inherit, inherited_note
 from ray_rlhf.runs.output import REPORT
 from ray_rlhf.runs.steps import with_steps_pinned
 from ray_rlhf.runs.template_date import with_template_date
@@ -26,17 +31,38 @@ def train_one(
     outdated: bool = False,
 ) -> str:
     """Returns the run's path or URI. `outdated` marks a finished stage whose inputs changed."""
-    evaluates = eval_data is not None or config.data.holds_out
     check_own_gpus(config)
-    config, notes = check_config(with_steps_pinned(config), evaluates)
     folder = RunFolder(config.output_dir)
-    folder.check(config)
-    split = split_rows(config, data, eval_data)
-    _run(with_template_date(config, folder.uri), split, folder, split.notes + notes, outdated)
+
+    def attempt(config: Config, inherited: dict[str, Any]) -> bool:
+        evaluates = eval_data is not None or config.data.holds_out
+        config, notes = check_config(with_steps_pinned(config), evaluates)
+        folder.check(config)
+        split = split_rows(config, data, eval_data)
+        config = with_template_date(config, folder.uri)
+        return _run(config, split, folder, lock, split.notes + notes, outdated, inherited)
+
+    with ExitStack() as stack:
+        lock = cache(lambda: stack.enter_context(folder.locked(Terminal().say)))
+        if config.train.resume and stored_settings(folder.uri):
+            lock()
+            resumed, inherited = inherit(config, folder.stored_values())
+            if inherited and attempt(resumed, inherited):
+                return folder.uri
+        attempt(config, {})
     return folder.uri
 
 
-def _run(config: Config, split: Split, folder: RunFolder, notes: list[str], outdated: bool) -> None:
+def _run(
+    config: Config,
+    split: Split,
+    folder: RunFolder,
+    lock: Callable[[], None],
+    notes: list[str],
+    outdated: bool,
+    inherited: dict[str, Any],
+) -> bool:
+    """False if nothing was done, as a run that starts afresh must not have `inherited` settings."""
     with gc_paused():
         from ray_rlhf.cluster import open_host
         from ray_rlhf.reporting.library_logs import LibraryLogs
@@ -53,9 +79,12 @@ def _run(config: Config, split: Split, folder: RunFolder, notes: list[str], outd
     with logs.capturing(), temporary_file() as tokens_path, ExitStack() as stack:
         plan = make_plan(config, split, tokens_path)
         criterion_of(plan)  # it raises before any worker starts
-        stack.enter_context(folder.locked(say))
+        lock()
         folder.check(config)
         start = find_start(plan, folder, outdated)
+        if inherited and not (start.finished or start.checkpoint):
+            return False
+        say(*inherited_note(inherited))
         if start.finished:
             say("This run has finished already; train.resume=false trains it again", *start.notes)
             if step := folder.stopped_at:
@@ -85,3 +114,4 @@ def _run(config: Config, split: Split, folder: RunFolder, notes: list[str], outd
             figure, where = f"{best.metric} {best.value:z.4g}", join_path(folder.uri, BEST)
             say(f"The best step is {best.step}, with {figure}, in {where}")
     say(f"The result is in {join_path(folder.uri, config.result_name)}")
+    return True

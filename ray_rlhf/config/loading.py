@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from ray_rlhf import migrations
 from ray_rlhf.config.algorithms import (
     PRESETS,
     CustomOfflineSettings,
@@ -19,13 +20,16 @@ from ray_rlhf.config.env import EnvSettings
 from ray_rlhf.config.paths import anchor_paths
 from ray_rlhf.config.secrets import written_secrets
 from ray_rlhf.config.settings import Config
-from ray_rlhf.config.syntax import Raw, apply_override, read_yaml
+from ray_rlhf.config.syntax import Raw, apply_override, flatten, read_yaml, set_value
 from ray_rlhf.config.user_code import UserCode, path_of
 from ray_rlhf.errors import InputError
 from ray_rlhf.redaction import hide, scrub
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 
+STORED_HEADER = (
+    "# The settings of this ray-rlhf run, resolved. `ray-rlhf train` accepts this file.\n"
+)
 _PACKAGE = Path(__file__).resolve().parent.parent
 # The wheel carries the repository's configs/ as ray_rlhf/recipes.
 RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"
@@ -53,9 +57,25 @@ def read_raw(source: ConfigSource) -> Raw:
         return _plain(source)
     path = find_file(os.fspath(source))
     raw = read_yaml(path)
+    if _is_stored(path):
+        _migrate(raw, path)
     raw.setdefault("output_dir", f"runs/{path.stem}")
     anchor_paths(raw, path.absolute().parent)
     return raw
+
+
+def _is_stored(path: Path) -> bool:
+    """Whether a run or a sweep wrote these settings."""
+    if path.name == "best.yaml" and path.with_name("sweep.json").is_file():
+        return True
+    return path.read_bytes().startswith(STORED_HEADER.encode())
+
+
+def _migrate(raw: Raw, path: Path) -> None:
+    stored = flatten(raw)
+    for dotted, value in migrations.config_file(stored, path.stat().st_mtime).items():
+        if dotted not in stored or stored[dotted] != value:
+            set_value(raw, dotted, value)
 
 
 def recipe_files() -> dict[str, Path]:
@@ -92,9 +112,9 @@ def with_algorithm(raw: Raw, kind: Any) -> Raw:
 
 
 def _plain(value: Any) -> Any:
-    """A deep copy of settings, as dictionaries and lists."""
+    """A deep copy of settings, as dictionaries and lists. What was left unset stays so."""
     if isinstance(value, UserCode) and value.function is not None:
-        held = _InMemory(dict(value), args=dict(dict(value)["args"]))
+        held = _InMemory(_given(value), args=dict(dict(value)["args"]))
         held.original = value
         return held
     if isinstance(value, _InMemory):
@@ -103,12 +123,23 @@ def _plain(value: Any) -> Any:
         return again
     if isinstance(value, EnvSettings) and (objects := value.in_memory):
         tools = [objects.get(one, one) if isinstance(one, str) else one for one in value.tools]
-        value = dict(value) | {"tools": tools, "path": objects.get(value.path or "", value.path)}
+        value = _given(value) | {"tools": tools, "path": objects.get(value.path or "", value.path)}
     if isinstance(value, BaseModel | Mapping):
-        return {key: _plain(item) for key, item in dict(value).items()}
+        given = _given(value) if isinstance(value, BaseModel) else value
+        return {key: _plain(item) for key, item in given.items()}
     if isinstance(value, list):
         return [_plain(item) for item in value]
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _given(settings: BaseModel) -> Raw:
+    """Without the plain values that are unset. `name` and `type` tell kinds of settings apart."""
+    kept = settings.model_fields_set | {"name", "type"}
+    return {
+        key: value
+        for key, value in settings
+        if key in kept or isinstance(value, BaseModel | dict | list)
+    }
 
 
 def _validate(raw: Raw) -> Config:

@@ -38,9 +38,8 @@ class ModelSettings(Settings):
     """Quantises the frozen base with bitsandbytes, for both learner and sampler."""
     double_quantization: bool = False
     """Stores NF4's scales in 8 bits, so a weight takes 4.1 bits instead of 4.5."""
-    quantize_experts: bool | Auto = "auto"
-    """Whether `quantization` covers a mixture's fused experts. auto: true, unless a stored run was
-    trained without this setting."""
+    quantize_experts: bool = True
+    """Whether `quantization` covers a mixture's fused experts."""
     chat_template: Text | None = None
     """A Jinja file, or a model whose template to use."""
     headers: Headers | Auto | None = "auto"

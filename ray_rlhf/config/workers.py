@@ -92,7 +92,7 @@ class RolloutSettings(RoleSettings):
     temperature: Positive = 1.0
     """The sampling temperature. The policy's and the reference's log-probs use it too."""
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
-    """Nucleus sampling. The learner renormalises over the same tokens, so the update is unbiased."""
+    """Nucleus sampling. The learner renormalises over the same tokens, to stay unbiased."""
     top_k: Whole | None = None
     """Top-k sampling, which is renormalised in the same way."""
     stop: list[Text] = Field(default_factory=list)

@@ -72,7 +72,9 @@ class Policy(AdapterModel):
             hidden.device
         )
         if self.added_rows:
-            found = TokenStatistics(token_logprobs_of_trained_head(head, hidden, tokens), None, None)
+            found = TokenStatistics(
+                token_logprobs_of_trained_head(head, hidden, tokens), None, None
+            )
         else:
             top = self.top if as_sampled else None
             counts = [count for sequence in sequences for count in sequence.kept] if top else []

@@ -25,7 +25,7 @@ _HEADING = re.compile(r"(\d+[.):][ *]+)?[^\W\d]{2,}(?!.*\\boxed)")  # as in "###
 _BARE_LATEX = re.compile(
     r"(?im)(answer(?: is:?|:) *)(-?[\d.]+ ?\\(?!boxed)[a-z]+[^\s$]*?)(?=\.?\s*$)"
 )
-_SENTENCE = re.compile(r"(?s).*?[^\s:](?<!\bis)(?<![$\[*])(?:\.(?=\s|$)|(?=\n)|$)|.*")
+_REST_OF_SENTENCE = re.compile(r"[\s:*]*(?:\$\$[^$]*|\\\[[^\]]*)?.*?(?=\.\s|\n|$)")
 _SECONDS = 5  # for one answer, as in Math-Verify
 
 
@@ -71,9 +71,10 @@ def final_answer(text: str, strict: bool) -> str:
     if not strict or "\\boxed" in text:
         return text
     # Only the sentence that states the answer, or Math-Verify would take any later number.
-    starts = [found.start() for found in STATES_ANSWER.finditer(text)]
-    stated = _SENTENCE.match(text, starts[-1]) if starts else None
-    return stated[0] if stated else ""
+    if not (markers := list(STATES_ANSWER.finditer(text))):
+        return ""
+    rest = _REST_OF_SENTENCE.match(text, markers[-1].end())
+    return markers[-1][0] + (rest[0] if rest else "")
 
 
 @lru_cache(maxsize=2**14)

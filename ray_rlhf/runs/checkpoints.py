@@ -9,6 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from ray_rlhf import migrations
 from ray_rlhf.errors import InputError, first_line
 from ray_rlhf.fingerprint import fingerprint
 from ray_rlhf.records import CHECKPOINT_TENSORS, CheckpointSent, Snapshot
@@ -39,6 +40,10 @@ class Checkpoints:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+
+    @property
+    def exist(self) -> bool:
+        return bool(self._complete())
 
     def save(self, sent: CheckpointSent, received: Path, origin: Origin, keep: int) -> Checkpoint:
         """Complete the checkpoint whose tensors are in the folder `received`."""
@@ -72,7 +77,7 @@ class Checkpoints:
         for path in (self.path.with_name(ORIGIN), *states):
             with suppress(OSError, ValueError, KeyError, TypeError):
                 state = json.loads(path.read_bytes())
-                return Origin(state["settings"], state["reward_code"])
+                return _origin(state)
         return None
 
     def clear_after(self, step: int) -> None:
@@ -106,8 +111,12 @@ def _read(folder: Path) -> Checkpoint:
     state = json.loads((folder / _STATE).read_bytes())
     return Checkpoint(
         Snapshot(state["step"], folder / CHECKPOINT_TENSORS, state["counters"]),
-        Origin(state["settings"], state["reward_code"]),
+        _origin(state),
     )
+
+
+def _origin(state: dict[str, Any]) -> Origin:
+    return Origin(migrations.settings(state["settings"]), state["reward_code"])
 
 
 def _json(value: Any) -> bytes:

@@ -87,12 +87,10 @@ def find_run(name: str, overrides: Iterable[str] = ()) -> Run:
         advice = f"; give {' or '.join(runs)}" if runs else ""
         raise InputError(f"{path} is not a run's folder, as it has no config.yaml{advice}")
     file = path / "config.yaml"
-    # A run that lacks this setting left the experts as they are.
-    lacked = ["model.quantize_experts=false"] * (b"quantize_experts:" not in file.read_bytes())
     step = path / STEP_RECORD
     owner = json.loads(step.read_bytes())["run"] if step.is_file() else uri
-    run = Run(owner, path, load_config(file, [*lacked, *overrides]), uri)
-    trained = load_config(file, lacked)
+    run = Run(owner, path, load_config(file, overrides), uri)
+    trained = load_config(file)
     for dotted in _FIXED:
         if attrgetter(dotted)(run.config) != attrgetter(dotted)(trained):
             raise InputError(f"{dotted} is fixed by the run's training, so it cannot be changed")

@@ -11,10 +11,11 @@ from typing import Any
 
 import yaml
 
-from ray_rlhf.config.loading import load_config
+from ray_rlhf.config.loading import STORED_HEADER, load_config, read_raw
 from ray_rlhf.config.paths import input_paths
 from ray_rlhf.config.secrets import written_secrets
 from ray_rlhf.config.settings import Config
+from ray_rlhf.config.syntax import flatten
 from ray_rlhf.errors import InputError
 from ray_rlhf.records import BestSent, CheckpointSent, FilePiece, StepResult
 from ray_rlhf.runs import journal
@@ -26,7 +27,6 @@ from ray_rlhf.runs.output import REPORT, OutputFolder
 from ray_rlhf.storage import RESULTS, is_uri, join_path
 
 _TRACKING_ID, _FORCED = "tracking_id.txt", "forced.jsonl"
-_HEADER = "# The settings of this ray-rlhf run, resolved. `ray-rlhf train` accepts this file.\n"
 
 
 class RunFolder(OutputFolder):
@@ -56,6 +56,15 @@ class RunFolder(OutputFolder):
         if last is None or last == load_config(self.path / "config.yaml").train.steps:
             return None
         return last
+
+    def stored_values(self) -> dict[str, Any]:
+        """The settings that determine the weights of the run here; empty if it cannot go on."""
+        if not (self.finished or self.checkpoints.exist):
+            return {}
+        stored = flatten(read_raw(self.path / "config.yaml")) if self._present() else {}
+        steps = {"train.steps": stored["train.steps"]} if stored else {}
+        origin = self.checkpoints.origin()
+        return steps | origin.settings if origin else {}
 
     def check(self, config: Config) -> None:
         """Refuse a folder in which starting would disturb anything but an earlier run."""
@@ -90,7 +99,7 @@ class RunFolder(OutputFolder):
             settings["train"]["resume"] = True
             text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
             private = bool(written_secrets(settings))
-            write_atomically(self.path / "config.yaml", (_HEADER + text).encode(), private)
+            write_atomically(self.path / "config.yaml", (STORED_HEADER + text).encode(), private)
             self.logs.mkdir(exist_ok=True)
             if held_out_hash:
                 write_atomically(self.path / HELD_OUT, held_out_hash.encode())
@@ -193,7 +202,7 @@ class RunFolder(OutputFolder):
     def _present(self) -> list[Path]:
         """The earlier run's files. A `model/` beside a run that writes none is the user's own."""
         settings = self.path / "config.yaml"
-        ours = settings.is_file() and settings.read_bytes().startswith(_HEADER.encode())
+        ours = settings.is_file() and settings.read_bytes().startswith(STORED_HEADER.encode())
         present = self._existing(stored_settings(str(self.path))) if ours else []
         has_best = self._mirror or (self.best.path / RECORD).exists()
         return [path for path in present if path.name != BEST or has_best]

@@ -29,6 +29,7 @@ _FREE_ON_RESUMING = re.compile(
     r"|.*[._]trust_remote_code|rewards\.\d+\.(timeout|retries|url|headers\..*)"
     r"|env\.(timeout|tools\.\d+\.mcp)"
 )
+_ONLY_CHECKS = ("data.max_dropped",)  # a resumed run inherits these, but they may change
 _CONTENT = "sha256:"
 _BASE_CONFIG = "model.name's config.json"
 
@@ -73,6 +74,8 @@ class Identity:
 def differences(stored: dict[str, Any], values: dict[str, Any], given: Iterable[str]) -> list[str]:
     found = []
     for name in dict.fromkeys([*stored, *given]):
+        if name in _ONLY_CHECKS:
+            continue
         was, now = without_secrets(name, stored.get(name)), values.get(name)
         if was != now and _CONTENT in f"{was}{now}":
             also = ", or is tokenised differently now" if name.startswith("data.") else ""
@@ -80,6 +83,11 @@ def differences(stored: dict[str, Any], values: dict[str, Any], given: Iterable[
         elif was != now:
             found.append(f"{name} was {_shown(was)} and is now {_shown(now)}")
     return found
+
+
+def is_digest(value: Any) -> bool:
+    """Whether a stored value stands for a file's content, and is no setting."""
+    return isinstance(value, str) and value.startswith(_CONTENT)
 
 
 def check_base(run: Run) -> None:

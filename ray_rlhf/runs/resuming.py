@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ray_rlhf.config.base import not_auto, only_auto, with_values
+from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.loading import load_config
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError
@@ -13,6 +13,7 @@ from ray_rlhf.runs.checkpoints import Checkpoint, Origin
 from ray_rlhf.runs.finished import BASE, INITIAL
 from ray_rlhf.runs.folder import RunFolder
 from ray_rlhf.runs.identity import Identity
+from ray_rlhf.runs.inheriting import inherit
 from ray_rlhf.runs.user_code import code_fingerprint, is_same_code
 from ray_rlhf.training.plan import Plan
 
@@ -89,9 +90,7 @@ def _afresh(plan: Plan, *reasons: str) -> StartPoint:
 
 def _compared(plan: Plan, stored: dict[str, Any]) -> tuple[Plan, Config, list[str]]:
     """The plan as the run began, its resolved config, and how that differs from the stored one."""
-    if plan.config.model.quantization != "none":  # a run without this setting left them as they are
-        stored = {"model.quantize_experts": False} | stored
-    same = _as_begun(plan, stored)
+    same = replace(plan, config=inherit(plan.config, stored)[0])
     config = same.resolved(Hardware(cuda=False, native_bfloat16=False, threads=1), 0).config
     return same, config, Identity(config, plan.data.train.digest).changes(stored)
 
@@ -128,10 +127,3 @@ def origin(plan: Plan) -> Origin:
     return Origin(
         Identity(plan.config, plan.data.train.digest).values, code_fingerprint(plan.config)
     )
-
-
-def _as_begun(plan: Plan, stored: dict[str, Any]) -> Plan:
-    """Some `auto` settings stay what they first became, even on other hardware."""
-    names = stored.keys() & {"model.dtype", "model.quantize_experts"}
-    begun = only_auto(plan.config, {name: stored[name] for name in names})
-    return replace(plan, config=with_values(plan.config, begun))

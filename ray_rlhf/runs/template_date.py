@@ -4,6 +4,7 @@ from datetime import datetime
 from pathlib import Path
 
 from ray_rlhf.config.base import with_values
+from ray_rlhf.config.loading import read_raw
 from ray_rlhf.config.settings import Config
 from ray_rlhf.runs.files import stored_settings
 from ray_rlhf.storage import is_uri
@@ -18,9 +19,6 @@ def with_template_date(config: Config, uri: str) -> Config:
 
 
 def _stored(uri: str) -> str | None:
-    """A run that stored no date has that of its config.yaml."""
-    data = stored_settings(uri).get("data", {})
-    if data.get("template_date") or not data or is_uri(uri):
-        return data.get("template_date")
-    written = Path(uri, "config.yaml").stat().st_mtime
-    return datetime.fromtimestamp(written).isoformat(timespec="seconds")
+    if is_uri(uri) or not (file := Path(uri, "config.yaml")).is_file():
+        return stored_settings(uri).get("data", {}).get("template_date")
+    return read_raw(file).get("data", {}).get("template_date")

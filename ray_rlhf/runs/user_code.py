@@ -13,6 +13,7 @@ from ray_rlhf.config.paths import sibling_modules
 from ray_rlhf.config.rewards import FunctionReward, HttpReward, JudgeReward
 from ray_rlhf.config.settings import Config
 from ray_rlhf.fingerprint import fingerprint
+from ray_rlhf.migrations import former_code_fingerprints
 from ray_rlhf.redaction import expand, without_secrets
 
 
@@ -23,13 +24,13 @@ def code_fingerprint(config: Config) -> str | None:
 
 
 def is_same_code(config: Config, stored: str | None) -> bool:
-    """Format 1 also counted the rewards that only evaluate, and every module beside the code."""
-    forms = (
-        _fingerprint(config, rewards, modules, str)
-        for rewards in (config.rewards, [one for one in config.rewards if not one.eval_only])
-        for modules in (sibling_modules, _imported)
-    )
-    return stored is not None and (stored == code_fingerprint(config) or stored in forms)
+    def former(with_eval_only: bool, with_siblings: bool) -> str | None:
+        rewards = [reward for reward in config.rewards if with_eval_only or not reward.eval_only]
+        return _fingerprint(config, rewards, sibling_modules if with_siblings else _imported, str)
+
+    if stored is None:
+        return False
+    return stored == code_fingerprint(config) or stored in former_code_fingerprints(former)
 
 
 def _fingerprint(

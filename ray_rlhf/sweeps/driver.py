@@ -2,14 +2,18 @@
 
 import shutil
 from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
 
 from rich.live import Live
 
+from ray_rlhf.config.settings import Config
 from ray_rlhf.data.rows import InMemory
 from ray_rlhf.errors import RunError
 from ray_rlhf.models import cache
 from ray_rlhf.reporting.terminal import Terminal
 from ray_rlhf.runs.checks import check_own_gpus
+from ray_rlhf.runs.inheriting import inherit, inherited_note
 from ray_rlhf.storage import join_path
 from ray_rlhf.sweeps.checks import check_objective, check_space, fairness_notes
 from ray_rlhf.sweeps.folder import BEST, TABLE, SweepFolder
@@ -23,8 +27,8 @@ def run_sweep(sweep: Sweep, data: InMemory | None, eval_data: InMemory | None) -
     """Returns the sweep's path or URI."""
     settings, terminal = sweep.settings, Terminal()
     folder, say = SweepFolder(settings.output_dir), terminal.say
-    planner = Planner(sweep, data, eval_data, folder.tokens_path)
-    first, _ = check_space(settings.space, planner.config)[0]  # before anything slow is imported
+    checked = Planner(sweep, data, eval_data, folder.tokens_path).config
+    first, _ = check_space(settings.space, checked)[0]  # before anything slow is imported
     check_own_gpus(first)
     folder.check()
 
@@ -37,6 +41,9 @@ def run_sweep(sweep: Sweep, data: InMemory | None, eval_data: InMemory | None) -
     with library_logs.capturing(), cache.enabled(), folder.locked(say), ExitStack() as stack:
         folder.check()
         stack.callback(shutil.rmtree, folder.tokens_path, ignore_errors=True)
+        sweep = replace(sweep, inherited=_inherited(first, sweep, folder))
+        say(*inherited_note(sweep.inherited))
+        planner = Planner(sweep, data, eval_data, folder.tokens_path)
         planned = check_space(settings.space, planner.plan)
         objective = Objective.of(settings, planned[0].plan.config)
         for one in planned:
@@ -68,3 +75,13 @@ def run_sweep(sweep: Sweep, data: InMemory | None, eval_data: InMemory | None) -
         raise RunError(f"no trial can win; {join_path(folder.uri, TABLE)} says how each ended")
     say(*registry.leaderboard.verdict(), f"Its settings are in {join_path(folder.uri, BEST)}")
     return folder.uri
+
+
+def _inherited(config: Config, sweep: Sweep, folder: SweepFolder) -> dict[str, Any]:
+    """The stored trials' values of the settings that are neither set nor searched."""
+    basis, trials = folder.read()
+    if all(trial.status == "failed" or not trial.steps for trial in trials):
+        return {}
+    searched = tuple(f"{key}." for key in sweep.settings.space)
+    shared = {name: value for name, value in basis.items() if not f"{name}.".startswith(searched)}
+    return inherit(config, shared)[1]

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from ray_rlhf import migrations
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError, first_line
 from ray_rlhf.reporting.redaction import has_secrets
@@ -60,7 +61,8 @@ class SweepFolder(OutputFolder):
                 trial.readings = [Reading(*reading) for reading in trial.readings]
             for trial, details in zip(trials, stored.get("details", ()), strict=False):
                 trial.details = _details(**details)
-            return {"basis": stored["basis"], "max_kl": stored.get("max_kl")}, trials
+            basis = migrations.sweep_basis(stored["basis"])
+            return {"basis": basis, "max_kl": stored.get("max_kl")}, trials
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(
                 f"{join_path(self.uri, RECORDS)} is damaged ({first_line(error)}); restore it, or "

@@ -37,7 +37,6 @@ class TrialRegistry:
         own = _shared_by_trials(sweep, objective, plan)
         self.basis = identity.values | own
         stored, self.trials = folder.read()
-        stored = {"eval.samples_per_prompt": 1} | stored  # as it was before it was a setting
         secret = _secret_ranges(stored) | _secret_ranges(own)
         self.private = bool(secret) or has_secrets(plan.config.model_dump())
         changes = [
@@ -116,8 +115,7 @@ class TrialRegistry:
 
 def _auto_values(asked: Config, resolved: Config) -> dict[str, Any]:
     chosen = flatten(resolved.model_dump(mode="json"))
-    off_policy = resolved.rollout.max_staleness or resolved.rollout.engine == "vllm"
-    chosen["algorithm.importance"] = "truncate" if off_policy else "none"  # the learner's choice
+    chosen["algorithm.importance"] = "truncate" if resolved.samples_off_policy else "none"
     given = flatten(asked.model_dump(mode="json"))
     return {dotted: chosen.get(dotted) for dotted, value in given.items() if value == "auto"}
 

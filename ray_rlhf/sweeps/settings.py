@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -94,11 +94,12 @@ class Sweep:
     settings: SweepSettings
     base: Raw
     folder: Path  # relative paths in `space` start here
+    inherited: Raw = field(default_factory=dict)  # the stored sweep's values, where `base` has none
 
     def config(self, values: Mapping[str, Any]) -> Config:
         """A trial's config. It is always evaluated with the base's seed and temperature."""
         raw = read_raw(self.base)
-        for dotted, value in read_raw(values).items():
+        for dotted, value in (self.inherited | read_raw(values)).items():
             set_value(raw, dotted, value)
         anchor_paths(raw, self.folder)
         config, pins = load_config(raw), []

@@ -12,7 +12,6 @@ from ray_rlhf.models.saving import save_result
 from ray_rlhf.records import Snapshot
 from ray_rlhf.reporting.library_logs import LibraryLogs
 from ray_rlhf.runs.finished import Run, with_init_from
-from ray_rlhf.training.migration import migrate
 from ray_rlhf.training.state import State
 
 
@@ -20,7 +19,8 @@ def write_result(run: Run, snapshot: Snapshot, folder: Path) -> None:
     config = with_values(with_init_from(run.config, run.uri), {"learner.zero_stage": 0})
     with LibraryLogs().capturing():
         model = (RewardModel if config.classifies else Policy)(config, learning=True)
-        migrate(state := State.of(snapshot), model)
+        state = State.of(snapshot)
+        state.fit_to(model)
         for group, parameters in model.trainable.items():
             for name, parameter in parameters.items():
                 parameter.data.copy_(state.tensors[f"weights/{group}/{name}"])

@@ -26,7 +26,6 @@ from ray_rlhf.models.policy import Policy
 from ray_rlhf.records import Metrics, Tokens, Weights
 from ray_rlhf.training.collectives import LOOPBACK, SINGLE_RANK, Ranks, init_process_group
 from ray_rlhf.training.loss_scaling import LossScaler
-from ray_rlhf.training.migration import migrate
 from ray_rlhf.training.state import State
 
 # On import, DeepSpeed prints, sets up its own log stream, and imports MLflow, which is slow and
@@ -84,7 +83,7 @@ class Engine:
         self.model, self.ranks, self.settings = model, ranks, config.learner
         self.stage, self.max_norm = config.learner.zero_stage, config.train.max_grad_norm or 0.0
         if start:
-            migrate(start, model)
+            start.fit_to(model)
         self.parameters = {
             f"{group}/{name}": parameter
             for group, parameters in model.trainable.items()

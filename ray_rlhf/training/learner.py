@@ -237,8 +237,7 @@ class Learner:
             experience.logprobs.zero_()
             batch.log_mass.zero_()
         rollout = self.config.rollout
-        off_policy = batch.rollout_weights is not None or rollout.engine == "vllm"
-        off_policy |= self.config.model.dtype != "float32"
+        off_policy = batch.rollout_weights is not None or self.config.samples_off_policy
         loss = UpdateLoss(self.algorithm, minibatch, rollout.max_new_tokens, off_policy)
         for rows, weight in self.runner.sample_batches(minibatch.rows, samples):
             sequences = [samples[row].tokens for row in rows]

@@ -17,21 +17,21 @@ from ray_rlhf.envs.codec import EpisodeCodec
 from ray_rlhf.envs.schemas import describe
 from ray_rlhf.errors import InputError
 from ray_rlhf.hardware import Hardware
+from ray_rlhf.internals.peft import unloadable
 from ray_rlhf.models.adapter_model import AdapterModel
 from ray_rlhf.models.base import Base, base_skeleton
 from ray_rlhf.models.classes import context_length
 from ray_rlhf.models.experts import expert_weights, has_other_experts
-from ray_rlhf.models.modules import branch_blocks, decoder_blocks
+from ray_rlhf.models.modules import UNLOADABLE, branch_blocks, decoder_blocks
 from ray_rlhf.models.quantization.weights import quantized_experts
 from ray_rlhf.models.teacher import with_teacher_placed
 from ray_rlhf.models.tokenizer import end_tokens, load_tokenizer
 from ray_rlhf.rewards.gold import with_gold_checked
 from ray_rlhf.rewards.scorer import check_rewards
-from ray_rlhf.runs.finished import quantized_run
+from ray_rlhf.runs.finished import is_run, quantized_run
 from ray_rlhf.training.auto import resolve
 from ray_rlhf.training.cache_size import check_cache_size
 from ray_rlhf.training.compiling import repaying
-from ray_rlhf.training.migration import peft_notes
 
 
 @dataclass(frozen=True)
@@ -148,6 +148,22 @@ def _expert_notes(model: AdapterModel) -> list[str]:
     if config.lora.expert_rank:
         adapted = f"adapted at rank {config.lora.expert_rank}"
     return [f"The mixture's experts are {stored}, and {adapted}"]
+
+
+def peft_notes(model: AdapterModel) -> list[str]:
+    """Warn if PEFT will not load the result. A new run may not name such a layer as a target."""
+    config, start = model.config, model.adapters["start"]
+    refused = sorted(unloadable(model.model, [*model.adapters.get("policy", ()), *start]))
+    if not (config.lora and refused):
+        return []
+    for target in config.lora.targets if isinstance(config.lora.targets, list) else ():
+        named = [path for path in refused if f".{path}".endswith(f".{target}")]
+        if named and not (config.train.resume and is_run(config.output_dir)):
+            raise InputError(
+                f"lora.targets: '{target}' matches {named[0]}, which cannot be adapted, as "
+                f"{UNLOADABLE}"
+            )
+    return [f"The result needs `export`: it adapts {refused[0]}, and {UNLOADABLE}"]
 
 
 def _start_is_corrected(config: Config, base: Base) -> bool:

@@ -4,12 +4,16 @@ import json
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self
 
 import safetensors.torch
 from torch import Tensor
 
+from ray_rlhf import migrations
 from ray_rlhf.errors import RunError
+from ray_rlhf.models.adapter_model import AdapterModel
+from ray_rlhf.models.modules import own_name
 from ray_rlhf.records import CHECKPOINT_TENSORS, CheckpointSent, FilePiece, Snapshot
 from ray_rlhf.tensor_files import safetensors_pieces
 
@@ -27,6 +31,12 @@ class State:
         if snapshot.without_reference:
             state.put("reference", {name: one[:0] for name, one in state.get("reference").items()})
         return state
+
+    def fit_to(self, model: AdapterModel) -> None:
+        """Give the tensors the model's names, and the model all the layers that they adapt."""
+        self.tensors = migrations.tensors(self.tensors, partial(own_name, model.model))
+        for group in model.trainable.keys() & model.adapters.keys():
+            model.add_stored_layers(group, self.get(f"weights/{group}"))
 
     def events(self) -> Iterator[FilePiece | CheckpointSent]:
         for piece in safetensors_pieces(dict(sorted(self.tensors.items()))):

@@ -159,21 +159,21 @@ def test_an_error_in_reset_saves_the_run_and_resuming_changes_nothing(project, c
     assert set(psutil.Process().children()) <= children
 
 
-def test_failed_episodes_are_left_out_unless_they_are_most(project, capsys):
+def test_failed_episodes_get_the_worst_score_and_too_many_end_the_run(project, capsys):
     (project / "fault").write_text("die")
     given = [*FRAGILE[:2], FRAGILE[-1], "train.steps=1", "train.log_samples=16"]
     run = ray_rlhf.train("tiny.yaml", [*given, "env.args.word=what"])
     line = kit.json_lines(run / "metrics.jsonl")[-1]
-    assert (line["episode/failed"], line["episode/errors"], line["reward/missing"]) == (
+    assert (line["episode/failed"], line["episode/errors"], line["reward/failed"]) == (
         0.25,
         0.25,
         4,
     )
-    assert "left out, as the environment's step ended its process" in capsys.readouterr().out
+    assert "rank last, as the environment's step ended its process" in capsys.readouterr().out
     for one in kit.json_lines(run / "samples.jsonl"):
         failed = one["prompt"].startswith("what")
-        assert ("failure" in one) == failed == (one["reward"] is None)
-        assert failed or one["reward"] == one["rewards"]["env"] + one["rewards"]["vowels"]
+        assert ("failure" in one) == failed and not (failed and one["reward"])
+        assert one["reward"] == one["rewards"]["env"] + one["rewards"]["vowels"]
     (project / "fault").write_text("raise")
     with pytest.raises(ray_rlhf.RunError, match=r"(?s)3 of 4 episodes failed.*ValueError: no good"):
         ray_rlhf.train("tiny.yaml", [*given, "env.args.word=the", "output_dir=most"])

@@ -22,7 +22,7 @@ from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.saving import save_result
 from ray_rlhf.rollout.padded_batch import Caching, caching_of
 from ray_rlhf.rollout.sampler import NativeSampler
-from ray_rlhf.training.migration import migrate, peft_notes
+from ray_rlhf.training.plan import peft_notes
 from ray_rlhf.training.state import State
 from tests import kit, tiny
 from tests.agreement import check_commands, check_training
@@ -150,7 +150,7 @@ def test_a_checkpoint_keeps_the_layers_that_an_earlier_release_trained(shrunk):
     state.put("weights/policy", earlier.trainable["policy"])
     policy = Policy(kit.settings(name), learning=True)
 
-    migrate(state, policy)
+    state.fit_to(policy)
     policy.set_weights(state.get("weights/policy"))
     assert policy.trainable["policy"].keys() == earlier.trainable["policy"].keys()
     assert all(tensor.requires_grad for tensor in policy.trained())
@@ -170,7 +170,7 @@ def test_the_names_of_a_text_only_class_fit_the_multimodal_one(shrunk, tmp_path)
     state.put("exp_avg/policy", earlier.trainable["policy"])
     assert policy.trainable["policy"].keys().isdisjoint(earlier.trainable["policy"])
 
-    migrate(state, policy)
+    state.fit_to(policy)
     assert state.get("exp_avg/policy").keys() == policy.trainable["policy"].keys()
     samples = kit.draw(NativeSampler(kit.settings(name, f"model.adapter={tmp_path / 'adapter'}")))
     kit.assert_close(kit.sampled_logprobs(samples), earlier(kit.tokens(samples)).logprobs)

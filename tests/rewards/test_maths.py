@@ -104,3 +104,20 @@ def test_a_whole_solution_as_the_gold_is_refused_before_training(project):
     with pytest.raises(ray_rlhf.InputError, match="row 2: the gold 'answer' looks like a whole"):
         ray_rlhf.train("tiny.yaml", ["rewards=[{type: math}]"], data=rows)
     assert not (project / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("response", "expected"),
+    [
+        ("6*3 = 18, and then we still have to", 0),
+        ("The answer is unclear. 6*3 = 18, and then", 0),
+        ("The answer is 18. Let me check 5 more", 1),
+        ("Answer:\n$$\n18\n$$\nTo see 4", 1),
+        ("#### 18\nQuestion: 3 and", 1),
+        ("so \\boxed{18}. Wait, 7", 1),
+    ],
+)
+def test_a_response_that_was_cut_off_earns_only_by_a_marked_answer(response, expected):
+    scorer = Scorer(kit.settings(rewards=[{"type": "math"}]))
+    sample = kit.sample(text=response, answer=18, ended=False)
+    assert scorer.score([sample], 1, False).total == [expected]

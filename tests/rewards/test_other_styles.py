@@ -50,6 +50,15 @@ def test_a_factory_as_in_trl_is_called_once_with_its_args():
     assert scores(get_punishment, [kit.sample(ids=[1, 2, 3])], args={"most": 2}).total == [-1]
 
 
+@pytest.mark.parametrize(
+    ("result", "tokens"), [([[], []], 8), ([[2.0, -1.0]] * 2, 8), ([[0.3, 0.7]] * 2, 3)]
+)
+def test_other_lists_are_refused(result, tokens):
+    samples = [kit.sample(ids=range(tokens), text="some")] * 2
+    with pytest.raises(RewardError, match="returned"):
+        scores(lambda: result, samples)
+
+
 def test_trlxs_list_for_each_token_is_summed():
     assert scores(lambda samples: [[0.5, 1.0], [2.0]], [kit.sample()] * 2).total == [1.5, 2]
 

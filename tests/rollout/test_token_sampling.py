@@ -3,8 +3,9 @@ import torch
 import transformers as hf
 from torch.profiler import profile
 
+from ray_rlhf.models.top_tokens import TopTokens, keep_top_k, keep_top_p
 from ray_rlhf.rollout.rows import SamplingParams
-from ray_rlhf.rollout.token_sampling import TokenSampler, draw, keep_top_k, keep_top_p
+from ray_rlhf.rollout.token_sampling import TokenSampler, draw
 
 
 @pytest.mark.parametrize("size", [1, 5, 255, 256, 257, 1000])
@@ -48,3 +49,17 @@ def test_top_p_sorts_nothing():
         sampler(torch.randn(2, 150_000), torch.rand(2, dtype=torch.double))
     names = {event.name for event in profiler.events()}
     assert "aten::scatter_add_" in names and not names & {"aten::sort", "aten::topk"}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_learner_finds_the_tokens_that_were_kept(seed):
+    torch.manual_seed(seed)
+    logits = torch.randn(12, 3000) * torch.logspace(-1, 1, 12)[:, None]
+    logits, top = logits.bfloat16().float(), TopTokens([None, 40][seed % 2], 0.3 + seed / 5)
+    sampler = TokenSampler([SamplingParams(1.0, *top)] * 12, torch.device("cpu"))
+    tokens, logprobs, kept = (part[:, None] for part in sampler(logits, torch.rand(12).double()))
+    for counts in (kept, 0 * kept):
+        mask = top.mask(logits.log_softmax(1).exp(), tokens, counts)
+        assert torch.equal(mask.sum(1, keepdim=True), kept)
+        renormalised = logits.masked_fill(~mask, -torch.inf).log_softmax(1).gather(1, tokens)
+        torch.testing.assert_close(logprobs, renormalised)

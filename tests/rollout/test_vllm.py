@@ -218,9 +218,8 @@ def test_other_weights_under_the_same_name_stop_the_first_step(project, gpt2):
     assert not (project / "runs/tiny/checkpoints").exists()
 
 
-def test_top_k_keeps_the_whole_distributions_logprobs(project, server):
-    server.processed = False
-    (step,) = train(*server.joined, "rollout.top_k=3", "train.steps=1")
+def test_top_k_is_renormalised_on_both_sides(project, server):
+    (step,) = train(*server.joined, "rollout.top_k=3", "rollout.temperature=0.7", "train.steps=1")
     assert step["policy/logprob_gap"] < 1e-5
     assert {body["top_k"] for body in bodies(server, "/v1/completions")[1:]} == {3}
 
@@ -234,7 +233,6 @@ def test_top_k_keeps_the_whole_distributions_logprobs(project, server):
         (["lora.rank=513"], "at most 512, and lora.rank"),
         (["model.name={t5}"], "is seq2seq"),
         (["model.chat_template=chat.jinja"], "cannot add tokens to the vocabulary"),
-        (["rollout.top_p=0.9", "rollout.temperature=0.7"], "and rollout.temperature is 0.7"),
         (["rollout.workers=0"], "workers: 0 samples on the learner's own weights"),
         (["rollout.vllm.tensor_parallel=3"], "cannot divide 4 attention heads"),
         (["rollout.vllm.args=[--host=0.0.0.0]"], "--host cannot be given"),
@@ -254,7 +252,7 @@ def test_what_vllm_cannot_honour_is_refused_by_name(project, server, t5, overrid
         ({"name": "org/other"}, [], "serves org/other, and model.name is"),
         ({"max_model_len": 64}, [], "has --max-model-len 64"),
         ({"processed": False}, ["rollout.temperature=0.7"], "--logprobs-mode processed_logprobs"),
-        ({}, ["rollout.top_k=5"], "--logprobs-mode raw_logprobs"),
+        ({"processed": False}, ["rollout.top_k=5"], "--logprobs-mode processed_logprobs"),
         ({"answer": lambda *_: (401, {})}, [], "answered /v1/models with 401"),
     ],
 )

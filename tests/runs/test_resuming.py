@@ -296,6 +296,16 @@ def test_a_checkpoint_of_format_1_resumes(tmp_path, monkeypatch):
     torch.testing.assert_close(found, load_file("expected.safetensors"), atol=1e-4, rtol=0)
 
 
+def test_unset_settings_take_the_runs_values_unless_it_starts_afresh(project):
+    own = "seed=4", "rollout.top_k=5", "rewards.0.weight=2", "algorithm.epochs=2"
+    train(*own, "output_dir=whole")
+    train(*own, "train.steps=1")
+    assert "keep the run's values: seed=4" in train().stdout
+    kit.assert_same_run(project / "runs/tiny", project / "whole")
+    assert "starts again" in train("lora.rank=2").stdout
+    assert ray_rlhf.load_config("runs/tiny/config.yaml").rollout.top_k is None
+
+
 @pytest.mark.parametrize("method", ["sft", "dpo"])
 def test_a_run_whose_rows_tokenise_differently_opens_and_resumes_by_force(project, method):
     def offline(*overrides, status=0):

@@ -4,6 +4,7 @@ from functools import partial
 import pytest
 import safetensors.torch
 import torch
+import transformers as hf
 
 from ray_rlhf import RunError
 from ray_rlhf.models.saving import save_result
@@ -202,3 +203,35 @@ def test_the_policy_waits_while_the_critic_warms_up(learner, gpt2, critic):
     assert one.weights().payload == before and second["loss/value"] < first["loss/value"]
     steps(one, 1)
     assert one.weights().payload != before
+
+
+@pytest.mark.parametrize("measured_first", [False, True])
+def test_under_top_p_the_gradient_is_the_sampled_distributions(
+    learner, gpt2, tmp_path, measured_first
+):
+    plain_step = "learner.zero_stage=0", "train.max_grad_norm=null", "rollout.top_p=0.5"
+    one = learner(gpt2, *GRPO, *plain_step)
+    one.algorithm.needs_logprobs = measured_first
+    save_result(one.policy, tmp_path)
+    samples = kit.draw(NativeSampler(one.config), one.policy, PROMPTS[:2])
+    metrics = one.learn(samples, [0.0, 1.0])
+    assert metrics["policy/logprob_gap"] < 1e-5
+    assert abs(metrics["kl/mean"]) < 1e-4 and metrics["loss/kl"] < 1e-8
+
+    model, loss = tiny.plain(gpt2, tmp_path).requires_grad_(True), 0
+    for sample, sign in zip(samples, (-1, 1), strict=True):
+        ids, start = torch.tensor(sample.tokens.ids), len(sample.prompt.ids)
+        logits = hf.TopPLogitsWarper(0.5)(None, model(ids[None]).logits[0, start - 1 : -1])
+        logprobs = logits.log_softmax(1).gather(1, ids[start:, None])
+        loss -= sign * 0.5 / (0.5**0.5 + 1e-4) * logprobs.sum()
+    (loss / sum(sample.response.length for sample in samples)).backward()
+    for path, lora_weights in one.policy.adapters["policy"].items():
+        gradient = one.engine.optimizer.state[lora_weights.lora_B]["exp_avg"] / (1 - 0.9)
+        expected = model.base_model.model.get_submodule(path).lora_B.default.weight.grad
+        kit.assert_close(gradient, expected, within=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_samples_drawn_in_16_bits_get_importance_weights(learner, gpt2, dtype):
+    one = learner(gpt2, *GRPO, f"model.dtype={dtype}")
+    assert ("policy/importance" in steps(one, 1)[0]) == (dtype == "bfloat16")

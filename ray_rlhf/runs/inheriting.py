@@ -1,0 +1,66 @@
+"""On resuming, a setting that the user left unset takes the stored run's value.
+
+So a default can change without touching the runs that began with the old one.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import BaseModel
+
+from ray_rlhf.config.loading import load_config, read_raw
+from ray_rlhf.config.settings import Config
+from ray_rlhf.config.syntax import ALTERNATIVES, set_value
+from ray_rlhf.errors import InputError
+from ray_rlhf.runs.identity import is_digest
+
+# Each of these follows from the other setting, and so must change with it.
+_FOLLOWS = {"algorithm.minibatch_size": "train.batch_size", "model.revision": "model.name"}
+
+
+def inherit(config: Config, stored: dict[str, Any]) -> tuple[Config, dict[str, Any]]:
+    """The config with the run's values, and those that differ from its own, by dotted name.
+
+    `stored` has the settings that determine the run's weights. If they do not fit what the user did
+    set, none is taken, and the comparison with the run then names the differences.
+    """
+    settings = list(_settings(config, ""))
+    now = {name: value for name, value, _ in settings}
+    taken = {
+        name: stored[name]
+        for name, value, is_set in settings
+        if (value == "auto" or not is_set) and stored.get(name, value) != value
+        if not is_digest(stored[name]) and not _is_overruled(name, now, stored)
+    }
+    raw = read_raw(config)
+    for name, value in taken.items():
+        set_value(raw, name, value)
+    try:
+        return load_config(raw) if taken else config, taken
+    except InputError:
+        return config, {}
+
+
+def inherited_note(taken: dict[str, Any]) -> list[str]:
+    values = ", ".join(f"{name}={value!s:.40}" for name, value in taken.items())
+    return [f"Unset settings keep the run's values: {values}"] if taken else []
+
+
+def _is_overruled(name: str, now: dict[str, Any], stored: dict[str, Any]) -> bool:
+    if name in _FOLLOWS:
+        return bool(stored.get(_FOLLOWS[name]) != now[_FOLLOWS[name]])
+    alternative = f"{name.partition('.')[0]}.{ALTERNATIVES.get(name)}"
+    return alternative in now and now[alternative] not in (None, "auto")
+
+
+def _settings(group: BaseModel, prefix: str) -> Iterator[tuple[str, Any, bool]]:
+    """Each setting's dotted name, its value, and whether the user set it."""
+    for key, value in group:
+        if isinstance(value, BaseModel):
+            yield prefix + key, value, True
+            yield from _settings(value, f"{prefix}{key}.")
+        elif key == "rewards":
+            for number, reward in enumerate(value):
+                yield from _settings(reward, f"rewards.{number}.")
+        else:
+            yield prefix + key, value, key in group.model_fields_set
