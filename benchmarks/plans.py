@@ -11,7 +11,7 @@ from running import ray_rlhf
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from tests import meta
 
-ROWS = "data={train: long.jsonl, eval: long.jsonl, max_prompt_tokens: 320}"
+ROWS = "data={train: long.jsonl, eval: eval_long.jsonl, max_prompt_tokens: 320}"
 CASES = [  # the recipe, its model's shapes, and the number and GB of its GPUs
     ("grpo_70b", "70B", 8, 80),
     ("grpo_32b", "32B", 8, 80),

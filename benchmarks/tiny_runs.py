@@ -24,10 +24,11 @@ def vowels(responses, seconds=0):
 def prepare(out):
     """The settings' file."""
     write_rows(out / "prompts.jsonl", [{"prompt": prompt} for prompt in kit.PROMPTS])
+    write_rows(out / "eval.jsonl", [{"prompt": prompt} for prompt in kit.EVAL_PROMPTS])
     (out / "reward.py").write_text(REWARD)
     settings = {
         "model": {"name": tiny.language_model(out / "model", "gpt2"), "num_layers_unfrozen": 2},
-        "data": {"train": "prompts.jsonl", "eval": "prompts.jsonl"},
+        "data": {"train": "prompts.jsonl", "eval": "eval.jsonl"},
         "algorithm": {"name": "ppo", "epochs": 1, "minibatch_size": 5, "kl_target": 1},
         "rollout": {"max_new_tokens": 6, "chunk_size": 5},
         "rewards": [{"type": "function", "path": "reward.py:vowels"}],

@@ -35,12 +35,13 @@ DTYPE = "bfloat16" if torch.cuda.is_available() else "float32"  # vLLM's LoRA on
 
 def prepare(out, command):
     write_rows(out / "prompts.jsonl", [{"prompt": prompt} for prompt in kit.PROMPTS])
+    write_rows(out / "eval.jsonl", [{"prompt": prompt} for prompt in kit.EVAL_PROMPTS])
     (out / "reward.py").write_text(REWARD)
     sizes = dict(hidden_size=128, intermediate_size=128, initializer_range=0.05)  # heads of 32
     settings = {
         "model": {"name": tiny.language_model(out / "model", "llama", **sizes), "dtype": DTYPE},
         "lora": {"rank": 8},
-        "data": {"train": "prompts.jsonl", "eval": "prompts.jsonl", "max_prompt_tokens": 128},
+        "data": {"train": "prompts.jsonl", "eval": "eval.jsonl", "max_prompt_tokens": 128},
         "algorithm": {"name": "grpo"},
         "rollout": {"engine": "vllm", "max_new_tokens": 8, "vllm": {"command": command}},
         "rewards": [{"type": "function", "path": "reward.py:vowels"}],

@@ -16,7 +16,7 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.config.stages import load_stages
 from ray_rlhf.config.syntax import Raw, set_value
 from ray_rlhf.config.training import CallbackSettings
-from ray_rlhf.data.rows import InMemory
+from ray_rlhf.data.rows import InMemory, is_data_frame
 from ray_rlhf.errors import InputError
 from ray_rlhf.runs.steps import Step, open_step, pin_steps
 from ray_rlhf.storage import is_uri
@@ -39,8 +39,8 @@ def train(
     """Train, and return the run's folder or its URI; for a pipeline, its last stage's.
 
     `config` and `overrides` are as for `load_config`. `rewards` (callables or reward settings),
-    `data` and `eval_data` (prompts or rows) and `algorithm` (a class) replace those in the
-    settings. `callbacks` (objects, classes or paths) are added to those in the settings.
+    `data` and `eval_data` (prompts, rows or a DataFrame) and `algorithm` (a class) replace those
+    in the settings. `callbacks` (objects, classes or paths) are added to those in the settings.
     """
     raw = read_raw(config)
     if "stages" not in raw:
@@ -99,6 +99,8 @@ def generate(
     step: Step = None,
 ) -> list[str]:
     """A response to each prompt, from a run's result or its `step`."""
+    if is_data_frame(prompts):
+        raise InputError("prompts should be one column of the DataFrame, as in frame['prompt']")
     with open_step(str(run), overrides, step) as opened:
         samples, _ = generate_from(opened, [prompts] if isinstance(prompts, str) else [*prompts])
     return [sample.response.text for sample in samples]

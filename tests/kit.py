@@ -29,6 +29,8 @@ ROWS = [
     {"prompt": prompt, "response": " good", "reward": n, "chosen": " good", "rejected": " was bad"}
     for n, prompt in enumerate(PROMPTS)
 ]
+EVAL_PROMPTS = ["the sea", "a story of the film is not", "when", "the food was good and so"]
+EVAL_ROWS = [row | {"prompt": prompt} for row, prompt in zip(ROWS, EVAL_PROMPTS, strict=True)]
 # With this reward, most groups are tied.
 DAPO = ["rewards.0.path=mine.py:rare", "algorithm.dynamic_sampling=true", "algorithm.kl_coef=0"]
 DAPO += ["algorithm.overlong_tokens=2", "algorithm.minibatch_size=8", "train.adam_epsilon=1e-6"]
@@ -167,6 +169,8 @@ def write_project(folder, gpt2):
     """A user's configs, data and rewards."""
     write_lines(folder / "prompts.jsonl", [{"prompt": prompt} for prompt in PROMPTS])
     write_lines(folder / "rows.jsonl", ROWS)
+    write_lines(folder / "eval_prompts.jsonl", [{"prompt": prompt} for prompt in EVAL_PROMPTS])
+    write_lines(folder / "eval_rows.jsonl", EVAL_ROWS)
     (folder / "mine.py").write_text(
         "def vowels(responses):\n"
         "    return [sum(map(text.count, 'aeiou')) for text in responses]\n"
@@ -177,7 +181,7 @@ def write_project(folder, gpt2):
     )
     settings = {
         "model": {"name": gpt2, "num_layers_unfrozen": 2, "dtype": "float32"},
-        "data": {"train": "prompts.jsonl", "eval": "prompts.jsonl"},
+        "data": {"train": "prompts.jsonl", "eval": "eval_prompts.jsonl"},
         "algorithm": {"name": "grpo"},
         "rollout": {"max_new_tokens": 6, "samples_per_prompt": 4},
         "rewards": [{"type": "function", "path": "mine.py:vowels"}],
@@ -187,7 +191,7 @@ def write_project(folder, gpt2):
     offline = {
         "model": settings["model"],
         "lora": {"rank": 4, "alpha": 12},
-        "data": {"train": "rows.jsonl", "eval": "rows.jsonl"},
+        "data": {"train": "rows.jsonl", "eval": "eval_rows.jsonl"},
         "algorithm": {"name": "sft"},
         "rollout": {"max_new_tokens": 6},
         "train": {"steps": 3, "learning_rate": 0.01},

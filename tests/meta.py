@@ -74,8 +74,10 @@ def write_model(name, **changes):
 
 
 def write_prompts(path, count, tokens):
-    prompts = (f"{number:03}" + "#" * (tokens - 3) for number in range(count))
-    kit.write_lines(Path(path), [{"prompt": one, "answer": "1"} for one in prompts])
+    """Also writes as many others to hold out, as `eval_` and the same name."""
+    for name, first in (path, 0), (f"eval_{path}", count):
+        prompts = (f"{first + number:03}" + "#" * (tokens - 3) for number in range(count))
+        kit.write_lines(Path(name), [{"prompt": prompt, "answer": "1"} for prompt in prompts])
 
 
 def planned(config, overrides, gpus, gib):

@@ -93,7 +93,8 @@ def test_a_run_starts_from_another(project, lora, key):
 
 def test_rows_in_memory_with_a_maths_reward_that_skips_some(project):
     rows = [{"question": "two and two", "answer": "#### 4"}, {"prompt": "no gold"}]
-    run = train(rewards={"type": "math"}, data=rows, eval_data=rows)
+    others = [{"question": "one and two", "answer": "#### 3"}, {"prompt": "none either"}]
+    run = train(rewards={"type": "math"}, data=rows, eval_data=others)
     last = kit.json_lines(run / "metrics.jsonl")[-1]
     assert (last["reward/missing"], last["eval/missing"]) == (8, 1)
     assert last["eval/accuracy"] + last["eval/math/wrong"] + last["eval/math/no_answer"] == 1

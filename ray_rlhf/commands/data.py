@@ -28,17 +28,14 @@ def show_data(config: Config, as_json: bool, rows: int | None) -> None:
     config = with_inputs_found(config, skip=others)
     split = split_rows(config)
 
-    from ray_rlhf.data.tokenized import tokenize_data
     from ray_rlhf.models.base import base_skeleton
     from ray_rlhf.reporting.library_logs import LibraryLogs
-    from ray_rlhf.training.plan import encoder_of, with_headers
+    from ray_rlhf.training.plan import tokenize_split, with_headers
 
     with LibraryLogs().capturing(), temporary_file() as tokens_path:
         config = with_headers(config, split.conversational)
         base = base_skeleton(config.model, config.classifies)
-        data = tokenize_data(
-            config, encoder_of(base, config), split.train(), split.eval, tokens_path
-        )
+        data = tokenize_split(config, base, split, tokens_path)
 
         def decode(ids: list[int]) -> str:
             return base.tokenizer.decode(ids, clean_up_tokenization_spaces=False)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
@@ -15,6 +16,7 @@ from ray_rlhf.data.conversation import reasoning_and_answer
 from ray_rlhf.data.files import Row
 from ray_rlhf.data.formats import read_item
 from ray_rlhf.data.items import Item, as_messages
+from ray_rlhf.data.row_counts import RowCounts
 from ray_rlhf.data.rows import TRAIN_SPLITS
 from ray_rlhf.data.sources import Source, all_rows, open_sources
 from ray_rlhf.errors import InputError
@@ -60,6 +62,12 @@ def score_rows(config: Config) -> list[ScoredRow]:
     check_paths(config)
     rows = all_rows(open_sources(config.data.train, config.data, TRAIN_SPLITS, False))
     items = list(with_gold_checked(config, (_item(source, row) for source, row in rows)))
+    counts = RowCounts()
+    for item in items:
+        if item.dropped:
+            counts.drop(item, item.dropped)
+    for line in counts.lines():
+        print(f"In training: {line}", file=sys.stderr)
     columns = dict.fromkeys(name for item in items for name in item.columns if name != "prompt")
     with ExitStack() as stack:
         config, tokenizer = with_values(config, only_auto(config, {"rollout.chunk_size": 64})), None

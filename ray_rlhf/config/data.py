@@ -104,8 +104,8 @@ class DataSettings(Settings):
     eval: Sources | None = None
     """The held-out data, or a list of data sets to concatenate."""
     eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """Hold out this share of `train`, as an alternative to `eval`. Every algorithm holds out the
-    same rows."""
+    """Hold out this share of `train`, as an alternative to `eval`. A prompt's rows stay
+    together, and every algorithm holds out the same ones."""
     eval_sets: dict[str, Sources] = Field(default_factory=dict)
     """More held-out sets, as `{name: source}`. Their metrics are `eval/<name>/...`."""
     format: Format = "auto"

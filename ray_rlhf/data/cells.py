@@ -43,6 +43,15 @@ class Cells:
     def has(self, name: str) -> bool:
         return self.values.get(name) is not None
 
+    def is_empty(self, name: str) -> bool:
+        """Whether the cell is blank or an empty list, however the file spells that."""
+        value = self.values[name]
+        if isinstance(value, str):
+            return value.strip() in ("", "[]")
+        if isinstance(value, list | tuple):
+            return all(part is None for part in value)
+        return isinstance(value, float) and math.isnan(value)
+
     def get(self, name: str, why: str = "which its format needs") -> Any:
         for key in (name, name.lower()):
             if key in self.values:

@@ -6,6 +6,7 @@ loss flag. Other keys pass through to the chat template.
 """
 
 import json
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -15,6 +16,7 @@ from ray_rlhf.records import Messages
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 LOSS_FLAGS = ("weight", "loss", "loss_weight", "train", "training")
 _CALL = "call"  # a role of some formats, which becomes an assistant's `tool_calls`
+_MEDIA = re.compile(r"(input_)?(image|video|audio)(s|_url)?")  # a part's type, or a key
 ROLES = {
     "system": "system",
     "developer": "developer",
@@ -96,6 +98,7 @@ def _message(given: Any) -> dict[str, Any]:
     calls = _listed(_parsed(message.pop("tool_calls", None) or message.pop("function_call", [])))
     silent = calls or message.keys() & REASONING_KEYS
     content = message.pop("content", message.pop("value", "" if silent else None))
+    _refuse_media(message)
     if isinstance(content, list):
         content, reasoning, more = _parts(content)
         message |= {"reasoning_content": reasoning} if reasoning else {}
@@ -118,6 +121,8 @@ def _parts(parts: list[Any]) -> tuple[str | None, str, list[Any]]:
     """The text, reasoning and tool calls of a list of content parts. No text if one is unknown."""
     text, reasoning, calls = "", "", []
     for part in parts:
+        if isinstance(part, dict):
+            _refuse_media(part)
         kind = part.get("type") or "text" if isinstance(part, dict) else None
         values = (part.get(key) for key in ("text", "value", kind)) if kind else ()
         value = next((value for value in values if value is not None), None)
@@ -130,6 +135,14 @@ def _parts(parts: list[Any]) -> tuple[str | None, str, list[Any]]:
         else:
             return None, "", []
     return text, reasoning, calls
+
+
+def _refuse_media(fields: dict[str, Any]) -> None:
+    """`fields` are a message's, or one of its content parts'."""
+    filled = (key for key, value in fields.items() if not isinstance(value, list) or value)
+    for name in (fields.get("type"), *(key for key in filled if fields[key] is not None)):
+        if found := _MEDIA.fullmatch(str(name)):
+            raise Malformed(f"a message holds {found[2]} content, but only text can be trained on")
 
 
 def _written_calls(text: str) -> dict[str, Any]:

@@ -8,16 +8,18 @@ from typing import Any
 import transformers as hf
 
 from ray_rlhf.config.data import DataSettings
-from ray_rlhf.data.conversation import is_supervised
+from ray_rlhf.data.conversation import REASONING_KEYS, is_supervised
 from ray_rlhf.data.items import Item, as_messages, with_system_prompt
-from ray_rlhf.data.masks import HIDDEN_CALL, Masked, mask_conversation
+from ray_rlhf.data.masks import HIDDEN_CALL, Masked, mask_answer, mask_conversation, with_one_prompt
 from ray_rlhf.data.row_counts import Dropped
 from ray_rlhf.data.template import ChatTemplate
+from ray_rlhf.data.written_markup import WrittenMarkup
 from ray_rlhf.errors import InputError
 from ray_rlhf.records import Messages, Tokens
 
 _NEEDS_TEMPLATE = "needs a chat template, and this tokenizer has none; set model.headers"
 _HIDDEN_TOOLS = "the chat template leaves out the row's tools"
+_HIDDEN_SYSTEM = "the prompt is templated already, without the row's system prompt"
 
 
 class Encoder:
@@ -37,8 +39,10 @@ class Encoder:
         self.chat, self.template = bool(tokenizer.chat_template), ChatTemplate(tokenizer, settings)
         self.end: int = tokenizer.eos_token_id
         self.added = set(tokenizer.added_tokens_decoder)
+        self.written = WrittenMarkup(self.template)
         if seq2seq:  # the decoder's EOS stays its own, whatever the chat template uses
             self.end = (tokenizer(text_target="").input_ids or [self.end])[-1]
+        self.adds_end = tokenizer.encode("a")[-1:] == [self.end] != self._bare("a")[-1:]
         if settings.system_prompt and not self.chat:
             raise InputError(f"data.system_prompt {_NEEDS_TEMPLATE}")
 
@@ -46,6 +50,8 @@ class Encoder:
         """The ids to sample a response after. A last turn by the assistant is continued."""
         if item.raw or not self.chat:
             return self._plain(item.prompt)
+        if text := self.written.prompt(item.prompt):
+            return self._bare(text)
         turns = self.turns(item.prompt)
         prefills = may_prefill and turns[-1]["role"] == "assistant"
         options = {"add_generation_prompt": not prefills, "continue_final_message": prefills}
@@ -57,6 +63,21 @@ class Encoder:
             return item
         return replace(item, template_arguments=item.template_arguments | {"tools": self.tools})
 
+    def with_bare_replies(self, item: Item) -> Item:
+        """The item without the markup that its replies came with, since ours will be added."""
+        if item.raw:
+            return item
+        replies = [
+            [
+                turn | {"content": self.written.answer(turn["content"], item.prompt)}
+                for turn in reply
+            ]
+            for reply in (*item.replies, *item.pair)
+        ]
+        return replace(
+            item, replies=replies[: len(item.replies)], pair=replies[len(item.replies) :]
+        )
+
     def exchange(
         self, item: Item, reply: Messages, note: Callable[[str], None] = lambda omission: None
     ) -> Tokens:
@@ -65,19 +86,13 @@ class Encoder:
         `note` is told of anything that the template leaves out of a supervised turn.
         """
         response = reply[-1]["content"]
-        if self.chat and not item.raw:
+        if item.raw:
+            return self._document(item, response)
+        if self.chat:
             return self._conversation(item, reply, note)
         if len(reply) > 1:
             raise InputError(f"a conversation {_NEEDS_TEMPLATE}")
-        before = self._plain(item.prompt)
-        if self.seq2seq:
-            return self._closed(before, self.tokenizer(text_target=response).input_ids, item.ends)
-        if not (str(item.prompt)[-1:].isspace() or response[:1].isspace()):
-            response = item.separator + response
-        whole = self._plain(f"{item.prompt}{response}")
-        # If a token straddles the join, the response is tokenised alone.
-        after = whole[len(before) :] if whole[: len(before)] == before else self._bare(response)
-        return self._closed(before, after, item.ends)
+        return self._continuation(item, response, ends=True)
 
     def whole(
         self,
@@ -87,15 +102,23 @@ class Encoder:
         continued: bool = False,
     ) -> list[int]:
         """What a reward model reads. `continued`: the reply may begin in the middle of a word."""
+        if prompt := self.written.prompt(content):
+            return self._bare(mask_answer(self.template, prompt, _only_text(reply)).text)
         if self.chat:
             return self._bare(self.template.render([*self.turns(content), *reply], **arguments))
         turns = [*as_messages(content), *reply]
         before, response = "\n".join(turn["content"] for turn in turns[:-1]), turns[-1]["content"]
         joined = continued or not before or before[-1].isspace() or response[:1].isspace()
-        return self.tokenizer.encode(before + ("" if joined else " ") + response) or [self.end]
+        return self._with_specials(before + ("" if joined else " ") + response) or [self.end]
 
     def omissions(self, item: Item, reply: Messages) -> list[str]:
         """Whether the template leaves out the row's tool schemas or any of its tool calls."""
+        if text := self.written.prompt(item.prompt):
+            tools = item.template_arguments.get("tools", ())
+            parts = [(_HIDDEN_TOOLS, tool["function"].get("name", "")) for tool in tools]
+            systems = (turn for turn in as_messages(item.prompt) if turn["role"] == "system")
+            parts += [(_HIDDEN_SYSTEM, turn["content"].strip()) for turn in systems]
+            return sorted({omission for omission, part in parts if part not in text})
         turns = [*self.turns(item.prompt), *reply]
         hidden = "tools" in item.template_arguments, any("tool_calls" in turn for turn in turns)
         if self.chat and any(hidden):
@@ -103,16 +126,54 @@ class Encoder:
         return [_HIDDEN_TOOLS] * hidden[0] + [HIDDEN_CALL] * hidden[1]
 
     def turns(self, content: str | Messages) -> Messages:
-        return with_system_prompt(self.settings.system_prompt, as_messages(content))
+        """The messages for the chat template, which will write their BOS and end tokens."""
+        written = self.written
+        if written.prompt(content):
+            raise InputError("the prompt is templated already, but episodes need its messages")
+        bare = [
+            turn | {"content": written.without_end(written.without_start(turn["content"]))}
+            for turn in as_messages(content)
+        ]
+        return with_system_prompt(self.settings.system_prompt, bare)
+
+    def _document(self, item: Item, text: str) -> Tokens:
+        ended = self.written.through_end(text) if item.ends else None
+        text, ends = ended or text, item.ends and not ended
+        whole = None if item.prompt or self.seq2seq else self.written.templated(text)
+        if whole:
+            ids = self._bare(whole) + ([self.end] if ends else [])
+            return Tokens(ids, [(1, len(ids))])
+        if item.prompt:
+            text = self.written.without_start(text)
+        return self._continuation(item, text, ends or text.endswith(self.tokenizer.eos_token))
+
+    def _continuation(self, item: Item, response: str, ends: bool) -> Tokens:
+        before = self._plain(item.prompt)
+        if self.seq2seq:
+            response = response.removesuffix(self.tokenizer.eos_token)
+            return self._closed(before, self.tokenizer(text_target=response).input_ids, ends)
+        if not (str(item.prompt)[-1:].isspace() or response[:1].isspace()):
+            response = item.separator + response
+        whole = self._plain(f"{item.prompt}{response}")
+        # If a token straddles the join, the response is tokenised alone.
+        after = whole[len(before) :] if whole[: len(before)] == before else self._bare(response)
+        return self._closed(before, after, ends)
+
+    def _with_specials(self, text: str) -> list[int]:
+        """With the tokenizer's own BOS and end tokens, unless the text came with them."""
+        ids = self.tokenizer.encode(text)
+        if ids[:2] == [self.tokenizer.bos_token_id] * 2:
+            del ids[0]
+        if self.adds_end and ids[-2:] == [self.end] * 2:
+            del ids[-1]
+        return ids
 
     def _plain(self, text: str | Messages) -> list[int]:
         if not isinstance(text, str):
             raise InputError(f"a conversation {_NEEDS_TEMPLATE}")
-        ids = self.tokenizer.encode(text)
+        ids = self._with_specials(text)
         if text.strip() and not ids:
             raise InputError(f"the model's tokenizer has no token for {text!r:.80}")
-        if ids[:2] == [self.tokenizer.bos_token_id] * 2:  # the text came with its own
-            del ids[0]
         closed = ids[-1:] == [self.end] and not text.endswith(self.tokenizer.eos_token)
         if closed and not self.seq2seq:
             del ids[-1]  # the response must continue the text
@@ -120,20 +181,34 @@ class Encoder:
         return ids or [self.end if start is None else start]  # a first word needs a token before it
 
     def _conversation(self, item: Item, reply: Messages, note: Callable[[str], None]) -> Tokens:
-        prompt, arguments = self.turns(item.prompt), item.template_arguments
-        turns = [*prompt, *reply]
+        templated = self.written.prompt(item.prompt)
         if self.seq2seq:
             if "tool_calls" in reply[-1]:
                 raise Dropped("a seq2seq model's response cannot be a tool call")
-            before = self.template.render(turns[:-1], **arguments, add_generation_prompt=True)
+            arguments = item.template_arguments | {"add_generation_prompt": True}
+            before = templated or self.template.render(
+                [*self.turns(item.prompt), *reply[:-1]], **arguments
+            )
             response = self.tokenizer(text_target=reply[-1]["content"]).input_ids
             return self._closed(self._bare(before), response)
-        earlier = range(0 if item.supervises_prompt else len(prompt), len(turns) - 1)
-        supervised = [*(index for index in earlier if is_supervised(turns[index])), len(turns) - 1]
-        masked = mask_conversation(self.template, turns, supervised, arguments)
+        if templated:
+            return self._tokenized(mask_answer(self.template, templated, _only_text(reply)))
+        sides = item.pair or item.replies
+        if reply in sides and len({_reasoning_kind(side) for side in sides}) > 1:
+            both = with_one_prompt([self._masked(item, side) for side in sides])
+            masked = both[sides.index(reply)]
+        else:
+            masked = self._masked(item, reply)
         for omission in sorted(masked.omissions):
             note(omission)
         return self._tokenized(masked)
+
+    def _masked(self, item: Item, reply: Messages) -> Masked:
+        prompt = self.turns(item.prompt)
+        turns = [*prompt, *reply]
+        earlier = range(0 if item.supervises_prompt else len(prompt), len(turns) - 1)
+        supervised = [*(index for index in earlier if is_supervised(turns[index])), len(turns) - 1]
+        return mask_conversation(self.template, turns, supervised, item.template_arguments)
 
     def _tokenized(self, masked: Masked) -> Tokens:
         text, prompt = masked.text, masked.prompt
@@ -168,3 +243,15 @@ class Encoder:
 
     def _bare(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)
+
+
+def _only_text(reply: Messages) -> str:
+    if len(reply) > 1 or reply[0].keys() & {"tool_calls", *REASONING_KEYS}:
+        raise InputError("the prompt is templated already, so its response should be text too")
+    return str(reply[0]["content"])
+
+
+def _reasoning_kind(reply: Messages) -> tuple[bool, bool, bool]:
+    """What decides whether a template writes a `<think>` block before the reply's first turn."""
+    first = reply[0]
+    return any(map(first.get, REASONING_KEYS)), "</think>" in first["content"], len(reply) > 1

@@ -22,7 +22,7 @@ class ExampleEncoder:
         self.needs_text = config.algorithm.learns_from != "pairs"  # one of a pair may be empty
 
     def __call__(self, item: Item, counts: RowCounts) -> list[Tokens]:
-        item = self.encoder.with_tools(item)
+        item = self.encoder.with_bare_replies(self.encoder.with_tools(item))
         if not all(item.replies) or (self.needs_text and not _says_something(item.replies[0])):
             raise Dropped("there is no response")
         if item.prompt == []:

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from io import TextIOWrapper
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -66,17 +66,26 @@ def _json(path: Path, column: str) -> Iterator[Row]:
     """A row on each line, or one document that holds them all. A bare string fills `column`."""
     with _text(path) as file:
         lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
-        for index, (number, line) in enumerate(lines):
-            whole = index == 0 and _starts_document(line)
-            parsed = _parse_json(line + file.read() if whole else line.rstrip(), path, number)
-            if isinstance(parsed, dict) and index == 0:
-                lists = (parsed[key] for key in _WRAPPERS if isinstance(parsed.get(key), list))
-                parsed = parsed if parsed.keys() & _OF_A_ROW else next(lists, parsed)
-            if index == 0 and isinstance(parsed, list):
-                for position, row in enumerate(parsed, 1):
-                    yield _json_row(f"{path}, row {position}", row, column)
-            else:
-                yield _json_row(f"{path}, line {number}", parsed, column)
+        texts = (
+            (number, line + file.read() if index == 0 and _starts_document(line) else line.rstrip())
+            for index, (number, line) in enumerate(lines)
+        )
+        values = ((number, _parse_json(text, path, number)) for number, text in texts)
+        first = list(islice(values, 2))
+        if len(first) == 1 and isinstance(rows := _unwrapped(first[0][1]), list):
+            for position, row in enumerate(rows, 1):
+                yield _json_row(f"{path}, row {position}", row, column)
+        else:
+            for number, value in chain(first, values):
+                yield _json_row(f"{path}, line {number}", value, column)
+
+
+def _unwrapped(document: Any) -> Any:
+    """The list of rows that a file's sole value holds under a key such as `data`, if it does."""
+    if not isinstance(document, dict) or document.keys() & _OF_A_ROW:
+        return document
+    lists = (document[key] for key in _WRAPPERS if isinstance(document.get(key), list))
+    return next(lists, document)
 
 
 def _starts_document(line: str) -> bool:

@@ -13,6 +13,7 @@ from ray_rlhf.data.cells import Cells
 from ray_rlhf.data.conversation import has_partial_weight, is_supervised
 from ray_rlhf.data.files import Row
 from ray_rlhf.data.items import Item, as_messages, assistant_turn, with_system_prompt
+from ray_rlhf.data.plain_text import implicit_prompt
 from ray_rlhf.models.prefixes import common_length
 from ray_rlhf.records import Messages
 
@@ -20,16 +21,8 @@ Columns = list[tuple[str, ...]]  # a row needs one name of each
 _PROMPT = ("prompt", "question", "instruction")
 _PAIRS_PROMPT = (*_PROMPT, "input", "messages", "conversations")
 # Columns that are meant for the model to see. An online run names them if it cannot use them.
-_FOR_THE_MODEL = (
-    "tools",
-    "functions",
-    "history",
-    "documents",
-    "image",
-    "images",
-    "videos",
-    "audios",
-)
+_FOR_THE_MODEL = ("tools", "functions", "history", "documents")
+_MEDIA = ("image", "images", "videos", "audios")
 
 
 @dataclass(frozen=True)
@@ -64,7 +57,8 @@ def read_item(
     if data_format.reads_other_columns(learns_from):
         item = data_format.read(item, cells, settings)
     if cells.has("history"):
-        item = _with_history(item, cells, supervised=learns_from == "responses")
+        item = _with_history(item, cells, supervised=learns_from in _ANY)
+    _refuse_media(cells)
     arguments = cells.template_arguments()
     if learns_from == "prompts":  # the other columns are for the rewards
         unused = [
@@ -88,6 +82,16 @@ def column_names(settings: DataSettings) -> set[str]:
     groups = (names for one in FORMATS for names in (one.prompt, *one.others))
     own = [*settings.columns.values(), *template_fields(settings.prompt_template or "")]
     return {name.lower() for name in chain(*groups, aliases.NAMES, own)}
+
+
+def _refuse_media(cells: Cells) -> None:
+    """Without its image, a row would teach the model to answer what it cannot see."""
+    for name in _MEDIA:
+        if cells.has(name) and name not in cells.read and not cells.is_empty(name):
+            cells.refuse(
+                f"the row has '{name}', but only text can be trained on. If the model need not "
+                f"see that column, rename it, as with data.columns={{file: {name}}}"
+            )
 
 
 def _with_history(item: Item, cells: Cells, supervised: bool) -> Item:
@@ -227,8 +231,7 @@ def _pair(item: Item, cells: Cells, settings: DataSettings) -> Item:
     if isinstance(pair[0], str) and isinstance(pair[1], str):
         if prompted:
             return replace(item, replies=[assistant_turn(str(text)) for text in pair])
-        words = re.match(r".*\S(?=\s)", pair[0][: common_length(*pair)], re.DOTALL)
-        shared = words[0] if words else ""
+        shared = implicit_prompt(pair[0], pair[1])
         replies = [assistant_turn(str(text)[len(shared) :]) for text in pair]
         prompt = (
             with_system_prompt(item.system, as_messages(shared)) if item.system.strip() else shared

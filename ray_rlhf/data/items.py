@@ -23,9 +23,12 @@ class Item:
     separator: str = ""  # goes between prompt and reply, if the reply continues the text
     supervises_prompt: bool = False  # the loss falls on the prompt's assistant turns too
     raw: bool = False  # part of a document, to which no chat template applies
+    starts: bool = True  # false for a chunk that is not its document's first
     ends: bool = True  # false for a chunk that is not its document's last
     source: int = 0  # the position of its data set in a list of them
     eval_set: str | None = None  # its name in `data.eval_sets`
+    dropped: str | None = None  # why the row is left out; it is counted when rows are tokenised
+    pair: Sequence[Messages] = ()  # both replies, where a pair was made into two rows
 
     @property
     def has_prompt(self) -> bool:

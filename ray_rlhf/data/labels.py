@@ -43,6 +43,6 @@ def unpaired(items: Iterable[Item]) -> Iterator[Item]:
     for item in items:
         if len(item.replies) == 2:
             for reply, label in zip(item.replies, (1.0, 0.0), strict=True):
-                yield replace(item, replies=[reply], reward=label)
+                yield replace(item, replies=[reply], reward=label, pair=item.replies)
         else:
             yield item

@@ -6,7 +6,7 @@ the turns before it ends, and it ends with its own end token. docs/data.md has t
 
 import re
 from bisect import bisect_left
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ray_rlhf.data.conversation import called_tools, reasoning_and_answer
@@ -18,6 +18,8 @@ from ray_rlhf.records import Messages, Span
 
 _OPEN_TAG = re.compile(r"<[^<>\s]*\Z")
 _ONE_TAG = re.compile(r"\s*<[^<>\s]+>\s*")
+_THINK_TAGS = re.compile(r"(<think>\s*)?(</think>\s*)?\Z")
+_CLOSED = "</think>\n\n"
 HIDDEN_CALL = "the chat template does not show tool calls"
 
 
@@ -50,6 +52,44 @@ def mask_conversation(
     for index, spans in by_turn.items():
         masked.omissions |= _check(template, locator.text, locator.turns, index, spans)
     return masked
+
+
+def mask_answer(template: ChatTemplate, prompt: str, answer: str) -> Masked:
+    """For a prompt that is templated already. The answer follows it as it was written."""
+    markup = template.markup
+    if prompt.rstrip().endswith("<think>") and "</think>" not in answer:
+        answer = _CLOSED + answer
+    span = len(prompt), len(prompt + answer + markup.ending)
+    return Masked(prompt + answer + markup.closing, [span], prompt, bool(markup.ending))
+
+
+def with_one_prompt(pair: list[Masked]) -> list[Masked]:
+    """A template may write `<think>` before only the side that reasons. Both get the same start.
+
+    That is the sampler's prompt if it opens the tag, and otherwise all that comes before the tag.
+    """
+    heads = [side.text[: side.spans[0][0]] for side in pair]
+    prompt, shared = pair[0].prompt, min(map(_without_think_tags, heads), key=len)
+    if heads[0] == heads[1] or not all(head.startswith(shared) for head in heads):
+        return pair
+    opens = prompt.rstrip().endswith("<think>") and _without_think_tags(prompt) == shared
+    return [_started_by(side, prompt if opens else shared, len(shared)) for side in pair]
+
+
+def _without_think_tags(head: str) -> str:
+    return head[: next(_THINK_TAGS.finditer(head, max(len(head) - 64, 0))).start()]
+
+
+def _started_by(side: Masked, prompt: str, tags_at: int) -> Masked:
+    """The side with this prompt, and all the rest of its first turn in the loss."""
+    (_, end), *later = side.spans
+    turn = side.text[tags_at:end]
+    if len(prompt) > tags_at:  # the prompt has opened the tag
+        turn = turn.removeprefix("<think>").removeprefix(prompt.rpartition("<think>")[2])
+        turn = turn if "</think>" in turn else _CLOSED + turn
+    shift = len(prompt + turn) - end
+    spans = [(len(prompt), end + shift), *((a + shift, b + shift) for a, b in later)]
+    return replace(side, text=prompt + turn + side.text[end:], spans=spans, prompt=prompt)
 
 
 class _Locator:

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ray_rlhf.config.data import DataSource
 from ray_rlhf.config.paths import matching_files
 from ray_rlhf.data.files import PARSERS, Row, file_type, read_file
 from ray_rlhf.errors import InputError, first_line
 
-InMemory = Iterable[str | list[dict[str, Any]] | Mapping[str, Any]]
+InMemory = Iterable[str | list[dict[str, Any]] | Mapping[str, Any]]  # or a pandas DataFrame
 
 TRAIN_SPLITS = ("train",)
 EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
@@ -65,9 +67,32 @@ def given_rows(data: InMemory, name: str) -> Rows:
     if isinstance(data, str | Mapping | Path):
         raise InputError(f"{name} should be a list of prompts or rows, not a {type(data).__name__}")
     columnar = hasattr(data, "features")  # a `datasets.Dataset`
+    if is_data_frame(data):
+        data, columnar = _frame_rows(data, name), True
     values = (dict(row) if isinstance(row, Mapping) else {"prompt": row} for row in data)
     rows = [Row(f"{name}, row {number}", row, columnar) for number, row in enumerate(values, 1)]
     return Rows(name, lambda: rows)
+
+
+def is_data_frame(data: object) -> bool:
+    """Iterating over a pandas DataFrame gives the names of its columns, and not its rows."""
+    return hasattr(data, "itertuples")
+
+
+def _frame_rows(frame: Any, name: str) -> list[dict[str, Any]]:
+    """A missing cell is None, as in a file."""
+    if len(twice := frame.columns[frame.columns.duplicated()]):
+        raise InputError(f"{name}: two columns are named '{twice[0]}'")
+    return _with_lists(frame.astype(object).where(frame.notna(), None).to_dict("records"))
+
+
+def _with_lists(value: Any) -> Any:
+    """pandas reads Parquet's lists as NumPy arrays, at any depth."""
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: _with_lists(part) for key, part in value.items()}
+    return [_with_lists(part) for part in value] if isinstance(value, list) else value
 
 
 def _is_blank(value: Any) -> bool:

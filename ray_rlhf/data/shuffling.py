@@ -60,7 +60,12 @@ def mixed_rows_at(
 
 def drawn(size: int, count: int, seed: int) -> set[int]:
     """A seeded random choice of at most `count` numbers below `size`."""
-    return set(np.random.default_rng((seed, Purpose.SPLIT)).permutation(size)[:count].tolist())
+    return set(draw_order(size, seed)[:count])
+
+
+def draw_order(size: int, seed: int) -> list[int]:
+    """The numbers below `size`, in the order in which `drawn` takes them."""
+    return np.random.default_rng((seed, Purpose.SPLIT)).permutation(size).tolist()
 
 
 def _shuffled(size: int, position: int, seed: tuple[int, ...]) -> int:

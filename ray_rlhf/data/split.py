@@ -2,24 +2,28 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ray_rlhf.config.data import DataSettings, Sources
+from ray_rlhf.config.data import Sources
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.formats import lacks_prompt
-from ray_rlhf.data.items import Item, assistant_turn
+from ray_rlhf.data.items import Item
+from ray_rlhf.data.overlap import HeldOutPrompts, PromptKeys, held_out_rows
+from ray_rlhf.data.plain_text import chunks, without_overlap
 from ray_rlhf.data.rows import EVAL_SPLITS, TRAIN_SPLITS, InMemory, given_rows
 from ray_rlhf.data.shuffling import drawn
 from ray_rlhf.data.sources import Source, all_rows, open_sources
 from ray_rlhf.errors import InputError
 
+_ALSO_HELD_OUT = "the prompt is also held out (data.eval_fraction splits one source in two)"
 _SEED_ROWS = 1000  # for an environment that makes its own problems
 
 
 @dataclass(frozen=True)
 class Split:
-    train: Callable[[], Iterator[Item]]  # read afresh at each call
+    train: Callable[[], Iterator[Item]]  # read afresh at each call; some may be `dropped`
     eval: list[Item]  # with those of `data.eval_sets`
     conversational: bool
     columns: set[str]
@@ -41,11 +45,11 @@ def split_rows(
         sources = [Source(given_rows(seeds, "env"), settings)]
     else:
         raise InputError("data.train: is required")
-    count, conversational = 0, bool(settings.system_prompt or config.env)
+    conversational = bool(settings.system_prompt or config.env)
     columns: set[str] = set()
     unused: dict[str, None] = {}
     for item in _items(config, sources):
-        count, conversational = count + 1, conversational or item.conversational
+        conversational = conversational or item.conversational
         columns.update(item.columns)
         unused |= dict.fromkeys(item.unused)
     if config.env and config.online:
@@ -54,57 +58,67 @@ def split_rows(
     passed = {"Files": skipped, "Columns": list(unused)}
     notes = [f"{kind} not used: {', '.join(names):.300}" for kind, names in passed.items() if names]
 
-    held: set[int] = set()
-    if fraction := settings.eval_fraction:
-        if count < 2:
-            raise InputError("data.eval_fraction needs at least two rows to split")
-        held = drawn(count, min(max(round(fraction * count), 1), count - 1), config.eval_seed)
+    held = _held_out_rows(config, sources)
+    prompts = HeldOutPrompts(PromptKeys(config, (_items(config, [own]) for own in sources)))
 
     def part(held_out: bool) -> Iterator[Item]:
         return (item for n, item in enumerate(_items(config, sources)) if (n in held) == held_out)
+
+    def train() -> Iterator[Item]:
+        for item in part(False):
+            yield replace(item, dropped=_ALSO_HELD_OUT) if item in prompts else item
 
     digest, evaluated = hashlib.sha256(), []
     if held:
         selected = _evaluated(config, len(held))
         for number, item in enumerate(part(True)):
             digest.update(ascii(item.columns or item.replies).encode())
+            prompts.add(item)
             if number in selected:
-                evaluated.append(item)
-        evaluated += _named_items(config)
-    else:
-        evaluated = eval_items(config, eval_data)
+                evaluated.append(without_overlap(item, settings) if item.raw else item)
+    evaluated += eval_items(config, eval_data, prompts.add)
     conversational = conversational or any(item.conversational for item in evaluated)
     columns.update(name for item in evaluated for name in item.columns)
     held_out_hash = digest.hexdigest() if held else None
-    return Split(lambda: part(False), evaluated, conversational, columns, held_out_hash, notes)
+    return Split(train, evaluated, conversational, columns, held_out_hash, notes)
 
 
-def eval_items(config: Config, eval_data: InMemory | None = None) -> list[Item]:
-    """The items of `data.eval` or of `eval_data`, and then those of `data.eval_sets`."""
-    items = []
+def eval_items(
+    config: Config,
+    eval_data: InMemory | None = None,
+    on_item: Callable[[Item], None] = lambda item: None,
+) -> list[Item]:
+    """The items of `data.eval` or of `eval_data`, and then those of `data.eval_sets`.
+
+    `on_item` is given every item, including those beyond `eval.max_rows`.
+    """
+
+    def opened(given: Sources) -> list[Source]:
+        return open_sources(given, config.data, EVAL_SPLITS, config.online or bool(config.rewards))
+
+    sets: dict[str | None, list[Source]] = {}
     if eval_data is not None:
-        items = _selected(config, [Source(given_rows(eval_data, "eval_data"), config.data)])
+        sets[None] = [Source(given_rows(eval_data, "eval_data"), config.data)]
     elif config.data.eval:
-        items = _read_held_out(config, config.data.eval)
-    return items + _named_items(config)
+        sets[None] = opened(config.data.eval)
+    sets |= {name: opened(given) for name, given in config.data.eval_sets.items()}
+    found = []
+    for name, sources in sets.items():
+        items, count = partial(_items, config, sources, allow_prompt_only=bool(config.rewards)), 0
+        for item in items():
+            on_item(item)
+            count += 1
+        selected = _evaluated(config, count)
+        found += [replace(item, eval_set=name) for n, item in enumerate(items()) if n in selected]
+    return found
 
 
-def _named_items(config: Config) -> list[Item]:
-    sets = config.data.eval_sets.items()
-    return [
-        replace(one, eval_set=name) for name, own in sets for one in _read_held_out(config, own)
-    ]
-
-
-def _read_held_out(config: Config, given: Sources) -> list[Item]:
-    by_line = config.online or bool(config.rewards)
-    return _selected(config, open_sources(given, config.data, EVAL_SPLITS, by_line))
-
-
-def _selected(config: Config, sources: list[Source]) -> list[Item]:
-    items = partial(_items, config, sources, allow_prompt_only=bool(config.rewards))
-    selected = _evaluated(config, sum(1 for _ in items()))
-    return [item for number, item in enumerate(items()) if number in selected]
+def _held_out_rows(config: Config, sources: list[Source]) -> set[int]:
+    if not (fraction := config.data.eval_fraction):
+        return set()
+    items = partial(_items, config, as_prompts=True)
+    keys = PromptKeys(config, (items([source]) for source in sources))
+    return held_out_rows(list(map(keys, items(sources))), fraction, config.eval_seed)
 
 
 def _evaluated(config: Config, count: int) -> set[int]:
@@ -112,8 +126,9 @@ def _evaluated(config: Config, count: int) -> set[int]:
 
 
 def _items(
-    config: Config, sources: list[Source], allow_prompt_only: bool = False
+    config: Config, sources: list[Source], allow_prompt_only: bool = False, as_prompts: bool = False
 ) -> Iterator[Item]:
+    """`as_prompts` reads a row as an online algorithm would, so that all see the same prompt."""
     for source, row in all_rows(sources):
         from_reset = config.online and config.has_environment  # it may give the whole prompt
         if from_reset and lacks_prompt(row, source.settings):
@@ -121,16 +136,7 @@ def _items(
         item = source.item(row, config.algorithm.learns_from, allow_prompt_only)
         if config.online and not item.has_prompt and not from_reset:
             raise InputError(f"{row.origin}: the prompt is empty; it should be text or messages")
-        yield from _chunks(item, config.data) if item.raw else [item]
-
-
-def _chunks(document: Item, settings: DataSettings) -> Iterator[Item]:
-    text = document.replies[0][0]["content"]
-    size, overlap = settings.chunk_chars, settings.chunk_overlap
-    for number, start in enumerate(range(0, max(len(text) - overlap, 1), size - overlap), 1):
-        yield replace(
-            document,
-            origin=f"{document.origin}, chunk {number}",
-            replies=[assistant_turn(text[start : start + size])],
-            ends=start + size >= len(text),
-        )
+        if as_prompts and not (config.online or item.raw):
+            with suppress(InputError):  # no online algorithm can use the row
+                item = source.item(row, "prompts")
+        yield from chunks(item, config.data) if item.raw else [item]

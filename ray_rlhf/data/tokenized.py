@@ -178,6 +178,8 @@ def _encode_all(
     for item in items:
         seen += 1
         try:
+            if item.dropped:
+                raise Dropped(item.dropped)
             made = encode(item, counts)
         except Dropped as reason:
             counts.drop(item, str(reason))

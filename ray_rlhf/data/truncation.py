@@ -42,6 +42,15 @@ def with_contents(messages: Messages, contents: Sequence[str]) -> Messages:
 def shorten_prompt(item: Item, encoder: Encoder, measure: Measure, limit: int) -> Item | None:
     """A conversation first loses its oldest exchanges, and only then is text cut."""
     template, from_left = encoder.settings.prompt_template, encoder.settings.truncate == "left"
+    if not item.fields and (text := encoder.written.prompt(item.prompt)):
+        start, end = encoder.written.question(text)
+
+        def asking(words: Sequence[str]) -> Item:
+            return replace(item, prompt=text[:start] + words[0] + text[end:])
+
+        question = [text[start:end]]
+        cut = shorten(encoder.tokenizer, question, lambda p: measure(asking(p)), limit, from_left)
+        return None if cut is None else asking(cut)
     if isinstance(item.prompt, list):
         item = _latest_turns(item, item.prompt, measure, limit)
     prompt = item.prompt

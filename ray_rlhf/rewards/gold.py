@@ -4,12 +4,14 @@ import ast
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
 from ray_rlhf.config.rewards import CodeReward, MathReward
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.items import Item
+from ray_rlhf.data.row_counts import Dropped
 from ray_rlhf.errors import InputError
 from ray_rlhf.rewards.code_tests import read_cases
 
@@ -46,22 +48,25 @@ def gold_answers(cell: Any) -> list[str]:
     if STATES_ANSWER.search(text):
         return [text]
     if re.search(r"\d", text) and _PROSE.search(re.sub(r"\\text\w*\{[^{}]*\}", "", text)):
-        raise InputError(
-            f"looks like a whole solution ({text!r:.60}); give only the final answer, or mark it "
-            "with \\boxed{} or ####"
+        raise Dropped(
+            "looks like a whole solution (give only the final answer, or mark it with \\boxed{} "
+            "or ####)"
         )
     return [text if re.fullmatch(r"\$.*\$|\\[\[(].*\\[\])]", text, re.DOTALL) else f"${text}$"]
 
 
 def with_gold_checked(config: Config, items: Iterable[Item]) -> Iterator[Item]:
-    """Yield the items, and raise at one whose gold answer or tests cannot be used."""
+    """Yield the items. One with a prose gold answer is `dropped`, and a malformed cell raises."""
     rewards = [reward for reward in config.rewards if isinstance(reward, MathReward | CodeReward)]
     for item in items:
         for reward in rewards:
             cell, maths = item.columns.get(reward.column), reward.type == "math"
+            what = f"{'the gold' if maths else 'the column'} '{reward.column}'"
             try:
                 gold_answers(cell) if maths else read_cases(cell, item.columns.get("entry_point"))
+            except Dropped as reason:
+                columns = item.columns | {reward.column: None}  # so that no reward meets it
+                item = replace(item, columns=columns, dropped=item.dropped or f"{what} {reason}")
             except InputError as error:
-                what = "the gold" if maths else "the column"
-                raise InputError(f"{item.origin}: {what} '{reward.column}' {error}") from None
+                raise InputError(f"{item.origin}: {what} {error}") from None
         yield item

@@ -117,9 +117,7 @@ def make_plan(
     model = AdapterModel(base, config, with_critic=True)
     notes += [*_expert_notes(model), *peft_notes(model)]
     if data is None:
-        train = with_gold_checked(config, split.train()) if config.online else split.train()
-        held_out = list(with_gold_checked(config, split.eval))
-        data = tokenize_data(config, encoder_of(base, config), train, held_out, tokens_path)
+        data = tokenize_split(config, base, split, tokens_path)
     check_rewards(config, data.columns)
     if not base.model.config.is_encoder_decoder:  # which has no paged cache
         check_cache_size(config, data, context_length(base.model.config))
@@ -130,6 +128,12 @@ def make_plan(
     blocks = 0 if base.model.config.is_encoder_decoder else len(decoder_blocks(base.model))
     sizes = model.base_size, trainable, width, blocks
     return Plan(config, data, *sizes, added, config.model.name, notes)
+
+
+def tokenize_split(config: Config, base: Base, split: Split, tokens_path: Path) -> TokenizedData:
+    train = with_gold_checked(config, split.train()) if config.online else split.train()
+    held_out = list(with_gold_checked(config, split.eval))
+    return tokenize_data(config, encoder_of(base, config), train, held_out, tokens_path)
 
 
 def _expert_notes(model: AdapterModel) -> list[str]:

@@ -26,7 +26,7 @@ from tests.cuda import simulated_cuda
 # 32 groups of 8 to a step, and 256 prompts held out. Every prompt has 1,024 tokens.
 LARGE = [
     "model={name: 7B}",
-    "data={train: long.jsonl, eval: long.jsonl, max_prompt_tokens: 1024}",
+    "data={train: long.jsonl, eval: eval_long.jsonl, max_prompt_tokens: 1024}",
     "rollout={max_new_tokens: 256}",
     "train.batch_size=256",
     "eval.max_rows=256",

@@ -42,7 +42,7 @@ def test_eval_repeats_a_runs_last_evaluation_wherever_it_has_moved(project, t5, 
 
 
 def test_logged_samples_have_their_gold_answer(project):
-    kit.write_lines(project / "gold.jsonl", [{"prompt": "what", "answer": 7}, {"prompt": "the"}])
+    kit.write_lines(project / "gold.jsonl", [{"prompt": "when", "answer": 7}, {"prompt": "the"}])
     run = ray_rlhf.train("offline.yaml", [*ONLINE, "data.eval=gold.jsonl", "train.steps=1"])
     lines = kit.json_lines(run / "eval_samples.jsonl")[:2]
     assert [line.get("gold", "absent") for line in lines] == ["7", "absent"]
@@ -52,7 +52,7 @@ def test_logged_samples_have_their_gold_answer(project):
 def test_eval_takes_other_data_and_says_when_it_has_none(project):
     run = ray_rlhf.train("offline.yaml", ["data.eval=null"])
     assert "held no data out" in kit.command("eval", run, status=2).stderr
-    assert kit.command("eval", run, "data.eval=rows.jsonl").stdout.startswith("eval/loss")
+    assert kit.command("eval", run, "data.eval=eval_rows.jsonl").stdout.startswith("eval/loss")
     assert f"give {run}" in kit.command("eval", run / "adapter", status=2).stderr
     shutil.rmtree(run / "adapter")
     assert "has not finished" in kit.command("eval", run, status=2).stderr
@@ -67,7 +67,7 @@ def test_eval_never_scores_rows_that_were_trained_on(project):
 
 
 def test_pass_at_k_and_named_sets_are_over_prompts_and_need_no_training(project):
-    kit.write_lines(project / "two.jsonl", kit.ROWS[:2])
+    kit.write_lines(project / "two.jsonl", kit.EVAL_ROWS[:2])
     given = ["rewards.0.path=mine.py:rare", "eval.samples_per_prompt=4", "cluster.inline=true"]
     given += ["data.eval_sets.small=two.jsonl", "train.log_samples=16", "train.steps=1"]
     printed = kit.command("train", "tiny.yaml", *given).stdout
@@ -83,8 +83,12 @@ def test_pass_at_k_and_named_sets_are_over_prompts_and_need_no_training(project)
 
 
 def test_named_sets_alone_have_their_own_losses(project):
-    kit.write_lines(project / "two.jsonl", kit.ROWS[2:])
-    given = ["algorithm.name=dpo", "data.eval=null", "data.eval_sets={a: two.jsonl, b: rows.jsonl}"]
+    kit.write_lines(project / "two.jsonl", kit.EVAL_ROWS[2:])
+    given = [
+        "algorithm.name=dpo",
+        "data.eval=null",
+        "data.eval_sets={a: two.jsonl, b: eval_rows.jsonl}",
+    ]
     scores = Journal(run := ray_rlhf.train("offline.yaml", given)).eval_scores()[3]
     assert scores["eval/a/loss"] == pytest.approx(scores["eval/b/loss"][2:], abs=1e-4)
     assert json.loads((run / "best/best.json").read_text())["metric"] == "eval/a/loss"

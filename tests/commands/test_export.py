@@ -66,7 +66,7 @@ def test_a_seq2seq_export_has_the_runs_held_out_loss(project, t5, lora):
     run = ray_rlhf.train("offline.yaml", [f"model.name={t5}", lora])
     kit.command("export", run, "out")
     encode = hf.AutoTokenizer.from_pretrained("out").encode
-    samples = [kit.sample(encode(row["prompt"]), encode(row["response"])) for row in kit.ROWS]
+    samples = [kit.sample(encode(row["prompt"]), encode(row["response"])) for row in kit.EVAL_ROWS]
     expected = kit.json_lines(run / "metrics.jsonl")[-1]["eval/loss"]
     kit.assert_close(-kit.plain_logprobs(tiny.plain("out"), samples).mean(), expected)
 

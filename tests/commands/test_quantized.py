@@ -1,6 +1,7 @@
 """Whole runs on a quantised base."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -181,6 +182,9 @@ def test_bad_settings_are_refused_by_name(project, overrides, message):
 def test_the_recipes_train_a_tiny_model(project, gpt2, recipe, row):
     small = [f"model.name={gpt2}", "lora.rank=4", "rollout.max_new_tokens=4", "train.batch_size=8"]
     small += ["train.steps=1", "cluster.inline=true"]
-    run = ray_rlhf.train(recipe, small, data=[row] * 2, eval_data=[row])
+    other = json.loads(
+        re.sub('"(a|what|the film was good|two and two)"', '"when"', json.dumps(row))
+    )
+    run = ray_rlhf.train(recipe, small, data=[row] * 2, eval_data=[other])
     last = kit.json_lines(run / "metrics.jsonl")[-1]
     assert last["grad_norm"] is not None and ("eval/accuracy" in last) == ("answer" in row)

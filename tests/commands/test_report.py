@@ -34,7 +34,8 @@ def in_a_browser(page, profile):
 
 @pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 def test_with_no_network_the_plots_draw_and_users_text_stays_text(project, tmp_path):
-    kit.write_lines(project / "prompts.jsonl", [{"prompt": HOSTILE, "answer": f"4{HOSTILE}"}])
+    for name, prompt in ("prompts.jsonl", "the"), ("eval_prompts.jsonl", HOSTILE):
+        kit.write_lines(project / name, [{"prompt": prompt, "answer": f"4{HOSTILE}"}])
     runs = train("output_dir=<b>one"), train("output_dir=two", "lora.rank=2")
     sweep = {"base": "offline.yaml", "trials": 2, "space": {"lora.rank": {"choice": [1, 2]}}}
     kit.command("report", *runs, ray_rlhf.sweep(sweep))

@@ -91,6 +91,15 @@ def test_any_text_survives(tmp_path, seed):
         assert [row.values for row in read_file(tmp_path / name, True)] == rows
 
 
+@pytest.mark.parametrize("key", ["items", "examples", "data"])
+def test_only_a_files_sole_value_is_unwrapped(tmp_path, key):
+    rows = [{"article": "a", key: ["x", "y"]}, {"article": "b", key: []}]
+    (tmp_path / "a.jsonl").write_text(lines(rows))
+    assert [row.values for row in read_file(tmp_path / "a.jsonl", True)] == rows
+    (tmp_path / "a.jsonl").write_text(lines([{key: ROWS}]) + "\n")
+    assert [row.values for row in read_file(tmp_path / "a.jsonl", True)] == ROWS
+
+
 def test_tabs_without_quoting_keep_their_quotes(tmp_path):
     (tmp_path / "a.tsv").write_text('prompt\tcompletion\n"Up" is good\t"so\n')
     (row,) = read_file(tmp_path / "a.tsv", True)

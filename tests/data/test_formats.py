@@ -134,6 +134,48 @@ def test_plain_pairs_share_their_first_whole_words(supervised):
 
 
 @pytest.mark.parametrize(
+    ("prompt", "chosen", "rejected"),
+    [
+        ("问\uff1a海是什么颜色\uff1f答\uff1a", "蓝色。", "红色。"),
+        ("Q: 海は何色ですか。", "青", "青です"),
+        ("ทะเลเป็นอะไร", "สี", "สุ"),  # the same letter, with another vowel sign
+        ("价格是", "125", "127"),
+    ],
+)
+def test_a_pair_without_spaces_has_its_shared_start_as_the_prompt(
+    supervised, prompt, chosen, rejected
+):
+    row = {"chosen": prompt + chosen, "rejected": prompt + rejected}
+    found = supervised(row, "dpo", tiny.tokenizer())
+    assert found == [f"{prompt}«{chosen}<end>»", f"{prompt}«{rejected}<end>»"]
+
+
+@pytest.mark.parametrize("method", ["sft", "grpo"])
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "q", "completion": "a", "images": ["a.png"]},
+        {"prompt": "q", "completion": "a", "Image": {"bytes": b"PNG", "path": None}},
+        {"messages": kit.chat([{"type": "image"}, {"type": "text", "text": "q"}], "a")},
+        {"messages": kit.chat([{"type": "image_url", "image_url": {"url": "a.png"}}], "a")},
+        {"messages": kit.chat([{"image": "a.png", "text": "q"}], "a")},
+        {"messages": [{"role": "user", "content": "q", "images": ["a.png"]}]},
+    ],
+)
+def test_a_row_with_an_image_is_refused(build, method, row):
+    with pytest.raises(InputError, match=r"row 1: .*image.*only text can be trained on"):
+        build([row], method)
+
+
+def test_an_image_column_that_is_empty_or_renamed_is_no_image(build):
+    parts = [{"type": "text", "text": "q", "image": None}]
+    rows = [{"prompt": kit.chat(parts), "images": cell} for cell in (None, [], "", "[]")]
+    assert len(build(rows, "grpo").train) == 4
+    (prompt,) = build([{"prompt": "q", "image": "os:1"}], "grpo", columns={"file": "image"}).train
+    assert prompt.columns["image"] == "os:1"
+
+
+@pytest.mark.parametrize(
     ("cell", "number"),
     [("0,5", 0.5), (" -1e2", -100), ("\u22123", -3), ("1,250.5", 1250.5), ("1.250,5", 1250.5)],
 )

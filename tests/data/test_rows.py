@@ -1,9 +1,12 @@
 import json
 
+import pandas as pd
 import pytest
 
+import ray_rlhf
 from ray_rlhf import DataSource, InputError
-from ray_rlhf.data.rows import read_rows
+from ray_rlhf.data.rows import given_rows, read_rows
+from tests import kit
 
 
 def values(path, splits=("train",), **source):
@@ -49,3 +52,25 @@ def test_a_data_set_structured_as_on_the_hub(tmp_path, monkeypatch):
     assert values(folder, subset="main", split="test") == [{"prompt": "maintest"}]
     with pytest.raises(InputError, match="cannot load the data"):
         values(folder)
+
+
+def test_a_data_frame_gives_its_rows_with_plain_values(tmp_path):
+    rows = [
+        {"prompt": kit.chat("a"), "answer": "4", "n": 1, "tags": [["x"], ["y", "z"]]},
+        {"prompt": kit.chat("b", "c", "d"), "answer": None, "n": 2, "tags": None},
+    ]
+    pd.DataFrame(rows).to_parquet(tmp_path / "a.parquet")
+    for frame in pd.DataFrame(rows, index=[7, 7]), pd.read_parquet(tmp_path / "a.parquet"):
+        assert json.dumps([row.values for row in given_rows(frame, "data")]) == json.dumps(rows)
+    with pytest.raises(InputError, match="data: two columns are named 'prompt'"):
+        given_rows(pd.DataFrame([["a", "b"]], columns=["prompt", "prompt"]), "data")
+
+
+def test_a_run_takes_data_frames(project):
+    train, held_out = (pd.DataFrame({"prompt": texts}) for texts in (kit.PROMPTS, ["when"]))
+    given = ["cluster.inline=true", "train.steps=1", "train.log_samples=16"]
+    run = ray_rlhf.train("tiny.yaml", given, data=train, eval_data=held_out)
+    for name, frame in ("samples", train), ("eval_samples", held_out):
+        assert {line["prompt"] for line in kit.json_lines(run / f"{name}.jsonl")} == {*frame.prompt}
+    with pytest.raises(InputError, match="one column of the DataFrame"):
+        ray_rlhf.generate(run, train)

@@ -231,14 +231,14 @@ def test_a_pipeline_teaches_calls_and_each_command_shows_the_episodes(project):
     calling = {"role": "assistant", "content": "", "tool_calls": [call]}
     rest = [{"role": "tool", "content": "3"}, {"role": "assistant", "content": "<b>done"}]
     kit.write_lines(project / "calls.jsonl", [{"messages": [asked, calling, *rest]}])
-    kit.write_lines(
-        project / "go.jsonl", [{"prompt": "go", "goal": 3}, {"prompt": "go", "goal": 4}]
-    )
+    for file, copy in ("go.jsonl", 1), ("go_again.jsonl", 2):
+        goals = [{"prompt": "go", "goal": goal, "copy": copy} for goal in (3, 4)]
+        kit.write_lines(project / file, goals)
     name = tiny.language_model(project / "model", "llama", hidden_size=64, num_hidden_layers=2)
     sft = {"algorithm": {"name": "sft"}, "lora": None, "data": {"train": "calls.jsonl"}}
     sft |= {"model": {"name": name, "chat_template": "tools.jinja"}}
     grpo = {"algorithm": {"name": "grpo"}, "model": {"name": "sft"}}
-    grpo |= {"data": {"train": "go.jsonl", "eval": "go.jsonl"}, "eval": {"temperature": 0}}
+    grpo |= {"data": {"train": "go.jsonl", "eval": "go_again.jsonl"}, "eval": {"temperature": 0}}
     grpo |= {"rewards": [{"type": "function", "path": "user_code.py:reached"}]}
     settings = {
         "env": {"path": "user_code.py:Counter", "max_turns": 2},

@@ -1,5 +1,7 @@
+import json
 import math
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import math_verify
@@ -99,10 +101,30 @@ def test_outside_the_main_thread_a_runaway_answer_is_wrong(monkeypatch):
         assert pool.submit(outcome, "#### 4", "4").result() == "wrong"
 
 
-def test_a_whole_solution_as_the_gold_is_refused_before_training(project):
-    rows = [{"prompt": "a", "answer": "4"}, {"prompt": "b", "answer": "We add 2 and 3 to get 5"}]
-    with pytest.raises(ray_rlhf.InputError, match="row 2: the gold 'answer' looks like a whole"):
-        ray_rlhf.train("tiny.yaml", ["rewards=[{type: math}]"], data=rows)
+PROSE = {"prompt": "b", "response": "5", "answer": "We add 2 and 3 to get 5"}
+MATH = "rewards=[{type: math}]"
+
+
+def test_one_prose_gold_answer_among_many_is_left_out_and_counted(project):
+    rows = [{"prompt": f"{n}?", "response": "4", "answer": "4"} for n in range(999)]
+    kit.write_lines(project / "prompts.jsonl", [*rows[:1], PROSE, *rows[1:]])
+    shown = kit.command("data", "tiny.yaml", MATH, "--json")
+    assert [json.loads(line)["text"] for line in shown.stdout.splitlines()] == [
+        row["prompt"] for row in rows
+    ]
+    assert re.search("1 dropped, as the gold 'answer' looks like a whole.*line 2", shown.stderr)
+
+
+def test_score_gives_a_prose_gold_answer_no_score(project):
+    kit.write_lines(project / "prompts.jsonl", [PROSE | {"answer": "5"}, PROSE])
+    shown = kit.command("score", "tiny.yaml", MATH, "--json")
+    assert [json.loads(line)["reward"] for line in shown.stdout.splitlines()] == [1, None]
+    assert "1 dropped, as the gold 'answer'" in shown.stderr
+
+
+def test_whole_solutions_as_all_the_gold_are_refused_before_training(project):
+    with pytest.raises(ray_rlhf.InputError, match=r"the gold 'answer' looks like a whole.*row 1"):
+        ray_rlhf.train("tiny.yaml", [MATH], data=[PROSE])
     assert not (project / "runs").exists()
 
 

@@ -11,7 +11,7 @@ from ray_rlhf.rewards.scorer import Scorer, check_rewards
 from tests import kit, tiny
 
 METHOD = "algorithm.name=reward_model"
-TEXTS = [(row["prompt"], row[side]) for side in ("chosen", "rejected") for row in kit.ROWS]
+TEXTS = [(row["prompt"], row[side]) for side in ("chosen", "rejected") for row in kit.EVAL_ROWS]
 
 
 def scores(name):

@@ -199,7 +199,7 @@ def test_a_long_turn_or_a_slow_call_holds_up_only_its_own_episode(project, serve
     ("config", "overrides"),
     [
         ("tiny.yaml", ["algorithm.kl_coef=0"]),
-        ("offline.yaml", ["data.eval=rows.jsonl", "eval.temperature=0.5"]),
+        ("offline.yaml", ["data.eval=eval_rows.jsonl", "eval.temperature=0.5"]),
     ],
 )
 def test_an_adapter_that_does_not_arrive_stops_the_run(project, server, config, overrides):

@@ -33,7 +33,7 @@ OVERFITS = ["data.eval=other.jsonl", "eval.every=1", "train.learning_rate=0.05"]
 @pytest.fixture(autouse=True)
 def _files(project):
     Path("mine.py").write_text(TURNING)
-    kit.write_lines(Path("other.jsonl"), [row | {"response": " was bad"} for row in kit.ROWS])
+    kit.write_lines(Path("other.jsonl"), [row | {"response": " was bad"} for row in kit.EVAL_ROWS])
 
 
 def train(*overrides, config="offline.yaml", status=0):

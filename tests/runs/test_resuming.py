@@ -151,7 +151,7 @@ def test_starting_afresh_moves_the_earlier_run_aside(run):
 def test_files_may_move_and_a_reward_may_be_fixed(run, project, gpt2):
     shutil.rmtree(run / "checkpoints/step-000004")
     Path("moved").mkdir()
-    for name in ("tiny.yaml", "prompts.jsonl", "mine.py"):
+    for name in ("tiny.yaml", "prompts.jsonl", "eval_prompts.jsonl", "mine.py"):
         Path("moved", name).write_text(Path(name).read_text() + "\n")
     free = [f"model.name={shutil.copytree(gpt2, 'moved/model')}", "eval.every=1"]
     judge = "{type: function, path: 'mine.py:vowels', id: judge, eval_only: true}"

@@ -147,7 +147,7 @@ def test_every_trial_meets_the_same_prompts_and_random_numbers(project):
     [("tiny.yaml", "reward", "stderr", max), ("offline.yaml", "loss", "loss_stderr", min)],
 )
 def test_a_sweep_ranks_by_a_named_held_out_set(project, base, metric, error, choose):
-    settings = {"data.eval": None, "data.eval_sets.b": "rows.jsonl", "train.steps": 1}
+    settings = {"data.eval": None, "data.eval_sets.b": "eval_rows.jsonl", "train.steps": 1}
     space, metric = {"train.learning_rate": [1e-6, 0.02]}, f"eval/b/{metric}"
     folder = ray_rlhf.sweep(sweep := grid(space, base, settings=settings, metric=metric))
     best = choose(rows(folder), key=lambda row: float(row[metric]))
@@ -156,7 +156,7 @@ def test_a_sweep_ranks_by_a_named_held_out_set(project, base, metric, error, cho
     assert float(best["train.learning_rate"]) == rate
     assert float(best["stderr"]) == last[f"eval/b/{error}"] and best["baseline"]
     assert f"001: {metric}" in (folder / "report.html").read_text()
-    kit.write_lines(project / "fewer.jsonl", kit.ROWS[1:])
+    kit.write_lines(project / "fewer.jsonl", kit.EVAL_ROWS[1:])
     with pytest.raises(ray_rlhf.InputError, match=r"data\.eval has other content"):
         ray_rlhf.sweep(sweep, ["data.eval_sets.b=fewer.jsonl"])
 
@@ -349,7 +349,9 @@ def test_bad_input_is_refused_before_any_trial(project, override, message):
 def test_a_run_reports_every_metric_that_a_sweep_accepts(project, method):
     base = "tiny.yaml" if method == "grpo" else "offline.yaml"
     given = [f"algorithm.name={method}", "train.steps=1", "cluster.inline=true"]
-    run = ray_rlhf.train(base, [*given, "data.eval_sets.b=rows.jsonl", "eval.samples_per_prompt=2"])
+    run = ray_rlhf.train(
+        base, [*given, "data.eval_sets.b=eval_rows.jsonl", "eval.samples_per_prompt=2"]
+    )
     config = ray_rlhf.load_config(run / "config.yaml")
     accepted = rankable(make_plan(config, split_rows(config), project / "tokens"))
     assert set(accepted) <= kit.json_lines(run / "metrics.jsonl")[-1].keys()

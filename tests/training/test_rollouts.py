@@ -65,7 +65,7 @@ def test_scoring_starts_while_later_chunks_are_still_sampled(project, monkeypatc
 
 
 def test_without_a_kl_penalty_only_evaluations_measure_it(project):
-    run = train("algorithm.kl_coef=0", "data.eval=prompts.jsonl")
+    run = train("algorithm.kl_coef=0", "data.eval=eval_prompts.jsonl")
     last = kit.json_lines(run / "metrics.jsonl")[-1]
     assert last["kl/mean"] is None and last["eval/kl"] != 0
 

@@ -1,7 +1,7 @@
 base:
   model: {name: base, dtype: float32}
   lora: {rank: 2}
-  data: {train: rows.jsonl, eval: rows.jsonl}
+  data: {train: train.jsonl, eval: rows.jsonl}
   algorithm: {name: sft}
   rollout: {max_new_tokens: 4}
   rewards: [{type: function, path: "reward.py:vowels"}]
