@@ -139,8 +139,10 @@ def _parts(parts: list[Any]) -> tuple[str | None, str, list[Any]]:
 
 def _refuse_media(fields: dict[str, Any]) -> None:
     """`fields` are a message's, or one of its content parts'."""
-    filled = (key for key, value in fields.items() if not isinstance(value, list) or value)
-    for name in (fields.get("type"), *(key for key in filled if fields[key] is not None)):
+    blank = (
+        key for key, value in fields.items() if isinstance(value, str | list | None) and not value
+    )
+    for name in (fields.get("type"), *fields.keys() - blank):
         if found := _MEDIA.fullmatch(str(name)):
             raise Malformed(f"a message holds {found[2]} content, but only text can be trained on")
 

@@ -67,7 +67,7 @@ def read_item(
         return replace(item, replies=[], template_arguments=arguments, unused=unused)
     item, unused = _with_replies(item, 2 if learns_from == "pairs" else 1), cells.unread
     if any(map(has_partial_weight, chain(as_messages(item.prompt), *item.replies))):
-        unused.append("turns' weights other than 0 and 1")
+        item = replace(item, dropped="a turn has a weight other than 0 or 1")
     return replace(item, template_arguments=arguments, unused=unused)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.conversation import is_supervised
 from ray_rlhf.data.items import Item, as_messages, with_system_prompt
+from ray_rlhf.data.plain_text import before_last_answer, is_conversation
 from ray_rlhf.data.shuffling import draw_order
 from ray_rlhf.errors import InputError
 
@@ -18,7 +19,7 @@ class PromptKeys:
 
     Where the prompt does not tell problems apart, the other columns count too. That is so with an
     environment, for an empty prompt, and for one that all rows of a data set have. Raw text is
-    known by its text.
+    known by its text, and a templated conversation by all that comes before its last answer.
     """
 
     def __init__(self, config: Config, training_sets: Iterable[Iterable[Item]]) -> None:
@@ -27,9 +28,9 @@ class PromptKeys:
 
     def __call__(self, item: Item) -> list[bytes]:
         """The keys of the earlier prompts that a conversation trains on, and last the row's own."""
-        if item.raw:
-            return [_digest(item.replies[0][0]["content"].strip())]
         *earlier, own = self._prompts(item)
+        if item.raw:
+            return [_digest(item.replies[0][0]["content"].strip()) if own in self.constant else own]
         if self.has_environment or not item.has_prompt or own in self.constant:
             columns = {
                 str(name).strip().lower(): str(value)
@@ -40,6 +41,10 @@ class PromptKeys:
         return [*earlier, own]
 
     def _prompts(self, item: Item) -> Iterator[bytes]:
+        if item.raw:
+            text = item.replies[0][0]["content"]
+            yield _digest((before_last_answer(text) if is_conversation(text) else text).strip())
+            return
         key = _digest(item.template_arguments.get("tools"))
         for turn in with_system_prompt(self.system, as_messages(item.prompt)):
             if item.supervises_prompt and is_supervised(turn):
@@ -53,7 +58,7 @@ class PromptKeys:
         for item in items:
             *_, own = self._prompts(item)
             seen[own] += 1
-            if len(seen) > 1 or item.raw:
+            if len(seen) > 1:
                 return None
         return next((key for key, count in seen.items() if count > 1), None)
 

@@ -15,10 +15,14 @@ from ray_rlhf.models.prefixes import common_length
 
 _LONGEST_TAG = 48
 _PREAMBLE_CHARS = 300  # room for Alpaca's or Vicuna's, which come before any markup
-_SPECIAL = r"<[^<>\s]{0,22}[|\uff5c_][^<>\s]{0,22}>|</?s>|<[be]os>"
+_SPECIAL = (
+    r"<[|\uff5c][^<>\s]{1,40}>|<\w{1,40}\|>|<\w{1,20}_of_\w{1,20}>|<extra_id_\d>|</?s>|<[be]os>"
+)
 _SPECIAL_TOKEN = re.compile(_SPECIAL)
 _ENDS_HEADER = r"<\|\w*(?:end|sep)\w*\|>"
-_ANY_TAG = re.compile(r"\s*(<[^<>\s]+>|\[[^\[\]\s]+\]|\u3008\|)")
+_OPENING = re.compile(
+    rf"\s*({_SPECIAL}|(<\w+>)?[<\[\u3008]\|?(system|user|inst\b|gmask|bos|eos))", re.IGNORECASE
+)
 
 
 def _turn_marker(roles: str, after_special: str, headings: str, bracket: str) -> re.Pattern[str]:
@@ -44,16 +48,20 @@ _UNSPACED = re.compile(
 
 def is_conversation(text: str) -> bool:
     """Whether the text opens with some template's markup, and has a user's turn and an answer."""
-    asked = _USER.search(text, 0, len(text) if _ANY_TAG.match(text) else _PREAMBLE_CHARS)
+    asked = _USER.search(text, 0, len(text) if _OPENING.match(text) else _PREAMBLE_CHARS)
     return bool(asked and _ASSISTANT.search(text, asked.end()))
+
+
+def before_last_answer(conversation: str) -> str:
+    *_, header = _ASSISTANT.finditer(conversation)
+    return conversation[: header.end()]
 
 
 def implicit_prompt(chosen: str, rejected: str) -> str:
     """The texts' common start: up to an answer if they are templated, or else in whole words."""
     shared = chosen[: common_length(chosen, rejected)]
-    if is_conversation(shared) and _ANY_TAG.match(shared):
-        *_, header = _ASSISTANT.finditer(shared)
-        return shared[: header.end()]
+    if is_conversation(shared) and _OPENING.match(shared):
+        return before_last_answer(shared)
     for end in range(len(shared), 0, -1):
         if shared[end : end + 1].isspace() and not shared[end - 1].isspace():
             return shared[:end]

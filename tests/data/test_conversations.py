@@ -117,6 +117,13 @@ def test_what_cannot_be_used_is_named(build, method):
     assert notes == ["Columns not used: documents"]
 
 
+@pytest.mark.parametrize("weight", [0.5, -1])
+def test_a_weighted_turn_is_not_trained_as_a_whole_one(build, weight):
+    asked, answer = kit.chat("q", "a")
+    with pytest.raises(InputError, match="1 dropped, as a turn has a weight other than 0 or 1"):
+        build([{"messages": [asked, answer | {"weight": weight}]}])
+
+
 def test_parquet_adds_no_keys_from_other_rows(build, tmp_path):
     calls = CALL, {"name": "tides", "arguments": {"town": "Ayr"}}
     rows = [{"messages": [*kit.chat("q"), calling(call)]} for call in calls]

@@ -131,3 +131,10 @@ def test_raw_text_is_held_out_by_its_chunks_with_no_character_in_both():
     assert texts(sides([{"text": "ab"}, {"text": "cd"}], "sft", [{"text": "cd"}])[2]) == ["cd"]
     with pytest.raises(InputError, match="less than half"):
         sides([{"text": book}], **chunking | {"chunk_overlap": 10})
+
+
+def test_templated_texts_are_held_out_by_what_comes_before_their_answers():
+    rows = [{"text": f"<s>[INST] q{n // 4} [/INST] a{n}</s>"} for n in range(20)]
+    train, held_out, _ = sides(rows, eval_fraction=0.4)
+    asked = [{text.split()[1] for text in texts(items)} for items in (train, held_out)]
+    assert list(map(len, asked)) == [3, 2]

@@ -111,6 +111,7 @@ def test_no_chunk_ends_inside_a_special_token(supervised, size):
         ("### Human: q### Assistant: a", True),
         ("<s>A long story.</s>", False),
         ("<table><td>user</td><td>model</td><td>assistant</td></table>", False),
+        ("<html>" + "<p>Text</p>" * 30 + "User: me, and a commit by helper[bot]", False),
         ("How templates work. " * 20 + ASKED, False),
     ],
 )
