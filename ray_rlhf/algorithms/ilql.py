@@ -15,7 +15,8 @@ class ILQL(OfflineAlgorithm):
     state_name = "targets"
 
     def loss(self, examples: list[TrainingExample]) -> Loss:
-        logprobs, _, heads, _ = self.forward(sequences_of(examples))
+        outputs = self.forward(sequences_of(examples))
+        logprobs, heads = outputs.logprobs, outputs.q
         lengths = torch.tensor(scored_lengths(examples), device=logprobs.device)
         last = torch.zeros_like(logprobs, dtype=torch.bool).index_fill(0, lengths.cumsum(0) - 1, 1)
         mean, std = self.model.q_heads.reward_moments
