@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from ray_rlhf.config.base import Count, NonNegative, Settings, Text, Whole
+from ray_rlhf.config.base import Count, NonNegative, Settings, Share, Text, Whole
 
 Format = Literal[
     "auto",
@@ -128,6 +128,8 @@ class DataSettings(Settings):
     """The longest response, for offline algorithms."""
     truncate: Literal["left", "right", "drop"] = "left"
     """The side on which a long prompt is truncated; `drop` leaves a long row out."""
+    max_dropped: Share = 0.05
+    """The share of the rows that may be left out, for any cause. Above it the run is refused."""
     answer_phrase: Text | None = None
     """Replaces GSM8K's `####`, for example with `"The final answer is "`."""
     chunk_chars: Count = 2000
