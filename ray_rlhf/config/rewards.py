@@ -124,6 +124,8 @@ class CodeReward(BaseReward):
     type: Literal["code"] = "code"
     column: Text = "tests"
     """The column that has the tests."""
+    isolated: bool = True
+    """false runs the solution in its tests' process, where it can read them and tamper with them."""
     timeout: Positive = 3600.0
     """Seconds allowed for one chunk of samples. `sandbox.seconds` limits each test."""
 

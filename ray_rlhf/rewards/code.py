@@ -1,26 +1,46 @@
-"""The share of a row's tests that the response's Python passes, each in a sandbox of its own."""
+"""The share of a row's tests that the response's Python passes, in the sandbox."""
 
+import json
+import marshal
 import re
 import textwrap
 from collections.abc import Collection
+from functools import lru_cache
 from statistics import fmean
 
 from ray_rlhf.config.rewards import CodeReward
 from ray_rlhf.config.settings import Config
-from ray_rlhf.envs.sandbox.runner import CORES, Sandbox
-from ray_rlhf.errors import InputError
-from ray_rlhf.records import Sample
+from ray_rlhf.envs.sandbox.runner import CORES, Outcome, Sandbox
+from ray_rlhf.errors import InputError, RewardError
+from ray_rlhf.records import Failed, Sample
 from ray_rlhf.responses import split_reasoning
 from ray_rlhf.rewards.base import Batch
-from ray_rlhf.rewards.code_tests import Case, read_cases
+from ray_rlhf.rewards.code_tests import Run, Tests, read_tests
 from ray_rlhf.rewards.deadline import map_in_threads
 
 _FENCED = re.compile(r"^[ \t]*```[ \t]*(\w*)[^\n]*\n(.*?)(?:```|\Z)", re.DOTALL | re.MULTILINE)
+_HARNESS = [
+    f"ray_rlhf.rewards.code_harness.{name}"
+    for name in ("values", "proxies", "codec", "surroundings", "bridge", "runners", "tester")
+]
+ENDLESS = Failed("the program did not end")
+_LIMITS = {"timeout": ENDLESS, "too much output": Failed("the program printed too much")}
+# A solution that has every name and raises nothing. What is skipped even then is not its doing.
+_STAND_IN = """
+from unittest.mock import MagicMock
+def __getattr__(name):
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return MagicMock()
+"""
+Verdicts = list[bool] | Failed  # whether each test that counts has passed
+Outcomes = list[dict[str, str]]  # for each file, each test's outcome
 
 
 class Code:
     def __init__(self, settings: CodeReward, config: Config) -> None:
         self.settings, self.sandbox = settings, Sandbox(config.sandbox)
+        self._with_stand_in = lru_cache(256)(lambda tests: self._outcomes(_STAND_IN, tests)[1])
 
     @staticmethod
     def check(settings: CodeReward, config: Config, columns: Collection[str]) -> None:
@@ -31,30 +51,84 @@ class Code:
                 "which the data lacks; set its `column`"
             )
 
-    def __call__(self, batch: Batch) -> list[float | None]:
-        rows = []
-        for sample in batch.samples:
-            columns, solution = sample.prompt.columns, solution_of(sample)
-            cases = read_cases(columns[self.settings.column], columns.get("entry_point"))
-            rows.append([(solution, case) for case in cases])
-        distinct = list(dict.fromkeys(job for row in rows for job in row))
-        results = map_in_threads(self._run, distinct, CORES)
-        found = dict(zip(distinct, results, strict=True))
-        for row in filter(None, rows):
-            batch.measures["solved"].append(float(all(found[job] == "passed" for job in row)))
-            batch.measures["timeouts"].append(fmean(found[job] == "timeout" for job in row))
-        return [fmean(found[job] == "passed" for job in row) if row else None for row in rows]
+    def __call__(self, batch: Batch) -> list[float | Failed | None]:
+        rows = [self._jobs(sample) for sample in batch.samples]
+        failed: dict[tuple[str, Tests], Failed] = {}
 
-    def _run(self, job: tuple[str, Case]) -> str:
-        solution, case = job
-        if case.source:
-            outcome = self.sandbox.run(case.source, imported=solution)
-            passed = outcome.ending == "finished"
-        else:
-            outcome = self.sandbox.run(solution, case.stdin)
-            same = _lines(outcome.stdout) == _lines(case.expected)
-            passed = same and outcome.ending in ("finished", "exited")
-        return "passed" if passed else outcome.ending
+        def run(job: tuple[str, Tests, Run | None]) -> Verdicts:
+            """Once a sample has reached a limit, its other tests need not wait for that too."""
+            solution, tests, given = job
+            if (solution, tests) in failed:
+                return failed[solution, tests]
+            verdicts = self._run(solution, given) if given else self._test(solution, tests)
+            if isinstance(verdicts, Failed):
+                failed[solution, tests] = verdicts
+            return verdicts
+
+        distinct = list(dict.fromkeys(job for row in rows for job in row))
+        found = dict(zip(distinct, map_in_threads(run, distinct, CORES), strict=True))
+        scores = [_score([found[job] for job in row]) for row in rows]
+        for score in scores:
+            if score is not None:
+                batch.measures["solved"].append(float(score == 1))
+                batch.measures["timeouts"].append(float(score == ENDLESS))
+        return scores
+
+    def _jobs(self, sample: Sample) -> list[tuple[str, Tests, Run | None]]:
+        """One sandbox for all of the Python tests, and one for each run on an input."""
+        columns, settings = sample.prompt.columns, self.settings
+        tests = read_tests(columns[settings.column], columns.get("entry_point"), settings.isolated)
+        if not tests:
+            return []
+        solution = solution_of(sample)
+        parts = [None, *tests.runs] if tests.files else tests.runs
+        return [(solution, tests, part) for part in parts]
+
+    def _run(self, solution: str, run: Run) -> Verdicts:
+        outcome = self.sandbox.run(solution, run.stdin)
+        same = _lines(outcome.stdout) == _lines(run.expected)
+        return _LIMITS.get(outcome.ending) or [same and outcome.ending == "finished"]
+
+    def _test(self, solution: str, tests: Tests) -> Verdicts:
+        ended, files = self._outcomes(solution, tests)
+        if ended.ending in _LIMITS:
+            return _LIMITS[ended.ending]
+        verdicts = []
+        for index, outcomes in enumerate(files):
+            counted = [
+                outcome == "passed"
+                for test, outcome in outcomes.items()
+                if outcome != "expected failure"
+                and not (outcome == "skipped" == self._with_stand_in(tests)[index].get(test))
+            ]
+            if not outcomes:  # the solution or the file could not be loaded
+                counted = [False]
+            verdicts += [all(counted)] if tests.listed and counted else counted
+        return verdicts
+
+    def _outcomes(self, solution: str, tests: Tests) -> tuple[Outcome, Outcomes]:
+        files = [file._asdict() for file in tests.files]
+        job = {"solution": solution, "files": files, "isolated": self.settings.isolated}
+        ended = self.sandbox.run_harness(_HARNESS, marshal.dumps(job))
+        reports = [json.loads(line) for line in ended.reports]
+        outcomes: Outcomes = [{} for _ in files]
+        for index, outcome, names in reports:
+            if outcome == "unusable":
+                raise RewardError(f"a row's tests cannot run in the sandbox: {names[0]}")
+            outcomes[index].update(dict.fromkeys(names, outcome))
+        if not any(outcome == "ready" for _, outcome, _ in reports):
+            cause = ended.stderr.strip().rpartition("\n")[2] or ended.ending
+            raise RewardError(f"a row's tests could not start in the sandbox: {cause}")
+        return ended, outcomes
+
+
+def _score(parts: list[Verdicts]) -> float | Failed | None:
+    verdicts = []
+    for part in parts:
+        if isinstance(part, Failed):
+            return part
+        verdicts += part
+    return fmean(verdicts) if verdicts else None
 
 
 def solution_of(sample: Sample) -> str:

@@ -13,7 +13,7 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.data.items import Item
 from ray_rlhf.data.row_counts import Dropped
 from ray_rlhf.errors import InputError
-from ray_rlhf.rewards.code_tests import read_cases
+from ray_rlhf.rewards.code_tests import read_tests
 
 NUMBER = r"-?\$?(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)(?:/\d+)?"
 _SCIENTIFIC = re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d{1,3}")
@@ -63,7 +63,10 @@ def with_gold_checked(config: Config, items: Iterable[Item]) -> Iterator[Item]:
             cell, maths = item.columns.get(reward.column), reward.type == "math"
             what = f"{'the gold' if maths else 'the column'} '{reward.column}'"
             try:
-                gold_answers(cell) if maths else read_cases(cell, item.columns.get("entry_point"))
+                if isinstance(reward, CodeReward):
+                    read_tests(cell, item.columns.get("entry_point"), reward.isolated)
+                else:
+                    gold_answers(cell)
             except Dropped as reason:
                 columns = item.columns | {reward.column: None}  # so that no reward meets it
                 item = replace(item, columns=columns, dropped=item.dropped or f"{what} {reason}")

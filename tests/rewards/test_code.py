@@ -1,28 +1,17 @@
-"""The `code` reward, and the sandbox that it runs in."""
+"""The `code` reward: the forms of its tests and its solutions, and its three outcomes."""
 
 import random
-import shutil
-import socket
-import subprocess
 from pathlib import Path
 
-import psutil
 import pytest
 
 import ray_rlhf
-from ray_rlhf import SandboxSettings
-from ray_rlhf.envs.sandbox.runner import Sandbox
-from ray_rlhf.rewards.code_tests import read_cases
-from ray_rlhf.rewards.scorer import Scorer
+from ray_rlhf.errors import RewardError
+from ray_rlhf.records import Failed
+from ray_rlhf.rewards.code_tests import read_tests
 from tests import kit
+from tests.rewards.code_kit import ASSERTS, HALF, RIGHT, needs_bubblewrap, scores
 
-PLAIN = ["bwrap", "--unshare-all", "--ro-bind", "/", "/", "--proc", "/proc", "true"]
-needs_bubblewrap = pytest.mark.skipif(
-    not shutil.which("bwrap") or subprocess.run(PLAIN).returncode != 0,
-    reason="needs bubblewrap and namespaces",
-)
-RIGHT, HALF = "def double(x):\n    return 2 * x\n", "def double(x):\n    return x * x\n"
-ASSERTS = ["assert double(2) == 4", "assert double(3) == 6"]
 UNITTEST = """import unittest
 class T(unittest.TestCase):
     def test_a(self): self.assertEqual(double(2), 4)
@@ -30,66 +19,6 @@ class T(unittest.TestCase):
 if __name__ == "__main__":
     unittest.main()
 """
-
-
-def run(source, **limits):
-    return Sandbox(SandboxSettings(**{"seconds": 60} | limits)).run(source)
-
-
-def scores(*responses, prompt="", **columns):
-    config = kit.settings(rewards=[{"type": "code"}], sandbox={"seconds": 60})
-    samples = [kit.sample(prompt=prompt, text=text, **columns) for text in responses]
-    return Scorer(config).score(samples, 1, False).total
-
-
-@needs_bubblewrap
-def test_a_program_sees_no_file_variable_or_server_of_the_tests(tmp_path, monkeypatch):
-    (secret := tmp_path / "secret").write_text("x")
-    monkeypatch.setenv("SECRET", "x")
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        attempts = [
-            f"open({str(secret)!r})",
-            f"open({__file__!r})",
-            f"import socket; socket.create_connection({server.getsockname()!r})",
-        ]
-        for source in attempts:
-            assert run(source).ending == "failed"
-            assert run(source, enabled=False).ending == "finished"
-    assert "SECRET" not in run("import os; print(os.environ)").stdout
-    assert "Read-only" in run("import os; open(os.__file__ + 'x', 'w')").stderr
-    assert run("import yaml; open('a', 'w').write('é'); print(open('a').read())").stdout == "é\n"
-
-
-@needs_bubblewrap
-@pytest.mark.parametrize(
-    ("source", "limits", "ending", "said"),
-    [
-        ("while True: pass", {"seconds": 0.3}, "timeout", ""),
-        ("import os, time; os.closerange(1, 3); time.sleep(99)", {"seconds": 0.3}, "timeout", ""),
-        ("while True: print('x' * 999)", {}, "too much output", ""),
-        ("bytearray(2**30)", {"memory_gb": 0.5}, "failed", "MemoryError"),
-        ("open('a', 'wb').write(bytes(2**27))", {}, "failed", "No space left"),
-        (
-            "import os, time\nfor _ in range(20): os.fork() or time.sleep(99)",
-            {},
-            "failed",
-            "IOError",
-        ),
-    ],
-)
-def test_a_program_ends_at_its_limits(source, limits, ending, said):
-    outcome = run(source, **limits)
-    assert outcome.ending == ending and said in outcome.stderr and len(outcome.stdout) <= 10**6
-
-
-@needs_bubblewrap
-@pytest.mark.parametrize(("rest", "seconds"), [("", 60), ("time.sleep(99)", 2)])
-def test_a_programs_children_do_not_outlive_it(rest, seconds):
-    child = ["sleep", f"99.{random.SystemRandom().randrange(10**9)}"]
-    source = f"import subprocess, time\nsubprocess.Popen({child}, start_new_session=True)\n{rest}"
-    assert run(source, seconds=seconds).ending == ("timeout" if rest else "finished")
-    left = [one for one in psutil.process_iter(["cmdline"]) if one.info["cmdline"] == child]
-    assert not psutil.wait_procs(left, timeout=30)[1]
 
 
 def test_without_bubblewrap_the_run_refuses_unless_told_by_name(project, monkeypatch):
@@ -145,23 +74,68 @@ def test_humanevals_rows_and_programs_that_read_their_input():
         (["assert double(2) == "], "not valid Python"),
         ([{"input": [1, 2], "output": 3}], "an 'input' and an 'output' text"),
         ({"inputs": ["1"], "outputs": []}, "as many outputs"),
+        ("import no_such_package\nassert double(2) == 4", "'no_such_package', which is not inst"),
+        ("from maths import double\nassert double(2) == 4", "call it 'solution'"),
+        ("def test_a(mocker): assert double(2) == 4", "no fixture 'mocker'"),
+        ("class Checks:\n    def test_a(self): assert double(2) == 4", "runs no assert"),
+        ("class Square(Shape): pass\nassert Square().sides", "extends .*Shape.*`isolated`"),
+        ("import threading\nassert double(2) == 4", "uses threading.*`isolated`"),
     ],
 )
-def test_tests_that_cannot_be_used_are_refused_with_their_line(project, cell, message):
+def test_tests_that_cannot_be_used_are_refused(cell, message):
+    with pytest.raises(ray_rlhf.InputError, match=message):
+        read_tests(cell)
+
+
+def test_tests_are_refused_before_training_with_their_line(project):
+    cell = "import no_such_package\nassert double(2) == 4"
     kit.write_lines(Path("tasks.jsonl"), [{"prompt": "a", "tests": x} for x in (ASSERTS, cell)])
-    with pytest.raises(ray_rlhf.InputError, match=f"line 2: the column 'tests' .*{message}"):
+    with pytest.raises(ray_rlhf.InputError, match="line 2: the column 'tests' imports"):
         ray_rlhf.train("tiny.yaml", ["data.train=tasks.jsonl", "rewards=[{type: code}]"])
 
 
-@pytest.mark.parametrize("seed", range(10))
+@needs_bubblewrap
+@pytest.mark.parametrize("seed", range(5))
 def test_each_assert_of_a_script_passes_or_fails_on_its_own(seed):
     draw = random.Random(seed)
     truths = [draw.random() < 0.5 for _ in range(draw.randint(1, 6))]
     forms = ["n += 1\nassert n == {}", "for _ in [0]:\n    n += 1\n    assert n == {}, 'a\\nb'"]
     lines = [draw.choice(forms).format(n * true) for n, true in enumerate(truths, 1)]
-    for case, true in zip(read_cases("\n".join(["n = 0", *lines])), truths, strict=True):
-        if true:
-            exec(case.source, {})
-        else:
-            with pytest.raises(AssertionError):
-                exec(case.source, {})
+    assert scores("", tests="\n".join(["n = 0", *lines])) == [sum(truths) / len(truths)]
+
+
+@needs_bubblewrap
+def test_a_check_after_a_scripts_last_assert_counts():
+    tests = "def more(): assert double(3) == 6\nassert double(2) == 4\nmore()"
+    assert scores(RIGHT, HALF, tests=tests) == [1, 0]
+
+
+@needs_bubblewrap
+def test_mbpps_tests_may_use_the_solutions_imports_and_a_built_in_name():
+    assert scores("def sum(a, b): return a * b", "", tests=["assert sum(2, 3) == 6"]) == [1, 0]
+    tests = ["assert math.isclose(root(2), 1.414, rel_tol=0.001)"]
+    assert scores("import math\nroot = math.sqrt", tests=tests) == [1]
+    tests = ["assert test_twice([1, 1]) == True"]
+    assert scores("def test_twice(xs): return len(set(xs)) < len(xs)", tests=tests) == [1]
+
+
+@needs_bubblewrap
+@pytest.mark.parametrize("tests", [ASSERTS, [{"input": "", "output": "4"}] * 3])
+def test_a_program_that_reaches_a_limit_has_failed(tests):
+    assert scores("while True: pass", tests=tests, seconds=1) == [Failed("the program did not end")]
+    chatty = "while True: print('x' * 999)"
+    assert scores(chatty, tests=tests) == [Failed("the program printed too much")]
+
+
+@needs_bubblewrap
+def test_tests_whose_own_import_fails_raise_and_are_not_blamed_on_the_response():
+    with pytest.raises(RewardError, match=r"cannot run .*ImportError.*nothing"):
+        scores(RIGHT, tests="from math import nothing\nassert double(2) == 4")
+
+
+@needs_bubblewrap
+def test_tests_that_need_the_solution_in_their_process_run_if_that_is_allowed():
+    tests = "class Square(Shape):\n    sides = 4\nassert Square().corners() == 4"
+    shape = "class Shape:\n    def corners(self): return {}"
+    responses = shape.format("self.sides"), shape.format(3)
+    assert scores(*responses, tests=tests, isolated=False) == [1, 0]

@@ -1,20 +1,22 @@
 """The first code to run in the sandbox: it applies the limits, and then runs the program.
 
-It is passed to Python as text, so it imports nothing of ours. Its job is JSON at the start of
-standard input, and the rest of that input is the program's.
+It is passed to Python as text, so it imports nothing of ours. Its arguments are two file
+descriptors and a size: the job is that many bytes of the first, and the second is for reports.
+bubblewrap's own process closes both, so a program cannot open them again through /proc.
 """
 
-import json
+import marshal
 import os
 import resource
 import site
 import sys
-import traceback
 from types import ModuleType
 
 
 def main() -> None:
-    job = json.loads(os.read(0, int(sys.argv.pop())))  # unbuffered, to leave the program its input
+    given, reports, size = map(int, sys.argv[1:])
+    del sys.argv[1:]
+    job = marshal.loads(os.read(given, size))
     for name, limit in job["limits"].items():
         resource.setrlimit(getattr(resource, name), (limit, limit))
     if job["user"]:  # root is exempt from the limit on processes
@@ -23,16 +25,28 @@ def main() -> None:
         os.setuid(job["user"])
     sys.path += job["packages"]
     site.setquit()
-    module = sys.modules["__main__"] = sys.modules["program"] = ModuleType("__main__")
-    for name, source in job["parts"]:
-        module.__name__ = name
-        try:
-            exec(compile(source, "<program>", "exec"), vars(module))
-        except Exception as error:
-            own_frames = error.__traceback__ and error.__traceback__.tb_next
-            traceback.print_exception(error.with_traceback(own_frames))
-            sys.exit(1)
-    print(job["receipt"], end="")
+    for name, code in job["modules"]:
+        module = sys.modules[name] = ModuleType(name)
+        exec(code, vars(module))
+    os.write(reports, b"\n")
+    if job["modules"]:
+        module.main(given, reports)
+    else:
+        os.close(given)
+        os.close(reports)
+        run_program(job["source"])
+
+
+def run_program(source: str) -> None:
+    module = sys.modules["__main__"] = ModuleType("__main__")
+    try:
+        exec(compile(source, "<program>", "exec"), vars(module))
+    except Exception as error:
+        import traceback  # only here, as it is slow to import
+
+        own_frames = error.__traceback__ and error.__traceback__.tb_next
+        traceback.print_exception(error.with_traceback(own_frames))
+        sys.exit(1)
 
 
 if __name__ == "__main__":

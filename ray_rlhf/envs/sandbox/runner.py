@@ -1,6 +1,6 @@
 """Running one program in the sandbox, and ending it at its limits."""
 
-import json
+import marshal
 import os
 import secrets
 import selectors
@@ -10,95 +10,134 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
-from typing import Any, Literal
+from types import CodeType
+from typing import IO, Any, Literal
 
 from ray_rlhf.config.sandbox import SandboxSettings
 from ray_rlhf.cores import core_count
 from ray_rlhf.envs.sandbox import bubblewrap
 from ray_rlhf.errors import InputError
 
-Ending = Literal["finished", "exited", "failed", "timeout", "too much output"]
+Ending = Literal["finished", "failed", "timeout", "too much output"]
 CORES = core_count()
 _BOOTSTRAP = Path(__file__).with_name("bootstrap.py").read_text(encoding="utf-8")
+_PYTHON = [bubblewrap.PYTHON, "-I", "-S", "-X", "utf8", "-c", _BOOTSTRAP]
 _ENVIRONMENT = {"PATH": "/usr/bin:/bin", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+_SECONDS_TO_START = 60
 
 
 @dataclass(frozen=True)
 class Outcome:
-    ending: Ending  # "exited" is with status 0, but before the program's last line
+    ending: Ending  # "finished" is with status 0
     stdout: str
     stderr: str
+    reports: list[bytes]  # the lines that a harness reported
 
 
 class Sandbox:
-    """Python source goes in, and its output and how it ended come out. Threads may share it."""
+    """Python source goes in, and its output and how it ended come out. Threads may share it.
+
+    Whenever the sandbox itself does not start, it raises, so that no response is blamed for that.
+    """
 
     def __init__(self, settings: SandboxSettings) -> None:
-        """Raises if it cannot run a program here, so that no response is ever blamed for that."""
         self.settings = settings
         self.wrapper = bubblewrap.command() if settings.enabled else []
-        if (trial := self.run("pass", seconds=60)).ending != "finished":
-            cause = trial.stderr.strip().rpartition("\n")[2] or trial.ending
-            raise InputError(
-                f"the sandbox cannot run Python here ({cause}). It needs bubblewrap 0.7 or later, "
-                f"and the right to create namespaces; see to those, {bubblewrap.ADVICE}"
-            )
+        self.run("pass")
 
-    def run(self, source: str, stdin: str = "", imported: str = "", seconds: float = 0) -> Outcome:
-        """`imported` runs first in the same namespace, with a `__name__` other than `__main__`."""
-        receipt = secrets.token_hex(16)  # printed after the last line, so an early exit lacks it
-        job = self._job([("program", imported), ("__main__", source)], receipt)
-        python = [bubblewrap.PYTHON, "-I", "-S", "-X", "utf8", "-c", _BOOTSTRAP, str(len(job))]
-        with TemporaryFile() as given, TemporaryDirectory(prefix="ray-rlhf-") as folder:
-            given.write(job + stdin.encode(errors="replace"))
-            given.seek(0)
-            with subprocess.Popen(
-                [*self.wrapper, *python],
-                stdin=given,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                cwd=folder,
-                env=_ENVIRONMENT,
-                start_new_session=True,
-            ) as process:
-                try:
-                    limit, outputs = self._read(process, seconds or self.settings.seconds)
-                finally:
-                    with suppress(ProcessLookupError):  # bubblewrap's death ends all inside it
-                        os.killpg(process.pid, signal.SIGKILL)
-        stdout, stderr = (one[: self.settings.output_bytes] for one in outputs)
-        text = stdout.decode(errors="replace")
-        ending: Ending = "failed" if process.returncode else "exited"
-        if not process.returncode and receipt in text:
-            ending = "finished"
-        return Outcome(limit or ending, text.replace(receipt, ""), stderr.decode(errors="replace"))
+    def run(self, source: str, stdin: str = "") -> Outcome:
+        return self._run(self._job(source, ()), b"", stdin)
 
-    def _job(self, parts: Sequence[tuple[str, str]], receipt: str) -> bytes:
+    def run_harness(self, modules: Sequence[str], data: bytes) -> Outcome:
+        """Load these modules of ours in order, and call the last one's `main(given, reports)`.
+
+        Both arguments are file descriptors. `data` can be read from the first. Each line that is
+        written to the second is returned, and starts the time limit afresh.
+        """
+        return self._run(self._job("", modules), data, "")
+
+    def _job(self, source: str, modules: Sequence[str]) -> bytes:
         settings, memory = self.settings, int(self.settings.memory_gb * 2**30)
         limits = {"RLIMIT_AS": memory, "RLIMIT_FSIZE": memory, "RLIMIT_CORE": 0}
         user = 0
         if settings.enabled:  # the limit counts all of a user's processes, so each gets its own
-            limits["RLIMIT_NPROC"] = settings.processes
+            limits["RLIMIT_NPROC"] = settings.processes + bool(modules)
             user = (2**30 + secrets.randbelow(2**29)) * bubblewrap.is_root()
-        job = {"parts": parts, "receipt": receipt, "limits": limits, "user": user}
-        return json.dumps(job | {"packages": bubblewrap.PACKAGES}).encode()
+        compiled = [(name, _compiled(name)) for name in modules]
+        job = {"source": source, "modules": compiled, "limits": limits, "user": user}
+        return marshal.dumps(job | {"packages": bubblewrap.PACKAGES})
 
-    def _read(self, process: Any, seconds: float) -> tuple[Ending | None, list[bytearray]]:
-        """The limit that the program reached, if any, and its two outputs."""
-        deadline, outputs = time.monotonic() + seconds, [bytearray(), bytearray()]
+    def _run(self, job: bytes, data: bytes, stdin: str) -> Outcome:
+        reading, writing = os.pipe()
+        with (
+            os.fdopen(reading, "rb") as reports,
+            os.fdopen(writing, "wb") as their_end,
+            _file_of(job + data) as given,
+            _file_of(stdin.encode(errors="replace")) as input_file,
+            TemporaryDirectory(prefix="ray-rlhf-") as folder,
+            subprocess.Popen(
+                [*self.wrapper, *_PYTHON, *map(str, (given.fileno(), writing, len(job)))],
+                stdin=input_file,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                pass_fds=(given.fileno(), writing),
+                cwd=folder,
+                env=_ENVIRONMENT,
+                start_new_session=True,
+            ) as process,
+        ):
+            try:
+                their_end.close()
+                limit, (*outputs, reported) = self._read(process, reports)
+            finally:
+                with suppress(ProcessLookupError):  # bubblewrap's death ends all inside it
+                    os.killpg(process.pid, signal.SIGKILL)
+        size = self.settings.output_bytes
+        stdout, stderr = (output[:size].decode(errors="replace") for output in outputs)
+        ending = limit or ("failed" if process.returncode else "finished")
+        if not reported:  # the bootstrap reports an empty line before any of the program runs
+            cause = stderr.strip().rpartition("\n")[2] or ending
+            raise InputError(
+                f"the sandbox cannot run Python here ({cause}). It needs bubblewrap 0.7 or later, "
+                f"and the right to create namespaces; see to those, {bubblewrap.ADVICE}"
+            )
+        return Outcome(ending, stdout, stderr, bytes(reported).split(b"\n")[1:-1])
+
+    def _read(self, process: Any, reports: IO[bytes]) -> tuple[Ending | None, list[bytearray]]:
+        """The limit that the program reached, if any; and its two outputs and its reports."""
+        deadline = time.monotonic() + _SECONDS_TO_START
+        outputs = [bytearray(), bytearray(), bytearray()]
         with selectors.DefaultSelector() as pipes:
-            for pipe, output in zip((process.stdout, process.stderr), outputs, strict=True):
-                pipes.register(pipe, selectors.EVENT_READ, output)
+            for index, pipe in enumerate((process.stdout, process.stderr, reports)):
+                pipes.register(pipe, selectors.EVENT_READ, outputs[index])
             while pipes.get_map() and (left := deadline - time.monotonic()) > 0:
                 for key, _ in pipes.select(left):
                     key.data.extend(chunk := os.read(key.fd, 2**16))
                     if not chunk:
                         pipes.unregister(key.fileobj)
-                if sum(map(len, outputs)) > self.settings.output_bytes:
+                    elif key.fileobj is reports:
+                        deadline = time.monotonic() + self.settings.seconds
+                if sum(map(len, outputs[:2])) > self.settings.output_bytes:
                     return "too much output", outputs
         with suppress(subprocess.TimeoutExpired):
             process.wait(max(deadline - time.monotonic(), 0))
             return None, outputs
         return "timeout", outputs
+
+
+def _file_of(content: bytes) -> IO[bytes]:
+    file = TemporaryFile()  # noqa: SIM115
+    file.write(content)
+    file.seek(0)
+    return file
+
+
+@cache
+def _compiled(module: str) -> CodeType:
+    """The sandbox may not see our files, and would otherwise compile them for each program."""
+    spec: Any = find_spec(module)
+    return spec.loader.get_code(module)
