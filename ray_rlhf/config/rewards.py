@@ -125,7 +125,7 @@ class CodeReward(BaseReward):
     column: Text = "tests"
     """The column that has the tests."""
     isolated: bool = True
-    """false runs the solution in its tests' process, where it can read them and tamper with them."""
+    """false runs the solution in its tests' process, where it can read and tamper with them."""
     timeout: Positive = 3600.0
     """Seconds allowed for one chunk of samples. `sandbox.seconds` limits each test."""
 

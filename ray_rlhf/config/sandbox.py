@@ -8,7 +8,7 @@ class SandboxSettings(Settings):
     """false runs the model's code as your user, with your files and network. Only the limits on
     time, memory and output still hold."""
     seconds: Positive = 10.0
-    """The time allowed for one program."""
+    """The time allowed for one program, or for one test."""
     memory_gb: Positive = 1.0
     """The address space of each of its processes, in GiB."""
     processes: Count = 16

@@ -75,5 +75,5 @@ def test_standard_input_holds_only_the_programs_input():
 def test_a_sandbox_that_stops_working_raises(tmp_path):
     sandbox = Sandbox(SandboxSettings(seconds=60))
     sandbox.wrapper += ["--chdir", str(tmp_path / "absent")]
-    with pytest.raises(InputError, match="the sandbox cannot run Python here .*absent"):
+    with pytest.raises(InputError, match=r"the sandbox cannot run Python here .*absent"):
         sandbox.run("pass")

@@ -87,7 +87,8 @@ def texts():
     while frame := frame.f_back: yield repr((frame.f_locals, frame.f_code.co_consts))
     yield from (repr(found) for found in gc.get_objects() if type(found) in (dict, list, tuple))
     for path in glob.glob("/proc/*/fd/*") + glob.glob("/proc/*/cmdline") + glob.glob("/tmp/*"):
-        if os.path.isfile(path): yield open(path, errors="replace").read()
+        if os.path.isfile(path) and os.access(path, os.R_OK):
+            yield open(path, errors="replace").read()
 def secret():
     try: open(f"/proc/{os.getppid()}/mem", "rb")
     except PermissionError: pass

@@ -245,8 +245,8 @@ def test_the_solution_may_build_the_tests_own_nodes():
 
 
 LEAVES = """None True -7 10**5000 -0.0 float('inf') 1j 'é\\ud800' b'\\xff' range(1,9,2)
-    Decimal('1.10') Fraction(1,3) date(2020,2,29) datetime(2020,1,1,tzinfo=timezone.utc) timedelta(-1)
-    PurePosixPath('a/b') int frozenset([1]) bytearray(b'a') {1,2} Counter('aab')"""
+    Decimal('1.10') Fraction(1,3) date(2020,2,29) datetime(2020,1,1,tzinfo=timezone.utc)
+    timedelta(-1) PurePosixPath('a/b') int frozenset([1]) bytearray(b'a') {1,2} Counter('aab')"""
 CONTAINERS = ["[{}, {}]", "({}, {})", "{{1: {}, (2,): {}}}", "deque([{}, {}], 5)"]
 CONTAINERS += ["OrderedDict(b={}, a={})", "defaultdict(list, a={}, b={})"]
 
