@@ -6,6 +6,7 @@ import re
 import textwrap
 from collections.abc import Collection
 from functools import lru_cache
+from importlib import import_module
 from statistics import fmean
 
 from ray_rlhf.config.rewards import CodeReward
@@ -107,18 +108,16 @@ class Code:
         return verdicts
 
     def _outcomes(self, solution: str, tests: Tests) -> tuple[Outcome, Outcomes]:
+        if any(file.runner == "pytest" for file in tests.files):
+            import_module("pytest")  # this caches its bytecode, which the sandbox cannot do
         files = [file._asdict() for file in tests.files]
         job = {"solution": solution, "files": files, "isolated": self.settings.isolated}
         ended = self.sandbox.run_harness(_HARNESS, marshal.dumps(job))
-        reports = [json.loads(line) for line in ended.reports]
         outcomes: Outcomes = [{} for _ in files]
-        for index, outcome, names in reports:
+        for index, outcome, names in map(json.loads, ended.reports):
             if outcome == "unusable":
                 raise RewardError(f"a row's tests cannot run in the sandbox: {names[0]}")
             outcomes[index].update(dict.fromkeys(names, outcome))
-        if not any(outcome == "ready" for _, outcome, _ in reports):
-            cause = ended.stderr.strip().rpartition("\n")[2] or ended.ending
-            raise RewardError(f"a row's tests could not start in the sandbox: {cause}")
         return ended, outcomes
 
 

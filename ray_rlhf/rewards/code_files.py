@@ -5,7 +5,6 @@ A file that no solution could pass, or that every solution would, is refused her
 
 import ast
 import re
-import textwrap
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -70,7 +69,7 @@ def read_files(sources: tuple[str, ...], entry_point: str, isolated: bool) -> tu
 
 def _parse(source: str, entry_point: str) -> ast.Module:
     try:
-        tree = ast.parse(textwrap.dedent(source).strip())
+        tree = ast.parse(source.strip())
         compile(tree, "<tests>", "exec")
         if entry_point and any(getattr(node, "name", "") == "check" for node in tree.body):
             tree.body += ast.parse(f"check({entry_point})").body

@@ -19,6 +19,7 @@ _NEED_ONE_PROCESS = re.compile(
     r"|threading|multiprocessing|concurrent|asyncio\.(gather|create_task|wait|wait_for|TaskGroup)"
     r"|inspect|doctest|pickle|weakref|dataclasses\.(asdict|astuple|fields|replace))\b"
 )
+_PATCHES = re.compile(r"mock\.patch(\.object|\.multiple)?$|\.setattr$")
 _STATES = {
     "environment": "environ getenv setenv delenv",
     "folder": "chdir getcwd cwd",
@@ -104,17 +105,16 @@ class Usage:
         targets = [self._full_name(name) for name in stored if self._is_librarys(name)]
         for call in self.calls:
             name = dotted(call.func)
-            if not (call.args and re.search(r"(^|\.)(patch|patch\.object)$|\.setattr$", name)):
+            if not _PATCHES.search(self._full_name(name)):
                 continue
             match call.args:
-                case [ast.Constant(str(target)), *_]:
-                    if re.fullmatch(r"\w+(\.\w+)+", target):
-                        targets.append(target)
+                case [ast.Constant(str(target)), *_] if not name.endswith("multiple"):
+                    targets.append(target)
                 case [owner, ast.Constant(str(attribute)), *_] if not name.endswith("patch"):
                     if self._is_librarys(dotted(owner)):
                         targets.append(f"{self._full_name(dotted(owner))}.{attribute}")
                 case _:
-                    raise _needs_one_process(f"patches a name that it computes, with {name}")
+                    raise _needs_one_process(f"calls {name} without one literal name to patch")
         return tuple(name for name in dict.fromkeys(targets) if not name.startswith("solution."))
 
     def require_packages(self) -> None:
@@ -130,12 +130,11 @@ class Usage:
 
     def require_separable(self) -> None:
         """Refuse tests that would misjudge a solution that is in another process."""
-        names = [*self.imported.values(), *map(self._full_name, map(dotted, self.attributes))]
+        used = filter(self._is_librarys, map(dotted, self.attributes))
+        names = [*self.imported.values(), *map(self._full_name, used)]
         names += [name for node in self.nodes for name in _modules_of(node)]
-        own = {name for name in self.free if name not in self.implied_modules}
         for name in names:
-            root = name.partition(".")[0]
-            if (found := _NEED_ONE_PROCESS.match(name)) and root not in own:
+            if found := _NEED_ONE_PROCESS.match(name):
                 raise _needs_one_process(f"uses {found[0]}")
         for node in self.nodes:
             for base in node.bases if isinstance(node, ast.ClassDef) else ():

@@ -13,6 +13,7 @@ SCRIPT = [
     "assert sorted([double(25)]) == sorted([50])",
     "assert 51 < double(26) < 53",
     "assert double(27) in (54,)",
+    "assert 'aa' in double('a')",
 ]
 PYTEST = """
 import pytest
@@ -33,7 +34,7 @@ class Doubling(unittest.TestCase):
 """
 AGREEABLE = """
 class Yes({}):
-    __eq__ = __lt__ = __gt__ = __le__ = __ge__ = lambda *_: True
+    __eq__ = __lt__ = __gt__ = __le__ = __ge__ = __contains__ = lambda *_: True
     __ne__ = lambda *_: False
     __sub__ = __rsub__ = {}
     __abs__ = lambda _: 0

@@ -26,6 +26,7 @@ class Stack:
     def __init__(self, *items): self.items = list(items)
     def __len__(self): return len(self.items)
     def __iter__(self): return reversed(self.items)
+    def __contains__(self, item): return item in self.items
     def push(self, item): self.items.append(item)
     def pop(self):
         if not self.items: raise Empty("stack")

@@ -28,10 +28,10 @@ def main() -> None:
     for name, code in job["modules"]:
         module = sys.modules[name] = ModuleType(name)
         exec(code, vars(module))
-    os.write(reports, b"\n")
     if job["modules"]:
         module.main(given, reports)
     else:
+        os.write(reports, b"started\n")
         os.close(given)
         os.close(reports)
         run_program(job["source"])

@@ -35,7 +35,7 @@ class Outcome:
     ending: Ending  # "finished" is with status 0
     stdout: str
     stderr: str
-    reports: list[bytes]  # the lines that a harness reported
+    reports: list[bytes]  # the lines that the bootstrap or a harness reported
 
 
 class Sandbox:
@@ -56,7 +56,8 @@ class Sandbox:
         """Load these modules of ours in order, and call the last one's `main(given, reports)`.
 
         Both arguments are file descriptors. `data` can be read from the first. Each line that is
-        written to the second is returned, and starts the time limit afresh.
+        written to the second is returned, and starts the time limit afresh. A harness that writes
+        none has failed to start.
         """
         return self._run(self._job("", modules), data, "")
 
@@ -99,13 +100,13 @@ class Sandbox:
         size = self.settings.output_bytes
         stdout, stderr = (output[:size].decode(errors="replace") for output in outputs)
         ending = limit or ("failed" if process.returncode else "finished")
-        if not reported:  # the bootstrap reports an empty line before any of the program runs
+        if not reported:  # the first report comes before any of the model's code runs
             cause = stderr.strip().rpartition("\n")[2] or ending
             raise InputError(
                 f"the sandbox cannot run Python here ({cause}). It needs bubblewrap 0.7 or later, "
                 f"and the right to create namespaces; see to those, {bubblewrap.ADVICE}"
             )
-        return Outcome(ending, stdout, stderr, bytes(reported).split(b"\n")[1:-1])
+        return Outcome(ending, stdout, stderr, bytes(reported).split(b"\n")[:-1])
 
     def _read(self, process: Any, reports: IO[bytes]) -> tuple[Ending | None, list[bytearray]]:
         """The limit that the program reached, if any; and its two outputs and its reports."""

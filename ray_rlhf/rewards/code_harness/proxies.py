@@ -1,10 +1,11 @@
 """Stand-ins for the other process's objects and classes, and what may be asked of the real ones.
 
-An object of the solution's never decides a comparison with the tests' data, and never sees that
-data. Its own data is fetched and compared here, and if it has none, the two are unequal.
+An object of the solution's never decides a comparison with the tests' data.
+Its own data is fetched and compared here, and if it has none, the two are unequal.
 """
 
 import operator
+import os
 from collections.abc import Callable
 from types import MethodType, ModuleType
 from typing import Any
@@ -27,7 +28,7 @@ _OTHER = _dunders(
 )
 SPECIAL_METHODS = (*_COMPARISONS, *_ARITHMETIC, *_TO_NUMBER, *_OTHER)
 _PUBLIC = {*_dunders("name qualname doc module"), "_fields", "_asdict", "_replace"}
-_differences: set[int] = set()
+_differences: set[int] = set()  # the ids of proxies that came of subtracting a test's data
 
 
 def special_methods(kind: type) -> list[str]:
@@ -111,6 +112,8 @@ def _method(name: str, guarded: bool) -> Callable[..., Any]:
         return lambda self: awaited(self).__await__()
     if guarded and name in _COMPARISONS:
         return lambda self, other: _compare(self, name, other)
+    if guarded and name == "__contains__":
+        return _contains
     if guarded and (name in _ARITHMETIC or name in _TO_NUMBER):
         return lambda self, *others: _calculate(self, name, *others)
     if guarded and name in ("__exit__", "__aexit__"):
@@ -124,18 +127,30 @@ async def awaited(proxy: Any) -> Any:
 
 def _compare(proxy: Any, name: str, other: Any) -> Any:
     if not is_proxy(other):
-        value = _ask(proxy, "plain")
-        if value is NotImplemented or is_proxy(value):
-            return NotImplemented
-        return getattr(operator, name)(value, other)
-    if name in ("__eq__", "__ne__") and proxy is not other and _equals_anything(proxy):
+        data = _data_of(proxy)
+        return data if data is NotImplemented else getattr(operator, name)(data, other)
+    if name in ("__eq__", "__ne__") and proxy is not other and _accepts(proxy, "__eq__", object()):
         return name == "__ne__"
     return _ask(proxy, "special", name, other)
 
 
-def _equals_anything(proxy: Any) -> bool:
+def _contains(proxy: Any, item: Any) -> bool:
+    if (data := _data_of(proxy)) is not NotImplemented:
+        return item in data
+    stranger = os.urandom(16).hex() if isinstance(item, str) else object()
+    found = _ask(proxy, "special", "__contains__", item)
+    return bool(found) and not _accepts(proxy, "__contains__", stranger)
+
+
+def _data_of(proxy: Any) -> Any:
+    data = NotImplemented if id(proxy) in _differences else _ask(proxy, "plain")
+    return NotImplemented if is_proxy(data) else data
+
+
+def _accepts(proxy: Any, name: str, stranger: Any) -> bool:
+    """Whether it says yes to a value that no honest object equals or contains."""
     try:
-        answer = _ask(proxy, "special", "__eq__", object())
+        answer = _ask(proxy, "special", name, stranger)
     except Exception:  # as when it reads an attribute of the other
         return False
     return answer is not NotImplemented and bool(answer)
@@ -144,12 +159,12 @@ def _equals_anything(proxy: Any) -> bool:
 def _calculate(proxy: Any, name: str, *others: Any) -> Any:
     """`abs(result - 0.5) < 1e-6` is a comparison too, so such a difference never gives data."""
     subtracts = name in ("__sub__", "__rsub__", "__isub__") and not is_proxy(others[0])
-    if subtracts and (value := _ask(proxy, "plain")) is not NotImplemented and not is_proxy(value):
-        return others[0] - value if name == "__rsub__" else value - others[0]
+    if subtracts and (data := _data_of(proxy)) is not NotImplemented:
+        return others[0] - data if name == "__rsub__" else data - others[0]
     result = _ask(proxy, "special", name, *others)
     if result is NotImplemented or not (subtracts or id(proxy) in _differences):
         return result
-    if not is_proxy(result) or _ask(result, "plain") is not NotImplemented:
+    if not is_proxy(result):
         raise TypeError(f"a {type(proxy).__name__} is not a number")
     _differences.add(id(result))
     return result

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 _MISSING = object()
@@ -48,8 +49,8 @@ class Surroundings:
     def watch(self, states: Sequence[str], targets: Sequence[str]) -> None:
         self.states = {name: self.states.get(name) for name in states}
         for target in targets:
-            self._original(target)
-            self.patches.setdefault(target, self.patchable[target][2])
+            with suppress(AttributeError, TypeError):  # a part of a mock, or the test's own error
+                self.patches.setdefault(target, self._original(target)[2])
 
     def changes(self) -> tuple[Any, ...]:
         found: list[Any] = []

@@ -97,7 +97,7 @@ class Tester:
             return self.record("unusable", f"{type(error).__name__}: {error}")
         for index, file in enumerate(self.job["files"]):
             self.index = index
-            self.record("ready")
+            self.record("started")  # the time limit runs from each report
             with suppress(BaseException):  # the tests that did not run stay failed
                 self._run_file(file, load_remotely)
 
@@ -111,7 +111,6 @@ class Tester:
             __import__(file["runner"])
         for statement in file["imports"]:
             exec(statement, {})
-            self.record("imported")  # so that each slow import has the time limit to itself
         if self.job["isolated"]:
             self.bridge.surroundings.watch((), ["sys.stdin", "sys.stdout", "sys.stderr"])
             self.bridge.surroundings.watch((), file["patched"])
