@@ -118,11 +118,14 @@ def items_of(container: Any) -> list[Any]:
 
 def has_changed(container: Any, items: list[Any]) -> bool:
     """By identity, since 1 equals 1.0, and since `==` might ask the other process."""
-    now = items_of(container)
-    if name_of(type(container)) == "array.array" or (
+    if type(container) is list:
+        now = container
+    elif name_of(type(container)) == "array.array" or (
         _is_array(container) and not container.dtype.hasobject
     ):
-        return now != items
+        return items_of(container) != items
+    else:
+        now = items_of(container)
     return len(now) != len(items) or not all(map(is_, now, items))
 
 
