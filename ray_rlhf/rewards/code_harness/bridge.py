@@ -4,7 +4,7 @@ Either end may ask. While it waits for the reply, it serves the other's requests
 of a function that it passed.
 """
 
-from _thread import RLock  # type: ignore[attr-defined]
+from _thread import RLock
 from json import dumps, loads
 from typing import IO, Any
 
