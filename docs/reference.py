@@ -24,7 +24,11 @@ name. A run prints what each `auto` became. With `stages`, a config is a [pipeli
 
 Input paths in a file are relative to that file. `output_dir` and paths on the command line are
 relative to the working directory. An override's value is YAML, and list items go by index:
-`rewards.0.weight=2`, `'lora.targets=[q_proj, v_proj]'`, `lora=null`."""
+`rewards.0.weight=2`, `'lora.targets=[q_proj, v_proj]'`, `lora=null`.
+
+Files and overrides are YAML 1.2: `1e-4` is a number, `010` is ten, and `no` and `12:30` are text.
+A setting that is text keeps its spelling, so `model.revision=0123456` and `rollout.stop: [1.10]`
+need no quotes. Where any type will do, as under `args`, quote text that looks like a number."""
 TOPICS = {"data": "data", "algorithm": "methods", "rewards": "rewards", "tracking": "watching"}
 TOPICS |= {"algorithm: custom": "extending", "callbacks": "extending", "sandbox": "rewards"}
 TOPICS |= {"env": "agents", "learner": "memory", "cluster": "clusters", "a sweep's file": "sweeps"}

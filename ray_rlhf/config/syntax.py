@@ -1,11 +1,16 @@
-"""Reading YAML, and `dotted.key=value` overrides, into plain dictionaries."""
+"""Reading settings, from YAML and from `dotted.key=value` overrides, into plain dictionaries."""
 
 import re
 from pathlib import Path
-from typing import Any
+from types import NoneType, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
 
-import yaml
+import yaml as pyyaml
+from pydantic import BaseModel
+from ruamel.yaml import ScalarNode
 
+from ray_rlhf.config.documents import Reader
+from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError
 
 Raw = dict[str, Any]
@@ -26,59 +31,69 @@ ALTERNATIVES = {
 # These are short for {path: ...}.
 _BARE_PATHS = re.compile(r"data\.(train|eval|eval_sets\.[^.]+)(\.\d+)?|callbacks\.\d+")
 STAGE_PREFIX = re.compile(r"^stages\.[^.]+\.")
+# What a pipeline or a sweep puts around the name of a run's setting.
+_AROUND = re.compile(rf"{STAGE_PREFIX.pattern}|^(base|settings|space)\.|\.choice\.\d+")
+# A run's config.yaml that names no version was written as YAML 1.1.
+_STORED_AS_1_1 = re.compile(rb"# The settings of this ray-rlhf run, resolved\..*\nseed:")
 
 
-class _Loader(yaml.SafeLoader):
-    """YAML as people expect it: 1e-4 is a number, `no` and dates are text, keys are unique."""
+class _SettingsReader(Reader):
+    """A setting that is text takes the scalar as it is spelt, so `1.10` does not become `1.1`."""
 
-    yaml_implicit_resolvers = {  # noqa: RUF012
-        first: [entry for entry in entries if not entry[0].endswith((":bool", ":timestamp"))]
-        for first, entries in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
+    def scalar(self, node: ScalarNode, dotted: str) -> Any:
+        name = _AROUND.sub("", dotted)
+        if name == "lora" and not node.value and not node.style:
+            return {}  # its lines are all commented out. Only `lora: null` turns LoRA off
+        types = _types(Config, name.split("."))
+        if str not in types and not _BARE_PATHS.fullmatch(name):
+            return self.typed(node)
+        if str(node.tag).endswith(":null"):
+            return None
+        if node.value.lower() == "false" and NoneType in types:
+            return self.typed(node)  # it may mean "none", so it is refused unless it is quoted
+        return node.value
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen: set[str] = set()
-        for key, value in node.value:
-            if key.value == "lora" and value.value == "" and value.tag.endswith(":null"):
-                # A section whose lines are all commented out. Only `lora: null` turns LoRA off.
-                node.value[len(seen)] = key, yaml.MappingNode("tag:yaml.org,2002:map", [])
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(
-                    None, None, f"'{key.value}' is set twice", key.start_mark
-                )
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:bool", re.compile(r"(true|false)$", re.IGNORECASE), "tTfF"
-)
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789"
-)
-# trlx dumps an optimiser's betas as a tuple. No other Python object is loaded.
-_Loader.add_constructor(
-    "tag:yaml.org,2002:python/tuple", _Loader.yaml_constructors["tag:yaml.org,2002:seq"]
-)
+    def key(self, node: ScalarNode, parent: str) -> Any:
+        is_users = Any in _types(Config, _AROUND.sub("", parent).split("."))
+        return self.typed(node) if is_users else node.value
 
 
-def _parse(text: str | bytes, origin: object) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{origin}{line}: not valid YAML: {error.problem}") from None
-    except yaml.YAMLError:
-        raise InputError(f"{origin} is not UTF-8 text") from None
+class _StoredReader(_SettingsReader):
+    """YAML 1.1 leaves text such as `089` and `0o17` without quotes."""
+
+    def typed(self, node: ScalarNode) -> Any:
+        value = super().typed(node)
+        is_exponent = re.fullmatch(r"[-+]?[\d.]+[eE][-+]?\d+", node.value)  # an edit, as 1e-4
+        if isinstance(value, int | float) and not is_exponent:
+            return pyyaml.safe_load(node.value)
+        return value
+
+
+def _types(annotation: Any, keys: list[str]) -> set[Any]:
+    """The types that the setting at `keys` may have, over all the members of any union."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        return _types(arguments[0], keys)
+    if origin in (Union, UnionType):
+        return set().union(*(_types(member, keys) for member in arguments))
+    if annotation is Any or not keys:
+        return {origin or annotation}
+    if origin in (list, dict):
+        return _types(arguments[-1], keys[1:])
+    is_section = isinstance(annotation, type) and issubclass(annotation, BaseModel)
+    if is_section and keys[0] in annotation.model_fields:
+        return _types(annotation.model_fields[keys[0]].annotation, keys[1:])
+    return set()
 
 
 def read_yaml(path: Path) -> Raw:
-    raw = _parse(path.read_bytes(), path)
-    if raw is None:
-        raise InputError(f"{path} is empty")
-    if not isinstance(raw, dict):
-        raise InputError(f"{path} should hold settings, as `key: value` lines")
-    return raw
+    return read_settings(path.read_bytes(), path)
+
+
+def read_settings(content: bytes, origin: object) -> Raw:
+    """The file of a run, a pipeline or a sweep."""
+    reader = _StoredReader if _STORED_AS_1_1.match(content) else _SettingsReader
+    return reader(origin).settings(content)
 
 
 def apply_override(raw: Raw, override: str) -> None:
@@ -89,8 +104,9 @@ def read_override(override: str) -> tuple[str, Any]:
     dotted, equals, text = override.partition("=")
     if not equals or not all(dotted.split(".")):
         raise InputError(f"'{override}' is not an override; write dotted.key=value")
-    as_typed = _TEXT_KEYS.fullmatch(dotted) and text not in ("", "null")
-    return dotted, text if as_typed else _parse(text, f"the override {dotted}")
+    if _TEXT_KEYS.fullmatch(dotted.removeprefix("settings.")) and text not in ("", "null"):
+        return dotted, text
+    return dotted, _SettingsReader(f"the override {dotted}").parse(text, dotted)
 
 
 def set_value(raw: Raw, dotted: str, value: Any) -> None:

@@ -5,17 +5,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from ray_rlhf.config.syntax import read_settings
+from ray_rlhf.errors import InputError
 from ray_rlhf.storage import Remote, is_uri
 
 
 def stored_settings(uri: str) -> dict[str, Any]:
     """The config.yaml of the run at `uri`, unchecked; empty if there is none."""
-    with suppress(OSError, TypeError, ValueError, yaml.YAMLError):
+    with suppress(OSError, ValueError, InputError):
         name = "config.yaml"
         with Remote(uri).read(name) if is_uri(uri) else Path(uri, name).open("rb") as file:
-            settings = dict(yaml.safe_load(file.read()))
+            settings = read_settings(file.read(), name)
         return {name: section for name, section in settings.items() if isinstance(section, dict)}
     return {}
 

@@ -9,8 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from ray_rlhf.config.documents import to_yaml
 from ray_rlhf.config.loading import STORED_HEADER, load_config, read_raw
 from ray_rlhf.config.paths import input_paths
 from ray_rlhf.config.secrets import written_secrets
@@ -97,7 +96,7 @@ class RunFolder(OutputFolder):
             self._upload()
             settings = config.model_dump()
             settings["train"]["resume"] = True
-            text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+            text = f"%YAML 1.2\n---\n{to_yaml(settings)}"
             private = bool(written_secrets(settings))
             write_atomically(self.path / "config.yaml", (STORED_HEADER + text).encode(), private)
             self.logs.mkdir(exist_ok=True)

@@ -4,9 +4,8 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-import yaml
-
 from ray_rlhf import migrations
+from ray_rlhf.config.documents import to_yaml
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError, first_line
 from ray_rlhf.reporting.redaction import has_secrets
@@ -93,7 +92,7 @@ class SweepFolder(OutputFolder):
             write_atomically(self.path / TABLE, table.encode())
             if best:
                 settings = best.model_dump(exclude={"output_dir"})
-                text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+                text = to_yaml(settings)
                 write_atomically(self.path / BEST, text.encode(), private=has_secrets(settings))
             else:
                 (self.path / BEST).unlink(missing_ok=True)
