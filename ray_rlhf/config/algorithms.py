@@ -55,7 +55,7 @@ class OnlineSettings(MethodSettings):
     """The coefficient of the KL penalty. Raise it if the text degrades."""
     kl_target: Positive | None = None
     """Adapt `kl_coef` towards this KL: each step multiplies it by 1 + clip(KL / target - 1, ±0.2) ×
-    samples / `kl_horizon`."""
+    samples / `kl_horizon`. It needs a `kl_coef` above 0."""
     kl_horizon: Count = 10_000
     """The horizon of that adaptation, in samples."""
     loss: Literal["clip", "gspo", "cispo", "sapo"] = "clip"
@@ -98,6 +98,15 @@ class OnlineSettings(MethodSettings):
     """Subtracted from the score of a response that was cut off."""
     mask_truncated: bool = False
     """Responses that were cut off count in baselines, but not in the loss."""
+
+    @model_validator(mode="after")
+    def _target_can_move_coef(self) -> Self:
+        if self.kl_target and not self.kl_coef:
+            raise ValueError(
+                "kl_target adapts kl_coef by multiplying it, so a kl_coef of 0 would stay 0; "
+                "set kl_coef above 0, or remove kl_target"
+            )
+        return self
 
 
 class PPOSettings(OnlineSettings):

@@ -41,9 +41,9 @@ class TrainSettings(Settings):
     keep_checkpoints: Count = 2
     """How many checkpoints to keep. An old one is deleted only once a new one is complete."""
     keep_best: Text | None = "auto"
-    """The metric by which `best/` is chosen at each evaluation. Less is better for a loss, a KL, or
-    a name after `-`. auto: `eval/reward`, else `eval/teacher_kl` or `eval/loss`. null: no `best/`.
-    """
+    """The metric by which `best/` is chosen at each evaluation. Less is better for a
+    [cost](results.md#the-best-step), such as a loss, and for a name after `-`. auto: `eval/reward`,
+    else `eval/teacher_kl` or `eval/loss`. null: no `best/`."""
     patience: Count | None = None
     """Stop after this many evaluations in a row without a new best. null: never."""
     resume: bool | Literal["force"] = True

@@ -6,14 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
+from ray_rlhf.config.ranking import direction
 from ray_rlhf.config.settings import Config
 from ray_rlhf.records import Metrics
 from ray_rlhf.sweeps.settings import SweepSettings
 from ray_rlhf.sweeps.trial import Reading, Trial
-
-_COSTS = ("loss", "grad_norm", "eval/loss", "eval/kl", "kl/mean", "time/step")
-_TEACHER_COSTS = ("teacher_kl", "eval/teacher_kl")
-_SET = re.compile(r"(?<=^eval/)[^/]+/")  # the name of one of `data.eval_sets`
 
 
 @dataclass(frozen=True)
@@ -29,11 +26,8 @@ class Objective:
             metric = "eval/reward" if "rollout" in config.roles else "eval/loss"
             if config.distills and not config.has_training_reward:
                 metric = "eval/teacher_kl"
-        costs = _COSTS + _TEACHER_COSTS * config.distills
-        rises = (
-            _SET.sub("", metric) not in costs if settings.mode == "auto" else settings.mode == "max"
-        )
-        return cls(metric, 1 if rises else -1, settings.max_kl)
+        metric, sign = direction(metric, config)
+        return cls(metric, {"auto": sign, "max": 1, "min": -1}[settings.mode], settings.max_kl)
 
     def read(self, step: int, metrics: Metrics) -> Reading:
         error = re.sub(r"/reward_stderr$", "/stderr", f"{self.metric}_stderr")

@@ -35,7 +35,8 @@ class SweepSettings(Settings):
     `eval/teacher_kl`. Others include `eval/<id>`, `eval/accuracy`, `eval/pass@k` and
     `eval/<set>/reward`; an unknown name gets the list."""
     mode: Literal["auto", "max", "min"] = "auto"
-    """Whether to maximise or minimise the metric. auto: `min` for a loss, a KL or a time."""
+    """Whether to maximise or minimise the metric. auto: by the same
+    [rule](results.md#the-best-step) as `train.keep_best`."""
     trials: Count | None = None
     """The number of trials. null: 12. A grid runs all its points."""
     search: Literal["optuna", "random", "grid"] = "optuna"

@@ -1,18 +1,16 @@
 """`train.keep_best`: the metric by which a run's evaluations are compared."""
 
 import math
-import re
 from dataclasses import dataclass
 
 from ray_rlhf.config.base import suggest
+from ray_rlhf.config.ranking import direction
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.tokenized import HeldOut
 from ray_rlhf.errors import InputError
 from ray_rlhf.fingerprint import fingerprint
 from ray_rlhf.records import BestSent, Metrics, is_evaluated
 from ray_rlhf.training.plan import Plan
-
-_COSTS = re.compile(r"(.*/)?(loss(/\w+)?|kl(/mean)?|teacher_kl)")
 
 
 @dataclass(frozen=True)
@@ -51,10 +49,9 @@ def criterion_of(plan: Plan) -> Criterion | None:
         if config.train.patience:
             raise InputError("train.patience needs train.keep_best, and held-out data for `auto`")
         return None
-    metric = given.removeprefix("-")
+    metric, sign = direction(given, config)
     if metric.startswith("eval/") and not held_out:
         raise InputError(f"train.keep_best: {metric} needs data.eval or data.eval_fraction")
-    sign = -1 if given != metric or _COSTS.fullmatch(metric) else 1
     return Criterion(config, metric, sign, _basis(config, held_out, metric, sign))
 
 

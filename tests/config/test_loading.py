@@ -48,6 +48,8 @@ def test_the_recipes_prompts_are_held_out():
         ("train.learning_rate=.nan", "train.learning_rate: should be a finite number"),
         ("train.batch_size=20", "multiple of rollout.samples_per_prompt (8)"),
         ("rollout.samples_per_prompt=1", "should be at least 2"),
+        ("algorithm={name: ppo, kl_coef: 0, kl_target: 6}", "a kl_coef of 0 would stay 0"),
+        ("algorithm={name: distill, teacher: a/b, kl_target: 6}", "set kl_coef above 0"),
         ("rewards.0.type=http", "rewards.0.url: is required"),
         ("rewards.3.weight=1", "rewards is a list of 0"),
         ("model.name.x=1", "model.name is a single value"),
