@@ -36,6 +36,7 @@ from ray_rlhf.config.algorithms import ILQLSettings
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.stages import load_one
 from ray_rlhf.convert import convert as convert_file
+from ray_rlhf.convert.draft import TO_FIX
 from ray_rlhf.data.items import as_messages
 from ray_rlhf.errors import InputError, RunError
 from ray_rlhf.reporting.model_card import UNGUIDED
@@ -72,6 +73,8 @@ class TrlTrainer(StrEnum):
     SFT = "sft"
     KTO = "kto"
     DPO = "dpo"
+    ORPO = "orpo"
+    CPO = "cpo"
     REWARD = "reward"
 
 
@@ -313,12 +316,15 @@ def report(
 def convert(
     file: Annotated[Path, typer.Argument(help="YAML or JSON.")],
     trainer: Annotated[
-        TrlTrainer | None, typer.Option(help="The TRL command that the file is for.")
+        TrlTrainer | None, typer.Option(help="The TRL trainer that the file is for.")
     ] = None,
 ) -> None:
-    """Print our YAML for a config of TRL, trlx or llm_qlora, or for a trlx sweep."""
+    """Print our YAML for a config of TRL, axolotl, LLaMA-Factory, trlx or llm_qlora."""
     with _exit_status():
-        typer.echo(convert_file(file, trainer and trainer.value).encode(), nl=False)
+        text = convert_file(file, trainer and trainer.value)
+        typer.echo(text.encode(), nl=False)
+        if count := text.count(f"\n# {TO_FIX}"):  # the output is usually sent to a file
+            typer.echo(f"Read the top of the output before you train: {count} to fix.", err=True)
 
 
 @app.command()

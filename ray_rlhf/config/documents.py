@@ -11,7 +11,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ray_rlhf.errors import InputError, first_line
 
 _MAX_DEPTH = 100
-_MAX_VALUES = 100_000  # an alias counts as all that it stands for
+_MAX_VALUES = 20_000  # an alias counts as all that it stands for
 _TAG = "tag:yaml.org,2002:"
 _TYPED = ("null", "bool", "int", "float")
 _TEXT = ("str", "timestamp", "value", "merge")  # YAML 1.2 has no dates, and `=` is only text

@@ -22,8 +22,8 @@ class TrainSettings(Settings):
     LoRA: 1e-5."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """The learning rate schedule after the warm-up."""
-    warmup_steps: Whole = 0
-    """Steps in which the learning rate rises linearly."""
+    warmup_steps: Whole | Annotated[float, Field(gt=0, lt=1)] = 0
+    """Steps in which the learning rate rises linearly. Below 1, it is a share of all the steps."""
     weight_decay: NonNegative = 0.0
     """AdamW's weight decay."""
     adam_beta1: Annotated[NonNegative, Field(lt=1)] = 0.9

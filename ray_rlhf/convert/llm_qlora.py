@@ -1,5 +1,6 @@
 """llm_qlora's configs: SFT on NF4 with double quantisation."""
 
+from ray_rlhf.convert import arguments
 from ray_rlhf.convert.draft import Draft
 
 _NAMES = {
@@ -22,11 +23,11 @@ _NAMES = {
 
 
 def recognises(draft: Draft) -> bool:
-    return bool(draft.peek("base_model"))
+    return bool(draft.peek("base_model") and draft.peek("data.type"))
 
 
 def fill(draft: Draft) -> None:
-    draft.ours |= {"model": {}, "algorithm": {"name": "sft"}}
+    draft.ours |= {"model": {}, "data": {}, "algorithm": {"name": "sft"}}
     user = "instruction" if draft.peek("data.type") == "orca" else "user"
     draft.carry(_NAMES | {f"data.{user}_header": "model.headers.user"})
     draft.ours["model"] |= {"quantization": "nf4", "double_quantization": True}
@@ -41,17 +42,12 @@ def fill(draft: Draft) -> None:
     batch = int(draft.take("trainer.batch_size", 1))
     draft.put("train.batch_size", batch * int(draft.take("trainer.gradient_accumulation_steps", 1)))
     draft.put("train.schedule", "linear")  # transformers' default
-    if window := draft.take("model_context_window"):
-        draft.put("data.max_prompt_tokens", window)
-        draft.put("data.max_response_tokens", window)
-        draft.notes.append("model_context_window now bounds prompt and response each on its own.")
+    arguments.length_limit(draft, "model_context_window", "right")
     if name := draft.take("model_name"):
         draft.put("output_dir", f"{draft.take('trainer_output_dir', 'runs').rstrip('/')}/{name}")
     draft.leave("model_output_dir", "`ray-rlhf export` writes the merged model")
 
     files = draft.take("data.text_files")
-    if files := [files] if isinstance(files, str) else files:
-        draft.put("data.train", files[0])
-        if files[1:]:
-            draft.leave("data.text_files", "only the first is taken; give a folder or a glob")
+    if files:
+        draft.put("data.train", files[0] if isinstance(files, list) and not files[1:] else files)
     draft.check()

@@ -71,9 +71,8 @@ def fill(draft: Draft) -> None:
     method = draft.take("method.name").lower().removesuffix("config")
     draft.ours |= {"model": {}, "lora": None, "algorithm": {"name": method}}
     draft.carry(SHARED | METHODS[method])
-    draft.notes.append(
-        "trlx takes these in Python, so add data.train" + " and rewards" * (method == "ppo") + "."
-    )
+    missing = "data.train and rewards" if method == "ppo" else "data.train"
+    draft.notes.append(f"trlx takes these in Python, so add {missing}.")
     draft.take("model.model_arch_type")  # told from the model
     draft.take_if("tokenizer.tokenizer_path", draft.peek("model.model_path"))
     _lora(draft, online=method == "ppo")
@@ -113,7 +112,7 @@ def _lora(draft: Draft, online: bool) -> None:
         if isinstance(targets, str) and targets not in ("all", "attention", "mlp"):
             draft.put("lora.targets", "all" if targets == "all-linear" else [targets])
             if not re.fullmatch(r"[\w.-]+", targets):
-                draft.notes.append("To fix: lora.targets takes names, and not a pattern")
+                draft.to_fix("lora.targets takes names, and not a pattern")
         if not online:
             draft.carry({f"{section}.lora_dropout": "lora.dropout"})
         elif not draft.take_if(f"{section}.lora_dropout", 0, None):
@@ -143,6 +142,7 @@ def _lengths(draft: Draft, method: str) -> float:
         room = length - draft.peek(f"{_SAMPLING}.max_new_tokens", 0) * (method == "ppo")
         draft.put("data.max_prompt_tokens", room if room > 0 else length)
         draft.put("data.max_response_tokens", None if method == "ppo" else length)
+        draft.ours["data"].setdefault("truncate", "right")  # trlx's default
     return min(limits, default=math.inf) * updates
 
 
@@ -170,11 +170,12 @@ def _method(draft: Draft) -> None:
     if draft.take_if("method.scale_reward", "running"):
         draft.put("algorithm.scale_scores", True)
     draft.take_if("method.scale_reward", None, False, "ignored")
-    draft.take_if("method.two_qs", True)
-    draft.take_if(f"{_SAMPLING}.do_sample", True)
+    draft.lack("method.scale_reward", **{"method.two_qs": True, f"{_SAMPLING}.do_sample": True})
     algorithm = draft.ours["algorithm"]
     if isinstance(betas := algorithm.get("decode_beta"), list):
         algorithm["decode_beta"] = betas[-1]
         draft.leave(f"{_SAMPLING}.beta", "only the last is taken; `ray-rlhf eval` tries others")
+    if algorithm.get("kl_coef") == 0 and algorithm.pop("kl_target", None):
+        draft.leave("method.target", "it only scales init_kl_coef, which is 0")
     if not algorithm.get("score_clip", True):
         del algorithm["score_clip"]

@@ -117,7 +117,7 @@ def _affecting_weights(config: Config, samples: bool, dumped: dict[str, Any]) ->
     unused = [] if samples else ["rewards.", "rollout.", "env."]
     if not config.uses_sandbox:
         unused.append("sandbox.")
-    if config.train.schedule == "constant":
+    if config.train.schedule == "constant" and not 0 < config.train.warmup_steps < 1:
         unused.append("train.steps")
     return {
         name: without_secrets(name, value)

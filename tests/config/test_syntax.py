@@ -80,7 +80,7 @@ NESTED = ", ".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 10)}]" for n in ra
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        (f"{{a0: &a0 x, {NESTED}}}", "more than 100,000 values"),
+        (f"{{a0: &a0 x, {NESTED}}}", "more than 20,000 values"),
         ("&a [*a]", "more than 100 deep"),
         ("[" * 200 + "]" * 200, "more than 100 deep"),
         ("{a: !!int x}", "line 3: .*'x' is no int"),
@@ -122,7 +122,8 @@ def test_a_config_that_was_stored_as_yaml_1_1_reads_as_it_was_written(tmp_path, 
     header = stored.read_text().partition("\n")[0]
     body = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
     config = load_config(written(tmp_path, f"{header}\n{body}"))
-    assert (config.rewards[0].args["values"], config.model.revision) == (values, "1e3")
+    assert config.rewards[0].args == yaml.safe_load(body)["rewards"][0]["args"]
+    assert config.model.revision == "1e3"
 
 
 def is_exponent(value):

@@ -6,8 +6,8 @@ import pytest
 import yaml
 
 import ray_rlhf
-from ray_rlhf.config.syntax import flatten
 from tests import kit
+from tests.convert.kit import convert, refusal, to_fix
 
 PPO = """
 model: {model_path: org/model, model_arch_type: causal, num_layers_unfrozen: 2}
@@ -87,15 +87,6 @@ def for_trl(completions, completion_ids, **kwargs):
 """
 
 
-def convert(text, *options, out="ours.yaml"):
-    """Our settings by their dotted names, and the names of theirs that are listed as left."""
-    Path("theirs.yml").write_text(text)
-    Path(out).write_text(printed := kit.command("convert", "theirs.yml", *options).stdout)
-    assert "To fix" not in printed
-    left = [line[4:].partition(":")[0] for line in printed.splitlines() if line.startswith("#   ")]
-    return flatten(yaml.safe_load(printed)), set(left)
-
-
 @pytest.mark.parametrize("lora", [PEFT, DELTA, "peft_config: null"])
 def test_trlx_ppo_trains_with_rewards_in_either_style(project, gpt2, lora):
     ours, left = convert(PPO.replace("unfrozen: 2", f"unfrozen: 2, {lora}"))
@@ -144,7 +135,7 @@ def test_trl_grpo_makes_the_same_number_of_updates(project, gpt2):
         (
             "beta: 0.3\nmax_length: 64",
             ["--trainer=dpo"],
-            {"algorithm.beta": 0.3, "data.max_prompt_tokens": 64},
+            {"algorithm.beta": 0.3, "data.max_prompt_tokens": 64, "data.truncate": "right"},
         ),
         ("", ["--trainer=reward"], {"algorithm.name": "reward_model", "algorithm.center_coef": 0}),
     ],
@@ -152,28 +143,106 @@ def test_trl_grpo_makes_the_same_number_of_updates(project, gpt2):
 def test_trls_offline_trainers_train(project, gpt2, extra, options, wanted):
     ours, left = convert(TRL + extra, *options)
     assert ours.items() >= wanted.items() and left == {"logging_steps"}
-    assert "assumed" not in Path("ours.yaml").read_text()
     run = ray_rlhf.train("ours.yaml", [f"model.name={gpt2}", "cluster.inline=true"])
     assert len(kit.json_lines(run / "metrics.jsonl")) == 8
 
 
 @pytest.mark.parametrize(
-    ("extra", "note"),
+    ("extra", "options", "message"),
     [
-        ("", "so sft is assumed"),
-        ("beta: 0.1\nloss_type: hinge", "To fix: there is no loss_type hinge"),
-        ("num_generations: 4", "To fix: add rewards"),
+        ("", [], "add --trainer with sft, dpo"),
+        ("beta: 0.1\nmax_length: 64", [], "add --trainer with dpo, kto, orpo or cpo"),
+        ("num_generations: 4", [], "add --trainer with grpo or rloo"),
+        ("packing: true\nbeta: 0.1", [], "none has all of packing, beta"),
+        ("loss_type: hinge", [], 'loss_type: "hinge" cannot be converted'),
+        ("loss_type: [sigmoid, sft]", ["--trainer=dpo"], "our dpo has sigmoid, ipo"),
+        ("cpo_alpha: 1", [], "our cpo has simpo"),
+        ("packing: true\nteacher_model_name_or_path: a/b", [], "distillation"),
+        ("num_ppo_epochs: 1", ["--trainer=grpo"], "PPO"),
+        ("reward_funcs: [a.b]\nreward_weights: [1, 2]", ["--trainer=rloo"], "has 1 rewards"),
     ],
 )
-def test_what_a_trl_config_leaves_open_is_said_at_the_top(project, extra, note):
-    Path("theirs.yml").write_text(TRL + extra)
-    assert note in kit.command("convert", "theirs.yml").stdout.partition("\nmodel:")[0]
+def test_no_algorithm_is_guessed_for_a_trl_config(project, extra, options, message):
+    assert message in refusal(TRL + extra, *options)
+
+
+@pytest.mark.parametrize(
+    ("extra", "trainer", "note"),
+    [
+        ("", "grpo", "add rewards"),
+        ("reward_funcs: [tag_count]", "grpo", "tag_count is one of your script's own"),
+        ("reward_funcs: [a.b]\nscale_rewards: batch", "grpo", 'scale_rewards: "batch"'),
+        ("reward_funcs: [a.b]\ngeneration_kwargs: {min_p: 0.1}", "rloo", "kwargs.min_p: 0.1"),
+        (
+            "reward_funcs: [a.b, get_soft_overlong_punishment]\nmax_completion_length: 4096",
+            "grpo",
+            "get_soft_overlong_punishment is left out",
+        ),
+        ("label_smoothing: 0.1\nuse_dora: no", "dpo", "label_smoothing: 0.1"),
+        ("use_dora: yes\nlabel_smoothing: 0", "dpo", "use_dora: true"),
+        ("loss_type: simpo", "cpo", "cpo_alpha"),
+        ("completion_only_loss: false", "sft", "completion_only_loss: false"),
+        ("num_generations: 4", "sft", "is --trainer sft right?"),
+        ("lora_target_modules: .*proj", "sft", "not the pattern"),
+    ],
+)
+def test_what_would_not_work_as_in_trl_is_marked(project, extra, trainer, note):
+    group = "\nnum_generations: 2" if trainer == "grpo" else ""
+    (marked,) = to_fix(TRL + extra + group, f"--trainer={trainer}")
+    assert note in marked
+
+
+def test_the_names_and_keys_of_trls_scripts(project):
+    ours, left = convert(
+        TRL
+        + """
+model_revision: 0123456
+env: {HF_TOKEN: hf_private}
+datasets:
+  - {path: org/set, name: main, split: "train[:9]", fraction: 3}
+  - {path: json, data_files: rows.jsonl, fraction: 1}
+eval_strategy: steps
+test_split_size: 0.1
+num_generations: 2
+max_completion_length: 1280
+reward_funcs: [get_soft_overlong_punishment, accuracy_reward]
+reward_weights: [1, 2]
+""",
+        "--trainer=grpo",
+    )
+    config = ray_rlhf.load_config("ours.yaml")
+    assert [(s.path, s.subset, s.split, s.weight) for s in config.data.train] == [
+        ("org/set", "main", "train[:9]", 3),
+        (str(project / "rows.jsonl"), None, None, 1),
+    ]
+    assert [(r.type, r.column, r.weight) for r in config.rewards] == [("math", "solution", 2)]
+    wanted = {"model.revision": "0123456", "algorithm.overlong_tokens": 256}
+    assert ours.items() >= (wanted | {"data.eval_fraction": 0.1}).items()
+    assert "env.HF_TOKEN" in left and "hf_private" not in Path("ours.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("extra", "trainer", "wanted"),
+    [
+        ("", "sft", (None, None, None)),
+        ("max_length: null", "dpo", (None, None, None)),
+        ("max_seq_length: 64", "sft", (64, 64, "right")),
+        ("max_length: 64\ntruncation_mode: keep_end", "dpo", (64, 64, "left")),
+        ("max_length: 64\nmax_prompt_length: 16", "kto", (16, 64, "left")),
+        ("max_length: 64", "reward", (64, 64, "drop")),
+    ],
+)
+def test_rows_are_cut_only_as_the_file_asks(project, extra, trainer, wanted):
+    ours, _ = convert(TRL + extra, f"--trainer={trainer}")
+    names = "max_prompt_tokens", "max_response_tokens", "truncate"
+    assert tuple(ours.get(f"data.{name}") for name in names) == wanted
 
 
 @pytest.mark.parametrize(
     ("extra", "wanted"),
     [
         ("loss_type: ipo\nadam_beta2: 0.95", {"name": "dpo", "loss": "ipo"}),
+        ("loss_type: simpo\ncpo_alpha: 0\nsimpo_gamma: 1", {"name": "dpo", "simpo_gamma": 1}),
         ("undesirable_weight: 2", {"name": "kto", "undesirable_weight": 2}),
         ("loss_type: dr_grpo", {"aggregation": "constant"}),
         ("loss_type: cispo\nepsilon_high: 4", {"loss": "cispo", "cispo_cap": 4}),
@@ -185,15 +254,22 @@ def test_what_a_trl_config_leaves_open_is_said_at_the_top(project, extra, note):
     ],
 )
 def test_trls_losses_become_our_options(project, extra, wanted):
-    online = "\nnum_generations: 2\nreward_funcs: [a.b]" * ("name" not in wanted)
+    online = "" if "name" in wanted else "\nnum_generations: 2\nreward_funcs: [a.b]"
     ours, left = convert(TRL + extra + online)
     assert {name: ours[f"algorithm.{name}"] for name in wanted} == wanted
     assert left == {"logging_steps"}
 
 
 def test_quoted_numbers_and_yamls_other_flags_mean_what_they_mean_to_trl(project):
-    ours, _ = convert(TRL.replace("size: 2", "size: '2'").replace("peft: true", "peft: no"))
-    assert (ours["train.batch_size"], ours["lora"]) == (4, None)
+    given = TRL.replace("size: 2", "size: '2'") + "use_peft: no\ntrust_remote_code: On\nseed: 010"
+    ours, _ = convert(given, "--trainer=sft")
+    assert (ours["train.batch_size"], ours["lora"], ours["seed"]) == (4, None, 8)
+    assert ours["model.trust_remote_code"] is True
+
+
+def test_a_trlx_target_that_had_no_effect_is_left_out(project):
+    ours, left = convert(PPO.replace("0.001", "0").replace("target: null", "target: 6"))
+    assert "algorithm.kl_target" not in ours and "method.target" in left
 
 
 def test_trlx_ilql_trains(project, gpt2):
@@ -238,10 +314,10 @@ def test_any_unknown_setting_is_listed_and_stays_a_comment(project, seed):
     assert ours == expected and any("unheard" in key for key in left)
 
 
-@pytest.mark.parametrize("text", ["model: {name: x}", "import trlx\nx = {", "", "[1]"])
+@pytest.mark.parametrize(
+    "text", ["model: {name: x}", "base_model: x", "import trlx\nx = {", "", "[1]"]
+)
 def test_another_kind_of_file_is_told_the_kinds(project, text):
-    Path("theirs.yml").write_text(text)
-    message = kit.command("convert", "theirs.yml", status=2).stderr
-    assert all(
-        kind in message for kind in ("TRL config", "trlx config", "trlx sweep", "llm_qlora config")
-    )
+    message = refusal(text)
+    kinds = "TRL", "axolotl", "LLaMA-Factory", "trlx", "llm_qlora"
+    assert all(f"{kind} config" in message for kind in kinds)
