@@ -9,6 +9,8 @@ from datetime import datetime
 from itertools import product
 from typing import Any, TypeVar
 
+import yaml
+
 T = TypeVar("T")
 
 STAGE_FORMAT = 2
@@ -41,6 +43,17 @@ def config_file(stored: dict[str, Any], written: float) -> dict[str, Any]:
     """A config.yaml's settings, with the time at which it was written."""
     date = datetime.fromtimestamp(written).isoformat(timespec="seconds")
     return {"data.template_date": date} | settings(stored)
+
+
+def is_yaml_1_1(content: bytes) -> bool:
+    """Whether this is a run's config.yaml that names no version of YAML."""
+    return bool(re.match(rb"# The settings of this ray-rlhf run, resolved\..*\nseed:", content))
+
+
+def yaml_1_1_scalar(spelt: str, value: Any) -> Any:
+    """Such a file has no quotes around text like `089`, whose `value` in YAML 1.2 is a number."""
+    is_exponent = re.fullmatch(r"[-+]?[\d.]+[eE][-+]?\d+", spelt)  # always read as a number
+    return yaml.safe_load(spelt) if isinstance(value, int | float) and not is_exponent else value
 
 
 def sweep_basis(stored: dict[str, Any]) -> dict[str, Any]:

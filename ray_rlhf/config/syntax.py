@@ -5,10 +5,10 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
-import yaml as pyyaml
 from pydantic import BaseModel
 from ruamel.yaml import ScalarNode
 
+from ray_rlhf import migrations
 from ray_rlhf.config.documents import Reader
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError
@@ -33,8 +33,6 @@ _BARE_PATHS = re.compile(r"data\.(train|eval|eval_sets\.[^.]+)(\.\d+)?|callbacks
 STAGE_PREFIX = re.compile(r"^stages\.[^.]+\.")
 # What a pipeline or a sweep puts around the name of a run's setting.
 _AROUND = re.compile(rf"{STAGE_PREFIX.pattern}|^(base|settings|space)\.|\.choice\.\d+")
-# A run's config.yaml that names no version was written as YAML 1.1.
-_STORED_AS_1_1 = re.compile(rb"# The settings of this ray-rlhf run, resolved\..*\nseed:")
 
 
 class _SettingsReader(Reader):
@@ -59,14 +57,8 @@ class _SettingsReader(Reader):
 
 
 class _StoredReader(_SettingsReader):
-    """YAML 1.1 leaves text such as `089` and `0o17` without quotes."""
-
     def typed(self, node: ScalarNode) -> Any:
-        value = super().typed(node)
-        is_exponent = re.fullmatch(r"[-+]?[\d.]+[eE][-+]?\d+", node.value)  # an edit, as 1e-4
-        if isinstance(value, int | float) and not is_exponent:
-            return pyyaml.safe_load(node.value)
-        return value
+        return migrations.yaml_1_1_scalar(node.value, super().typed(node))
 
 
 def _types(annotation: Any, keys: list[str]) -> set[Any]:
@@ -92,7 +84,7 @@ def read_yaml(path: Path) -> Raw:
 
 def read_settings(content: bytes, origin: object) -> Raw:
     """The file of a run, a pipeline or a sweep."""
-    reader = _StoredReader if _STORED_AS_1_1.match(content) else _SettingsReader
+    reader = _StoredReader if migrations.is_yaml_1_1(content) else _SettingsReader
     return reader(origin).settings(content)
 
 
