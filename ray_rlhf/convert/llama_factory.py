@@ -162,7 +162,7 @@ def _data(draft: Draft, stage: str) -> None:
         else:
             found[key] = [_source(draft, name, described[name], folder, stage) for name in listed]
     if draft.take("mix_strategy", "concat") != "concat" and found.get("train", [])[1:]:
-        shares = draft.names("interleave_probs") or [1] * len(found["train"])
+        shares = draft.names("interleave_probs") or ["1"] * len(found["train"])
         for source, share in zip(found["train"], shares, strict=True):
             source["weight"] = float(share)
         draft.notes.append("An epoch of the weighted sets counts all their rows together.")

@@ -73,6 +73,7 @@ datasets:
         ("lora_model_dir: a/b", {"model.adapter": "a/b", "algorithm.continue_adapter": True}),
         ("warmup_steps: 0\nwarmup_ratio: 0.1", {"train.warmup_steps": None}),
         ("excess_length_strategy: truncate", {"data.truncate": "right"}),
+        ("excess_length_strategy: raise", {"data.truncate": "drop", "data.max_dropped": 0}),
         ("val_set_size: 0.1\nwandb_project: 01", {"data.eval_fraction": 0.1}),
         ("wandb_project: 01", {"tracking.to.0": "wandb", "tracking.project": "01"}),
         (
