@@ -82,3 +82,8 @@ def tensors(stored: dict[str, T], own_name: Callable[[str], str]) -> dict[str, T
     """A checkpoint of a multimodal model may have the names of its text-only class."""
     parts = ((key.rpartition("/"), tensor) for key, tensor in stored.items())
     return {f"{kind}/{own_name(name)}": tensor for (kind, _, name), tensor in parts}
+
+
+def trained_tokens(counters: dict[str, Any], stored: dict[str, T], added: range) -> list[int]:
+    """The ids of a checkpoint's embedding rows. Unless it lists them, they are the added tokens."""
+    return counters.get("tokens", list(added) if "weights/tokens/added.inputs" in stored else [])

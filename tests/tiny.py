@@ -1,6 +1,7 @@
 """Tiny random models, saved with a tokenizer as a hub would hold them."""
 
 from functools import cache
+from string import ascii_lowercase
 
 import peft
 import tokenizers
@@ -76,6 +77,14 @@ def tokenizer(template="$A", size=VOCABULARY, **options):
     )
     special = dict(eos_token="<end>", bos_token="<start>")
     return hf.PreTrainedTokenizerFast(tokenizer_object=core, **special | options)
+
+
+def byte_fallback_tokenizer(**options):
+    """Llama 2's kind: it spells in bytes all but spaces and the small ASCII letters."""
+    words = ["</s>", "<s>", "<unk>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    words += ["\u2581", *ascii_lowercase]
+    vocabulary = {word: number for number, word in enumerate(words)}
+    return hf.LlamaTokenizer(vocab=vocabulary, merges=[], **options)
 
 
 @cache

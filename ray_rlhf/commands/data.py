@@ -29,6 +29,7 @@ def show_data(config: Config, as_json: bool, rows: int | None) -> None:
     split = split_rows(config)
 
     from ray_rlhf.models.base import base_skeleton
+    from ray_rlhf.models.detokenizer import Detokenizer
     from ray_rlhf.reporting.library_logs import LibraryLogs
     from ray_rlhf.training.plan import tokenize_split, with_headers
 
@@ -36,10 +37,7 @@ def show_data(config: Config, as_json: bool, rows: int | None) -> None:
         config = with_headers(config, split.conversational)
         base = base_skeleton(config.model, config.classifies)
         data = tokenize_split(config, base, split, tokens_path)
-
-        def decode(ids: list[int]) -> str:
-            return base.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-
+        decode = Detokenizer(base.tokenizer).decode
         if as_json:
             print(*data.describe(), *split.notes, sep="\n", file=sys.stderr)
             for about, tokens in _sequences(islice(data.train, rows)):
@@ -50,14 +48,13 @@ def show_data(config: Config, as_json: bool, rows: int | None) -> None:
         for about, tokens in _sequences(islice(data.train, rows or _SHOWN)):
             labels = ", ".join(f"{key} {value}" for key, value in about.items())
             terminal.console.rule(Text(f"{labels}, {len(tokens.ids)} tokens"), align="left")
-            marked, shown = Text(), 0
-            # Decode the whole prefix each time, since a piece alone might lose its first space.
-            for start, end in [*tokens.spans, (len(tokens.ids),) * 2]:
-                before, through = decode(tokens.ids[:start]), decode(tokens.ids[:end])
-                marked.append(printable(before[shown:]))
+            marked, shown, ids = Text(), 0, tokens.ids
+            for start, end in [*tokens.spans, (len(ids),) * 2]:
+                marked.append(printable(decode(ids[shown:start], ids[:shown])))
                 if end > start:
-                    marked.append(f"⟦{printable(through[len(before) :])}⟧", style="bold green")
-                shown = len(through)
+                    in_loss = printable(decode(ids[start:end], ids[:start]))
+                    marked.append(f"⟦{in_loss}⟧", style="bold green")
+                shown = end
             terminal.console.print(marked, soft_wrap=True)
         terminal.console.rule()
         terminal.say(*data.describe(), *split.notes, _legend(config))

@@ -160,12 +160,14 @@ def _measure(config: Config, items: list[Item], run: Run | None) -> Measured:
     from ray_rlhf.training.model_runner import ModelRunner
     from ray_rlhf.training.plan import encoder_of
     from ray_rlhf.training.rollouts import Rollouts
+    from ray_rlhf.training.special_tokens import check_embedded, rows_of
 
     config, counts = trained_config(run) if run else config, RowCounts()
     columns: dict[str, None] = {}
     base = base_skeleton(config.model, config.classifies)
     encoder = encoder_of(base, config)
     held_out = tokenize_held_out(config, encoder, items, counts, columns)
+    check_embedded(base, rows_of(held_out))
     check_rewards(config, columns)
 
     if config.distills:

@@ -29,12 +29,14 @@ def generate(run: Run, prompts: list[str]) -> tuple[list[Sample], list[str]]:
     from ray_rlhf.runs.restoring import restore_policy
     from ray_rlhf.training import rollouts
     from ray_rlhf.training.plan import encoder_of
+    from ray_rlhf.training.special_tokens import check_embedded
 
     with on_this_machine(run.config) as config:
         run, counts = replace(run, config=config), RowCounts()
         policy = restore_policy(run, with_reference=False)
         encode = PromptEncoder(config, encoder_of(policy.base, config))
         encoded = [encode(item, counts) for item in items]
+        check_embedded(policy.base, encoded)
         weights, seed = Weights(0, policy.export_weights()), (config.seed, Purpose.EVALUATE)
         temperature = not_auto(config.eval.temperature)
         with closing(InlineWorkers(config, policy)) as workers:

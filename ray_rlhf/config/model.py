@@ -41,12 +41,16 @@ class ModelSettings(Settings):
     quantize_experts: bool = True
     """Whether `quantization` covers a mixture's fused experts."""
     chat_template: Text | None = None
-    """A Jinja file, or a model whose template to use."""
+    """A Jinja file, a JSON file with a `chat_template`, or a model whose template to use."""
     headers: Headers | Auto | None = "auto"
     """The text that opens each turn if the tokenizer has no chat template. auto: only if the data
     has conversations; null: never."""
     eos_token: Text | None = None
     """A token of the vocabulary that ends a response."""
+    special_tokens: list[Text] | Auto | None = "auto"
+    """Tokens that the model [may not have learned](data.md#new-and-untrained-tokens). They get
+    embeddings if they have none, and SFT trains those that were never trained. auto: the
+    tokenizer's added tokens that the data uses."""
     trust_remote_code: bool = False
     """Run the model repository's own code."""
 

@@ -8,6 +8,7 @@ import transformers as hf
 
 from ray_rlhf.data.encoding import Encoder
 from ray_rlhf.data.items import Item
+from ray_rlhf.models.detokenizer import Detokenizer
 from ray_rlhf.records import Messages
 
 Measure = Callable[[Item], int]
@@ -29,7 +30,7 @@ def shorten(
         tokens = tokenizer.encode(piece, add_special_tokens=False)
         while tokens and (excess := length - limit) > 0:
             tokens = tokens[excess:] if from_left else tokens[:-excess]
-            text = tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+            text = Detokenizer(tokenizer).decode(tokens)
             pieces[index] = text.strip("\ufffd")  # half a character, where the cut fell inside one
             length = measure(pieces)
     return pieces if length <= limit and any(pieces) else None

@@ -12,6 +12,7 @@ from ray_rlhf.data.template import ChatTemplate
 from ray_rlhf.envs.tool_calls import Call, Schemas, as_call, find_calls, malformed
 from ray_rlhf.errors import InputError, first_line
 from ray_rlhf.models.chat import common_prefix
+from ray_rlhf.models.detokenizer import Detokenizer
 from ray_rlhf.records import Messages, Response
 from ray_rlhf.responses import split_reasoning, without_reasoning
 
@@ -30,7 +31,7 @@ class EpisodeCodec:
         self.response_template = config.env.response_template or getattr(
             tokenizer, "response_template", None
         )
-        self.end_tokens = end_tokens
+        self.end_tokens, self.detokenizer = end_tokens, Detokenizer(tokenizer)
         self.ends = _any_of(tokenizer.convert_ids_to_tokens(list(end_tokens)))
         # Some tokens of the markup, such as Qwen's <tool_call>, are not flagged as special.
         self.reserved = {
@@ -48,8 +49,9 @@ class EpisodeCodec:
         (reasoning, content), calls = split_reasoning(turn), list[Call]()
         if tools and self.response_template:
             try:
+                ids = self.detokenizer.whole_characters(turn.ids)
                 parsed = self.tokenizer.parse_response(
-                    turn.ids, self.response_template, prefix=before, tools=tools
+                    ids, self.response_template, prefix=before, tools=tools
                 )
                 calls = [
                     as_call(one.get("function", one)) for one in parsed.get("tool_calls") or ()
@@ -116,8 +118,7 @@ class EpisodeCodec:
             return text
         half = max((min(limit, len(ids)) - len(self._encode(_CUT))) // 2, 1)
         start, end = (
-            self.tokenizer.decode(part, clean_up_tokenization_spaces=False).strip("\ufffd")
-            for part in (ids[:half], ids[-half:])
+            self.detokenizer.decode(part).strip("\ufffd") for part in (ids[:half], ids[-half:])
         )
         return start + _CUT + end
 
@@ -132,7 +133,7 @@ class EpisodeCodec:
         asked = [{"role": "user", "content": "?"}]
         observed = result_message(name, "4711", 0) if tools else {"role": "user", "content": "4711"}
         ids = self.observation(asked, -1, [observed], arguments)
-        if "4711" not in self.tokenizer.decode(ids):
+        if "4711" not in self.detokenizer.decode(ids):
             raise InputError(
                 f"the chat template leaves out messages of the role '{observed['role']}', so the "
                 "model would not see its observations; set model.chat_template"

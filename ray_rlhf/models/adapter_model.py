@@ -7,6 +7,7 @@ from copy import deepcopy
 import torch
 from torch import Tensor, nn
 
+from ray_rlhf import notices
 from ray_rlhf.config.algorithms import DistillSettings, ILQLSettings, PPOSettings, SFTSettings
 from ray_rlhf.config.model import LoraSettings
 from ray_rlhf.config.settings import Config
@@ -27,8 +28,9 @@ from ray_rlhf.models.modules import (
     target_layers,
 )
 from ray_rlhf.models.q_heads import QHeads
+from ray_rlhf.models.tokenizer import special_ids
 from ray_rlhf.models.tracing import trace
-from ray_rlhf.models.vocabulary import AddedRows
+from ray_rlhf.models.vocabulary import AddedRows, untrained_tokens
 from ray_rlhf.runs.finished import quantized_run
 
 # The adapters that make up each role. `start` is the frozen `model.adapter`, and `initial` is the
@@ -86,8 +88,8 @@ class AdapterModel(nn.Module):
             self.q_heads = QHeads(self.model.get_output_embeddings().weight, config.seed)
             self.trainable["head"] = self.q_heads.learned()
         # SFT has no reference that this would change.
-        if base.added and isinstance(algorithm, SFTSettings):
-            self.added_rows = AddedRows(self.model, base.added)
+        if isinstance(algorithm, SFTSettings) and (tokens := self._tokens_to_train(with_critic)):
+            self.added_rows = AddedRows(self.model, tokens)
             self.trainable["tokens"] = dict(self.added_rows.named_parameters("added"))
 
     def trained(self) -> list[nn.Parameter]:
@@ -131,6 +133,16 @@ class AdapterModel(nn.Module):
             yield
         finally:
             self.switch.dropout = None
+
+    def _tokens_to_train(self, announce: bool) -> list[int]:
+        """The added tokens, and then those of `model.special_tokens` that were never trained."""
+        tokenizer, added = self.base.tokenizer, self.base.added
+        special = special_ids(tokenizer, self.config.model)
+        untrained = untrained_tokens(self.model, [token for token in special if token not in added])
+        if untrained and announce:
+            names = " ".join(tokenizer.convert_ids_to_tokens(untrained))
+            notices.post(f"The base never learned these tokens, so their embeddings train: {names}")
+        return [*added, *untrained]
 
     def _add_lora(self, names: list[str], branch: Branch) -> dict[str, Named]:
         lora = self.config.lora

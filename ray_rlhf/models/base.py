@@ -20,7 +20,7 @@ from ray_rlhf.models.modules import decoder_blocks, head_modules
 from ray_rlhf.models.quantization.weights import round_weights
 from ray_rlhf.models.sharding import BlockShards
 from ray_rlhf.models.streaming import is_streamed, load_weights
-from ray_rlhf.models.tokenizer import end_tokens, extended_tokenizer
+from ray_rlhf.models.tokenizer import end_tokens, extended_tokenizer, special_ids
 from ray_rlhf.models.vocabulary import fit_vocabulary
 
 
@@ -31,9 +31,13 @@ class Base:
     model: hf.PreTrainedModel
     tokenizer: hf.PreTrainedTokenizerBase
     start: StoredAdapter  # empty without `model.adapter`; not yet added to the model
-    added: range  # the ids of the tokens that this run adds
+    added: range  # the ids of the tokens that this run adds to the embeddings
     untrained: list[str] = field(default_factory=list)  # a classifier's tensors that are random
     shards: BlockShards | None = None
+
+    @property
+    def embedded_tokens(self) -> int:
+        return len(self.model.get_input_embeddings().weight)
 
     def copy_sharing_weights(self) -> Self:
         """A copy of the modules that shares the frozen weights' memory, to add adapters to."""
@@ -72,7 +76,7 @@ def open_base(
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed or 0)
         model, missing = load_frozen(settings, kind_of(classifier), lazy)
-    base = _fitted(model, settings)
+    base = _with_rows_for_special_tokens(_fitted(model, settings), settings)
     if classifier:
         base.untrained = missing = _fit_head(base, missing)
     if seed is not None:
@@ -116,7 +120,9 @@ def base_skeleton(settings: ModelSettings, classifier: bool = False) -> Base:
         model = load_skeleton(settings, kind_of(classifier))
         return _fitted(model, settings)
 
-    return load_cached("skeleton", (_source(settings), classifier), load).copy_sharing_weights()
+    key = _source(settings) | {"special_tokens": None}, classifier
+    base = load_cached("skeleton", key, load).copy_sharing_weights()
+    return _with_rows_for_special_tokens(base, settings)
 
 
 def _source(settings: ModelSettings) -> dict[str, Any]:
@@ -133,6 +139,15 @@ def _fitted(model: hf.PreTrainedModel, settings: ModelSettings) -> Base:
     start = read_adapter(source, model) if source else StoredAdapter()
     fit_vocabulary(model, start, added)
     return Base(model, tokenizer, start, added)
+
+
+def _with_rows_for_special_tokens(base: Base, settings: ModelSettings) -> Base:
+    """Grow the embeddings only for a token that is used: Gemma 3 has one that text never has."""
+    rows = base.embedded_tokens
+    if (last := max(special_ids(base.tokenizer, settings), default=0)) >= rows:
+        base.added = range(rows, max(len(base.tokenizer), last + 1))
+        fit_vocabulary(base.model, StoredAdapter(), base.added)
+    return base
 
 
 def _fit_head(base: Base, missing: list[str]) -> list[str]:

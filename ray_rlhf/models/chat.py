@@ -30,6 +30,15 @@ _UNDER_HEADERS = r"""{{- opening -}}
 {%- endfor -%}
 {{- "\n\n" + response if add_generation_prompt else "" -}}
 """
+_TEXT_AS_PARTS = """{%- set as_parts = namespace(messages=[]) -%}
+{%- for message in messages -%}
+    {%- if message.content is string -%}
+        {%- set message = dict(message, content=[{"type": "text", "text": message.content}]) -%}
+    {%- endif -%}
+    {%- set as_parts.messages = as_parts.messages + [message] -%}
+{%- endfor -%}
+{%- set messages = as_parts.messages %}
+"""
 
 
 @dataclass(frozen=True)
@@ -108,6 +117,24 @@ def markup(tokenizer: hf.PreTrainedTokenizerBase, **options: Any) -> Markup:
     )
     end_token = added.get(last[count - 1][0]) if last else None
     return Markup(specials, header, closing, ending, before_user, end_token)
+
+
+def accept_text_content(tokenizer: hf.PreTrainedTokenizerBase) -> None:
+    """Let a template that reads only lists of content parts, as a processor's may, read strings."""
+
+    def shows_content(template: str) -> bool:
+        with suppress(InputError):
+            return MARK in render(tokenizer, _EXCHANGE, chat_template=template)
+        return False
+
+    def adapted(template: str) -> str:
+        needs_parts = not shows_content(template) and shows_content(_TEXT_AS_PARTS + template)
+        return _TEXT_AS_PARTS + template if needs_parts else template
+
+    if isinstance(own := tokenizer.chat_template, dict):
+        tokenizer.chat_template = {name: adapted(template) for name, template in own.items()}
+    elif own:
+        tokenizer.chat_template = adapted(own)
 
 
 def common_prefix(first: S, second: S) -> S:

@@ -1,28 +1,38 @@
 """A run's tokenizer, with its chat template and its end tokens."""
 
+import json
 from contextlib import suppress
 from pathlib import Path
 
 import transformers as hf
+from transformers.utils import cached_file
 
 from ray_rlhf.config.model import Headers, ModelSettings
 from ray_rlhf.errors import InputError
+from ray_rlhf.internals.transformers import has_file
 from ray_rlhf.models import chat
 from ray_rlhf.models.classes import loading
 from ray_rlhf.models.lora.files import adapter_folder
 from ray_rlhf.storage import local_path
 
+_PROCESSOR_TEMPLATE = "chat_template.json"  # which transformers reads only for a processor
+
 
 def read_tokenizer(
     name: str, trust_remote_code: bool, revision: str | None = None
 ) -> hf.PreTrainedTokenizerBase:
+    source = local_path(name)
     with loading("the tokenizer of", name):
         tokenizer = hf.AutoTokenizer.from_pretrained(
-            local_path(name), trust_remote_code=trust_remote_code, revision=revision or "main"
+            source, trust_remote_code=trust_remote_code, revision=revision or "main"
         )
+        if not tokenizer.chat_template and has_file(source, _PROCESSOR_TEMPLATE, "", revision):
+            file = cached_file(source, _PROCESSOR_TEMPLATE, revision=revision)
+            tokenizer.chat_template = _read_template(Path(file))
     # Given a folder with no tokenizer files, transformers builds a tokenizer of special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise InputError(f"{name} has no tokenizer files")
+    chat.accept_text_content(tokenizer)
     return tokenizer
 
 
@@ -58,6 +68,16 @@ def extended_tokenizer(settings: ModelSettings) -> tuple[hf.PreTrainedTokenizerB
     return tokenizer, range(size, len(tokenizer))
 
 
+def special_ids(tokenizer: hf.PreTrainedTokenizerBase, settings: ModelSettings) -> list[int]:
+    """The ids of `model.special_tokens`. There are none until a plan has resolved `auto`."""
+    tokens = settings.special_tokens if isinstance(settings.special_tokens, list) else []
+    ids = tokenizer.convert_tokens_to_ids(tokens)
+    for token, number in zip(tokens, ids, strict=True):
+        if number in (None, tokenizer.unk_token_id) and token != tokenizer.unk_token:
+            raise InputError(f"model.special_tokens: '{token}' is not a token of {settings.name}")
+    return sorted(set(ids))
+
+
 def end_tokens(tokenizer: hf.PreTrainedTokenizerBase, model: hf.PreTrainedModel) -> list[int]:
     """A model may name its end-of-turn token only in its generation config, or its template."""
     listed = model.generation_config.eos_token_id
@@ -74,8 +94,8 @@ def _set_chat_template(
     """Also adds the template's special tokens. The one that ends a response becomes the EOS."""
     theirs: list[str] = []
     if Path(source).is_file():
-        with loading("the chat template", source):
-            tokenizer.chat_template = Path(source).read_text(encoding="utf-8-sig")
+        tokenizer.chat_template = _read_template(Path(source))
+        chat.accept_text_content(tokenizer)
     else:
         owner = read_tokenizer(source, trust_remote_code)
         tokenizer.chat_template, theirs = owner.chat_template, list(owner.get_added_vocab())
@@ -84,3 +104,17 @@ def _set_chat_template(
     tokenizer.add_tokens(chat.missing_tokens(tokenizer, theirs), special_tokens=True)
     if (end := chat.markup(tokenizer).end_token) is not None:
         tokenizer.eos_token = tokenizer.convert_ids_to_tokens(end)
+
+
+def _read_template(file: Path) -> str | dict[str, str] | None:
+    """A Jinja file, or the `chat_template` of a JSON file such as tokenizer_config.json."""
+    with loading("the chat template", str(file)):
+        if file.suffix.lower() != ".json":
+            return file.read_text(encoding="utf-8-sig")
+        stored = json.loads(file.read_bytes())
+    match stored:
+        case {"chat_template": str(template)}:
+            return template
+        case {"chat_template": [{"name": str(), "template": str()}, *_] as named}:
+            return {entry["name"]: entry["template"] for entry in named}
+    return None

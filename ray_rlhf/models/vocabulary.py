@@ -1,4 +1,4 @@
-"""The embedding rows of tokens that were added to the tokenizer."""
+"""The embedding rows of tokens that the model never learned: added ones, and untrained ones."""
 
 import torch
 import transformers as hf
@@ -8,6 +8,11 @@ from ray_rlhf.errors import InputError
 from ray_rlhf.models.lazy import read, replace_tensors
 from ray_rlhf.models.lora.files import StoredAdapter
 from ray_rlhf.models.modules import vocabulary_tensors
+
+# Two rows are alike if their distance is under this share of the mean distance. SmolLM2-135M's
+# <|im_end|> is at 0.016 from its nearest row, and at 0.15 after instruction tuning.
+_ALIKE = 0.07
+_ROWS_AT_ONCE = 4096
 
 
 @torch.no_grad()
@@ -60,17 +65,42 @@ def _resize(model: hf.PreTrainedModel, size: int) -> None:
     model.requires_grad_(False)
 
 
-class AddedRows(nn.Module):
-    """Trainable offsets for added tokens' rows. At the mean, a token is never the likeliest."""
+@torch.no_grad()
+def untrained_tokens(model: hf.PreTrainedModel, candidates: list[int]) -> list[int]:
+    """Those whose row in the output head is like another token's, the mean row or zero.
 
-    def __init__(self, model: hf.PreTrainedModel, added: range) -> None:
+    Tokens that were never a target all get the same gradient, so their rows end up alike. No
+    hidden state can then make one of them likely, however the blocks are trained.
+    """
+    head = model.get_output_embeddings()
+    if not candidates or head is None or head.weight.is_meta:
+        return []
+    chunks = head.weight.split(_ROWS_AT_ONCE)
+    mean = torch.stack([chunk.float().sum(0) for chunk in chunks]).sum(0) / len(head.weight)
+    own = head.weight[candidates].float() - mean
+    nearest = torch.minimum(own.norm(dim=1), (own + mean).norm(dim=1))
+    total, ids = torch.zeros_like(nearest), torch.tensor(candidates, device=own.device)
+    for number, chunk in enumerate(chunks):
+        distances = torch.cdist(own, chunk.float() - mean)
+        total += distances.sum(1)
+        is_itself = (ids - number * _ROWS_AT_ONCE)[:, None] == torch.arange(len(chunk)).to(ids)
+        nearest = torch.minimum(nearest, distances.masked_fill(is_itself, torch.inf).amin(1))
+    return ids[nearest < _ALIKE * total / len(head.weight)].tolist()
+
+
+class AddedRows(nn.Module):
+    """Trainable offsets for some tokens' rows in the embeddings and the output head."""
+
+    ids: Tensor
+
+    def __init__(self, model: hf.PreTrainedModel, tokens: list[int]) -> None:
         super().__init__()
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-        self.added = added
-        self.inputs = nn.Parameter(torch.zeros(len(added), embedding.weight.shape[1]))
+        self.register_buffer("ids", torch.tensor(tokens), persistent=False)
+        self.inputs = nn.Parameter(torch.zeros(len(tokens), embedding.weight.shape[1]))
         self.outputs = self.inputs
         if head.weight is not embedding.weight:
-            self.outputs = nn.Parameter(torch.zeros(len(added), head.weight.shape[1]))
+            self.outputs = nn.Parameter(torch.zeros(len(tokens), head.weight.shape[1]))
         for module in model.modules():  # an encoder and a decoder may each have one
             if isinstance(module, nn.Embedding) and module.weight is embedding.weight:
                 module.register_forward_hook(self._embed)
@@ -86,15 +116,12 @@ class AddedRows(nn.Module):
         for name, own in vocabulary_tensors(model).items():
             tensors[name] = own.to(torch.float32, copy=True)
             if own in changes:
-                tensors[name][self.added.start : self.added.stop] += changes[own].detach()
+                tensors[name][self.ids] += changes[own].detach()
         return tensors
 
     def _embed(self, module: nn.Module, args: tuple[Tensor], embedded: Tensor) -> Tensor:
-        ids = torch.arange(self.added.start, self.added.stop, device=embedded.device)
-        change = (args[0][..., None] == ids).to(self.inputs.dtype) @ self.inputs
+        change = (args[0][..., None] == self.ids).to(self.inputs.dtype) @ self.inputs
         return embedded + (change * getattr(module, "embed_scale", 1.0)).to(embedded.dtype)
 
     def _score(self, module: nn.Module, args: tuple[Tensor], logits: Tensor) -> Tensor:
-        change = args[0] @ self.outputs.to(logits.dtype).T
-        margins = self.added.start, logits.shape[-1] - self.added.stop
-        return logits + nn.functional.pad(change, margins)
+        return logits.index_add(-1, self.ids, args[0] @ self.outputs.to(logits.dtype).T)

@@ -22,18 +22,20 @@ from ray_rlhf.errors import FLOAT16_ADVICE, InputError, RewardError
 from ray_rlhf.models.base import load_base
 from ray_rlhf.models.batching import padded_micro_batches
 from ray_rlhf.models.cache import load_cached
-from ray_rlhf.models.classes import classifier_config, context_length
+from ray_rlhf.models.classes import classifier_config, context_length, read_config
 from ray_rlhf.models.classifier import classify
 from ray_rlhf.models.loading import load_frozen, load_skeleton, refuse_incomplete
 from ray_rlhf.models.lora import files as lora_files
 from ray_rlhf.models.lora import layers as lora_layers
 from ray_rlhf.models.streaming import is_streamed, load_weights
 from ray_rlhf.models.tokenizer import read_tokenizer
-from ray_rlhf.records import Sample
+from ray_rlhf.records import Failed, Sample
 from ray_rlhf.rewards.base import Batch
-from ray_rlhf.runs.finished import is_run, open_run, quantized_run
+from ray_rlhf.runs.finished import HEADS, is_run, open_run, quantized_run
 
 _BATCH_TOKENS = {"cpu": 768, "cuda": 16384}
+# The run ends once this many responses, and more than this share of all, were too long to score.
+_COMMON_COUNT, _COMMON_SHARE = 8, 0.25
 
 
 class Classifier:
@@ -49,6 +51,7 @@ class Classifier:
         self.label = _label_index(settings, model.config)
         self.limit = tokenizer.model_max_length
         self.limit = min(self.limit, context_length(model.config) or self.limit)
+        self.seen = self.too_long = 0
 
     @staticmethod
     def check(settings: ModelReward, config: Config, columns: Collection[str]) -> None:
@@ -61,9 +64,26 @@ class Classifier:
                 "no `label`; merge a classifier's adapter into its base with PEFT"
             )
 
+    def __call__(self, batch: Batch) -> list[float | Failed]:
+        """A response that does not fit fails, since it could hide anything beyond a cut."""
+        found = [self._ids(sample, batch) for sample in batch.samples]
+        rows = [ids for ids in found if ids is not None]
+        batch.measures["too_long"] += [float(ids is None) for ids in found]
+        self.seen, self.too_long = self.seen + len(found), self.too_long + len(found) - len(rows)
+        cause = f"too long for its context of {self.limit} tokens"
+        if self.too_long >= _COMMON_COUNT and self.too_long > _COMMON_SHARE * self.seen:
+            raise RewardError(
+                f"the reward '{self.settings.id}' cannot score {self.too_long} of {self.seen} "
+                f"responses, which are {cause}; lower rollout.max_new_tokens, or use a reward "
+                "model with a longer context"
+            )
+        scores = iter(self._scores(rows))
+        return [
+            Failed(f"the response is {cause}") if ids is None else next(scores) for ids in found
+        ]
+
     @torch.no_grad()
-    def __call__(self, batch: Batch) -> list[float]:
-        rows = [self._ids(sample) for sample in batch.samples]
+    def _scores(self, rows: list[list[int]]) -> list[float]:
         lengths, scores = [len(row) for row in rows], torch.empty(len(rows))
         while True:
             try:
@@ -91,20 +111,28 @@ class Classifier:
         independent = config.num_labels == 1 or config.problem_type == "multi_label_classification"
         return (logits.sigmoid() if independent else logits.softmax(1))[:, self.label]
 
-    def _ids(self, sample: Sample) -> list[int]:
-        """An overlong sample loses the start of its prompt first, and its response last."""
+    def _ids(self, sample: Sample, batch: Batch) -> list[int] | None:
+        """None if the response is too long. The prompt may lose its start, to half the context."""
         prompt = as_messages(sample.prompt.content)
         arguments = Cells(Row("a sample", sample.prompt.columns), {}).template_arguments()
 
-        def encode(pieces: Sequence[str]) -> list[int]:
-            before, reply = with_contents(prompt, pieces[:-1]), assistant_turn(pieces[-1])
+        def encode(contents: Sequence[str], response: str = sample.response.text) -> list[int]:
+            before, reply = with_contents(prompt, contents), assistant_turn(response)
             return self.encoder.whole(before, reply, arguments, sample.prompt.continued)
 
-        pieces = [*(turn["content"] for turn in prompt), sample.response.text]
-        if len(ids := encode(pieces)) <= self.limit:
+        contents = [turn["content"] for turn in prompt]
+        ids = encode(contents)
+        overflows = len(ids) > self.limit
+        too_long = overflows and len(ids) - len(encode(contents, "")) > self.limit // 2
+        batch.measures["cut_prompt"].append(float(overflows and not too_long))
+        if too_long:
+            return None
+        if not overflows:
             return ids
         tokenizer = self.encoder.tokenizer
-        if cut := shorten(tokenizer, pieces, lambda p: len(encode(p)), self.limit, from_left=True):
+        if cut := shorten(
+            tokenizer, contents, lambda p: len(encode(p)), self.limit, from_left=True
+        ):
             return encode(cut)
         raise RewardError(f"the reward '{self.settings.id}' has no room in {self.limit} tokens")
 
@@ -119,6 +147,11 @@ def _load(
 ) -> tuple[hf.PreTrainedModel, hf.PreTrainedTokenizerBase]:
     if source.adapter or is_run(settings.name):
         base = load_base(source, classifier=True)
+        if source.adapter and not (lora_files.adapter_folder(source.adapter) / HEADS).exists():
+            # Another tool trained it, so it is read before any final pad tokens, even if they are
+            # the end token.
+            stored = read_config(source.name, source.trust_remote_code, source.revision)
+            base.model.config.get_text_config().pad_token_id = stored.get_text_config().pad_token_id
         lora_layers.add_lora(
             base.model, lora_layers.AdapterSwitch(("own",)), "own", base.start.lora_weights
         )

@@ -16,8 +16,8 @@ def last_turn(row: Row, stop_criteria: StopCriteria) -> Response:
     detokenizer = stop_criteria.detokenizer
     # In an episode a stop string may close a call or an action, so it stays in the text.
     stop = () if row.multi_turn else row.sampling.stop
-    text, raw = (detokenizer.text(before, content, stop, special) for special in (False, True))
-    opened = opens_reasoning(detokenizer.tokenizer.decode(before[-_TAG_TOKENS:]))
+    text, raw = detokenizer.response(content, before, stop)
+    opened = opens_reasoning(detokenizer.decode(before[-_TAG_TOKENS:]))
     with_specials = raw if raw != text else None
     response = Response(ids, row.logprobs, text, row.ended, None, with_specials, opened)
     return replace(response, fast_path=not row.padded, preemptions=row.preemptions, kept=row.kept)

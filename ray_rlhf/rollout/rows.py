@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ray_rlhf.config.workers import RolloutSettings
 from ray_rlhf.errors import RunError
-from ray_rlhf.rollout.detokenizer import Detokenizer
+from ray_rlhf.models.detokenizer import Detokenizer
 
 
 @dataclass(frozen=True)
@@ -88,5 +88,5 @@ class StopCriteria:
             row.kept.append(kept)
         row.ended = token in self.end_tokens or (
             bool(row.sampling.stop)
-            and self.detokenizer.stopped(row.context, row.ids[row.turn_start :], row.sampling.stop)
+            and self.detokenizer.stopped(row.ids, row.turn_start, row.context, row.sampling.stop)
         )

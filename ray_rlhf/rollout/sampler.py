@@ -15,11 +15,11 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.envs.pool import WorkerPool
 from ray_rlhf.errors import RunError
 from ray_rlhf.models import rope
+from ray_rlhf.models.detokenizer import Detokenizer
 from ray_rlhf.models.matmul import prepack
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.tokenizer import end_tokens
 from ray_rlhf.records import Finished, Request, Response, TrunkOutput, Weights
-from ray_rlhf.rollout.detokenizer import Detokenizer
 from ray_rlhf.rollout.engine import EngineSpec, SamplingEngine
 from ray_rlhf.rollout.episodes import Episodes, EpisodeSource, with_episode
 from ray_rlhf.rollout.kv_cache import PAGE_TOKENS, token_bytes

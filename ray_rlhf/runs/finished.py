@@ -55,7 +55,7 @@ class Run:
     def model(self) -> ModelSettings:
         """Settings that load the result. Its tokenizer already has the template and end token."""
         source = {"adapter" if self.config.lora else "name": self.result_uri}
-        unset = dict.fromkeys(("adapter", "chat_template", "eos_token"))
+        unset = dict.fromkeys(("adapter", "chat_template", "eos_token", "special_tokens"))
         return with_init_from(self.config, self.uri).model.model_copy(update=unset | source)
 
 

@@ -27,7 +27,7 @@ NEUTRAL = re.compile(
 _FREE_ON_RESUMING = re.compile(
     r"(eval|data\.(train|eval|eval_sets|template_date))\b.*|train\.(log_samples|keep_best|patience)|rollout\.engine"
     r"|.*[._]trust_remote_code|rewards\.\d+\.(timeout|retries|url|headers\..*)"
-    r"|env\.(timeout|tools\.\d+\.mcp)"
+    r"|env\.(timeout|tools\.\d+\.mcp)|model\.special_tokens\b.*"
 )
 _ONLY_CHECKS = ("data.max_dropped",)  # a resumed run inherits these, but they may change
 _CONTENT = "sha256:"

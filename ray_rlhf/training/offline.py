@@ -70,5 +70,7 @@ class OfflineLearner:
     def state(self) -> State:
         state = State(self.step)
         self.engine.save(state)
+        if self.model.added_rows:
+            state.counters["tokens"] = self.model.added_rows.ids.tolist()
         state.put_mixed(self.algorithm.state_name, self.algorithm.state_dict())
         return state

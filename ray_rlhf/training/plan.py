@@ -32,6 +32,7 @@ from ray_rlhf.runs.finished import is_run, quantized_run
 from ray_rlhf.training.auto import resolve
 from ray_rlhf.training.cache_size import check_cache_size
 from ray_rlhf.training.compiling import repaying
+from ray_rlhf.training.special_tokens import lacks_rows, special_tokens
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,7 @@ def make_plan(
     config: Config, split: Split, tokens_path: Path, data: TokenizedData | None = None
 ) -> Plan:
     """Check the config against the model's shapes, and tokenise unless `data` is given."""
+    given = config
     own = custom_class(config.algorithm) if isinstance(config.algorithm, CustomSettings) else None
     config = with_headers(config, split.conversational)
     base = base_skeleton(config.model, config.classifies)
@@ -118,6 +120,11 @@ def make_plan(
     notes += [*_expert_notes(model), *peft_notes(model)]
     if data is None:
         data = tokenize_split(config, base, split, tokens_path)
+    tokens = special_tokens(config, base, data)
+    if lacks_rows(base, tokens):
+        given = with_values(given, {"model.special_tokens": tokens})
+        return make_plan(given, split, tokens_path, data)
+    config = with_values(config, {"model.special_tokens": tokens})
     check_rewards(config, data.columns)
     if not base.model.config.is_encoder_decoder:  # which has no paged cache
         check_cache_size(config, data, context_length(base.model.config))

@@ -8,10 +8,11 @@ from functools import partial
 from typing import Any, Self
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from ray_rlhf import migrations
-from ray_rlhf.errors import RunError
+from ray_rlhf.errors import InputError, RunError
 from ray_rlhf.models.adapter_model import AdapterModel
 from ray_rlhf.models.modules import own_name
 from ray_rlhf.records import CHECKPOINT_TENSORS, CheckpointSent, FilePiece, Snapshot
@@ -37,6 +38,26 @@ class State:
         self.tensors = migrations.tensors(self.tensors, partial(own_name, model.model))
         for group in model.trainable.keys() & model.adapters.keys():
             model.add_stored_layers(group, self.get(f"weights/{group}"))
+        self._fit_token_rows(model)
+
+    def _fit_token_rows(self, model: AdapterModel) -> None:
+        """Other rows of data may need more tokens' embeddings, whose offsets then start at zero."""
+        wanted = model.added_rows.ids.tolist() if model.added_rows else []
+        stored = migrations.trained_tokens(self.counters, self.tensors, model.base.added)
+        if not set(stored) <= set(wanted):
+            names = model.base.tokenizer.convert_ids_to_tokens(stored)
+            raise InputError(
+                f"the checkpoint has trained the embeddings of {' '.join(names)}, so list them all "
+                "in model.special_tokens"
+            )
+        places = {token: place for place, token in enumerate(wanted)}
+        for name, parameter in model.trainable.get("tokens", {}).items():
+            for key in (f"{kind}/tokens/{name}" for kind in ("weights", "exp_avg", "exp_avg_sq")):
+                rows = torch.zeros(parameter.shape)
+                if key in self.tensors:
+                    rows[[places[token] for token in stored]] = self.tensors[key]
+                self.tensors[key] = rows
+        self.counters = self.counters | {"tokens": wanted}
 
     def events(self) -> Iterator[FilePiece | CheckpointSent]:
         for piece in safetensors_pieces(dict(sorted(self.tensors.items()))):

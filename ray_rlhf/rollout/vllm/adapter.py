@@ -41,6 +41,11 @@ class ServedAdapter:
         """`model.adapter` and this version of the policy's own, with their ranks concatenated."""
         assert self.config.lora
         tensors = safetensors.torch.load(weights.payload)
+        if "added.inputs" in tensors:  # only the base's weights show that SFT has to train them
+            raise vllm_refusal(
+                f"cannot load new embeddings for the tokens that {self.config.model.name} never "
+                "learned, which this run trains"
+            )
         self.model.add_stored_layers("policy", tensors)
         for name, parameter in self.model.trainable["policy"].items():
             parameter.data = tensors[name]

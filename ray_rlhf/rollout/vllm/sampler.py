@@ -16,9 +16,9 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.config.vllm import vllm_shares_gpus
 from ray_rlhf.envs.pool import WorkerPool
 from ray_rlhf.errors import RunError
+from ray_rlhf.models.detokenizer import Detokenizer
 from ray_rlhf.models.tokenizer import end_tokens
 from ray_rlhf.records import Finished, Request, Response, Weights
-from ray_rlhf.rollout.detokenizer import Detokenizer
 from ray_rlhf.rollout.episodes import EpisodeSource, with_episode
 from ray_rlhf.rollout.responses import last_turn
 from ray_rlhf.rollout.rows import Row, SamplingParams, StopCriteria
