@@ -21,7 +21,7 @@ _SPECIAL = (
 _SPECIAL_TOKEN = re.compile(_SPECIAL)
 _ENDS_HEADER = r"<\|\w*(?:end|sep)\w*\|>"
 _OPENING = re.compile(
-    rf"\s*({_SPECIAL}|(<\w+>)?[<\[\u3008]\|?(system|user|inst\b|gmask|bos|eos))", re.IGNORECASE
+    rf"\s*(<\w+>)?({_SPECIAL}|[<\[\u3008]\|?(system|user|inst\b|gmask|bos|eos))", re.IGNORECASE
 )
 
 
@@ -60,7 +60,7 @@ def before_last_answer(conversation: str) -> str:
 def implicit_prompt(chosen: str, rejected: str) -> str:
     """The texts' common start: up to an answer if they are templated, or else in whole words."""
     shared = chosen[: common_length(chosen, rejected)]
-    if is_conversation(shared) and _OPENING.match(shared):
+    if is_conversation(shared) and shared.lstrip().startswith(("<", "[", "\u3008")):
         return before_last_answer(shared)
     for end in range(len(shared), 0, -1):
         if shared[end : end + 1].isspace() and not shared[end - 1].isspace():

@@ -55,7 +55,7 @@ class WrittenMarkup:
         markers, body = self.markers, self.without_start(text.lstrip())
         has_start = len(body) < len(text.lstrip())
         unmistakable = (markers.special or has_start) and markers.before_user in body
-        opens = body.startswith(markers.openings) or (markers.bare_system and unmistakable)
+        opens = body.lstrip().startswith(markers.openings) or (markers.bare_system and unmistakable)
         closes = markers.ends_user in body or (unmistakable and not markers.after_user)
         if not (markers.openings and opens and closes):
             return None

@@ -119,6 +119,12 @@ def test_a_conversation_is_told_from_a_document(text, expected):
     assert is_conversation(text) == expected
 
 
+def test_a_space_may_follow_a_templated_prompts_bos_token(supervised):
+    own = tiny.tokenizer(chat_template=tiny.CHAT.replace("bos_token }}", "bos_token }} "))
+    row = {"prompt": "<start> [user]q<end>[assistant]", "completion": "a"}
+    assert supervised(row, "sft", own) == ["<start> [user]q<end>[assistant]«a<end>»"]
+
+
 def test_a_prompt_that_only_quotes_markup_is_templated(supervised):
     (found,) = supervised({"prompt": f"Explain {ASKED}.", "completion": "a"}, "sft", PLAIN)
     assert found.startswith(f"<|im_start|>user\nExplain {ASKED}.<|im_end|>")
