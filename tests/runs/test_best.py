@@ -146,7 +146,7 @@ def test_a_best_step_of_other_rows_is_not_compared_with_but_set_aside():
 
 def test_a_stage_takes_an_earlier_ones_chosen_steps():
     stages = """stages:
-      sft: {train: {steps: 8, learning_rate: 0.05}, data: {eval: other.jsonl}}
+      sft: {train: {steps: 6, learning_rate: 0.05}, data: {eval: other.jsonl}}
       judge: {algorithm: {name: reward_model}, train: {checkpoint_every: 1}}
       next:
         model: {adapter: sft@best}
