@@ -4,7 +4,6 @@ model:
 data:
   train: {path: openai/gsm8k, subset: main}
   eval: {path: openai/gsm8k, subset: main}
-  max_prompt_tokens: 320
 algorithm:
   name: distill
   teacher: HuggingFaceTB/SmolLM2-360M-Instruct

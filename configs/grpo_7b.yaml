@@ -7,7 +7,6 @@ data:
   train: {path: openai/gsm8k, subset: main}
   eval: {path: openai/gsm8k, subset: main}
   system_prompt: "Solve the problem step by step. End with a line of the form #### <number>."
-  max_prompt_tokens: 320
 algorithm:
   name: grpo
 rollout:

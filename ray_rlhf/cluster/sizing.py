@@ -13,7 +13,7 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import RunError
 from ray_rlhf.hardware import Hardware
 from ray_rlhf.rollout.kv_cache import PAGE_TOKENS
-from ray_rlhf.training.memory import IN_TURNS, Estimator, longest_rows
+from ray_rlhf.training.memory import IN_TURNS, Estimator, longest_row
 from ray_rlhf.training.plan import Plan
 
 _USABLE = 0.9  # of a GPU; the rest is for fragmentation, and for errors of the estimate
@@ -57,6 +57,10 @@ def fit_to_hardware(
     if needed > hardware.gpu_gb:
         warning = f"The run needs about {needed:.1f} GiB of a GPU that has {hardware.gpu_gb:.1f}"
         notes = [*notes, f"{warning}; ray-rlhf plan lists the settings that would make it fit"]
+    if _CACHE in option and plan.limits.open_ended:  # it may grow into what long rows leave free
+        full = estimate.at_full_length()
+        spare = _cache_tokens(with_values(config, option), full, placements, usable)
+        option[_CACHE] = max(option[_CACHE], spare)
     config, choices = with_values(config, option), resolved.choices | option
     return replace(resolved, config=config, choices=choices, notes=notes)
 
@@ -68,7 +72,7 @@ def _cache_tokens(
     role = "rollout" if config.rollout.workers else "learner"
     sampling = {place.gpu for place in placements if place.role == role}
     there = [place for place in placements if place.gpu in sampling]
-    least, worst = estimate.demand.least(config), estimate.demand.worst_case(config)
+    least, worst = estimate.demand.least(), estimate.cache_needed(config)
     low, high = (
         fullest(estimate(with_values(config, {_CACHE: tokens})), there)[0]
         for tokens in (least, worst)
@@ -87,7 +91,7 @@ def _cost(config: Config, option: dict[str, Any], estimate: Estimator) -> float:
         return cost
     rows, tokens, share = estimate.demand.rows(config), config.rollout.kv_cache_tokens, 1.0
     if tokens != "auto" and estimate.has_paged_cache(config):
-        share = tokens / estimate.demand.worst_case(config)
+        share = tokens / estimate.cache_needed(config)
     running = (max(rows * min(share / length, 1), 1) for length in _ROW_LENGTHS)
     return cost + fmean(_COST_OF_ONE_ROW / count for count in running)
 
@@ -108,21 +112,24 @@ def still_fits(
 
 def reduce_learner_memory(plan: Plan) -> tuple[Plan, str]:
     """A plan whose learner needs less memory, and the override that says what changed."""
-    learner, (longest,) = plan.config.learner, longest_rows(plan, 1)
+    learner, longest = plan.config.learner, longest_row(plan, plan.limits)
     tokens = not_auto(learner.micro_batch_tokens)
+    # Smaller micro-batches do not help with a row that fills one, so that is ruled out first.
+    row = longest if learner.activations == "keep" else longest_row(plan, plan.limits.expected)
     change: tuple[str, Any]
-    if tokens > max(longest, _FEWEST_TOKENS):
+    if tokens > max(row, _FEWEST_TOKENS):
         change = "learner.micro_batch_tokens", max(tokens // 2, _FEWEST_TOKENS)
     elif learner.activations == "keep":
         change = "learner.activations", "recompute"
     elif cache := _smaller_cache(plan):
         change = _CACHE, cache
     else:
+        limit = "rollout.max_new_tokens" if plan.config.online else "data.max_response_tokens"
         raise RunError(
             f"the learner ran out of GPU memory with learner.micro_batch_tokens={tokens} and "
             f"learner.activations={learner.activations}; the longest row has {longest} tokens. Set "
             "model.quantization=nf4 or learner.zero_stage=3, or lower model.num_layers_unfrozen or "
-            "rollout.max_new_tokens; ray-rlhf plan can advise"
+            f"{limit}; ray-rlhf plan can advise"
         )
     return replace(plan, config=with_values(plan.config, dict([change]))), "{}={}".format(*change)
 
@@ -132,7 +139,7 @@ def _smaller_cache(plan: Plan) -> int | None:
     rollout = plan.config.rollout
     if rollout.workers or _CACHE not in plan.choices:
         return None
-    tokens, least = not_auto(rollout.kv_cache_tokens), Estimator(plan).demand.least(plan.config)
+    tokens, least = not_auto(rollout.kv_cache_tokens), Estimator(plan).demand.least()
     return max(tokens // 2, least) if tokens > least else None
 
 

@@ -40,6 +40,7 @@ class Measured(NamedTuple):
     metrics: Metrics
     scores: EvalScores
     notes: list[str]  # which rows they come from
+    too_long: list[int]  # the positions of the rows that were left out for their length
 
 
 class Comparison(NamedTuple):
@@ -82,7 +83,7 @@ def compare(own: Subject, other: Subject) -> Comparison:
     if not (names := [name for name in first.scores if name in second.scores]):
         raise InputError("the two have no reward or loss in common to compare")
     uneven = any(len(first.scores[name]) != len(second.scores[name]) for name in names)
-    if uneven or (own.config.data.truncate == "drop" and first.notes != second.notes):
+    if uneven or first.too_long != second.too_long:
         raise InputError("the two leave out different rows as too long; add data.truncate=left")
     differences = {one: paired_difference(first.scores[one], second.scores[one]) for one in names}
     return Comparison(first, second, differences)
@@ -158,20 +159,21 @@ def _measure(config: Config, items: list[Item], run: Run | None) -> Measured:
     from ray_rlhf.runs.restoring import restore_policy, trained_config
     from ray_rlhf.training.evaluation import evaluate
     from ray_rlhf.training.model_runner import ModelRunner
-    from ray_rlhf.training.plan import encoder_of
+    from ray_rlhf.training.plan import encoder_of, with_longest_prompt
     from ray_rlhf.training.rollouts import Rollouts
     from ray_rlhf.training.special_tokens import check_embedded, rows_of
 
     config, counts = trained_config(run) if run else config, RowCounts()
     columns: dict[str, None] = {}
     base = base_skeleton(config.model, config.classifies)
+    if config.distills:
+        config = with_teacher_placed(with_values(config, {"algorithm.teacher_in": "scorer"}), base)
     encoder = encoder_of(base, config)
     held_out = tokenize_held_out(config, encoder, items, counts, columns)
     check_embedded(base, rows_of(held_out))
     check_rewards(config, columns)
+    config = with_longest_prompt(config, held_out.longest_prompt)
 
-    if config.distills:
-        config = with_teacher_placed(with_values(config, {"algorithm.teacher_in": "scorer"}), base)
     compares, policy = not isinstance(config.algorithm, SFTSettings | ILQLSettings), None
     if not config.classifies:
         policy = restore_policy(run, compares) if run else Policy(config, learning=False)
@@ -182,4 +184,5 @@ def _measure(config: Config, items: list[Item], run: Run | None) -> Measured:
     with closing(InlineWorkers(config, policy)) as workers:
         runner, rollouts = ModelRunner(model, model), Rollouts(config, workers)
         metrics, scores, _ = evaluate(runner, offline, rollouts, held_out, lambda: weights)
-    return Measured(metrics, scores, [f"{len(held_out):,} rows", *counts.lines()])
+    too_long = [number for number, item in enumerate(items) if item.origin in counts.too_long]
+    return Measured(metrics, scores, [f"{len(held_out):,} rows", *counts.lines()], too_long)

@@ -25,17 +25,23 @@ def generate(run: Run, prompts: list[str]) -> tuple[list[Sample], list[str]]:
 
     from ray_rlhf.cluster.inline import InlineWorkers
     from ray_rlhf.data.prompts import PromptEncoder
-    from ray_rlhf.data.row_counts import RowCounts
+    from ray_rlhf.data.row_counts import Dropped, RowCounts
     from ray_rlhf.runs.restoring import restore_policy
     from ray_rlhf.training import rollouts
-    from ray_rlhf.training.plan import encoder_of
+    from ray_rlhf.training.plan import encoder_of, with_longest_prompt
     from ray_rlhf.training.special_tokens import check_embedded
 
     with on_this_machine(run.config) as config:
         run, counts = replace(run, config=config), RowCounts()
         policy = restore_policy(run, with_reference=False)
         encode = PromptEncoder(config, encoder_of(policy.base, config))
-        encoded = [encode(item, counts) for item in items]
+        encoded = []
+        for item in items:
+            try:
+                encoded.append(encode(item, counts))
+            except Dropped as error:
+                raise InputError(f"{item.origin}: {error}; {error.advice}".rstrip("; ")) from None
+        config = with_longest_prompt(config, max(len(prompt.ids) for prompt in encoded))
         check_embedded(policy.base, encoded)
         weights, seed = Weights(0, policy.export_weights()), (config.seed, Purpose.EVALUATE)
         temperature = not_auto(config.eval.temperature)

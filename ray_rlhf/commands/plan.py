@@ -93,6 +93,11 @@ def show_plan(
     if IN_TURNS in sizes:
         terminal.say("vLLM sleeps while the learner trains, so their peaks do not simply add up")
     terminal.say(f"GiB are estimates. The most is {most:.1f}, on {where}")
+    if plan.limits != (expected := plan.limits.expected):
+        terminal.say(
+            f"They assume responses of {expected.response} tokens, though one may have "
+            f"{plan.limits.response}; set rollout.max_new_tokens to plan for that many"
+        )
     if advice:
         weights = f"the base's weights take {estimate.weights_gib(plan.config):.1f} GiB in all"
         terminal.say(f"That will not fit in {memory:.1f} GiB; {weights}")

@@ -62,7 +62,7 @@ class OnlineSettings(MethodSettings):
     """The policy loss. `clip` is PPO's."""
     aggregation: Aggregation = "token"
     """How the tokens' losses become one: their mean, the mean of each sample's mean, or their sum
-    divided by samples × `rollout.max_new_tokens`."""
+    divided by samples × `rollout.max_new_tokens`, whose auto is 4,096 or a shorter context."""
     entropy_coef: NonNegative = 0.0
     """The weight of an entropy bonus, which is the mean entropy of the tokens' distributions."""
     clip: Positive = 0.2

@@ -9,13 +9,14 @@ from pydantic import (
     AfterValidator,
     Discriminator,
     Field,
+    PrivateAttr,
     Tag,
     field_validator,
     model_serializer,
     model_validator,
 )
 
-from ray_rlhf.config.base import Count, NonNegative, Settings, Share, Text, Whole
+from ray_rlhf.config.base import Auto, Count, NonNegative, Settings, Share, Text, Whole
 
 Format = Literal[
     "auto",
@@ -121,13 +122,14 @@ class DataSettings(Settings):
     template_date: Text | None = None
     """The date for a chat template that prints it, such as `2026-01-31`. null: when the run first
     started."""
-    max_prompt_tokens: Count = 1024
-    """The longest prompt. It is also limited by the model's context, less `rollout.max_new_tokens`
-    when sampling."""
-    max_response_tokens: Count = 1024
-    """The longest response, for offline algorithms."""
-    truncate: Literal["left", "right", "drop"] = "left"
-    """The side on which a long prompt is truncated; `drop` leaves a long row out."""
+    max_prompt_tokens: Count | Auto = "auto"
+    """The longest prompt. auto: what the model's context allows. When sampling, the context must
+    also hold a `rollout.max_new_tokens` that you set."""
+    max_response_tokens: Count | Auto = "auto"
+    """The longest response, for offline algorithms. auto: what the context allows."""
+    truncate: Literal["auto", "left", "right", "drop"] = "auto"
+    """The side on which a long prompt is [truncated](data.md#long-rows); `drop` leaves a long row
+    out. auto: `left` if you set either limit above, and otherwise `drop`."""
     max_dropped: Share = 0.05
     """The share of the rows that may be left out, for any cause. Above it the run is refused."""
     answer_phrase: Text | None = None
@@ -138,6 +140,25 @@ class DataSettings(Settings):
     """Characters that a chunk shares with the one before."""
     chunk_prefix: str = ""
     """Text to put before each chunk. It is not in the loss."""
+
+    _longest_prompt: int = PrivateAttr(0)
+
+    @property
+    def longest_prompt(self) -> int:
+        """In tokens, of the prompts to sample from; 0 until they are read. It is never stored."""
+        return self._longest_prompt
+
+    def with_longest_prompt(self, tokens: int) -> Self:
+        measured = self.model_copy()
+        measured._longest_prompt = tokens
+        return measured
+
+    @property
+    def truncates(self) -> bool:
+        """Whether a long row is cut, and not left out."""
+        if self.truncate == "auto":
+            return self.max_prompt_tokens != "auto" or self.max_response_tokens != "auto"
+        return self.truncate != "drop"
 
     @property
     def holds_out(self) -> bool:

@@ -51,7 +51,8 @@ class EnvSettings(Settings):
     """The most turns of the policy. `rollout.max_new_tokens` bounds each."""
     max_tokens: Count | Auto = "auto"
     """The most tokens of an episode, with its prompt. It is also limited by the model's context.
-    auto: `data.max_prompt_tokens`, and for each turn `rollout.max_new_tokens` and 512."""
+    auto: `data.max_prompt_tokens`, or else the row's prompt and at least 1,024; and for each turn
+    `rollout.max_new_tokens` and 512."""
     max_observation_tokens: Count | Auto = "auto"
     """A longer observation loses its middle. auto: a quarter of the episode's limit."""
     timeout: Positive = 60.0

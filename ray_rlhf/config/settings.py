@@ -28,8 +28,6 @@ from ray_rlhf.config.training import CallbackSettings, EvalSettings, TrackingSet
 from ray_rlhf.config.user_code import import_callable
 from ray_rlhf.config.workers import ClusterSettings, LearnerSettings, RoleSettings, RolloutSettings
 
-_TOKENS_PER_OBSERVATION = 512  # under `env.max_tokens: auto`
-
 
 class Config(Settings):
     """All the settings of one run. `load_config` builds it from a file or a dictionary."""
@@ -131,16 +129,6 @@ class Config(Settings):
     @property
     def prompts_per_step(self) -> int:
         return self.train.batch_size // self.group_size
-
-    def most_tokens(self, prompt: int, context: int | None = None) -> int:
-        """The longest that a sample with a prompt of this length may become."""
-        if not self.env:
-            return prompt + self.rollout.max_new_tokens
-        most = self.env.max_tokens
-        if most == "auto":
-            turn = self.rollout.max_new_tokens + _TOKENS_PER_OBSERVATION
-            most = self.data.max_prompt_tokens + self.env.max_turns * turn
-        return min(most, context or most)
 
     def evaluates_after(self, step: int) -> bool:
         """Whether held-out data, if there is any, is evaluated after this step."""
@@ -259,8 +247,8 @@ class Config(Settings):
                 "algorithm.dynamic_sampling compares the samples of one prompt, so "
                 "rollout.samples_per_prompt should be at least 2"
             )
-        if algorithm.overlong_tokens > self.rollout.max_new_tokens:
+        if algorithm.overlong_tokens > self.rollout.most_new_tokens:
             raise ValueError(
                 f"algorithm.overlong_tokens ({algorithm.overlong_tokens}) is above "
-                f"rollout.max_new_tokens ({self.rollout.max_new_tokens})"
+                f"rollout.max_new_tokens ({self.rollout.most_new_tokens})"
             )

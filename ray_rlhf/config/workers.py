@@ -15,6 +15,7 @@ from ray_rlhf.config.base import (
     Whole,
 )
 
+_MOST_NEW_TOKENS = 4096  # under `max_new_tokens: auto`
 # Options of `vllm serve` that `args` may not give, with what decides each.
 _OWN_OPTIONS = {
     ("--host", "--port", "--uds", "--api-key"): "the server listens on loopback, for this run only",
@@ -87,8 +88,11 @@ class RolloutSettings(RoleSettings):
     workers: Whole | Auto = "auto"
     """The number of samplers. With 0 the learner's ranks sample, on their own copy of the model.
     auto: 1 on a CPU, and 0 on GPUs, unless samplers need [their own](clusters.md#placement)."""
-    max_new_tokens: Count = 256
-    """A response is cut off here."""
+    max_new_tokens: Count | Auto = "auto"
+    """A response is cut off here. auto: what its own prompt leaves of the context, up to 4,096."""
+    context_tokens: Count | Auto = "auto"
+    """The most tokens of a prompt with its response. auto: the model's context, or a teacher's if
+    that is shorter."""
     temperature: Positive = 1.0
     """The sampling temperature. The policy's and the reference's log-probs use it too."""
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -114,6 +118,11 @@ class RolloutSettings(RoleSettings):
     cache_gb: NonNegative | Auto = "auto"
     """GiB of trunk output to send with a step's samples; the learner recomputes the rest. auto: 1.
     """
+
+    @property
+    def most_new_tokens(self) -> int:
+        """`max_new_tokens`, where the context has room."""
+        return _MOST_NEW_TOKENS if self.max_new_tokens == "auto" else self.max_new_tokens
 
     @property
     def starts_vllm(self) -> bool:

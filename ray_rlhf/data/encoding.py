@@ -18,7 +18,7 @@ from ray_rlhf.errors import InputError
 from ray_rlhf.records import Messages, Tokens
 
 _NEEDS_TEMPLATE = "needs a chat template, and this tokenizer has none; set model.headers"
-_HIDDEN_TOOLS = "the chat template leaves out the row's tools"
+HIDDEN_TOOLS = "the chat template leaves out the row's tools"
 _HIDDEN_SYSTEM = "the prompt is templated already, without the row's system prompt"
 
 
@@ -115,7 +115,7 @@ class Encoder:
         """Whether the template leaves out the row's tool schemas or any of its tool calls."""
         if text := self.written.prompt(item.prompt):
             tools = item.template_arguments.get("tools", ())
-            parts = [(_HIDDEN_TOOLS, tool["function"].get("name", "")) for tool in tools]
+            parts = [(HIDDEN_TOOLS, tool["function"].get("name", "")) for tool in tools]
             systems = (turn for turn in as_messages(item.prompt) if turn["role"] == "system")
             parts += [(_HIDDEN_SYSTEM, turn["content"].strip()) for turn in systems]
             return sorted({omission for omission, part in parts if part not in text})
@@ -123,7 +123,7 @@ class Encoder:
         hidden = "tools" in item.template_arguments, any("tool_calls" in turn for turn in turns)
         if self.chat and any(hidden):
             hidden = self.template.omissions(turns, item.template_arguments)
-        return [_HIDDEN_TOOLS] * hidden[0] + [HIDDEN_CALL] * hidden[1]
+        return [HIDDEN_TOOLS] * hidden[0] + [HIDDEN_CALL] * hidden[1]
 
     def turns(self, content: str | Messages) -> Messages:
         """The messages for the chat template, which will write their BOS and end tokens."""

@@ -3,22 +3,25 @@
 import sys
 from collections.abc import Callable, Sequence
 
+from ray_rlhf.config.limits import or_unlimited
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.conversation import reasoning_and_answer
 from ray_rlhf.data.encoding import Encoder
 from ray_rlhf.data.items import Item, assistant_turn
 from ray_rlhf.data.masks import HIDDEN_CALL
-from ray_rlhf.data.row_counts import Dropped, RowCounts
-from ray_rlhf.data.truncation import shorten, shorten_prompt, with_contents
+from ray_rlhf.data.row_counts import Dropped, RowCounts, TooLong
+from ray_rlhf.data.truncation import check_omissions, shorten, shorten_prompt, with_contents
 from ray_rlhf.records import Messages, Tokens
 
 
 class ExampleEncoder:
-    """An item goes in, and its sequences come out, truncated to the limits. May raise `Dropped`."""
+    """An item goes in, and its sequences come out, within the limits. May raise `Dropped`."""
 
     def __init__(self, config: Config, encoder: Encoder) -> None:
         self.encoder, self.settings, self.classifies = encoder, config.data, config.classifies
         self.context = encoder.context or sys.maxsize
+        self.prompt_limit = min(or_unlimited(config.data.max_prompt_tokens), self.context)
+        self.response_limit = min(or_unlimited(config.data.max_response_tokens), self.context)
         self.needs_text = config.algorithm.learns_from != "pairs"  # one of a pair may be empty
 
     def __call__(self, item: Item, counts: RowCounts) -> list[Tokens]:
@@ -35,39 +38,43 @@ class ExampleEncoder:
         sequences = [self._encode(item, reply, omissions.add) for reply in item.replies]
         if _alike(sequences):
             raise Dropped("chosen and rejected differ only in what the chat template leaves out")
+        check_omissions(omissions, self.encoder)
         for omission in sorted(omissions):
             counts.shorten(item, omission)
         longest = max(len(sequence.ids) for sequence in sequences)
-        settings = self.settings
-        if longest <= min(settings.max_prompt_tokens, settings.max_response_tokens, self.context):
+        if longest <= min(self.prompt_limit, self.response_limit):
             return sequences
 
         prompt = self._prompt_length(item)
         prompt_limit, response_limit = self._limits(prompt, longest - prompt)
-        overlong = [
-            f"the {part} is too long (data.max_{part}_tokens, or the model's context)"
-            for part, excess in (
-                ("prompt", prompt - prompt_limit),
-                ("response", longest - prompt - response_limit),
-            )
-            if excess > 0
-        ]
-        if not overlong:
+        if prompt <= prompt_limit and longest - prompt <= response_limit:
             return sequences
-        if settings.truncate == "drop":
-            raise Dropped(overlong[0])
+        reason, advice = self._why_too_long(item, prompt, longest - prompt)
+        if not self.settings.truncates:
+            raise TooLong(reason, f"{advice}, or set data.truncate to left or right")
         fitted = self._fit(item, prompt_limit, response_limit)
         if fitted is None:
             raise Dropped("the templates alone fill the limits on tokens")
         if _alike(fitted):
             raise Dropped("chosen and rejected differ only past the limit on tokens")
-        counts.shorten(item, overlong[-1])
+        counts.shorten(item, reason)
         return fitted
+
+    def _why_too_long(self, item: Item, prompt: int, response: int) -> tuple[str, str]:
+        """The reason, and how to keep the row whole."""
+        for part, length in ("response", response), ("prompt", prompt):
+            setting = f"max_{part}_tokens"
+            if length > (limit := or_unlimited(getattr(self.settings, setting))):
+                return (
+                    f"the {part} is over {limit} tokens (data.{setting})",
+                    f"raise data.{setting}",
+                )
+        advice = "lower data.chunk_chars" if item.raw else "choose a model with a longer context"
+        return f"the row is over {self.context} tokens (the model's context)", advice
 
     def _limits(self, prompt: int, response: int) -> tuple[int, int]:
         """In a shared context the response has priority, but the prompt gets up to a quarter."""
-        prompt_limit = min(self.settings.max_prompt_tokens, self.context)
-        response_limit = min(self.settings.max_response_tokens, self.context)
+        prompt_limit, response_limit = self.prompt_limit, self.response_limit
         if self.encoder.seq2seq:
             return prompt_limit, response_limit
         reserved = min(prompt, prompt_limit, self.context // 4)

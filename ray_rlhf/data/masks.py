@@ -21,6 +21,7 @@ _ONE_TAG = re.compile(r"\s*<[^<>\s]+>\s*")
 _THINK_TAGS = re.compile(r"(<think>\s*)?(</think>\s*)?\Z")
 _CLOSED = "</think>\n\n"
 HIDDEN_CALL = "the chat template does not show tool calls"
+HIDDEN_REASONING = "the chat template leaves out the last turn's reasoning"
 
 
 @dataclass
@@ -274,7 +275,10 @@ def _check(
             raise Dropped(f"the loss mask misses a supervised turn's {name}")
         if name == "text" and not template.markup.without_specials(shown).strip():
             raise Dropped("the chat template does not show a supervised turn")
-        omissions.add(f"the chat template leaves out some of a turn's {name}")
+        if name == "reasoning" and index == len(turns) - 1:
+            omissions.add(HIDDEN_REASONING)
+        else:
+            omissions.add(f"the chat template leaves out some of a turn's {name}")
     for other in turns[max(index - 1, 0) : index] + turns[index + 1 : index + 2]:
         said = other["content"].strip()
         outside = said in text[: spans[0][0]] or said in text[spans[-1][1] :]

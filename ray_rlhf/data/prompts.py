@@ -2,51 +2,45 @@
 
 from dataclasses import replace
 
+from ray_rlhf.config.limits import Limits
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.cells import Cells
 from ray_rlhf.data.encoding import Encoder
 from ray_rlhf.data.files import Row
 from ray_rlhf.data.items import Item
-from ray_rlhf.data.row_counts import Dropped, RowCounts
-from ray_rlhf.data.truncation import shorten_prompt
+from ray_rlhf.data.row_counts import RowCounts, TooLong
+from ray_rlhf.data.truncation import check_omissions, shorten_prompt
 from ray_rlhf.errors import InputError
 from ray_rlhf.records import Chat, Prompt
 
 
 class PromptEncoder:
-    """An item goes in, and a `Prompt` comes out, truncated to the limit. May raise `Dropped`."""
+    """An item goes in, and a `Prompt` within the limit comes out. May raise `Dropped`."""
 
     def __init__(self, config: Config, encoder: Encoder) -> None:
-        self.encoder, self.limit = encoder, config.data.max_prompt_tokens
-        if context := encoder.context:
-            new_tokens = config.rollout.max_new_tokens
-            if new_tokens >= context:
-                raise InputError(
-                    f"rollout.max_new_tokens is {new_tokens}, but {config.model.name} holds only "
-                    f"{context} tokens in all"
-                )
-            self.limit = min(self.limit, context if encoder.seq2seq else context - new_tokens)
-        self.episodic = config.env is not None
-        if config.env:
-            self.limit = min(self.limit, config.most_tokens(0, context) - 1)
+        limits = Limits.of(config, encoder.context, encoder.seq2seq)
+        self.encoder, self.limit, self.episodic = encoder, limits.prompt, config.env is not None
+        self.cause, self.advice = _cause_of_limit(config, limits, encoder.seq2seq)
 
     def __call__(self, item: Item, counts: RowCounts) -> Prompt:
         encoder = self.encoder
         if self.episodic:
             item = self._with_env_tools(item)
         ids, shown = encoder.prompt(item), item
-        for omission in [] if self.episodic else encoder.omissions(item, []):
+        omissions = [] if self.episodic else encoder.omissions(item, [])
+        check_omissions(omissions, encoder)
+        for omission in omissions:
             counts.shorten(item, omission)
         if len(ids) > self.limit:
-            reason = f"the prompt is over {self.limit} tokens (data.max_prompt_tokens)"
-            if encoder.settings.truncate == "drop":
-                raise Dropped(reason)
+            reason = f"the prompt is over {self.limit} tokens ({self.cause})"
+            if not encoder.settings.truncates:
+                raise TooLong(reason, f"{self.advice}, or set data.truncate to left or right")
             counts.shorten(item, reason)
             cut = shorten_prompt(item, encoder, lambda one: len(encoder.prompt(one)), self.limit)
             if cut is None:
                 raise InputError(
                     f"the templates and the system prompt alone fill the {self.limit} tokens that "
-                    "a prompt may have; raise data.max_prompt_tokens"
+                    f"a prompt may have; {self.advice}"
                 )
             ids, shown = encoder.prompt(cut), cut
         columns = {name: value for name, value in item.columns.items() if name != "prompt"}
@@ -72,3 +66,19 @@ class PromptEncoder:
                 "or describe each by name in data.system_prompt"
             )
         return replace(item, template_arguments=arguments)
+
+
+def _cause_of_limit(config: Config, limits: Limits, seq2seq: bool) -> tuple[str, str]:
+    """What limits a prompt's length, and how to allow more."""
+    if limits.prompt == config.data.max_prompt_tokens:
+        return "data.max_prompt_tokens", "raise data.max_prompt_tokens"
+    if config.env and limits.prompt + 1 == config.env.max_tokens:
+        return "env.max_tokens", "raise env.max_tokens"
+    context, advice = "the model's context", "choose a model with a longer context"
+    if config.rollout.context_tokens != "auto":
+        context, advice = "rollout.context_tokens", "allow a longer context"
+    if seq2seq:
+        return context, advice
+    if limits.open_ended:
+        return f"{context}, less room for a response", advice
+    return f"{context}, less rollout.max_new_tokens", "lower rollout.max_new_tokens"

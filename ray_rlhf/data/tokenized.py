@@ -17,7 +17,7 @@ from ray_rlhf.data.examples import ExampleEncoder
 from ray_rlhf.data.items import Item
 from ray_rlhf.data.labels import unpaired
 from ray_rlhf.data.prompts import PromptEncoder
-from ray_rlhf.data.row_counts import Dropped, RowCounts
+from ray_rlhf.data.row_counts import Dropped, RowCounts, TooLong
 from ray_rlhf.data.sources import source_names
 from ray_rlhf.errors import InputError
 from ray_rlhf.records import Chat, Prompt, Tokens, TrainingExample
@@ -34,6 +34,11 @@ class HeldOut:
     def __len__(self) -> int:
         return max(len(self.prompts), len(self.examples)) + sum(map(len, self.named.values()))
 
+    @property
+    def longest_prompt(self) -> int:
+        sets = self.by_prefix().values()
+        return max((len(prompt.ids) for rows in sets for prompt in rows.prompts), default=0)
+
     def by_prefix(self) -> dict[str, "HeldOut"]:
         """Each set, by what its metrics' names start with."""
         return {"eval/": self} | {f"eval/{name}/": rows for name, rows in self.named.items()}
@@ -48,6 +53,7 @@ class TokenizedData:
     reward_moments: tuple[float, float] = (0.0, 1.0)  # mean and deviation of scored rows
     set_sizes: list[int] = field(default_factory=list)  # if `data.train` is a list
     notes: list[str] = field(default_factory=list)
+    longest_prompt: int = 0  # of those to sample from, in training or in evaluation
 
     def describe(self) -> list[str]:
         counts = f"{len(self.train):,} rows to train on, {len(self.held_out):,} to evaluate on"
@@ -60,9 +66,11 @@ class _StoredPrompts:
 
     all_columns: dict[str, None] = field(default_factory=dict)
     unwritable: dict[int, dict[str, Any]] = field(default_factory=dict)  # dates, bytes, objects
+    longest: int = 0
 
     def entry(self, number: int, prompt: Prompt) -> Any:
         self.all_columns |= dict.fromkeys(prompt.columns)
+        self.longest = max(self.longest, len(prompt.ids))
         chat = [prompt.chat] if prompt.chat else []
         with suppress(TypeError, ValueError):
             if json.loads(json.dumps(prompt.columns)) == prompt.columns:
@@ -88,9 +96,10 @@ def tokenize_data(
     sizes: Counter[int] = Counter()  # by data set
 
     def encoded(encode: Callable[[Item, RowCounts], T]) -> Iterator[tuple[Item, T]]:
-        for item, made in _encode_all(encode, _as_examples(config, train), counts, "train"):
+        for item, made in _encode_all(encode, _as_examples(config, train), counts):
             sizes[item.source] += 1
             yield item, made
+        counts.check(sizes.total(), config.data.max_dropped, "train on")
 
     dataset: DiskDataset[Any]
     if config.online:
@@ -111,7 +120,8 @@ def tokenize_data(
         notes.append(f"{good:,} rows are labelled true, and {len(dataset) - good:,} false")
     evaluated = tokenize_held_out(config, encoder, held_out, counts, stored.all_columns)
     columns = list(stored.all_columns)
-    return TokenizedData(dataset, evaluated, columns, counts, moments, set_sizes, notes)
+    longest = max(stored.longest, evaluated.longest_prompt)
+    return TokenizedData(dataset, evaluated, columns, counts, moments, set_sizes, notes, longest)
 
 
 def tokenize_held_out(
@@ -125,10 +135,9 @@ def tokenize_held_out(
     numbers, sets = count(-1, -1), {}
     for name in (None, *config.data.eval_sets):
         own = [item for item in items if item.eval_set == name]
-        answered = _as_examples(config, (item for item in own if item.replies))
-        made = _encode_all(ExampleEncoder(config, encoder), answered, counts, "evaluate")
+        prompts, made = _held_out_set(config, encoder, own, counts, name)
         examples = [TrainingExample(next(numbers), tokens, item.reward) for item, tokens in made]
-        sets[name] = _prompts(config, encoder, own, RowCounts() if examples else counts), examples
+        sets[name] = prompts, examples
         all_columns |= dict.fromkeys(key for prompt in sets[name][0] for key in prompt.columns)
 
     def held_out(prompts: list[Prompt], examples: list[TrainingExample]) -> HeldOut:
@@ -139,15 +148,33 @@ def tokenize_held_out(
     return replace(held_out(*sets[None]), named=named)
 
 
-def _prompts(
-    config: Config, encoder: Encoder, items: list[Item], counts: RowCounts
-) -> list[Prompt]:
+def _held_out_set(
+    config: Config, encoder: Encoder, items: list[Item], counts: RowCounts, name: str | None
+) -> tuple[list[Prompt], list[tuple[Item, list[Tokens]]]]:
+    """One set's prompts to sample from, and its rows that have responses."""
+    # `eval_fraction` draws from the training rows, which show better what share is lost.
+    max_dropped = 1 if config.data.eval_fraction and not name else config.data.max_dropped
+    purpose = f"evaluate on in data.eval_sets.{name}" if name else "evaluate on"
+
+    def encoded(
+        encode: Callable[[Item, RowCounts], T], rows: Iterable[Item]
+    ) -> list[tuple[Item, T]]:
+        own = RowCounts()
+        made = list(_encode_all(encode, rows, own))
+        own.check(len(made), max_dropped, purpose)
+        counts.add(own)
+        return made
+
+    as_example = ExampleEncoder(config, encoder)
+    answered = _as_examples(config, (item for item in items if item.replies))
+    if config.online:  # it is evaluated on the prompts alone
+        examples = list(_encode_all(as_example, answered, RowCounts()))
+    else:
+        examples = encoded(as_example, answered)
     if "rollout" not in config.roles:
-        return []
-    asked = [item for item in items if item.prompt != []]
-    return [
-        one for _, one in _encode_all(PromptEncoder(config, encoder), asked, counts, "evaluate")
-    ]
+        return [], examples
+    asked = encoded(PromptEncoder(config, encoder), (item for item in items if item.prompt != []))
+    return [prompt for _, prompt in asked], examples
 
 
 def _as_examples(config: Config, items: Iterable[Item]) -> Iterable[Item]:
@@ -172,24 +199,21 @@ def _mixed_sets(
 
 
 def _encode_all(
-    encode: Callable[[Item, RowCounts], T], items: Iterable[Item], counts: RowCounts, purpose: str
+    encode: Callable[[Item, RowCounts], T], items: Iterable[Item], counts: RowCounts
 ) -> Iterator[tuple[Item, T]]:
-    seen = encoded = 0
     for item in items:
-        seen += 1
         try:
             if item.dropped:
                 raise Dropped(item.dropped)
             made = encode(item, counts)
         except Dropped as reason:
-            counts.drop(item, str(reason))
+            counts.drop(item, str(reason), reason.advice)
+            if isinstance(reason, TooLong):
+                counts.too_long.add(item.origin)
         except InputError as error:
             raise InputError(f"{item.origin}: {error}") from None
         else:
-            encoded += 1
             yield item, made
-    if seen and not encoded:
-        raise InputError(f"no row is left to {purpose} on: {'; '.join(counts.lines())}")
 
 
 def _example(number: int, entry: Any) -> TrainingExample:

@@ -1,17 +1,27 @@
 """Truncating to a number of tokens. Only the user's text is cut, and never a template's."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 import transformers as hf
 
-from ray_rlhf.data.encoding import Encoder
+from ray_rlhf.data.encoding import HIDDEN_TOOLS, Encoder
 from ray_rlhf.data.items import Item
+from ray_rlhf.data.masks import HIDDEN_REASONING
+from ray_rlhf.data.row_counts import Dropped
 from ray_rlhf.models.detokenizer import Detokenizer
 from ray_rlhf.records import Messages
 
 Measure = Callable[[Item], int]
+
+
+def check_omissions(omissions: Collection[str], encoder: Encoder) -> None:
+    """A template that hides these parts cuts the row too, which only the user may ask for."""
+    for omission in HIDDEN_REASONING, HIDDEN_TOOLS:
+        if omission in omissions and not encoder.settings.truncates:
+            advice = "choose another model.chat_template, or set data.truncate=left to accept that"
+            raise Dropped(omission, advice)
 
 
 def shorten(
@@ -42,7 +52,7 @@ def with_contents(messages: Messages, contents: Sequence[str]) -> Messages:
 
 def shorten_prompt(item: Item, encoder: Encoder, measure: Measure, limit: int) -> Item | None:
     """A conversation first loses its oldest exchanges, and only then is text cut."""
-    template, from_left = encoder.settings.prompt_template, encoder.settings.truncate == "left"
+    template, from_left = encoder.settings.prompt_template, encoder.settings.truncate != "right"
     if not item.fields and (text := encoder.written.prompt(item.prompt)):
         start, end = encoder.written.question(text)
 

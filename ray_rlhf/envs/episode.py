@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from ray_rlhf import notices
 from ray_rlhf.config.base import suggest
 from ray_rlhf.config.env import PYTHON_TOOL
+from ray_rlhf.config.limits import or_unlimited
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.items import with_system_prompt
 from ray_rlhf.envs.codec import EpisodeCodec, result_message
@@ -51,6 +52,7 @@ class EpisodeRunner:
         self.names = [tool["function"]["name"] for tool in self.tools]
         longest = self.settings.max_observation_tokens
         self.longest_observation = limit // 4 if longest == "auto" else longest
+        self.longest_prompt = or_unlimited(config.data.max_prompt_tokens)
         self.record = Episode(task.prompt.ids, task.prompt.content)
         self.takes_text = False
 
@@ -104,6 +106,8 @@ class EpisodeRunner:
         if len(record.prompt_ids) >= self.limit:
             cause = f"after `reset` a prompt fills all {self.limit} tokens (env.max_tokens)"
             raise CallFailed("unusable", cause)
+        if len(record.prompt_ids) > self.longest_prompt and not self.config.data.truncates:
+            raise CallFailed("unusable", "after `reset` a prompt is over data.max_prompt_tokens")
 
     def _take_turns(self) -> Play:
         record, history = self.record, list(self.opening)
@@ -114,7 +118,7 @@ class EpisodeRunner:
                 notices.post(f"Some episodes are truncated at {self.limit} tokens (env.max_tokens)")
                 break
             turn: Response = yield Turn(
-                appended, min(self.config.rollout.max_new_tokens, self.limit - len(ids))
+                appended, min(self.config.rollout.most_new_tokens, self.limit - len(ids))
             )
             start = len(ids) - len(record.prompt_ids)
             record.spans.append((start, start + len(turn.ids)))
@@ -175,9 +179,11 @@ class EpisodeRunner:
         return self._shortened(message, self.longest_observation, *what)
 
     def _cut_prompt(self, message: dict[str, Any]) -> dict[str, Any]:
-        """It leaves room for a turn, or for half of a short episode."""
-        room = max(self.limit - self.config.rollout.max_new_tokens, self.limit // 2)
-        room = min(room, self.config.data.max_prompt_tokens) - len(self.task.prompt.ids)
+        """If the user asked for that. It leaves room for a turn, or half of a short episode."""
+        if not self.config.data.truncates:
+            return message
+        room = max(self.limit - self.config.rollout.most_new_tokens, self.limit // 2)
+        room = min(room, self.longest_prompt) - len(self.task.prompt.ids)
         what = "Prompts from `reset`", "data.max_prompt_tokens"
         return self._shortened(message, max(room, self.longest_observation), *what)
 

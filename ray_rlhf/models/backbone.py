@@ -86,6 +86,10 @@ class Backbone:
         """Whether replaying the trunk's recorded output saves any work."""
         return self._live < self._cut
 
+    @property
+    def longest_packed(self) -> float:
+        return self._packing.longest
+
     def packs(self, length: int) -> bool:
         """Whether rows of up to this length can run with our own attention."""
         longest, cause = self._packing.longest, self._packing.cause

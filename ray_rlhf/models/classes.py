@@ -46,7 +46,8 @@ def layer_configs(config: hf.PretrainedConfig) -> list[hf.PretrainedConfig]:
 
 
 def context_length(config: hf.PretrainedConfig) -> int | None:
-    length = getattr(config.get_text_config(), "max_position_embeddings", None)
+    text = config.get_text_config()
+    length = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
     return length if length and length > 0 else None
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ray_rlhf import hardware, notices
 from ray_rlhf.config.algorithms import ILQLSettings
+from ray_rlhf.config.limits import Limits
 from ray_rlhf.config.settings import Config
 from ray_rlhf.models import rope
 from ray_rlhf.models.adapter_model import CRITIC, POLICY, REFERENCE, TEACHER, AdapterModel
@@ -53,6 +54,11 @@ class Policy(AdapterModel):
         self.top = TopTokens(rollout.top_k, rollout.top_p) if rollout.restricts_tokens else None
         # The most tokens in a prompt and its response together, if there is such a limit.
         self.context = None if self.backbone.seq2seq else context_length(self.model.config)
+
+    @cached_property
+    def limits(self) -> Limits:
+        """Of the samples that it writes."""
+        return Limits.of(self.config, context_length(self.model.config), self.backbone.seq2seq)
 
     def forward(
         self,

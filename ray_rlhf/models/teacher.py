@@ -7,6 +7,7 @@ import torch
 from ray_rlhf import hardware
 from ray_rlhf.config.algorithms import DistillSettings
 from ray_rlhf.config.base import not_auto, with_values
+from ray_rlhf.config.limits import Limits
 from ray_rlhf.config.model import LoraSettings, ModelSettings
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import FLOAT16_ADVICE, InputError, RunError
@@ -86,7 +87,7 @@ def teacher_model(config: Config) -> ModelSettings:
 
 
 def with_teacher_placed(config: Config, student: Base) -> Config:
-    """Check the teacher without its weights, and resolve where it runs and its quantisation."""
+    """Check the teacher without its weights, and resolve its place, quantisation and context."""
     settings = config.algorithm
     assert isinstance(settings, DistillSettings)
     model = teacher_model(config)
@@ -99,17 +100,7 @@ def with_teacher_placed(config: Config, student: Base) -> Config:
         )
     if teacher.model.config.is_encoder_decoder != student.model.config.is_encoder_decoder:
         raise InputError(f"{who} and the student should both be causal models, or both seq2seq")
-    context, own = context_length(teacher.model.config), context_length(student.model.config)
-    needed = config.most_tokens(config.data.max_prompt_tokens)
-    if context and context < min(own or needed, needed):
-        raise InputError(
-            f"{who} holds only {context} tokens, and a sample may have {needed}; lower "
-            + (
-                "env.max_tokens"
-                if config.env
-                else "data.max_prompt_tokens or rollout.max_new_tokens"
-            )
-        )
+    config = _within_context(config, student, context_length(teacher.model.config))
     obstacle = _obstacle_to_sharing(config, student, model, teacher)
     if obstacle and settings.teacher_in == "learner":
         raise InputError(f"{who} cannot run in the learner, as {obstacle}; unset teacher_in")
@@ -117,6 +108,18 @@ def with_teacher_placed(config: Config, student: Base) -> Config:
     quantization = (model if place == "scorer" else config.model).quantization
     chosen = {"algorithm.teacher_in": place, "algorithm.teacher_quantization": quantization}
     return with_values(config, chosen)
+
+
+def _within_context(config: Config, student: Base, context: int | None) -> Config:
+    """The teacher reads every sample, so none may be longer than its `context`."""
+    shape = student.model.config
+    limits = Limits.of(config, context_length(shape), shape.is_encoder_decoder)
+    longest = limits.longest(limits.prompt)
+    if shape.is_encoder_decoder:
+        longest = max(limits.prompt, limits.response)
+    if not context or longest <= context:
+        return config
+    return with_values(config, {"rollout.context_tokens": context})
 
 
 def _obstacle_to_sharing(

@@ -11,8 +11,7 @@ from itertools import groupby
 from queue import Empty, SimpleQueue
 from typing import Any
 
-import numpy as np
-
+from ray_rlhf.config.limits import Limits
 from ray_rlhf.config.settings import Config
 from ray_rlhf.envs.codec import EpisodeCodec
 from ray_rlhf.envs.episode import EpisodeRunner, Play, Turn
@@ -20,6 +19,7 @@ from ray_rlhf.envs.pool import CallFailed, Worker, WorkerPool
 from ray_rlhf.records import Episode, Request, Response, Task
 from ray_rlhf.rollout.responses import last_turn
 from ray_rlhf.rollout.rows import Row, SamplingParams, StopCriteria
+from ray_rlhf.rollout.uniforms import Uniforms
 
 # An idle sampler that gets one answer waits this long for more, to prefill them together.
 _GATHER_SECONDS = 0.05
@@ -89,7 +89,7 @@ class Episodes:
         while self.pending:
             ready, turns = {row.index: row for row in self.poll(idle=True)}, []
             for index, row in ready.items():
-                ids, uniforms = row.prompt + row.ids, row.uniforms[len(row.logprobs) :]
+                ids, uniforms = row.prompt + row.ids, row.uniforms.after(len(row.logprobs))
                 turns.append(Row(index, ids, ids, uniforms, False, row.room, row.sampling))
             for finished, steps in decode(turns):
                 for turn in finished:
@@ -162,15 +162,15 @@ class Episodes:
 
 
 class EpisodeSource:
-    """What a sampler keeps for its episodes. `context` is the model's longest sequence."""
+    """What a sampler keeps for its episodes."""
 
     def __init__(
-        self, config: Config, pool: WorkerPool, stop_criteria: StopCriteria, context: int | None
+        self, config: Config, pool: WorkerPool, stop_criteria: StopCriteria, limits: Limits
     ) -> None:
         self.config, self.pool, self.stop_criteria = config, pool, stop_criteria
         tokenizer = stop_criteria.detokenizer.tokenizer
         self.codec = EpisodeCodec(config, tokenizer, stop_criteria.end_tokens)
-        self.limit = config.most_tokens(0, context)
+        self.limits = limits
         pool.ensure_started()
 
     @contextmanager
@@ -183,15 +183,17 @@ class EpisodeSource:
         """The request's `wanted` episodes. Those that are unfinished after the block are ended."""
         assert request.tasks
         self.pool.ensure_started()
-        draws = self.pool.settings.max_turns * self.config.rollout.max_new_tokens + 1
         sampling = SamplingParams.of(self.config.rollout, request.temperature)
 
         def new_row(index: int, prompt: list[int]) -> Row:
-            uniforms = np.random.default_rng(request.seeds[index]).random(draws)
+            uniforms = Uniforms(request.seeds[index])
             return Row(index, prompt, prompt, uniforms, keeps_trunk(), 0, sampling, multi_turn=True)
 
+        def new_runner(worker: Worker | None, task: Task) -> EpisodeRunner:
+            limit = self.limits.longest(len(task.prompt.ids))
+            return EpisodeRunner(self.config, self.codec, self.pool, worker, task, limit)
+
         tasks = {index: request.tasks[index] for index in sorted(wanted)}
-        new_runner = partial(EpisodeRunner, self.config, self.codec, self.pool, limit=self.limit)
         read_turn = partial(last_turn, stop_criteria=self.stop_criteria)
         episodes = Episodes(tasks, self.pool, new_runner, new_row, read_turn)
         try:

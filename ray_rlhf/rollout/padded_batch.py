@@ -54,6 +54,11 @@ class PaddedBatch:
             self._mask = mask.long().to(device)
         self._run(ids.to(device))
 
+    @property
+    def width(self) -> int:
+        """The positions of a causal model's cache, with their padding."""
+        return self._mask.shape[1]
+
     def by_row(self, states: Tensor) -> list[Tensor]:
         """Split a layer's output in the last pass by row, without padding."""
         pairs = zip(states, self._rows, strict=True)

@@ -1,5 +1,6 @@
 """Decoding in fixed, padded chunks with the model's own cache, if our KV cache cannot serve it."""
 
+import math
 from collections.abc import Iterator
 from itertools import groupby
 
@@ -29,7 +30,7 @@ class PaddedDecoder:
             yield chunk, steps
 
     def _finish(self, rows: list[Row], recorded: list[Tensor]) -> int:
-        state, steps = self._prefill(rows, recorded), 0
+        state, steps, context = self._prefill(rows, recorded), 0, self.policy.context or math.inf
         while True:
             steps += 1
             draws, device = [row.uniforms[len(row.ids)] for row in rows], state.hidden.device
@@ -41,6 +42,12 @@ class PaddedDecoder:
                 self.stop_criteria.append(row, token, logprob, kept)
             if not (going := [index for index, row in enumerate(rows) if row.room]):
                 return steps
+            if state.width >= context:  # with padding for a longer prompt, which has finished
+                rows = [rows[index] for index in going]
+                for row in rows:
+                    row.keeps_trunk = False
+                state = self._prefill(rows, recorded)
+                continue
             if len(going) < len(rows):
                 rows = [rows[index] for index in going]
                 state.select(going)

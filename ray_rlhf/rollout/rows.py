@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from math import isnan
 from typing import Self
 
-import numpy as np
 from torch import Tensor
 
 from ray_rlhf.config.workers import RolloutSettings
 from ray_rlhf.errors import RunError
 from ray_rlhf.models.detokenizer import Detokenizer
+from ray_rlhf.rollout.uniforms import Uniforms
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Row:
     index: int  # in the request
     prompt: list[int]
     context: list[int]  # the tokens that its text continues; empty for a seq2seq model
-    uniforms: np.ndarray  # a random number for each token that it may write
+    uniforms: Uniforms
     keeps_trunk: bool
     limit: int  # the decoder stops at this many tokens
     sampling: SamplingParams = SamplingParams()

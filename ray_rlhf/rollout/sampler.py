@@ -1,34 +1,36 @@
 """The built-in sampler: a step's prompts through the engine, or through the padded decoder."""
 
 import gc
+import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-import numpy as np
 import torch
 
-from ray_rlhf import hardware, notices
+from ray_rlhf import notices
 from ray_rlhf.config.base import not_auto
+from ray_rlhf.config.limits import Limits, or_unlimited
 from ray_rlhf.config.settings import Config
 from ray_rlhf.envs.pool import WorkerPool
 from ray_rlhf.errors import RunError
 from ray_rlhf.models import rope
+from ray_rlhf.models.classes import context_length
 from ray_rlhf.models.detokenizer import Detokenizer
 from ray_rlhf.models.matmul import prepack
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.tokenizer import end_tokens
 from ray_rlhf.records import Finished, Request, Response, TrunkOutput, Weights
+from ray_rlhf.rollout.budgets import CacheBudget, TrunkBudget
 from ray_rlhf.rollout.engine import EngineSpec, SamplingEngine
 from ray_rlhf.rollout.episodes import Episodes, EpisodeSource, with_episode
-from ray_rlhf.rollout.kv_cache import PAGE_TOKENS, token_bytes
 from ray_rlhf.rollout.padded_decoder import PaddedDecoder
 from ray_rlhf.rollout.responses import last_turn
 from ray_rlhf.rollout.rows import Row, SamplingParams, StopCriteria
+from ray_rlhf.rollout.uniforms import Uniforms
 
 _FEWEST_PREFILL_TOKENS = 256
-_CACHE_SHARE = 0.5  # of a GPU's free memory or of the host's, under `rollout.kv_cache_tokens: auto`
 
 
 class NativeSampler:
@@ -46,8 +48,14 @@ class NativeSampler:
         slots, prefill_tokens = self.settings.chunk_size, config.learner.micro_batch_tokens
         if policy is None:
             prepack(self.policy.model, not_auto(slots))
+        context = context_length(self.policy.model.config)
+        self.limits = Limits.of(config, context, self.backbone.seq2seq)
+        self.cache_budget = CacheBudget(config, self.policy, self.limits)
         self.spec = EngineSpec(
-            not_auto(slots), self._cache_tokens(), not_auto(prefill_tokens), self.settings.compile
+            not_auto(slots),
+            self.cache_budget.first,
+            not_auto(prefill_tokens),
+            self.settings.compile,
         )
         self._engine: SamplingEngine | None = None
         self._longest = 1  # the longest row so far, which the cache must hold
@@ -59,9 +67,7 @@ class NativeSampler:
             if not self._engine:
                 self._reduce_memory(self.spec.rows)
         self._watches_syncs = False
-        self.episodes = pool and EpisodeSource(
-            config, pool, self.stop_criteria, self.policy.context
-        )
+        self.episodes = pool and EpisodeSource(config, pool, self.stop_criteria, self.limits)
 
     @property
     def engine(self) -> SamplingEngine:
@@ -83,12 +89,15 @@ class NativeSampler:
     @torch.no_grad()
     def generate(self, request: Request) -> Iterator[Finished]:
         """If the GPU runs out of memory, the unfinished rows start again, fewer at a time."""
-        left = set(range(len(request.prompts)))
+        left, lengths = set(range(len(request.prompts))), list[int]()
+        self._resize_cache(self.cache_budget.size_for(request, self.spec.cache_tokens))
         while left:
             try:
                 for finished in (self._episodes if request.tasks else self._turns)(request, left):
                     left -= finished.responses.keys()
+                    lengths += [len(response.ids) for response in finished.responses.values()]
                     yield finished
+                self.cache_budget.note(lengths)
                 return
             except torch.OutOfMemoryError:
                 pass  # its traceback holds the tensors, so they are freed only after this block
@@ -106,13 +115,20 @@ class NativeSampler:
             self.episodes.pool.close()
 
     def _turns(self, request: Request, wanted: set[int]) -> Iterator[Finished]:
-        rows = [row for row in self._rows(request) if row.index in wanted]
-        for finished, steps in self._decode(rows):
+        rows, sampling = list[Row](), SamplingParams.of(self.settings, request.temperature)
+        for index, (prompt, seed) in enumerate(zip(request.prompts, request.seeds, strict=True)):
+            context, room = [] if self.backbone.seq2seq else prompt, self.limits.room(len(prompt))
+            rows.append(Row(index, prompt, context, Uniforms(seed), False, room, sampling))
+        worthwhile = self.backbone.replays or self.backbone.seq2seq
+        positions = request.cache_bytes // self._position_bytes if worthwhile else 0
+        trunks = TrunkBudget(rows, positions, self.limits.expected.response)
+        for finished, steps in self._decode([row for row in rows if row.index in wanted]):
+            trunks.charge(finished)
             yield Finished({row.index: self._response(row) for row in finished}, steps)
 
     def _episodes(self, request: Request, wanted: set[int]) -> Iterator[Finished]:
         assert self.episodes and request.tasks
-        limit = self.episodes.limit
+        limit = self.limits.longest(max(map(len, request.prompts)))
         paged = self.backbone.packs(limit) and limit <= rope.short_limit(self.policy.model)
         spare = (
             request.cache_bytes // self._position_bytes if self.backbone.replays and paged else 0
@@ -142,17 +158,21 @@ class NativeSampler:
             yield engine.decode_steps - before
 
     def _decode(self, rows: list[Row]) -> Iterator[tuple[list[Row], int]]:
-        """With longrope, rows first decode while short. One that grows long is prefilled again."""
-        most, short = {row: row.limit for row in rows}, rope.short_limit(self.policy.model)
-        for row in rows:
-            row.limit = int(np.clip(short + 1 - len(row.prompt), 0, most[row]))
-        for _ in range(2):
+        """A row is not slowed by a length that it may never reach.
+
+        Longrope's frequencies change at some length, and at another a model may stop being packed.
+        Rows first decode up to each of those, and one that gets there is prefilled again.
+        """
+        most = {row: row.limit for row in rows}
+        bounds = {rope.short_limit(self.policy.model) + 1, self.backbone.longest_packed, math.inf}
+        for bound in sorted(bounds):
+            for row in rows:
+                row.limit = int(min(max(bound - len(row.prompt), 0), most[row]))
+                row.keeps_trunk &= not (row.ids and row.room)
             if going := [row for row in rows if row.room]:
-                longest = max(len(row.prompt) + most[row] for row in going)
+                longest = max(len(row.prompt) + row.limit for row in going)
                 for done, steps in self._finish(going, longest):
                     yield [row for row in done if row.ended or row.limit == most[row]], steps
-            for row in rows:
-                row.limit, row.keeps_trunk = most[row], row.keeps_trunk and not row.ids
 
     def _finish(self, rows: list[Row], longest: int) -> Iterator[tuple[list[Row], int]]:
         """Yield the rows as they finish, and the steps taken meanwhile."""
@@ -169,24 +189,16 @@ class NativeSampler:
     def _prepared_engine(self, longest: int) -> SamplingEngine:
         """With no rows, and with the policy's adapter as it is now."""
         self._longest = max(self._longest, longest)
-        allowed = self.settings.kv_cache_tokens
-        if longest > self.spec.cache_tokens and (allowed == "auto" or longest <= allowed):
-            self.spec = replace(self.spec, cache_tokens=longest)
-            self.release()
+        if self.spec.cache_tokens < longest <= or_unlimited(self.settings.kv_cache_tokens):
+            self._resize_cache(longest)
         self.engine.clear()
         self.engine.adapters.load(0, self.policy.adapters.get("policy", {}))
         return self.engine
 
-    def _cache_tokens(self) -> int:
-        """`auto` is what the rows could need, within a share of the memory."""
-        if self.settings.kv_cache_tokens != "auto":
-            return self.settings.kv_cache_tokens
-        config, like = self.config, self.policy.model.get_input_embeddings().weight
-        longest = config.most_tokens(config.data.max_prompt_tokens, self.policy.context)
-        needed = not_auto(self.settings.chunk_size) * (longest + 2 * PAGE_TOKENS)
-        memory = torch.cuda.mem_get_info()[0] if like.is_cuda else hardware.memory_gb(False) * 2**30
-        each = max(token_bytes(self.backbone.layers, like), 1)
-        return min(needed, int(_CACHE_SHARE * memory / each))
+    def _resize_cache(self, tokens: int) -> None:
+        if tokens != self.spec.cache_tokens:
+            self.spec = replace(self.spec, cache_tokens=tokens)
+            self.release()
 
     def _reduce_memory(self, rows: int) -> None:
         spec, slots = self.spec, min(self.spec.rows, rows)
@@ -202,6 +214,7 @@ class NativeSampler:
                 "rollout.max_new_tokens or data.max_prompt_tokens, set model.quantization=nf4, or "
                 "set rollout.workers=0 so that it shares the learner's weights"
             )
+        self.cache_budget.most = self.spec.cache_tokens
         self.release()
         settings = f"rollout.chunk_size={self.spec.rows}"
         if self.backbone.layers:
@@ -210,23 +223,6 @@ class NativeSampler:
             f"The sampler ran out of GPU memory, and goes on with {self.spec.rows} rows at once; "
             f"{settings} would start so"
         )
-
-    def _rows(self, request: Request) -> list[Row]:
-        """The first rows keep their trunk output, for as long as full-length ones fit
-        `cache_bytes`.
-        """
-        backbone, most = self.backbone, self.settings.max_new_tokens
-        worthwhile = backbone.replays or backbone.seq2seq
-        rows, spent = list[Row](), 0
-        sampling = SamplingParams.of(self.settings, request.temperature)
-        for index, (prompt, seed) in enumerate(zip(request.prompts, request.seeds, strict=True)):
-            shared = bool(rows) and rows[-1].prompt == prompt
-            spent += (most + (0 if shared else len(prompt))) * self._position_bytes
-            context = [] if backbone.seq2seq else prompt
-            uniforms = np.random.default_rng(seed).random(most)
-            keeps = worthwhile and spent <= request.cache_bytes
-            rows.append(Row(index, prompt, context, uniforms, keeps, most, sampling))
-        return rows
 
     def _response(self, row: Row) -> Response:
         trunk = None

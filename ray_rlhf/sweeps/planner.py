@@ -91,5 +91,6 @@ def _data_key(config: Config) -> str:
     """All the settings that affect the tokenised data."""
     model = config.model.model_dump(exclude={"num_layers_unfrozen", "dtype"})
     use = config.algorithm.learns_from, config.classifies, bool(config.rewards)
-    limits = config.rollout.max_new_tokens, config.eval.max_rows, config.eval_seed
+    context = config.rollout.context_tokens, getattr(config.algorithm, "teacher", None)
+    limits = config.rollout.max_new_tokens, context, config.eval.max_rows, config.eval_seed
     return json.dumps([model, config.model_dump(mode="json", include={"data", "env"}), use, limits])

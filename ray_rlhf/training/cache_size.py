@@ -4,6 +4,7 @@ import heapq
 import math
 
 from ray_rlhf.config.base import not_auto
+from ray_rlhf.config.limits import Limits
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.tokenized import TokenizedData
 from ray_rlhf.errors import InputError
@@ -16,8 +17,8 @@ _MOST_PROMPTS = 4096
 class CacheDemand:
     """The least and the most that a run's sampling can need, in training or in evaluation."""
 
-    def __init__(self, config: Config, data: TokenizedData, context: int | None) -> None:
-        self.context = context
+    def __init__(self, config: Config, data: TokenizedData, limits: Limits) -> None:
+        self.limits, self.longest_prompt = limits, data.longest_prompt
         trained_on = (prompt.ids for prompt in data.train) if config.online else ()
         held_out = [rows.prompts for rows in data.held_out.by_prefix().values()]
         self.train_prompts = heapq.nlargest(_MOST_PROMPTS, trained_on, key=len)
@@ -25,27 +26,22 @@ class CacheDemand:
         self.held_out_sets = [
             sorted((len(prompt.ids) for prompt in prompts), reverse=True) for prompts in held_out
         ]
-        longest = [lengths[0] for lengths in self.held_out_sets if lengths]
-        self.longest_prompt = max([*longest, *map(len, self.train_prompts[:1])], default=0)
 
-    def longest_row(self, config: Config) -> int:
-        return min(config.most_tokens(self.longest_prompt, self.context), self.context or 2**62)
-
-    def least(self, config: Config) -> int:
+    def least(self) -> int:
         """With this many tokens, the longest row can be sampled alone."""
-        return _whole_pages(self.longest_row(config))
+        return _whole_pages(self.limits.longest(self.longest_prompt))
 
-    def worst_case(self, config: Config) -> int:
-        """With this many, no row ever waits for pages."""
-        most = self.least(config)
+    def worst_case(self, config: Config, limits: Limits) -> int:
+        """With this many, no row within these `limits` ever waits for pages."""
+        most = self.least()
         for lengths, group, samples in self._batches(config):
             rows = min(not_auto(config.rollout.chunk_size), samples)
             if config.env:  # an episode keeps its pages while it waits for a tool
-                tokens = samples * (self.longest_row(config) + _ROW_PAGES * PAGE_TOKENS)
+                tokens = samples * (limits.longest(lengths[0]) + _ROW_PAGES * PAGE_TOKENS)
             else:  # each running row may be the last of its group, which holds its prompt
                 groups = min(math.ceil(samples / group), rows)
                 prompts = sum(lengths[n % len(lengths)] for n in range(groups))
-                tokens = prompts + rows * (config.rollout.max_new_tokens + _ROW_PAGES * PAGE_TOKENS)
+                tokens = prompts + rows * (limits.response + _ROW_PAGES * PAGE_TOKENS)
             most = max(most, _whole_pages(tokens))
         return most
 
@@ -67,17 +63,14 @@ class CacheDemand:
         ]
 
 
-def check_cache_size(config: Config, data: TokenizedData, context: int | None) -> None:
+def check_cache_size(config: Config, longest_prompt: int, limits: Limits) -> None:
     """Refuse a `rollout.kv_cache_tokens` that cannot hold the run's longest row."""
     given = config.rollout.kv_cache_tokens
-    if given == "auto" or "rollout" not in config.roles or config.rollout.engine != "native":
+    if given == "auto" or config.rollout.engine != "native":
         return
-    demand = CacheDemand(config, data, context)
-    if given < (longest := demand.longest_row(config)):
-        parts = (
-            f"a prompt of {demand.longest_prompt} and "
-            f"rollout.max_new_tokens of {config.rollout.max_new_tokens}"
-        )
+    if given < (longest := limits.longest(longest_prompt)):
+        room = limits.room(longest_prompt)
+        parts = f"a prompt of {longest_prompt} and rollout.max_new_tokens of {room}"
         raise InputError(
             f"rollout.kv_cache_tokens is {given}, but the longest row may have {longest} tokens "
             f"({'env.max_tokens' if config.env else parts}); raise it, or set it to auto"

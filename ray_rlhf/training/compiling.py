@@ -29,13 +29,17 @@ _CPU, _GPU = _Seconds(40, 1e-3, 2e-8), _Seconds(40, 1e-4, 2.4e-10)
 
 
 def repaying(
-    config: Config, data: TokenizedData, blocks: int, trained_width: int, cuda: bool
+    config: Config, data: TokenizedData, response: int, blocks: int, trained_width: int, cuda: bool
 ) -> dict[str, bool]:
-    """The `compile` settings that `auto` turns on, by dotted name. `config` is resolved."""
+    """The `compile` settings that `auto` turns on, by dotted name.
+
+    `config` is resolved, and a sampled response is expected to have `response` tokens.
+    """
     seconds, saved = _GPU if cuda else _CPU, {}
     if config.online and config.rollout.engine == "native":
-        saved["rollout"] = seconds.saved_by_decoding * blocks * _decode_steps(config)
-    saved["learner"] = seconds.saved_by_learning * trained_width * _learner_tokens(config, data)
+        saved["rollout"] = seconds.saved_by_decoding * blocks * _batches(config) * response
+    tokens = _learner_tokens(config, data, response)
+    saved["learner"] = seconds.saved_by_learning * trained_width * tokens
     return {
         f"{section}.compile": True
         for section, each_step in saved.items()
@@ -45,19 +49,18 @@ def repaying(
     }
 
 
-def _decode_steps(config: Config) -> int:
+def _batches(config: Config) -> int:
     """Of one sampler, in one step."""
     samplers = not_auto(config.rollout.workers) or not_auto(config.learner.workers)
-    batches = math.ceil(config.train.batch_size / samplers / not_auto(config.rollout.chunk_size))
-    return batches * config.rollout.max_new_tokens
+    return math.ceil(config.train.batch_size / samplers / not_auto(config.rollout.chunk_size))
 
 
-def _learner_tokens(config: Config, data: TokenizedData) -> float:
+def _learner_tokens(config: Config, data: TokenizedData, response: int) -> float:
     """Of one rank, in one step."""
     count, algorithm = len(data.train), config.algorithm
     rows = data.train.take(list(range(0, count, math.ceil(count / _SAMPLED_ROWS))))
     if isinstance(algorithm, OnlineSettings):
-        responses = config.group_size * config.rollout.max_new_tokens
+        responses = config.group_size * response
         each = (fmean(len(prompt.ids) for prompt in rows) + responses) * not_auto(algorithm.epochs)
     else:
         each = fmean(sum(len(sequence.ids) for sequence in row.sequences) for row in rows)

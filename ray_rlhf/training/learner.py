@@ -151,10 +151,11 @@ class Learner:
         self.engine.begin_step(self.step, samples[0].tokens)
         mask, sampled = response_mask(samples), rollout_logprobs(samples)
         longest_turns = [max(b - a for a, b in sample.response.spans) for sample in samples]
+        rooms = [self.policy.limits.room(len(sample.prompt.ids)) for sample in samples]
         shaped = self.shaper(
             torch.from_numpy(np.array(scores, dtype=float)),  # None becomes NaN
             torch.tensor([sample.response.ended for sample in samples]),
-            self.config.rollout.max_new_tokens - torch.tensor(longest_turns),
+            torch.tensor(rooms) - torch.tensor(longest_turns),
         )
         failures, group = torch.tensor(failed), self.config.group_size
         ranked = failures_last(shaped, failures, group)
@@ -236,9 +237,8 @@ class Learner:
         if deferred:  # an update that overflowed is repeated
             experience.logprobs.zero_()
             batch.log_mass.zero_()
-        rollout = self.config.rollout
         off_policy = batch.rollout_weights is not None or self.config.samples_off_policy
-        loss = UpdateLoss(self.algorithm, minibatch, rollout.max_new_tokens, off_policy)
+        loss = UpdateLoss(self.algorithm, minibatch, self.policy.limits.response, off_policy)
         for rows, weight in self.runner.sample_batches(minibatch.rows, samples):
             sequences = [samples[row].tokens for row in rows]
             outputs = self.engine.forward(sequences, entropy=self.needs_entropy, as_sampled=True)

@@ -1,12 +1,13 @@
 """An estimate of each worker's peak memory."""
 
-import heapq
+import copy
 import math
-from typing import Any
+from typing import Self
 
 import torch
 
 from ray_rlhf.config.base import not_auto
+from ray_rlhf.config.limits import Limits
 from ray_rlhf.config.rewards import ModelReward
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.vllm import HEADROOM, vllm_shares_gpus
@@ -14,7 +15,6 @@ from ray_rlhf.models.activations.compression import LEVELS
 from ray_rlhf.models.activations.counting import Saved, count_saved
 from ray_rlhf.models.base import base_skeleton
 from ray_rlhf.models.batching import KEYS_PER_TOKEN
-from ray_rlhf.models.classes import context_length
 from ray_rlhf.models.logprobs import CHUNK_ROWS
 from ray_rlhf.models.matmul import MOST_PREPACKED
 from ray_rlhf.models.prefixes import common_length
@@ -48,14 +48,9 @@ class Estimator:
         config, self.plan = plan.config, plan
         model = base_skeleton(config.model, config.classifies).model
         self.sizes, self.text = ModelSizes(model), model.config.get_text_config()
-        self.context = context_length(model.config)
-        self.demand = CacheDemand(config, plan.data, self.context)
-        if not config.online:
-            self.longest = longest_rows(plan, 1)[0]
-        elif config.env:
-            self.longest = config.most_tokens(0, self.context)
-        else:
-            self.longest = len(self.demand.train_prompts[0]) + config.rollout.max_new_tokens
+        self.demand = CacheDemand(config, plan.data, plan.limits)
+        self.limits = plan.limits.expected
+        self.longest = longest_row(plan, self.limits)
         # The longest prompts that a step may have, and the prefix that they all share.
         prompts = self.demand.train_prompts[: config.prompts_per_step]
         self.prefix = common_length(tuple(min(prompts)), tuple(max(prompts))) if prompts else 0
@@ -93,6 +88,16 @@ class Estimator:
         if vllm_shares_gpus(config):
             gib[IN_TURNS] = min(working / 2**30, gib["rollout"] - _VLLM_ASLEEP_GIB)
         return gib
+
+    def at_full_length(self) -> Self:
+        """For responses that all reach `rollout.max_new_tokens: auto`, and not for usual ones."""
+        full = copy.copy(self)
+        full.limits, full.longest = self.plan.limits, longest_row(self.plan, self.plan.limits)
+        return full
+
+    def cache_needed(self, config: Config) -> int:
+        """The tokens with which no row waits for pages."""
+        return self.demand.worst_case(config, self.limits)
 
     def weights_gib(self, config: Config) -> float:
         """The whole base, as the run stores it."""
@@ -169,7 +174,7 @@ class Estimator:
         if not (config.online and self._packs(config)) or config.env:
             return [(unshared, unshared)]
         copies_keys = bool(config.learner.gpus) and config.model.dtype != "float32"
-        group, most = min(config.group_size, rows), config.rollout.max_new_tokens
+        group, most = min(config.group_size, rows), self.limits.response
         prompt, found = self.longest - most, list[tuple[float, float]]()
         for step in range(1, _RESPONSE_STEPS + 1):
             response = most * step / _RESPONSE_STEPS
@@ -209,12 +214,14 @@ class Estimator:
         return held + tokens * _OUTSIDE_BLOCKS * self.text.hidden_size + max(block, logits)
 
     def _paged_cache(self, config: Config, size: int) -> float:
-        """It is allocated once and kept, also while a colocated learner trains."""
+        """It is kept, also while a colocated learner trains."""
         if not self.has_paged_cache(config):
             return 0
         tokens = config.rollout.kv_cache_tokens
         if tokens == "auto":
-            tokens = self.demand.worst_case(config)
+            tokens = self.cache_needed(config)
+        elif self.limits.open_ended:  # it grows only as far as the rows need
+            tokens = min(tokens, self.cache_needed(config))
         return tokens * self.sizes.kv_width * size
 
     def _decoding(self, config: Config, size: int) -> float:
@@ -223,20 +230,17 @@ class Estimator:
         prefilled = min(not_auto(config.learner.micro_batch_tokens), rows * demand.longest_prompt)
         held = rows * self.logit_row + prefilled * _WORKING * sizes.block_width * size
         if not self._packs(config):
-            held += rows * (demand.longest_row(config) * sizes.kv_width * size + sizes.row_state)
+            longest = self.limits.longest(demand.longest_prompt)
+            held += rows * (longest * sizes.kv_width * size + sizes.row_state)
         return held
 
 
-def longest_rows(plan: Plan, count: int) -> list[int]:
-    """The token counts of the longest training rows, with a full response if one is sampled."""
-    return heapq.nlargest(count, (_length(plan.config, row) for row in plan.data.train))
+def longest_row(plan: Plan, limits: Limits) -> int:
+    """The tokens of the longest training row, with a response at its limit if one is sampled."""
+    if plan.config.online:
+        return limits.longest(max(len(prompt.ids) for prompt in plan.data.train))
+    return max(sum(len(sequence.ids) for sequence in row.sequences) for row in plan.data.train)
 
 
 def _value_bytes(config: Config) -> int:
     return 4 if config.model.dtype == "float32" else 2
-
-
-def _length(config: Config, row: Any) -> int:
-    if config.online:
-        return len(row.ids) + config.rollout.max_new_tokens
-    return sum(len(sequence.ids) for sequence in row.sequences)

@@ -8,6 +8,7 @@ from ray_rlhf.algorithms.base import Algorithm
 from ray_rlhf.algorithms.custom import custom_class
 from ray_rlhf.config.algorithms import CustomSettings
 from ray_rlhf.config.base import with_values
+from ray_rlhf.config.limits import NO_SAMPLES, Limits
 from ray_rlhf.config.model import Headers
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.encoding import Encoder
@@ -41,6 +42,7 @@ class Plan:
 
     config: Config
     data: TokenizedData
+    limits: Limits  # of what it samples
     base_size: int
     trainable_size: int
     trained_width: int  # the hidden size times the number of blocks that train
@@ -61,7 +63,8 @@ class Plan:
             trained_width=self.trained_width,
         )
         if self.blocks:
-            compiled = repaying(config, self.data, self.blocks, self.trained_width, hardware.cuda)
+            sizes = self.limits.expected.response, self.blocks, self.trained_width
+            compiled = repaying(config, self.data, *sizes, hardware.cuda)
             config, choices = with_values(config, compiled), choices | compiled
         return replace(self, config=config, choices=choices)
 
@@ -126,15 +129,19 @@ def make_plan(
         return make_plan(given, split, tokens_path, data)
     config = with_values(config, {"model.special_tokens": tokens})
     check_rewards(config, data.columns)
-    if not base.model.config.is_encoder_decoder:  # which has no paged cache
-        check_cache_size(config, data, context_length(base.model.config))
+    config, limits = with_longest_prompt(config, data.longest_prompt), NO_SAMPLES
+    if "rollout" in config.roles:
+        seq2seq = base.model.config.is_encoder_decoder
+        limits = Limits.of(config, context_length(base.model.config), seq2seq)
+        if not seq2seq:  # which has no paged cache
+            check_cache_size(config, data.longest_prompt, limits)
     trainable = sum(tensor.numel() for tensor in model.trained())
     added = base.tokenizer.convert_ids_to_tokens(list(base.added))
     trained = len(branch_blocks(base.model, config.model.num_layers_unfrozen))
     width = trained * base.model.config.get_text_config().hidden_size
     blocks = 0 if base.model.config.is_encoder_decoder else len(decoder_blocks(base.model))
     sizes = model.base_size, trainable, width, blocks
-    return Plan(config, data, *sizes, added, config.model.name, notes)
+    return Plan(config, data, limits, *sizes, added, config.model.name, notes)
 
 
 def tokenize_split(config: Config, base: Base, split: Split, tokens_path: Path) -> TokenizedData:
@@ -183,6 +190,11 @@ def _start_is_corrected(config: Config, base: Base) -> bool:
         return bool(base.start.lora_weights)
     run = quantized_run(config.model.adapter)
     return run is not None and run.config.model.quantization == config.model.quantization
+
+
+def with_longest_prompt(config: Config, tokens: int) -> Config:
+    """Tells the samplers what to size their caches for."""
+    return config.model_copy(update={"data": config.data.with_longest_prompt(tokens)})
 
 
 def with_headers(config: Config, conversational: bool) -> Config:

@@ -135,6 +135,26 @@ def test_the_cache_holds_the_worst_case_of_training_or_evaluation_if_it_fits(lar
     assert cache("rollout.kv_cache_tokens=2000") == 2000
 
 
+@pytest.mark.parametrize(("gib", "quantization"), [(24, "nf4"), (80, "none")])
+def test_short_rows_in_a_long_context_are_planned_by_their_lengths(project, gib, quantization):
+    meta.write_model("7B", max_position_embeddings=131072)
+    meta.write_prompts("long.jsonl", 64, 100)
+    given = [f"model={{name: 7B, quantization: {quantization}}}", "data={train: long.jsonl}"]
+    given += ["train.batch_size=256", "train.steps=50"]
+    limited = ["data.max_prompt_tokens=100", "rollout.max_new_tokens=256"]
+    plans = [
+        meta.planned("tiny.yaml", [*given, *own], 1, gib)
+        for own in (limited, ["rollout.max_new_tokens=auto"])
+    ]
+    caches = [plan.choices.pop("rollout.kv_cache_tokens") for plan in plans]
+    assert plans[0].choices == plans[1].choices and caches[0] <= caches[1]
+    fixed, open_ended = (Estimator(plan)(plan.config)["learner"] for plan in plans)
+    assert open_ended == pytest.approx(fixed, rel=0.02)
+    if gib == 80:  # the cache may grow, and a row of full length still has room
+        full = Estimator(plans[1]).at_full_length()(plans[1].config)
+        assert caches[1] > caches[0] and full["learner"] <= 0.9 * gib
+
+
 def test_a_cache_too_small_for_the_longest_row_is_refused_without_weights(large):
     refusal = kit.command("train", "tiny.yaml", *LARGE, "rollout.kv_cache_tokens=1279", status=2)
     said = " ".join(refusal.stderr.split())

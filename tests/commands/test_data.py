@@ -19,7 +19,9 @@ def test_json_gives_each_sequence_with_its_mask(project):
 def test_people_see_marks_and_counts_and_text_stays_text(project):
     rows = [{"messages": kit.chat("[red]q\x1b[2J", "a")}, {"messages": kit.chat("q", " "), "x": 1}]
     kit.write_lines(project / "rows.jsonl", rows)
-    shown = kit.command("data", "offline.yaml", "data.eval=null", "model.headers.user=Q: ").stdout
+    shown = kit.command(
+        "data", "offline.yaml", "data.eval=null", "data.max_dropped=0.5", "model.headers.user=Q: "
+    ).stdout
     assert "Q: [red]q\\x1b[2J\n\n### Response:\n⟦a<end>⟧" in shown
     assert "Columns not used: x\n" in shown
     assert "1 dropped, as there is no response; first at" in shown and "line 2" in shown

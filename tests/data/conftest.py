@@ -10,13 +10,16 @@ from tests import kit, tiny
 
 @pytest.fixture
 def build(tmp_path):
-    """Rows, or the name of a file, as the sets that a run of `method` would get."""
+    """Rows, or the name of a file, as the sets that a run of `method` would get.
+
+    `more` has overrides of other sections than `data`.
+    """
     numbers = count()
 
-    def build(rows, method="sft", tokenizer=None, seq2seq=False, context=None, **data):
+    def build(rows, method="sft", tokenizer=None, seq2seq=False, context=None, more=(), **data):
         if not isinstance(rows, list):
             rows, data["train"] = None, str(rows)
-        config = kit.settings(algorithm={"name": method}, data=data)
+        config = kit.settings("none", *more, algorithm={"name": method}, data=data)
         split = split_rows(config, rows)
         encoder = Encoder(tokenizer or tiny.chat_tokenizer(), config.data, seq2seq, context)
         path = tmp_path / f".tokens{next(numbers)}"

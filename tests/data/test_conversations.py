@@ -112,7 +112,7 @@ def test_a_rows_template_arguments_and_history_reach_the_template(build, method)
 @pytest.mark.parametrize("method", ["sft", "grpo"])
 def test_what_cannot_be_used_is_named(build, method):
     row = {"messages": kit.chat("q", "a"), "tools": TOOLS, "documents": ["a.txt"]}
-    assert "leaves out the row's tools" in build([row], method).counts.lines()[0]
+    assert "leaves out the row's tools" in build([row], method, truncate="left").counts.lines()[0]
     notes = split_rows(kit.settings(algorithm={"name": method}), [row]).notes
     assert notes == ["Columns not used: documents"]
 

@@ -64,10 +64,10 @@ def test_a_tool_call_is_supervised_only_where_the_template_shows_it(build, super
 
 def test_a_long_prompt_gives_way_and_the_answer_stays(build):
     rows = [{"prompt": "x" * 200 + "12345", "completion": "ABC"}]
-    for limits in ({"max_prompt_tokens": 5}, {"context": 9}):
+    for limits in ({"max_prompt_tokens": 5}, {"context": 9, "truncate": "left"}):
         sets = build(rows, "sft", BASE, **limits)
         assert kit.marked(BASE, sets.train[0].sequences[0]) == "12345«ABC<end>»"
-        assert sets.describe()[1].startswith("1 shortened, as the prompt is too long")
+        assert sets.describe()[1].startswith("1 shortened, as the ")
 
 
 def test_a_response_that_is_cut_off_has_no_end_token(supervised):
@@ -85,7 +85,7 @@ def test_a_reward_model_reads_a_cut_response_through_its_templates_end(supervise
 def test_pairs_with_no_signal_are_dropped_and_counted(build, method):
     late = {"prompt": "q", "chosen": "x" * 30 + "1", "rejected": "x" * 30 + "2"}
     rows = [late, late | {"chosen": late["rejected"]}, late | {"chosen": "1"}]
-    sets = build(rows, method, max_response_tokens=10)
+    sets = build(rows, method, max_response_tokens=10, max_dropped=1)
     assert len(sets.train) == 1
     assert sets.counts.dropped == {
         "chosen and rejected differ only past the limit on tokens": 1,
@@ -105,7 +105,7 @@ def test_every_row_fits_the_context_or_is_counted(build, method, seed):
 
     rows = [{"prompt": text(), "chosen": f"A{text()}", "rejected": f"B{text()}"} for _ in range(9)]
     context, truncate = rng.randint(100, 200), rng.choice(["left", "right", "drop"])
-    sets = build(rows, method, context=context, truncate=truncate)
+    sets = build(rows, method, context=context, truncate=truncate, max_dropped=1)
     assert len(sets.train) + sets.counts.dropped.total() == len(rows)
     assert truncate == "drop" or not sets.counts.dropped
     for tokens in (one for example in sets.train for one in example.sequences):

@@ -62,4 +62,7 @@ def test_a_set_is_named_by_its_setting_its_rows_or_its_file(project):
 def test_a_weighted_set_with_no_usable_row_is_an_error(project):
     kit.write_lines(Path("blank.jsonl"), [{"prompt": "the", "response": ""}])
     with pytest.raises(ray_rlhf.InputError, match="no row of blank is left"):
-        ray_rlhf.train("offline.yaml", ["data.train=[rows.jsonl, {path: blank.jsonl, weight: 1}]"])
+        ray_rlhf.train(
+            "offline.yaml",
+            ["data.train=[rows.jsonl, {path: blank.jsonl, weight: 1}]", "data.max_dropped=1"],
+        )

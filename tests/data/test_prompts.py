@@ -77,7 +77,9 @@ def test_a_long_conversation_loses_its_oldest_exchanges_whole(seen):
 
 
 def test_dropped_rows_are_counted(build):
-    sets = build(["a", "x" * 50], "ppo", BASE, max_prompt_tokens=10, truncate="drop")
+    sets = build(
+        ["a", "x" * 50], "ppo", BASE, max_prompt_tokens=10, truncate="drop", max_dropped=0.5
+    )
     assert [prompt.text for prompt in sets.train] == ["a"]
     assert sets.describe()[1].startswith("1 dropped") and sets.describe()[1].endswith("row 2")
 

@@ -134,6 +134,21 @@ def test_an_episode_out_of_turns_or_tokens_is_truncated(project, gpt2):
     assert (len(tokens.spans), tokens.truncated, tokens.failure) == (1, True, None)
 
 
+def test_a_long_prompt_from_reset_is_cut_only_if_the_user_asked(project, gpt2):
+    (project / "passage.py").write_text(
+        "class Passage:\n"
+        "    def reset(self, size):\n"
+        "        return '#' * size\n"
+        "    def step(self, text):\n"
+        "        return '', 1.0, True\n"
+    )
+    with player(gpt2, path="passage.py:Passage") as play:
+        assert play("a", size=3000).prompt == "go" + "#" * 3000
+        assert "env.max_tokens" in play("a", size=4000).failure.message
+    with player(gpt2, "data.max_prompt_tokens=1024", path="passage.py:Passage") as play:
+        assert 900 < play("a", size=3000).prompt.count("#") < 1024
+
+
 def test_an_environment_in_trls_form(project, gpt2):
     reward = "rewards=[{type: function, path: 'user_code.py:reached'}]"
     with player(gpt2, reward, path="user_code.py:Counter") as play:

@@ -140,6 +140,10 @@ def test_auto_compiles_only_a_run_that_repays_it(project, cuda):
     endless = f"train.steps={10**9}"
     assert compiled("tiny.yaml", "train.steps=100") == (False, False)
     assert compiled("tiny.yaml", endless) == (True, True)
+    for steps in (1000, 2000) if cuda else (100, 300):  # on either side of the decision
+        given = "tiny.yaml", f"train.steps={steps}"
+        open_ended = compiled(*given, "rollout.max_new_tokens=auto")
+        assert open_ended == compiled(*given, "rollout.max_new_tokens=256")
     assert compiled("offline.yaml", endless) == (False, True)
     assert compiled("tiny.yaml", endless, "rollout.compile=false") == (False, True)
     assert compiled("tiny.yaml", endless, "learner.activations=compress") == (True, False)

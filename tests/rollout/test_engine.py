@@ -17,6 +17,7 @@ from ray_rlhf.models.policy import Policy
 from ray_rlhf.rollout.engine import EngineSpec, SamplingEngine
 from ray_rlhf.rollout.rows import Row, SamplingParams
 from ray_rlhf.rollout.sampler import NativeSampler
+from ray_rlhf.rollout.uniforms import Uniforms
 from tests import kit, tiny
 from tests.cuda import simulated_cuda
 
@@ -34,8 +35,7 @@ def engine_of(policy, rows=64, cache_tokens=4096, **options):
 
 
 def new_row(number, prompt, limit, *sampling_and_adapter):
-    uniforms = np.random.default_rng(number).random(limit)
-    return Row(number, prompt, prompt, uniforms, False, limit, *sampling_and_adapter)
+    return Row(number, prompt, prompt, Uniforms(number), False, limit, *sampling_and_adapter)
 
 
 def finish(engine, rows):

@@ -250,7 +250,7 @@ def test_what_vllm_cannot_honour_is_refused_by_name(project, server, t5, overrid
     ("changes", "overrides", "message"),
     [
         ({"name": "org/other"}, [], "serves org/other, and model.name is"),
-        ({"max_model_len": 64}, [], "has --max-model-len 64"),
+        ({"max_model_len": 8}, [], "set rollout.context_tokens=8"),
         ({"processed": False}, ["rollout.temperature=0.7"], "--logprobs-mode processed_logprobs"),
         ({"processed": False}, ["rollout.top_k=5"], "--logprobs-mode processed_logprobs"),
         ({"answer": lambda *_: (401, {})}, [], "answered /v1/models with 401"),

@@ -63,7 +63,7 @@ def sampling_speed(random_policy: RandomPolicy, prompts: list[list[int]]) -> flo
 def generate_speed(random_policy: RandomPolicy, prompts: list[list[int]]) -> float:
     """The adapter has the base's dtype, which is PEFT's fastest short of merging it."""
     dtype = random_policy.policy.model.dtype
-    most = random_policy.policy.config.rollout.max_new_tokens
+    most = random_policy.policy.limits.response
     plain = random_policy.plain(dtype).to(dtype)
     ids = torch.tensor(prompts).repeat_interleave(GROUP, 0).to(hardware.device())
     options: dict[str, Any] = dict(do_sample=True, top_k=0, max_new_tokens=most, pad_token_id=0)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import safetensors.torch
 
+from ray_rlhf.config.limits import Limits
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.vllm import vllm_refusal
 from ray_rlhf.models.adapter_model import POLICY, AdapterModel
@@ -33,9 +34,8 @@ class ServedAdapter:
                 f"model.adapter is {rank}"
             )
         self.max_rank = next(most for most in _MAX_RANKS if most >= rank)
-        self.context = context_length(self.base.model.config)
-        longest = config.most_tokens(config.data.max_prompt_tokens, self.context)
-        self.max_tokens = min(longest, self.context or longest)  # of a prompt with its response
+        self.limits = Limits.of(config, context_length(self.base.model.config))
+        self.max_tokens = self.limits.longest_in(config)  # of a prompt with its response
 
     def write(self, weights: Weights, folder: Path) -> None:
         """`model.adapter` and this version of the policy's own, with their ranks concatenated."""

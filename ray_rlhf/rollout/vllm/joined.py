@@ -59,10 +59,9 @@ class JoinedServer(Server):
                 f"{config.model.name}"
             )
         if (length := bases[0].get("max_model_len") or most) < most:
-            limits = "env.max_tokens" if config.env else "data.max_prompt_tokens"
             return (
                 f"has --max-model-len {length}, and a sample may have {most} tokens; raise that, "
-                f"or lower {limits}"
+                f"or set rollout.context_tokens={length}"
             )
         if config.rollout.restricts_tokens or set(temperatures(config).values()) != {1}:
             # Of the only token that may be drawn, a processed log-prob is 0.

@@ -8,7 +8,6 @@ from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import numpy as np
 import transformers as hf
 
 from ray_rlhf.config.base import not_auto
@@ -22,6 +21,7 @@ from ray_rlhf.records import Finished, Request, Response, Weights
 from ray_rlhf.rollout.episodes import EpisodeSource, with_episode
 from ray_rlhf.rollout.responses import last_turn
 from ray_rlhf.rollout.rows import Row, SamplingParams, StopCriteria
+from ray_rlhf.rollout.uniforms import Uniforms
 from ray_rlhf.rollout.vllm.adapter import ServedAdapter
 from ray_rlhf.rollout.vllm.client import ServerDown
 from ray_rlhf.rollout.vllm.joined import JoinedServer
@@ -43,8 +43,8 @@ class VllmSampler:
                 stack.callback(pool.close)
             self.adapter = ServedAdapter(config)
             self.stop_criteria = self._stop_criteria()
-            context = self.adapter.context
-            self.episodes = pool and EpisodeSource(config, pool, self.stop_criteria, context)
+            limits = self.adapter.limits
+            self.episodes = pool and EpisodeSource(config, pool, self.stop_criteria, limits)
             self.folder = Path(stack.enter_context(TemporaryDirectory(prefix="ray-rlhf-")))
             self.servers = self._servers(log if log and log.parent.is_dir() else None, stack)
             self.cleanup = stack.pop_all()
@@ -99,11 +99,13 @@ class VllmSampler:
         return StopCriteria(end_tokens(base.tokenizer, base.model), detokenizer)
 
     def _turns(self, request: Request, start_turn: StartTurn) -> Iterator[tuple[int, Response]]:
-        most, indices = self.settings.max_new_tokens, {}
+        limits, indices = self.adapter.limits, {}
         sampling = SamplingParams.of(self.settings, request.temperature)
         for index, (prompt, seed) in enumerate(zip(request.prompts, request.seeds, strict=True)):
-            uniforms = np.random.default_rng(seed).random(most)
-            indices[start_turn(Row(index, prompt, prompt, uniforms, False, most, sampling))] = index
+            row = Row(
+                index, prompt, prompt, Uniforms(seed), False, limits.room(len(prompt)), sampling
+            )
+            indices[start_turn(row)] = index
         for turn in as_completed(indices):
             yield indices[turn], turn.result()
 

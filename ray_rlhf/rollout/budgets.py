@@ -1,0 +1,100 @@
+"""The sampler's memory, by the tokens that rows really have: the KV cache, and trunk outputs."""
+
+import heapq
+import math
+from statistics import fmean
+
+import torch
+
+from ray_rlhf import hardware
+from ray_rlhf.config.base import not_auto
+from ray_rlhf.config.limits import USUAL_PROMPT, Limits
+from ray_rlhf.config.settings import Config
+from ray_rlhf.models.policy import Policy
+from ray_rlhf.records import Request
+from ray_rlhf.rollout.kv_cache import PAGE_TOKENS, token_bytes
+from ray_rlhf.rollout.rows import Row
+from ray_rlhf.rollout.scheduler import READ_AHEAD
+
+_CACHE_SHARE = 0.5  # of a GPU's free memory or of the host's, under `rollout.kv_cache_tokens: auto`
+_ROW_SLACK = 2 * PAGE_TOKENS  # a row's pages and its prompt's each end within a page
+
+
+class CacheBudget:
+    """How many tokens the KV cache should have, up to `most`.
+
+    A GPU's cache takes its memory at once. So under `rollout.max_new_tokens: auto` it starts with
+    what short responses need, and grows between requests if they turn out longer.
+    """
+
+    def __init__(self, config: Config, policy: Policy, limits: Limits) -> None:
+        rollout, like = config.rollout, policy.model.get_input_embeddings().weight
+        self.slots, self.expected = not_auto(rollout.chunk_size), limits.expected
+        self.grows = like.is_cuda and limits.open_ended
+        self.mean_response = 0.0  # of the last request
+        longest = limits.longest_in(config)
+        if rollout.kv_cache_tokens == "auto":
+            free = torch.cuda.mem_get_info()[0] if like.is_cuda else _host_bytes()
+            fitting = _CACHE_SHARE * free / max(token_bytes(policy.backbone.layers, like), 1)
+            self.most = int(min(self.slots * (1 + READ_AHEAD) * (longest + _ROW_SLACK), fitting))
+        else:
+            self.most = rollout.kv_cache_tokens
+        self.first = self.most
+        if self.grows:
+            samplers = not_auto(rollout.workers) or not_auto(config.learner.workers)
+            rows = min(self.slots, math.ceil(config.train.batch_size / samplers))
+            prompts = [min(config.data.longest_prompt, USUAL_PROMPT)]
+            usual = self._needed(prompts * math.ceil(rows / config.group_size), rows)
+            self.first = min(max(usual, longest), self.most)
+
+    def size_for(self, request: Request, size: int) -> int:
+        """`size` is the cache's present one. It at least doubles, as CUDA graphs are made anew."""
+        if not self.grows:
+            return size
+        count = len(request.prompts)
+        rows = count if request.tasks else min(count, self.slots)  # a paused episode holds pages
+        prompts = heapq.nlargest(rows, map(len, set(map(tuple, request.prompts))))
+        needed = self._needed(prompts, rows)
+        return size if needed <= size else max(min(max(needed, 2 * size), self.most), size)
+
+    def note(self, response_lengths: list[int]) -> None:
+        self.mean_response = fmean(response_lengths or [0])
+
+    def _needed(self, prompts: list[int], rows: int) -> int:
+        """For so many rows, which share prompts of these lengths."""
+        response = max(self.expected.longest(prompts[-1]) - prompts[-1], self.mean_response)
+        return sum(prompts) + rows * (math.ceil(response) + _ROW_SLACK)
+
+
+class TrunkBudget:
+    """Which rows keep their trunk's output, within so many `positions`.
+
+    The first rows each reserve an `expected` response. One that grows longer takes what is left,
+    or else gives its output up.
+    """
+
+    def __init__(self, rows: list[Row], positions: int, expected: int) -> None:
+        self.spare, self.reserved, before = positions, dict[Row, int](), None
+        for row in rows:
+            response = min(row.limit, expected)
+            cost = response + (0 if row.prompt == before else len(row.prompt))
+            if cost > self.spare:
+                break
+            self.spare, self.reserved[row], before = self.spare - cost, response, row.prompt
+            row.keeps_trunk = True
+
+    def charge(self, finished: list[Row]) -> None:
+        """Call after each step, before the finished rows' outputs are taken."""
+        for row in [row for row, reserved in self.reserved.items() if len(row.ids) > reserved]:
+            self.spare += self.reserved.pop(row)
+            if len(row.ids) <= self.spare:
+                self.spare, self.reserved[row] = self.spare - len(row.ids), len(row.ids)
+            else:
+                row.keeps_trunk, row.response_trunk = False, []
+        for row in finished:
+            if row in self.reserved:
+                self.spare += self.reserved.pop(row) - len(row.ids)
+
+
+def _host_bytes() -> float:
+    return hardware.memory_gb(on_gpu=False) * 2**30
