@@ -108,7 +108,7 @@ def test_long_tailed_rows_are_refilled_and_need_only_a_quarter_of_the_worst_cach
 class StopAtLengths(NamedTuple):
     lengths: list
 
-    def append(self, row, token, logprob):
+    def append(self, row, token, logprob, kept):
         row.ids.append(token)
         row.logprobs.append(logprob)
         row.ended = len(row.ids) == self.lengths[row.index]
