@@ -23,7 +23,8 @@ from versus_trl import theirs
 
 from ray_rlhf import InputError, load_config
 from ray_rlhf.config.loading import RECIPES
-from ray_rlhf.envs.codec import EpisodeCodec, result_message
+from ray_rlhf.envs.codec import EpisodeCodec
+from ray_rlhf.envs.replies import result_message
 from ray_rlhf.models import chat
 from tests.cluster.rig import until
 

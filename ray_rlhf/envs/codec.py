@@ -9,12 +9,11 @@ import transformers as hf
 
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.template import ChatTemplate
-from ray_rlhf.envs.tool_calls import Call, Schemas, as_call, find_calls, malformed
-from ray_rlhf.errors import InputError, first_line
+from ray_rlhf.envs.replies import ReplyParser, result_message, stand_in, written_call
+from ray_rlhf.errors import InputError
 from ray_rlhf.models.chat import common_prefix
-from ray_rlhf.models.detokenizer import Detokenizer
 from ray_rlhf.records import Messages, Response
-from ray_rlhf.responses import split_reasoning, without_reasoning
+from ray_rlhf.responses import Call, Reply, Schemas, split_reasoning
 
 _CUT = "\n[... cut ...]\n"
 _CHARACTERS_PER_TOKEN = 32  # more than this many are not even tokenised
@@ -28,10 +27,8 @@ class EpisodeCodec:
     ) -> None:
         assert config.env
         self.tokenizer, self.template = tokenizer, ChatTemplate(tokenizer, config.data)
-        self.response_template = config.env.response_template or getattr(
-            tokenizer, "response_template", None
-        )
-        self.end_tokens, self.detokenizer = end_tokens, Detokenizer(tokenizer)
+        self.parser = ReplyParser(config, tokenizer)
+        self.end_tokens, self.detokenizer = end_tokens, self.parser.detokenizer
         self.ends = _any_of(tokenizer.convert_ids_to_tokens(list(end_tokens)))
         # Some tokens of the markup, such as Qwen's <tool_call>, are not flagged as special.
         self.reserved = {
@@ -45,30 +42,12 @@ class EpisodeCodec:
     def parse(
         self, turn: Response, before: list[int], tools: Schemas
     ) -> tuple[dict[str, Any], list[Call]]:
-        """The turn as a message, and its calls. A call within the reasoning does not count."""
-        (reasoning, content), calls = split_reasoning(turn), list[Call]()
-        if tools and self.response_template:
-            try:
-                ids = self.detokenizer.whole_characters(turn.ids)
-                parsed = self.tokenizer.parse_response(
-                    ids, self.response_template, prefix=before, tools=tools
-                )
-                calls = [
-                    as_call(one.get("function", one)) for one in parsed.get("tool_calls") or ()
-                ]
-                content = (parsed.get("content") or "").strip() if calls else content
-            except Exception as error:  # its parsers raise whatever their libraries do
-                calls = [malformed(first_line(error))]
-        if tools and not calls:
-            rest, calls = find_calls(without_reasoning(turn), tools)
-            if calls and "<|message|>" not in turn.raw_text:
-                content = rest
-        message: dict[str, Any] = {"role": "assistant", "content": content}
-        if reasoning:
-            message["reasoning_content"] = reasoning
-        if good := [call for call in calls if not call.fault]:
-            message["tool_calls"] = [_written(call.name, call.arguments) for call in good]
-        return message, calls
+        """The turn as a message, and its calls. Without tools, a call is only text."""
+        if tools:
+            reply = self.parser.parse(turn, before, tools)
+        else:
+            reply = Reply(*split_reasoning(turn), [])
+        return reply.message, reply.calls
 
     def prompt(self, messages: Messages, arguments: dict[str, Any]) -> list[int]:
         """The observations among the messages have been through `escape`."""
@@ -83,10 +62,10 @@ class EpisodeCodec:
         matter how a template rewrites earlier turns.
         """
         anchor, results = f"{self.nonce}anchor", [one for one in observed if one["role"] == "tool"]
-        turn = _stand_in(anchor, results)
+        turn = stand_in(anchor, results)
         before = self.template.render([*history, turn], **arguments)
         if results and anchor not in before:  # the template does not show calls
-            turn = _stand_in(anchor, [])
+            turn = stand_in(anchor, [])
             before = self.template.render([*history, turn], **arguments)
         shown = [one | {"content": self.escape(one["content"])} for one in observed]
         after = self.template.render(
@@ -107,7 +86,7 @@ class EpisodeCodec:
     def history(self, observed: Messages) -> Messages:
         """A finished exchange for `observation`, with its shape and none of its text."""
         results = [one for one in observed if one["role"] == "tool"]
-        return [_stand_in(".", results), *(one | {"content": "."} for one in observed)]
+        return [stand_in(".", results), *(one | {"content": "."} for one in observed)]
 
     def cut(self, text: str, limit: int) -> str:
         """The text's start and end, in about `limit` tokens."""
@@ -140,10 +119,8 @@ class EpisodeCodec:
             )
         if not tools:
             return
-        prompt = self.template.render(asked, **arguments, add_generation_prompt=True)
-        whole = self.template.render([*asked, _stand_in(self.nonce, [observed])], **arguments)
-        if self.nonce in whole:
-            written = whole[len(common_prefix(prompt, whole)) :]
+        prompt, written = written_call(self.template, name, self.nonce, **arguments)
+        if self.nonce in written:
             end = self.ends.search(written, written.index(self.nonce))
             text = written[: end.start()] if end else written.rstrip()
             turn = Response(self._encode(text + (end[0] if end else "")), [], text, True)
@@ -170,27 +147,6 @@ class EpisodeCodec:
 
     def _bare(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-
-
-def result_message(name: str, text: str, number: int) -> dict[str, Any]:
-    """Mistral's templates want each call to have an id of nine characters."""
-    return {"role": "tool", "name": name, "tool_call_id": f"call{number:05}", "content": text}
-
-
-def _stand_in(text: str, results: Messages) -> dict[str, Any]:
-    """An assistant's turn that ends with this text, and that has a call for each result."""
-    if not results:
-        return {"role": "assistant", "content": text}
-    calls = [
-        {"id": one.get("tool_call_id", "call00000")}
-        | _written(one.get("name", "tool"), {"text": text})
-        for one in results
-    ]
-    return {"role": "assistant", "content": "", "tool_calls": calls}
-
-
-def _written(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    return {"type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def _any_of(texts: Collection[str]) -> re.Pattern[str]:

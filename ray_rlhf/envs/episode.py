@@ -10,12 +10,13 @@ from ray_rlhf.config.env import PYTHON_TOOL
 from ray_rlhf.config.limits import or_unlimited
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.items import with_system_prompt
-from ray_rlhf.envs.codec import EpisodeCodec, result_message
+from ray_rlhf.envs.codec import EpisodeCodec
 from ray_rlhf.envs.forms import Observation, Step
 from ray_rlhf.envs.pool import CallFailed, Worker, WorkerPool
-from ray_rlhf.envs.tool_calls import Call
+from ray_rlhf.envs.replies import result_message
 from ray_rlhf.errors import InputError
 from ray_rlhf.records import Episode, Failure, Messages, Response, Task
+from ray_rlhf.responses import Call
 
 
 class Turn(NamedTuple):

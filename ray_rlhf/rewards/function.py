@@ -12,11 +12,13 @@ from typing import Any
 from ray_rlhf.config.rewards import FunctionReward
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.user_code import user_errors
+from ray_rlhf.data.cells import Cells
+from ray_rlhf.data.files import Row
 from ray_rlhf.envs.schemas import environment_class
 from ray_rlhf.envs.snapshots import restore
 from ray_rlhf.errors import InputError, RewardError
 from ray_rlhf.records import Messages, Sample
-from ray_rlhf.responses import parse_message
+from ray_rlhf.responses import parse_reply
 from ray_rlhf.rewards.base import Batch
 
 
@@ -35,10 +37,9 @@ _PER_SAMPLE: dict[str, Callable[[Sample], Any]] = {
     "outputs": lambda sample: sample.response.text,
     "completions": _completion,
     "raw_responses": lambda sample: sample.response.raw_text,
-    "response_messages": lambda sample: parse_message(sample.response),
     "completion_ids": lambda sample: list(sample.response.ids),
 }
-_PER_BATCH = ("tokenizer", "trainer_state", "log_metric", "log_extra")
+_OTHERS = ("response_messages", "tokenizer", "trainer_state", "log_metric", "log_extra")
 
 
 # verl's functions take one sample at a time under these names, or a batch under their plurals.
@@ -64,7 +65,7 @@ class Function:
     @staticmethod
     def check(settings: FunctionReward, config: Config, columns: Collection[str]) -> None:
         function, args = settings.find(), settings.args
-        offered = [*_PER_SAMPLE, *_PER_BATCH, *["environments"] * config.has_environment, *columns]
+        offered = [*_PER_SAMPLE, *_OTHERS, *["environments"] * config.has_environment, *columns]
         try:
             if inspect.isclass(function):
                 inspect.signature(function).bind(**args)
@@ -100,6 +101,8 @@ class Function:
             "log_metric": lambda name, value: batch.measures[name].append(float(value)),
             "log_extra": lambda column, values: None,  # we have no table of completions
         }
+        if self._wants("response_messages"):
+            offered["response_messages"] = list(map(self._message, batch.samples))
         if self._wants("tokenizer"):
             offered["tokenizer"] = self._tokenizer
         if self.config.has_environment and self._wants("environments"):
@@ -140,6 +143,18 @@ class Function:
                 pending.cancel()
         return result
 
+    def _message(self, sample: Sample) -> dict[str, Any]:
+        """The last turn, read as an episode's is. The row's `tools` give the arguments' types."""
+        if episode := sample.response.episode:
+            return [turn for turn in episode.messages if turn["role"] == "assistant"][-1]
+        if (
+            tools := Cells(Row("a row", sample.prompt.columns), {})
+            .template_arguments()
+            .get("tools")
+        ):
+            return self._parser.parse(sample.response, sample.prompt.ids, tools).message
+        return parse_reply(sample.response, []).message
+
     def _wants(self, name: str) -> bool:
         return self.takes_all or name in self.parameters
 
@@ -148,6 +163,12 @@ class Function:
         from ray_rlhf.models.tokenizer import load_tokenizer  # most functions need no torch
 
         return load_tokenizer(self.config.model)
+
+    @cached_property
+    def _parser(self) -> Any:
+        from ray_rlhf.envs.replies import ReplyParser  # as above
+
+        return ReplyParser(self.config, self._tokenizer)
 
     @cached_property
     def _environment_class(self) -> Any:

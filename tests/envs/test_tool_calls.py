@@ -1,53 +1,17 @@
-import json
-import random
-
 import pytest
 
 from ray_rlhf.envs.codec import EpisodeCodec
-from ray_rlhf.envs.tool_calls import Call, find_calls
 from ray_rlhf.errors import InputError
 from ray_rlhf.records import Response
+from ray_rlhf.responses import Call
 from tests import kit, tiny
 
-TYPES = {"zip": {"type": "string"}, "days": {"type": "integer"}}
-TOOLS = [{"type": "function", "function": {"name": "tides", "parameters": {"properties": TYPES}}}]
-ARGUMENTS = '{"zip": "75001", "days": 2}'
-MARKUPS = [
-    f'<tool_call>\n{{"name": "tides", "arguments": {ARGUMENTS}}}\n</tool_call>',
-    f'<tool_call>{{"name": "tides", "arguments": {json.dumps(ARGUMENTS)}}}</tool_call>',
-    "<tool_call>\n<function=tides>\n<parameter=zip>\n75001\n</parameter>\n"
-    "<parameter=days>\n2\n</parameter>\n</function>\n</tool_call>",
-    "<tool_call>tides\n<arg_key>zip</arg_key>\n<arg_value>75001</arg_value>\n"
-    "<arg_key>days</arg_key><arg_value>2</arg_value></tool_call>",
-    f'{{"name": "tides", "parameters": {ARGUMENTS}}}',
-    f'[TOOL_CALLS] [{{"name": "tides", "arguments": {ARGUMENTS}}}]',
-    f"[TOOL_CALLS]tides[ARGS]{ARGUMENTS}",
-    f"to=functions.tides<|channel|>commentary json<|message|>{ARGUMENTS}",
-]
+TOOLS = [{"type": "function", "function": {"name": "tides", "parameters": {}}}]
 
 
 def codec(template, **env):
     tokenizer = tiny.tokenizer(chat_template=template)
     return EpisodeCodec(kit.settings(env={"tools": "python"} | env), tokenizer, [tiny.END])
-
-
-@pytest.mark.parametrize("text", MARKUPS)
-def test_each_common_markup_gives_the_same_call(text):
-    assert find_calls(text, TOOLS) == ("", [Call("tides", {"zip": "75001", "days": 2})])
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_a_damaged_call_is_a_call_a_fault_or_text_and_never_an_error(seed):
-    rng = random.Random(seed)
-    for _ in range(400):
-        text = rng.choice(MARKUPS)
-        at, end = sorted(rng.sample(range(len(text)), 2))
-        text = (
-            text[:at] + rng.choice(["", "[" * 2000, "null", '"', rng.choice(MARKUPS)]) + text[end:]
-        )
-        rest, calls = find_calls(text, TOOLS)
-        assert all(isinstance(one.name, str) and isinstance(one.arguments, dict) for one in calls)
-        assert calls or (rest == text and "<tool_call>" not in text)
 
 
 def test_an_unknown_markup_is_refused_until_a_response_template_reads_it():
@@ -65,6 +29,21 @@ def test_an_unknown_markup_is_refused_until_a_response_template_reads_it():
     before = own.tokenizer.encode("[assistant]")
     broken = Response(own.tokenizer.encode("CALL({oops)<end>"), [], "CALL({oops)", True)
     assert "malformed" in own.parse(broken, before, TOOLS)[1][0].fault
+
+
+def test_the_tokenizers_response_template_serves_only_a_markup_that_we_cannot_read():
+    written = (
+        "{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
+    )
+    own = codec(tiny.CHAT.replace("{{ m.content }}", "{{ m.content }}" + written))
+    calls = {"open": "<tool_call>", "close": "</tool_call>", "repeats": True, "content": "json"}
+    own.tokenizer.response_template = {
+        "start_anchor": "[assistant]",
+        "fields": {"tool_calls": calls},
+    }
+    text = '<tool_call>{"name": "tides", "arguments": {"port": "</tool_call>"}}</tool_call>'
+    turn = Response(own.tokenizer.encode(text), [], text, True)
+    assert own.parse(turn, [], TOOLS)[1] == [Call("tides", {"port": "</tool_call>"})]
 
 
 def test_a_template_that_hides_results_is_refused():

@@ -1,5 +1,6 @@
 """Rewards written for other trainers, and what a reward can learn of a response's structure."""
 
+import json
 import re
 import time
 from dataclasses import replace
@@ -98,6 +99,31 @@ def test_a_reward_can_ask_for_the_raw_text_and_the_parsed_message(raw, message):
         return [(raw_responses, response_messages) == ([raw], [{"role": "assistant"} | message])]
 
     assert scores(reward, [sample]).total == [1]
+
+
+@pytest.mark.parametrize("as_cell", [list, json.dumps])
+@pytest.mark.parametrize("markup", ["xml", "the tokenizer's own"])
+def test_a_rewards_calls_are_read_with_the_rows_tools(tmp_path, markup, as_cell):
+    tokenizer = tiny.tokenizer(chat_template=tiny.CHAT)
+    text = (
+        "<tool_call><function=f><parameter=zip>75001</parameter><parameter=days>2</parameter>"
+        "</function></tool_call>"
+    )
+    if markup != "xml":
+        text = 'CALL({"name": "f", "arguments": {"zip": "75001", "days": 2}})'
+        calls = {"open": "CALL(", "close": ")", "repeats": True, "content": "json"}
+        tokenizer.response_template = {"start_anchor": "[user]", "fields": {"tool_calls": calls}}
+    tokenizer.save_pretrained(tmp_path)
+    types = {"zip": {"type": "string"}, "days": {"type": "integer"}}
+    tools = as_cell([{"name": "f", "parameters": {"properties": types}}])
+    sample = kit.sample(ids=tokenizer.encode(text), text=text, tools=tools)
+
+    def reward(response_messages):
+        call = response_messages[0]["tool_calls"][0]["function"]
+        return [call == {"name": "f", "arguments": {"zip": "75001", "days": 2}}]
+
+    config = kit.settings(str(tmp_path), rewards=[FunctionReward.of(reward, id="own")])
+    assert Scorer(config).score([sample], 1, False).total == [1]
 
 
 def test_the_sampler_gives_special_tokens_and_notices_an_open_think_tag(tmp_path):
