@@ -6,10 +6,13 @@ No file is rewritten, so a finished run may be read-only. Settings here are by d
 import re
 from collections.abc import Callable
 from datetime import datetime
+from functools import partial
 from itertools import product
 from typing import Any, TypeVar
 
 import yaml
+
+from ray_rlhf.redaction import is_only_hidden, without_secrets
 
 T = TypeVar("T")
 
@@ -70,12 +73,22 @@ def stage_inputs(record: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
     return inputs
 
 
-def former_code_fingerprints(fingerprint: Callable[[bool, bool], T]) -> list[T]:
+def former_code_fingerprints(
+    fingerprint: Callable[[bool, bool, Callable[[str], str]], T],
+) -> list[T]:
     """Format 1 might count the rewards that only evaluate, and every module beside the code.
 
-    `fingerprint` is told whether to count each.
+    `fingerprint` is told whether to count each, and whether a URL counts with its secrets.
     """
-    return [fingerprint(*counted) for counted in product((False, True), repeat=2)]
+    url_forms: list[Callable[[str], str]] = [str, partial(without_secrets, ".url")]
+    return [fingerprint(*form) for form in product((False, True), (False, True), url_forms)]
+
+
+def unhidden(stored: dict[str, Any], in_config: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Format 1 stored no hash of what looked secret, but the run's config.yaml has the value."""
+    hidden = [name for name, value in stored.items() if is_only_hidden(value)]
+    known = in_config() if hidden else {}
+    return stored | {name: known[name] for name in hidden if name in known}
 
 
 def tensors(stored: dict[str, T], own_name: Callable[[str], str]) -> dict[str, T]:

@@ -1,5 +1,11 @@
-"""Recognising the secrets in settings, and keeping them out of messages and logs."""
+"""Recognising the secrets in settings, and keeping them out of messages and files.
 
+The user declares a secret with `${env:NAME}`. That a written value is one is only our guess, so it
+changes what is shown and stored, and never what is used or compared.
+"""
+
+import hashlib
+import json
 import logging
 import os
 import re
@@ -24,7 +30,17 @@ _TEXT_SETTING = re.compile(r"\.(url|urls\.\d+|mcp|args\..*)$")
 _SECRET_TEXT = re.compile(
     rf"://(?:[^/:@\s]*:)?([^/\s]+)@|{_WORD}=([^&;\s]+)|Bearer (\S+)|--[\w-]*{_WORD} (\S+)"
 )
-_known: dict[str, str] = {}  # each secret that this process has seen, and what to show for it
+# `answer_key: answer` or `stop_token: </answer>`: a doubtful name, with a value that text may have.
+_PLAINLY_SECRET = re.compile(
+    r"(?i)secret|pass|pwd|auth|cookie|credential|sig|api|access|private|session|\.(key|token)s?$"
+)
+_ORDINARY_VALUE = re.compile(r"[A-Z]?[a-z]{1,12}([ _/][a-z]{1,12}){0,2}|<[^<>]{1,20}>")
+# These are there for credentials, whatever they hold, and may change freely.
+_CREDENTIAL_SETTING = re.compile(r"rewards\.\d+\.(api_key|headers\..*)")
+_SEALED = re.compile(r"(?s)(?P<shown>.*) scrypt:(?P<digest>[0-9a-f]{16})")
+# The secrets that this process has seen, and what to show for each.
+_known: dict[str, str] = {}
+_declared: dict[str, str] = {}
 
 
 def secrets_in(name: str, value: Any) -> list[str]:
@@ -44,32 +60,70 @@ def without_secrets(name: str, value: Any) -> Any:
     return value
 
 
+def sealed(name: str, value: Any) -> Any:
+    """What a run's records hold of a setting: no secret, but enough to notice a change."""
+    if _CREDENTIAL_SETTING.fullmatch(name):
+        return HIDDEN
+    shown = without_secrets(name, value)
+    return value if shown == value else f"{shown} scrypt:{_digest(name, json.dumps(value))}"
+
+
+def is_unchanged(name: str, stored: Any, now: Any) -> bool:
+    """Either value may be `sealed`. A stored one that `is_only_hidden` matches any secret."""
+    if _CREDENTIAL_SETTING.fullmatch(name):
+        return True
+    if is_only_hidden(stored):
+        return stored == unsealed(name, now)
+    seals = [_SEALED.fullmatch(str(value)) for value in (stored, now)]
+    if stored == now or not any(seals):
+        return stored == now
+    before, after = (
+        seal["digest"] if seal else _digest(name, json.dumps(value))
+        for seal, value in zip(seals, (stored, now), strict=True)
+    )
+    return before == after
+
+
+def is_only_hidden(stored: Any) -> bool:
+    """Whether a secret was taken out of a stored value, with no hash left in its place."""
+    return HIDDEN in str(stored) and not _SEALED.fullmatch(str(stored))
+
+
+def unsealed(name: str, value: Any) -> Any:
+    """What may be shown of a value, whether it is `sealed` or not."""
+    seal = _SEALED.fullmatch(str(value))
+    return seal["shown"] if seal else without_secrets(name, value)
+
+
 def expand(text: str) -> str:
     """The text with the value of each `${env:NAME}`, which is hidden from then on."""
 
     def value_of(found: re.Match[str]) -> str:
         if not (value := os.environ.get(found[1], "").strip()):
             raise InputError(f"a setting needs the environment variable {found[1]}")
-        hide(value, found[0])
-        for part in secrets_in(".url", value):  # a library may quote only a part of a URL
-            hide(part)
+        _declared.update(_hide(value, found[0]))
+        hide_written(".url", value)  # a library may quote only a part of a URL
         return value
 
     return REFERENCE.sub(value_of, text)
 
 
-def hide(secret: str, shown: str = HIDDEN) -> None:
-    if len(secret) >= _SHORTEST and not REFERENCE.search(secret):
-        forms = secret, quote(secret), quote_plus(secret), repr(secret)[1:-1]
-        _known.update(dict.fromkeys(forms, shown))
-        _scrub_log_records()
+def hide_written(name: str, value: Any) -> None:
+    """Have `scrub` hide the secrets in a setting's value, unless that would garble plain text."""
+    ordinary = not _PLAINLY_SECRET.search(name) and _ORDINARY_VALUE.fullmatch(str(value))
+    for secret in secrets_in(name, value):
+        if secret != value or not ordinary:
+            _hide(secret, HIDDEN)
 
 
 def scrub(text: str) -> str:
-    """The text without any secret that was given to `hide`."""
-    for secret in sorted(_known, key=len, reverse=True):
-        text = text.replace(secret, _known[secret])
-    return text
+    """The text as it may be shown or stored: without any secret, declared or guessed."""
+    return _replaced(text, _known)
+
+
+def without_declared(text: str) -> str:
+    """The text as the policy may read it: without the value of any `${env:NAME}`."""
+    return _replaced(text, _declared)
 
 
 @contextmanager
@@ -79,6 +133,28 @@ def scrubbing_errors() -> Iterator[None]:
     except RunError as error:
         error.args = (scrub(str(error)),)
         raise
+
+
+def _hide(secret: str, shown: str) -> dict[str, str]:
+    """Returns the forms in which it is hidden from now on."""
+    if len(secret) < _SHORTEST or REFERENCE.search(secret):
+        return {}
+    forms = dict.fromkeys((secret, quote(secret), quote_plus(secret), repr(secret)[1:-1]), shown)
+    _known.update(forms)
+    _scrub_log_records()
+    return forms
+
+
+def _replaced(text: str, secrets: dict[str, str]) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, secrets[secret])
+    return text
+
+
+@cache
+def _digest(name: str, text: str) -> str:
+    """Slow to compute, so that a password cannot be found from it by trying many."""
+    return hashlib.scrypt(text.encode(), salt=name.encode(), n=2**14, r=8, p=1, dklen=8).hex()
 
 
 @cache

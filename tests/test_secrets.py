@@ -1,6 +1,8 @@
 """Secrets, from `${env:NAME}` or written out."""
 
 import random
+import re
+import shutil
 import string
 from pathlib import Path
 
@@ -9,7 +11,9 @@ import pytest
 
 import ray_rlhf
 from ray_rlhf.cluster.credentials import driver_secrets
-from ray_rlhf.redaction import without_secrets
+from ray_rlhf.redaction import sealed, without_secrets
+from ray_rlhf.runs.identity import differences
+from ray_rlhf.runs.user_code import code_fingerprint, is_same_code
 from tests import kit
 
 KEYED = """
@@ -19,6 +23,17 @@ def vowels(responses, database, options):
     if os.environ.get("FAIL"):
         raise ConnectionError(f"cannot reach {database} with {options}")
     return [sum(map(text.count, "aeiou")) for text in responses]
+"""
+TELLING = """
+class Telling:
+    def __init__(self, **args):
+        (self.value,) = args.values()
+
+    def reset(self):
+        pass
+
+    def step(self, text):
+        return f"It is {self.value}.", len(text), True
 """
 
 
@@ -37,19 +52,87 @@ def holding(secret):
 
 
 @pytest.mark.parametrize("written", [False, True])
-def test_a_secret_is_in_no_message_or_shared_file_and_may_change(project, monkeypatch, written):
+def test_a_secret_is_in_no_message_or_shared_file(project, monkeypatch, written):
     Path("keyed.py").write_text(KEYED)
     printed = ""
     for steps, secret in (1, "first-s3cret"), (2, "second-s3cret"):
         monkeypatch.setenv("EXPECTED", secret)
-        printed += train(secret if written else "${env:EXPECTED}", f"train.steps={steps}")
+        forced = ["train.resume=force"] if written else []
+        printed += train(secret if written else "${env:EXPECTED}", f"train.steps={steps}", *forced)
     monkeypatch.setenv("FAIL", "1")
     printed += train(secret if written else "${env:EXPECTED}", status=1)
 
     assert "checkpoint of step 1" in printed and "cannot reach" in printed
+    assert ("options.pwd has changed" in printed) == written
     assert "s3cret" not in printed and Path("runs/tiny/report.html").exists()
     assert {path.name for path in holding("s3cret")} == ({"config.yaml"} if written else set())
     assert all(path.stat().st_mode & 0o077 == 0 for path in holding("s3cret"))
+
+
+@pytest.mark.parametrize("stored", ["a run", "a stage", "a run without hashes"])
+def test_a_setting_that_only_looks_secret_counts_as_changed(project, stored):
+    Path("count.py").write_text(
+        "def count(responses, target_token): return [r.count(target_token) for r in responses]"
+    )
+    if stored == "a stage":
+        Path("tiny.yaml").write_text(Path("tiny.yaml").read_text() + "stages: {only: {}}")
+
+    def printed(target):
+        given = ["rewards.0.path=count.py:count", f"rewards.0.args.target_token={target}"]
+        return kit.command(
+            "train", "tiny.yaml", "cluster.inline=true", "train.steps=1", *given
+        ).stdout
+
+    printed("cat")
+    if stored == "a run without hashes":
+        shutil.rmtree("runs/tiny/checkpoints")
+        origin = Path("runs/tiny/origin.json")
+        origin.write_text(re.sub(r" scrypt:\w+", "", origin.read_text()))
+    assert "finished already" in printed("cat")
+    assert "target_token has changed" in printed("dog")
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [("env.args.target_token", "{}"), ("rewards.0.args.db", "postgres://me:{}@host/db")],
+)
+def test_a_stored_value_is_compared_in_whichever_form_it_was_stored(name, form):
+    cat, dog = form.format("cat"), form.format("dog")
+    assert "cat" not in sealed(name, cat)
+    for stored in cat, sealed(name, cat):
+        assert differences({name: stored}, {name: sealed(name, cat)}, []) == []
+        assert differences({name: stored}, {name: sealed(name, dog)}, []) == [f"{name} has changed"]
+    hidden = {name: form.format("(hidden)")}
+    assert not differences(hidden, {name: sealed(name, cat)}, []) and differences(hidden, {}, [])
+
+
+def test_a_rewards_url_counts_with_all_of_its_query():
+    first, second = (
+        kit.settings(rewards=[{"type": "http", "url": f"http://127.0.0.1/?answer_key={column}"}])
+        for column in ("short", "long")
+    )
+    assert is_same_code(first, code_fingerprint(first))
+    assert not is_same_code(second, code_fingerprint(first))
+
+
+@pytest.mark.parametrize(
+    ("args", "shown"),
+    [
+        ("{answer_key: answer}", "It is answer."),
+        ("{service_key: sk-third-s3cret}", "It is (hidden)."),
+        ("{password: swordfish}", "It is (hidden)."),
+        ("{any: '${env:EXPECTED}'}", "It is ${env:EXPECTED}."),
+    ],
+)
+def test_a_logged_episode_holds_no_secret_and_keeps_plain_text(project, monkeypatch, args, shown):
+    monkeypatch.setenv("EXPECTED", "fourth-s3cret")
+    Path("telling.py").write_text(TELLING)
+    given = ["env.path=telling.py:Telling", f"env.args={args}", "env.max_turns=1", "rewards=[]"]
+    run = ray_rlhf.train("tiny.yaml", ["cluster.inline=true", "train.steps=1", *given])
+    logged = kit.json_lines(run / "samples.jsonl")[0]
+    assert logged["messages"][-1]["content"] == shown
+    assert bool(logged["response_ids"]) == ("answer" in shown)
+    assert {path.name for path in holding("s3cret") + holding("swordfish")} <= {"config.yaml"}
 
 
 def test_a_variable_that_is_unset_is_refused_before_training(project):

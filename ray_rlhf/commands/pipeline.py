@@ -15,7 +15,7 @@ from ray_rlhf.config.stages import Stage, in_stage
 from ray_rlhf.config.syntax import flatten
 from ray_rlhf.data.split import Split, split_rows
 from ray_rlhf.fingerprint import fingerprint
-from ray_rlhf.redaction import without_secrets
+from ray_rlhf.redaction import is_unchanged, sealed
 from ray_rlhf.reporting.terminal import Terminal
 from ray_rlhf.runs.callbacks import check_callbacks
 from ray_rlhf.runs.checks import check_rewards_given
@@ -35,13 +35,11 @@ def train_stages(stages: list[Stage]) -> str:
     _check(stages)
     terminal = Terminal()
     for stage in stages:
-        folder, inputs = stage.config.output_dir, _without_secrets(_inputs(stage))
-        record = _finished_record(stage)
-        stored = _without_secrets(migrations.stage_inputs(record, inputs))
-        if stored == inputs:
+        folder, inputs, record = stage.config.output_dir, _inputs(stage), _finished_record(stage)
+        changed = _changed(record, inputs)
+        if record and not changed:
             terminal.say(f"Stage {stage.name} has finished already, in {folder}")
             continue
-        changed = [name for name in inputs if record and stored.get(name) != inputs[name]]
         again = f", again, as these have changed: {', '.join(changed)}" if changed else ""
         terminal.say(f"Stage {stage.name}{again}")
         with in_stage(stage.name):
@@ -61,8 +59,7 @@ def _check(stages: list[Stage]) -> None:
             check_paths(config, skip=stage.needs.values())
             check_callbacks(config)
             RunFolder(config.output_dir).check(config)
-            inputs = _inputs(stage)
-            if migrations.stage_inputs(_finished_record(stage), inputs) != inputs:
+            if not (record := _finished_record(stage)) or _changed(record, _inputs(stage)):
                 due.append((stage, split_rows(config)))
     for stage, split in due:
         with in_stage(stage.name):
@@ -136,11 +133,14 @@ def _inputs(stage: Stage) -> dict[str, Any]:
         elif dotted.startswith("data.") or path.is_file():
             function = inputs[dotted].rpartition(":")[2] if CODE_KEYS.fullmatch(dotted) else ""
             inputs[dotted] = f"{_digest(path)} {function}".strip()
-    return inputs
+    return {dotted: sealed(dotted, value) for dotted, value in inputs.items()}
 
 
-def _without_secrets(inputs: dict[str, Any]) -> dict[str, Any]:
-    return {dotted: without_secrets(dotted, value) for dotted, value in inputs.items()}
+def _changed(record: dict[str, Any], inputs: dict[str, Any]) -> list[str]:
+    """The inputs that differ from those of a finished stage; none if there is no record."""
+    stored = migrations.stage_inputs(record, inputs)
+    names = inputs | stored if record else {}
+    return [name for name in names if not is_unchanged(name, stored.get(name), inputs.get(name))]
 
 
 def _digest(pattern: Path) -> str:

@@ -62,7 +62,7 @@ class EnvSettings(Settings):
     auto: 128, or 4 if each has to start an MCP server."""
     response_template: dict[str, Any] | None = None
     """How to parse tool calls, in the form of transformers' `parse_response`. null: the
-    tokenizer's own, or else the common markups."""
+    common markups, or the tokenizer's own for any other."""
 
     _in_memory: dict[str, Callable[..., Any]] = PrivateAttr(default_factory=dict)
 

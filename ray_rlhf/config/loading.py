@@ -18,12 +18,11 @@ from ray_rlhf.config.algorithms import (
 from ray_rlhf.config.base import suggest
 from ray_rlhf.config.env import EnvSettings
 from ray_rlhf.config.paths import anchor_paths
-from ray_rlhf.config.secrets import written_secrets
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.syntax import Raw, apply_override, flatten, read_yaml, set_value
 from ray_rlhf.config.user_code import UserCode, path_of
 from ray_rlhf.errors import InputError
-from ray_rlhf.redaction import hide, scrub
+from ray_rlhf.redaction import hide_written, scrub
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -145,8 +144,8 @@ def _given(settings: BaseModel) -> Raw:
 def _validate(raw: Raw) -> Config:
     # An empty section reads as null, and gets its defaults. Only `lora: null` means something.
     raw = {key: value for key, value in raw.items() if value is not None or key == "lora"}
-    for secret in written_secrets(raw):
-        hide(secret)
+    for name, value in flatten(raw).items():
+        hide_written(name, value)
     try:
         config = Config.model_validate(raw)
     except ValidationError as error:

@@ -25,8 +25,7 @@ def expanded(value: T, name: str = "") -> T:
         node = [expanded(one, f"{name}.{number}") for number, one in enumerate(node)]
     elif type(node) is str:
         node = redaction.expand(node)
-    for secret in redaction.secrets_in(name, value):
-        redaction.hide(secret)
+    redaction.hide_written(name, value)
     return node
 
 

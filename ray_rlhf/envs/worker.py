@@ -20,7 +20,7 @@ from ray_rlhf.envs import forms, mcp_client
 from ray_rlhf.envs.python_tool import PythonTool
 from ray_rlhf.envs.snapshots import snapshot
 from ray_rlhf.records import Messages
-from ray_rlhf.redaction import scrub
+from ray_rlhf.redaction import without_declared
 
 _LONGEST_RESULT = 2**20  # characters; the sampler cuts it further, by tokens
 
@@ -92,7 +92,7 @@ class Runtime:
             text, raised = forms.as_text(self._run(self.tools[name], **arguments)), False
         except (Exception, SystemExit) as error:
             text, raised = forms.as_text(f"Error: {type(error).__name__}: {error}"), True
-        text = scrub(text)  # the policy would read it, and the run would log it
+        text = without_declared(text)
         return text[:_LONGEST_RESULT] + text[_LONGEST_RESULT:][-_LONGEST_RESULT:], raised
 
     def step(self, text: str) -> forms.Step:

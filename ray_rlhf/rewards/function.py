@@ -147,11 +147,8 @@ class Function:
         """The last turn, read as an episode's is. The row's `tools` give the arguments' types."""
         if episode := sample.response.episode:
             return [turn for turn in episode.messages if turn["role"] == "assistant"][-1]
-        if (
-            tools := Cells(Row("a row", sample.prompt.columns), {})
-            .template_arguments()
-            .get("tools")
-        ):
+        cells = Cells(Row("a row", sample.prompt.columns), {})
+        if tools := cells.template_arguments().get("tools"):
             return self._parser.parse(sample.response, sample.prompt.ids, tools).message
         return parse_reply(sample.response, []).message
 

@@ -12,7 +12,7 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.config.syntax import flatten
 from ray_rlhf.errors import InputError
 from ray_rlhf.fingerprint import fingerprint
-from ray_rlhf.redaction import without_secrets
+from ray_rlhf.redaction import is_unchanged, sealed, unsealed
 from ray_rlhf.runs.checkpoints import Checkpoints
 from ray_rlhf.runs.finished import Run
 from ray_rlhf.storage import SUBFOLDERS, is_uri, local_path
@@ -74,13 +74,15 @@ class Identity:
 def differences(stored: dict[str, Any], values: dict[str, Any], given: Iterable[str]) -> list[str]:
     found = []
     for name in dict.fromkeys([*stored, *given]):
-        if name in _ONLY_CHECKS:
+        if name in _ONLY_CHECKS or is_unchanged(name, stored.get(name), values.get(name)):
             continue
-        was, now = without_secrets(name, stored.get(name)), values.get(name)
-        if was != now and _CONTENT in f"{was}{now}":
+        was, now = unsealed(name, stored.get(name)), unsealed(name, values.get(name))
+        if _CONTENT in f"{was}{now}":
             also = ", or is tokenised differently now" if name.startswith("data.") else ""
             found.append(f"{name} has other content{also}")
-        elif was != now:
+        elif was == now:  # they differ in what is hidden
+            found.append(f"{name} has changed")
+        else:
             found.append(f"{name} was {_shown(was)} and is now {_shown(now)}")
     return found
 
@@ -120,7 +122,7 @@ def _affecting_weights(config: Config, samples: bool, dumped: dict[str, Any]) ->
     if config.train.schedule == "constant" and not 0 < config.train.warmup_steps < 1:
         unused.append("train.steps")
     return {
-        name: without_secrets(name, value)
+        name: sealed(name, value)
         for name, value in flatten(dumped).items()
         if not (NEUTRAL.fullmatch(name) or _FREE_ON_RESUMING.fullmatch(name))
         and not name.startswith(tuple(unused))

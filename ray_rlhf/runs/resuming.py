@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ray_rlhf import migrations
 from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.loading import load_config
 from ray_rlhf.config.settings import Config
@@ -49,7 +50,8 @@ def find_start(plan: Plan, folder: RunFolder, outdated: bool) -> StartPoint:
         return _afresh(plan, "it has no checkpoint") if began else StartPoint(plan)
 
     stored = checkpoint.origin if checkpoint else _origin_without_checkpoint(plan, folder)
-    same, config, changes = _compared(plan, stored.settings)
+    settings = migrations.unhidden(stored.settings, lambda: _in_config_file(plan, folder))
+    same, config, changes = _compared(plan, settings)
     done = checkpoint.snapshot.step if checkpoint else max(folder.journal.steps(), default=0)
     steps, same_code = not_auto(config.train.steps), is_same_code(config, stored.reward_code)
     changed_code = [] if same_code else [_changed_code(config)]
@@ -99,8 +101,11 @@ def _origin_without_checkpoint(plan: Plan, folder: RunFolder) -> Origin:
     """If a run stored nothing but config.yaml, its data and code are taken to be the same."""
     if stored := folder.checkpoints.origin():
         return stored
-    then = Identity(load_config(folder.path / "config.yaml"), plan.data.train.digest)
-    return Origin(then.values, code_fingerprint(plan.config))
+    return Origin(_in_config_file(plan, folder), code_fingerprint(plan.config))
+
+
+def _in_config_file(plan: Plan, folder: RunFolder) -> dict[str, Any]:
+    return Identity(load_config(folder.path / "config.yaml"), plan.data.train.digest).values
 
 
 def _changed_code(config: Config) -> str:

@@ -14,19 +14,21 @@ from ray_rlhf.config.rewards import FunctionReward, HttpReward, JudgeReward
 from ray_rlhf.config.settings import Config
 from ray_rlhf.fingerprint import fingerprint
 from ray_rlhf.migrations import former_code_fingerprints
-from ray_rlhf.redaction import expand, without_secrets
+from ray_rlhf.redaction import expand, sealed
 
 
 def code_fingerprint(config: Config) -> str | None:
     """Of the code and the rewards' URLs that training uses; None if some code has no file."""
     rewards = [one for one in config.rewards if config.online and not one.eval_only]
-    return _fingerprint(config, rewards, _imported, lambda url: without_secrets(".url", url))
+    return _fingerprint(config, rewards, _imported, lambda url: sealed(".url", url))
 
 
 def is_same_code(config: Config, stored: str | None) -> bool:
-    def former(with_eval_only: bool, with_siblings: bool) -> str | None:
+    def former(
+        with_eval_only: bool, with_siblings: bool, shown: Callable[[str], str]
+    ) -> str | None:
         rewards = [reward for reward in config.rewards if with_eval_only or not reward.eval_only]
-        return _fingerprint(config, rewards, sibling_modules if with_siblings else _imported, str)
+        return _fingerprint(config, rewards, sibling_modules if with_siblings else _imported, shown)
 
     if stored is None:
         return False

@@ -40,10 +40,8 @@ class TrialRegistry:
         secret = _secret_ranges(stored) | _secret_ranges(own)
         self.private = bool(secret) or has_secrets(plan.config.model_dump())
         changes = [
-            f"{name} has changed" if name in secret else change
+            f"{name} has changed" if (name := change.split()[0]) in secret else change
             for change in differences(stored, self.basis, [*identity.given, *own])
-            # `differences` hides the secrets of a stored range, so that even an equal one differs.
-            if (name := change.split()[0]) not in own or stored.get(name) != own[name]
         ]
         if changes and all(trial.status == "failed" or not trial.steps for trial in self.trials):
             self.trials.clear()

@@ -10,6 +10,7 @@ from ray_rlhf.config.rewards import MathReward
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.items import as_messages
 from ray_rlhf.records import EvalScores, LoggedSample, Metrics, Sample, Scores
+from ray_rlhf.reporting.redaction import redacted_episode
 
 
 def step_metrics(samples: list[Sample], scores: Scores, group: int) -> Metrics:
@@ -125,12 +126,13 @@ def _logged(config: Config, sample: Sample, scores: Scores, row: int) -> LoggedS
     )
     if not (episode := response.episode):
         return logged
-    return replace(
+    logged = replace(
         logged,
         messages=as_messages(prompt.content) + episode.messages,
         response_mask=sample.tokens.mask[len(prompt.ids) :],
         failure=episode.failure.message if episode.failure else logged.failure,
     )
+    return redacted_episode(config, logged)
 
 
 def _episode_metrics(prefix: str, samples: list[Sample]) -> Metrics:

@@ -101,6 +101,21 @@ def test_the_policys_mistakes_and_a_tools_exception_become_observations(project,
     assert episode.errors == 7 and not episode.failure
 
 
+def test_the_policy_reads_all_but_a_declared_secret(project, gpt2, monkeypatch):
+    monkeypatch.setenv("DECLARED", "declared-value")
+    (project / "quiz.py").write_text(
+        "class Quiz:\n"
+        "    def __init__(self, **args): self.values = ' '.join(args.values())\n"
+        "    def reset(self): pass\n"
+        "    def peek(self) -> str:\n"
+        "        'Look.'\n"
+        "        return self.values\n"
+    )
+    args = {"answer_key": "answer", "password": "open-sesame", "login": "${env:DECLARED}"}
+    with player(gpt2, path="quiz.py:Quiz", args=args) as play:
+        assert results(play(call("peek"), "")) == ["answer open-sesame ${env:DECLARED}"]
+
+
 def test_a_call_that_hangs_or_dies_ends_only_its_episode_and_its_process(project, gpt2):
     with player(gpt2, tools=TOOLS, timeout=4) as play:
         hung = play(call("misbehave", how="hang")).failure
