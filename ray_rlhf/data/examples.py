@@ -9,6 +9,7 @@ from ray_rlhf.data.conversation import reasoning_and_answer
 from ray_rlhf.data.encoding import Encoder
 from ray_rlhf.data.items import Item, assistant_turn
 from ray_rlhf.data.masks import HIDDEN_CALL
+from ray_rlhf.data.plain_text import is_conversation
 from ray_rlhf.data.row_counts import Dropped, RowCounts, TooLong
 from ray_rlhf.data.truncation import check_omissions, shorten, shorten_prompt, with_contents
 from ray_rlhf.records import Messages, Tokens
@@ -69,7 +70,11 @@ class ExampleEncoder:
                     f"the {part} is over {limit} tokens (data.{setting})",
                     f"raise data.{setting}",
                 )
-        advice = "lower data.chunk_chars" if item.raw else "choose a model with a longer context"
+        advice = "choose a model with a longer context"
+        if item.raw and is_conversation(item.replies[0][0]["content"]):
+            advice = f"give each conversation its own row, or {advice}"
+        elif item.raw:
+            advice = "lower data.chunk_chars"
         return f"the row is over {self.context} tokens (the model's context)", advice
 
     def _limits(self, prompt: int, response: int) -> tuple[int, int]:

@@ -94,6 +94,11 @@ def test_a_templated_text_is_one_sequence_with_one_end(supervised, own):
     assert found == f"<|im_start|>«{text.removeprefix('<|im_start|>').rstrip()}»"
 
 
+def test_many_conversations_in_one_text_are_refused_with_the_way_out(build):
+    with pytest.raises(InputError, match="give each conversation its own row"):
+        build([{"text": f"{ASKED}a<|im_end|>\n" * 50}], "sft", PLAIN, context=99, chunk_chars=50)
+
+
 @pytest.mark.parametrize("size", range(11, 34, 2))
 def test_no_chunk_ends_inside_a_special_token(supervised, size):
     text = "abcdefg<|im_start|>hijklmnopqrs<|endoftext|>"
