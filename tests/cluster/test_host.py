@@ -192,7 +192,12 @@ def test_a_sweep_with_room_for_one_trial_keeps_its_workers_and_gives_all_back(pr
     add_node(rig, cpus=3)
     sweep = {
         "base": "offline.yaml",
-        "settings": {"cluster.inline": False, "learner.workers": 2, "eval.every": 1},
+        # One held-out row has no standard error, so any lead stops a trial.
+        "settings": {
+            "cluster.inline": False,
+            "learner.workers": 2,
+            "eval": {"every": 1, "max_rows": 1},
+        },
         "search": "grid",
         "space": {"train.learning_rate": {"choice": [1e-3, 1e-6, 2e-3]}},
     }
