@@ -100,12 +100,9 @@ class Config(Settings):
         return self.lora is not None and self.lora.init == "loftq" and self.lora.loftq_rounds > 1
 
     @property
-    def samples_off_policy(self) -> bool:
-        """Whether the sampler's probabilities may differ from the learner's, even by rounding."""
-        rollout = self.rollout
-        return (
-            bool(rollout.max_staleness) or rollout.engine == "vllm" or self.model.dtype != "float32"
-        )
+    def sampler_rounds_differently(self) -> bool:
+        """Whether its probabilities differ from the learner's, even with the same weights."""
+        return self.rollout.engine == "vllm" or self.model.dtype != "float32"
 
     @property
     def eval_seed(self) -> int:

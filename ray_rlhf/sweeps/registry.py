@@ -113,7 +113,8 @@ class TrialRegistry:
 
 def _auto_values(asked: Config, resolved: Config) -> dict[str, Any]:
     chosen = flatten(resolved.model_dump(mode="json"))
-    chosen["algorithm.importance"] = "truncate" if resolved.samples_off_policy else "none"
+    off_policy = resolved.rollout.max_staleness or resolved.sampler_rounds_differently
+    chosen["algorithm.importance"] = "truncate" if off_policy else "none"  # the learner's choice
     given = flatten(asked.model_dump(mode="json"))
     return {dotted: chosen.get(dotted) for dotted, value in given.items() if value == "auto"}
 

@@ -237,7 +237,7 @@ class Learner:
         if deferred:  # an update that overflowed is repeated
             experience.logprobs.zero_()
             batch.log_mass.zero_()
-        off_policy = batch.rollout_weights is not None or self.config.samples_off_policy
+        off_policy = batch.rollout_weights is not None or self.config.sampler_rounds_differently
         loss = UpdateLoss(self.algorithm, minibatch, self.policy.limits.response, off_policy)
         for rows, weight in self.runner.sample_batches(minibatch.rows, samples):
             sequences = [samples[row].tokens for row in rows]
