@@ -19,6 +19,7 @@ from ray_rlhf.hardware import Hardware
 from ray_rlhf.models import sharding
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.rollout import cuda_graphs, step_runner
+from ray_rlhf.rollout.rows import StopCriteria
 from ray_rlhf.rollout.sampler import NativeSampler
 from ray_rlhf.training.collectives import Ranks
 from ray_rlhf.training.model_runner import ModelRunner
@@ -94,6 +95,12 @@ def counted(plan):
     held_out = [prompt.ids for prompt in plan.data.held_out.prompts]
     ranks, samplers = Ranks(0, config.learner.workers), config.rollout.workers
 
+    def append(criteria, row, *drawn, real=StopCriteria.append):
+        """The cache is allocated whole, so a row's later steps hold no more."""
+        real(criteria, row, *drawn)
+        row.ended = True
+
+    @patch.object(StopCriteria, "append", append)
     def sample(sampler):
         for own in groups, held_out:
             own = own[: len(own) // (samplers or ranks.world_size)]

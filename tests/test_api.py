@@ -69,7 +69,8 @@ def test_the_saved_config_repeats_the_run_and_another_seed_does_not(project):
     run = train()
     left = re.findall(r"(\w+): auto", (run / "config.yaml").read_text())
     for_the_machine = {"compile", "kv_cache_tokens"}
-    assert set(left) == {"format", "importance", "keep_best"} | for_the_machine
+    limits = {"max_prompt_tokens", "max_response_tokens", "truncate", "context_tokens"}
+    assert set(left) == {"format", "importance", "keep_best"} | for_the_machine | limits
     again = train("output_dir=again", config=run / "config.yaml")
     other = train("output_dir=other", "seed=1")
     assert (run / ADAPTER).read_bytes() == (again / ADAPTER).read_bytes()

@@ -58,7 +58,7 @@ def test_random_numbers_are_drawn_on_the_device(project, option):
 @pytest.mark.parametrize("compiles", ["auto", "true"])
 def test_nothing_is_captured_or_compiled_after_the_first_step(project, capsys, compiles):
     model = tiny.language_model(project / "qwen3", "qwen3", num_hidden_layers=2)
-    long = [{"prompt": "the sea " * (1 + 7 * n % 23)} for n in range(14)]
+    long = [{"prompt": "the sea " * (2 + 7 * n % 23)} for n in range(14)]
     kit.write_lines(project / "long.jsonl", long)
     own = [f"model.name={model}", "model.dtype=auto", "model.num_layers_unfrozen=-1"]
     own += ["data.train=long.jsonl", "train.steps=20", "eval.every=5"]

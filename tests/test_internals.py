@@ -24,8 +24,10 @@ from tests import kit, tiny
 PACKAGE = Path(ray_rlhf.__file__).parent
 LIBRARIES = ["deepspeed", "peft", "ray", "torch", "transformers"]
 # Those that Python documents, and our own.
-NOT_A_LIBRARYS = {"_current_frames", "_exit", "_fields", "_make", "_replace"}
-NOT_A_LIBRARYS |= {"_errors", "_function", "_in_memory"}
+NOT_A_LIBRARYS = {"_asdict", "_current_frames", "_exit", "_fields", "_make", "_replace", "_thread"}
+NOT_A_LIBRARYS |= {"_get_running_loop", "_set_running_loop"}  # in asyncio's `__all__`
+NOT_A_LIBRARYS |= {"_advice", "_bridge_", "_errors", "_first", "_function", "_in_memory"}
+NOT_A_LIBRARYS |= {"_longest_prompt"}
 
 
 def private_names(path):

@@ -186,7 +186,7 @@ def test_a_trial_above_max_kl_cannot_win(project):
 
 def test_a_stopped_trial_is_a_run_that_train_can_complete(project):
     sweep = grid(RATES, "offline.yaml", scheduler="asha", min_steps=2)
-    folder = ray_rlhf.sweep(sweep, ["eval.every=1"])
+    folder = ray_rlhf.sweep(sweep, ["eval.every=1", "eval.max_rows=1"])  # so that any lead counts
     ended = [(row["status"], row["steps"]) for row in rows(folder)]
     assert ended == [("finished", "3"), ("stopped", "2"), ("finished", "3")]
     kit.command("generate", trial := folder / "trials/002", "the")

@@ -22,7 +22,7 @@ SCORES = [0.0, 1.0, 0.3, 0.2, 1.0, 0.5, 0.0, 0.9]
 
 
 def learner_of(model, dtype, *overrides):
-    algorithm = {"name": "grpo", "kl_coef": 0}
+    algorithm = {"name": "grpo", "kl_coef": 0, "importance": "none"}  # no sampler drew SAMPLES
     own = f"model.dtype={dtype}", "rollout.samples_per_prompt=2", "learner.micro_batch_tokens=24"
     return Learner(kit.settings(model, *own, *overrides, algorithm=algorithm))
 
