@@ -4,7 +4,7 @@ No file is rewritten, so a finished run may be read-only. Settings here are by d
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from functools import partial
 from itertools import product
@@ -75,13 +75,13 @@ def stage_inputs(record: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
 
 def former_code_fingerprints(
     fingerprint: Callable[[bool, bool, Callable[[str], str]], T],
-) -> list[T]:
+) -> Iterator[T]:
     """Format 1 might count the rewards that only evaluate, and every module beside the code.
 
     `fingerprint` is told whether to count each, and whether a URL counts with its secrets.
     """
     url_forms: list[Callable[[str], str]] = [str, partial(without_secrets, ".url")]
-    return [fingerprint(*form) for form in product((False, True), (False, True), url_forms)]
+    return (fingerprint(*form) for form in product((False, True), (False, True), url_forms))
 
 
 def unhidden(stored: dict[str, Any], in_config: Callable[[], dict[str, Any]]) -> dict[str, Any]:

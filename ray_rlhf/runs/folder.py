@@ -14,7 +14,6 @@ from ray_rlhf.config.loading import STORED_HEADER, load_config, read_raw
 from ray_rlhf.config.paths import input_paths
 from ray_rlhf.config.secrets import written_secrets
 from ray_rlhf.config.settings import Config
-from ray_rlhf.config.syntax import flatten
 from ray_rlhf.errors import InputError
 from ray_rlhf.records import BestSent, CheckpointSent, FilePiece, StepResult
 from ray_rlhf.runs import journal
@@ -58,12 +57,13 @@ class RunFolder(OutputFolder):
 
     def stored_values(self) -> dict[str, Any]:
         """The settings that determine the weights of the run here; empty if it cannot go on."""
-        if not (self.finished or self.checkpoints.exist):
+        origin = self.checkpoints.origin() if self.finished or self.checkpoints.exist else None
+        if not origin:
             return {}
-        stored = flatten(read_raw(self.path / "config.yaml")) if self._present() else {}
-        steps = {"train.steps": stored["train.steps"]} if stored else {}
-        origin = self.checkpoints.origin()
-        return steps | origin.settings if origin else {}
+        if not self._present():
+            return origin.settings
+        steps = read_raw(self.path / "config.yaml")["train"]["steps"]
+        return {"train.steps": steps} | origin.settings
 
     def check(self, config: Config) -> None:
         """Refuse a folder in which starting would disturb anything but an earlier run."""

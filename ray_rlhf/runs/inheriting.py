@@ -32,11 +32,13 @@ def inherit(config: Config, stored: dict[str, Any]) -> tuple[Config, dict[str, A
         if (value == "auto" or not is_set) and stored.get(name, value) != value
         if not is_digest(stored[name]) and not _is_overruled(name, now, stored)
     }
+    if not taken:
+        return config, {}
     raw = read_raw(config)
     for name, value in taken.items():
         set_value(raw, name, value)
     try:
-        return load_config(raw) if taken else config, taken
+        return load_config(raw), taken
     except InputError:
         return config, {}
 

@@ -21,6 +21,7 @@ from ray_rlhf.sweeps.objective import Objective
 from ray_rlhf.sweeps.planner import Planner
 from ray_rlhf.sweeps.report import render_report
 from ray_rlhf.sweeps.settings import Sweep
+from ray_rlhf.sweeps.trial import any_trained
 
 
 def run_sweep(sweep: Sweep, data: InMemory | None, eval_data: InMemory | None) -> str:
@@ -80,7 +81,7 @@ def run_sweep(sweep: Sweep, data: InMemory | None, eval_data: InMemory | None) -
 def _inherited(config: Config, sweep: Sweep, folder: SweepFolder) -> dict[str, Any]:
     """The stored trials' values of the settings that are neither set nor searched."""
     basis, trials = folder.read()
-    if all(trial.status == "failed" or not trial.steps for trial in trials):
+    if not any_trained(trials):
         return {}
     searched = tuple(f"{key}." for key in sweep.settings.space)
     shared = {name: value for name, value in basis.items() if not f"{name}.".startswith(searched)}

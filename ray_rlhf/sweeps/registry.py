@@ -17,7 +17,7 @@ from ray_rlhf.sweeps.folder import SweepFolder
 from ray_rlhf.sweeps.leaderboard import Leaderboard
 from ray_rlhf.sweeps.objective import Objective
 from ray_rlhf.sweeps.settings import Sweep
-from ray_rlhf.sweeps.trial import Trial
+from ray_rlhf.sweeps.trial import Trial, any_trained
 from ray_rlhf.training.plan import Plan
 
 
@@ -43,7 +43,7 @@ class TrialRegistry:
             f"{name} has changed" if (name := change.split()[0]) in secret else change
             for change in differences(stored, self.basis, [*identity.given, *own])
         ]
-        if changes and all(trial.status == "failed" or not trial.steps for trial in self.trials):
+        if changes and not any_trained(self.trials):
             self.trials.clear()
         elif changes and plan.config.train.resume != "force":
             raise InputError(

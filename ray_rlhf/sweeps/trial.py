@@ -48,3 +48,8 @@ class Trial:
     @property
     def last(self) -> Reading:
         return self.readings[-1] if self.readings else NO_READING
+
+
+def any_trained(trials: list[Trial]) -> bool:
+    """Whether a sweep has results that a change of its settings would invalidate."""
+    return any(trial.status != "failed" and trial.steps for trial in trials)
