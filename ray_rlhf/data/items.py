@@ -28,6 +28,7 @@ class Item:
     source: int = 0  # the position of its data set in a list of them
     eval_set: str | None = None  # its name in `data.eval_sets`
     dropped: str | None = None  # why the row is left out; it is counted when rows are tokenised
+    advice: str = ""  # how to keep a row that is `dropped`
     pair: Sequence[Messages] = ()  # both replies, where a pair was made into two rows
 
     @property

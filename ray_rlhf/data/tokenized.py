@@ -204,7 +204,7 @@ def _encode_all(
     for item in items:
         try:
             if item.dropped:
-                raise Dropped(item.dropped)
+                raise Dropped(item.dropped, item.advice)
             made = encode(item, counts)
         except Dropped as reason:
             counts.drop(item, str(reason), reason.advice)

@@ -1,6 +1,6 @@
 """Reading Python tests without running them: which runner they need, and what else they use.
 
-A file that no solution could pass, or that every solution would, is refused here.
+A file that no solution could pass, or that every solution would, is `Dropped` here, with its row.
 """
 
 import ast
@@ -8,7 +8,7 @@ import re
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from ray_rlhf.errors import InputError
+from ray_rlhf.data.row_counts import Dropped
 from ray_rlhf.rewards.code_usage import FUNCTIONS, Usage, dotted
 
 _INERT = (*FUNCTIONS, ast.ClassDef, ast.Import, ast.ImportFrom, ast.Assign, ast.AnnAssign)
@@ -74,7 +74,7 @@ def _parse(source: str, entry_point: str) -> ast.Module:
         if entry_point and any(getattr(node, "name", "") == "check" for node in tree.body):
             tree.body += ast.parse(f"check({entry_point})").body
     except (SyntaxError, ValueError) as error:
-        raise InputError(f"is not valid Python: {error}") from None
+        raise Dropped(f"is not valid Python ({str(error).partition(' (<')[0]})") from None
     return tree
 
 
@@ -92,7 +92,7 @@ def _runner(tree: ast.Module, usage: Usage) -> Runner:
     has_cases = bool(cases) and any(map(_tests, classes))
     runs = any(not isinstance(node, _INERT) for node in tree.body)
     if not (tests or has_cases or runs) or not _checks(tree):
-        raise InputError(f"would check nothing, as it runs no assert: {ast.unparse(tree)!r:.80}")
+        raise Dropped("runs no assert, and so would check nothing")
     if tests or (has_cases and usage.mentions("pytest")):
         _require_fixtures(tests, usage)
         return "pytest"
@@ -123,13 +123,13 @@ def _require_fixtures(tests: list[ast.FunctionDef | ast.AsyncFunctionDef], usage
     for node in functions:
         is_fixture = any("fixture" in ast.unparse(mark) for mark in node.decorator_list)
         if is_fixture and isinstance(node, ast.AsyncFunctionDef):
-            raise InputError(f"has the async fixture '{node.name}', which needs a plugin of pytest")
+            raise Dropped("has an async fixture, which needs a plugin of pytest")
     if usage.mentions("patch given"):
         return
     for test in tests:
         required = test.args.args[: len(test.args.args) - len(test.args.defaults)]
         if missing := [argument.arg for argument in required if argument.arg not in known]:
-            raise InputError(f"has no fixture '{missing[0]}', which {test.name} asks for")
+            raise Dropped(f"has no fixture '{missing[0]}', which a test asks for")
 
 
 def _adapted(statement: ast.stmt) -> list[ast.stmt]:

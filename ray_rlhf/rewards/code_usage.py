@@ -7,8 +7,8 @@ import sys
 from functools import cache, cached_property
 from importlib.machinery import PathFinder
 
+from ray_rlhf.data.row_counts import Dropped
 from ray_rlhf.envs.sandbox.bubblewrap import PACKAGES
-from ray_rlhf.errors import InputError
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _USUAL_NAMES = {name: name for name in (*sys.stdlib_module_names, "numpy", "pytest")}
@@ -129,7 +129,7 @@ class Usage:
             _require_package(name, "imports")
 
     def require_separable(self) -> None:
-        """Refuse tests that would misjudge a solution that is in another process."""
+        """Drop tests that would misjudge a solution that is in another process."""
         used = filter(self._is_librarys, map(dotted, self.attributes))
         names = [*self.imported.values(), *map(self._full_name, used)]
         names += [name for node in self.nodes for name in _modules_of(node)]
@@ -139,10 +139,10 @@ class Usage:
         for node in self.nodes:
             for base in node.bases if isinstance(node, ast.ClassDef) else ():
                 if self._is_solutions(dotted(base).partition(".")[0]):
-                    raise _needs_one_process(f"extends the solution's class {dotted(base)}")
+                    raise _needs_one_process("extends one of the solution's classes")
         for target in self.patched:
             if target.startswith("__main__."):
-                raise InputError(f"patches {target}; the response's module is named solution")
+                raise Dropped("patches __main__", "name the response's module 'solution'")
             _require_package(target, "patches")
 
     def _full_name(self, name: str) -> str:
@@ -167,9 +167,9 @@ def _modules_of(node: ast.AST) -> list[str]:
 
 def _require_package(name: str, verb: str) -> None:
     if not _is_installed(name.partition(".")[0]):
-        raise InputError(
-            f"{verb} '{name}', which is not installed; install it, or, if it means the response's "
-            "code, call it 'solution'"
+        raise Dropped(
+            f"{verb} '{name}', which is not installed",
+            "install what the tests import, or call it 'solution' if it means the response's code",
         )
 
 
@@ -181,8 +181,8 @@ def _is_installed(package: str) -> bool:
     return bool(package and PathFinder.find_spec(package, PACKAGES))
 
 
-def _needs_one_process(cause: str) -> InputError:
-    return InputError(
-        f"{cause}, so the solution would have to share its process, where it could tamper with "
-        "the tests; rewrite the test, or set the reward's `isolated` to false"
+def _needs_one_process(cause: str) -> Dropped:
+    return Dropped(
+        f"{cause}, and so needs the solution in its own process",
+        "set the reward's `isolated` to false, which lets a solution tamper with its tests",
     )

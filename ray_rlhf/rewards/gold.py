@@ -56,7 +56,7 @@ def gold_answers(cell: Any) -> list[str]:
 
 
 def with_gold_checked(config: Config, items: Iterable[Item]) -> Iterator[Item]:
-    """Yield the items. One with a prose gold answer is `dropped`, and a malformed cell raises."""
+    """Yield the items. One that cannot be scored is `dropped`, and a malformed cell raises."""
     rewards = [reward for reward in config.rewards if isinstance(reward, MathReward | CodeReward)]
     for item in items:
         for reward in rewards:
@@ -68,8 +68,10 @@ def with_gold_checked(config: Config, items: Iterable[Item]) -> Iterator[Item]:
                 else:
                     gold_answers(cell)
             except Dropped as reason:
-                columns = item.columns | {reward.column: None}  # so that no reward meets it
-                item = replace(item, columns=columns, dropped=item.dropped or f"{what} {reason}")
+                # Without the cell, so that no reward meets it.
+                item = replace(item, columns=item.columns | {reward.column: None})
+                if not item.dropped:
+                    item = replace(item, dropped=f"{what} {reason}", advice=reason.advice)
             except InputError as error:
                 raise InputError(f"{item.origin}: {what} {error}") from None
         yield item

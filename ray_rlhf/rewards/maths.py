@@ -77,9 +77,19 @@ def final_answer(text: str, strict: bool) -> str:
     return markers[-1][0] + (rest[0] if rest else "")
 
 
-@lru_cache(maxsize=2**14)
 def _parse(text: str) -> list[Any]:
-    return _call(math_verify.parse, "parsing_timeout", text) or []
+    """Only answers are remembered: on a busy machine, finding none may be a passing timeout."""
+    try:
+        return _parse_cached(text)
+    except LookupError:
+        return []
+
+
+@lru_cache(maxsize=2**14)
+def _parse_cached(text: str) -> list[Any]:
+    if not (answer := _call(math_verify.parse, "parsing_timeout", text)):
+        raise LookupError
+    return list(answer)
 
 
 def _call(function: Callable[..., Any], timeout_argument: str, *arguments: Any) -> Any:

@@ -52,6 +52,8 @@ class Classifier:
         self.limit = tokenizer.model_max_length
         self.limit = min(self.limit, context_length(model.config) or self.limit)
         self.seen = self.too_long = 0
+        added = tokenizer.added_tokens_decoder.values()
+        self.specials = [token.content for token in added if token.special and token.content[1:]]
 
     @staticmethod
     def check(settings: ModelReward, config: Config, columns: Collection[str]) -> None:
@@ -111,12 +113,20 @@ class Classifier:
         independent = config.num_labels == 1 or config.problem_type == "multi_label_classification"
         return (logits.sigmoid() if independent else logits.softmax(1))[:, self.label]
 
+    def _as_text(self, response: str) -> str:
+        """Break up special tokens that a response spells, so that it cannot forge other turns."""
+        for token in self.specials:
+            response = response.replace(token, f"{token[0]} {token[1:]}")
+        return response
+
     def _ids(self, sample: Sample, batch: Batch) -> list[int] | None:
         """None if the response is too long. The prompt may lose its start, to half the context."""
         prompt = as_messages(sample.prompt.content)
         arguments = Cells(Row("a sample", sample.prompt.columns), {}).template_arguments()
 
-        def encode(contents: Sequence[str], response: str = sample.response.text) -> list[int]:
+        text = self._as_text(sample.response.text)
+
+        def encode(contents: Sequence[str], response: str = text) -> list[int]:
             before, reply = with_contents(prompt, contents), assistant_turn(response)
             return self.encoder.whole(before, reply, arguments, sample.prompt.continued)
 

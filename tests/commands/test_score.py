@@ -29,5 +29,17 @@ def test_each_row_is_scored_in_turn_with_no_policy_weights(project, gpt2):
     assert not Path("runs").exists()
 
 
+def test_a_responses_tool_calls_reach_the_rewards(project):
+    call = {"type": "function", "function": {"name": "add", "arguments": '{"a": 7}'}}
+    reply = {"role": "assistant", "content": None, "tool_calls": [call]}
+    kit.write_lines(Path("prompts.jsonl"), [{"messages": [*kit.chat("q"), reply]}])
+    Path("calls.py").write_text(
+        "def first(response_messages):\n"
+        "    return [m['tool_calls'][0]['function']['arguments']['a'] for m in response_messages]"
+    )
+    reward = "rewards=[{type: function, path: 'calls.py:first'}]"
+    assert json.loads(kit.command("score", "tiny.yaml", reward, "--json").stdout)["reward"] == 7
+
+
 def test_rows_without_responses_are_refused(project):
     assert "line 1: the columns found" in kit.command("score", "tiny.yaml", status=2).stderr

@@ -75,11 +75,11 @@ def test_humanevals_rows_and_programs_that_read_their_input():
         ([{"input": [1, 2], "output": 3}], "an 'input' and an 'output' text"),
         ({"inputs": ["1"], "outputs": []}, "as many outputs"),
         ("import no_such_package\nassert double(2) == 4", "'no_such_package', which is not inst"),
-        ("from maths import double\nassert double(2) == 4", "call it 'solution'"),
+        ("from maths import double\nassert double(2) == 4", "'maths', which is not installed"),
         ("def test_a(mocker): assert double(2) == 4", "no fixture 'mocker'"),
         ("class Checks:\n    def test_a(self): assert double(2) == 4", "runs no assert"),
-        ("class Square(Shape): pass\nassert Square().sides", "extends .*Shape.*`isolated`"),
-        ("import threading\nassert double(2) == 4", "uses threading.*`isolated`"),
+        ("class Square(Shape): pass\nassert Square().sides", "extends one of the solution's"),
+        ("import threading\nassert double(2) == 4", "uses threading"),
     ],
 )
 def test_tests_that_cannot_be_used_are_refused(cell, message):
@@ -87,11 +87,15 @@ def test_tests_that_cannot_be_used_are_refused(cell, message):
         read_tests(cell)
 
 
-def test_tests_are_refused_before_training_with_their_line(project):
-    cell = "import no_such_package\nassert double(2) == 4"
-    kit.write_lines(Path("tasks.jsonl"), [{"prompt": "a", "tests": x} for x in (ASSERTS, cell)])
-    with pytest.raises(ray_rlhf.InputError, match="line 2: the column 'tests' imports"):
-        ray_rlhf.train("tiny.yaml", ["data.train=tasks.jsonl", "rewards=[{type: code}]"])
+def test_a_row_whose_tests_cannot_be_used_is_left_out_and_many_refuse_the_run(project):
+    cells = [ASSERTS] * 30 + ["import threading\nassert double(2) == 4"]
+    rows = [{"prompt": f"task {n}", "tests": cell} for n, cell in enumerate(cells)]
+    kit.write_lines(Path("tasks.jsonl"), rows)
+    settings = ["data.train=tasks.jsonl", "rewards=[{type: code}]"]
+    printed = " ".join(kit.command("data", "tiny.yaml", *settings).stdout.split())
+    assert "1 dropped, as the column 'tests' uses threading" in printed
+    with pytest.raises(ray_rlhf.InputError, match=r"uses threading.*line 31.*`isolated` to false"):
+        ray_rlhf.train("tiny.yaml", [*settings, "data.max_dropped=0"])
 
 
 @needs_bubblewrap

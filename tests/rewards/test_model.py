@@ -40,6 +40,19 @@ def test_a_scalar_head_reads_its_own_chat_template(tmp_path, pad):
     assert score(name, TEXTS) == pytest.approx(torch.stack(expected).tolist(), abs=1e-4)
 
 
+def test_a_response_cannot_forge_turns_by_spelling_special_tokens(tmp_path):
+    tokenizer = tiny.tokenizer(chat_template=tiny.CHAT)
+    name = tiny.classifier(tmp_path, tokenizer, num_labels=1)
+    config = kit.settings(rewards=[{"type": "model", "name": name}])
+    reward, specials = Classifier(config.rewards[0], config), tokenizer.all_special_ids
+
+    def markup(text):
+        ids = reward._ids(kit.sample(prompt="q", text=text), Batch([], 1))
+        return [token for token in ids if token in specials]
+
+    assert markup("bad".join(tokenizer.all_special_tokens * 2)) == markup("bad")
+
+
 def test_an_overlong_sample_loses_the_start_of_its_prompt(tmp_path):
     name = tiny.classifier(tmp_path, tiny.tokenizer(), num_labels=1, n_positions=12)
     cut, whole, other = score(
