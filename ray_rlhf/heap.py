@@ -13,7 +13,7 @@ def keep_freed(frugal: bool = False) -> None:
     of each freed one, and the heap would grow to the size of the whole model.
     """
     _call("mallopt", _MMAP_THRESHOLD, 2**22 if frugal else 2**25)
-    _call("mallopt", _TRIM_THRESHOLD, 2**30)
+    _call("mallopt", _TRIM_THRESHOLD, 2**31 - 1)
     _call("mallopt", _TOP_PAD, 2**26)  # with less, a thread's emptied heap is unmapped
 
 

@@ -46,6 +46,12 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
 
 
+def onednn_addmm(added: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """`added + F.linear(x, weight)`, rounded only once. `added` has the result's shape."""
+    operator = torch.ops.mkldnn._linear_pointwise.binary
+    return operator(x.contiguous(), added.contiguous(), weight, None, "add")
+
+
 def cpu_flash_attention(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float
 ) -> tuple[Tensor, Tensor]:

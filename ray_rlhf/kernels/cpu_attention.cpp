@@ -17,6 +17,12 @@ C10_ALWAYS_INLINE float sum(Vec terms) {
   return at::vec::vec_reduce_all<float>([](Vec& a, Vec& b) { return a + b; }, terms);
 }
 
+// The weights push the cache out of the CPU's own, and it cannot guess which page comes next.
+template <int WIDTH>
+C10_ALWAYS_INLINE void prefetch(const T* from) {
+  UNROLLED for (int at = 0; at < WIDTH; at += 64 / sizeof(T)) __builtin_prefetch(from + at);
+}
+
 // Turns scores into weights that are not normalised, and returns their sum.
 static float exponentiate(float* scores, int64_t count) {
   const Vec top(at::vec::reduce_all<float>(
@@ -50,6 +56,8 @@ extern "C" void kernel(
     std::vector<float> scores(GROUP * count);
     for (int64_t seen = 0; seen < count; seen++) {
       const T* own = keys + slot(first + seen) * KEY_WIDTH;
+      prefetch<KEY_WIDTH>(keys + slot(std::min(first + seen + PAGE, last)) * KEY_WIDTH);
+      prefetch<VALUE_WIDTH>(values + slot(first + seen) * VALUE_WIDTH);
       Vec products[GROUP];
       std::fill_n(products, GROUP, Vec(0));
       UNROLLED for (int vec = 0; vec < KEY_VECS; vec++) {

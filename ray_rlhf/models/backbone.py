@@ -20,6 +20,7 @@ from ray_rlhf.internals.torch import skipping_hooks
 from ray_rlhf.models.attention.probe import probe_attention
 from ray_rlhf.models.base import Base
 from ray_rlhf.models.comparing import Comparer
+from ray_rlhf.models.matmul import centre_head
 from ray_rlhf.models.modules import decoder_blocks
 from ray_rlhf.models.probe_text import probe_rows
 
@@ -350,15 +351,4 @@ class Backbone:
         elif type(self._head) is nn.Linear and self._head.bias is None:
             weight = self._head.weight
             if hidden.dtype == weight.dtype and weight.dtype.itemsize == 2:
-                self._head.forward = partial(_centred, weight, weight.mean(0))
-
-
-def _centred(weight: Tensor, mean_row: Tensor, hidden: Tensor) -> Tensor:
-    """An output head for 16 bits that subtracts each row's mean logit before rounding.
-
-    GPT-2's logits all lie near -100, where bfloat16 steps by 0.5, and Pythia's near 1,000, where
-    float16 does. The softmax is unchanged.
-    """
-    rows = hidden.flatten(0, -2)
-    logits = torch.addmm(-(rows.detach() @ mean_row)[:, None], rows, weight.T)
-    return logits.view(*hidden.shape[:-1], len(weight))
+                centre_head(self._head)

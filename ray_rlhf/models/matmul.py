@@ -1,7 +1,8 @@
 """Faster matmuls on an x86 CPU, for frozen linear layers and for adapters.
 
 In float32 torch sends them all to MKL, which is slower than oneDNN with few rows, and at any size
-on AMD processors with AVX-512. bfloat16 goes to oneDNN already.
+on AMD processors with AVX-512. bfloat16 goes to oneDNN already, but with few rows it spends as long
+rearranging the weight as multiplying by it.
 """
 
 import math
@@ -15,7 +16,14 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from transformers.pytorch_utils import Conv1D
 
 from ray_rlhf import hardware
-from ray_rlhf.internals.torch import content_of, cpu_supports, handle, onednn_linear, onednn_prepack
+from ray_rlhf.internals.torch import (
+    content_of,
+    cpu_supports,
+    handle,
+    onednn_addmm,
+    onednn_linear,
+    onednn_prepack,
+)
 
 FEW_ROWS = 128
 _TINY_WEIGHT, _SMALL_WEIGHT, _LARGE_WEIGHT = 2**15, 2**16, 2**19
@@ -33,7 +41,21 @@ def use_fast_matmuls(layer: Any) -> None:
             # A method, since torch.compile would tell each layer's `partial` from the next one's.
             layer.forward, layer.prepacked = MethodType(_forward, layer), None
         elif layer.weight.dtype == torch.bfloat16:
-            layer.forward = MethodType(_forward_in_bfloat16, layer)
+            layer.forward, layer.prepacked = MethodType(_forward_in_bfloat16, layer), None
+
+
+def centre_head(head: Any) -> None:
+    """Have an output head in 16 bits subtract each row's mean logit before rounding.
+
+    GPT-2's logits all lie near -100, where bfloat16 steps by 0.5, and Pythia's near 1,000, where
+    float16 does. The softmax is unchanged.
+    """
+    head.forward, head.prepacked = MethodType(_forward_centred, head), None
+    vars(head)["mean_row"] = head.weight.mean(0)
+
+
+def _can_prepack(dtype: torch.dtype) -> bool:
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and cpu_supports("avx512_bf16"))
 
 
 def prepack(model: nn.Module, rows: int) -> None:
@@ -46,9 +68,11 @@ def prepack(model: nn.Module, rows: int) -> None:
     for layer in model.modules():
         # Skip quantised layers, which have another forward, and trainable ones, which have another
         # type.
-        ours = getattr(layer.forward, "__func__", None) is _forward
-        if ours and type(layer) in (nn.Linear, Conv1D) and _weight(layer).numel() >= _SMALL_WEIGHT:
-            vars(layer)["prepacked"] = handle(onednn_prepack(_weight(layer).contiguous(), rows))
+        ours = getattr(layer.forward, "__func__", None) in _READ_PREPACKED
+        if ours and type(layer) in (nn.Linear, Conv1D):
+            weight = _weight(layer)
+            if weight.is_cpu and _can_prepack(weight.dtype) and weight.numel() >= _SMALL_WEIGHT:
+                vars(layer)["prepacked"] = handle(onednn_prepack(weight.contiguous(), rows))
 
 
 def thin_matmul(x: Tensor, factor: Tensor) -> Tensor:
@@ -89,13 +113,34 @@ def _forward(layer: Any, x: Tensor) -> Tensor:
 
 
 def _forward_in_bfloat16(layer: Any, x: Tensor) -> Tensor:
-    """oneDNN rearranges the second factor, so with few rows the weight should be the first."""
     weight = _weight(layer)
-    if torch.is_grad_enabled() or not _has_few_rows(x):
+    if torch.is_grad_enabled() or not _has_few_rows(x) or not x.numel():
         return nn.functional.linear(x, weight, layer.bias)
+    if layer.prepacked is not None:
+        return torch.ops.ray_rlhf.prepacked_linear(x, layer.prepacked, layer.bias, len(weight))
+    # oneDNN rearranges only the second factor, so the weight should be the first.
     columns = x.flatten(0, -2).T
     y = weight @ columns if layer.bias is None else layer.bias[:, None].addmm(weight, columns)
     return y.T.contiguous().view(*x.shape[:-1], len(weight))
+
+
+def _forward_centred(head: Any, hidden: Tensor) -> Tensor:
+    rows, size = hidden.flatten(0, -2), len(head.weight)
+    shift = -(rows.detach() @ head.mean_row)[:, None]
+    if head.prepacked is None or torch.is_grad_enabled():
+        logits = torch.addmm(shift, rows, head.weight.T)
+    else:
+        logits = onednn_addmm(shift.expand(-1, size), rows, content_of(head.prepacked))
+    return logits.view(*hidden.shape[:-1], size)
+
+
+_READ_PREPACKED = _forward, _forward_in_bfloat16, _forward_centred
+
+# `custom_op` would add 20 µs to each call, which is a quarter of a small layer's time.
+_OPERATOR = "ray_rlhf::prepacked_linear"
+torch.library.define(_OPERATOR, "(Tensor x, Tensor weight, Tensor? bias, int outputs) -> Tensor")
+torch.library.impl(_OPERATOR, "cpu", lambda x, w, bias, _: onednn_linear(x, content_of(w), bias))
+torch.library.register_fake(_OPERATOR, lambda x, w, bias, size: x.new_empty(*x.shape[:-1], size))
 
 
 @torch.library.custom_op("ray_rlhf::frozen_linear", mutates_args=())

@@ -47,7 +47,7 @@ class Policy(AdapterModel):
             for parameter in self.trainable["policy"].values():
                 parameter.data = parameter.data.to(self.model.dtype)
         self.backbone = Backbone(self.base, config.model.num_layers_unfrozen)
-        if learning and not self.base.shards:
+        if learning and not self.base.shards and self.model.dtype == torch.float32:
             prepack(self.model.get_output_embeddings(), CHUNK_ROWS["cpu"])
         self.temperature = config.rollout.temperature if config.online else 1.0
         rollout = config.rollout

@@ -141,7 +141,7 @@ class Estimator:
             rows = min(not_auto(rollout.chunk_size), _VLLM_ROWS)
             held += rows * self.longest * self.sizes.kv_width * size
             return (held / rollout.vllm.tensor_parallel + _VLLM_GIB * 2**30) / (1 - HEADROOM)
-        small = size == 4 and self.plan.base_size <= MOST_PREPACKED
+        small = self.plan.base_size <= MOST_PREPACKED
         prepacked = small and not rollout.gpus and config.model.quantization == "none"
         working = self._decoding(config, size) + self.sizes.dequantized(config.model, size)
         return held + base * prepacked + working + self._paged_cache(config, size)

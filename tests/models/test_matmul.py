@@ -42,6 +42,24 @@ def test_prepacked_weights_give_torchs_own_outputs_for_any_rows(rows):
     kit.assert_close(*(torch.autograd.grad(one.sum(), inputs)[0] for one in both))
 
 
+@pytest.mark.skipif(not cpu_supports("avx512_bf16"), reason="needs native bfloat16")
+@pytest.mark.parametrize("rows", [1, 5, 300])
+@torch.no_grad()
+def test_prepacking_in_bfloat16_changes_neither_a_layer_nor_a_centred_head(rows):
+    torch.manual_seed(0)
+    layer, head = nn.Linear(99, 700).bfloat16(), nn.Linear(99, 700, bias=False).bfloat16()
+    head.weight += 2  # so that all logits are near 200, where bfloat16 steps by 1
+    inputs = (torch.randn(rows, 1, 99) + 1).bfloat16()
+    plain, logits = layer(inputs), inputs.float() @ head.weight.float().T
+    matmul.use_fast_matmuls(layer)
+    matmul.centre_head(head)
+    matmul.prepack(nn.ModuleList([layer, head]), rows=16)
+    assert content_of(layer.prepacked).is_mkldnn and content_of(head.prepacked).is_mkldnn
+    torch.testing.assert_close(layer(inputs), plain, atol=0.02, rtol=0.02)
+    found = head(inputs).float().log_softmax(2)
+    torch.testing.assert_close(found, logits.log_softmax(2), atol=0.03, rtol=0)
+
+
 @pytest.mark.parametrize("override", ["lora.rank=4", "lora=null", "model.quantization=nf4"])
 def test_a_prepacked_sampler_follows_trained_and_quantised_weights(tmp_path, monkeypatch, override):
     monkeypatch.setattr(matmul, "_SMALL_WEIGHT", 0)
