@@ -3,29 +3,32 @@
 No file is rewritten, so a finished run may be read-only. Settings here are by dotted name.
 """
 
+import hashlib
+import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from itertools import product
+from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
 
-from ray_rlhf.redaction import is_only_hidden, without_secrets
+from ray_rlhf.fingerprint import fingerprint
+from ray_rlhf.redaction import expand, is_only_hidden, sealed, without_secrets
+from ray_rlhf.storage import SUBFOLDERS
 
 T = TypeVar("T")
+Record = dict[str, Any]
 
-STAGE_FORMAT = 2
+# Format 1 kept parts of its record in these.
+FORMER_FILES = ("held_out.sha256", "stage.json")
+# In a record of format 1: one hash of the code and the URLs that training used, or None.
+_CODE = "reward_code"
 # How a run behaved before each of these was a setting.
 _BEFORE_THE_SETTING = {"data.max_dropped": 1.0}
-# The defaults of format 1 that have changed. A stage's record leaves defaults out.
-_FORMER_DEFAULTS = {
-    "data.max_prompt_tokens": 1024,
-    "data.max_response_tokens": 1024,
-    "data.truncate": "left",
-    "rollout.max_new_tokens": 256,
-}
 
 
 def settings(stored: dict[str, Any]) -> dict[str, Any]:
@@ -59,36 +62,141 @@ def yaml_1_1_scalar(spelt: str, value: Any) -> Any:
     return yaml.safe_load(spelt) if isinstance(value, int | float) and not is_exponent else value
 
 
-def sweep_basis(stored: dict[str, Any]) -> dict[str, Any]:
-    return {"eval.samples_per_prompt": 1} | settings(stored) if stored else stored
+def record(stored: dict[str, Any]) -> Record:
+    """The record in a checkpoint's state.json or in a run's origin.json."""
+    if "inputs" in stored:
+        return dict(stored["inputs"])
+    return settings(stored["settings"]) | {_CODE: stored[_CODE]}
 
 
-def stage_inputs(record: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
-    """A finished stage's inputs, to compare with those that it has `now`."""
-    inputs = dict(record.get("inputs", {}))
-    if record.get("format") == 1:
-        inputs = {name: was for name, was in _FORMER_DEFAULTS.items() if name in now} | inputs
-        if inputs.get("model.quantize_experts") is True:
-            del inputs["model.quantize_experts"]
-    return inputs
+def from_config(recorded_settings: Record) -> Record:
+    """The record of a run of format 1 that has only its config.yaml left."""
+    return recorded_settings | {_CODE: None}
 
 
-def former_code_fingerprints(
-    fingerprint: Callable[[bool, bool, Callable[[str], str]], T],
-) -> Iterator[T]:
-    """Format 1 might count the rewards that only evaluate, and every module beside the code.
+def sweep_record(stored: dict[str, Any]) -> Record:
+    """That in sweep.json. Format 1 numbered the rewards that only evaluate too."""
+    if stored["format"] > 1 or not stored["basis"]:
+        return dict(stored["basis"])
+    basis, keys = {"eval.samples_per_prompt": 1} | settings(stored["basis"]), dict[str, str]()
+    while f"{(old := f'rewards.{len(keys)}.')}id" in basis:
+        summed = sum(not key.startswith("rewards.(") for key in keys.values())
+        key = f"({basis[f'{old}id']})" if basis.get(f"{old}eval_only") else summed
+        keys[old] = f"rewards.{key}."
+    rename = partial(re.sub, r"^rewards\.\d+\.", lambda found: keys.get(found[0], found[0]))
+    return {rename(name): value for name, value in basis.items()} | {_CODE: None}
 
-    `fingerprint` is told whether to count each, and whether a URL counts with its secrets.
+
+def with_trials_code(sweep: Record, trial: Record) -> Record:
+    """A sweep of format 1 left its code to its trials' records. They share it, unless searched."""
+    is_searched = any(re.match(r"space\.(rewards|env|algorithm\.path)", name) for name in sweep)
+    return sweep | {_CODE: None if is_searched else trial.get(_CODE)}
+
+
+def is_former(stored: Record) -> bool:
+    return _CODE in stored
+
+
+def completed(stored: Record, in_config: Record, now: Record, run: Path) -> Record:
+    """A record of format 1, with what it lacks.
+
+    Settings come from the run's config.yaml, and so do secrets, which had no hash. Inputs that left
+    no trace are taken to be as they are `now`.
     """
-    url_forms: list[Callable[[str], str]] = [str, partial(without_secrets, ".url")]
-    return (fingerprint(*form) for form in product((False, True), (False, True), url_forms))
+    found = in_config | now
+    with suppress(OSError):
+        found["data.eval"] = "sha256:" + (run / "held_out.sha256").read_text(encoding="utf-8")
+    hidden = {name for name, value in stored.items() if is_only_hidden(value)}
+    return found | {name: value for name, value in stored.items() if name not in {_CODE, *hidden}}
 
 
-def unhidden(stored: dict[str, Any], in_config: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """Format 1 stored no hash of what looked secret, but the run's config.yaml has the value."""
-    hidden = [name for name, value in stored.items() if is_only_hidden(value)]
-    known = in_config() if hidden else {}
-    return stored | {name: known[name] for name in hidden if name in known}
+def weights(stored: Record, now: Record, folders: dict[str, Path]) -> Record:
+    """Format 1 hashed the first and last 16 MiB of each file. Where that fits, today's hash holds."""
+    if not is_former(stored):
+        return stored
+    return stored | {
+        name: now[name]
+        for name, path in folders.items()
+        if name in now and stored.get(name) in (str(path), "sha256:" + _ends_hash(path))
+    }
+
+
+def _ends_hash(path: Path) -> str:
+    folders, digest = [path, *(path / name for name in SUBFOLDERS)], hashlib.sha256()
+    files = sorted(file for folder in folders for file in folder.glob("*.safetensors"))
+    for file in [path] if path.is_file() else files:
+        with file.open("rb") as content:
+            digest.update(content.read(2**24))
+            content.seek(max(file.stat().st_size - 2**24, content.tell()))
+            digest.update(content.read())
+    return digest.hexdigest()
+
+
+def has_same_code(
+    stored: Record, config: Any, files_of: Callable[[str], tuple[Iterable[Path], list[Path]]]
+) -> bool:
+    """Whether the hash of format 1 fits the config's code, in any of the forms that it had.
+
+    For a path, `files_of` gives the files that it imports, and all the modules beside it.
+    """
+
+    def files(path: str, all_beside: bool) -> list[Path]:
+        imported, beside = files_of(path)
+        if all_beside or not beside:
+            return beside or list(imported)
+        folder = Path(expand(path).rpartition(":")[0]).parent
+        tops = {file.relative_to(folder).parts[0] for file in imported if file in beside}
+        return [file for file in beside if file.relative_to(folder).parts[0] in tops]
+
+    def hashed(rewards: list[Any], all_beside: bool, shown: Callable[[str], str]) -> str:
+        parts: list[Path | bytes] = []
+        for part in (*rewards, config.algorithm):
+            parts += [shown(part.url).encode()] if hasattr(part, "url") else []
+            parts += files(part.path, all_beside) if hasattr(part, "path") else []
+        for path in config.env.code_paths if config.env else ():
+            parts += files(path, all_beside) if ".py:" in path else []
+        return fingerprint(parts)
+
+    summed = [reward for reward in config.rewards if not reward.eval_only]
+    rewards = config.rewards, summed, summed if config.online else []
+    urls: list[Callable[[str], str]] = [str, partial(without_secrets, ".url"), partial(sealed, ".url")]
+    forms = product(rewards, (False, True), urls)
+    return stored[_CODE] is None or any(stored[_CODE] == hashed(*form) for form in forms)
+
+
+def has_same_best(best: Path, config: Any, metric: str, sign: int, held_out: Any) -> bool:
+    """Format 1 knew the held-out rows only by a hash in best.json, of exactly this text."""
+    parts: list[object] = [metric, sign]
+    sets = [rows for prefix, rows in held_out.by_prefix().items() if metric.startswith(prefix)]
+    for rows in sets[-1:]:
+        parts += [prompt.ids for prompt in rows.prompts]
+        parts += [tokens.ids for example in rows.examples for tokens in example.sequences]
+        if rows.prompts:
+            parts += [config.eval.temperature, config.eval.samples_per_prompt]
+            parts += [config.rollout.max_new_tokens]
+    parts += [(reward.id, reward.weight) for reward in config.rewards if not reward.eval_only]
+    basis = fingerprint([ascii(parts).encode()])
+    with suppress(OSError, ValueError, KeyError):
+        return bool(json.loads((best / "best.json").read_bytes())["basis"] == basis)
+    return True
+
+
+def sweep_held_out(held_out: Any) -> str:
+    """A sweep of format 1 knew them by the hash of exactly this text."""
+    prompts = ", ".join(
+        f"Prompt(content={one.content!a}, ids={one.ids}, columns={one.columns!a}, "
+        f"continued={one.continued})"
+        for one in held_out.prompts
+    )
+    examples = ", ".join(
+        f"Lesson(number={one.number}, sequences=["
+        + ", ".join(f"Tokens(ids={s.ids}, spans={s.spans}, trunk=None)" for s in one.sequences)
+        + f"], reward={one.reward})"
+        for one in held_out.examples
+    )
+    named = (f"{name}: {sweep_held_out(rows)}" for name, rows in held_out.named.items())
+    texts = f"HeldOut(prompts=[{prompts}], lessons=[{examples}])", *sorted(named)
+    return fingerprint([text.encode() for text in texts])
 
 
 def tensors(stored: dict[str, T], own_name: Callable[[str], str]) -> dict[str, T]:

@@ -318,7 +318,6 @@ class BestSent:
     step: int
     metric: str
     value: float
-    basis: str  # a hash of what was measured
 
 
 class ResultSent:

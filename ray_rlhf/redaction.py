@@ -69,11 +69,9 @@ def sealed(name: str, value: Any) -> Any:
 
 
 def is_unchanged(name: str, stored: Any, now: Any) -> bool:
-    """Either value may be `sealed`. A stored one that `is_only_hidden` matches any secret."""
+    """Either value may be `sealed`."""
     if _CREDENTIAL_SETTING.fullmatch(name):
         return True
-    if is_only_hidden(stored):
-        return stored == unsealed(name, now)
     seals = [_SEALED.fullmatch(str(value)) for value in (stored, now)]
     if stored == now or not any(seals):
         return stored == now

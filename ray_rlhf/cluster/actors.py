@@ -14,6 +14,7 @@ from ray_rlhf.cluster.channel import Channel
 from ray_rlhf.cluster.heartbeats import start_heartbeat
 from ray_rlhf.cluster.services import Services
 from ray_rlhf.cluster.worker_env import Assignment, WorkerEnvironment
+from ray_rlhf.config import user_modules
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import RewardError, RunError, first_line
 from ray_rlhf.importing import gc_paused
@@ -60,6 +61,7 @@ class RoleActor:
             self.number = run.number
             asking = [share.gpu_ids.options(max_task_retries=-1).remote() for share in self.shares]
             self.environment.apply(run.logs, [gpu for ids in ray.get(asking) for gpu in ids])
+            user_modules.import_from(ray.get(run.code))
             config, input_files = ray.get(run.settings)
             with gc_paused():
                 kind = pkgutil.resolve_name(_ROLES[self.role])

@@ -1,4 +1,4 @@
-"""Copying the user's models, adapters and code to a worker whose node lacks them."""
+"""Copying the user's models and adapters to a worker whose node lacks them."""
 
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -7,13 +7,14 @@ from typing import Any, Self
 
 from ray_rlhf.cluster.file_server import FileServer
 from ray_rlhf.cluster.services import Services
-from ray_rlhf.config.paths import input_paths, sibling_modules
+from ray_rlhf.config.paths import MODEL_KEYS, input_paths
 from ray_rlhf.config.settings import Config
-from ray_rlhf.fingerprint import fingerprint
+from ray_rlhf.errors import InputError
+from ray_rlhf.runs.bases import file_fingerprint
 from ray_rlhf.storage import SUBFOLDERS, cached_folder, is_needed
 
 _CHUNK_BYTES = 2**26
-Signatures = dict[str, tuple[int, str] | None]  # by the file's name within a folder
+Signatures = dict[str, str | None]  # by the file's name within a folder
 
 
 @dataclass(frozen=True)
@@ -26,13 +27,12 @@ class InputFiles:
     def of(cls, config: Config, role: str) -> Self:
         needs = {
             "rewards.": role == "scorer",
-            "algorithm.path": role == "learner",
             "algorithm.teacher": role == ("scorer" if config.scorer_has_teacher else "learner"),
         }
-        unused = ("data.", "callbacks.", *(name for name, needed in needs.items() if not needed))
+        unused = tuple(name for name, needed in needs.items() if not needed)
         found = {}
         for dotted, path in input_paths(config):
-            if not dotted.startswith(unused):
+            if MODEL_KEYS.fullmatch(dotted) and not dotted.startswith(unused):
                 folder = path if path.is_dir() else path.parent
                 files = {str(file.relative_to(folder)): _signature(file) for file in _needed(path)}
                 found[dotted] = folder, files
@@ -42,14 +42,11 @@ class InputFiles:
         """Download what this node lacks or has a different version of, and point `config` at it."""
         for dotted, (folder, files) in self.by_setting.items():
             if any(_signature(folder / name) != wanted for name, wanted in files.items()):
-                copy = cached_folder((folder, files), partial(_download, services, folder, files))
+                fetch = partial(_download, services, dotted, folder, files)
+                copy = cached_folder((folder, files), fetch)
                 *parents, key = dotted.split(".")
                 owner: Any = reduce(_child, parents, config)
-                moved = _child(owner, key).replace(str(folder), str(copy), 1)
-                if key.isdecimal():
-                    owner[int(key)] = moved
-                else:
-                    setattr(owner, key, moved)
+                setattr(owner, key, getattr(owner, key).replace(str(folder), str(copy), 1))
         return config
 
 
@@ -58,7 +55,7 @@ class DriverFile:
     """A file that the driver sees, such as a checkpoint's."""
 
     path: Path
-    signature: tuple[int, str] | None
+    signature: str | None
 
     @classmethod
     def of(cls, path: Path) -> Self:
@@ -68,32 +65,32 @@ class DriverFile:
         """The file itself if this node has it, and otherwise a copy in `scratch`."""
         if _signature(self.path) == self.signature:
             return self.path
-        _download(services, self.path.parent, {self.path.name: self.signature}, scratch)
+        files = {self.path.name: self.signature}
+        _download(services, "the checkpoint", self.path.parent, files, scratch)
         return scratch / self.path.name
 
 
 def _needed(path: Path) -> list[Path]:
-    if path.suffix == ".py":
-        files = sibling_modules(path)
-    else:
-        files = [path, *(file for name in (".", *SUBFOLDERS) for file in (path / name).glob("*"))]
+    files = [path, *(file for name in (".", *SUBFOLDERS) for file in (path / name).glob("*"))]
     return sorted(file for file in files if file.is_file() and is_needed(file.name))
 
 
-def _signature(path: Path) -> tuple[int, str] | None:
-    """The file's size and fingerprint, or None if it cannot be read."""
+def _signature(path: Path) -> str | None:
+    """None if the file cannot be read."""
     try:
-        return path.stat().st_size, fingerprint([path], ends_only=True)
+        return file_fingerprint(path) if path.is_file() else None
     except OSError:
         return None
 
 
-def _download(services: Services, folder: Path, files: Signatures, target: Path) -> None:
-    for name in files:
+def _download(services: Services, what: str, folder: Path, files: Signatures, target: Path) -> None:
+    for name, signature in files.items():
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         with (target / name).open("wb") as file:
             while chunk := services.call(FileServer.read, folder / name, file.tell(), _CHUNK_BYTES):
                 file.write(chunk)
+        if _signature(target / name) != signature:
+            raise InputError(f"since the run began, {what}'s {name} has other content; restore it")
 
 
 def _child(node: Any, key: str) -> Any:

@@ -17,6 +17,7 @@ from ray_rlhf.cluster.kv_store import KeyValueStore
 from ray_rlhf.cluster.launcher import Launcher
 from ray_rlhf.cluster.services import Services
 from ray_rlhf.cluster.worker_env import Assignment, WorkerEnvironment
+from ray_rlhf.config import user_modules
 from ray_rlhf.errors import RunError, WorkerLost
 from ray_rlhf.importing import gc_paused
 from ray_rlhf.records import PIECE_BYTES, FilePiece
@@ -61,6 +62,7 @@ def _train(run: Assignment, ranks: Any) -> None:
     with gc_paused():
         from ray_rlhf.training import loop
 
+    user_modules.import_from(ray.get(run.code))
     services, (plan, input_files, start, tensors) = run.services, ray.get(run.settings)
     plan = replace(plan, config=input_files.localize(plan.config, services))
     plan.data.train.read_lines = partial(services.call, FileServer.read_lines)

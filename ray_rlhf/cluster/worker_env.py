@@ -23,6 +23,7 @@ class Assignment:
     number: int  # of the run, among those that the worker group has served
     logs: Path
     services: Any
+    code: Any  # an object ref of the snapshot of the user's modules
     settings: Any  # an object ref, so that a process which only passes it on need not unpickle it
 
 

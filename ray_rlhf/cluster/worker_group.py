@@ -25,6 +25,7 @@ from ray_rlhf.cluster.placement import Placement
 from ray_rlhf.cluster.services import SERVICE_ACTOR, ServiceActor, Services
 from ray_rlhf.cluster.watchdog import Watchdog
 from ray_rlhf.cluster.worker_env import Assignment, WorkerEnvironment
+from ray_rlhf.config import user_modules
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import RunError, WorkerLost
 from ray_rlhf.internals.ray import is_restarting, ping
@@ -85,7 +86,7 @@ class WorkerGroup:
         }
         if self.runs == 1:
             self._start_learner(logs)
-        assign = partial(Assignment, self.runs, logs, self.services)
+        assign = partial(Assignment, self.runs, logs, self.services, ray.put(user_modules.current()))
         assignments = {role: assign(ray.put(own)) for role, own in settings.items()}
         self._publish("run", assignments.pop("learner"))
         # Ray gives a worker the fullest GPU that has room, so with GPUs the roles start one by one.

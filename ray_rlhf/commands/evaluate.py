@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,20 +14,26 @@ from ray_rlhf.commands.local_run import on_this_machine
 from ray_rlhf.config.algorithms import ILQLSettings, SFTSettings
 from ray_rlhf.config.base import not_auto, with_values
 from ray_rlhf.config.loading import ConfigSource, recipe_files
-from ray_rlhf.config.paths import expanded, split_step
+from ray_rlhf.config.paths import expanded, resolve_output_dir, split_step
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.stages import load_one
 from ray_rlhf.data.items import Item
+from ray_rlhf.data.overlap import HeldOutPrompts, PromptKeys
 from ray_rlhf.data.split import eval_items, split_rows
 from ray_rlhf.errors import InputError
 from ray_rlhf.records import EvalScores, Metrics, Weights
 from ray_rlhf.reporting.paired import paired_difference
 from ray_rlhf.rewards.gold import with_gold_checked
-from ray_rlhf.runs.checks import check_rewards_given, with_inputs_found
-from ray_rlhf.runs.finished import HELD_OUT, Run, open_run
-from ray_rlhf.runs.revision import with_revision
+from ray_rlhf.runs.bases import base_of_run, check_base, check_result_base
+from ray_rlhf.runs.checks import check_rewards_given, with_inputs_pinned
+from ray_rlhf.runs.files import stored_settings
+from ray_rlhf.runs.finished import Run
+from ray_rlhf.runs.inheriting import with_template_date
+from ray_rlhf.runs.inputs import check_inputs, held_out_fingerprints, up_to_date
+from ray_rlhf.runs.revision import stored_commits
 from ray_rlhf.runs.steps import Step, open_step, with_steps_pinned
-from ray_rlhf.runs.template_date import with_template_date
+
+_TRAINED_ON = "the run was trained on its prompt"
 
 
 class Subject(NamedTuple):
@@ -79,6 +87,9 @@ def compare(own: Subject, other: Subject) -> Comparison:
         raise InputError("the two do not hold out the same rows; add data.eval=FILE")
     if own.config.rewards != other.config.rewards:
         notices.post("The two have different rewards, so a difference may not be the models'")
+    pairs = list(zip(own.items, other.items, strict=True))  # what either was trained on, both omit
+    own = own._replace(items=[theirs if theirs.dropped == _TRAINED_ON else x for x, theirs in pairs])
+    other = other._replace(items=[x if x.dropped == _TRAINED_ON else theirs for x, theirs in pairs])
     first, second = measure(own), measure(other)
     if not (names := [name for name in first.scores if name in second.scores]):
         raise InputError("the two have no reward or loss in common to compare")
@@ -101,7 +112,19 @@ def _trained(run: Run) -> Subject:
     config = run.config
     if config.classifies:
         config.rewards = []
+    used = "rewards|env|algorithm\\.(path|teacher)|data"
+    if _has_reference(config):
+        used += "|lora" if config.lora else "|model\\.adapter"
+    (check_base if _has_reference(config) and not config.lora else check_result_base)(run)
     items = _held_out_again(run) if config.data.eval_fraction else eval_items(config)
+    is_own = config.data == run.stored.data and config.eval.max_rows == run.stored.eval.max_rows
+    rows = held_out_fingerprints(items) if is_own else {}
+    if config.data.eval_fraction:
+        rows.pop("data.eval", None)  # which `_held_out_again` has checked
+    check_inputs(run, used, rows)
+    allows_trained = run.overrides("data.train") and not config.data.train
+    if (run.overrides("data") or config.train.resume == "force") and not allows_trained:
+        items = _without_trained(run.stored, items)
     if not items:
         raise InputError(f"the run in {run.uri} held no data out; add data.eval=FILE")
     return Subject(config, list(with_gold_checked(config, items)), run)
@@ -112,7 +135,8 @@ def _untrained(config: Config) -> Subject:
     if not config.data.holds_out:
         raise InputError("these settings hold no data out; add data.eval=FILE")
     check_rewards_given(config, evaluates=True)
-    config = with_template_date(with_revision(with_inputs_found(config)), config.output_dir)
+    stored = stored_settings(resolve_output_dir(config.output_dir)) if config.train.resume else {}
+    config = with_template_date(with_inputs_pinned(config, stored_commits(stored))[0], stored)
     if config.corrects:
         config = with_values(config, {"lora.init": "default"})
     if config.classifies:
@@ -130,15 +154,39 @@ def _untrained(config: Config) -> Subject:
 
 
 def _held_out_again(run: Run) -> list[Item]:
-    seed, noted = open_run(str(run.path)).config.eval_seed, run.path / HELD_OUT
-    as_trained = run.config.eval.model_copy(update={"seed": seed})
+    as_trained = run.config.eval.model_copy(update={"seed": run.stored.eval_seed})
     split = split_rows(run.config.model_copy(update={"eval": as_trained}))
-    if not noted.is_file() or noted.read_text(encoding="utf-8") != split.held_out_hash:
+    stored = up_to_date(base_of_run(run).record, {}, run.stored, run.path)
+    if stored.get("data.eval") != held_out_fingerprints([], split.held_out_hash)["data.eval"]:
         raise InputError(
             "data.train and data.eval_fraction no longer give the rows that the run held out, so "
             "some may have been trained on; add data.eval=FILE"
         )
     return split.eval
+
+
+def _without_trained(trained: Config, items: list[Item]) -> list[Item]:
+    """Mark the rows whose prompts are in the training set, so that they are left out and counted."""
+    try:
+        rows = split_rows(trained).train
+    except InputError:
+        notices.post("The run's training rows are not at hand, so these may include some of them")
+        return items
+    sets = (own for _, own in groupby(rows(), attrgetter("source")))
+    prompts = HeldOutPrompts(PromptKeys(trained, sets))
+    for row in rows():
+        if not row.dropped:
+            prompts.add(row)
+    advice = "add data.train=null"
+    return [
+        replace(item, dropped=_TRAINED_ON, advice=advice) if item in prompts else item
+        for item in items
+    ]
+
+
+def _has_reference(config: Config) -> bool:
+    """Whether an evaluation compares the policy with the model that the run started from."""
+    return not (config.classifies or isinstance(config.algorithm, SFTSettings | ILQLSettings))
 
 
 def measure(subject: Subject) -> Measured:
@@ -174,7 +222,7 @@ def _measure(config: Config, items: list[Item], run: Run | None) -> Measured:
     check_rewards(config, columns)
     config = with_longest_prompt(config, held_out.longest_prompt)
 
-    compares, policy = not isinstance(config.algorithm, SFTSettings | ILQLSettings), None
+    compares, policy = _has_reference(config), None
     if not config.classifies:
         policy = restore_policy(run, compares) if run else Policy(config, learning=False)
     model = policy or RewardModel(config, learning=False)

@@ -10,8 +10,8 @@ from ray_rlhf.config.paths import expanded
 from ray_rlhf.errors import InputError, RunError, first_line
 from ray_rlhf.fingerprint import fingerprint
 from ray_rlhf.reporting.model_card import model_card
+from ray_rlhf.runs.bases import check_result_base
 from ray_rlhf.runs.finished import Run
-from ray_rlhf.runs.identity import check_base
 from ray_rlhf.storage import is_uri
 
 _STAGING = ".partial-"
@@ -24,7 +24,7 @@ def export(run: Run, out: str, dtype: str, repository: str | None) -> tuple[Path
         raise InputError(f"the export needs a folder, not the URI {out}")
     folder = Path(expanded(out)).resolve()
     earlier = _earlier_export(folder)
-    check_base(run)
+    check_result_base(run)
     if repository:
         _check_name(repository)
 

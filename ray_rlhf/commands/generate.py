@@ -14,13 +14,17 @@ from ray_rlhf.data.shuffling import Purpose
 from ray_rlhf.errors import InputError
 from ray_rlhf.records import Messages, Sample, Weights
 from ray_rlhf.responses import turn_text
+from ray_rlhf.runs.bases import check_result_base
 from ray_rlhf.runs.finished import Run
+from ray_rlhf.runs.inputs import check_inputs
 
 
 def generate(run: Run, prompts: list[str]) -> tuple[list[Sample], list[str]]:
     """A sample for each prompt, and lines about any that were shortened."""
     if run.config.classifies:
         raise InputError(f"{run.uri} is a reward model, which scores text and writes none")
+    check_result_base(run)
+    check_inputs(run, used="env")
     items = [_item(text, number, run.config) for number, text in enumerate(prompts, 1)]
 
     from ray_rlhf.cluster.inline import InlineWorkers

@@ -1,69 +1,84 @@
 """Running a pipeline's stages one after another. A finished stage is not run again."""
 
-import json
-import secrets
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
-from ray_rlhf import migrations
-from ray_rlhf.commands.train import train_one
+from ray_rlhf.commands.train import opened, train_one
 from ray_rlhf.config.algorithms import CustomSettings, DistillSettings
+from ray_rlhf.config.base import with_values
 from ray_rlhf.config.data import DataSettings
-from ray_rlhf.config.paths import CODE_KEYS, check_paths, input_paths, matching_files, split_step
+from ray_rlhf.config.paths import check_paths, split_step
 from ray_rlhf.config.stages import Stage, in_stage
-from ray_rlhf.config.syntax import flatten
 from ray_rlhf.data.split import Split, split_rows
-from ray_rlhf.fingerprint import fingerprint
-from ray_rlhf.redaction import is_unchanged, sealed
+from ray_rlhf.errors import InputError
 from ray_rlhf.reporting.terminal import Terminal
 from ray_rlhf.runs.callbacks import check_callbacks
 from ray_rlhf.runs.checks import check_rewards_given
-from ray_rlhf.runs.files import write_into
-from ray_rlhf.runs.finished import STAGE_RECORD, starting_model
+from ray_rlhf.runs.files import stored_settings
+from ray_rlhf.runs.finished import has_result, starting_model
 from ray_rlhf.runs.folder import RunFolder
-from ray_rlhf.runs.identity import NEUTRAL
+from ray_rlhf.runs.revision import Commits, stored_commits, with_revisions
 from ray_rlhf.runs.steps import with_steps_pinned
-from ray_rlhf.storage import local_path
 
 
 def train_stages(stages: list[Stage]) -> str:
     """Return the last stage's path or URI."""
-    stages = [
-        replace(one, config=with_steps_pinned(one.config, one.needs.values())) for one in stages
-    ]
-    _check(stages)
-    terminal = Terminal()
+    commits: Commits = {}
+    due, say = _due_stages(stages, commits), Terminal().say
     for stage in stages:
-        folder, inputs, record = stage.config.output_dir, _inputs(stage), _finished_record(stage)
-        changed = _changed(record, inputs)
-        if record and not changed:
-            terminal.say(f"Stage {stage.name} has finished already, in {folder}")
+        if stage.name not in due:
+            say(f"Stage {stage.name} has finished already, in {stage.config.output_dir}")
             continue
-        again = f", again, as these have changed: {', '.join(changed)}" if changed else ""
-        terminal.say(f"Stage {stage.name}{again}")
+        say(f"Stage {stage.name}")
         with in_stage(stage.name):
-            train_one(stage.config, outdated=bool(record))
-        record = {"format": migrations.STAGE_FORMAT, "id": secrets.token_hex(8), "inputs": inputs}
-        write_into(folder, STAGE_RECORD, json.dumps(record, indent=2).encode())
-    return folder
+            train_one(due[stage.name].config, commits=commits, scope=_scope(stage))
+    return stages[-1].config.output_dir
 
 
-def _check(stages: list[Stage]) -> None:
+def _due_stages(stages: list[Stage], commits: Commits) -> dict[str, Stage]:
     """Check every stage first, so that a mistake in the last does not show only after hours."""
-    due: list[tuple[Stage, Split]] = []
+    due: dict[str, Stage] = {}
+    new: list[tuple[Stage, Split]] = []
     for stage in stages:
         with in_stage(stage.name):
-            config = stage.config
+            config = with_steps_pinned(stage.config, stage.needs.values())
             check_rewards_given(config, config.data.holds_out)
             check_paths(config, skip=stage.needs.values())
             check_callbacks(config)
             RunFolder(config.output_dir).check(config)
-            if not (record := _finished_record(stage)) or _changed(record, _inputs(stage)):
-                due.append((stage, split_rows(config)))
-    for stage, split in due:
+            awaited = [due[name] for need in stage.needs if (name := split_step(need)[0]) in due]
+            if not all(earlier.config.train.resume for earlier in awaited):
+                config = with_values(config, {"train.resume": False})
+            stage = replace(stage, config=config)
+            stored = stored_settings(config.output_dir) if config.train.resume else {}
+            if not stored:
+                new.append((stage, split_rows(with_revisions(config, commits)[0])))
+            elif not awaited:
+                with opened(config, commits=commits, scope=_scope(stage)) as run:
+                    if run.start.finished:
+                        continue
+            else:
+                commits |= stored_commits(stored) | commits
+                _refuse_if_outdated(stage, awaited)
+            due[stage.name] = stage
+    for stage, split in new:
         with in_stage(stage.name):
-            _check_model_and_rewards(stage, split)
+            pinned, _ = with_revisions(stage.config, commits)
+            _check_model_and_rewards(replace(stage, config=pinned), split)
+    return due
+
+
+def _refuse_if_outdated(stage: Stage, awaited: list[Stage]) -> None:
+    """A stored step may stay as it is, so a stage that names one is checked when its turn comes."""
+    changing = [earlier.name for earlier in awaited if earlier.name in stage.needs]
+    if changing and has_result(stage.config) and stage.config.train.resume != "force":
+        raise InputError(
+            f"it has finished, and the stage {changing[0]} that it names will now change. Add "
+            f"{_scope(stage)}train.resume=false to move it to previous/"
+        )
+
+
+def _scope(stage: Stage) -> str:
+    return f"stages.{stage.name}."
 
 
 def _check_model_and_rewards(stage: Stage, split: Split) -> None:
@@ -99,52 +114,3 @@ def _check_model_and_rewards(stage: Stage, split: Split) -> None:
                 # These settings need no chat template, which an earlier stage may yet bring.
                 plain = config.model_copy(update={"data": DataSettings(), "env": None})
                 PromptEncoder(config, encoder_of(base, plain))
-
-
-def _finished_record(stage: Stage) -> dict[str, Any]:
-    folder = local_path(stage.config.output_dir)
-    finished = stage.config.train.resume and Path(folder, stage.config.result_name).is_dir()
-    may_stop = stage.config.callbacks or stage.config.train.patience
-    goes_on = finished and not may_stop and RunFolder(folder).stopped_at
-    return _read_record(folder) if finished and not goes_on else {}
-
-
-def _read_record(uri: str) -> dict[str, Any]:
-    path = Path(local_path(uri), STAGE_RECORD)
-    return json.loads(path.read_bytes()) if path.is_file() else {}
-
-
-def _inputs(stage: Stage) -> dict[str, Any]:
-    """What determines a stage's result: its settings, its files and the stages that it names.
-
-    Files count by their content and stages by their id, so a pipeline's folder may be moved.
-    """
-    unused = set() if "rollout" in stage.config.roles else {"rollout"}
-    settings = stage.config.model_dump(mode="json", exclude=unused, exclude_defaults=True)
-    inputs = flatten(settings | {"method": stage.config.algorithm.name})
-    inputs = {dotted: value for dotted, value in inputs.items() if not NEUTRAL.fullmatch(dotted)}
-    for dotted, path in input_paths(stage.config, uris=True):
-        if dotted not in inputs:
-            continue
-        if inputs[dotted] in stage.needs.values():
-            folder, step = split_step(inputs[dotted])
-            inputs[dotted] = _read_record(folder).get("id")
-            inputs |= {f"{dotted}'s step": step} if step else {}
-        elif dotted.startswith("data.") or path.is_file():
-            function = inputs[dotted].rpartition(":")[2] if CODE_KEYS.fullmatch(dotted) else ""
-            inputs[dotted] = f"{_digest(path)} {function}".strip()
-    return {dotted: sealed(dotted, value) for dotted, value in inputs.items()}
-
-
-def _changed(record: dict[str, Any], inputs: dict[str, Any]) -> list[str]:
-    """The inputs that differ from those of a finished stage; none if there is no record."""
-    stored = migrations.stage_inputs(record, inputs)
-    names = inputs | stored if record else {}
-    return [name for name in names if not is_unchanged(name, stored.get(name), inputs.get(name))]
-
-
-def _digest(pattern: Path) -> str:
-    found = (
-        path for one in matching_files(str(pattern)) for path in [one, *sorted(one.rglob("*"))]
-    )
-    return fingerprint(bytes.fromhex(fingerprint([path])) for path in found if path.is_file())

@@ -130,6 +130,8 @@ class PPOSettings(OnlineSettings):
     critic_init: Text | None = None
     """A decoder reward model's run or LoRA adapter, on the same base, to start a separate critic
     from. It may adapt only unfrozen blocks."""
+    critic_init_revision: Text | None = None
+    """As `model.revision`, for a `critic_init` on the hub."""
     critic_warmup_steps: Whole = 0
     """Steps in which only the critic trains."""
 
@@ -157,6 +159,10 @@ class DistillSettings(OnlineSettings):
     name: Literal["distill"] = "distill"
     teacher: Text
     """A model, a LoRA adapter or a finished run, with the student's vocabulary."""
+    teacher_revision: Text | None = None
+    """As `model.revision`, for a `teacher` on the hub."""
+    teacher_base_revision: Text | None = None
+    """The same for the base of a teacher that is an adapter. null: the adapter's own, if any."""
     teacher_in: Literal["auto", "learner", "scorer"] = "auto"
     """The role that runs the teacher. auto: the learner if the teacher is an adapter on its base,
     which needs no second copy; otherwise the scorer."""

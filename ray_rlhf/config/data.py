@@ -55,6 +55,8 @@ class DataSource(Settings):
 
     path: Text
     """A file, a glob, a folder or a hub id. A bare string stands for this."""
+    revision: Text | None = None
+    """As `model.revision`, for a hub dataset."""
     subset: Text | None = None
     """The subset (configuration) of a hub dataset."""
     data_dir: Text | None = None

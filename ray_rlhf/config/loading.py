@@ -17,7 +17,7 @@ from ray_rlhf.config.algorithms import (
 )
 from ray_rlhf.config.base import suggest
 from ray_rlhf.config.env import EnvSettings
-from ray_rlhf.config.paths import anchor_paths
+from ray_rlhf.config.paths import anchor_paths, hub_settings
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.syntax import Raw, apply_override, flatten, read_yaml, set_value
 from ray_rlhf.config.user_code import UserCode, path_of
@@ -44,8 +44,13 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
         raise InputError("these settings have `stages`, so they are a pipeline and not one run's")
     if "space" in raw:
         raise InputError("these settings have a `space`, so they are for `ray-rlhf sweep`")
+    is_stored = isinstance(source, str | os.PathLike) and _is_stored(find_file(os.fspath(source)))
+    pins = [(group, key, group[key], own, group.get(own)) for _, group, key, own in hub_settings(raw)]
     for override in overrides:
         apply_override(raw, override)
+    for group, key, name, own, commit in pins if is_stored else ():
+        if group.get(key) != name and commit and group.get(own) == commit:
+            group[own] = None  # a run pinned the repository that an override has now replaced
     anchor_paths(raw, Path.cwd())
     return _validate(raw)
 

@@ -23,11 +23,15 @@ class ModelSettings(Settings):
     """Hub id or folder of a causal or seq2seq model, with safetensors weights; for a reward model,
     a decoder or an encoder. A run stands for its result."""
     revision: Text | None = None
-    """The hub model's branch, tag or commit. It is resolved to a commit once, which the run stores
-    and every worker uses. null: that of the run being resumed or continued, or else the latest."""
+    """The hub model's branch, tag or commit. It is [pinned](resuming.md#inputs-from-the-hub) to a
+    commit. null: that of the run being resumed or continued, or else the latest."""
     adapter: Text | None = None
     """A plain LoRA adapter (folder or hub id) or a run to start from. It stays frozen, and is part
     of the reference."""
+    adapter_revision: Text | None = None
+    """As `revision`, for an `adapter` on the hub."""
+    allow_other_base: bool = False
+    """Accept an adapter that was trained on another model than `name`."""
     num_layers_unfrozen: int = -1
     """How many decoder blocks train, from the top; -1 is all, and 0 only a reward model's head.
     Fewer is faster."""
@@ -42,6 +46,8 @@ class ModelSettings(Settings):
     """Whether `quantization` covers a mixture's fused experts."""
     chat_template: Text | None = None
     """A Jinja file, a JSON file with a `chat_template`, or a model whose template to use."""
+    chat_template_revision: Text | None = None
+    """As `revision`, for a `chat_template` on the hub."""
     headers: Headers | Auto | None = "auto"
     """The text that opens each turn if the tokenizer has no chat template. auto: only if the data
     has conversations; null: never."""
@@ -92,6 +98,8 @@ class LoraSettings(Settings):
     init_from: Text | None = None
     """An adapter of the same rank to initialise this one from. The reference includes those initial
     weights."""
+    init_from_revision: Text | None = None
+    """As `model.revision`, for an `init_from` on the hub."""
 
     @property
     def scale(self) -> float:

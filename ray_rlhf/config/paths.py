@@ -20,12 +20,14 @@ RUN_KEYS = re.compile(
 CODE_KEYS = re.compile(
     r"(rewards\.\d+|algorithm|env)\.path|callbacks(\.\d+)?(\.path)?|env\.tools(\.\d+)?"
 )
+MODEL_KEYS = re.compile(rf"{RUN_KEYS.pattern}|model\.chat_template")
+_HUB_KEYS = re.compile(rf"{MODEL_KEYS.pattern}|data\.(train|eval|eval_sets\.[^.]+)(\.\d+)?\.path")
 _MCP_KEY = re.compile(r"env\.tools(\.\d+)?\.mcp")
 _PATH_KEYS = re.compile(
-    rf"{RUN_KEYS.pattern}|{CODE_KEYS.pattern}|model\.chat_template"
+    rf"{MODEL_KEYS.pattern}|{CODE_KEYS.pattern}"
     r"|data\.(train|eval|eval_sets\.[^.]+)(\.\d+)?(\.path)?"
 )
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FILE_SUFFIX = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|parquet|txt|gz|jinja2?|j2)", re.IGNORECASE)
 
 
@@ -38,12 +40,6 @@ def matching_files(pattern: str) -> list[Path]:
     rest = Path(pattern).relative_to(root)
     names = glob.glob(str(rest), root_dir=root, recursive=True)  # noqa: PTH207
     return [root / name for name in sorted(names)]
-
-
-def sibling_modules(file: Path) -> list[Path]:
-    """A Python file, and those that it could import from its own folder."""
-    packages = [marker.parent for marker in file.parent.glob("*/__init__.py")]
-    return sorted([*file.parent.glob("*.py"), *(f for one in packages for f in one.rglob("*.py"))])
 
 
 def split_step(name: str) -> tuple[str, str | None]:
@@ -94,6 +90,15 @@ def input_paths(config: Config, uris: bool = False) -> Iterator[tuple[str, Path]
             yield dotted, Path(parent[key])
 
 
+def hub_settings(raw: Raw) -> list[tuple[str, Raw, str, str]]:
+    """For each setting that may be a hub id: its dotted name, group and key, and its revision's."""
+    return [
+        (dotted, group, key, "revision" if key in ("name", "path") else f"{key}_revision")
+        for dotted, group, key in strings(raw)
+        if _HUB_KEYS.fullmatch(dotted)
+    ]
+
+
 def check_paths(config: Config, skip: Collection[str] = ()) -> None:
     for dotted, path in input_paths(config):
         if str(path) not in skip and not matching_files(str(path)):
@@ -114,7 +119,7 @@ def _local_path(dotted: str, value: str, folder: Path) -> tuple[str, str] | None
             return None
         return str((folder / expanded(file)).resolve()), colon + name
     path = folder / expanded(value)
-    if not path.exists() and _HUB_ID.fullmatch(value) and not _FILE_SUFFIX.fullmatch(value):
+    if not path.exists() and HUB_ID.fullmatch(value) and not _FILE_SUFFIX.fullmatch(value):
         return None
     # Do not resolve the file itself: a link's target in the hub's cache has no suffix.
     return str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name), ""

@@ -50,6 +50,10 @@ class ModelReward(BaseReward):
     type: Literal["model"] = "model"
     name: Text
     """A sequence classifier's hub id or folder, an adapter's folder, or a reward model's run."""
+    revision: Text | None = None
+    """As `model.revision`, for a reward model on the hub."""
+    base_revision: Text | None = None
+    """The same for the base of an adapter. null: the adapter's own, if it names one."""
     label: Text | None = None
     """Score by this label's probability. null: by the scalar head."""
     quantization: Quantization | None = None

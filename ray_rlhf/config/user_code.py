@@ -3,11 +3,9 @@
 import asyncio
 import concurrent
 import importlib
-import importlib.util
 import re
 import sys
 import traceback
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +14,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, PrivateAttr
 
+from ray_rlhf.config import user_modules
 from ray_rlhf.config.base import Settings, Text, suggest
 from ray_rlhf.errors import InputError, RunError
 from ray_rlhf.redaction import expand, scrub
@@ -82,12 +81,13 @@ def user_traceback(error: BaseException) -> str:
 def import_callable(path: str, kind: type[RunError] = InputError, who: str = "") -> Any:
     """What `file.py:name` or `package.module:name` names."""
     source, _, name = expand(path).rpartition(":")
-    if source.endswith(".py") and not Path(source).is_file():
+    is_read = source in user_modules.current().imports
+    if source.endswith(".py") and not is_read and not Path(source).is_file():
         raise InputError(f"{source} does not exist")
     if source == "__main__" and not hasattr(sys.modules[source], name):
         raise InputError(f"'{name}' was passed in memory; give its `path` as file.py:{name}")
     with user_errors(who or source, kind):
-        module = _from_file(Path(source)) if source.endswith(".py") else _from_package(source)
+        module = _imported(source)
     if not callable(found := getattr(module, name, None)):
         known = [key for key, value in vars(module).items() if callable(value)]
         hint = f"; {suggest(name, known)}" if known else ""
@@ -95,27 +95,15 @@ def import_callable(path: str, kind: type[RunError] = InputError, who: str = "")
     return found
 
 
-def _from_file(path: Path) -> ModuleType:
-    name = f"ray_rlhf_user_{zlib.crc32(bytes(path) + path.read_bytes())}"
-    if name not in sys.modules:  # several settings may share a file, and what it loads
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))  # for the modules beside it
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec and spec.loader
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(sys.modules[name])
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
-
-
-def _from_package(name: str) -> ModuleType:
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))  # as under `python -m`
+def _imported(source: str) -> ModuleType:
+    """Several settings may share a file, and what it loads."""
+    name = user_modules.module_name(source)
+    # For what it imports from beside itself, or as under `python -m`.
+    user_modules.make_importable(Path(source).parent if source.endswith(".py") else Path.cwd())
     try:
-        return importlib.import_module(name)
+        with user_modules.frozen() as snapshot:
+            snapshot.read(source)
+            return importlib.import_module(name)
     except ModuleNotFoundError as error:
         if f"{name}.".startswith(f"{error.name}."):
             raise InputError(f"there is no module {name}; a file's name ends in .py") from None

@@ -54,6 +54,7 @@ class TokenizedData:
     set_sizes: list[int] = field(default_factory=list)  # if `data.train` is a list
     notes: list[str] = field(default_factory=list)
     longest_prompt: int = 0  # of those to sample from, in training or in evaluation
+    other_columns: dict[int, Any] = field(default_factory=dict)  # by row, if JSON cannot hold them
 
     def describe(self) -> list[str]:
         counts = f"{len(self.train):,} rows to train on, {len(self.held_out):,} to evaluate on"
@@ -121,7 +122,7 @@ def tokenize_data(
     evaluated = tokenize_held_out(config, encoder, held_out, counts, stored.all_columns)
     columns = list(stored.all_columns)
     longest = max(stored.longest, evaluated.longest_prompt)
-    return TokenizedData(dataset, evaluated, columns, counts, moments, set_sizes, notes, longest)
+    return TokenizedData(dataset, evaluated, columns, counts, moments, set_sizes, notes, longest, stored.unwritable)
 
 
 def tokenize_held_out(

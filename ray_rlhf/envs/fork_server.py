@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 
 import psutil
 
+from ray_rlhf.config import user_modules
 from ray_rlhf.config.user_code import user_errors
 from ray_rlhf.envs.worker import Runtime
 from ray_rlhf.errors import RunError
@@ -34,6 +35,7 @@ def main() -> None:
     control.set_inheritable(False)
     parent = Connection(os.dup(control.fileno()))
     sys.path[:] = parent.recv()
+    user_modules.import_from(parent.recv())
     try:
         with user_errors("the environment's code"):
             runtime = Runtime(*parent.recv())

@@ -16,6 +16,7 @@ from typing import Any
 import cloudpickle
 import psutil
 
+from ray_rlhf.config import user_modules
 from ray_rlhf.config.env import EnvSettings
 from ray_rlhf.config.sandbox import SandboxSettings
 from ray_rlhf.config.secrets import expanded
@@ -107,6 +108,7 @@ class ForkServer:
             )
         self.connection, self.lock = Connection(self.control.dup().detach()), threading.Lock()
         self.connection.send(sys.path)
+        self.connection.send(user_modules.current())
         self.connection.send_bytes(settings_bytes)
         self.close = weakref.finalize(self, _close, self.control, self.connection, self.process)
 

@@ -69,7 +69,8 @@ class AdapterModel(nn.Module):
         self.teacher_shares_trunk = False
         distill = algorithm if with_critic and isinstance(algorithm, DistillSettings) else None
         if distill and distill.teacher_in == "learner":
-            teacher = lora_files.read_adapter(distill.teacher, self.model).lora_weights
+            stored = lora_files.read_adapter(distill.teacher, self.model, distill.teacher_revision)
+            teacher = stored.lora_weights
             self.adapters["teacher"] = teacher
             adapted = (*teacher, *self.adapters["start"])
             self.teacher_shares_trunk = all(_within(branch, path) for path in adapted)
@@ -166,7 +167,7 @@ class AdapterModel(nn.Module):
         if self.config.corrects:
             self._check_rank(lora)
         if lora.init_from:
-            self._init_from(lora.init_from)
+            self._init_from(lora.init_from, lora.init_from_revision)
         for name, adapter in self.adapters.items():
             lora_layers.add_lora(self.model, self.switch, name, adapter)
         return {
@@ -187,9 +188,9 @@ class AdapterModel(nn.Module):
                     f"{width} to {path}"
                 )
 
-    def _init_from(self, source: str) -> None:
+    def _init_from(self, source: str, revision: str | None) -> None:
         initial, own = (
-            lora_files.read_adapter(source, self.model).lora_weights,
+            lora_files.read_adapter(source, self.model, revision).lora_weights,
             self.adapters["policy"],
         )
         idle = trace(self.model).idle
@@ -237,7 +238,7 @@ class AdapterModel(nn.Module):
                 f"algorithm.critic_init: {ppo.critic_init} holds a correction for quantisation, "
                 "which would add to the policy's; train it with lora.init: default"
             )
-        stored = lora_files.read_adapter(ppo.critic_init, self.model)
+        stored = lora_files.read_adapter(ppo.critic_init, self.model, ppo.critic_init_revision)
         scalar = {
             name.partition(".")[2]: tensor
             for name, tensor in stored.head.items()

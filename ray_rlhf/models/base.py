@@ -136,7 +136,7 @@ def kind_of(classifier: bool) -> Kind:
 def _fitted(model: hf.PreTrainedModel, settings: ModelSettings) -> Base:
     tokenizer, added = extended_tokenizer(settings)
     source = settings.adapter or published_start(settings.name, settings.revision)
-    start = read_adapter(source, model) if source else StoredAdapter()
+    start = read_adapter(source, model, settings.adapter_revision) if source else StoredAdapter()
     fit_vocabulary(model, start, added)
     return Base(model, tokenizer, start, added)
 

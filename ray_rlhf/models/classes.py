@@ -1,15 +1,17 @@
 """A pretrained model's config, and the transformers class that loads it."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
 import transformers as hf
-from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
+from transformers.utils import cached_file
 
 from ray_rlhf.errors import InputError, first_line
+from ray_rlhf.internals.transformers import has_file
 from ray_rlhf.storage import is_uri, local_path
 
 Kind = Literal["language model", "reward model", "classifier"]
@@ -33,10 +35,6 @@ def read_config(
         return hf.AutoConfig.from_pretrained(
             local_path(name), trust_remote_code=trust_remote_code, revision=revision or "main"
         )
-
-
-def classifier_config(name: str, trust_remote_code: bool) -> hf.PretrainedConfig:
-    return config_and_class(name, trust_remote_code, "classifier")[0]
 
 
 def layer_configs(config: hf.PretrainedConfig) -> list[hf.PretrainedConfig]:
@@ -68,7 +66,7 @@ def config_and_class(
         if config.is_encoder_decoder:
             raise InputError(f"a reward model needs a decoder or an encoder, and {name} has both")
         config.num_labels, config.problem_type = 1, "regression"
-    elif config.id2label == {0: "LABEL_0", 1: "LABEL_1"} and _stored_head_rows(name) == 1:
+    elif config.id2label == {0: "LABEL_0", 1: "LABEL_1"} and _head_rows(name, revision) == 1:
         config.num_labels = 1  # OpenRLHF's reward models do not say so in their config
     return config, hf.AutoModelForSequenceClassification
 
@@ -82,14 +80,15 @@ def _causal_class(config: hf.PretrainedConfig) -> Any:
     return hf.AutoModelForCausalLM if text_only else hf.AutoModelForMultimodalLM
 
 
-def _stored_head_rows(name: str) -> int | None:
-    """The outputs of the checkpoint's `score` head, if it has one."""
+def _head_rows(name: str, revision: str | None) -> int | None:
+    """The outputs of the checkpoint's `score` head, if it has one. A mirror may list no files."""
+    source, file = local_path(name), "model.safetensors"
     with loading("the model", name):
-        folder = Path(local_path(name))
-        if not folder.exists():
-            folder = Path(snapshot_download(name, allow_patterns=["*.safetensors"]))
-        for path in folder.glob("*.safetensors"):
-            with safe_open(path, "pt") as file:
-                if "score.weight" in set(file.keys()):
-                    return file.get_slice("score.weight").get_shape()[0]
-    return None
+        if has_file(source, f"{file}.index.json", "", revision):
+            index = Path(cached_file(source, f"{file}.index.json", revision=revision))
+            file = json.loads(index.read_bytes()).get("weight_map", {}).get("score.weight")
+        if not (file and has_file(source, file, "", revision)):
+            return None
+        with safe_open(cached_file(source, file, revision=revision), "pt") as weights:
+            has_head = "score.weight" in set(weights.keys())
+            return weights.get_slice("score.weight").get_shape()[0] if has_head else None

@@ -18,6 +18,7 @@ from ray_rlhf.models.classes import context_length, loading
 from ray_rlhf.models.lora import files as lora_files
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.records import Sample, Tokens
+from ray_rlhf.runs.bases import check_result_base
 from ray_rlhf.runs.finished import is_run, open_run, quantized_run
 from ray_rlhf.storage import local_path
 
@@ -66,16 +67,18 @@ def teacher_model(config: Config) -> ModelSettings:
     """The base and the adapter, if any, that `algorithm.teacher` names."""
     settings = config.algorithm
     assert isinstance(settings, DistillSettings)
-    name = settings.teacher
+    name, revision = settings.teacher, settings.teacher_revision
     if run := open_run(name) if is_run(name) else quantized_run(name):
         if run.config.classifies:
             raise InputError(f"algorithm.teacher: {name} is a reward model, which writes no text")
+        check_result_base(run)
         model = run.model
-    elif _is_adapter(name):
-        base = lora_files.base_of(lora_files.adapter_folder(name))
-        model = ModelSettings(name=base or config.model.name, adapter=name)
+    elif _is_adapter(name, revision):
+        base = lora_files.base_of(lora_files.adapter_folder(name, revision)) or config.model.name
+        own_revisions = {"revision": settings.teacher_base_revision, "adapter_revision": revision}
+        model = ModelSettings(name=base, adapter=name).model_copy(update=own_revisions)
     else:
-        model = ModelSettings(name=name)
+        model = ModelSettings(name=name, revision=revision)
     same = model.name == config.model.name
     own = {
         "quantization": settings.teacher_quantization or model.quantization,
@@ -128,7 +131,8 @@ def _obstacle_to_sharing(
     """Why the teacher cannot be one more adapter on the learner's base, if it cannot."""
     settings = config.algorithm
     assert isinstance(settings, DistillSettings)
-    if not model.adapter or Path(model.name).resolve() != Path(config.model.name).resolve():
+    is_same = Path(model.name).resolve() == Path(config.model.name).resolve()
+    if not (model.adapter and is_same and model.revision == config.model.revision):
         return "it is not an adapter on the student's base"
     if not config.lora or config.rewrites_base:
         return "the student changes its base's weights"
@@ -140,6 +144,6 @@ def _obstacle_to_sharing(
     return None
 
 
-def _is_adapter(name: str) -> bool:
+def _is_adapter(name: str, revision: str | None) -> bool:
     with loading("the teacher", name):
-        return has_file(local_path(name), lora_files.CONFIG, "")
+        return has_file(local_path(name), lora_files.CONFIG, "", revision)

@@ -45,18 +45,20 @@ def extended_tokenizer(settings: ModelSettings) -> tuple[hf.PreTrainedTokenizerB
 
     It is the starting adapter's where that has one, since it was trained with that template.
     """
-    source = settings.name
-    if settings.adapter:
-        folder = adapter_folder(settings.adapter)
-        if (folder / "tokenizer_config.json").exists():
-            source = str(folder)
-    tokenizer = read_tokenizer(source, settings.trust_remote_code, settings.revision)
+    source, revision = settings.name, settings.revision
+    if adapter := settings.adapter:
+        folder = adapter_folder(adapter, settings.adapter_revision)
+        adapter = str(folder) if Path(local_path(adapter)).exists() else adapter
+        with loading("the tokenizer of", adapter):
+            if has_file(adapter, "tokenizer_config.json", "", settings.adapter_revision):
+                source, revision = adapter, settings.adapter_revision
+    tokenizer = read_tokenizer(source, settings.trust_remote_code, revision)
     size = len(tokenizer)
     if tokenizer.eos_token is None:
         end = settings.eos_token or tokenizer.sep_token or "<|endoftext|>"
         tokenizer.add_special_tokens({"eos_token": end})
     if settings.chat_template:
-        _set_chat_template(tokenizer, settings.chat_template, settings.trust_remote_code)
+        _set_chat_template(tokenizer, settings.chat_template, settings)
     elif isinstance(settings.headers, Headers) and not tokenizer.chat_template:
         tokenizer.chat_template = chat.header_template(tokenizer, settings.headers)
     if settings.eos_token:
@@ -89,7 +91,7 @@ def end_tokens(tokenizer: hf.PreTrainedTokenizerBase, model: hf.PreTrainedModel)
 
 
 def _set_chat_template(
-    tokenizer: hf.PreTrainedTokenizerBase, source: str, trust_remote_code: bool
+    tokenizer: hf.PreTrainedTokenizerBase, source: str, settings: ModelSettings
 ) -> None:
     """Also adds the template's special tokens. The one that ends a response becomes the EOS."""
     theirs: list[str] = []
@@ -97,7 +99,7 @@ def _set_chat_template(
         tokenizer.chat_template = _read_template(Path(source))
         chat.accept_text_content(tokenizer)
     else:
-        owner = read_tokenizer(source, trust_remote_code)
+        owner = read_tokenizer(source, settings.trust_remote_code, settings.chat_template_revision)
         tokenizer.chat_template, theirs = owner.chat_template, list(owner.get_added_vocab())
     if not tokenizer.chat_template:
         raise InputError(f"model.chat_template: {source} holds no chat template")

@@ -22,7 +22,7 @@ from ray_rlhf.errors import FLOAT16_ADVICE, InputError, RewardError
 from ray_rlhf.models.base import load_base
 from ray_rlhf.models.batching import padded_micro_batches
 from ray_rlhf.models.cache import load_cached
-from ray_rlhf.models.classes import classifier_config, context_length, read_config
+from ray_rlhf.models.classes import config_and_class, context_length, read_config
 from ray_rlhf.models.classifier import classify
 from ray_rlhf.models.loading import load_frozen, load_skeleton, refuse_incomplete
 from ray_rlhf.models.lora import files as lora_files
@@ -31,6 +31,7 @@ from ray_rlhf.models.streaming import is_streamed, load_weights
 from ray_rlhf.models.tokenizer import read_tokenizer
 from ray_rlhf.records import Failed, Sample
 from ray_rlhf.rewards.base import Batch
+from ray_rlhf.runs.bases import check_result_base
 from ray_rlhf.runs.finished import HEADS, is_run, open_run, quantized_run
 
 _BATCH_TOKENS = {"cpu": 768, "cuda": 16384}
@@ -59,7 +60,8 @@ class Classifier:
     def check(settings: ModelReward, config: Config, columns: Collection[str]) -> None:
         source, _ = _source(settings)
         if not source.adapter:
-            _label_index(settings, classifier_config(source.name, source.trust_remote_code))
+            stored, _ = config_and_class(source.name, source.trust_remote_code, "classifier", source.revision)
+            _label_index(settings, stored)
         elif settings.label:
             raise InputError(
                 f"{settings.name} is an adapter, which is scored by a head of one output and takes "
@@ -175,16 +177,17 @@ def _load(
 def _source(settings: ModelReward) -> tuple[ModelSettings, DataSettings]:
     """The model that `name` refers to, and the data settings that it was trained with."""
     name, data, folder = settings.name, DataSettings(), Path(settings.name)
-    source = ModelSettings(name=name)
+    source = ModelSettings(name=name, revision=settings.revision)
     if run := open_run(name) if is_run(name) else quantized_run(name):
         if not run.config.classifies:
             raise InputError(
                 f"the reward '{settings.id}' needs a reward model, but {name} is a run of "
                 f"{run.config.algorithm.name}, which has no head to score with"
             )
+        check_result_base(run)
         source, data = run.model, run.config.data
     elif (folder / lora_files.CONFIG).is_file():
-        source = ModelSettings(name=lora_files.base_of(folder), adapter=name)
+        source = ModelSettings(name=lora_files.base_of(folder), revision=settings.base_revision, adapter=name)
     own = {
         "trust_remote_code": settings.trust_remote_code,
         "quantization": settings.quantization or source.quantization,

@@ -19,8 +19,9 @@ RECORD = "best.json"
 def read_best(folder: Path) -> BestSent | None:
     """The record of the adapter or model in this folder, if that is complete."""
     if any((folder / marker).exists() for marker in RESULT_MARKERS.values()):
-        with suppress(OSError, ValueError, TypeError):
-            return BestSent(**json.loads((folder / RECORD).read_bytes()))
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            stored = json.loads((folder / RECORD).read_bytes())
+            return BestSent(stored["step"], stored["metric"], stored["value"])
     return None
 
 

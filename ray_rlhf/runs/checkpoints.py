@@ -14,25 +14,18 @@ from ray_rlhf.errors import InputError, first_line
 from ray_rlhf.fingerprint import fingerprint
 from ray_rlhf.records import CHECKPOINT_TENSORS, CheckpointSent, Snapshot
 from ray_rlhf.runs.files import write_atomically
+from ray_rlhf.runs.record import Record
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST, ORIGIN = "manifest.json", "origin.json"
 _STATE = "state.json"
 _FILES = CHECKPOINT_TENSORS, _STATE
 
 
 @dataclass(frozen=True)
-class Origin:
-    """Which run a checkpoint belongs to."""
-
-    settings: dict[str, Any]
-    reward_code: str | None  # a hash; None where a reward was passed in memory
-
-
-@dataclass(frozen=True)
 class Checkpoint:
     snapshot: Snapshot
-    origin: Origin
+    record: Record  # of the inputs of the run that it belongs to
 
 
 class Checkpoints:
@@ -45,13 +38,13 @@ class Checkpoints:
     def exist(self) -> bool:
         return bool(self._complete())
 
-    def save(self, sent: CheckpointSent, received: Path, origin: Origin, keep: int) -> Checkpoint:
+    def save(self, sent: CheckpointSent, received: Path, record: Record, keep: int) -> Checkpoint:
         """Complete the checkpoint whose tensors are in the folder `received`."""
-        state = {"step": sent.step, "counters": sent.counters, **vars(origin)}
+        state = {"step": sent.step, "counters": sent.counters, "inputs": record}
         write_atomically(received / _STATE, _json(state))
         hashes = {name: fingerprint([received / name]) for name in _FILES}
         write_atomically(received / MANIFEST, _json({"format": FORMAT, "sha256": hashes}))
-        write_atomically(self.path.with_name(ORIGIN), _json(vars(origin)))
+        self.write_record(record)
         folder = self.path / f"step-{sent.step:06d}"
         folder.mkdir(parents=True, exist_ok=True)
         for name in (*_FILES, MANIFEST):
@@ -59,7 +52,7 @@ class Checkpoints:
         for old in self._complete()[:-keep]:
             (old / MANIFEST).unlink()
             shutil.rmtree(old)
-        return Checkpoint(Snapshot(sent.step, folder / CHECKPOINT_TENSORS, sent.counters), origin)
+        return Checkpoint(Snapshot(sent.step, folder / CHECKPOINT_TENSORS, sent.counters), record)
 
     def latest(self) -> tuple[Checkpoint | None, list[str]]:
         """The latest valid checkpoint, and a message for each damaged one after it."""
@@ -71,13 +64,15 @@ class Checkpoints:
                 faults.append(f"checkpoints/{folder.name} is damaged ({first_line(error)})")
         return None, faults
 
-    def origin(self) -> Origin | None:
+    def write_record(self, record: Record) -> None:
+        write_atomically(self.path.with_name(ORIGIN), _json({"inputs": record}))
+
+    def record(self) -> Record | None:
         """That of the run, which is also stored beside the folder. It reads no tensors."""
         states = (folder / _STATE for folder in reversed(self._complete()))
         for path in (self.path.with_name(ORIGIN), *states):
             with suppress(OSError, ValueError, KeyError, TypeError):
-                state = json.loads(path.read_bytes())
-                return _origin(state)
+                return migrations.record(json.loads(path.read_bytes()))
         return None
 
     def clear_after(self, step: int) -> None:
@@ -111,12 +106,8 @@ def _read(folder: Path) -> Checkpoint:
     state = json.loads((folder / _STATE).read_bytes())
     return Checkpoint(
         Snapshot(state["step"], folder / CHECKPOINT_TENSORS, state["counters"]),
-        _origin(state),
+        migrations.record(state),
     )
-
-
-def _origin(state: dict[str, Any]) -> Origin:
-    return Origin(migrations.settings(state["settings"]), state["reward_code"])
 
 
 def _json(value: Any) -> bytes:

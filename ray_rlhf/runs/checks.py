@@ -13,9 +13,10 @@ from ray_rlhf.errors import InputError
 from ray_rlhf.gpus import check_gpus
 from ray_rlhf.reporting.terminal import Terminal
 from ray_rlhf.reporting.tracking import check_installed
+from ray_rlhf.runs.bases import check_adapters
 from ray_rlhf.runs.callbacks import check_callbacks
 from ray_rlhf.runs.finished import is_run, open_run, starting_model
-from ray_rlhf.runs.revision import with_revision
+from ray_rlhf.runs.revision import Commits, with_revisions
 
 # Each of these settings of an algorithm has an effect only with some values of another.
 _USED_WITH: dict[str, tuple[Any, ...]] = {
@@ -50,7 +51,7 @@ def check_own_gpus(config: Config) -> None:
         Terminal().say(*check_gpus())
 
 
-def check_config(config: Config, evaluates: bool) -> tuple[Config, list[str]]:
+def check_config(config: Config, evaluates: bool, commits: Commits | None = None) -> tuple[Config, list[str]]:
     """The config as it will be used, and notes on anything in it that may surprise the user."""
     check_rewards_given(config, evaluates)
     check_installed(config.tracking.to)
@@ -63,14 +64,11 @@ def check_config(config: Config, evaluates: bool) -> tuple[Config, list[str]]:
     check_vllm_settings(config)
     if config.rollout.engine == "native" and config.rollout.vllm.model_dump(exclude_defaults=True):
         notes.append("rollout.vllm is not used with rollout.engine: native")
-    given, config = config.model, with_revision(with_inputs_found(config))
-    if given.revision and not config.model.revision:
-        notes.append("model.revision is not used, as the model is not on the hub")
+    config, unused = with_inputs_pinned(config, commits)
+    notes += unused
     check_callbacks(config)
     if (adapter := config.model.adapter) and is_run(adapter):
         then, now = open_run(adapter).model, config.model
-        if then.name != now.name:
-            notes.append(f"model.adapter was trained on {then.name}, and is used on {now.name}")
         if then.quantization not in ("none", now.quantization):
             notes.append(
                 f"model.adapter was trained with model.quantization: {then.quantization}, and is "
@@ -100,6 +98,16 @@ def _algorithm_notes(config: Config) -> list[str]:
         if settings.loss == "gspo" and "clip" not in given:
             notes.append("GSPO's ratios lie near 1; its paper has clip: 3e-4 and clip_high: 4e-4")
     return notes
+
+
+def with_inputs_pinned(config: Config, commits: Commits | None = None) -> tuple[Config, list[str]]:
+    """The config with its inputs found and at their commits, and notes on unused revisions."""
+    commits = {} if commits is None else commits
+    check_paths(config)
+    given, notes = with_revisions(config, commits)
+    config, _ = with_revisions(with_inputs_found(given), commits)  # a run stands for its base too
+    check_adapters(config, given.model)
+    return config, notes
 
 
 def with_inputs_found(config: Config, skip: Collection[str] = ()) -> Config:

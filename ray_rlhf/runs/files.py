@@ -3,20 +3,21 @@
 import os
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from ray_rlhf.config.syntax import read_settings
+from ray_rlhf.config.loading import read_raw
 from ray_rlhf.errors import InputError
 from ray_rlhf.storage import Remote, is_uri
 
 
 def stored_settings(uri: str) -> dict[str, Any]:
-    """The config.yaml of the run at `uri`, unchecked; empty if there is none."""
-    with suppress(OSError, ValueError, InputError):
-        name = "config.yaml"
-        with Remote(uri).read(name) if is_uri(uri) else Path(uri, name).open("rb") as file:
-            settings = read_settings(file.read(), name)
-        return {name: section for name, section in settings.items() if isinstance(section, dict)}
+    """The groups of the config.yaml of the run at `uri`, unchecked; empty if there is none."""
+    with suppress(OSError, ValueError, InputError), TemporaryDirectory() as copy:
+        if is_uri(uri):
+            Remote(uri).download("config.yaml", Path(copy))
+        settings = read_raw(Path(copy if is_uri(uri) else uri, "config.yaml").absolute())
+        return {name: group for name, group in settings.items() if isinstance(group, dict | list)}
     return {}
 
 

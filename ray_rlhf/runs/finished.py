@@ -15,8 +15,6 @@ from ray_rlhf.errors import InputError
 from ray_rlhf.storage import is_uri, join_path, local_path, parent
 
 HEADS = "heads.safetensors"
-HELD_OUT = "held_out.sha256"  # of the rows that `data.eval_fraction` chose
-STAGE_RECORD = "stage.json"  # what a pipeline's stage was trained from
 STEP_RECORD = "step.json"  # in a copy of one step: which run and step it is
 INITIAL, BASE = "initial", "base"  # a corrected adapter's initial weights; LoftQ's new base
 # The file of each kind of result that is uploaded last.
@@ -42,6 +40,13 @@ class Run:
     path: Path  # that folder, or a local copy if it is remote
     config: Config
     location: str  # of the result: `uri`, or that of a copy of one step
+    stored: Config  # the config without any overrides
+    overridden: tuple[str, ...]  # the dotted names that those set
+
+    def overrides(self, dotted: str) -> bool:
+        """Whether an override set this setting, its group or a part of it."""
+        own = f"{dotted}."
+        return any(own.startswith(f"{name}.") or name.startswith(own) for name in self.overridden)
 
     @property
     def result(self) -> Path:
@@ -56,6 +61,7 @@ class Run:
         """Settings that load the result. Its tokenizer already has the template and end token."""
         source = {"adapter" if self.config.lora else "name": self.result_uri}
         unset = dict.fromkeys(("adapter", "chat_template", "eos_token", "special_tokens"))
+        unset |= dict.fromkeys(("adapter_revision", "chat_template_revision"))
         return with_init_from(self.config, self.uri).model.model_copy(update=unset | source)
 
 
@@ -76,6 +82,11 @@ def is_run(name: str) -> bool:
     return [(folder / file).is_file() for file in files] == [True, False, False]
 
 
+def has_result(config: Config) -> bool:
+    result = Path(local_path(config.output_dir), config.result_name)
+    return (result / RESULT_MARKERS[result.name]).exists()
+
+
 def find_run(name: str, overrides: Iterable[str] = ()) -> Run:
     """A run that may not have finished."""
     uri = name if is_uri(name) else str(Path(expanded(name)).resolve())
@@ -89,10 +100,11 @@ def find_run(name: str, overrides: Iterable[str] = ()) -> Run:
     file = path / "config.yaml"
     step = path / STEP_RECORD
     owner = json.loads(step.read_bytes())["run"] if step.is_file() else uri
-    run = Run(owner, path, load_config(file, overrides), uri)
-    trained = load_config(file)
+    overrides = list(overrides)
+    names = tuple(override.partition("=")[0] for override in overrides)
+    run = Run(owner, path, load_config(file, overrides), uri, load_config(file), names)
     for dotted in _FIXED:
-        if attrgetter(dotted)(run.config) != attrgetter(dotted)(trained):
+        if attrgetter(dotted)(run.config) != attrgetter(dotted)(run.stored):
             raise InputError(f"{dotted} is fixed by the run's training, so it cannot be changed")
     return run
 

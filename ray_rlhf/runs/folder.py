@@ -4,13 +4,14 @@ import json
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from ray_rlhf import migrations
 from ray_rlhf.config.documents import to_yaml
-from ray_rlhf.config.loading import STORED_HEADER, load_config, read_raw
+from ray_rlhf.config.loading import STORED_HEADER, load_config
 from ray_rlhf.config.paths import input_paths
 from ray_rlhf.config.secrets import written_secrets
 from ray_rlhf.config.settings import Config
@@ -18,10 +19,11 @@ from ray_rlhf.errors import InputError
 from ray_rlhf.records import BestSent, CheckpointSent, FilePiece, StepResult
 from ray_rlhf.runs import journal
 from ray_rlhf.runs.best import BEST, EARLIER_BEST, RECORD, BestSteps
-from ray_rlhf.runs.checkpoints import ORIGIN, Checkpoint, Checkpoints, Origin
+from ray_rlhf.runs.checkpoints import ORIGIN, Checkpoint, Checkpoints
 from ray_rlhf.runs.files import append, stored_settings, write_atomically
-from ray_rlhf.runs.finished import BASE, HELD_OUT, INITIAL, RESULT_MARKERS, STAGE_RECORD
+from ray_rlhf.runs.finished import BASE, INITIAL, RESULT_MARKERS
 from ray_rlhf.runs.output import REPORT, OutputFolder
+from ray_rlhf.runs.record import Record, recorded_settings
 from ray_rlhf.storage import RESULTS, is_uri, join_path
 
 _TRACKING_ID, _FORCED = "tracking_id.txt", "forced.jsonl"
@@ -31,7 +33,7 @@ class RunFolder(OutputFolder):
     """The driver gives it the loop's events, and it writes them so that a crash loses nothing."""
 
     contents = (
-        *("config.yaml", *journal.FILES, "logs", HELD_OUT, *RESULTS, STAGE_RECORD, "checkpoints"),
+        *("config.yaml", *journal.FILES, "logs", *RESULTS, "checkpoints", *migrations.FORMER_FILES),
         *(BASE, INITIAL, ORIGIN, REPORT, _TRACKING_ID, _FORCED, "tensorboard", BEST, EARLIER_BEST),
     )
 
@@ -55,15 +57,25 @@ class RunFolder(OutputFolder):
             return None
         return last
 
-    def stored_values(self) -> dict[str, Any]:
-        """The settings that determine the weights of the run here; empty if it cannot go on."""
-        origin = self.checkpoints.origin() if self.finished or self.checkpoints.exist else None
-        if not origin:
+    @property
+    def last_accepted_step(self) -> int:
+        """The step from which the run last went on with a change; -1 if it never did."""
+        with suppress(OSError, ValueError, LookupError):
+            return int(json.loads((self.path / _FORCED).read_bytes().splitlines()[-1])["step"])
+        return -1
+
+    def stored_record(self) -> Record:
+        """That of the run here. Without one, its config.yaml stands in."""
+        if record := self.checkpoints.record():
+            return record
+        return migrations.from_config(recorded_settings(load_config(self.path / "config.yaml")))
+
+    def settings_to_keep(self) -> Record:
+        """The values that the run here gives to unset settings; empty if it cannot go on."""
+        if not (self._present() and (self.finished or self.checkpoints.exist)):
             return {}
-        if not self._present():
-            return origin.settings
-        steps = read_raw(self.path / "config.yaml")["train"]["steps"]
-        return {"train.steps": steps} | origin.settings
+        steps = stored_settings(str(self.path))["train"]["steps"]
+        return {"train.steps": steps} | self.stored_record()
 
     def check(self, config: Config) -> None:
         """Refuse a folder in which starting would disturb anything but an earlier run."""
@@ -85,13 +97,13 @@ class RunFolder(OutputFolder):
                     f"{dotted} is part of the earlier run in {self.uri}; choose another output_dir"
                 )
 
-    def start(self, config: Config, held_out_hash: str | None, resuming: bool) -> str | None:
+    def start(self, config: Config, record: Record, resuming: bool) -> str | None:
         """Write config.yaml. If earlier files had to move to previous/, return where they are."""
         self._wait_seconds = config.cluster.wait_seconds
         with self._writing(InputError):
             present = self._present()
             if resuming:
-                present = [path for path in present if path.name in (*RESULTS, STAGE_RECORD)]
+                present = [path for path in present if path.name in RESULTS]
             moved_to = self._move_to_previous(present) if present else None
             self._upload()
             settings = config.model_dump()
@@ -100,13 +112,13 @@ class RunFolder(OutputFolder):
             private = bool(written_secrets(settings))
             write_atomically(self.path / "config.yaml", (STORED_HEADER + text).encode(), private)
             self.logs.mkdir(exist_ok=True)
-            if held_out_hash:
-                write_atomically(self.path / HELD_OUT, held_out_hash.encode())
+            if not resuming:  # otherwise the record changes with the next checkpoint
+                self.checkpoints.write_record(record)
             self._upload()
         return moved_to
 
-    def record_forced(self, checkpoint: Checkpoint | None, changes: list[str]) -> None:
-        """Add a line to forced.jsonl, if `train.resume: force` accepted any changes."""
+    def record_accepted(self, checkpoint: Checkpoint | None, changes: list[str]) -> None:
+        """Add a line to forced.jsonl, if the run goes on with mended code or by force."""
         if checkpoint and changes:
             line = json.dumps({"step": checkpoint.snapshot.step, "changes": changes})
             with self._writing(), (self.path / _FORCED).open("a", encoding="utf-8") as file:
@@ -157,12 +169,12 @@ class RunFolder(OutputFolder):
         with self._receiving():
             self._with_room(lambda: append(self._incoming / piece.name, piece.data))
 
-    def save(self, sent: CheckpointSent, origin: Origin, keep: int) -> Checkpoint:
+    def save(self, sent: CheckpointSent, record: Record, keep: int) -> Checkpoint:
         """Make a checkpoint of what was received."""
         with self._receiving():
             self.journal.flush()
             checkpoint = self._with_room(
-                lambda: self.checkpoints.save(sent, self._incoming, origin, keep)
+                lambda: self.checkpoints.save(sent, self._incoming, record, keep)
             )
             self._incoming.rmdir()
             self.best.prune()

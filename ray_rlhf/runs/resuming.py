@@ -1,134 +1,158 @@
-"""Deciding whether to resume, restart or skip the run that is already in the output folder."""
+"""Deciding whether to resume, skip or refuse the run that is already in the output folder."""
 
-import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from ray_rlhf import migrations
 from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.loading import load_config
-from ray_rlhf.config.settings import Config
+from ray_rlhf.data.split import Split
 from ray_rlhf.errors import InputError
 from ray_rlhf.hardware import Hardware
-from ray_rlhf.runs.checkpoints import Checkpoint, Origin
+from ray_rlhf.runs.checkpoints import Checkpoint
 from ray_rlhf.runs.finished import BASE, INITIAL
 from ray_rlhf.runs.folder import RunFolder
-from ray_rlhf.runs.identity import Identity
-from ray_rlhf.runs.inheriting import inherit
-from ray_rlhf.runs.user_code import code_fingerprint, is_same_code
+from ray_rlhf.runs.inputs import Taken, data_fingerprints, fingerprints, up_to_date
+from ray_rlhf.runs.record import (
+    Change,
+    Effect,
+    Record,
+    changes,
+    changes_scores,
+    listed,
+    recorded_settings,
+)
+from ray_rlhf.training.auto import as_stored
+from ray_rlhf.training.best import criterion_of
 from ray_rlhf.training.plan import Plan
 
-_AFRESH = "choose another output_dir, or add train.resume=false to move that run to previous/"
-# With one of these changed, the checkpoint's tensors would not fit the run, even by force.
-_SHAPES_CHECKPOINT = re.compile(
-    r"(lora(\.(rank|expert_rank|targets|init|loftq_rounds).*?)?|rollout\.max_staleness"
-    r"|algorithm\.(name|critic|continue_adapter|trains_on)"
-    r"|model\.(name|name's config.json|num_layers_unfrozen|chat_template)) "
-)
+_ANY_MACHINE = Hardware(cuda=False, native_bfloat16=False, threads=1)
 
 
 @dataclass(frozen=True)
 class StartPoint:
-    plan: Plan
     checkpoint: Checkpoint | None = None  # None: from step 0
     finished: bool = False  # nothing is left to do
     notes: list[str] = field(default_factory=list)
-    forced: list[str] = field(default_factory=list)  # the changes that `resume: force` accepted
+    accepted: list[str] = field(default_factory=list)  # the changes that the run goes on with
+    keeps_best: bool = True  # whether earlier evaluations still compare with later ones
 
 
-def find_start(plan: Plan, folder: RunFolder, outdated: bool) -> StartPoint:
-    """Changes nothing in the folder. `outdated` marks a finished stage whose inputs changed."""
+def inputs_of(plan: Plan, split: Split, taken: Taken | None = None) -> Record:
+    """All of the plan's record but its settings, which are complete only once it is resolved."""
+    record = fingerprints(plan.config, taken) | data_fingerprints(plan.data, split)
+    criterion = criterion_of(plan)
+    return record | {"train.keep_best's metric": criterion and [criterion.metric, criterion.sign]}
+
+
+def find_start(plan: Plan, inputs: Record, folder: RunFolder, scope: str = "") -> StartPoint:
+    """Changes nothing in the folder. `scope` is what an override for this run starts with."""
     if not plan.config.train.resume:
-        return StartPoint(plan)
+        return StartPoint()
+    afresh = f"choose another output_dir, or add {scope}train.resume=false to move it to previous/"
     checkpoint, faults = folder.checkpoints.latest()
     if not checkpoint and faults:
-        raise InputError(
-            f"cannot resume in {folder.uri}: {'; '.join(faults)}. Restore it, {_AFRESH}"
-        )
+        raise InputError(f"cannot resume in {folder.uri}: {'; '.join(faults)}. Restore it, {afresh}")
     if not checkpoint and not folder.finished:
-        began = bool(folder.journal.steps())
-        return _afresh(plan, "it has no checkpoint") if began else StartPoint(plan)
+        began = folder.journal.steps()
+        return StartPoint(notes=["The run starts again, as it has no checkpoint"] if began else [])
 
-    stored = checkpoint.origin if checkpoint else _origin_without_checkpoint(plan, folder)
-    settings = migrations.unhidden(stored.settings, lambda: _in_config_file(plan, folder))
-    same, config, changes = _compared(plan, settings)
+    config = plan.resolved(_ANY_MACHINE, 0).config
+    found = _changes(replace(plan, config=config), inputs, folder, checkpoint)
     done = checkpoint.snapshot.step if checkpoint else max(folder.journal.steps(), default=0)
-    steps, same_code = not_auto(config.train.steps), is_same_code(config, stored.reward_code)
-    changed_code = [] if same_code else [_changed_code(config)]
-    if folder.finished and (steps <= done or _was_stopped(config, folder)):  # nothing to resume
-        reasons = [one for one in changes if not one.startswith("train.steps ")] + changed_code
-        if reasons or outdated:
-            return _afresh(plan, *reasons or ["its inputs have changed"])
-        more = [f"It took {done} steps, and train.steps is now {steps}"] * (steps < done)
-        return StartPoint(plan, finished=True, notes=more)
-    if not checkpoint:
-        return _afresh(plan, f"train.steps is {steps}, and its checkpoints are gone")
-    if folder.finished and changes and outdated:
-        return _afresh(plan, *changes)
-    if steps < done:
-        changes.append(f"train.steps is {steps}")
-    forcible = not any(map(_SHAPES_CHECKPOINT.match, changes)) and steps >= done
-    if changes and not (forcible and config.train.resume == "force"):
-        force = "add train.resume=force to go on regardless, " * forcible
-        raise InputError(
-            f"cannot resume the run in {folder.uri} from step {done}, as "
-            f"{'; '.join(changes[:5])}. Undo that, {force}{_AFRESH}"
-        )
+    steps, forced = not_auto(config.train.steps), config.train.resume == "force"
+    is_over = folder.finished and (steps <= done or (not forced and _stays_stopped(plan, folder)))
+    if is_over:
+        found = [one for one in found if one.effect >= Effect.CODE and one.name != "train.steps"]
+    elif not checkpoint or steps < done:
+        text = f"train.steps is {steps}" + ("" if checkpoint else ", and its checkpoints are gone")
+        found.append(Change("train.steps", Effect.TENSORS, text))
+    refused = [one for one in found if is_over or one.effect >= Effect.TRAINING]
+    forcible = all(one.effect < Effect.TENSORS for one in refused)
+    if refused and not (forced and forcible):
+        problem = f"cannot resume the run in {folder.uri} from step {done}, as"
+        purpose = "go on regardless"
+        if is_over:
+            problem, purpose = f"the run in {folder.uri} has finished, and now", "keep it as it is"
+        force = f"add {scope}train.resume=force to {purpose}, " if forcible else ""
+        raise InputError(f"{problem} {listed(refused)}. Undo that, {force}{afresh}")
+    notes = [f"train.resume=force accepts that {listed(refused)}"] if refused else []
+    if is_over or not checkpoint:
+        notes += [f"It took {done} steps, and train.steps is now {steps}"] if steps < done else []
+        return StartPoint(finished=True, notes=notes)
+
     for name in (INITIAL, BASE)[: config.corrects + config.rewrites_base]:
         if not (folder.path / name).is_dir():
-            raise InputError(f"the run in {folder.uri} has lost its {name}/. Restore it, {_AFRESH}")
-    notes = [*faults, f"Resuming from the checkpoint of step {done}"]
-    if changed_code and code_fingerprint(config):
-        notes.append(f"{changed_code[0].capitalize()} since then")
-    if changes:
-        notes.append(f"train.resume=force accepts that {'; '.join(changes)}")
-        checkpoint = _without_cached_reference(checkpoint)
-    return StartPoint(same, checkpoint, notes=notes, forced=changes)
+            raise InputError(f"the run in {folder.uri} has lost its {name}/. Restore it, {afresh}")
+    if mended := [one for one in found if one.effect == Effect.CODE or "callbacks." in one.name]:
+        notes.append(f"Since then, {listed(mended)}")
+    if refused:  # DPO's and KTO's cached log-probs are of the rows and the model as they were
+        snapshot = replace(checkpoint.snapshot, without_reference=True)
+        checkpoint = replace(checkpoint, snapshot=snapshot)
+    accepted = [one.text for one in found if one.effect >= Effect.CODE]
+    if forced and folder.stopped_at:
+        accepted.append("it had stopped early")
+    criterion = criterion_of(plan)
+    keeps_best = criterion and not any(changes_scores(x.name, criterion.metric, config) for x in found)
+    notes = [*faults, f"Resuming from the checkpoint of step {done}", *notes]
+    return StartPoint(checkpoint, notes=notes, accepted=accepted, keeps_best=bool(keeps_best))
 
 
-def _afresh(plan: Plan, *reasons: str) -> StartPoint:
-    return StartPoint(plan, notes=[f"The run starts again, as {'; '.join(reasons[:5])}"])
+def prepare(
+    folder: RunFolder,
+    start: StartPoint,
+    plan: Plan,
+    resolved: Plan,
+    inputs: Record,
+    say: Callable[[str], None],
+) -> Record:
+    """Make the folder ready for the run to go on from `start`, and return the run's record."""
+    record, saved = recorded_settings(resolved.config) | inputs, start.checkpoint
+    if earlier := folder.start(as_stored(resolved.config, plan.config), record, bool(saved)):
+        say(f"The earlier {'result' if saved else 'run'} is now in {earlier}")
+    folder.record_accepted(saved, start.accepted)
+    if not start.keeps_best:
+        folder.rewind(saved)
+        if best := folder.best.current:
+            say(
+                "Later evaluations will not compare with the earlier ones, so the best step so far "
+                f"({best.step}) is now in {folder.retire_best()}"
+            )
+    return record
 
 
-def _compared(plan: Plan, stored: dict[str, Any]) -> tuple[Plan, Config, list[str]]:
-    """The plan as the run began, its resolved config, and how that differs from the stored one."""
-    same = replace(plan, config=inherit(plan.config, stored)[0])
-    config = same.resolved(Hardware(cuda=False, native_bfloat16=False, threads=1), 0).config
-    return same, config, Identity(config, plan.data.train.digest).changes(stored)
+def evaluations_since_best(plan: Plan, folder: RunFolder) -> set[int]:
+    """The steps that use up `train.patience`. It starts anew when the run accepts a change."""
+    best, criterion = folder.best.current, criterion_of(plan)
+    if not (best and criterion):
+        return set()
+    since = max(best.step, folder.last_accepted_step)
+    later = ((step, line) for step, line in folder.journal.steps().items() if step > since)
+    return {step for step, line in later if criterion.value(step, line) is not None}
 
 
-def _origin_without_checkpoint(plan: Plan, folder: RunFolder) -> Origin:
-    """If a run stored nothing but config.yaml, its data and code are taken to be the same."""
-    if stored := folder.checkpoints.origin():
-        return stored
-    return Origin(_in_config_file(plan, folder), code_fingerprint(plan.config))
+def _changes(
+    plan: Plan, inputs: Record, folder: RunFolder, checkpoint: Checkpoint | None
+) -> list[Change]:
+    config = plan.config
+    now = recorded_settings(config) | inputs
+    stored = checkpoint.record if checkpoint else folder.stored_record()
+    if migrations.is_former(stored) and (criterion := criterion_of(plan)):
+        measured = criterion.metric, criterion.sign, plan.data.held_out
+        is_same = migrations.has_same_best(folder.best.path, config, *measured)
+        stored = stored | {"train.keep_best's metric": is_same and now["train.keep_best's metric"]}
+    return changes(up_to_date(stored, now, config, folder.path), now, config)
 
 
-def _in_config_file(plan: Plan, folder: RunFolder) -> dict[str, Any]:
-    return Identity(load_config(folder.path / "config.yaml"), plan.data.train.digest).values
-
-
-def _changed_code(config: Config) -> str:
-    if not code_fingerprint(config):
-        return "code that is passed in memory may have changed"
-    whose = "the algorithm's or a reward's" if config.algorithm.name == "custom" else "a reward's"
-    whose = "a tool's, the environment's or a reward's" if config.env else whose
-    return f"{whose} code or url has changed"
-
-
-def _was_stopped(config: Config, folder: RunFolder) -> bool:
-    """Whether a callback or `train.patience` ended this run early. Without them, it goes on."""
-    if not (config.callbacks or config.train.patience) or folder.stopped_at is None:
+def _stays_stopped(plan: Plan, folder: RunFolder) -> bool:
+    """Whether `train.patience` or a callback ended this run early, and would do so again."""
+    config = plan.config
+    if folder.stopped_at is None:
         return False
-    return load_config(folder.path / "config.yaml").train.steps == config.train.steps
-
-
-def _without_cached_reference(checkpoint: Checkpoint) -> Checkpoint:
-    """DPO's and KTO's cached log-probs are of the rows and the model as they were."""
-    return replace(checkpoint, snapshot=replace(checkpoint.snapshot, without_reference=True))
-
-
-def origin(plan: Plan) -> Origin:
-    return Origin(
-        Identity(plan.config, plan.data.train.digest).values, code_fingerprint(plan.config)
-    )
+    stored = load_config(folder.path / "config.yaml").train
+    waited = len(evaluations_since_best(plan, folder))
+    if stored.patience and waited >= stored.patience:
+        is_stopped = bool(config.train.patience and waited >= config.train.patience)
+    else:
+        is_stopped = bool(config.callbacks)
+    return is_stopped and stored.steps == config.train.steps

@@ -14,6 +14,7 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.config.syntax import Raw
 from ray_rlhf.errors import InputError, first_line
 from ray_rlhf.fingerprint import fingerprint
+from ray_rlhf.runs.bases import check_base
 from ray_rlhf.runs.best import BEST, read_best
 from ray_rlhf.runs.checkpoints import MANIFEST, Checkpoints
 from ray_rlhf.runs.files import write_into
@@ -34,7 +35,8 @@ def open_step(name: str, overrides: Iterable[str] = (), step: Step = None) -> It
     if (step := named or step) is None:
         yield open_run(name, overrides)
         return
-    run = find_run(name)
+    overrides = list(overrides)
+    run = find_run(name, [override for override in overrides if override.startswith("model.name=")])
     with TemporaryDirectory(prefix="ray-rlhf-") as folder:
         _write_step(run, str(step), Path(folder))
         yield open_run(folder, overrides)
@@ -136,6 +138,7 @@ def _checkpoints(run: Run) -> dict[int, str]:
 def _write_checkpoint(run: Run, name: str, result: Path) -> None:
     from ray_rlhf.training.checkpoint_result import write_result
 
+    check_base(run)
     with TemporaryDirectory(prefix="ray-rlhf-") as only:
         Path(only, name).symlink_to(local_path(join_path(run.uri, f"checkpoints/{name}")))
         checkpoint, faults = Checkpoints(Path(only)).latest()

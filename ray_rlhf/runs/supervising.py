@@ -21,8 +21,10 @@ from ray_rlhf.records import (
 from ray_rlhf.runs.callbacks import Callbacks
 from ray_rlhf.runs.checkpoints import Checkpoint
 from ray_rlhf.runs.folder import RunFolder
+from ray_rlhf.runs.inputs import check_models_unchanged
 from ray_rlhf.runs.interrupts import Interrupts
-from ray_rlhf.runs.resuming import origin
+from ray_rlhf.runs.record import Record
+from ray_rlhf.runs.resuming import evaluations_since_best
 from ray_rlhf.training.best import criterion_of
 from ray_rlhf.training.lora_init import with_stored_init, write_init
 from ray_rlhf.training.plan import Plan
@@ -41,6 +43,7 @@ class Supervisor:
 
     host: Host
     plan: Plan
+    record: Record  # of its inputs
     folder: RunFolder
     checkpoint: Checkpoint | None
     say: Callable[[str], None]
@@ -49,7 +52,7 @@ class Supervisor:
     stop_early: Callable[[int], bool] = lambda step: False
 
     def __post_init__(self) -> None:
-        self.config, self.origin = self.plan.config, origin(self.plan)
+        self.config = self.plan.config
         self.step, self.restarts, self.notices = 0, 0, set[str]()
         self.callbacks, self.criterion = Callbacks(self.config), criterion_of(self.plan)
         self.since_best = set[int]()  # the steps that were evaluated after the best one
@@ -113,6 +116,7 @@ class Supervisor:
 
     def _attempt(self) -> None:
         """Train from the last checkpoint."""
+        check_models_unchanged(self.config, self.record)
         self.folder.rewind(self.checkpoint)
         self.step, self.since_best = self._saved_step, set()
         start = self._resumed(self.checkpoint.snapshot) if self.checkpoint else None
@@ -129,16 +133,8 @@ class Supervisor:
 
     def _resumed(self, snapshot: Snapshot) -> Snapshot:
         """With the best step so far, and the last step's record if its evaluation failed."""
-        folder, criterion, step = self.folder, self.criterion, snapshot.step
-        best = folder.best.current
-        if best and criterion and best.basis == criterion.basis:
-            later = (one for one in folder.journal.steps().items() if one[0] > best.step)
-            self.since_best = {at for at, line in later if criterion.value(at, line) is not None}
-        elif best:
-            self.say(
-                f"train.keep_best or the evaluation has changed, so the best step so far "
-                f"({best.step}) is now in {folder.retire_best()}"
-            )
+        folder, step = self.folder, snapshot.step
+        self.since_best = evaluations_since_best(self.plan, folder)
         due = self.plan.data.held_out and self.config.evaluates_after(step)
         unevaluated = folder.journal.unevaluated(step) if due else None
         return replace(snapshot, best=folder.best.current, unevaluated=unevaluated)
@@ -155,7 +151,7 @@ class Supervisor:
             self.folder.finish(self.config.result_name)
         elif isinstance(event, CheckpointSent):
             keep = self.config.train.keep_checkpoints
-            self.checkpoint, self.restarts = self.folder.save(event, self.origin, keep), 0
+            self.checkpoint, self.restarts = self.folder.save(event, self.record, keep), 0
         else:
             self.folder.record(event, again=0 < event.step == self.step)
             self.step = event.step

@@ -1,84 +1,150 @@
-"""Fingerprints of the user's code, by which a run notices that it has changed."""
+"""Fingerprints of the user's code: the files that settings name, and objects passed in memory."""
 
-import ast
+import dis
 import inspect
-from collections.abc import Callable
-from contextlib import suppress
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from ray_rlhf.algorithms.custom import custom_class
-from ray_rlhf.config.algorithms import CustomSettings
-from ray_rlhf.config.paths import sibling_modules
-from ray_rlhf.config.rewards import FunctionReward, HttpReward, JudgeReward
-from ray_rlhf.config.settings import Config
+from ray_rlhf.config import user_modules
 from ray_rlhf.fingerprint import fingerprint
-from ray_rlhf.migrations import former_code_fingerprints
-from ray_rlhf.redaction import expand, sealed
+from ray_rlhf.redaction import expand
+
+_passed: list[tuple[object, str]] = []  # the objects of the current run, as they were at its start
+_as_passed: dict[str, str] = {}  # the fingerprint in which a run left an object: the one before
 
 
-def code_fingerprint(config: Config) -> str | None:
-    """Of the code and the rewards' URLs that training uses; None if some code has no file."""
-    rewards = [one for one in config.rewards if config.online and not one.eval_only]
-    return _fingerprint(config, rewards, _imported, lambda url: sealed(".url", url))
+@contextmanager
+def code_frozen() -> Iterator[None]:
+    """The block runs the code as it first reads it. What it does to an object is no change."""
+    try:
+        with user_modules.frozen():
+            yield
+    finally:
+        while _passed:
+            given, before = _passed.pop()
+            _as_passed[value_fingerprint(given)] = before
 
 
-def is_same_code(config: Config, stored: str | None) -> bool:
-    def former(
-        with_eval_only: bool, with_siblings: bool, shown: Callable[[str], str]
-    ) -> str | None:
-        rewards = [reward for reward in config.rewards if with_eval_only or not reward.eval_only]
-        return _fingerprint(config, rewards, sibling_modules if with_siblings else _imported, shown)
-
-    if stored is None:
-        return False
-    return stored == code_fingerprint(config) or stored in former_code_fingerprints(former)
-
-
-def _fingerprint(
-    config: Config,
-    rewards: list[Any],
-    modules: Callable[[Path], list[Path]],
-    shown: Callable[[str], str],
-) -> str | None:
-    parts: list[Path | bytes] = []
-    for one in (*rewards, config.algorithm):
-        if isinstance(one, HttpReward | JudgeReward):
-            parts.append(shown(one.url).encode())
-        if isinstance(one, FunctionReward | CustomSettings):
-            code = one.find() if isinstance(one, FunctionReward) else custom_class(one)
-            source = getattr(inspect.getmodule(code), "__file__", None)
-            if one.function or not source:
-                return None
-            parts += modules(Path(source)) if ".py:" in one.path else [Path(source)]
-    if config.env and config.env.in_memory:
-        return None
-    for path in config.env.code_paths if config.env else ():
-        source = expand(path).rpartition(":")[0]
-        parts += modules(Path(source)) if source.endswith(".py") else []
-    return fingerprint(parts)
+def code_fingerprints(path: str, given: object | None) -> dict[str, str]:
+    """By file, those of the code that `file.py:name` names, or that was `given` in its place."""
+    found, sources = {}, [expand(path).rpartition(":")[0]]
+    if given is not None:
+        digest = (reader := _Reader()).digest(given)
+        found["code"], sources = _as_passed.get(digest, digest), sorted(reader.modules)
+        _passed.append((given, found["code"]))
+    for source in sources:
+        with suppress(FileNotFoundError):  # importing it will say so
+            for name, module in user_modules.current().read(source).items():
+                depth = name.count(".") + 1 + (module.path.name == "__init__.py")
+                found["/".join(module.path.parts[-depth:])] = fingerprint([module.source])
+    return found
 
 
-def _imported(file: Path) -> list[Path]:
-    """A Python file, and the modules and packages beside it that it imports, however indirectly."""
-    beside = {
-        one: one.relative_to(file.parent).parts[0].removesuffix(".py")
-        for one in sibling_modules(file)
-    }
-    found, waiting = {file}, [file]
-    while waiting:
-        names = _imports(waiting.pop())
-        waiting += (new := [one for one in beside.keys() - found if beside[one] in names])
-        found.update(new)
-    return sorted(found)
+def value_fingerprint(value: object) -> str:
+    return _Reader().digest(value)
 
 
-def _imports(file: Path) -> set[str]:
-    names = []
-    with suppress(SyntaxError, ValueError):
-        for node in ast.walk(ast.parse(file.read_bytes())):
-            if isinstance(node, ast.Import):
-                names += [one.name for one in node.names]
-            elif isinstance(node, ast.ImportFrom):
-                names.append(node.module or "")
-    return {name.partition(".")[0] for name in names}
+class _Reader:
+    """Hashes a value in the same way in every process.
+
+    The user's function counts by its bytecode and by the values that it refers to, and the user's
+    object by its class and attributes. A library's counts by its `repr`, or else by its type.
+    """
+
+    def __init__(self) -> None:
+        self.modules: set[str] = set()  # those that a worker imports to rebuild the value
+        self.seen: dict[int, tuple[object, str]] = {}  # it holds each, so that no id is reused
+
+    def digest(self, value: Any) -> str:
+        if isinstance(value, str | bytes | int | float | None):
+            return fingerprint([ascii(value).encode()])
+        if id(value) not in self.seen:
+            self.seen[id(value)] = value, "a cycle"
+            try:
+                parts = [self.digest(part).encode() for part in self._parts(value)]
+            except Exception:  # the object's own code raised, or it is nested too deeply
+                parts = [type(value).__qualname__.encode()]
+            self.seen[id(value)] = value, fingerprint(parts)
+        return self.seen[id(value)][1]
+
+    def _parts(self, value: Any) -> list[Any]:
+        match value:
+            case list() | tuple():
+                return ["list", *value]
+            case set() | frozenset():
+                return ["set", *sorted(_Reader().digest(member) for member in value)]
+            case dict():
+                return ["dict", *value.items()]
+            case partial():
+                return [value.func, value.args, value.keywords]
+            case MethodType():
+                return [value.__func__, value.__self__]
+            case staticmethod() | classmethod():
+                return [value.__func__]
+            case property():
+                return [value.fget]
+            case ModuleType():
+                self.modules.add(value.__name__)
+                return [value.__name__]
+            case CodeType():
+                return [value.co_code, value.co_consts, value.co_names, value.co_varnames]
+            case FunctionType():
+                return self._function(value)
+            case type():
+                return self._class(value)
+        if _is_users(type(value).__module__):
+            return [type(value), object.__getstate__(value)]
+        if wrapped := inspect.getattr_static(value, "__wrapped__", None):  # as by `functools.cache`
+            return [wrapped]
+        if hasattr(value, "__array_interface__"):  # a NumPy array or an image
+            return [value.tolist() if getattr(value, "dtype", "") == "O" else value.tobytes()]
+        if isinstance(value, Mapping):
+            return list(value.items())
+        shown = repr(value)
+        return [type(value).__qualname__ if " at 0x" in shown else shown]
+
+    def _function(self, function: FunctionType) -> list[Any]:
+        if not _is_users(function.__globals__.get("__name__", "")):
+            return [function.__qualname__, vars(function).get("__wrapped__")]
+        self._note_module(function)
+        steps = list(_instructions(function.__code__))
+        self.modules.update(step.argval for step in steps if step.opname == "IMPORT_NAME")
+        names = sorted({step.argval for step in steps if step.opname == "LOAD_GLOBAL"})
+        cells = [cell.cell_contents for cell in function.__closure__ or ()]
+        used = [function.__globals__.get(name) for name in names]
+        return [function.__code__, function.__defaults__, function.__kwdefaults__, cells, used]
+
+    def _class(self, kind: type) -> list[Any]:
+        if not _is_users(kind.__module__):
+            return [kind.__qualname__]
+        self._note_module(kind)
+        own = {
+            name: member
+            for name, member in vars(kind).items()
+            if isinstance(member, FunctionType) or not name.startswith(("__", "_abc_"))
+        }
+        return [kind.__bases__, own]
+
+    def _note_module(self, code: FunctionType | type) -> None:
+        """A lambda, a local function and a script's own are sent whole, so no file matters."""
+        if "<" not in code.__qualname__:
+            self.modules.add(code.__module__)
+
+
+def _is_users(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None)
+    if file and module != "__main__":
+        return not user_modules.is_library(Path(file))
+    return module.partition(".")[0] not in sys.stdlib_module_names
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)

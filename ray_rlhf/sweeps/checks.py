@@ -13,6 +13,7 @@ from ray_rlhf.config.base import suggest
 from ray_rlhf.errors import InputError, RunError
 from ray_rlhf.records import StepResult
 from ray_rlhf.reporting.redaction import redacted
+from ray_rlhf.runs.record import changes, changes_scores, recorded_settings
 from ray_rlhf.sweeps.objective import Objective
 from ray_rlhf.sweeps.settings import SweepSettings
 from ray_rlhf.sweeps.space import Range
@@ -20,6 +21,7 @@ from ray_rlhf.sweeps.space import Range
 if TYPE_CHECKING:
     from ray_rlhf.config.settings import Config
     from ray_rlhf.data.tokenized import HeldOut
+    from ray_rlhf.sweeps.planner import Planned
     from ray_rlhf.training.plan import Plan
 
 T = TypeVar("T")
@@ -107,6 +109,18 @@ def check_objective(objective: Objective, plan: Plan) -> None:
         raise InputError(f"max_kl: {config.algorithm.name} reports no KL")
 
 
+def check_one_reward(objective: Objective, planned: list[Planned]) -> None:
+    """Refuse a space in which the trials would be ranked by different rewards."""
+    first, *others = (recorded_settings(one.plan.config) | one.inputs for one in planned)
+    for record, config in zip(others, (one.plan.config for one in planned[1:]), strict=True):
+        for name, *_ in changes(first, record, config):
+            if name.startswith("rewards.") and changes_scores(name, objective.metric, config):
+                raise InputError(
+                    f"space: the trials differ in {name}, so their {objective.metric} would not "
+                    "compare; add a reward with `eval_only: true`, and set metric to eval/<its id>"
+                )
+
+
 def check_reported(metric: str, result: StepResult) -> None:
     """Raise at the first step that should have the metric, and lacks it."""
     if result.step == (0 if metric.startswith("eval/") else 1) and metric not in result.metrics:
@@ -119,7 +133,7 @@ def fairness_notes(settings: SweepSettings, objective: Objective) -> list[str]:
         return [f"{objective.metric} is of a trial's last step, and not of held-out data"]
     changing = r"algorithm|data(?!\.train)"
     if not objective.metric.endswith("/loss"):
-        changing = r"rewards|data(?!\.train)|rollout($|\.(top_|stop|max_new))"
+        changing = r"env|data(?!\.train)|rollout($|\.(top_|stop|max_new))"
     if objective.metric.endswith("/teacher_kl"):
         changing += r"|algorithm\.teacher$|rollout\.temperature"
     return [

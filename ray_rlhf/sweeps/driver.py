@@ -13,9 +13,12 @@ from ray_rlhf.errors import RunError
 from ray_rlhf.models import cache
 from ray_rlhf.reporting.terminal import Terminal
 from ray_rlhf.runs.checks import check_own_gpus
+from ray_rlhf.runs.files import stored_settings
 from ray_rlhf.runs.inheriting import inherit, inherited_note
+from ray_rlhf.runs.revision import stored_commits
+from ray_rlhf.runs.user_code import code_frozen
 from ray_rlhf.storage import join_path
-from ray_rlhf.sweeps.checks import check_objective, check_space, fairness_notes
+from ray_rlhf.sweeps.checks import check_objective, check_one_reward, check_space, fairness_notes
 from ray_rlhf.sweeps.folder import BEST, TABLE, SweepFolder
 from ray_rlhf.sweeps.objective import Objective
 from ray_rlhf.sweeps.planner import Planner
@@ -40,16 +43,22 @@ def run_sweep(sweep: Sweep, data: InMemory | None, eval_data: InMemory | None) -
 
     library_logs = LibraryLogs()
     with library_logs.capturing(), cache.enabled(), folder.locked(say), ExitStack() as stack:
+        stack.enter_context(code_frozen())
         folder.check()
         stack.callback(shutil.rmtree, folder.tokens_path, ignore_errors=True)
         sweep = replace(sweep, inherited=_inherited(first, sweep, folder))
         say(*inherited_note(sweep.inherited))
         planner = Planner(sweep, data, eval_data, folder.tokens_path)
+        planner.earlier = stored_settings(planner.first_trial)
+        if has_begun := any_trained(folder.read()[1]):
+            planner.commits = folder.commits() or stored_commits(planner.earlier)
         planned = check_space(settings.space, planner.plan)
         objective = Objective.of(settings, planned[0].plan.config)
         for one in planned:
             check_objective(objective, one.plan)
-        registry = TrialRegistry(sweep, objective, folder, planned[0].plan)
+        if not has_begun:
+            check_one_reward(objective, planned)
+        registry = TrialRegistry(sweep, objective, folder, planned, planner.commits)
         say(
             *planned[0].plan.data.describe(),
             *planned[0].notes,

@@ -15,7 +15,7 @@ from ray_rlhf.storage import join_path
 from ray_rlhf.sweeps.objective import Objective
 from ray_rlhf.sweeps.trial import Details, Reading, Trial
 
-FORMAT = 1
+FORMAT = 2
 RECORDS, TABLE, BEST = "sweep.json", "trials.csv", "best.yaml"
 
 
@@ -41,9 +41,13 @@ class SweepFolder(OutputFolder):
         ), trials
 
     def read(self) -> tuple[dict[str, Any], list[Trial]]:
-        """The settings that the stored trials share, and the trials."""
+        """The record of the inputs that the stored trials share, and the trials."""
         stored, trials = self._read()
         return stored["basis"], trials
+
+    def commits(self) -> dict[str, str]:
+        """Those of the hub's models and data sets, for all trials."""
+        return dict(self._read()[0].get("commits", {}))
 
     def _read(self) -> tuple[dict[str, Any], list[Trial]]:
         if not (path := self.path / RECORDS).exists():
@@ -60,8 +64,7 @@ class SweepFolder(OutputFolder):
                 trial.readings = [Reading(*reading) for reading in trial.readings]
             for trial, details in zip(trials, stored.get("details", ()), strict=False):
                 trial.details = _details(**details)
-            basis = migrations.sweep_basis(stored["basis"])
-            return {"basis": basis, "max_kl": stored.get("max_kl")}, trials
+            return {"max_kl": None} | stored | {"basis": migrations.sweep_record(stored)}, trials
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(
                 f"{join_path(self.uri, RECORDS)} is damaged ({first_line(error)}); restore it, or "
@@ -71,6 +74,7 @@ class SweepFolder(OutputFolder):
     def write(
         self,
         basis: dict[str, Any],
+        commits: dict[str, str],
         objective: Objective,
         trials: list[Trial],
         table: str,
@@ -83,6 +87,7 @@ class SweepFolder(OutputFolder):
         stored = {
             "format": FORMAT,
             "basis": basis,
+            "commits": commits,
             "max_kl": objective.max_kl,
             "trials": records,
             "details": details,

@@ -7,14 +7,17 @@ import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ray_rlhf.config.base import with_values
 from ray_rlhf.config.paths import resolve_output_dir
 from ray_rlhf.config.settings import Config
+from ray_rlhf.config.syntax import Raw
 from ray_rlhf.data.rows import InMemory
 from ray_rlhf.data.split import Split, split_rows
 from ray_rlhf.errors import InputError
 from ray_rlhf.runs.checks import check_config
-from ray_rlhf.runs.template_date import with_template_date
+from ray_rlhf.runs.inheriting import inherit, with_template_date
+from ray_rlhf.runs.inputs import Taken
+from ray_rlhf.runs.record import Record
+from ray_rlhf.runs.revision import Commits
 from ray_rlhf.storage import join_path
 from ray_rlhf.sweeps.settings import Sweep
 
@@ -25,12 +28,12 @@ if TYPE_CHECKING:
 
 class Planned(NamedTuple):
     plan: Plan
-    held_out_hash: str | None
+    inputs: Record
     notes: list[str]
 
 
 class Planner:
-    """A trial's values go in, and its `Plan` comes out."""
+    """A trial's values go in, and its `Plan` comes out. All trials get each input as the first did."""
 
     def __init__(
         self, sweep: Sweep, data: InMemory | None, eval_data: InMemory | None, tokens_folder: Path
@@ -42,28 +45,31 @@ class Planner:
         self.first_trial = join_path(resolve_output_dir(sweep.settings.output_dir), "trials/001")
         self.splits: dict[str, Split | InputError] = {}
         self.tokenized: dict[str, TokenizedData] = {}
-        self.date: str | None = None  # the same for all trials
+        self.commits: Commits = {}
+        self.taken: Taken = {}
+        self.earlier: Raw = {}  # the settings of an earlier trial, for their date
         self.lock = threading.Lock()
 
-    def config(self, values: dict[str, Any]) -> tuple[Config, list[str]]:
-        config = self.sweep.config(values)
+    def config(self, values: dict[str, Any], stored: Record | None = None) -> tuple[Config, list[str]]:
+        """`stored` has the values of a trial that has begun."""
+        config, _ = inherit(self.sweep.config(values), stored or {})
         held_out = self.eval_data is not None or config.data.holds_out
         if config.data.eval_fraction and any(key.startswith("data.train") for key in values):
             raise InputError(
                 "trials with other data.train would hold out other rows; set data.eval"
             )
-        # A resumed sweep takes `model.revision` from its first trial's folder.
         config = config.model_copy(update={"output_dir": self.first_trial})
-        return check_config(config, bool(held_out))
+        return check_config(config, bool(held_out), self.commits)
 
-    def plan(self, values: dict[str, Any]) -> Planned:
-        from ray_rlhf.training.best import criterion_of
+    def plan(self, values: dict[str, Any], stored: Record | None = None) -> Planned:
+        from ray_rlhf.runs.resuming import inputs_of
         from ray_rlhf.training.plan import make_plan
 
-        config, notes = self.config(values)
-        self.date = self.date or with_template_date(config, self.first_trial).data.template_date
-        config = with_values(config, {"data.template_date": config.data.template_date or self.date})
         with self.lock:
+            given, notes = self.config(values, stored)
+            config = with_template_date(given, self.earlier)
+            if not given.data.template_date:
+                self.earlier = {"data": {"template_date": config.data.template_date}}
             split, key = self._split(config), _data_key(config)
             self.tokens_folder.mkdir(exist_ok=True)
             plan = make_plan(
@@ -73,8 +79,7 @@ class Planner:
                 self.tokenized.get(key),
             )
             self.tokenized[key] = plan.data
-        criterion_of(plan)  # it raises before any worker starts
-        return Planned(plan, split.held_out_hash, split.notes + notes)
+            return Planned(plan, inputs_of(plan, split, self.taken), split.notes + notes)
 
     def _split(self, config: Config) -> Split:
         if (key := _data_key(config)) not in self.splits:

@@ -1,18 +1,17 @@
 """The state of a sweep's trials."""
 
-import json
 import threading
 from collections import deque
 from typing import Any
 
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.syntax import flatten
-from ray_rlhf.data.tokenized import HeldOut
-from ray_rlhf.errors import InputError
-from ray_rlhf.fingerprint import fingerprint
 from ray_rlhf.records import EvalScores, Metrics, StepResult
 from ray_rlhf.reporting.redaction import has_secrets
-from ray_rlhf.runs.identity import Identity, differences
+from ray_rlhf.runs.revision import Commits
+from ray_rlhf.runs.user_code import value_fingerprint
+from ray_rlhf.sweeps.planner import Planned
+from ray_rlhf.sweeps.record import check_can_resume, secret_ranges, sweep_changes, sweep_record
 from ray_rlhf.sweeps.folder import SweepFolder
 from ray_rlhf.sweeps.leaderboard import Leaderboard
 from ray_rlhf.sweeps.objective import Objective
@@ -27,29 +26,29 @@ class TrialRegistry:
     Any thread may call it.
     """
 
-    def __init__(self, sweep: Sweep, objective: Objective, folder: SweepFolder, plan: Plan) -> None:
-        """`plan` must be for the same point of the space each time that the sweep starts."""
+    def __init__(
+        self,
+        sweep: Sweep,
+        objective: Objective,
+        folder: SweepFolder,
+        planned: list[Planned],
+        commits: Commits,
+    ) -> None:
+        """`planned` must be for the same points of the space each time that the sweep starts."""
         self.sweep = sweep
         self.objective = objective
         self.folder = folder
-        self.seed = plan.config.eval_seed
-        identity = Identity(plan.config, plan.data.train.digest, scored=True)
-        own = _shared_by_trials(sweep, objective, plan)
-        self.basis = identity.values | own
-        stored, self.trials = folder.read()
-        secret = _secret_ranges(stored) | _secret_ranges(own)
-        self.private = bool(secret) or has_secrets(plan.config.model_dump())
-        changes = [
-            f"{name} has changed" if (name := change.split()[0]) in secret else change
-            for change in differences(stored, self.basis, [*identity.given, *own])
-        ]
-        if changes and not any_trained(self.trials):
-            self.trials.clear()
-        elif changes and plan.config.train.resume != "force":
-            raise InputError(
-                f"cannot resume the sweep in {folder.uri}, as {'; '.join(changes[:5])}. "
-                "Undo that, choose another output_dir, or add train.resume=force"
-            )
+        self.commits = commits
+        config = planned[0].plan.config
+        self.seed = config.eval_seed
+        self.basis = sweep_record(sweep, objective, planned)
+        _, self.trials = folder.read()
+        self.private = bool(secret_ranges(self.basis)) or has_secrets(config.model_dump())
+        if found := sweep_changes(folder, sweep, objective, planned):
+            if any_trained(self.trials):
+                check_can_resume(folder, objective, config, found)
+            else:
+                self.trials.clear()
         self.resumed = len(self.trials)
         self.waiting = deque(one for one in self.trials if one.status in ("running", "failed"))
         self.leaderboard = Leaderboard(objective, list(sweep.settings.space), self.trials)
@@ -73,7 +72,7 @@ class TrialRegistry:
 
     def start(self, trial: Trial, plan: Plan) -> None:
         """Record what a resolved plan makes of `auto`, and what it is evaluated on."""
-        held_out = f"{_held_out_fingerprint(plan.data.held_out)}, seed {plan.config.eval_seed}"
+        held_out = f"{value_fingerprint(_held_out_ids(plan))}, seed {plan.config.eval_seed}"
         with self.lock:
             trial.details.auto = _auto_values(self.sweep.config(trial.values), plan.config)
             if held_out != trial.details.held_out:
@@ -108,7 +107,8 @@ class TrialRegistry:
             ranked = self.objective.ranked(self.trials)
             best = self.sweep.config(ranked[0].values) if ranked else None
             table = self.leaderboard.spreadsheet()
-            self.folder.write(self.basis, self.objective, self.trials, table, best, self.private)
+            shared = self.basis, self.commits, self.objective
+            self.folder.write(*shared, self.trials, table, best, self.private)
 
 
 def _auto_values(asked: Config, resolved: Config) -> dict[str, Any]:
@@ -119,45 +119,8 @@ def _auto_values(asked: Config, resolved: Config) -> dict[str, Any]:
     return {dotted: chosen.get(dotted) for dotted, value in given.items() if value == "auto"}
 
 
-def _secret_ranges(basis: dict[str, Any]) -> set[str]:
-    """The names of the space's ranges that have a secret among their choices."""
+def _held_out_ids(plan: Plan) -> dict[str, object]:
     return {
-        name
-        for name, span in basis.items()
-        if name.startswith("space.")
-        for value in json.loads(span).get("choice", ())
-        if has_secrets({name.removeprefix("space."): value})
+        prefix: ([prompt.ids for prompt in rows.prompts], [one.sequences[0].ids for one in rows.examples])
+        for prefix, rows in plan.data.held_out.by_prefix().items()
     }
-
-
-def _shared_by_trials(sweep: Sweep, objective: Objective, plan: Plan) -> dict[str, Any]:
-    """Settings that one run may change on resuming, but that trials must share to be compared."""
-    config = plan.config
-    space = {
-        key: span.model_dump_json(exclude_none=True) for key, span in sweep.settings.space.items()
-    }
-    return flatten({"space": space, "eval": config.eval.model_dump()}) | {
-        "metric": objective.metric,
-        "mode": "max" if objective.sign > 0 else "min",
-        "train.steps": config.train.steps,
-        "train.epochs": config.train.epochs,
-        "data.eval": f"sha256:{_held_out_fingerprint(plan.data.held_out)}",
-    }
-
-
-def _held_out_fingerprint(held_out: HeldOut) -> str:
-    """Stored sweeps hold the hash of exactly this text, so its wording is part of their format."""
-    prompts = ", ".join(
-        f"Prompt(content={one.content!a}, ids={one.ids}, columns={one.columns!a}, "
-        f"continued={one.continued})"
-        for one in held_out.prompts
-    )
-    examples = ", ".join(
-        f"Lesson(number={one.number}, sequences=["
-        + ", ".join(f"Tokens(ids={s.ids}, spans={s.spans}, trunk=None)" for s in one.sequences)
-        + f"], reward={one.reward})"
-        for one in held_out.examples
-    )
-    named = (f"{name}: {_held_out_fingerprint(rows)}" for name, rows in held_out.named.items())
-    texts = f"HeldOut(prompts=[{prompts}], lessons=[{examples}])", *sorted(named)
-    return fingerprint([text.encode() for text in texts])

@@ -12,14 +12,13 @@ from ray_rlhf.redaction import scrub
 from ray_rlhf.runs.folder import RunFolder
 from ray_rlhf.runs.interrupts import Interrupts
 from ray_rlhf.runs.monitoring import monitoring
-from ray_rlhf.runs.resuming import StartPoint, find_start
+from ray_rlhf.runs.resuming import StartPoint, find_start, prepare
 from ray_rlhf.runs.supervising import Supervisor
 from ray_rlhf.sweeps.checks import check_reported
 from ray_rlhf.sweeps.leaderboard import settings_of
 from ray_rlhf.sweeps.planner import Planner
 from ray_rlhf.sweeps.registry import TrialRegistry
 from ray_rlhf.sweeps.trial import Trial
-from ray_rlhf.training.auto import as_stored
 
 
 def run_trials(
@@ -73,7 +72,9 @@ class TrialRunner:
         trial.status, trial.cause = "running", ""
         say(settings_of(trial))
         try:
-            self._train(trial, say)
+            folder = RunFolder(self.registry.folder.trial_uri(trial))
+            with folder.locked(say):
+                self._train(trial, folder, say)
             if trial.last.value is None:
                 raise RunError(f"its {self.registry.objective.metric} is missing, or not finite")
             trial.status = "stopped" if trial.stop_at else "finished"
@@ -87,10 +88,12 @@ class TrialRunner:
             self.registry.write()
         say(self.registry.leaderboard.outcome(trial))
 
-    def _train(self, trial: Trial, say: Callable[[str], None]) -> None:
+    def _train(self, trial: Trial, folder: RunFolder, say: Callable[[str], None]) -> None:
         registry, objective = self.registry, self.registry.objective
-        plan, held_out_hash, _ = self.planner.plan(trial.values)
-        folder = RunFolder(registry.folder.trial_uri(trial))
+        if folder.finished and trial.readings:  # only its status had not been saved
+            return
+        is_new = trial.number > registry.resumed and not trial.steps
+        plan, inputs, _ = self.planner.plan(trial.values, {} if is_new else folder.settings_to_keep())
         plan = replace(plan, config=plan.config.model_copy(update={"output_dir": folder.uri}))
         evaluates = bool(plan.data.held_out.prompts)
         if objective.metric == "kl/mean" or (objective.max_kl is not None and not evaluates):
@@ -110,30 +113,23 @@ class TrialRunner:
         def stopped(step: int) -> bool:
             return trial.stop_at is not None and step >= trial.stop_at
 
-        with folder.locked(say):
-            folder.check(plan.config)
-            if folder.finished and trial.readings:  # only its status had not been saved
-                return
-            new = trial.number > registry.resumed and not trial.steps
-            start = StartPoint(plan) if new else find_start(plan, folder, outdated=False)
-            plan = self.host.resolve(start.plan, self.interrupts.next_command)
-            registry.start(trial, plan)
-            saved = start.checkpoint
-            trial.steps = saved.snapshot.step if saved else 0
-            folder.start(as_stored(plan.config, start.plan.config), held_out_hash, bool(saved))
-            folder.record_forced(saved, start.forced)
-            for note in start.notes:
-                say(note)
-            sweep = registry.folder.name
-            with monitoring(plan.config, folder, saved, say, sweep, self.warned) as monitor:
-                listeners = record, monitor
-                supervisor = Supervisor(
-                    self.host, plan, folder, saved, say, self.interrupts, listeners, stopped
-                )
-                supervisor.notices = self.warned
-                supervisor.run()
-            if (
-                step := folder.stopped_at
-            ) and step != trial.last.step:  # by a callback, or by patience
-                scores = folder.journal.eval_scores().get(step, {})
-                registry.record(trial, step, folder.journal.steps()[step], scores)
+        folder.check(plan.config)
+        start = StartPoint() if is_new else find_start(plan, inputs, folder)
+        given, plan = plan, self.host.resolve(plan, self.interrupts.next_command)
+        registry.start(trial, plan)
+        saved = start.checkpoint
+        trial.steps = saved.snapshot.step if saved else 0
+        recorded = prepare(folder, start, given, plan, inputs, say)
+        for note in start.notes:
+            say(note)
+        with monitoring(plan.config, folder, saved, say, registry.folder.name, self.warned) as monitor:
+            listeners = record, monitor
+            supervisor = Supervisor(
+                self.host, plan, recorded, folder, saved, say, self.interrupts, listeners, stopped
+            )
+            supervisor.notices = self.warned
+            supervisor.run()
+        step = folder.stopped_at
+        if step and step != trial.last.step:  # by a callback, or by patience
+            scores = folder.journal.eval_scores().get(step, {})
+            registry.record(trial, step, folder.journal.steps()[step], scores)

@@ -8,7 +8,6 @@ from ray_rlhf.config.ranking import direction
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.tokenized import HeldOut
 from ray_rlhf.errors import InputError
-from ray_rlhf.fingerprint import fingerprint
 from ray_rlhf.records import BestSent, Metrics, is_evaluated
 from ray_rlhf.training.plan import Plan
 
@@ -18,7 +17,6 @@ class Criterion:
     config: Config
     metric: str
     sign: int  # 1 if more is better, and otherwise -1
-    basis: str  # a hash of what is measured. Values compare only if it is the same
 
     def value(self, step: int, metrics: Metrics) -> float | None:
         """None if the step was not evaluated, or its value is not finite."""
@@ -33,7 +31,7 @@ class Criterion:
         value = self.value(step, metrics)
         if value is None or (best and self.sign * value <= self.sign * best.value):
             return None
-        return BestSent(step, self.metric, value, self.basis)
+        return BestSent(step, self.metric, value)
 
     def _judges(self, step: int, metrics: Metrics) -> bool:
         if self.metric.startswith("eval/"):
@@ -52,7 +50,7 @@ def criterion_of(plan: Plan) -> Criterion | None:
     metric, sign = direction(given, config)
     if metric.startswith("eval/") and not held_out:
         raise InputError(f"train.keep_best: {metric} needs data.eval or data.eval_fraction")
-    return Criterion(config, metric, sign, _basis(config, held_out, metric, sign))
+    return Criterion(config, metric, sign)
 
 
 def _auto_metric(config: Config, held_out: HeldOut) -> str | None:
@@ -64,16 +62,3 @@ def _auto_metric(config: Config, held_out: HeldOut) -> str | None:
         if rows.examples and not config.online:
             return f"{prefix}loss"
     return None
-
-
-def _basis(config: Config, held_out: HeldOut, metric: str, sign: int) -> str:
-    parts: list[object] = [metric, sign]
-    sets = (rows for prefix, rows in held_out.by_prefix().items() if metric.startswith(prefix))
-    if rows := [*sets][-1:]:
-        parts += [one.ids for one in rows[0].prompts]
-        parts += [tokens.ids for one in rows[0].examples for tokens in one.sequences]
-    if rows and rows[0].prompts:
-        parts += [config.eval.temperature, config.eval.samples_per_prompt]
-        parts += [config.rollout.max_new_tokens]
-    parts += [(one.id, one.weight) for one in config.rewards if not one.eval_only]
-    return fingerprint([ascii(parts).encode()])

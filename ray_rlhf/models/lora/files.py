@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import torch
 import transformers as hf
 from safetensors.torch import load_file
@@ -55,13 +54,14 @@ class StoredAdapter:
     embedding_lora: dict[str, LoraWeights] = field(default_factory=dict)
 
 
-def adapter_folder(source: str) -> Path:
+def adapter_folder(source: str, revision: str | None = None) -> Path:
     """The folder of an adapter that is given as a folder, a run's folder or a hub id."""
     folder = Path(local_path(source))
     if not folder.exists():
         with loading("the adapter", source):
-            patterns = [CONFIG, WEIGHTS, HEADS, "*token*", "chat_template*", "vocab*", "merges*"]
-            folder = Path(huggingface_hub.snapshot_download(source, allow_patterns=patterns))
+            for name in (CONFIG, WEIGHTS, HEADS):  # one by one, since a mirror may list no files
+                if has_file(source, name, "", revision):
+                    folder = Path(cached_file(source, name, revision=revision)).parent
     if (folder / "adapter" / CONFIG).exists():
         return folder / "adapter"
     if (folder / "model" / "config.json").exists():
@@ -87,9 +87,9 @@ def base_of(folder: Path) -> str:
         return json.loads((folder / CONFIG).read_bytes())["base_model_name_or_path"]
 
 
-def read_adapter(source: str, model: hf.PreTrainedModel) -> StoredAdapter:
+def read_adapter(source: str, model: hf.PreTrainedModel, revision: str | None = None) -> StoredAdapter:
     """A LoRA adapter, checked against the shapes of `model`, which may be a skeleton."""
-    folder = adapter_folder(source)
+    folder = adapter_folder(source, revision)
     with loading("the adapter", str(folder)):
         config = json.loads((folder / CONFIG).read_bytes())
         stored = load_file(folder / WEIGHTS)
