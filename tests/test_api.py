@@ -103,7 +103,7 @@ def test_rows_in_memory_with_a_maths_reward_that_skips_some(project):
 
 def test_an_earlier_run_is_moved_aside_whole(project):
     earlier = (train() / ADAPTER).read_bytes()
-    run = train("seed=1")
+    run = train("seed=1", "train.resume=false")
     assert (run / "previous/1" / ADAPTER).read_bytes() == earlier != (run / ADAPTER).read_bytes()
     assert len(kit.json_lines(run / "metrics.jsonl")) == 4
 

@@ -1,6 +1,7 @@
 """Secrets, from `${env:NAME}` or written out."""
 
 import random
+import json
 import re
 import shutil
 import string
@@ -12,8 +13,7 @@ import pytest
 import ray_rlhf
 from ray_rlhf.cluster.credentials import driver_secrets
 from ray_rlhf.redaction import sealed, without_secrets
-from ray_rlhf.runs.identity import differences
-from ray_rlhf.runs.user_code import code_fingerprint, is_same_code
+from ray_rlhf.runs.record import changes, recorded_settings
 from tests import kit
 
 KEYED = """
@@ -77,19 +77,20 @@ def test_a_setting_that_only_looks_secret_counts_as_changed(project, stored):
     if stored == "a stage":
         Path("tiny.yaml").write_text(Path("tiny.yaml").read_text() + "stages: {only: {}}")
 
-    def printed(target):
+    def printed(target, status=0):
         given = ["rewards.0.path=count.py:count", f"rewards.0.args.target_token={target}"]
         return kit.command(
-            "train", "tiny.yaml", "cluster.inline=true", "train.steps=1", *given
-        ).stdout
+            "train", "tiny.yaml", "cluster.inline=true", "train.steps=1", *given, status=status
+        ).output
 
     printed("cat")
     if stored == "a run without hashes":
         shutil.rmtree("runs/tiny/checkpoints")
         origin = Path("runs/tiny/origin.json")
-        origin.write_text(re.sub(r" scrypt:\w+", "", origin.read_text()))
+        inputs = json.loads(re.sub(r" scrypt:\w+", "", origin.read_text()))["inputs"]
+        origin.write_text(json.dumps({"settings": inputs, "reward_code": None}))
     assert "finished already" in printed("cat")
-    assert "target_token has changed" in printed("dog")
+    assert "target_token has changed" in printed("dog", status=2)
 
 
 @pytest.mark.parametrize(
@@ -100,10 +101,9 @@ def test_a_stored_value_is_compared_in_whichever_form_it_was_stored(name, form):
     cat, dog = form.format("cat"), form.format("dog")
     assert "cat" not in sealed(name, cat)
     for stored in cat, sealed(name, cat):
-        assert differences({name: stored}, {name: sealed(name, cat)}, []) == []
-        assert differences({name: stored}, {name: sealed(name, dog)}, []) == [f"{name} has changed"]
-    hidden = {name: form.format("(hidden)")}
-    assert not differences(hidden, {name: sealed(name, cat)}, []) and differences(hidden, {}, [])
+        assert changes({name: stored}, {name: sealed(name, cat)}, kit.settings()) == []
+        (change,) = changes({name: stored}, {name: sealed(name, dog)}, kit.settings())
+        assert change.text == f"{name} has changed"
 
 
 def test_a_rewards_url_counts_with_all_of_its_query():
@@ -111,8 +111,8 @@ def test_a_rewards_url_counts_with_all_of_its_query():
         kit.settings(rewards=[{"type": "http", "url": f"http://127.0.0.1/?answer_key={column}"}])
         for column in ("short", "long")
     )
-    assert is_same_code(first, code_fingerprint(first))
-    assert not is_same_code(second, code_fingerprint(first))
+    assert not changes(recorded_settings(first), recorded_settings(first), first)
+    assert changes(recorded_settings(first), recorded_settings(second), second)
 
 
 @pytest.mark.parametrize(

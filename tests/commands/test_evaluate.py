@@ -62,6 +62,10 @@ def test_eval_never_scores_rows_that_were_trained_on(project):
     run = ray_rlhf.train("offline.yaml", ["data.eval_fraction=0.25"])
     assert len({kit.command("eval", run, f"seed={seed}").stdout for seed in range(4)}) == 1
     assert "lora is fixed" in kit.command("eval", run, "lora.rank=2", status=2).stderr
+    kit.write_lines(project / "mixed.jsonl", kit.ROWS + kit.EVAL_ROWS)
+    refusal = kit.command("eval", run, "data.eval=mixed.jsonl", status=2).stderr
+    assert "3 dropped, as the run was trained on its prompt" in refusal
+    assert "8 rows" in kit.command("eval", run, "data.eval=mixed.jsonl", "data.train=null").output
     kit.write_lines(project / "rows.jsonl", kit.ROWS[::-1])
     assert "no longer give the rows" in kit.command("eval", run, status=2).stderr
 

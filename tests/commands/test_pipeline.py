@@ -29,14 +29,15 @@ def trained(*overrides):
     return re.findall(r"The result is in .*/(\w+)/adapter", printed)
 
 
-def test_a_stage_runs_again_only_if_what_it_follows_from_has_changed(project):
+def test_a_stage_runs_again_only_if_it_or_one_that_it_names_is_started_afresh(project):
     assert trained() == ["sft", "judge", "ppo"]
     assert kit.json_lines(project / "runs/all/ppo/metrics.jsonl")[0]["eval/kl"] == 0
     (project / "runs/all").rename(project / "moved")
     assert trained("output_dir=moved", "learner.micro_batch_tokens=64") == []
-    kit.write_lines(project / "prompts.jsonl", [{"prompt": "new"}])
-    assert trained("output_dir=moved") == ["ppo"]
-    assert trained("output_dir=moved", "stages.judge.seed=1") == ["judge", "ppo"]
+    for change in "stages.judge.seed=1", "stages.judge.train.steps=4":
+        refusal = kit.command("train", "all.yaml", "output_dir=moved", change, status=2).stderr
+        assert f"stages.{'judge' if 'seed' in change else 'ppo'}.train.resume=false" in refusal
+    assert trained("output_dir=moved", "stages.judge.train.resume=false") == ["judge", "ppo"]
     assert (project / "moved/judge/previous/1/adapter").is_dir()
 
 

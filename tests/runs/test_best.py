@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import ray_rlhf
+from ray_rlhf.runs.record import changes_scores
 from tests import kit, tiny
 
 # Training rewards vowels up to step 3, and then punishes them. The held-out reward never turns.
@@ -114,6 +115,40 @@ def test_patience_counts_across_a_resume_and_gives_a_result():
     printed = train(*OVERFITS, "train.steps=12", "train.patience=3").stdout
     assert f"stopped after step {low + 3}" in printed and best_step("runs/offline") == low
     assert curve("runs/offline") == losses[: low + 4] and Path("runs/offline/adapter").is_dir()
+    assert "finished already" in train(*OVERFITS, "train.steps=12", "train.patience=2").stdout
+
+
+def test_more_patience_or_force_goes_on_and_a_mended_reward_starts_a_new_best():
+    source = "def vowels(responses, trainer_state): return [{}trainer_state.global_step] * len(responses)"
+    Path("mine.py").write_text(source.format("100 - "))
+    given = "train.steps=7", "eval.every=1", "train.batch_size=4", "train.patience=1"
+    for more, last in ([], 1), (["train.patience=2"], 2), (["train.resume=force"], 3):
+        train(*given, *more, config="tiny.yaml")
+        assert curve("runs/tiny", "eval/reward") == [100 - step for step in range(last + 1)]
+    Path("mine.py").write_text(source.format(""))
+    assert "train.resume=force" in train(*given, config="tiny.yaml", status=2).stderr
+    printed = train(*given, "train.patience=2", config="tiny.yaml").stdout
+    assert "best step so far (0) is now in" in printed and best_step("runs/tiny") == 7
+    mended = {"step": 3, "changes": ["rewards.0.path's mine.py has other content"]}
+    assert kit.json_lines(Path("runs/tiny/forced.jsonl"))[-1] == mended
+
+
+@pytest.mark.parametrize(
+    ("metric", "stale", "sound"),
+    [
+        ("eval/reward", "rewards.0.url rewards.0.weight rollout.top_p env.max_turns", "eval.every"),
+        ("eval/reward", "data.eval eval.temperature model.dtype sandbox.seconds", "data.train"),
+        ("eval/reward", "seed", "rewards.(judge).path data.eval_sets.b algorithm.kl_coef"),
+        ("eval/b/judge", "rewards.(judge).path data.eval_sets.b", "rewards.0.url data.eval"),
+        ("eval/vowels", "rewards.0.args.weight", "rewards.0.weight train.learning_rate"),
+        ("loss", "algorithm.kl_coef data.train", "data.eval"),
+    ],
+)
+def test_a_best_step_is_stale_only_after_a_change_of_what_its_metric_depends_on(metric, stale, sound):
+    judge = "rewards.1={type: function, path: 'mine.py:rare', id: judge, eval_only: true}"
+    config = ray_rlhf.load_config("tiny.yaml", [judge, "data.eval_sets.b=other.jsonl"])
+    found = [name for name in f"{stale} {sound}".split() if changes_scores(name, metric, config)]
+    assert found == stale.split()
 
 
 def test_going_back_to_a_checkpoint_brings_back_the_best_as_of_then(s3):
@@ -162,8 +197,8 @@ def test_a_stage_takes_an_earlier_ones_chosen_steps():
     assert curve("runs/all/next")[0] == pytest.approx(min(losses), abs=1e-4) != losses[-1]
     assert "/judge/steps/2-" in ray_rlhf.load_config("runs/all/next/config.yaml").rewards[0].name
     assert train("eval.every=1", config="all.yaml").stdout.count("finished already") == 3
-    again = train("eval.every=1", "stages.next.model.adapter=sft", config="all.yaml").stdout
-    assert again.count("finished already") == 2 and "checkpoint of" not in again
+    again = train("eval.every=1", "stages.next.model.adapter=sft", config="all.yaml", status=2)
+    assert "model.adapter has other content" in again.stderr
 
 
 def test_force_lowers_the_learning_rate_and_extends_a_cosine_run():

@@ -34,7 +34,7 @@ def test_a_run_resumes_from_s3_alone_and_serves_as_a_run(project, s3, monkeypatc
     assert (
         "is part of the earlier run" in train(*shared, f"model.adapter={s3}/run", status=2).stderr
     )
-    assert f"{s3}/run/previous/2" in train(*shared, "seed=1", "train.steps=1").stdout
+    assert f"{s3}/run/previous/2" in train(*shared, "train.resume=false", "train.steps=1").stdout
     assert len(kit.json_lines(kit.download(f"{s3}/run", project / "again") / "metrics.jsonl")) == 2
     assert len(kit.json_lines(project / "again/previous/2/metrics.jsonl")) == 5
 

@@ -8,13 +8,12 @@ import shutil
 import signal
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import ray_rlhf
-from ray_rlhf.runs import output, revision
+from ray_rlhf.runs import output
 from tests import kit, tiny
 from tests.data.templates import TEMPLATES
 
@@ -157,26 +156,18 @@ def test_files_may_move_and_a_reward_may_be_fixed(run, project, gpt2):
     judge = "{type: function, path: 'mine.py:vowels', id: judge, eval_only: true}"
     free.append(f"rewards=[{judge}, {{type: function, path: 'moved/mine.py:vowels'}}]")
     printed = train("train.steps=4", "model.dtype=auto", *free, config="moved/tiny.yaml").stdout
-    assert "reward's code or url has changed" in printed and is_unbroken(run)
+    assert "rewards.0.path's mine.py has other content" in printed and is_unbroken(run)
 
 
 def test_a_newer_format_and_a_run_with_no_sound_checkpoint_are_left_alone(run):
     manifest = run / "checkpoints/step-000004/manifest.json"
-    manifest.write_text(json.dumps({"format": 2}))
-    assert "has format 2" in train("train.steps=4", status=2).stderr
+    manifest.write_text(json.dumps({"format": 3}))
+    assert "has format 3" in train("train.steps=4", status=2).stderr
     for manifest in run.glob("checkpoints/*/manifest.json"):
         manifest.write_text("")
     before = contents(run)
     assert "step-000002 is damaged" in train("train.steps=4", status=2).stderr
     assert contents(run) == before
-
-
-def test_a_finished_run_is_trained_again_only_if_something_has_changed(project):
-    train()
-    assert "has finished already" in train().stdout
-    Path("mine.py").write_text("def vowels(responses):\n    return [*map(len, responses)]\n")
-    printed = train().stdout
-    assert "previous/1" in printed and "starts again, as a reward's code or url has" in printed
 
 
 @pytest.mark.parametrize("origin", ["stored", "as in format 1"])
@@ -191,25 +182,15 @@ def test_what_does_not_change_a_finished_run_leaves_it_alone(project, origin):
     shutil.rmtree("runs/tiny/checkpoints")
     if origin == "stored":
         Path("used.py").write_text("changed = True")
-        assert "starts again, as a reward's code" in train().stdout
+        assert "path's used.py has other content" in train(status=2).stderr
+        assert "has finished already" in train("train.resume=force").stdout
     else:
         Path("runs/tiny/origin.json").unlink()
         assert "has finished already" in train().stdout
-        assert "starts again, as seed was 0 and is now 1" in train("seed=1").stdout
-
-
-def test_a_local_base_that_has_changed_is_refused_by_name(project, gpt2):
-    base = shutil.copytree(gpt2, project / "mine")
-    train("model.name=mine", config="offline.yaml")
-    settings = json.loads((base / "config.json").read_text())
-    (base / "config.json").write_text(json.dumps(settings | {"layer_norm_epsilon": 0.1}))
-    refusal = train("model.name=mine", "train.steps=4", config="offline.yaml", status=2).stderr
-    assert "model.name's config.json has other content" in refusal and "force" not in refusal
-
-    (base / "config.json").write_text(json.dumps(settings))
-    kit.command("export", "runs/offline", "before")
-    shutil.copy("before/model.safetensors", base)
-    assert "model.name has other" in kit.command("export", "runs/offline", "after", status=2).stderr
+    refusal = train("seed=1", status=2).stderr
+    assert "seed was 0 and is now 1" in refusal and "train.resume=false" in refusal
+    assert "its checkpoints are gone" in train("train.steps=4", status=2).stderr
+    assert not Path("runs/tiny/previous").exists()
 
 
 def test_a_killed_export_and_a_torn_line_are_no_obstacle(project):
@@ -230,7 +211,7 @@ def test_a_killed_export_and_a_torn_line_are_no_obstacle(project):
 
 def test_only_the_runs_own_files_move_to_previous(project, gpt2):
     shutil.copytree(gpt2, "model")
-    for more in [], ["train.steps=4"], ["seed=1"]:
+    for more in [], ["train.steps=4"], ["train.resume=false"]:
         train("output_dir=.", "model.name=model", *more, config="offline.yaml")
     assert Path("model/config.json").exists() and not list(project.glob("previous/*/model"))
     assert len(list(project.glob("previous/*/adapter"))) == 2
@@ -253,25 +234,6 @@ def test_a_full_disk_is_waited_out(project, monkeypatch):
     monkeypatch.setattr(output, "_RETRY_SECONDS", 0)
     assert "is full; the run waits" in train(config="offline.yaml").stdout
     kit.assert_same_run(project / "runs/offline", whole)
-
-
-def test_a_hub_model_stays_at_the_commit_that_the_run_began_with(project, gpt2, monkeypatch):
-    """The hub is its cache, offline."""
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(project / "hub"))
-    repository = project / "hub/models--me--tiny"
-    shutil.copytree(gpt2, repository / "snapshots" / ("a" * 40))
-    tiny.language_model(repository / "snapshots" / ("b" * 40), "llama")
-    (repository / "refs").mkdir()
-    for commit, steps in ("a", 1), ("b", 3):
-        (repository / "refs/main").write_text(commit * 40)
-        revision._commit.cache_clear()
-        train("model.name=me/tiny", f"train.steps={steps}", config="offline.yaml")
-    assert ray_rlhf.load_config("runs/offline/config.yaml").model.revision == "a" * 40
-    kit.assert_same_run(
-        project / "runs/offline", ray_rlhf.train("offline.yaml", ["output_dir=local"])
-    )
-    kit.command("export", "runs/offline", "out")
-    assert '"gpt2"' in Path("out/config.json").read_text()
 
 
 def test_a_pipeline_resumes_within_a_stage(project, monkeypatch):
@@ -302,7 +264,7 @@ def test_unset_settings_take_the_runs_values_unless_it_starts_afresh(project):
     train(*own, "train.steps=1")
     assert "keep the run's values: seed=4" in train().stdout
     kit.assert_same_run(project / "runs/tiny", project / "whole")
-    assert "starts again" in train("lora.rank=2").stdout
+    train("train.resume=false", "train.steps=1")
     assert ray_rlhf.load_config("runs/tiny/config.yaml").rollout.top_k is None
 
 

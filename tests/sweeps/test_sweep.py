@@ -122,7 +122,7 @@ def test_the_tables_show_the_baseline_and_a_hidden_change_of_learning_rate(proje
 def test_a_sweep_gives_each_warning_once_and_shows_no_secret(project, capsys):
     Path("flat.py").write_text("def flat(responses, api_key): return [0] * len(responses)")
     settings = {"rewards.0.path": "flat.py:flat", "train.steps": 10, "train.batch_size": 4}
-    sweep = grid({"rewards.0.args.api_key": ["hunter2-one", "hunter2-two"]}, settings=settings)
+    sweep = grid({"rewards.0.args.api_key": ["hunter2-one", "hunter2-two"]}, settings=settings, metric="eval/length")
     folder = ray_rlhf.sweep(sweep)
     printed, page = capsys.readouterr().out, (folder / "report.html").read_text()
     assert printed.count("have equal rewards") == page.count("have equal rewards") == 1
@@ -201,7 +201,7 @@ def test_faults_are_recorded_and_the_sweep_goes_on(project):
         "    return [len(text) for text in responses]\n"
     )
     space = {"rewards.0.args.size": [2**60, 1], "train.learning_rate": [1e30, 0.01]}
-    folder = ray_rlhf.sweep(grid(space, settings={"rewards.0.path": "greedy.py:reward"}))
+    folder = ray_rlhf.sweep(grid(space, settings={"rewards.0.path": "greedy.py:reward"}, metric="eval/length"))
     assert [row["status"] for row in rows(folder)] == ["failed"] * 3 + ["finished"]
     assert "allocate" in rows(folder)[0]["cause"] and "not finite" in rows(folder)[2]["cause"]
     kit.assert_same_run(folder / "trials/004", alone(folder / "trials/004"))
@@ -224,11 +224,11 @@ def test_an_impossible_combination_fails_alone(project):
 
 
 def test_an_interrupted_sweep_ends_as_an_unbroken_one(project):
-    calls, interrupt_at = [], [6]
+    calls = []
 
     def vowels(responses, trainer_state):
         calls.append(trainer_state.global_step)
-        if len(calls) in interrupt_at:
+        if len(calls) == 6:
             os.kill(os.getpid(), signal.SIGTERM)
         return [sum(map(text.count, "aeiou")) for text in responses]
 
@@ -241,7 +241,6 @@ def test_an_interrupted_sweep_ends_as_an_unbroken_one(project):
             ray_rlhf.sweep(sweep, settings, rewards=vowels)
     finally:
         signal.signal(signal.SIGTERM, before)
-    interrupt_at.clear()
     resumed = rows(ray_rlhf.sweep(sweep, settings, rewards=vowels))
     assert len(calls) == sum(int(row["steps"]) for row in resumed)
     unbroken = rows(ray_rlhf.sweep(sweep, [*settings, "output_dir=whole"], rewards=vowels))
@@ -258,7 +257,7 @@ def test_a_sweep_grows_but_refuses_other_settings_and_loses_nothing(project):
     assert records.read_bytes() == stored
     grown = rows(ray_rlhf.sweep(sweep, ["trials=50"]))
     assert sorted(float(row["train.learning_rate"]) for row in grown) == [1e-6, 0.01, 0.02]
-    for text, message in ((stored[:40], "is damaged"), (b'{"format": 2}', "upgrade")):
+    for text, message in ((stored[:40], "is damaged"), (b'{"format": 3}', "upgrade")):
         records.write_bytes(text)
         with pytest.raises(ray_rlhf.InputError, match=message):
             ray_rlhf.sweep(sweep)
