@@ -1,1 +1,1 @@
-"""A run on disk and its life: its folder, checkpoints and identity; resuming and supervising."""
+"""A run on disk and its life: its folder, checkpoints and inputs; resuming and supervising."""

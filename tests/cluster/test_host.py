@@ -86,13 +86,18 @@ def test_workers_land_as_planned_and_their_deaths_change_nothing(project, rig, c
     logs, victims = project / "runs/tiny/logs", {1: "rollout-1", 3: "scorer-0", 5: "learner-1"}
     frozen = {2: "rollout-0", 4: "scorer-0"}
 
+    Path("letters.py").write_text("VOWELS = 'aeiou'")
+
     def killing(responses, trainer_state):
+        from letters import VOWELS
+
         victim = (victims | frozen).get(step := trainer_state.global_step)
         if victim and logs.exists() and not (note := logs / f"{step}.killed").exists():
             note.touch()
+            (project / "letters.py").write_text("VOWELS = ''")  # which no new worker may get
             pid = re.findall(r"process (\d+)", (logs / f"{victim}.log").read_text())[-1]
             os.kill(int(pid), signal.SIGSTOP if step in frozen else signal.SIGKILL)
-        return [sum(map(text.count, "aeiou")) for text in responses]
+        return [sum(map(text.count, VOWELS)) for text in responses]
 
     maths = ["algorithm={name: ppo, epochs: 1}", "rollout.max_staleness=1", "train.steps=7"]
     maths += ["train.learning_rate=1e-3", "train.checkpoint_every=3", "cluster.stall_seconds=10"]
