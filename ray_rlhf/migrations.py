@@ -111,7 +111,7 @@ def completed(stored: Record, in_config: Record, now: Record, run: Path) -> Reco
 
 
 def weights(stored: Record, now: Record, folders: dict[str, Path]) -> Record:
-    """Format 1 hashed the first and last 16 MiB of each file. Where that fits, today's hash holds."""
+    """Format 1 hashed the first and last 16 MiB of each file. If that fits, today's holds."""
     if not is_former(stored):
         return stored
     return stored | {
@@ -159,7 +159,11 @@ def has_same_code(
 
     summed = [reward for reward in config.rewards if not reward.eval_only]
     rewards = config.rewards, summed, summed if config.online else []
-    urls: list[Callable[[str], str]] = [str, partial(without_secrets, ".url"), partial(sealed, ".url")]
+    urls: list[Callable[[str], str]] = [
+        str,
+        partial(without_secrets, ".url"),
+        partial(sealed, ".url"),
+    ]
     forms = product(rewards, (False, True), urls)
     return stored[_CODE] is None or any(stored[_CODE] == hashed(*form) for form in forms)
 

@@ -1,7 +1,7 @@
 """Secrets, from `${env:NAME}` or written out."""
 
-import random
 import json
+import random
 import re
 import shutil
 import string

@@ -86,7 +86,9 @@ class WorkerGroup:
         }
         if self.runs == 1:
             self._start_learner(logs)
-        assign = partial(Assignment, self.runs, logs, self.services, ray.put(user_modules.current()))
+        assign = partial(
+            Assignment, self.runs, logs, self.services, ray.put(user_modules.current())
+        )
         assignments = {role: assign(ray.put(own)) for role, own in settings.items()}
         self._publish("run", assignments.pop("learner"))
         # Ray gives a worker the fullest GPU that has room, so with GPUs the roles start one by one.

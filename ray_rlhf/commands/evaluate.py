@@ -88,7 +88,9 @@ def compare(own: Subject, other: Subject) -> Comparison:
     if own.config.rewards != other.config.rewards:
         notices.post("The two have different rewards, so a difference may not be the models'")
     pairs = list(zip(own.items, other.items, strict=True))  # what either was trained on, both omit
-    own = own._replace(items=[theirs if theirs.dropped == _TRAINED_ON else x for x, theirs in pairs])
+    own = own._replace(
+        items=[theirs if theirs.dropped == _TRAINED_ON else x for x, theirs in pairs]
+    )
     other = other._replace(items=[x if x.dropped == _TRAINED_ON else theirs for x, theirs in pairs])
     first, second = measure(own), measure(other)
     if not (names := [name for name in first.scores if name in second.scores]):
@@ -166,7 +168,7 @@ def _held_out_again(run: Run) -> list[Item]:
 
 
 def _without_trained(trained: Config, items: list[Item]) -> list[Item]:
-    """Mark the rows whose prompts are in the training set, so that they are left out and counted."""
+    """Mark the rows whose prompts are in the training set, so they are left out and counted."""
     try:
         rows = split_rows(trained).train
     except InputError:

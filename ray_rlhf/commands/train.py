@@ -84,7 +84,8 @@ def opened(
     with ExitStack() as stack:
         stack.enter_context(code_frozen())
         lock = cache(lambda: stack.enter_context(folder.locked(Terminal().say)))
-        stored, inherited = stored_settings(folder.uri) if config.train.resume else {}, {}
+        stored = stored_settings(folder.uri) if config.train.resume else {}
+        inherited: Record = {}
         if stored:
             lock()
             config, inherited = inherit(config, folder.settings_to_keep())

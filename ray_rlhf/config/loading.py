@@ -45,7 +45,9 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     if "space" in raw:
         raise InputError("these settings have a `space`, so they are for `ray-rlhf sweep`")
     is_stored = isinstance(source, str | os.PathLike) and _is_stored(find_file(os.fspath(source)))
-    pins = [(group, key, group[key], own, group.get(own)) for _, group, key, own in hub_settings(raw)]
+    pins = [
+        (group, key, group[key], own, group.get(own)) for _, group, key, own in hub_settings(raw)
+    ]
     for override in overrides:
         apply_override(raw, override)
     for group, key, name, own, commit in pins if is_stored else ():

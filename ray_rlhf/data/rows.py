@@ -141,7 +141,11 @@ def _data_set(source: DataSource, splits: tuple[str, ...]) -> Rows:
     datasets.disable_progress_bars()
     try:
         table = datasets.load_dataset(
-            source.path, source.subset, data_dir=source.data_dir, split=source.split, revision=source.revision
+            source.path,
+            source.subset,
+            data_dir=source.data_dir,
+            split=source.split,
+            revision=source.revision,
         )
     except (OSError, ValueError, StopIteration, datasets.exceptions.DatasetsError) as error:
         where = "" if Path(source.path).exists() else " (no such file, so taken as a hub id)"

@@ -122,7 +122,9 @@ def tokenize_data(
     evaluated = tokenize_held_out(config, encoder, held_out, counts, stored.all_columns)
     columns = list(stored.all_columns)
     longest = max(stored.longest, evaluated.longest_prompt)
-    return TokenizedData(dataset, evaluated, columns, counts, moments, set_sizes, notes, longest, stored.unwritable)
+    return TokenizedData(
+        dataset, evaluated, columns, counts, moments, set_sizes, notes, longest, stored.unwritable
+    )
 
 
 def tokenize_held_out(

@@ -60,7 +60,9 @@ class Classifier:
     def check(settings: ModelReward, config: Config, columns: Collection[str]) -> None:
         source, _ = _source(settings)
         if not source.adapter:
-            stored, _ = config_and_class(source.name, source.trust_remote_code, "classifier", source.revision)
+            stored, _ = config_and_class(
+                source.name, source.trust_remote_code, "classifier", source.revision
+            )
             _label_index(settings, stored)
         elif settings.label:
             raise InputError(
@@ -187,7 +189,9 @@ def _source(settings: ModelReward) -> tuple[ModelSettings, DataSettings]:
         check_result_base(run)
         source, data = run.model, run.config.data
     elif (folder / lora_files.CONFIG).is_file():
-        source = ModelSettings(name=lora_files.base_of(folder), revision=settings.base_revision, adapter=name)
+        source = ModelSettings(
+            name=lora_files.base_of(folder), revision=settings.base_revision, adapter=name
+        )
     own = {
         "trust_remote_code": settings.trust_remote_code,
         "quantization": settings.quantization or source.quantization,

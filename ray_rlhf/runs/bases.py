@@ -23,7 +23,7 @@ _BESIDE_THE_POINT = ("transformers_version", "peft_version", "base_model_name_or
 
 
 def model_fingerprints(name: str, path: Path) -> Record:
-    """Of the weights of a model, an adapter or a run's result, and of the files that go with them."""
+    """Of the weights of a model, an adapter or a run's result, and of the files beside them."""
     if path.is_file():
         return {name: CONTENT + fingerprint([path])}
     found = {name: weights_fingerprint(_files(path, "*.safetensors"))}
@@ -70,7 +70,9 @@ class TrainedOn(NamedTuple):
             now = {"model.name": now["model.name"]}
         then = migrations.weights(then, now, {"model.name": folder})
         now.pop("model.name's tokenizer", None)  # a run's result has its own
-        return [f"{part} has other content" for part in now if then.get(part, now[part]) != now[part]]
+        return [
+            f"{part} has other content" for part in now if then.get(part, now[part]) != now[part]
+        ]
 
 
 def check_base(run: Run) -> None:
@@ -98,8 +100,12 @@ def check_adapters(config: Config, given: ModelSettings) -> None:
         "lora.init_from": (config.lora and config.lora.init_from, config.lora),
         "algorithm.critic_init": (getattr(config.algorithm, "critic_init", None), config.algorithm),
     }
-    if given.adapter and not is_run(given.name):  # whose own base may have taken the named one's place
-        _check("model.adapter", given.adapter, [*lineage(given.adapter, given.adapter_revision)], given)
+    if given.adapter and not is_run(
+        given.name
+    ):  # whose own base may have taken the named one's place
+        _check(
+            "model.adapter", given.adapter, [*lineage(given.adapter, given.adapter_revision)], given
+        )
     if adapter := config.model.adapter:
         own = [*lineage(adapter, config.model.adapter_revision)][:1]
         _check("model.adapter", adapter, own, config.model)
@@ -149,7 +155,9 @@ def _check(dotted: str, adapter: str, bases: list[TrainedOn], *models: ModelSett
 
 def _run_of(name: str) -> Run | None:
     """The run that `name` is, or whose result it is."""
-    in_run = not is_hub_id(name) and name.partition("?")[0].endswith(("/adapter", "/model", "/base"))
+    in_run = not is_hub_id(name) and name.partition("?")[0].endswith(
+        ("/adapter", "/model", "/base")
+    )
     uri = parent(name) if in_run and not is_run(name) else name
     return find_run(uri) if is_run(uri) else None
 

@@ -51,7 +51,9 @@ def check_own_gpus(config: Config) -> None:
         Terminal().say(*check_gpus())
 
 
-def check_config(config: Config, evaluates: bool, commits: Commits | None = None) -> tuple[Config, list[str]]:
+def check_config(
+    config: Config, evaluates: bool, commits: Commits | None = None
+) -> tuple[Config, list[str]]:
     """The config as it will be used, and notes on anything in it that may surprise the user."""
     check_rewards_given(config, evaluates)
     check_installed(config.tracking.to)

@@ -52,7 +52,8 @@ def fingerprints(config: Config, taken: Taken | None = None) -> Record:
 
     With `taken`, each input is read only once, so that all of a sweep's trials know it alike.
     """
-    taken, record = {} if taken is None else taken, {}
+    taken = {} if taken is None else taken
+    record: Record = {}
     for dotted, value, read in (*_models(config), *_code(config)):
         name = recorded_name(dotted, config)
         if (name, value) not in taken:
@@ -82,7 +83,7 @@ def held_out_fingerprints(items: list[Item], of_fraction: str | None = None) -> 
 
 def check_models_unchanged(config: Config, record: Record) -> None:
     """Workers load their models afresh, so these must be as they were when the run began."""
-    now = {}
+    now: Record = {}
     for dotted, _, read in _models(config):
         now |= read(recorded_name(dotted, config))
     if found := changes({name: record.get(name) for name in now}, now, config):
@@ -177,7 +178,7 @@ def _code(config: Config) -> Iterator[tuple[str, str, Any]]:
 
 def _command_fingerprints(command: str, name: str) -> Record:
     """Of the programs that an MCP server's command names."""
-    found = {}
+    found: dict[str, str] = {}
     with suppress(ValueError):
         for file in map(Path, shlex.split(command)):
             if file.suffix == ".py" and file.is_file():

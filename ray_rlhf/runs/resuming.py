@@ -52,7 +52,9 @@ def find_start(plan: Plan, inputs: Record, folder: RunFolder, scope: str = "") -
     afresh = f"choose another output_dir, or add {scope}train.resume=false to move it to previous/"
     checkpoint, faults = folder.checkpoints.latest()
     if not checkpoint and faults:
-        raise InputError(f"cannot resume in {folder.uri}: {'; '.join(faults)}. Restore it, {afresh}")
+        raise InputError(
+            f"cannot resume in {folder.uri}: {'; '.join(faults)}. Restore it, {afresh}"
+        )
     if not checkpoint and not folder.finished:
         began = folder.journal.steps()
         return StartPoint(notes=["The run starts again, as it has no checkpoint"] if began else [])
@@ -93,7 +95,9 @@ def find_start(plan: Plan, inputs: Record, folder: RunFolder, scope: str = "") -
     if forced and folder.stopped_at:
         accepted.append("it had stopped early")
     criterion = criterion_of(plan)
-    keeps_best = criterion and not any(changes_scores(x.name, criterion.metric, config) for x in found)
+    keeps_best = criterion and not any(
+        changes_scores(x.name, criterion.metric, config) for x in found
+    )
     notes = [*faults, f"Resuming from the checkpoint of step {done}", *notes]
     return StartPoint(checkpoint, notes=notes, accepted=accepted, keeps_best=bool(keeps_best))
 

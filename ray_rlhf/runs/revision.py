@@ -15,12 +15,12 @@ Commits = dict[str, str]
 
 def stored_commits(stored: Raw) -> Commits:
     """Those that a run's config.yaml holds."""
-    commits = {}
+    commits: Commits = {}
     for dotted, section, key, revision_key in hub_settings(stored):
-        if is_commit(commit := section.get(revision_key)):
+        if is_commit(commit := section.get(revision_key, "")):
             commits[f"{_key(dotted, section[key])}@{dotted}"] = commit
             commits.setdefault(_key(dotted, section[key]), commit)
-        if is_commit(commit := section.get(_base_key(revision_key))):
+        if is_commit(commit := section.get(_base_key(revision_key), "")):
             commits[f"base of {section[key]}"] = commit
     return commits
 
@@ -61,7 +61,9 @@ def _revision_of_start(model: Raw) -> str | None:
     return next((base.revision for base in bases if base.name == model["name"]), None)
 
 
-def _base_commit(name: str, revision: str | None, given: str | None, commits: Commits) -> str | None:
+def _base_commit(
+    name: str, revision: str | None, given: str | None, commits: Commits
+) -> str | None:
     """An adapter that serves as a reward or a teacher brings its own base."""
     config = adapter_config(name, revision)
     if not is_hub_id(base := config.get("base_model_name_or_path") or ""):

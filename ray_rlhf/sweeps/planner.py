@@ -33,7 +33,7 @@ class Planned(NamedTuple):
 
 
 class Planner:
-    """A trial's values go in, and its `Plan` comes out. All trials get each input as the first did."""
+    """A trial's values go in, and its `Plan` comes out. All trials get the same inputs."""
 
     def __init__(
         self, sweep: Sweep, data: InMemory | None, eval_data: InMemory | None, tokens_folder: Path
@@ -50,7 +50,9 @@ class Planner:
         self.earlier: Raw = {}  # the settings of an earlier trial, for their date
         self.lock = threading.Lock()
 
-    def config(self, values: dict[str, Any], stored: Record | None = None) -> tuple[Config, list[str]]:
+    def config(
+        self, values: dict[str, Any], stored: Record | None = None
+    ) -> tuple[Config, list[str]]:
         """`stored` has the values of a trial that has begun."""
         config, _ = inherit(self.sweep.config(values), stored or {})
         held_out = self.eval_data is not None or config.data.holds_out

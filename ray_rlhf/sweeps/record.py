@@ -27,7 +27,9 @@ from ray_rlhf.sweeps.planner import Planned
 from ray_rlhf.sweeps.settings import Sweep
 
 # What scores a trial. Only the user can know whether a server at a new address is the same one.
-_SCORING = re.compile(r"(?!.*\.(url|mcp|timeout)$)(rewards|env|eval|data\.eval|algorithm\.teacher).*")
+_SCORING = re.compile(
+    r"(?!.*\.(url|mcp|timeout)$)(rewards|env|eval|data\.eval|algorithm\.teacher).*"
+)
 
 
 def sweep_record(sweep: Sweep, objective: Objective, planned: list[Planned]) -> Record:
@@ -55,7 +57,9 @@ def sweep_changes(
     now = sweep_record(sweep, objective, planned[:1] if is_former else planned)
     if is_former and (trained := [trial for trial in trials if trial.steps]):
         run = Path(local_path(folder.trial_uri(trained[0])))
-        stored = migrations.with_trials_code(stored, Checkpoints(run / "checkpoints").record() or {})
+        stored = migrations.with_trials_code(
+            stored, Checkpoints(run / "checkpoints").record() or {}
+        )
         if stored.get("data.eval") == CONTENT + migrations.sweep_held_out(plan.data.held_out):
             stored["data.eval"] = now.get("data.eval")
         stored = up_to_date(stored, now, plan.config, run)
@@ -77,12 +81,17 @@ def check_can_resume(
         change
         for change in found
         if change.name == "metric"
-        or (_SCORING.fullmatch(change.name) and changes_scores(change.name, objective.metric, config))
+        or (
+            _SCORING.fullmatch(change.name)
+            and changes_scores(change.name, objective.metric, config)
+        )
     ]
     if rescoring or config.train.resume != "force":
         ways = "Undo that, choose another output_dir, or add train.resume=force"
         if rescoring:
-            ways = "New trials would not compare with its own; undo that, or choose another output_dir"
+            ways = (
+                "New trials would not compare with its own; undo that, or choose another output_dir"
+            )
         raise InputError(
             f"cannot resume the sweep in {folder.uri}, as {listed(rescoring or found)}. {ways}"
         )

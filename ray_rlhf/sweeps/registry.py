@@ -10,11 +10,11 @@ from ray_rlhf.records import EvalScores, Metrics, StepResult
 from ray_rlhf.reporting.redaction import has_secrets
 from ray_rlhf.runs.revision import Commits
 from ray_rlhf.runs.user_code import value_fingerprint
-from ray_rlhf.sweeps.planner import Planned
-from ray_rlhf.sweeps.record import check_can_resume, secret_ranges, sweep_changes, sweep_record
 from ray_rlhf.sweeps.folder import SweepFolder
 from ray_rlhf.sweeps.leaderboard import Leaderboard
 from ray_rlhf.sweeps.objective import Objective
+from ray_rlhf.sweeps.planner import Planned
+from ray_rlhf.sweeps.record import check_can_resume, secret_ranges, sweep_changes, sweep_record
 from ray_rlhf.sweeps.settings import Sweep
 from ray_rlhf.sweeps.trial import Trial, any_trained
 from ray_rlhf.training.plan import Plan
@@ -121,6 +121,9 @@ def _auto_values(asked: Config, resolved: Config) -> dict[str, Any]:
 
 def _held_out_ids(plan: Plan) -> dict[str, object]:
     return {
-        prefix: ([prompt.ids for prompt in rows.prompts], [one.sequences[0].ids for one in rows.examples])
+        prefix: (
+            [prompt.ids for prompt in rows.prompts],
+            [one.sequences[0].ids for one in rows.examples],
+        )
         for prefix, rows in plan.data.held_out.by_prefix().items()
     }

@@ -93,7 +93,9 @@ class TrialRunner:
         if folder.finished and trial.readings:  # only its status had not been saved
             return
         is_new = trial.number > registry.resumed and not trial.steps
-        plan, inputs, _ = self.planner.plan(trial.values, {} if is_new else folder.settings_to_keep())
+        plan, inputs, _ = self.planner.plan(
+            trial.values, {} if is_new else folder.settings_to_keep()
+        )
         plan = replace(plan, config=plan.config.model_copy(update={"output_dir": folder.uri}))
         evaluates = bool(plan.data.held_out.prompts)
         if objective.metric == "kl/mean" or (objective.max_kl is not None and not evaluates):
@@ -122,7 +124,9 @@ class TrialRunner:
         recorded = prepare(folder, start, given, plan, inputs, say)
         for note in start.notes:
             say(note)
-        with monitoring(plan.config, folder, saved, say, registry.folder.name, self.warned) as monitor:
+        with monitoring(
+            plan.config, folder, saved, say, registry.folder.name, self.warned
+        ) as monitor:
             listeners = record, monitor
             supervisor = Supervisor(
                 self.host, plan, recorded, folder, saved, say, self.interrupts, listeners, stopped

@@ -119,7 +119,7 @@ def test_patience_counts_across_a_resume_and_gives_a_result():
 
 
 def test_more_patience_or_force_goes_on_and_a_mended_reward_starts_a_new_best():
-    source = "def vowels(responses, trainer_state): return [{}trainer_state.global_step] * len(responses)"
+    source = "def vowels(responses, trainer_state): return [{}trainer_state.global_step] * 4"
     Path("mine.py").write_text(source.format("100 - "))
     given = "train.steps=7", "eval.every=1", "train.batch_size=4", "train.patience=1"
     for more, last in ([], 1), (["train.patience=2"], 2), (["train.resume=force"], 3):
@@ -144,7 +144,9 @@ def test_more_patience_or_force_goes_on_and_a_mended_reward_starts_a_new_best():
         ("loss", "algorithm.kl_coef data.train", "data.eval"),
     ],
 )
-def test_a_best_step_is_stale_only_after_a_change_of_what_its_metric_depends_on(metric, stale, sound):
+def test_a_best_step_is_stale_only_after_a_change_of_what_its_metric_depends_on(
+    metric, stale, sound
+):
     judge = "rewards.1={type: function, path: 'mine.py:rare', id: judge, eval_only: true}"
     config = ray_rlhf.load_config("tiny.yaml", [judge, "data.eval_sets.b=other.jsonl"])
     found = [name for name in f"{stale} {sound}".split() if changes_scores(name, metric, config)]

@@ -78,7 +78,9 @@ def publish(folder):
 
 def cached_data_set(name, subset, revision, **options):
     """`datasets` asks the hub for a listing, even of what is in its cache."""
-    file = huggingface_hub.hf_hub_download(name, "rows.parquet", repo_type="dataset", revision=revision)
+    file = huggingface_hub.hf_hub_download(
+        name, "rows.parquet", repo_type="dataset", revision=revision
+    )
     return {"train": pyarrow.parquet.read_table(file).to_pylist()}
 
 
@@ -95,12 +97,19 @@ def settings_of(kind):
     }
     model = {"name": f"{at}base", "dtype": "float32", "chat_template": f"{at}template"}
     if kind == "code":
-        rewards = [{"type": "function", "path": "score.py:score"}, ray_rlhf.FunctionReward.of(Length())]
+        rewards = [
+            {"type": "function", "path": "score.py:score"},
+            ray_rlhf.FunctionReward.of(Length()),
+        ]
         algorithm = {"name": "custom", "path": "mine.py:Plain"}
         own = {"rewards": rewards, "algorithm": algorithm, "callbacks": ["watch.py:Watch"]}
         return shared | own | {"model": model}
     if kind == "env":
-        return shared | {"model": model, "algorithm": {"name": "grpo"}, "env": {"path": "game:Game"}}
+        return shared | {
+            "model": model,
+            "algorithm": {"name": "grpo"},
+            "env": {"path": "game:Game"},
+        }
     return shared | {
         "model": model | {"adapter": f"{at}adapter"},
         "algorithm": {"name": "distill", "teacher": f"{at}teacher"},
@@ -120,7 +129,9 @@ def stage(settings):
 def evaluate(settings):
     own = [reward for reward in settings.get("rewards", ()) if isinstance(reward, dict)]
     in_memory = len(own) < len(settings.get("rewards", ()))
-    return ray_rlhf.evaluate(RUN, ["rewards.1={type: function, path: 'score.py:score'}"] * in_memory)
+    return ray_rlhf.evaluate(
+        RUN, ["rewards.1={type: function, path: 'score.py:score'}"] * in_memory
+    )
 
 
 COMMANDS = {
@@ -186,7 +197,9 @@ def retrained(folder):
 
 
 def rewritten(name, old="", new="raise SystemExit\n"):
-    return lambda settings: edited(name, lambda path: path.write_text(path.read_text().replace(old, new, 1)))
+    return lambda settings: edited(
+        name, lambda path: path.write_text(path.read_text().replace(old, new, 1))
+    )
 
 
 def other_gold(name, prompts):
@@ -194,7 +207,9 @@ def other_gold(name, prompts):
 
 
 def pushed(name):
-    return lambda settings: edited(next(Path("cache").glob(f"*--{name}/refs/main")), lambda path: path.write_text(NEW))
+    return lambda settings: edited(
+        next(Path("cache").glob(f"*--{name}/refs/main")), lambda path: path.write_text(NEW)
+    )
 
 
 @contextmanager
@@ -228,7 +243,12 @@ INPUTS = {
     "an adapter": ("local", retrained("adapter"), "model.adapter has", TRAINING),
     "a reward model": ("local", retrained("judge"), "rewards.0.name has", SCORING),
     "a teacher": ("local", retrained("teacher"), "algorithm.teacher has", SCORING),
-    "gold answers": ("local", other_gold("rows.parquet", kit.PROMPTS), "data.train's col", TRAINING),
+    "gold answers": (
+        "local",
+        other_gold("rows.parquet", kit.PROMPTS),
+        "data.train's col",
+        TRAINING,
+    ),
     "held-out answers": (
         *("local", other_gold("held.parquet", kit.EVAL_PROMPTS)),
         *("data.eval has", ("sweep", "eval")),
@@ -268,7 +288,9 @@ def test_each_command_refuses_a_changed_input_by_name_or_is_pinned(enter, name):
 
 
 @pytest.mark.parametrize("name", [name for name in INPUTS if name != "an object"])
-def test_restarted_workers_refuse_a_changed_model_and_are_pinned_to_the_rest(enter, monkeypatch, name):
+def test_restarted_workers_refuse_a_changed_model_and_are_pinned_to_the_rest(
+    enter, monkeypatch, name
+):
     kind, change, refusal, _ = INPUTS[name]
     (settings, _), usual = enter(kind), InlineHost.run
 

@@ -122,7 +122,11 @@ def test_the_tables_show_the_baseline_and_a_hidden_change_of_learning_rate(proje
 def test_a_sweep_gives_each_warning_once_and_shows_no_secret(project, capsys):
     Path("flat.py").write_text("def flat(responses, api_key): return [0] * len(responses)")
     settings = {"rewards.0.path": "flat.py:flat", "train.steps": 10, "train.batch_size": 4}
-    sweep = grid({"rewards.0.args.api_key": ["hunter2-one", "hunter2-two"]}, settings=settings, metric="eval/length")
+    sweep = grid(
+        {"rewards.0.args.api_key": ["hunter2-one", "hunter2-two"]},
+        settings=settings,
+        metric="eval/length",
+    )
     folder = ray_rlhf.sweep(sweep)
     printed, page = capsys.readouterr().out, (folder / "report.html").read_text()
     assert printed.count("have equal rewards") == page.count("have equal rewards") == 1
@@ -201,7 +205,9 @@ def test_faults_are_recorded_and_the_sweep_goes_on(project):
         "    return [len(text) for text in responses]\n"
     )
     space = {"rewards.0.args.size": [2**60, 1], "train.learning_rate": [1e30, 0.01]}
-    folder = ray_rlhf.sweep(grid(space, settings={"rewards.0.path": "greedy.py:reward"}, metric="eval/length"))
+    folder = ray_rlhf.sweep(
+        grid(space, settings={"rewards.0.path": "greedy.py:reward"}, metric="eval/length")
+    )
     assert [row["status"] for row in rows(folder)] == ["failed"] * 3 + ["finished"]
     assert "allocate" in rows(folder)[0]["cause"] and "not finite" in rows(folder)[2]["cause"]
     kit.assert_same_run(folder / "trials/004", alone(folder / "trials/004"))

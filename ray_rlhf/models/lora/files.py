@@ -87,7 +87,9 @@ def base_of(folder: Path) -> str:
         return json.loads((folder / CONFIG).read_bytes())["base_model_name_or_path"]
 
 
-def read_adapter(source: str, model: hf.PreTrainedModel, revision: str | None = None) -> StoredAdapter:
+def read_adapter(
+    source: str, model: hf.PreTrainedModel, revision: str | None = None
+) -> StoredAdapter:
     """A LoRA adapter, checked against the shapes of `model`, which may be a skeleton."""
     folder = adapter_folder(source, revision)
     with loading("the adapter", str(folder)):
