@@ -52,7 +52,7 @@ def write_rows(path, prompts, answer="a"):
 
 
 def write_models(folder, gpt2):
-    for name in "base", "teacher":
+    for name in "base", "teacher", "template":
         shutil.copytree(gpt2, folder / name)
     tiny.peft_adapter(folder / "adapter", gpt2)
     tiny.chat_tokenizer().save_pretrained(folder / "template")
