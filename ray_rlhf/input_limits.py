@@ -41,6 +41,7 @@ PYTHON_TOKENS = Limit(2_000_000, "tokens of Python in a cell")
 DOCUMENT_SIZE = Limit(750_000_000, "bytes in a text file")
 PARQUET_PAGE = Limit(300_000_000, "bytes in a page of Parquet")
 
+REPLY_SIZE = Limit(32_000_000, "bytes in a reply")
 OBSERVATION = Limit(4_000_000, "characters in an observation")
 SCORE = Limit(10**12, "on the size of a score")
 

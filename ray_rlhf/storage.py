@@ -1,21 +1,35 @@
 """Paths and URIs such as s3://bucket/run. An argument called `uri` may be either."""
 
 import hashlib
+import io
 import os
 import posixpath
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import IO, Any
+from tempfile import SpooledTemporaryFile, TemporaryDirectory
+from typing import IO, Any, TypeVar
 from urllib.parse import urlsplit
 
+from ray_rlhf import notices
 from ray_rlhf.errors import InputError, first_line
+from ray_rlhf.retrying import Outage, Service, raise_if_passing
+
+T = TypeVar("T")
 
 RESULTS = ("adapter", "model")  # with a run's top-level files, all that loading it needs
 PUBLISHED_START = "loftq_init"  # the folder of a LoftQ model's adapter
 SUBFOLDERS = (*RESULTS, PUBLISHED_START)
+_PIECE = 2**24
+_PASSING = re.compile(
+    r"(?:AWS Error |google::cloud::Status\()"
+    r"(SLOW_DOWN|THROTTLING|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|REQUEST_TIMEOUT|NO_SUCH_UPLOAD"
+    r"|UNAVAILABLE|RESOURCE_EXHAUSTED|DEADLINE_EXCEEDED|INTERNAL)\b"
+)
+_reached: set[str] = set()  # no connection to any other store means a wrong address, not an outage
 
 
 def is_uri(uri: str) -> bool:
@@ -33,9 +47,9 @@ def parent(uri: str) -> str:
 
 
 class Remote:
-    """The files under a URI."""
+    """The files under a URI. Each operation is repeated until an outage passes."""
 
-    def __init__(self, uri: str) -> None:
+    def __init__(self, uri: str, say: Callable[[str], None] = notices.post) -> None:
         from pyarrow import fs
 
         if "@" in urlsplit(uri).netloc and uri.startswith("s3:"):
@@ -43,10 +57,17 @@ class Remote:
                 "a URI is stored with the run, so it must hold no credentials; set "
                 "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
             )
-        self.uri = uri
+        self.uri, self.store = uri, urlsplit(uri)._replace(path="").geturl()
+        self.service = Service(f"The store of {uri}", say=say)
+        # Called before a change is repeated, since the run may have been taken over meanwhile.
+        self.confirm_owner: Callable[[], None] = lambda: None
         with self.errors_as_bad_input():
-            self.system, root = fs.FileSystem.from_uri(uri)
+            self.system, root = self._retried(lambda: fs.FileSystem.from_uri(uri))
         self.root = root.rstrip("/")
+
+    def stop_retrying(self) -> None:
+        """For what is repeated anyway, or must not hold up quitting."""
+        self.service.abandon()
 
     @contextmanager
     def errors_as_bad_input(self) -> Iterator[None]:
@@ -60,31 +81,89 @@ class Remote:
         from pyarrow import fs
 
         selector = fs.FileSelector(f"{self.root}/{folder}".rstrip("/"), True, recursive)
-        found = self.system.get_file_info(selector)
+        found = self._retried(lambda: self.system.get_file_info(selector))
+        _reached.add(self.store)
         return {info.path.removeprefix(f"{self.root}/"): info for info in found}
 
     def read(self, name: str) -> IO[bytes]:
-        return self.system.open_input_stream(f"{self.root}/{name}", compression=None)
+        """The whole file, in memory."""
+        self._fetch(name, content := io.BytesIO())
+        content.seek(0)
+        return content
 
-    def write(self, name: str) -> IO[bytes]:
-        if self.system.type_name not in ("s3", "gcs"):  # object stores have no folders
-            self.system.create_dir(posixpath.dirname(f"{self.root}/{name}"))
-        return self.system.open_output_stream(f"{self.root}/{name}", compression=None)
+    @contextmanager
+    def write(self, name: str) -> Iterator[IO[bytes]]:
+        """The file is sent when the block ends, and not at all after an error in it."""
+        with SpooledTemporaryFile(_PIECE) as content:
+            yield content
+            self._send(name, content)
 
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            self.system.delete_file(f"{self.root}/{name}")
+            self._change(lambda: self.system.delete_file(f"{self.root}/{name}"))
 
     def upload(self, name: str, folder: Path) -> None:
-        with (folder / name).open("rb") as source, self.write(name) as target:
-            shutil.copyfileobj(source, target, 2**24)
+        with (folder / name).open("rb") as source:
+            self._send(name, source)
 
     def download(self, name: str, folder: Path) -> None:
         if ".." in Path(name).parts:
             raise OSError(f"the name {name} leads out of its folder")
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        with self.read(name) as source, (folder / name).open("wb") as target:
-            shutil.copyfileobj(source, target, 2**24)
+        with (folder / name).open("wb") as target:
+            self._fetch(name, target)
+
+    def _fetch(self, name: str, target: IO[bytes]) -> None:
+        def fetch() -> None:
+            target.seek(0)
+            target.truncate()
+            with self.system.open_input_stream(f"{self.root}/{name}", compression=None) as source:
+                shutil.copyfileobj(source, target, _PIECE)
+
+        self._retried(fetch)
+
+    def _send(self, name: str, source: IO[bytes]) -> None:
+        def send() -> None:
+            source.seek(0)
+            if self.system.type_name not in ("s3", "gcs"):  # object stores have no folders
+                self.system.create_dir(posixpath.dirname(f"{self.root}/{name}"))
+            with self.system.open_output_stream(f"{self.root}/{name}", compression=None) as target:
+                shutil.copyfileobj(source, target, _PIECE)
+
+        self._change(send)
+        _reached.add(self.store)
+
+    def _change(self, operation: Callable[[], None]) -> None:
+        attempts = count()
+
+        def attempt() -> None:
+            if next(attempts):
+                self.confirm_owner()
+            operation()
+
+        self._retried(attempt)
+
+    def _retried(self, operation: Callable[[], T]) -> T:
+        def attempt() -> T:
+            try:
+                return operation()
+            except OSError as error:
+                self._raise_if_passing(str(error))
+                raise
+
+        try:
+            return self.service.call(attempt)
+        except Outage as outage:
+            raise OSError(str(outage.__context__)) from None
+
+    def _raise_if_passing(self, message: str) -> None:
+        """pyarrow gives the store's error only as text, after a few quick retries of its own."""
+        if found := re.search(r"AWS Error UNKNOWN \(HTTP status (\d+)\)", message):
+            raise_if_passing(int(found[1]), {})
+        elif found := _PASSING.search(message):
+            raise Outage(found[1])
+        elif "NETWORK_CONNECTION" in message and self.store in _reached:
+            raise Outage("no connection")
 
 
 def local_path(uri: str) -> str:

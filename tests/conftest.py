@@ -22,7 +22,7 @@ os.environ |= {"RAY_worker_niceness": "0", "OMP_WAIT_POLICY": "PASSIVE"}
 import pytest
 import requests
 
-from ray_rlhf import notices
+from ray_rlhf import notices, retrying
 from tests import kit, tiny
 
 
@@ -47,6 +47,12 @@ def pytest_sessionfinish():
 @pytest.fixture(autouse=True)
 def _no_earlier_notices():
     notices.take()
+
+
+@pytest.fixture
+def short_pauses(monkeypatch):
+    """Between retries, unless the service asks for longer."""
+    monkeypatch.setattr(retrying, "_BACKOFF", lambda state: 0.02)
 
 
 @pytest.fixture(scope="session")

@@ -125,7 +125,7 @@ class RayWorkers:
         index = number % len(self.actors["scorer"])
         attempts = self._attempts("scorer", index, "score", chunk, step, evaluating)
         # The scorer enforces each reward's timeout itself, unless one is stuck in native code.
-        seconds = sum(reward.timeout for reward in self.rewards) + _GRACE_SECONDS
+        seconds = sum(reward.seconds_for(len(chunk)) for reward in self.rewards) + _GRACE_SECONDS
 
         def wait() -> Scores:
             may_replace = self.restarts > 0

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import ray
 
+from ray_rlhf import retrying
 from ray_rlhf.cluster.services import SERVICE_ACTOR, Services
 from ray_rlhf.importing import gc_paused
 
@@ -60,11 +61,11 @@ def _beats(position: Callable[[], int]) -> Callable[[], Beat]:
 
 
 def _position(thread: int) -> int:
-    """The thread's stack, and the MiB read and written, since a download's stack stands still."""
+    """The thread's stack, and what moves while that waits: MiB on disk, and services' answers."""
     with gc_paused():  # before Python 3.11.9, a collection in this call could deadlock
         frame = sys._current_frames().get(thread)
     stack = (
         [(one.f_code.co_name, line) for one, line in traceback.walk_stack(frame)] if frame else []
     )
     usage = resource.getrusage(resource.RUSAGE_SELF)
-    return hash((*stack, (usage.ru_inblock + usage.ru_oublock) // 2048))
+    return hash((*stack, (usage.ru_inblock + usage.ru_oublock) // 2048, retrying.answers))

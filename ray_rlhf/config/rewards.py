@@ -42,6 +42,10 @@ class BaseReward(Settings):
         """Whether its scores are known to lie from 0 to 1."""
         return self.type in ("math", "code", "judge")
 
+    def seconds_for(self, samples: int) -> float:
+        """How long a call on so many samples may take, before it is taken to hang."""
+        return self.timeout
+
     def default_id(self) -> str:
         return self.type
 
@@ -90,18 +94,26 @@ class MathReward(BaseReward):
     """Take only a marked answer, and never the last number, as for a response that was cut off."""
 
 
-class HttpReward(BaseReward):
+class ServedReward(BaseReward):
+    timeout: Positive = 300.0
+    """Seconds for which the server may give no answer at all, over all [retries](services.md)."""
+    retries: Whole | None = None
+    """The most retries of one request. null: until the `timeout`."""
+
+    def seconds_for(self, samples: int) -> float:
+        """Each answer renews the `timeout`, and its client gives up first, to name the cause."""
+        return samples * (self.timeout + 5)
+
+
+class HttpReward(ServedReward):
     type: Literal["http"] = "http"
     url: Url
     """The URL to post each chunk of samples to."""
     headers: dict[str, str] = Field(default_factory=dict)
     """Headers of each request, such as `Authorization`."""
-    retries: Whole | None = None
-    """The most retries after a failed or silent connection, or status 408, 429 or 5xx. null: until
-    the `timeout`."""
 
 
-class JudgeReward(BaseReward):
+class JudgeReward(ServedReward):
     type: Literal["judge"] = "judge"
     url: Url
     """The base URL of an OpenAI-compatible server, such as `http://localhost:8000/v1`."""
@@ -116,12 +128,10 @@ class JudgeReward(BaseReward):
     api_key: Text | None = None
     """Write `${env:NAME}` to take it from the driver's environment, so that no file holds it."""
     request: dict[str, Any] = Field(default_factory=lambda: {"temperature": 0})
-    """Further fields of each request, such as `max_tokens`."""
+    """Further fields of each request, such as `max_completion_tokens`. A `temperature` of 0 is left
+    out for a model that refuses it."""
     concurrency: Count = 8
     """The most requests that each scorer has open at once."""
-    retries: Whole | None = None
-    """The most retries after a failed or silent connection, or status 408, 429 or 5xx. null: until
-    the `timeout`."""
 
 
 class CodeReward(BaseReward):

@@ -47,6 +47,9 @@ def _unsupported(config: Config) -> str | None:
         return "cannot load the adapters of lora.expert_rank"
     if config.model.quantization != "none":
         return f"cannot reproduce the learner's model.quantization: {config.model.quantization}"
+    for name, temperature in temperatures(config).items():
+        if not 0.01 <= temperature <= 2:
+            return f"samples at temperatures from 0.01 to 2, and {name} is {temperature:g}"
     if isinstance(config.algorithm, ILQLSettings) and config.algorithm.decode_beta:
         return "has no Q heads to guide it, so it needs algorithm.decode_beta: 0"
     return None

@@ -1,120 +1,99 @@
 """Posting JSON to a reward's server, and outlasting its outages."""
 
 import json
-import math
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
 from functools import partial
-from queue import Empty, SimpleQueue
+from itertools import count
 from typing import Any
 
-import requests
-from requests.adapters import HTTPAdapter
+from ray_rlhf.config.rewards import ServedReward
+from ray_rlhf.errors import RewardError
+from ray_rlhf.http_client import HttpClient, Reply, Unusable
+from ray_rlhf.retrying import Outage, Service, raise_if_passing
 
-from ray_rlhf import notices
-from ray_rlhf.config.rewards import HttpReward, JudgeReward
-from ray_rlhf.errors import RewardError, first_line
-
-Post = Callable[[dict[str, Any]], requests.Response]
-Outcome = requests.Response | Exception
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 5.0
-_MARGIN_SECONDS = 0.5  # give up just before the reward's `timeout`, to say what the failure was
+Post = Callable[[dict[str, Any]], Reply]
 
 
-class JsonClient:
-    """Retries until the reward's `timeout`. Its errors name the reward, and never the URL."""
+class RewardClient:
+    """Its errors name the reward, and never the URL.
+
+    `examine` may raise `Outage` for a reply whose status does not show that the server failed.
+    """
 
     def __init__(
         self,
-        who: str,
+        settings: ServedReward,
         url: str,
-        settings: HttpReward | JudgeReward,
-        key: str | None = None,
+        headers: Mapping[str, str],
         connections: int = 1,
-        headers: Mapping[str, str] | None = None,
+        examine: Callable[[Reply], None] = lambda reply: None,
     ) -> None:
-        self.who, self.url, self.key, self.timeout = who, url, key, settings.timeout
-        self.retries = math.inf if settings.retries is None else settings.retries
+        self.settings, self.url, self.examine = settings, url, examine
+        self.who = f"the reward '{settings.id}'"
+        self.http = HttpClient(headers, connections)
         self.slowest = 0.0  # of the server's answers so far, in seconds
-        self.session = requests.Session()
-        self.session.headers.update({"Content-Type": "application/json", **(headers or {})})
-        if key:
-            self.session.headers["Authorization"] = f"Bearer {key}"
-        for scheme in ("http://", "https://"):
-            self.session.mount(scheme, HTTPAdapter(pool_maxsize=connections))
 
     @contextmanager
     def posting(self) -> Iterator[Post]:
-        """The block's posts share one `timeout`, and none is retried after the block."""
-        over = threading.Event()
+        """The block's posts fail once none has had an answer for `timeout`, or the block ends."""
+        service = Service(f"The server of {self.who}", self.settings.timeout, self.settings.retries)
+        ended = Future[Reply]()
         try:
-            yield partial(self._post, time.monotonic() + self.timeout - _MARGIN_SECONDS, over)
+            yield partial(self._post, service, ended)
         finally:
-            over.set()
+            service.abandon()
+            ended.set_exception(Unusable("the request was abandoned"))
 
-    def check(self, reply: requests.Response) -> None:
+    def check(self, reply: Reply) -> None:
         if not reply.ok:
-            text = reply.text.replace(self.key, "(hidden)") if self.key else reply.text
-            raise RewardError(f"{self.who} got status {reply.status_code}: {text[:200]}")
+            raise RewardError(f"{self.who} got status {reply.status}: {self.quoted(reply)}")
 
-    def _post(
-        self, deadline: float, over: threading.Event, body: dict[str, Any]
-    ) -> requests.Response:
+    def quoted(self, reply: Reply) -> str:
+        """The start of a reply. The key is hidden first, since the cut could leave half of it."""
+        key = getattr(self.settings, "api_key", None)
+        return (reply.text.replace(key, "(hidden)") if key else reply.text)[:300]
+
+    def _post(self, service: Service, ended: Future[Reply], body: dict[str, Any]) -> Reply:
         """A silent request is repeated but stays open, since its server may only be slow."""
-        text, outcomes = json.dumps(body, default=str), SimpleQueue[Outcome]()
-        patience = max(self.timeout / 10, 2 * self.slowest) if self.slowest else self.timeout / 3
-        retries, pause = self.retries, _FIRST_PAUSE
-        while True:
-            threading.Thread(target=self._send, args=[text, outcomes], daemon=True).start()
+        text, timeout, began = json.dumps(body, default=str), service.seconds, time.monotonic()
+        patience = max(timeout / 10, 2 * self.slowest) if self.slowest else timeout / 3
+        numbers, sent_at = count(), {ended: began}
+        reply: Reply | None = None
+
+        def attempt() -> Reply:
+            nonlocal patience, reply
+            if not any(request.done() for request in sent_at):
+                sent_at[self.http.start(self.url, text, timeout + 5)] = time.monotonic()
+            is_last = next(numbers) >= service.retries
+            seconds = service.seconds_left if is_last else min(patience, service.seconds_left)
+            done = wait(sent_at, seconds, FIRST_COMPLETED).done
             try:
-                repeats = retries and time.monotonic() + patience < deadline
-                outcome = outcomes.get(timeout=patience if repeats else None)
-            except Empty:
-                outcome, patience = TimeoutError("no answer"), 2 * patience
-            if not _is_outage(outcome):
-                break
-            wait = max(pause, _retry_after(outcome))
-            if not retries or time.monotonic() + wait > deadline:
-                break
-            notices.post(f"The server of {self.who} failed ({_cause(outcome)}); retrying")
-            if over.wait(wait):
-                break
-            retries, pause = retries - 1, min(2 * pause, _LONGEST_PAUSE)
-        if isinstance(outcome, Exception):
-            raise RewardError(f"{self.who} cannot reach its server: {_cause(outcome)}")
-        return outcome
+                if not done:
+                    patience *= 2
+                    raise Outage("no answer")
+                took = time.monotonic() - sent_at.pop(request := done.pop())
+                reply = request.result()
+                raise_if_passing(reply.status, reply.headers, reply.text)
+                self.examine(reply)
+            except Outage as outage:
+                outage.lasted = time.monotonic() - began
+                raise
+            self.slowest = max(self.slowest, took)
+            return reply
 
-    def _send(self, text: str, outcomes: SimpleQueue[Outcome]) -> None:
-        began = time.monotonic()
         try:
-            # The reward's own deadline comes first. This one ends the threads that it abandons.
-            reply = self.session.post(self.url, text, timeout=self.timeout + 5)
-        except Exception as error:
-            outcomes.put(error)
-        else:
-            if reply.ok:
-                self.slowest = max(self.slowest, time.monotonic() - began)
-            outcomes.put(reply)
-
-
-def _is_outage(outcome: Outcome) -> bool:
-    if isinstance(outcome, Exception):
-        return not isinstance(outcome, ValueError)  # such as a malformed URL or header
-    return outcome.status_code in (408, 429) or outcome.status_code >= 500
-
-
-def _retry_after(outcome: Outcome) -> int:
-    asked = "" if isinstance(outcome, Exception) else outcome.headers.get("Retry-After", "")
-    return int(asked) if asked.isdecimal() else 0
-
-
-def _cause(outcome: Outcome) -> str:
-    """The innermost error, since the outer ones quote the URL or a header."""
-    if not isinstance(outcome, Exception):
-        return f"status {outcome.status_code}"
-    error: BaseException = outcome
-    while error.__context__:
-        error = error.__context__
-    return first_line(error) if _is_outage(outcome) else type(outcome).__name__
+            return service.call(attempt)
+        except Unusable as error:
+            raise RewardError(f"{self.who} cannot use its server, as {error}") from None
+        except Outage as outage:
+            limit = f"`timeout` of {timeout:g} s"
+            if self.settings.retries is not None:
+                limit += f" and `retries` of {service.retries}"
+            said = f". Its last reply was: {self.quoted(reply)}" if reply and reply.text else ""
+            raise RewardError(
+                f"the server of {self.who} failed ({outage}), and did not recover within the "
+                f"reward's {limit}{said}"
+            ) from None

@@ -8,13 +8,12 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import RewardError
 from ray_rlhf.records import Failed
 from ray_rlhf.rewards.base import Batch
-from ray_rlhf.rewards.client import JsonClient
+from ray_rlhf.rewards.client import RewardClient
 
 
 class Http:
     def __init__(self, settings: HttpReward, config: Config) -> None:
-        who = f"the reward '{settings.id}'"
-        self.client = JsonClient(who, settings.url, settings, headers=settings.headers)
+        self.client = RewardClient(settings, settings.url, settings.headers)
 
     @staticmethod
     def check(settings: HttpReward, config: Config, columns: Collection[str]) -> None:
@@ -31,10 +30,10 @@ class Http:
         with self.client.posting() as post:
             self.client.check(reply := post(body))
         try:
-            rewards = reply.json()["rewards"]
-        except (ValueError, KeyError, TypeError):
+            rewards = reply.json["rewards"]
+        except (KeyError, TypeError):
             raise RewardError(
-                f'{self.client.who} should get {{"rewards": [...]}}, not {reply.text[:200]!r}'
+                f'{self.client.who} should get {{"rewards": [...]}}, not {reply.text!r:.200}'
             ) from None
         return list(map(_outcome, rewards)) if isinstance(rewards, list) else rewards
 

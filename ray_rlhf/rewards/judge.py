@@ -4,15 +4,15 @@ import json
 import re
 from collections.abc import Collection
 from functools import partial
-from typing import Any
 
 from ray_rlhf.config.rewards import JudgeReward
 from ray_rlhf.config.settings import Config
-from ray_rlhf.errors import InputError, RewardError
+from ray_rlhf.errors import InputError
 from ray_rlhf.records import Failed, Sample
 from ray_rlhf.responses import split_reasoning, turn_text
 from ray_rlhf.rewards.base import Batch
-from ray_rlhf.rewards.client import JsonClient, Post
+from ray_rlhf.rewards.chat_api import ChatApi
+from ray_rlhf.rewards.client import Post
 from ray_rlhf.rewards.deadline import map_in_threads
 
 _INSTRUCTIONS = """You grade a response to a prompt, by this rubric:
@@ -33,15 +33,11 @@ _NUMBER = r"(\d+(?:\.\d+)?)(?:\s*(?:/|out of)\s*(\d+))?"
 _SCORE = re.compile(rf'(?i)\bscore[\s*"]*[:=][\s*\["]*{_NUMBER}')
 _VERDICT = re.compile(rf'(?i)(?:\A|\bscore[\s*"]*[:=])[\s*\["]*{_NUMBER}[\s*.\]"}}`]*\Z')
 _VERDICT_LINE = re.compile(rf"(?i)[#* ]*(?:final )?score[* ]*[:=][* ]*{_NUMBER}[*. ]*")
-_TOO_LONG = re.compile(r"context (length|size|window)|context_length|too long", re.IGNORECASE)
 
 
 class Judge:
     def __init__(self, settings: JudgeReward, config: Config) -> None:
-        self.settings, self.who = settings, f"the reward '{settings.id}'"
-        base, mark, query = settings.url.partition("?")
-        url = f"{base.rstrip('/').removesuffix('/chat/completions')}/chat/completions{mark}{query}"
-        self.client = JsonClient(self.who, url, settings, settings.api_key, settings.concurrency)
+        self.settings, self.api = settings, ChatApi(settings)
 
     @staticmethod
     def check(settings: JudgeReward, config: Config, columns: Collection[str]) -> None:
@@ -54,7 +50,7 @@ class Judge:
         """Equal responses are judged once, so that noise cannot rank one above the other."""
         quoted = [self._quoted(sample) for sample in batch.samples]
         distinct = list(dict.fromkeys(quoted))
-        with self.client.posting() as post:
+        with self.api.client.posting() as post:
             verdicts = map_in_threads(partial(self._ask, post), distinct, self.settings.concurrency)
         found = dict(zip(distinct, verdicts, strict=True))
         scores = [found[text] for text in quoted]
@@ -80,24 +76,11 @@ class Judge:
             {"role": "system", "content": instructions},
             {"role": "user", "content": quoted},
         ]
-        reply = post(settings.request | {"model": settings.model, "messages": messages})
-        if reply.status_code in (400, 413) and _TOO_LONG.search(reply.text):
-            return Failed("the sample is too long for the judge")
-        if reply.status_code == 400 and "content_filter" in reply.text:
-            return Failed("the judge's server filtered the sample")
-        self.client.check(reply)
-        try:
-            choice: Any = reply.json()["choices"][0]
-            text, ending = choice["message"].get("content"), choice.get("finish_reason")
-        except (ValueError, LookupError, TypeError, AttributeError):
-            raise RewardError(
-                f"{self.who} should get a chat completion, not {reply.text[:200]!r}"
-            ) from None
-        if ending in ("length", "content_filter"):
-            return Failed(f"the judge's reply was cut off ({ending})")
+        if isinstance(text := self.api.complete(post, messages), Failed):
+            return text
         shown = json.loads(quoted)["response"]
         response = shown if isinstance(shown, str) else "\n".join(t["content"] for t in shown)
-        score = verdict(text, settings.max_score, response) if isinstance(text, str) else None
+        score = verdict(text, settings.max_score, response)
         return Failed("the judge gave no readable verdict") if score is None else score
 
 

@@ -92,7 +92,7 @@ def _call(settings: BaseReward, reward: Reward, batch: Batch) -> list[Outcome]:
     who = f"the reward '{settings.id}'"
     try:
         with user_errors(who, RewardError):
-            result = within(settings.timeout, lambda: reward(batch))
+            result = within(settings.seconds_for(len(batch.samples)), lambda: reward(batch))
     except RewardTimeout as timeout:
         stack = user_traceback(timeout).splitlines()[1:-1][:12]
         message = f"{who} gave no answer within its `timeout` of {settings.timeout:g} s"

@@ -75,12 +75,15 @@ class Lease:
         """A lease with our own `token` is a dead run's, because we hold that run's local lock."""
         self.remote, self.token = remote, token
         self.busy = threading.Lock()  # some file systems show a file that is half written
+        self.once = Remote(remote.uri)  # a beat that fails is not repeated, as another follows
+        self.once.stop_retrying()
 
     @contextmanager
     def held(self, say: Callable[[str], None]) -> Iterator[None]:
         with self.remote.errors_as_bad_input():
             self._wait_for_holder(say)
-            self._write(0)
+            self._write(0, self.remote)
+        self.remote.confirm_owner = lambda: self.confirm(self.once)
         done = threading.Event()
         heartbeat = threading.Thread(target=self._beat, args=[done], daemon=True)
         heartbeat.start()
@@ -90,21 +93,21 @@ class Lease:
             done.set()
             heartbeat.join()
             with suppress(OSError, RunError):
-                self.confirm()
-                self.remote.delete(_LEASE)
+                self.confirm(self.once)
+                self.once.delete(_LEASE)
 
-    def confirm(self) -> None:
+    def confirm(self, remote: Remote | None = None) -> None:
         """Raise if another run has the lease, as it may after this one stalled for long."""
-        if self._read().get("token") != self.token:
+        if self._read(remote or self.remote).get("token") != self.token:
             raise RunError(f"another run has taken {self.remote.uri} over")
 
     def _wait_for_holder(self, say: Callable[[str], None]) -> None:
-        if not (first := self._read()) or first["token"] == self.token:
+        if not (first := self._read(self.remote)) or first["token"] == self.token:
             return
         say(f"Waiting to see whether the run of {first['holder']} still lives")
         for _ in range(_BEATS_MISSED):
             time.sleep(HEARTBEAT_SECONDS)
-            if not (lease := self._read()):
+            if not (lease := self._read(self.remote)):
                 return
             if lease != first:
                 raise _in_use(self.remote.uri, lease["holder"])
@@ -114,17 +117,17 @@ class Lease:
             if done.wait(HEARTBEAT_SECONDS):
                 return
             with suppress(OSError, RunError):  # the next upload reports either
-                self.confirm()
-                self._write(beat)
+                self.confirm(self.once)
+                self._write(beat, self.once)
 
-    def _read(self) -> dict[str, str]:
-        with self.busy, suppress(FileNotFoundError, ValueError), self.remote.read(_LEASE) as file:
+    def _read(self, remote: Remote) -> dict[str, str]:
+        with self.busy, suppress(FileNotFoundError, ValueError), remote.read(_LEASE) as file:
             return json.loads(file.read())
         return {}
 
-    def _write(self, beat: int) -> None:
+    def _write(self, beat: int, remote: Remote) -> None:
         lease = {"token": self.token, "holder": _this_process(), "beat": beat}
-        with self.busy, self.remote.write(_LEASE) as file:
+        with self.busy, remote.write(_LEASE) as file:
             file.write(json.dumps(lease).encode())
 
 

@@ -43,7 +43,7 @@ class OutputFolder:
                 self.path.mkdir(parents=True, exist_ok=True)
                 token = stack.enter_context(locks.locked(self.path, self.uri, say))
             if is_uri(self.uri):
-                lease = locks.Lease(Remote(self.uri), token)
+                lease = locks.Lease(Remote(self.uri, say), token)
                 stack.enter_context(lease.held(say))
                 self._mirror = Mirror(lease.remote, lease, self.path)
                 self._mirror.pull(self.contents)
@@ -68,6 +68,7 @@ class OutputFolder:
 
     def _leave(self, mirror: Mirror) -> None:
         # Only logs are left to upload, unless the run already failed.
+        mirror.remote.stop_retrying()
         with suppress(OSError, RunError):
             mirror.push(deleting=False)
             mirror.clear()

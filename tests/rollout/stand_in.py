@@ -1,16 +1,14 @@
 """The part of vLLM's HTTP API that we call, computed with plain transformers and PEFT."""
 
-import json
 import shlex
 import sys
 import threading
-from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
-from tests import tiny
+from tests import services, tiny
 
 _computing = threading.Lock()  # while it builds a model, transformers patches torch globally
 
@@ -42,6 +40,9 @@ class StandIn:
             if path == "/v1/unload_lora_adapter":
                 self.adapters.pop(body["lora_name"], None)
             if path == "/v1/completions":
+                variables = self.starts[-1]["environment"] if self.starts else {}
+                if len(body.get("stop", ())) > int(variables.get("VLLM_MAX_STOP_STRINGS", 4)):
+                    return services.error(400, 400, "too many stop strings")
                 model = (self.adapters | {"base": self.base}).get(body["model"])
                 return (200, {"choices": [self._complete(model, body)]}) if model else (404, {})
             return 200, {}
@@ -63,32 +64,9 @@ class StandIn:
         return {"token_ids": ids, "logprobs": {"token_logprobs": logprobs}}
 
 
-class _Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
-        status, answer = self.server.stand_in.answer(self.path, body)
-        with suppress(OSError):  # the test has killed the caller
-            self.send_response(status)
-            self.send_header("Content-Type", "application/json")
-            self.end_headers()
-            self.wfile.write(json.dumps(answer).encode())
-
-    do_GET = do_POST
-
-    def log_message(self, *_):
-        pass
-
-
-class _Server(ThreadingHTTPServer):
-    request_queue_size = 256
-
-
 @contextmanager
 def serving(name):
-    with _Server(("127.0.0.1", 0), _Handler) as server:
-        server.stand_in = StandIn(name, server.server_port)
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            yield server.stand_in
-        finally:
-            server.shutdown()
+    with services.serving() as server:
+        stand_in = StandIn(name, server.server_port)
+        server.answer = lambda asked: stand_in.answer(asked.path, asked.json)
+        yield stand_in

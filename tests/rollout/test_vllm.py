@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from contextlib import closing
+from itertools import repeat
 from pathlib import Path
 
 import psutil
@@ -28,6 +29,7 @@ from tests.cluster.rig import ROOT, until
 from tests.rollout.stand_in import serving
 
 SMALL = ["cluster.inline=true", "train.batch_size=8", "rollout.max_new_tokens=4", "data.eval=null"]
+FIVE_STOPS = "rollout.stop=[e, qq, zz, xx, a]"
 
 
 @pytest.fixture
@@ -70,7 +72,7 @@ def wait_until_ended(server):
 
 def test_two_servers_sample_the_start_adapter_with_the_policys(server, gpt2, tmp_path):
     tiny.peft_adapter(tmp_path / "start", gpt2)
-    given = [f"model.adapter={tmp_path}/start", "rollout.temperature=0.7", "rollout.stop=[e, a]"]
+    given = [f"model.adapter={tmp_path}/start", "rollout.temperature=0.7", FIVE_STOPS]
     with serving(gpt2) as other:
         urls = f"rollout.vllm.urls=['{server.url}/v1', '{other.url}']"
         config = kit.settings(gpt2, *server.joined, urls, *given, "model.num_layers_unfrozen=1")
@@ -103,12 +105,13 @@ def test_a_killed_server_changes_nothing_and_none_is_left(project, server, capsy
         if path == "/v1/completions" and len(bodies(server, path)) > 10 and not killed:
             killed.append(os.kill(server.starts[-1]["pids"][0], 9))
 
-    killed, steps = [], train(*server.joined, "output_dir=joined")
+    killed, steps = [], train(*server.joined, FIVE_STOPS, "output_dir=joined")
     server.before, server.calls = kill, []
-    train(*server.started)
+    train(*server.started, FIVE_STOPS)
     kit.assert_same_run(project / "runs/tiny", project / "joined")
     assert len(server.starts) == 2 and "died, and its unfinished" in capsys.readouterr().out
     assert all(one["policy/logprob_gap"] < 1e-5 and "policy/importance" in one for one in steps)
+    assert len(bodies(server, "/v1/completions")[-1]["stop"]) == 5
     wait_until_ended(server)
 
     words, environment = server.starts[0]["words"], server.starts[0]["environment"]
@@ -158,6 +161,25 @@ def test_a_call_that_a_dead_engine_leaves_open_is_given_up(server, monkeypatch):
     with pytest.raises(client.ServerDown, match="stopped answering"):
         client.Client(server.url).complete(prompt=[5])
     given_up.set()
+
+
+@pytest.mark.usefixtures("short_pauses")
+def test_a_full_queue_is_waited_for_and_a_lasting_error_is_not(server):
+    replies = [(503, {}), None, (500, {}), (200, {"n": 1}), (500, {}), (200, repeat(bytes(2**20)))]
+    server.answer = lambda path, _: (200, {}) if path == "/health" else replies.pop(0)
+    caller = client.Client(server.url)
+    assert caller.post("/v1/completions") == {"n": 1}
+    with pytest.raises(client.Refused, match="with 500"):
+        caller.post(client.LOAD_ADAPTER)
+    with pytest.raises(client.Refused, match="limit of 32,000,000 bytes"):
+        caller.post("/v1/completions")
+
+
+def test_every_documented_server_is_on_loopback_or_has_a_key():
+    manual = (ROOT / "docs/vllm.md").read_text().replace("\\\n", "")
+    commands = re.findall(r"(?m)^    .*vllm serve.*", manual)
+    assert commands
+    assert all("--host 127.0.0.1" in line or "VLLM_API_KEY=" in line for line in commands)
 
 
 def test_the_watchdog_ends_the_server_of_a_killed_owner(server, tmp_path):
@@ -230,6 +252,7 @@ def test_top_k_is_renormalised_on_both_sides(project, server):
         (["rollout.vllm.command=no-such-vllm"], "there is no program 'no-such-vllm'"),
         (["lora=null"], "lora: null"),
         (["model.quantization=nf4"], "model.quantization: nf4"),
+        (["rollout.temperature=2.5"], "from 0.01 to 2, and rollout.temperature is 2.5"),
         (["lora.rank=513"], "at most 512, and lora.rank"),
         (["model.name={t5}"], "is seq2seq"),
         (["model.chat_template=chat.jinja"], "cannot add tokens to the vocabulary"),

@@ -62,7 +62,7 @@ def test_a_lease_keeps_other_machines_out_only_while_it_beats(project, s3, monke
     theirs = locks.Lease(Remote(f"{s3}/run"), "another machine")
     with theirs.held(print):
         assert "a live run" in train(f"output_dir={s3}/run", status=2).stderr
-    theirs._write(7)
+    theirs._write(7, theirs.remote)
     with locks.Lease(theirs.remote, "ours").held(print), pytest.raises(ray_rlhf.RunError):
         theirs.confirm()
     with pytest.raises(ray_rlhf.RunError, match="taken"):  # also once that run has ended

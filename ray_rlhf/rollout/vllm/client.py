@@ -1,17 +1,17 @@
 """Calling a vLLM server's HTTP API."""
 
 import json
-import math
-import selectors
 import threading
 import time
-from contextlib import closing
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from concurrent.futures import Future, wait
 from typing import Any
-from urllib.parse import urlsplit
 
 from ray_rlhf.errors import RunError
+from ray_rlhf.http_client import HttpClient, Reply, Unusable
+from ray_rlhf.retrying import Outage, Service, raise_if_passing
 
+OUTAGE_SECONDS = 600  # enough for a full queue to move, or for an owner to start a server again
+LOAD_ADAPTER = "/v1/load_lora_adapter"
 _CHECK_SECONDS = 5.0  # between checks of its health, while an answer is awaited
 _SILENT_SECONDS = 120  # a server that does not answer that check for so long counts as dead
 _POST_SECONDS = 3600.0  # to load an adapter, to sleep or to wake
@@ -30,27 +30,38 @@ class Refused(RunError):
 
 
 class Client:
-    """A call waits while the server is healthy, up to its deadline. It never uses a proxy."""
+    """A call is awaited, and repeated, while the server is healthy. It never uses a proxy."""
 
     def __init__(self, url: str, key: str | None = None) -> None:
-        self.url, self.headers = url, {"Content-Type": "application/json"}
-        if key:
-            self.headers["Authorization"] = f"Bearer {key}"
+        # The server closes idle connections, and a call on one of those would fail.
+        headers = {"Connection": "close"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        self.url, self.http = url, HttpClient(headers, connections=2**14, use_proxy=False)
         self.checking, self.checked_at, self.was_healthy = threading.Lock(), 0.0, True
+        self.service = self._service()
 
     def get(self, path: str) -> Any:
-        return self._call("GET", path, None)
+        return self._call(path, None, _SILENT_SECONDS)
 
     def post(
         self, path: str, body: dict[str, Any] | None = None, seconds: float = _POST_SECONDS
     ) -> Any:
-        return self._call("POST", path, json.dumps(body or {}), seconds)
+        return self._call(path, json.dumps(body or {}), seconds)
+
+    def abandon(self) -> None:
+        """The calls that are under way are not repeated."""
+        abandoned, self.service = self.service, self._service()
+        abandoned.abandon()
+
+    def health(self) -> int | None:
+        """The status of its health check, or None if it gives no answer."""
+        request = self.http.start(f"{self.url}/health", None, _SILENT_SECONDS)
+        try:
+            return request.result(_SILENT_SECONDS).status
+        except (Outage, Unusable, TimeoutError):
+            return None
 
     def healthy(self) -> bool:
-        try:
-            return self._send("GET", "/health", None)[0] == 200
-        except ServerDown:
-            return False
+        return self.health() == 200
 
     def complete(
         self, seconds: float = _POST_SECONDS, /, **options: Any
@@ -68,45 +79,41 @@ class Client:
             raise Refused(f"vLLM at {self.url} returns no token ids with log-probs") from None
         raise ServerDown("it dropped a request")
 
-    def _call(self, method: str, path: str, body: str | None, seconds: float = 0) -> Any:
-        status, text = self._send(method, path, body, seconds)
-        if status == 200:
-            try:
-                return json.loads(text)
-            except ValueError:  # as after loading an adapter
-                return None
-        if status >= 500 and not self.healthy():
-            raise ServerDown(f"it answered with status {status}")
-        raise Refused(f"vLLM at {self.url} answered {path} with {status}: {text:.400}", status)
+    def _service(self) -> Service:
+        return Service(f"vLLM at {self.url}", OUTAGE_SECONDS)
 
-    def _send(
-        self, method: str, path: str, body: str | None, seconds: float = 0
-    ) -> tuple[int, str]:
-        """On a new connection, since one that the server has closed would look like a death."""
-        url = urlsplit(self.url)
-        kind = HTTPSConnection if url.scheme == "https" else HTTPConnection
+    def _call(self, path: str, body: str | None, seconds: float) -> Any:
         try:
-            with closing(kind(url.netloc, timeout=_SILENT_SECONDS)) as connection:
-                connection.request(method, url.path + path, body, self.headers)
-                if body:
-                    self._await_answer(connection, seconds)
-                    # Under TLS, the socket is readable before the answer.
-                    connection.sock.settimeout(seconds if seconds < math.inf else None)
-                reply = connection.getresponse()
-                return reply.status, reply.read().decode(errors="replace")
-        except (OSError, HTTPException) as error:
-            raise ServerDown(f"it gave no answer ({error})") from None
+            reply = self.service.call(lambda: self._attempt(path, body, seconds))
+        except (Outage, Unusable) as error:
+            raise Refused(f"vLLM at {self.url} keeps failing on {path}: {error}") from None
+        if not reply.ok:
+            said = f"{reply.status}: {reply.text:.400}"
+            raise Refused(f"vLLM at {self.url} answered {path} with {said}", reply.status)
+        return reply.json
 
-    def _await_answer(self, connection: HTTPConnection, seconds: float) -> None:
+    def _attempt(self, path: str, body: str | None, seconds: float) -> Reply:
+        """A healthy server answers 503 when its queue is full, and 500 to a bad adapter."""
+        try:
+            request = self.http.start(self.url + path, body, seconds + 2 * _CHECK_SECONDS)
+            reply = self._awaited(request, seconds)
+            if (path, reply.status) != (LOAD_ADAPTER, 500) or not self.healthy():
+                raise_if_passing(reply.status, reply.headers, reply.text)
+        except Outage as outage:
+            if not self.healthy():
+                raise ServerDown(f"it failed ({outage})") from None
+            raise
+        return reply
+
+    def _awaited(self, request: Future[Reply], seconds: float) -> Reply:
         """A server whose engine has died may keep a call open for ever."""
         deadline = time.monotonic() + seconds
-        with selectors.PollSelector() as selector:
-            selector.register(connection.sock, selectors.EVENT_READ)
-            while not selector.select(_CHECK_SECONDS):
-                with self.checking:  # one check serves all the waiting threads
-                    if time.monotonic() > self.checked_at + _CHECK_SECONDS:
-                        self.was_healthy, self.checked_at = self.healthy(), time.monotonic()
-                    if not self.was_healthy:
-                        raise ServerDown("it stopped answering")
-                if time.monotonic() > deadline:
-                    raise ServerDown(f"it left a request unanswered for {seconds:.0f} s")
+        while wait([request], _CHECK_SECONDS).not_done:
+            with self.checking:  # one check serves all the waiting threads
+                if time.monotonic() > self.checked_at + _CHECK_SECONDS:
+                    self.was_healthy, self.checked_at = self.healthy(), time.monotonic()
+                if not self.was_healthy:
+                    raise ServerDown("it stopped answering")
+            if time.monotonic() > deadline:
+                raise ServerDown(f"it left a request unanswered for {seconds:.0f} s")
+        return request.result()

@@ -1,38 +1,38 @@
 """A vLLM server that the user runs."""
 
 import os
-import time
+from collections.abc import Callable
 from pathlib import Path
 
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.vllm import temperatures
 from ray_rlhf.errors import InputError, RunError
+from ray_rlhf.retrying import Outage, Service
 from ray_rlhf.rollout.vllm.adapter import ServedAdapter
-from ray_rlhf.rollout.vllm.client import Client, Refused, ServerDown
+from ray_rlhf.rollout.vllm.client import OUTAGE_SECONDS, Client, Refused, ServerDown
 from ray_rlhf.rollout.vllm.server import Server
-
-_RETURN_SECONDS = 600  # for its owner to start it again
 
 
 class JoinedServer(Server):
+    max_stop_strings = 4  # the default of VLLM_MAX_STOP_STRINGS
+
     def __init__(self, config: Config, url: str, adapter: ServedAdapter) -> None:
         super().__init__(config)
         self.client, self.served = Client(url, os.environ.get("VLLM_API_KEY")), adapter
+        self.patience = min(config.cluster.wait_seconds, OUTAGE_SECONDS)
         self.load_advice = (
             f"The server needs --enable-lora --max-lora-rank {adapter.max_rank}, "
             "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and the run's folder at the same path"
         )
 
     def bring_up(self) -> None:
-        seconds = min(self.config.cluster.wait_seconds, _RETURN_SECONDS)
-        deadline = time.monotonic() + seconds
-        while not (self.failure or self.client.healthy()):
-            if time.monotonic() > deadline:
-                raise RunError(
-                    f"{self.describe()} has given no answer for {seconds:g} s. Start it, and give "
-                    "the same command to resume"
-                )
-            time.sleep(0.5)
+        try:
+            self._wait_for(lambda: self.failure or self.client.healthy())
+        except Outage:
+            raise RunError(
+                f"{self.describe()} has given no answer for {self.patience:g} s. Start it, and "
+                "give the same command to resume"
+            ) from None
 
     def describe(self) -> str:
         return f"The vLLM server at {self.client.url}"
@@ -40,13 +40,22 @@ class JoinedServer(Server):
     def check(self) -> None:
         """Refuse a server whose samples would not be the policy's."""
         try:
+            # One that gives no answer at all is more likely a wrong address than an outage.
+            self._wait_for(lambda: (self.client.health() or 0) < 500)
             fault = self._fault()
-        except (ServerDown, Refused) as error:
+        except (Outage, ServerDown, Refused) as error:
             fault = f"cannot be used, as {error}"
         except (KeyError, TypeError):
             fault = "does not list its models as vLLM does"
         if fault:
             raise InputError(f"rollout.vllm.urls: {self.client.url} {fault}")
+
+    def _wait_for(self, is_ready: Callable[[], object]) -> None:
+        def attempt() -> None:
+            if not is_ready():
+                raise Outage("it is not healthy")
+
+        Service(self.describe(), self.patience).call(attempt)
 
     def _fault(self) -> str | None:
         config, most = self.config, self.served.max_tokens

@@ -1,14 +1,17 @@
 """The command line and the environment of a vLLM server that we start."""
 
+import json
 import os
 import shlex
 import shutil
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import EntryNotFoundError
 
 from ray_rlhf import hardware
 from ray_rlhf.config.paths import expanded
@@ -22,6 +25,11 @@ from ray_rlhf.storage import local_path
 # Those that would give it our packages, or the learner's process group.
 _NOT_INHERITED = ("PYTHONPATH", "PYTHONHOME", "RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_")
 _MODEL_FILES = ["model*.safetensors", "*.json", "*.py", "*.txt", "*.model", "*.tiktoken"]
+_PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+)
 
 
 def find_command(config: Config) -> list[str]:
@@ -80,6 +88,7 @@ def environment(config: Config, program: str, url: str, key: str) -> dict[str, s
         "PATH": os.pathsep.join([str(Path(program).parent), *os.get_exec_path()]),
         "VLLM_API_KEY": key,  # other users of the machine can reach loopback
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+        "VLLM_MAX_STOP_STRINGS": str(max(len(config.rollout.stop), 4)),
         "VLLM_SERVER_DEV_MODE": str(int(vllm_shares_gpus(config))),  # for /sleep and /wake_up
         # By default it reports its use, and opens a socket to a public address to learn its own.
         "VLLM_NO_USAGE_STATS": "1",
@@ -120,6 +129,23 @@ def _model_folder(name: str, revision: str | None) -> str:
     if Path(folder := local_path(name)).exists():
         return folder
     with loading("the model", name):
-        return snapshot_download(
-            name, revision=revision, allow_patterns=_MODEL_FILES, ignore_patterns="*/*"
-        )
+        with suppress(OSError):  # a mirror may list no files
+            snapshot_download(
+                name, revision=revision, allow_patterns=_MODEL_FILES, ignore_patterns="*/*"
+            )
+        return _fetched_by_name(name, revision)
+
+
+def _fetched_by_name(name: str, revision: str | None) -> str:
+    """The folder in the hub's cache, which already has the config and the tokenizer."""
+    fetch = partial(hf_hub_download, name, revision=revision)
+    for file in _PROCESSOR_FILES:
+        with suppress(EntryNotFoundError):
+            fetch(file)
+    try:
+        return str(Path(fetch("model.safetensors")).parent)
+    except EntryNotFoundError:
+        index = Path(fetch("model.safetensors.index.json"))
+    for shard in sorted(set(json.loads(index.read_bytes())["weight_map"].values())):
+        fetch(shard)
+    return str(index.parent)

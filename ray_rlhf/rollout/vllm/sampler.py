@@ -122,7 +122,7 @@ class VllmSampler:
         return lambda row: threads.submit(self._write_turn, servers[tuple(row.prompt)], row)
 
     def _write_turn(self, server: Server, row: Row) -> Response:
-        """Our own criteria end the turn. If vLLM stopped before them, it is asked to go on."""
+        """Our own criteria end the turn: vLLM is asked to go on, or its surplus is dropped."""
         while row.room:
             ids, logprobs = server.complete(
                 prompt=row.prompt + row.ids,
@@ -131,7 +131,7 @@ class VllmSampler:
                 temperature=row.sampling.temperature,
                 top_k=row.sampling.top_k or 0,
                 top_p=row.sampling.top_p or 1,
-                stop=list(row.sampling.stop),
+                stop=list(row.sampling.stop[: server.max_stop_strings]),
                 skip_special_tokens=False,
                 stop_token_ids=list(self.stop_criteria.end_tokens),
                 ignore_eos=True,

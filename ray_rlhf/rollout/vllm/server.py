@@ -12,7 +12,7 @@ from typing import Any
 from ray_rlhf import notices
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import RunError
-from ray_rlhf.rollout.vllm.client import Client, Refused, ServerDown
+from ray_rlhf.rollout.vllm.client import LOAD_ADAPTER, Client, Refused, ServerDown
 
 
 class Server(ABC):
@@ -20,6 +20,7 @@ class Server(ABC):
 
     client: Client
     load_advice: str  # for when it refuses an adapter
+    max_stop_strings: int | None = None
 
     def __init__(self, config: Config) -> None:
         self.config, self.lock = config, threading.Lock()
@@ -36,6 +37,7 @@ class Server(ABC):
         finally:
             self.abandon()
             if self.loaded:
+                self.client.abandon()
                 with suppress(ServerDown, Refused):
                     self.client.post("/v1/unload_lora_adapter", {"lora_name": adapter.name})
 
@@ -99,7 +101,7 @@ class Server(ABC):
             try:
                 self.bring_up()
                 body = {"lora_name": self.adapter.name, "lora_path": str(self.adapter)}
-                self.client.post("/v1/load_lora_adapter", body | {"load_inplace": True})
+                self.client.post(LOAD_ADAPTER, body | {"load_inplace": True})
                 self.loaded = True
             except ServerDown as error:
                 self._died(error)
