@@ -16,6 +16,8 @@ os.environ |= {
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
 }
 os.environ.pop("RAY_ADDRESS", None)
+# Whether a wait lasts long enough to be shown depends on the machine's load.
+os.environ["RAY_RLHF_PROGRESS"] = "0"
 # Tests run side by side. Ray's workers must neither yield their cores, nor spin on them.
 os.environ |= {"RAY_worker_niceness": "0", "OMP_WAIT_POLICY": "PASSIVE"}
 

@@ -5,6 +5,7 @@ import re
 from rich.console import Console
 
 from ray_rlhf.redaction import scrub
+from ray_rlhf.waiting import note_output
 
 
 class Terminal:
@@ -14,6 +15,7 @@ class Terminal:
     def say(self, *lines: str) -> None:
         for line in lines:
             self.console.print(printable(line), soft_wrap=True)
+            note_output()
 
 
 def printable(text: str) -> str:
