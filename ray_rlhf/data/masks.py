@@ -7,6 +7,7 @@ the turns before it ends, and it ends with its own end token. docs/data.md has t
 import re
 from bisect import bisect_left
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from ray_rlhf.data.conversation import called_tools, reasoning_and_answer
@@ -19,6 +20,9 @@ from ray_rlhf.records import Messages, Span
 _OPEN_TAG = re.compile(r"<[^<>\s]*\Z")
 _ONE_TAG = re.compile(r"\s*<[^<>\s]+>\s*")
 _THINK_TAGS = re.compile(r"(<think>\s*)?(</think>\s*)?\Z")
+# Once a conversation has been rendered more often than an excerpt can need, excerpts are used.
+_MOST_RENDERINGS, _EXCERPT_TURNS, _EXCERPT_HEAD_CHARS = 20, 4, 200
+_STAND_INS = [{"role": role, "content": "."} for role in ("assistant", "user", "assistant")]
 _CLOSED = "</think>\n\n"
 HIDDEN_CALL = "the chat template does not show tool calls"
 HIDDEN_REASONING = "the chat template leaves out the last turn's reasoning"
@@ -50,8 +54,12 @@ def mask_conversation(
     masked = Masked(
         locator.text, every, locator.prompt, bool(locator.tags or template.markup.ending)
     )
+    starts = [*(start for start, _ in every), len(locator.text)]
+    ends, seen = [0, *(end for _, end in every)], 0
     for index, spans in by_turn.items():
-        masked.omissions |= _check(template, locator.text, locator.turns, index, spans)
+        near = locator.text[ends[seen] : starts[seen + len(spans)]]
+        masked.omissions |= _check(template, locator.text, near, locator.turns, index, spans)
+        seen += len(spans)
     return masked
 
 
@@ -97,6 +105,7 @@ class _Locator:
     def __init__(self, template: ChatTemplate, turns: Messages, arguments: dict[str, Any]) -> None:
         self.template, self.turns, self.arguments = template, turns, arguments
         self.markup, self.last = template.markup, len(turns) - 1
+        self.renderings = 0
         self.prompt = self._render(self.last, generation_prompt=True)
         self.text, self.tags = template.render_with_tags(
             turns, template.has_generation_tags, **arguments
@@ -109,10 +118,13 @@ class _Locator:
             return self._from_tags(supervised)
         last_start, found = self._start_last_turn(), dict[int, list[Span]]()
         cursor = 0
-        for index in supervised[:-1]:
-            start = self._start(index, cursor, last_start, follows=index - 2 in found)
-            cursor = self._end(index, start, last_start)
-            found[index] = [(start, cursor)]
+        for at, index in enumerate(supervised[:-1]):
+            if index not in found and self.renderings > _MOST_RENDERINGS and at:
+                found |= self._from_excerpt(supervised[at - 1 : at + _EXCERPT_TURNS + 1], cursor)
+            if index not in found:
+                start = self._start(index, cursor, last_start, follows=index - 2 in found)
+                found[index] = [(start, self._end(index, start, last_start))]
+            cursor = found[index][0][1]
         return found | {self.last: [(last_start, self._end(self.last, last_start, len(self.text)))]}
 
     def doubles_think_tag(self, index: int, spans: list[Span]) -> bool:
@@ -120,12 +132,54 @@ class _Locator:
         written = self.turns[index]["content"].count("</think>")
         if not (written and spans):
             return False
-        before = self.text[: spans[0][0]].rstrip().endswith("</think>")
+        start = spans[0][0]
+        before = self.text[max(start - 64, 0) : start].rstrip().endswith("</think>")
         return before + self.text.count("</think>", spans[0][0], spans[-1][1]) > written
 
     def _render(self, count: int, generation_prompt: bool = False) -> str:
+        self.renderings += 1
         arguments = self.arguments | {"add_generation_prompt": generation_prompt}
         return self.template.render(self.turns[:count], **arguments)
+
+    def _from_excerpt(self, indices: list[int], cursor: int) -> dict[int, list[Span]]:
+        """The spans of all but the first and last of these turns. The first ends at the cursor.
+
+        Rendering each turn's whole prefix takes quadratic time. So the turns are found in a short
+        conversation, which counts only if its text for them is exactly the long one's.
+        """
+        first, *wanted, following = indices
+        if first < len(self._opening):
+            return {}
+        # Many templates show a turn's reasoning only if no user speaks after it.
+        ending = _STAND_INS if following < self._last_user else [self.turns[following]]
+        turns = [*self._opening, *self.turns[first:following], *ending]
+        moved = [index - first + len(self._opening) for index in (first, *wanted)]
+        try:
+            excerpt = _Locator(self.template, turns, self.arguments)
+            located = excerpt.locate([*moved, len(turns) - 1])
+        except InputError:
+            return {}
+        (_, origin), *spans = (located[index][0] for index in moved)
+        found, shift = {}, cursor - origin
+        for index, (start, end) in zip(wanted, spans, strict=True):
+            if not (
+                origin <= start <= end and self.text.startswith(excerpt.text[origin:end], cursor)
+            ):
+                break
+            found[index] = [(start + shift, end + shift)]
+        return found
+
+    @cached_property
+    def _opening(self) -> Messages:
+        """The turns before the first answer to a user, with only the start of their text."""
+        roles = [turn["role"] for turn in self.turns]
+        asked = roles.index("user") if "user" in roles else 0
+        opening = self.turns[: [*roles, "assistant"].index("assistant", asked)]
+        return [turn | {"content": turn["content"][:_EXCERPT_HEAD_CHARS]} for turn in opening]
+
+    @cached_property
+    def _last_user(self) -> int:
+        return max((at for at, turn in enumerate(self.turns) if turn["role"] == "user"), default=0)
 
     def _from_tags(self, supervised: list[int]) -> dict[int, list[Span]]:
         blocks = self._blocks_by_turn()
@@ -158,9 +212,12 @@ class _Locator:
     def _through_reasoning(self, index: int, start: int) -> int:
         """With thinking switched off, a template may put a turn's reasoning before its tag."""
         reasoning = reasoning_and_answer(self.turns[index])[0]
-        at = self.text.rfind(reasoning, 0, start) if reasoning else -1
-        between = self.text[at + len(reasoning) : start]
-        return at if at > 0 and _ONE_TAG.fullmatch(between) else start
+        at = (
+            self.text.rfind(reasoning, max(start - len(reasoning) - 64, 0), start)
+            if reasoning
+            else -1
+        )
+        return at if at > 0 and _ONE_TAG.fullmatch(self.text, at + len(reasoning), start) else start
 
     def _start_last_turn(self) -> int:
         """Also makes the text before the last turn what the sampler would be given.
@@ -202,7 +259,9 @@ class _Locator:
         start = len(prompt)
         if not self.text.startswith(prompt):
             history = common_prefix(self._render(index), prompt)
-            start = self._after(prompt[len(history) :], _end_of(history, self.text, cursor, limit))
+            # The last turn's prompt ends at the limit, and may end in the same words as this one.
+            end = _end_of(history, self.text, cursor, limit - 1)
+            start = self._after(prompt[len(history) :], end)
         bridge = self.text[cursor:start]
         if after_user and before["content"] and bridge.count(before["content"]) == 1:
             self.around_user[kind] = bridge.split(before["content"])
@@ -242,9 +301,11 @@ def _end_of(prefix: str, text: str, cursor: int, limit: int) -> int:
     """Where a prefix's rendering ends in the whole text, between `cursor` and `limit`.
 
     If the template has rewritten its earlier part, this is the end of its longest suffix there.
+    An earlier turn may have the same words, so the search starts where the two texts first differ.
     """
     if text.startswith(prefix):
         return len(prefix)
+    cursor = max(cursor, len(common_prefix(prefix, text)))
 
     def find(length: int) -> int:
         return text.find(prefix[len(prefix) - length :], max(cursor - length, 0), limit)
@@ -254,11 +315,12 @@ def _end_of(prefix: str, text: str, cursor: int, limit: int) -> int:
 
 
 def _check(
-    template: ChatTemplate, text: str, turns: Messages, index: int, spans: list[Span]
+    template: ChatTemplate, text: str, near: str, turns: Messages, index: int, spans: list[Span]
 ) -> set[str]:
     """Raise unless the spans hold what the template shows of this turn, and nothing of another.
 
-    Returns what the template itself leaves out.
+    `near` is the text between the spans of the turns on either side. Returns what the template
+    itself leaves out.
     """
     if not spans or not all(0 < start <= end for start, end in spans):
         raise Dropped("a supervised turn cannot be found in the chat template's text")
@@ -270,8 +332,8 @@ def _check(
     for name, own in ("reasoning", reasoning), ("text", answer):
         if own in shown or "".join(own.split()) in "".join(shown.split()):
             continue
-        others = repr([one for number, one in enumerate(turns) if number != index])
-        if len(own) > 8 and own in text and repr(own)[1:-1] not in others:
+        others = (repr(one) for number, one in enumerate(turns) if number != index)
+        if len(own) > 8 and own in near and not any(repr(own)[1:-1] in one for one in others):
             raise Dropped(f"the loss mask misses a supervised turn's {name}")
         if name == "text" and not template.markup.without_specials(shown).strip():
             raise Dropped("the chat template does not show a supervised turn")
@@ -281,8 +343,10 @@ def _check(
             omissions.add(f"the chat template leaves out some of a turn's {name}")
     for other in turns[max(index - 1, 0) : index] + turns[index + 1 : index + 2]:
         said = other["content"].strip()
-        outside = said in text[: spans[0][0]] or said in text[spans[-1][1] :]
+        if said not in shown:
+            continue
+        outside = text.find(said, 0, spans[0][0]) >= 0 or text.find(said, spans[-1][1]) >= 0
         quoted = other["role"] == "assistant" or repr(said)[1:-1] in repr(turn)
-        if said in shown and not (outside or quoted):
+        if not (outside or quoted):
             raise Dropped("the loss mask takes in a turn that is not the assistant's")
     return omissions

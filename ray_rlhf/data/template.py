@@ -53,7 +53,8 @@ class ChatTemplate:
         ]
         try:
             text, spans = chat.render_with_tags(self.tokenizer, turns, tags, **arguments)
-            if not any(one and repr(one) in text for one in calls):
+            given = list(filter(None, calls))  # a template may hide the early ones, or the last
+            if not any(repr(one) in text for one in given[:1] + given[-1:]):
                 return text, spans
         except InputError:
             if not calls:
@@ -63,7 +64,7 @@ class ChatTemplate:
     def omissions(self, turns: Messages, arguments: dict[str, Any]) -> tuple[bool, bool]:
         """Whether the template leaves out the tools' schemas, and whether it leaves out a call."""
         tools = [tool["function"].get("name", "") for tool in arguments.get("tools", ())]
-        called = [name for turn in turns for name in called_tools(turn)]
+        called = {name for turn in turns for name in called_tools(turn)}
         text = self.render(turns, **arguments) if tools or called else ""
         unread = bool(tools) and "tools" not in self.source
         return unread or any(name not in text for name in tools), any(n not in text for n in called)

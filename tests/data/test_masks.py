@@ -7,6 +7,7 @@ import re
 import pytest
 
 from ray_rlhf import InputError
+from ray_rlhf.data import masks
 from tests import kit, tiny
 from tests.data.templates import TEMPLATES, tokenizer
 
@@ -153,3 +154,38 @@ def test_a_long_conversation_is_rendered_only_a_few_times(shown, monkeypatch):
     )
     text = shown("thinks", kit.chat(*(f"turn {n}" for n in range(200))), max_prompt_tokens=9999)
     assert len(in_loss(text)) == 100 and len(renderings) < 20
+
+
+def test_a_repeated_turn_is_not_taken_for_the_one_that_the_system_prompt_moves_to(shown):
+    text = shown("moves system", [SYSTEM, *kit.chat("More", "One", "More", "Two")])
+    assert text == "[More]«One<end>»[Be brief: More]«Two<end>»"
+
+
+def agents_turns(rng, exchanges):
+    messages = [SYSTEM, *kit.chat("Go")]
+    for _ in range(exchanges):
+        thought = rng.choice([{}, {"reasoning_content": "Look it up."}])
+        if rng.random() < 0.8:
+            messages += [CALLING | thought | {"weight": int(rng.random() < 0.9)}, RESULT]
+        else:
+            messages += [{"role": "assistant", "content": "At six."} | thought, *kit.chat("More")]
+    return [*messages, *kit.chat("Done", first="assistant")]
+
+
+@pytest.mark.parametrize("name", sorted(TEMPLATES.keys() - {"thinking key", "arguments", "dated"}))
+def test_many_calls_get_the_same_mask_from_excerpts_at_a_linear_cost(shown, monkeypatch, name):
+    own, rendered = tokenizer(name), []
+    render = own.apply_chat_template
+
+    def counted(turns, **options):
+        rendered.append(len(turns))
+        return render(turns, **options)
+
+    messages = agents_turns(random.Random(name), 30)
+    quick = shown(name, messages)
+    with monkeypatch.context() as patch:
+        patch.setattr(masks, "_MOST_RENDERINGS", 10**9)
+        assert shown(name, messages) == quick
+    monkeypatch.setattr(own, "apply_chat_template", counted)
+    shown(name, messages := agents_turns(random.Random(name), 150), max_prompt_tokens=10**5)
+    assert sum(rendered) < 40 * len(messages)
