@@ -16,6 +16,6 @@ class PythonTool:
         """
         outcome = self.sandbox.run(code)
         text = (outcome.stdout + outcome.stderr).rstrip()
-        if outcome.ending in ("timeout", "too much output"):
+        if outcome.ending not in ("finished", "failed"):
             return f"{text}\n(the program was ended: {outcome.ending})".lstrip()
         return text or f"(the program {outcome.ending}, and printed nothing)"

@@ -5,6 +5,7 @@ import marshal
 import re
 import textwrap
 from collections.abc import Collection
+from dataclasses import replace
 from functools import lru_cache
 from importlib import import_module
 from statistics import fmean
@@ -25,7 +26,15 @@ _HARNESS = [
     for name in ("values", "proxies", "codec", "surroundings", "bridge", "runners", "tester")
 ]
 ENDLESS = Failed("the program did not end")
-_LIMITS = {"timeout": ENDLESS, "too much output": Failed("the program printed too much")}
+_LIMITS = {
+    "timeout": ENDLESS,
+    "too much output": Failed("the program printed too much"),
+    "too much memory": Failed("the program took too much memory (sandbox.memory_gb)"),
+    "too many processes": Failed("the program started too many processes (sandbox.processes)"),
+}
+# A loop may also end in an error just before each test's time is up, as when it fills the memory.
+# So a response's failed tests share the time of this many.
+_FAILING_TESTS = 3
 # A solution that has every name and raises nothing. What is skipped even then is not its doing.
 _STAND_IN = """
 from unittest.mock import MagicMock
@@ -41,6 +50,7 @@ Outcomes = list[dict[str, str]]  # for each file, each test's outcome
 class Code:
     def __init__(self, settings: CodeReward, config: Config) -> None:
         self.settings, self.sandbox = settings, Sandbox(config.sandbox)
+        self.failing_seconds = _FAILING_TESTS * config.sandbox.seconds
         self._with_stand_in = lru_cache(256)(lambda tests: self._outcomes(_STAND_IN, tests)[1])
 
     @staticmethod
@@ -55,13 +65,15 @@ class Code:
     def __call__(self, batch: Batch) -> list[float | Failed | None]:
         rows = [self._jobs(sample) for sample in batch.samples]
         failed: dict[tuple[str, Tests], Failed] = {}
+        failing_seconds: dict[tuple[str, Tests], list[float]] = {}
 
         def run(job: tuple[str, Tests, Run | None]) -> Verdicts:
             """Once a sample has reached a limit, its other tests need not wait for that too."""
             solution, tests, given = job
             if (solution, tests) in failed:
                 return failed[solution, tests]
-            verdicts = self._run(solution, given) if given else self._test(solution, tests)
+            spent = failing_seconds.setdefault((solution, tests), [])
+            verdicts = self._run(solution, given, spent) if given else self._test(solution, tests)
             if isinstance(verdicts, Failed):
                 failed[solution, tests] = verdicts
             return verdicts
@@ -85,10 +97,15 @@ class Code:
         parts = [None, *tests.runs] if tests.files else tests.runs
         return [(solution, tests, part) for part in parts]
 
-    def _run(self, solution: str, run: Run) -> Verdicts:
+    def _run(self, solution: str, run: Run, spent: list[float]) -> Verdicts:
+        """`spent` has the seconds of each of the solution's runs that failed."""
         outcome = self.sandbox.run(solution, run.stdin)
-        same = _lines(outcome.stdout) == _lines(run.expected)
-        return _LIMITS.get(outcome.ending) or [same and outcome.ending == "finished"]
+        if outcome.ending in _LIMITS:
+            return _LIMITS[outcome.ending]
+        if outcome.ending == "finished" and _lines(outcome.stdout) == _lines(run.expected):
+            return [True]
+        spent.append(outcome.seconds)
+        return ENDLESS if sum(spent) > self.failing_seconds else [False]
 
     def _test(self, solution: str, tests: Tests) -> Verdicts:
         ended, files = self._outcomes(solution, tests)
@@ -112,11 +129,14 @@ class Code:
             import_module("pytest")  # this caches its bytecode, which the sandbox cannot do
         files = [file._asdict() for file in tests.files]
         job = {"solution": solution, "files": files, "isolated": self.settings.isolated}
+        job["failing_seconds"] = self.failing_seconds
         ended = self.sandbox.run_harness(_HARNESS, marshal.dumps(job))
         outcomes: Outcomes = [{} for _ in files]
         for index, outcome, names in map(json.loads, ended.reports):
             if outcome == "unusable":
                 raise RewardError(f"a row's tests cannot run in the sandbox: {names[0]}")
+            if outcome == "too slow":
+                ended = replace(ended, ending="timeout")
             outcomes[index].update(dict.fromkeys(names, outcome))
         return ended, outcomes
 

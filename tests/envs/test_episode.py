@@ -215,7 +215,7 @@ def test_the_python_tool_runs_in_the_sandbox(project, gpt2, monkeypatch):
         printed, hidden, slow = results(play(*(call("python", code=one) for one in codes), ""))
     assert printed == "42" and "FileNotFoundError" in hidden and "ended: timeout" in slow
     monkeypatch.setenv("PATH", "")
-    with pytest.raises(InputError, match=r"sandbox\.enabled=false"), player(gpt2, tools=["python"]):
+    with pytest.raises(InputError, match="apt install bubblewrap"), player(gpt2, tools=["python"]):
         pass
 
 

@@ -25,7 +25,7 @@ def test_without_bubblewrap_the_run_refuses_unless_told_by_name(project, monkeyp
     monkeypatch.setenv("PATH", str(project))
     kit.write_lines(Path("tasks.jsonl"), [{"prompt": "the", "tests": ASSERTS}])
     given = ["cluster.inline=true", "data={train: tasks.jsonl}", "rewards=[{type: code}]"]
-    with pytest.raises(ray_rlhf.InputError, match=r"bubblewrap.*sandbox.enabled=false"):
+    with pytest.raises(ray_rlhf.InputError, match="apt install bubblewrap"):
         ray_rlhf.train("tiny.yaml", given)
     result = ray_rlhf.train("tiny.yaml", [*given, "sandbox.enabled=false", "train.steps=1"])
     assert kit.json_lines(result / "metrics.jsonl")[0]["reward/code/solved"] == 0
@@ -129,6 +129,17 @@ def test_a_program_that_reaches_a_limit_has_failed(tests):
     assert scores("while True: pass", tests=tests, seconds=1) == [Failed("the program did not end")]
     chatty = "while True: print('x' * 999)"
     assert scores(chatty, tests=tests) == [Failed("the program printed too much")]
+
+
+@needs_bubblewrap
+@pytest.mark.parametrize(
+    "tests",
+    [["assert f()"] * 80, "assert f()\n" * 80, [{"input": n, "output": 1} for n in range(80)]],
+    ids=range(3),
+)
+def test_a_loop_that_fails_just_in_time_is_not_run_for_every_test(tests):
+    slow = "import time\ndef f():\n    time.sleep(0.15)\nif __name__ == '__main__':\n    f()"
+    assert scores(slow, tests=tests, seconds=0.3) == [Failed("the program did not end")]
 
 
 @needs_bubblewrap

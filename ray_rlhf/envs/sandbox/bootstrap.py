@@ -2,7 +2,7 @@
 
 It is passed to Python as text, so it imports nothing of ours. Its arguments are two file
 descriptors and a size: the job is that many bytes of the first, and the second is for reports.
-bubblewrap's own process closes both, so a program cannot open them again through /proc.
+The warden closes both, so a program cannot open them again through /proc.
 """
 
 import marshal
@@ -23,6 +23,10 @@ def main() -> None:
         os.setgroups([])
         os.setgid(job["user"])
         os.setuid(job["user"])
+    if sys.platform == "linux":
+        warden = ModuleType("warden")
+        exec(job["warden"], vars(warden))
+        warden.fork_program(**job["watched"], private=(given, reports))
     sys.path += job["packages"]
     site.setquit()
     for name, code in job["modules"]:

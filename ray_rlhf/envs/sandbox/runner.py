@@ -6,6 +6,7 @@ import secrets
 import selectors
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,15 +20,22 @@ from typing import IO, Any, Literal
 
 from ray_rlhf.config.sandbox import SandboxSettings
 from ray_rlhf.cores import core_count
-from ray_rlhf.envs.sandbox import bubblewrap
+from ray_rlhf.envs.sandbox import bubblewrap, warden
 from ray_rlhf.errors import InputError
 
-Ending = Literal["finished", "failed", "timeout", "too much output"]
+Ending = Literal[
+    "finished", "failed", "timeout", "too much output", "too much memory", "too many processes"
+]
+_ENDINGS: dict[int, Ending] = {
+    warden.FINISHED: "finished",
+    warden.TOO_MUCH_MEMORY: "too much memory",
+    warden.TOO_MANY_PROCESSES: "too many processes",
+}
 CORES = core_count()
 _BOOTSTRAP = Path(__file__).with_name("bootstrap.py").read_text(encoding="utf-8")
 _PYTHON = [bubblewrap.PYTHON, "-I", "-S", "-X", "utf8", "-c", _BOOTSTRAP]
 _ENVIRONMENT = {"PATH": "/usr/bin:/bin", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-_SECONDS_TO_START = 60
+_SECONDS_TO_START, _SECONDS_TO_END = 60, 10
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,7 @@ class Outcome:
     stdout: str
     stderr: str
     reports: list[bytes]  # the lines that the bootstrap or a harness reported
+    seconds: float  # since the last report
 
 
 class Sandbox:
@@ -64,12 +73,14 @@ class Sandbox:
     def _job(self, source: str, modules: Sequence[str]) -> bytes:
         settings, memory = self.settings, int(self.settings.memory_gb * 2**30)
         limits = {"RLIMIT_AS": memory, "RLIMIT_FSIZE": memory, "RLIMIT_CORE": 0}
-        user = 0
+        user, processes = 0, settings.processes + bool(modules)
         if settings.enabled:  # the limit counts all of a user's processes, so each gets its own
-            limits["RLIMIT_NPROC"] = settings.processes + bool(modules)
+            limits["RLIMIT_NPROC"] = processes + 1  # with the warden
             user = (2**30 + secrets.randbelow(2**29)) * bubblewrap.is_root()
         compiled = [(name, _compiled(name)) for name in modules]
         job = {"source": source, "modules": compiled, "limits": limits, "user": user}
+        watched = {"memory": memory, "processes": processes, "sandboxed": settings.enabled}
+        job |= {"warden": _compiled(warden.__name__), "watched": watched}
         return marshal.dumps(job | {"packages": bubblewrap.PACKAGES})
 
     def _run(self, job: bytes, data: bytes, stdin: str) -> Outcome:
@@ -93,23 +104,23 @@ class Sandbox:
         ):
             try:
                 their_end.close()
-                limit, (*outputs, reported) = self._read(process, reports)
+                limit, (*outputs, reported), deadline = self._read(process, reports)
+                seconds = self.settings.seconds - (deadline - time.monotonic())
             finally:
-                with suppress(ProcessLookupError):  # bubblewrap's death ends all inside it
-                    os.killpg(process.pid, signal.SIGKILL)
+                _end(process)
         size = self.settings.output_bytes
         stdout, stderr = (output[:size].decode(errors="replace") for output in outputs)
-        ending = limit or ("failed" if process.returncode else "finished")
+        ending = limit or _ENDINGS.get(process.returncode, "failed")
         if not reported:  # the first report comes before any of the model's code runs
             cause = stderr.strip().rpartition("\n")[2] or ending
-            raise InputError(
-                f"the sandbox cannot run Python here ({cause}). It needs bubblewrap 0.7 or later, "
-                f"and the right to create namespaces; see to those, {bubblewrap.ADVICE}"
-            )
-        return Outcome(ending, stdout, stderr, bytes(reported).split(b"\n")[:-1])
+            advice = bubblewrap.advice() if self.wrapper else "Is sandbox.memory_gb too low?"
+            raise InputError(f"the sandbox cannot run Python here ({cause}). {advice}")
+        return Outcome(ending, stdout, stderr, bytes(reported).split(b"\n")[:-1], seconds)
 
-    def _read(self, process: Any, reports: IO[bytes]) -> tuple[Ending | None, list[bytearray]]:
-        """The limit that the program reached, if any; and its two outputs and its reports."""
+    def _read(
+        self, process: Any, reports: IO[bytes]
+    ) -> tuple[Ending | None, list[bytearray], float]:
+        """The limit that the program reached, if any; its outputs and reports; and its deadline."""
         deadline = time.monotonic() + _SECONDS_TO_START
         outputs = [bytearray(), bytearray(), bytearray()]
         with selectors.DefaultSelector() as pipes:
@@ -123,11 +134,20 @@ class Sandbox:
                     elif key.fileobj is reports:
                         deadline = time.monotonic() + self.settings.seconds
                 if sum(map(len, outputs[:2])) > self.settings.output_bytes:
-                    return "too much output", outputs
+                    return "too much output", outputs, deadline
         with suppress(subprocess.TimeoutExpired):
             process.wait(max(deadline - time.monotonic(), 0))
-            return None, outputs
-        return "timeout", outputs
+            return None, outputs, deadline
+        return "timeout", outputs, deadline
+
+
+def _end(process: Any) -> None:
+    """The warden ends all of the program's processes once its output has no reader."""
+    process.stdout.close()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_SECONDS_TO_END if sys.platform == "linux" else 0)
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
 
 
 def _file_of(content: bytes) -> IO[bytes]:

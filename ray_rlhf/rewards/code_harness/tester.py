@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from json import dumps
+from time import monotonic
 from types import ModuleType
 from typing import IO, Any
 
@@ -29,8 +30,6 @@ _PR_SET_DUMPABLE = 4
 
 def main(given: int, reports: int) -> None:
     sys.set_int_max_str_digits(0)
-    if sys.platform == "linux" and ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0):
-        raise OSError("the tests' process cannot be closed to inspection")
     requests, replies = os.pipe(), os.pipe()
     if not (child := os.fork()):
         for descriptor in (given, reports, requests[1], replies[0]):
@@ -41,6 +40,9 @@ def main(given: int, reports: int) -> None:
     bridge = Bridge(os.fdopen(replies[0], "rb"), os.fdopen(requests[1], "wb"), guarded=True)
     with os.fdopen(given, "rb") as file:
         job = marshal.loads(file.read())
+    guarded = job["isolated"] and sys.platform == "linux"  # no code of the solution's has run yet
+    if guarded and ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0):
+        raise OSError("the tests' process cannot be closed to inspection")
     Tester(job, bridge, os.fdopen(reports, "wb")).run()
     os.kill(child, 9)
     os._exit(0)
@@ -87,6 +89,8 @@ class Tester:
     def __init__(self, job: dict[str, Any], bridge: Bridge, reports: IO[bytes]) -> None:
         self.job, self.bridge, self.reports = job, bridge, reports
         self.index = 0
+        self.listed: set[str] = set()  # the file's tests, which its runner lists before it starts
+        self.last_verdict, self.failing_seconds = monotonic(), 0.0
 
     def run(self) -> None:
         _, load_remotely = self.bridge.receive()
@@ -95,14 +99,26 @@ class Tester:
                 self._prepare(file)
         except Exception as error:  # no code of the solution's has run, so it cannot cause this
             return self.record("unusable", f"{type(error).__name__}: {error}")
+        self.last_verdict = monotonic()
         for index, file in enumerate(self.job["files"]):
-            self.index = index
+            self.index, self.listed = index, set()
             self.record("started")  # the time limit runs from each report
             with suppress(BaseException):  # the tests that did not run stay failed
                 self._run_file(file, load_remotely)
 
     def record(self, outcome: str, *tests: str) -> None:
         outcome = "failed" if self.bridge.gone else outcome
+        self._report(outcome, *tests)
+        if not self.listed.issuperset(tests):
+            return self.listed.update(tests)
+        began, self.last_verdict = self.last_verdict, monotonic()
+        if outcome != "passed":
+            self.failing_seconds += self.last_verdict - began
+        if self.failing_seconds > self.job["failing_seconds"]:
+            self._report("too slow")
+            os._exit(0)
+
+    def _report(self, outcome: str, *tests: str) -> None:
         self.reports.write(dumps([self.index, outcome, tests]).encode() + b"\n")
         self.reports.flush()
 
