@@ -46,10 +46,14 @@ OBSERVATION = Limit(4_000_000, "characters in an observation")
 SCORE = Limit(10**12, "on the size of a score")
 
 _CONTAINERS = (dict, list, tuple)
+_SCALARS = frozenset((str, int, float, bool, type(None)))
 
 
 def check_structure(value: Any, what: object) -> None:
     """Raise if its lists and mappings nest too deeply, or hold too many values."""
+    flat = isinstance(value, dict) and _SCALARS.issuperset(map(type, value.values()))
+    if flat and len(value) <= VALUES.most:  # as most rows are
+        return
     level, values = [value] if isinstance(value, _CONTAINERS) else [], 0
     for _ in range(NESTING.most):
         VALUES.check(values := values + sum(map(len, level)), what)

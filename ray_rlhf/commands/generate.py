@@ -10,8 +10,10 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.data.files import Row
 from ray_rlhf.data.formats import lacks_prompt, read_item, template_fields
 from ray_rlhf.data.items import Item
+from ray_rlhf.data.literals import parse_json
 from ray_rlhf.data.shuffling import Purpose
 from ray_rlhf.errors import InputError
+from ray_rlhf.input_limits import check_structure
 from ray_rlhf.records import Messages, Sample, Weights
 from ray_rlhf.responses import turn_text
 from ray_rlhf.runs.bases import check_result_base
@@ -71,6 +73,8 @@ def _item(text: str, number: int, config: Config) -> Item:
     origin, fields = f"prompt {number}", template_fields(settings.prompt_template or "{prompt}")
     plain = settings.model_copy(update={"format": "prompts", "columns": {}})
     row = {"prompt": text}
+    with suppress(ValueError):
+        check_structure(parse_json(text, origin), origin)
     with suppress(ValueError):
         if config.has_environment and isinstance(given := json.loads(text), dict):
             own = Row(origin, given)

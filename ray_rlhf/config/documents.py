@@ -1,21 +1,42 @@
 """Reading and writing YAML 1.2."""
 
 import re
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml as pyyaml
 from ruamel.yaml import YAML, MappingNode, Node, ScalarNode, SequenceNode
-from ruamel.yaml.composer import MaxDepthExceededError
+from ruamel.yaml.composer import Composer, MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from ray_rlhf.errors import InputError, first_line
+from ray_rlhf.input_limits import CONFIG_SIZE, CONFIG_VALUES, NESTING
 
-_MAX_DEPTH = 100
-_MAX_VALUES = 20_000  # an alias counts as all that it stands for
+_STORED = b"# The settings of this ray-rlhf run"
 _TAG = "tag:yaml.org,2002:"
 _TYPED = ("null", "bool", "int", "float")
 _TEXT = ("str", "timestamp", "value", "merge")  # YAML 1.2 has no dates, and `=` is only text
 _LISTS = ("seq", "python/tuple")  # trlx dumps an optimiser's betas as a tuple
+
+
+def read_document(path: Path) -> bytes:
+    """The file's bytes, or enough of them for a `Reader` to refuse it."""
+    with path.open("rb") as file:
+        start = file.read(CONFIG_SIZE.most + 1)
+        return start + file.read() if start.startswith(_STORED) else start
+
+
+class _CountingComposer(Composer):
+    """Parsing is slow, so this ends it at the first value too many."""
+
+    reader: "Reader"
+    values = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.values += index is not None  # it is None for a key
+        self.reader.most_values.check(self.values, self.reader.origin)
+        return super().compose_node(parent, index)
 
 
 class Reader:
@@ -28,12 +49,18 @@ class Reader:
 
     def __init__(self, origin: object) -> None:
         self.origin = origin
-        self._values = 0
+        self.most_values, self.most_text = CONFIG_VALUES, CONFIG_SIZE
+        self._values = self._text = 0  # an alias counts as all that it stands for
         self._yaml = YAML(typ="safe", pure=True)
-        self._yaml.max_depth = _MAX_DEPTH
+        self._yaml.max_depth = NESTING.most
+        self._yaml.Composer = _CountingComposer
+        self._yaml.composer.reader = self
         self._yaml.composer.warn_double_anchors = False
 
     def settings(self, content: bytes) -> dict[str, Any]:
+        if content.startswith(_STORED):  # settings from Python may be larger, and a run must open
+            self.most_values = replace(CONFIG_VALUES, most=CONFIG_VALUES.most + len(content))
+            self.most_text = replace(CONFIG_SIZE, most=CONFIG_SIZE.most + 100 * len(content))
         raw = self.parse(content)
         if raw is None:
             raise InputError(f"{self.origin} is empty")
@@ -43,10 +70,11 @@ class Reader:
 
     def parse(self, text: str | bytes, dotted: str = "") -> Any:
         """`dotted` names the setting that the whole text is the value of."""
+        self.most_text.check(len(text), self.origin)
         try:
             root = self._yaml.compose(text)
         except MaxDepthExceededError:
-            raise InputError(f"{self.origin} is nested more than {_MAX_DEPTH} deep") from None
+            raise NESTING.error(self.origin) from None
         except MarkedYAMLError as error:
             line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
             problem = f"{error.context}, {error.problem}" if error.context else error.problem
@@ -75,10 +103,11 @@ class Reader:
 
     def _value(self, node: Node, dotted: str, depth: int) -> Any:
         self._values += 1
-        if depth > _MAX_DEPTH:
-            raise InputError(f"{self.origin}: its aliases nest more than {_MAX_DEPTH} deep")
-        if self._values > _MAX_VALUES:
-            raise InputError(f"{self.origin} has more than {_MAX_VALUES:,} values, with aliases")
+        self._text += len(dotted) + (len(node.value) if isinstance(node, ScalarNode) else 0)
+        what = f"{self.origin}, with its aliases and dotted names written out,"
+        NESTING.check(depth, what)
+        self.most_values.check(self._values, what)
+        self.most_text.check(self._text, what)
         if isinstance(node, MappingNode) and _kind(node) == "map":
             return self._mapping(node, dotted, depth)
         if isinstance(node, SequenceNode) and _kind(node) in _LISTS:

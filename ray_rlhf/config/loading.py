@@ -22,6 +22,7 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.config.syntax import Raw, apply_override, flatten, read_yaml, set_value
 from ray_rlhf.config.user_code import UserCode, path_of
 from ray_rlhf.errors import InputError
+from ray_rlhf.input_limits import check_structure
 from ray_rlhf.redaction import hide_written, scrub
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
@@ -60,6 +61,7 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
 def read_raw(source: ConfigSource) -> Raw:
     """Unchecked settings. A file's input paths are made absolute."""
     if isinstance(source, Config | Mapping):
+        check_structure(source, "the config")
         return _plain(source)
     path = find_file(os.fspath(source))
     raw = read_yaml(path)

@@ -9,9 +9,10 @@ from pydantic import BaseModel
 from ruamel.yaml import ScalarNode
 
 from ray_rlhf import migrations
-from ray_rlhf.config.documents import Reader
+from ray_rlhf.config.documents import Reader, read_document
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError
+from ray_rlhf.input_limits import CONFIG_SIZE, NESTING
 
 Raw = dict[str, Any]
 
@@ -79,7 +80,7 @@ def _types(annotation: Any, keys: list[str]) -> set[Any]:
 
 
 def read_yaml(path: Path) -> Raw:
-    return read_settings(path.read_bytes(), path)
+    return read_settings(read_document(path), path)
 
 
 def read_settings(content: bytes, origin: object) -> Raw:
@@ -94,8 +95,10 @@ def apply_override(raw: Raw, override: str) -> None:
 
 def read_override(override: str) -> tuple[str, Any]:
     dotted, equals, text = override.partition("=")
+    CONFIG_SIZE.check(len(override), f"the override {dotted:.80}")
     if not equals or not all(dotted.split(".")):
         raise InputError(f"'{override}' is not an override; write dotted.key=value")
+    NESTING.check(dotted.count("."), f"the override {dotted:.80}")
     if _TEXT_KEYS.fullmatch(dotted.removeprefix("settings.")) and text not in ("", "null"):
         return dotted, text
     return dotted, _SettingsReader(f"the override {dotted}").parse(text, dotted)
@@ -103,6 +106,7 @@ def read_override(override: str) -> tuple[str, Any]:
 
 def set_value(raw: Raw, dotted: str, value: Any) -> None:
     keys = dotted.split(".")
+    NESTING.check(len(keys), f"the setting {dotted:.80}")
     node: Any = raw
     for depth, key in enumerate(keys):
         slot = _slot(node, key, ".".join(keys[:depth]))

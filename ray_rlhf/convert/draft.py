@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import TypeAdapter
 from ruamel.yaml import ScalarNode
 
-from ray_rlhf.config.documents import Reader, to_yaml
+from ray_rlhf.config.documents import Reader, read_document, to_yaml
 from ray_rlhf.config.loading import load_config
 from ray_rlhf.config.syntax import Raw, set_value
 from ray_rlhf.errors import InputError
@@ -38,7 +38,7 @@ class _TheirReader(Reader):
 
 
 def read_theirs(path: Path) -> Raw:
-    return _TheirReader(path).settings(path.read_bytes())
+    return _TheirReader(path).settings(read_document(path))
 
 
 class Draft:

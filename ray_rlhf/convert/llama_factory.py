@@ -3,10 +3,13 @@
 import json
 from pathlib import Path
 
+from ray_rlhf.config.documents import read_document
 from ray_rlhf.config.syntax import Raw
 from ray_rlhf.convert import arguments, sources
 from ray_rlhf.convert.draft import Draft
+from ray_rlhf.data.literals import parse_json
 from ray_rlhf.errors import InputError, first_line
+from ray_rlhf.input_limits import CONFIG_SIZE, check_structure
 
 _STAGES = {
     "pt": "sft",
@@ -199,7 +202,10 @@ def _listed(draft: Draft, key: str) -> list[str]:
 
 def _dataset_info(draft: Draft, path: Path) -> Raw:
     try:
-        return dict(json.loads(path.read_bytes()))
+        CONFIG_SIZE.check(len(content := read_document(path)), path)
+        described = parse_json(content.decode(json.detect_encoding(content)), path)
+        check_structure(described, path)
+        return dict(described)
     except (OSError, TypeError, ValueError) as error:
         reason = error.strerror if isinstance(error, OSError) else first_line(error)
         draft.to_fix(f"cannot read {path} ({reason}); convert where you ran LLaMA-Factory.")

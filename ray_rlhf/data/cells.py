@@ -1,6 +1,5 @@
 """A row's cells, found by name and read as text, messages or a number."""
 
-import ast
 import json
 import math
 import re
@@ -9,10 +8,10 @@ from typing import Any, NoReturn
 
 from ray_rlhf.data import conversation
 from ray_rlhf.data.files import Row
+from ray_rlhf.data.literals import read_literal
 from ray_rlhf.errors import InputError
+from ray_rlhf.input_limits import ROW_TEXT, SCORE, OverLimit
 from ray_rlhf.records import Messages
-
-MAX_ROW_CHARS = 1_000_000
 
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*(['"])(role|from|content|value)\1\s*:""")
 _THOUSANDS = re.compile(r"(?<=\d)(,(?=[\d,]+\.)|\.(?=[\d.]+,)|\s(?=\d{3}))")
@@ -111,10 +110,12 @@ class Cells:
             arguments["enable_thinking"] = str(self.get("enable_thinking")).lower() in ("true", "1")
         for name in filter(self.has, ("tools", "functions")):
             given = self.structure(name)
-            if tools := conversation.tool_schemas(given):
+            if tools := conversation.tool_schemas(given, f"{self.row.origin}: '{name}'"):
                 arguments["tools"] = tools
             elif given:  # a column of that name which holds something else
                 self.read.discard(name)
+        if arguments:
+            self._counted(_all_text(arguments))
         return arguments
 
     def structure(self, name: str) -> Any:
@@ -122,10 +123,8 @@ class Cells:
         value = self.get(name)
         if isinstance(value, str):
             self._check_size(len(value))
-            with suppress(ValueError, RecursionError):
-                return json.loads(value)
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return ast.literal_eval(re.sub(r"\}\n\s*\{", "}, {", value))  # NumPy omits commas
+            with_commas = re.sub(r"\}\n\s*\{", "}, {", value)  # NumPy omits them
+            return read_literal(value, f"{self.row.origin}: '{name}'", with_commas)
         return conversation.without_nulls(value) if self.row.columnar else value
 
     def number(self, name: str) -> float:
@@ -136,11 +135,12 @@ class Cells:
             value = _THOUSANDS.sub("", value).replace(",", ".").replace("\N{MINUS SIGN}", "-")
         with suppress(TypeError, ValueError, OverflowError):
             if math.isfinite(number := float(value)):
+                SCORE.check(abs(number), f"{self.row.origin}: '{name}', {number:g},")
                 return number
         self.refuse(f"'{name}' should be a finite number, not {given!r:.80}")
 
     def document(self, name: str) -> str:
-        """A document's text. It has no length limit, since it will be split into chunks."""
+        """A document's text. It may be longer than other text, since it is split into chunks."""
         value = self.get(name)
         return self._valid(value) if isinstance(value, str) else self.text(name)
 
@@ -151,7 +151,12 @@ class Cells:
         """Whether the text is a list of messages, which must not be trained on as source text."""
         if not text.lstrip().startswith("["):
             return False
-        value = self.structure(name)
+        try:
+            value = self.structure(name)
+        except OverLimit:
+            if _MESSAGES_AS_TEXT.match(text):
+                raise
+            return False  # as text, it may hold any brackets
         if isinstance(value, str) and _MESSAGES_AS_TEXT.match(text):
             self.refuse(
                 f"'{name}' looks like a list of messages, but is neither JSON nor a Python "
@@ -162,7 +167,7 @@ class Cells:
     def _normalized(self, given: list[Any]) -> Messages:
         try:
             messages = conversation.normalize(given)
-        except conversation.Malformed as error:
+        except (conversation.Malformed, OverLimit) as error:
             self.refuse(str(error))
         for message in messages:
             self._counted(message["content"] if len(message) == 2 else _all_text(message))
@@ -181,12 +186,12 @@ class Cells:
         return text
 
     def _check_size(self, size: int) -> None:
-        if size > MAX_ROW_CHARS:
-            self.refuse(f"its text is longer than the limit of {MAX_ROW_CHARS:,} characters a row")
+        if size > ROW_TEXT.most:
+            raise ROW_TEXT.error(f"{self.row.origin}: the row")
 
 
 def _all_text(message: dict[str, Any]) -> str:
-    return json.dumps(message, ensure_ascii=False, default=str)
+    return json.dumps(message, ensure_ascii=False, default=str, skipkeys=True)
 
 
 def _are_messages(value: Any) -> bool:

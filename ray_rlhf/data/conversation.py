@@ -11,6 +11,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from ray_rlhf.data.literals import parse_json
+from ray_rlhf.input_limits import check_structure
 from ray_rlhf.records import Messages
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -47,11 +49,11 @@ def normalize(given: Iterable[Any]) -> Messages:
     return messages
 
 
-def tool_schemas(given: Any) -> list[dict[str, Any]] | None:
+def tool_schemas(given: Any, what: str) -> list[dict[str, Any]] | None:
     """In OpenAI's form, or None if this is not a list of schemas."""
     if not isinstance(given, list):
         return None
-    tools = [_parsed(tool) for tool in given]
+    tools = [_parsed(tool, what) for tool in given]
     if not all(isinstance(tool, dict) and tool.keys() & {"function", "name"} for tool in tools):
         return None
     return [one if "function" in one else {"type": "function", "function": one} for one in tools]
@@ -167,9 +169,11 @@ def _tool_call(given: Any) -> dict[str, Any]:
     return outer | {"type": "function", "function": function}
 
 
-def _parsed(value: Any) -> Any:
-    with suppress(TypeError, ValueError, RecursionError):
-        return json.loads(value)
+def _parsed(value: Any, what: str = "a tool call") -> Any:
+    if isinstance(value, str):
+        with suppress(ValueError):
+            value = parse_json(value, what)
+            check_structure(value, what)
     return value
 
 

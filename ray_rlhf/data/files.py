@@ -6,17 +6,22 @@ import json
 import re
 import zlib
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
-from io import TextIOWrapper
-from itertools import chain, islice
+from functools import partial
+from io import BytesIO, TextIOWrapper
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
+from ray_rlhf.data.json_stream import JsonStream, NotJson
+from ray_rlhf.data.literals import parse_json
 from ray_rlhf.errors import InputError, first_line
+from ray_rlhf.input_limits import DOCUMENT_SIZE, ROW_SIZE, VALUES, OverLimit
 
 _WRAPPERS = ("data", "rows", "examples", "instances", "items", "records", "prompts", "train")
 _OF_A_ROW = {"prompt", "question", "instruction", "messages", "conversations", "chosen", "text"}
+_WRAPPER_KEYS = 1000  # an object with more keys is no wrapper
 _TITLE_LINES = 10
 
 
@@ -46,7 +51,7 @@ def read_file(path: Path, lines_are_prompts: bool, names: Collection[str] = ()) 
             yield from _prompt_lines(path) if by_line else parser(path)
     except UnicodeError:
         with _bytes(path) as file:
-            lines = enumerate(file, 1)
+            lines = enumerate(iter(partial(file.readline, ROW_SIZE.most), b""), 1)
             bad = (n for n, line in lines if line.decode(errors="ignore").encode() != line)
             raise InputError(f"{path}, line {next(bad, 1)}: not UTF-8; save it as UTF-8") from None
     except (OSError, EOFError, zlib.error) as error:
@@ -62,45 +67,81 @@ def _text(path: Path) -> IO[str]:
     return TextIOWrapper(file, json.detect_encoding(file.peek(4)))
 
 
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Each line with its number. One that is too long is refused before it is all in memory."""
+    with _text(path) as file:
+        for number, line in enumerate(iter(partial(file.readline, ROW_SIZE.most + 1), ""), 1):
+            if len(line) > ROW_SIZE.most:
+                raise ROW_SIZE.error(f"{path}, line {number}: the row")
+            yield number, line
+
+
 def _json(path: Path, column: str) -> Iterator[Row]:
     """A row on each line, or one document that holds them all. A bare string fills `column`."""
     with _text(path) as file:
-        lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
-        texts = (
-            (number, line + file.read() if index == 0 and _starts_document(line) else line.rstrip())
-            for index, (number, line) in enumerate(lines)
-        )
-        values = ((number, _parse_json(text, path, number)) for number, text in texts)
-        first = list(islice(values, 2))
-        if len(first) == 1 and isinstance(rows := _unwrapped(first[0][1]), list):
-            for position, row in enumerate(rows, 1):
-                yield _json_row(f"{path}, row {position}", row, column)
+        stream = JsonStream(file, path)
+        if stream.peek() == "[":
+            yield from _numbered(stream.items(), path, column)
+            stream.finish()
+            return
+        line = stream.line
+        try:
+            first = stream.value()
+        except OverLimit as error:
+            yield from _numbered(_wrapped_rows(path, error), path, column)
+            return
+        except NotJson:
+            opening = next((text for _, text in _lines(path) if text.strip()), "")
+            if opening.rstrip().endswith(("{", "[")):  # a document, and not a faulty first row
+                raise
         else:
-            for number, value in chain(first, values):
-                yield _json_row(f"{path}, line {number}", value, column)
+            if not stream.peek():
+                if key := _wrapper(first):
+                    yield from _numbered(first[key], path, column)
+                else:
+                    yield _json_row(f"{path}, line {line}", first, column)
+                return
+    yield from _json_lines(path, column)
 
 
-def _unwrapped(document: Any) -> Any:
-    """The list of rows that a file's sole value holds under a key such as `data`, if it does."""
+def _json_lines(path: Path, column: str) -> Iterator[Row]:
+    name = str(path)
+    for number, line in _lines(path):
+        if text := line.rstrip():
+            origin = f"{name}, line {number}"
+            try:
+                values = parse_json(text, f"{origin}: the row")
+            except ValueError as error:
+                raise NotJson(path, number, error) from None
+            yield _json_row(origin, values, column)
+
+
+def _wrapper(document: Any) -> str | None:
+    """The key, such as `data`, under which a file's sole value holds the rows, if it does."""
     if not isinstance(document, dict) or document.keys() & _OF_A_ROW:
-        return document
-    lists = (document[key] for key in _WRAPPERS if isinstance(document.get(key), list))
-    return next(lists, document)
+        return None
+    return next((key for key in _WRAPPERS if isinstance(document.get(key), list)), None)
 
 
-def _starts_document(line: str) -> bool:
-    return line.lstrip().startswith("[") or line.rstrip().endswith(("{", "["))
+def _wrapped_rows(path: Path, as_one_row: OverLimit) -> Iterator[Any]:
+    """The rows under a wrapper that is too large to parse at once. Any other value is refused."""
+    outline: dict[str, Any] = {}
+    with _text(path) as file:
+        stream, read = JsonStream(file, path), None
+        for number, key in enumerate(stream.keys() if stream.peek() == "{" else ()):
+            if key in _OF_A_ROW or number > _WRAPPER_KEYS:
+                raise as_one_row
+            if key not in _WRAPPERS or stream.peek() != "[":
+                stream.value()
+                continue
+            outline[key], read = [], read or key
+            yield from (row for row in stream.items() if key == read)
+        if not read or read != _wrapper(outline) or stream.peek():
+            raise as_one_row
 
 
-def _parse_json(text: str, path: Path, line: int) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        line += getattr(error, "lineno", 1) - 1
-        raise InputError(
-            f"{path}, line {line}: not JSON ({getattr(error, 'msg', 'too large or too deep')}); "
-            "expected an object on each line, or one list of objects"
-        ) from None
+def _numbered(rows: Iterable[Any], path: Path, column: str) -> Iterator[Row]:
+    return (_json_row(f"{path}, row {n}", row, column) for n, row in enumerate(rows, 1))
 
 
 def _json_row(origin: str, values: Any, column: str) -> Row:
@@ -138,17 +179,15 @@ def _table(path: Path, known: Collection[str]) -> Iterator[Row]:
 
 def _find_header(path: Path, known: Collection[str]) -> tuple[int, str]:
     """How many lines to skip, and the header. A title is a line of one cell above known columns."""
-    with _text(path) as file:
-        lines = [(number, one) for number, one in enumerate(islice(file, _TITLE_LINES))]
-    lines = [(number, line) for number, line in lines if line.strip(' ,;\t"\r\n')]
-    for number, line in lines:
+    for number, line in enumerate(islice(_TableLines(path), _TITLE_LINES)):
+        if not line.strip(' ,;\t"\r\n'):
+            continue
         cells = [cell.strip(' "\r\n').lower() for cell in re.split("[,;\t]", line)]
         if any(cell in known for cell in cells):
             return number, line
         if len(next(csv.reader([line.rstrip(" ,;\t\r\n")]))) > 1 and " " not in line:
             break  # a header of unknown columns
-    with _text(path) as file:
-        return 0, next((line for line in file if line.strip()), "")
+    return 0, next((line for line in _TableLines(path) if line.strip()), "")
 
 
 def _is_quoted(path: Path, dialect: dict[str, Any], skipped: int) -> bool:
@@ -164,43 +203,66 @@ def _is_quoted(path: Path, dialect: dict[str, Any], skipped: int) -> bool:
 
 
 def _cells(path: Path, dialect: dict[str, Any], skipped: int) -> Iterator[tuple[str, list[str]]]:
-    with _text(path) as file:
-        parser = csv.reader(islice(file, skipped, None), strict=True, **dialect)
-        line = skipped + 1
-        try:
-            for cells in parser:
-                hint = line == 1 and "".join(cells)[:5] in ("sep=", "sep=,", "sep=;")  # Excel's
-                if any(cell.strip() for cell in cells) and not hint:
-                    yield f"{path}, line {line}", cells
-                line = skipped + parser.line_num + 1
-        except csv.Error as error:
-            raise InputError(
-                f"{path}, line {line}: a double quote is unclosed or misplaced ({error}); "
-                'within a quoted cell, write it as ""'
-            ) from None
+    lines = _TableLines(path)
+    parser = csv.reader(islice(lines, skipped, None), strict=True, **dialect)
+    name, line = str(path), skipped + 1
+    try:
+        for cells in parser:
+            hint = line == 1 and "".join(cells)[:5] in ("sep=", "sep=,", "sep=;")  # Excel's
+            if any(map(str.strip, cells)) and not hint:
+                yield f"{name}, line {line}", cells
+            line = skipped + parser.line_num + 1
+            lines.start_row(line)
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, line {line}: a double quote is unclosed or misplaced ({error}); "
+            'within a quoted cell, write it as ""'
+        ) from None
+
+
+class _TableLines:
+    """A table's lines. A row may span several, so those since `start_row` are limited together."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.start_row(1)
+
+    def start_row(self, line: int) -> None:
+        self.first, self.size, self.cells = line, 0, 0
+
+    def __iter__(self) -> Iterator[str]:
+        for number, line in _lines(self.path):
+            self.size += len(line)
+            if self.size > VALUES.most:  # an ordinary row is spared the counting
+                self.cells += max(map(line.count, ",;\t"))
+                what = f"{self.path}, line {self.first}: the row"
+                VALUES.check(max(self.cells, number - self.first), what)
+                if self.size > ROW_SIZE.most:
+                    raise ROW_SIZE.error(what, "perhaps a double quote is unclosed")
+            yield line
 
 
 def _parquet(path: Path) -> Iterator[Row]:
-    import pyarrow.parquet  # slow to import, and other files do without it
+    from ray_rlhf.data.parquet import read_parquet  # pyarrow is slow to import
 
-    try:
-        with _bytes(path) as file:
-            batches = pyarrow.parquet.ParquetFile(file).iter_batches(1024)
-            for number, row in enumerate((r for batch in batches for r in batch.to_pylist()), 1):
-                yield Row(f"{path}, row {number}", row, columnar=True)
-    except pyarrow.ArrowException as error:
-        raise InputError(f"cannot read {path} as Parquet: {first_line(error)}") from None
+    with _bytes(path) as file:
+        for number, row in enumerate(read_parquet(file, path), 1):
+            yield Row(f"{path}, row {number}", row, columnar=True)
 
 
 def _document(path: Path) -> Iterator[Row]:
-    with _text(path) as file:
-        yield Row(str(path), {"text": file.read()})
+    with _bytes(path) as file:
+        content = file.read(DOCUMENT_SIZE.most + 1)
+    if len(content) > DOCUMENT_SIZE.most:
+        raise DOCUMENT_SIZE.error(path, "split it into several files")
+    text = TextIOWrapper(BytesIO(content), json.detect_encoding(content)).read()
+    del content
+    yield Row(str(path), {"text": text})
 
 
 def _prompt_lines(path: Path) -> Iterator[Row]:
-    with _text(path) as file:
-        for number, line in enumerate(file, 1):
-            yield Row(f"{path}, line {number}", {"prompt": line.removesuffix("\n")})
+    for number, line in _lines(path):
+        yield Row(f"{path}, line {number}", {"prompt": line.removesuffix("\n")})
 
 
 PARSERS: dict[str, Callable[..., Iterator[Row]]] = {

@@ -12,6 +12,7 @@ from ray_rlhf.config.data import DataSource
 from ray_rlhf.config.paths import matching_files
 from ray_rlhf.data.files import PARSERS, Row, file_type, read_file
 from ray_rlhf.errors import InputError, first_line
+from ray_rlhf.input_limits import NESTING, check_structure
 
 InMemory = Iterable[str | list[dict[str, Any]] | Mapping[str, Any]]  # or a pandas DataFrame
 
@@ -33,6 +34,7 @@ class Rows:
         for row in self.read():
             if not all(map(_is_blank, row.values.values())):
                 empty = False
+                check_structure(row.values, f"{row.origin}: the row")
                 yield row
         if empty:
             raise InputError(f"{self.name} is empty: it has no rows")
@@ -86,13 +88,15 @@ def _frame_rows(frame: Any, name: str) -> list[dict[str, Any]]:
     return _with_lists(frame.astype(object).where(frame.notna(), None).to_dict("records"))
 
 
-def _with_lists(value: Any) -> Any:
+def _with_lists(value: Any, depth: int = 0) -> Any:
     """pandas reads Parquet's lists as NumPy arrays, at any depth."""
+    if depth > NESTING.most:  # the row will be refused
+        return value
     if isinstance(value, np.ndarray):
         value = value.tolist()
     if isinstance(value, dict):
-        return {key: _with_lists(part) for key, part in value.items()}
-    return [_with_lists(part) for part in value] if isinstance(value, list) else value
+        return {key: _with_lists(part, depth + 1) for key, part in value.items()}
+    return [_with_lists(part, depth + 1) for part in value] if isinstance(value, list) else value
 
 
 def _is_blank(value: Any) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ray_rlhf.config.env import EnvSettings
+from ray_rlhf.input_limits import OBSERVATION, ROW_TEXT, check_structure
 from ray_rlhf.records import Messages
 
 Observation = str | Messages | None
@@ -55,7 +56,7 @@ def accepted(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str,
 
 def read_reset(returned: Any) -> Observation:
     """Gymnasium and SkyRL return a pair, whose second part is only information."""
-    return _observation(returned[0] if isinstance(returned, tuple) else returned)
+    return _observation(returned[0] if isinstance(returned, tuple) else returned, is_prompt=True)
 
 
 def read_step(returned: Any) -> Step:
@@ -79,23 +80,33 @@ def read_reward(returned: Any) -> float | None:
     raise TypeError(f"a reward should be a finite number, not {returned!r:.80}")
 
 
-def as_text(value: Any) -> str:
+def as_text(value: Any, is_prompt: bool = False) -> str:
     """As TRL shows a result, but with content parts joined, and only what UTF-8 can hold."""
+    check_structure(value, "the result")
     if value and isinstance(value, list) and all(_has(part, "type", "text") for part in value):
         value = "".join(part["text"] for part in value)
-    return str(value).encode(errors="replace").decode()
+    text = str(value)
+    if is_prompt:
+        ROW_TEXT.check(len(text), "the prompt")
+    elif len(text) > OBSERVATION.most:  # the sampler cuts it further, by tokens
+        cut = f"\n[... cut at {OBSERVATION} ...]\n"
+        half = (OBSERVATION.most - len(cut)) // 2
+        text = text[:half] + cut + text[-half:]
+    return text.encode(errors="replace").decode()
 
 
-def _observation(value: Any) -> Observation:
+def _observation(value: Any, is_prompt: bool = False) -> Observation:
     listed = [value] if isinstance(value, Mapping) else value
     if isinstance(listed, list) and all(_has(one, "role", "content") for one in listed):
-        return [_message(one) for one in listed] or None
-    return None if value is None else as_text(value)
-
-
-def _message(given: Mapping[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in given.items() if key in _MESSAGE_KEYS}
-    return kept | {"content": "" if given["content"] is None else as_text(given["content"])}
+        check_structure(listed, "the observation")
+        messages, size = [], 0
+        for given in listed:
+            text = "" if given["content"] is None else as_text(given["content"], is_prompt)
+            kept = {key: part for key, part in given.items() if key in _MESSAGE_KEYS}
+            ROW_TEXT.check(size := size + len(text) + len(str(kept)), "the list of messages")
+            messages.append(kept | {"content": text})
+        return messages or None
+    return None if value is None else as_text(value, is_prompt)
 
 
 def _has(value: Any, *keys: str) -> bool:

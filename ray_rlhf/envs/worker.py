@@ -22,8 +22,6 @@ from ray_rlhf.envs.snapshots import snapshot
 from ray_rlhf.records import Messages
 from ray_rlhf.redaction import without_declared
 
-_LONGEST_RESULT = 2**20  # characters; the sampler cuts it further, by tokens
-
 
 class Runtime:
     """Built once in the fork server, which imports the user's code. Each worker has a copy."""
@@ -92,8 +90,7 @@ class Runtime:
             text, raised = forms.as_text(self._run(self.tools[name], **arguments)), False
         except (Exception, SystemExit) as error:
             text, raised = forms.as_text(f"Error: {type(error).__name__}: {error}"), True
-        text = without_declared(text)
-        return text[:_LONGEST_RESULT] + text[_LONGEST_RESULT:][-_LONGEST_RESULT:], raised
+        return without_declared(text), raised
 
     def step(self, text: str) -> forms.Step:
         return forms.read_step(self._run(self.environment.step, text))

@@ -7,7 +7,8 @@ import re
 from contextlib import suppress
 from typing import Any
 
-_DEEPEST = 50
+from ray_rlhf.input_limits import NESTING
+
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPE = r"""\\[\\'"nrtxuU]"""
 # What `repr` writes for JSON's values. Nothing else is given to Python's parser.
@@ -49,7 +50,7 @@ def typed(text: str, key: str, parameters: Any) -> Any:
     return value if is_plain(value) else text
 
 
-def is_plain(value: Any, depth: int = _DEEPEST) -> bool:
+def is_plain(value: Any, depth: int = NESTING.most) -> bool:
     """Whether it can be sent to a worker, and logged as strict JSON in UTF-8."""
     if isinstance(value, dict):
         keys = all(isinstance(key, str) and is_plain(key) for key in value)

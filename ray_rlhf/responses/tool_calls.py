@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from ray_rlhf.input_limits import NESTING
 from ray_rlhf.responses.arguments import is_plain, typed
 
 Schemas = list[dict[str, Any]]
@@ -133,8 +134,10 @@ class CallReader:
         except json.JSONDecodeError as error:
             place = f"character {error.pos - space.end() + 1}"
             raise _Malformed(f"it is not valid JSON ({error.msg}: {place})") from None
-        except (ValueError, RecursionError):
-            raise _Malformed("it is nested too deeply, or has too long a number") from None
+        except RecursionError:
+            raise _Malformed(f"it is over {NESTING}") from None
+        except ValueError:
+            raise _Malformed("it has too long a number") from None
         if name:
             return [{"name": name, "arguments": value}], end
         return value if value and isinstance(value, list) else [value], end
@@ -186,8 +189,8 @@ def as_call(given: Any) -> Call:
         return malformed("its arguments should be a JSON object")
     if not is_plain({given["name"]: arguments}):
         return malformed(
-            "its arguments are nested too deeply, or hold a number that is not finite or half of "
-            "a surrogate pair"
+            f"its arguments are over {NESTING}, or hold a number that is not finite or half of a "
+            "surrogate pair"
         )
     return Call(given["name"], arguments)
 

@@ -8,6 +8,7 @@ import re
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
+from ray_rlhf.data.literals import parse_python
 from ray_rlhf.data.row_counts import Dropped
 from ray_rlhf.rewards.code_usage import FUNCTIONS, Usage, dotted
 
@@ -69,7 +70,7 @@ def read_files(sources: tuple[str, ...], entry_point: str, isolated: bool) -> tu
 
 def _parse(source: str, entry_point: str) -> ast.Module:
     try:
-        tree = ast.parse(source.strip())
+        tree = parse_python(source.strip(), "holds code that")
         compile(tree, "<tests>", "exec")
         if entry_point and any(getattr(node, "name", "") == "check" for node in tree.body):
             tree.body += ast.parse(f"check({entry_point})").body

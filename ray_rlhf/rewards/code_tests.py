@@ -1,12 +1,11 @@
 """The tests of the `code` reward: reading a row's cell into test files and runs on an input."""
 
-import ast
-import json
 import re
-from contextlib import suppress
 from typing import Any, NamedTuple
 
+from ray_rlhf.data.literals import read_literal
 from ray_rlhf.errors import InputError
+from ray_rlhf.input_limits import NESTING
 from ray_rlhf.rewards.code_files import TestFile, read_files
 
 
@@ -30,7 +29,7 @@ def read_tests(cell: Any, entry_point: Any = None, isolated: bool = True) -> Tes
     if cell is None or cell != cell or (isinstance(cell, str) and not cell.strip()):
         return None
     if isinstance(cell, str):
-        return Tests(read_files((cell,), entry_point, isolated), listed=False)
+        return Tests(_files((cell,), entry_point, isolated), listed=False)
     if isinstance(cell, dict) and cell.keys() >= {"inputs", "outputs"} and not cell.get("fn_name"):
         if len(cell["inputs"]) != len(cell["outputs"]):
             raise InputError("should have as many outputs as inputs")
@@ -40,16 +39,22 @@ def read_tests(cell: Any, entry_point: Any = None, isolated: bool = True) -> Tes
         raise InputError(f"should be Python tests, or a list of inputs and outputs: {cell!r:.80}")
     sources = tuple(entry for entry in cell if isinstance(entry, str))
     runs = tuple(_run(entry) for entry in cell if not isinstance(entry, str))
-    return Tests(read_files(sources, entry_point, isolated), runs) if cell else None
+    return Tests(_files(sources, entry_point, isolated), runs) if cell else None
+
+
+def _files(sources: tuple[str, ...], entry_point: str, isolated: bool) -> tuple[TestFile, ...]:
+    try:
+        return read_files(sources, entry_point, isolated)
+    except RecursionError:  # in walking an expression such as a sum of a thousand terms
+        raise NESTING.error("holds code that") from None
 
 
 def _parsed(text: str) -> Any:
     """In a CSV file, a list is JSON or Python's repr."""
-    with suppress(ValueError):
-        return json.loads(text)
-    with suppress(ValueError, SyntaxError):  # NumPy omits commas, and Python would join the strings
-        return ast.literal_eval(re.sub(r"""(?<=['"}])\s*\n\s*(?=['"{])""", ", ", text.strip()))
-    return text
+    # NumPy omits commas, and Python would join the strings.
+    return read_literal(
+        text, "holds a list that", re.sub(r"""(?<=['"}])\s*\n\s*(?=['"{])""", ", ", text)
+    )
 
 
 def _run(given: Any) -> Run:

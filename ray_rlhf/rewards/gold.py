@@ -1,9 +1,7 @@
 """The gold answers of the `math` reward: reading a cell, and checking all rows before training."""
 
-import ast
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
 from typing import Any
@@ -11,6 +9,7 @@ from typing import Any
 from ray_rlhf.config.rewards import CodeReward, MathReward
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.items import Item
+from ray_rlhf.data.literals import read_literal
 from ray_rlhf.data.row_counts import Dropped
 from ray_rlhf.errors import InputError
 from ray_rlhf.rewards.code_tests import read_tests
@@ -32,8 +31,7 @@ def respelled(text: str) -> str:
 def gold_answers(cell: Any) -> list[str]:
     """The accepted answers, as text for Math-Verify. A missing one gives an empty list."""
     if isinstance(cell, str) and re.match(r"\s*\[\s*['\"]", cell):  # a list in a CSV file
-        with suppress(ValueError, SyntaxError):
-            cell = ast.literal_eval(cell.strip())
+        cell = read_literal(cell, "holds a list that")
     if isinstance(cell, list | tuple):
         return [answer for one in cell for answer in gold_answers(one)]
     if isinstance(cell, dict | bytes):

@@ -2,6 +2,8 @@
 
 from ray_rlhf.config.env import ENV_REWARD
 from ray_rlhf.config.settings import Config
+from ray_rlhf.errors import RewardError
+from ray_rlhf.input_limits import SCORE
 from ray_rlhf.records import Failed, Outcome, Scores
 
 
@@ -17,6 +19,10 @@ def summed(config: Config, outcomes: dict[str, list[Outcome]], samples: int) -> 
         weight = reward.weight if reward else 1.0
         known = [outcome for outcome in column if isinstance(outcome, int | float)]
         known += [0.0, 1.0] if reward and reward.is_bounded else [0.0]
+        largest = max(known, key=abs)
+        if abs(largest) * max(abs(weight), 1) > SCORE.most:  # the learner squares it in float32
+            what = f"the reward '{name}' gave {largest:g}, which with its weight of {weight:g}"
+            raise RewardError(f"{what} is over {SCORE}")
         worst = max(known) if weight < 0 else min(known)
         values = [worst if isinstance(outcome, Failed) else outcome for outcome in column]
         scores.by_reward[name] = values

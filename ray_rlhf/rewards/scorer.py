@@ -14,6 +14,7 @@ from ray_rlhf.config.user_code import user_errors, user_traceback
 from ray_rlhf.envs.forms import has_reward
 from ray_rlhf.envs.schemas import environment_class
 from ray_rlhf.errors import RewardError
+from ray_rlhf.input_limits import SCORE
 from ray_rlhf.records import Failed, Outcome, Sample, Scores
 from ray_rlhf.redaction import scrubbing_errors
 from ray_rlhf.rewards.base import Batch, Reward
@@ -142,11 +143,17 @@ def _tokens_summed(values: Sequence[Any], samples: list[Sample], who: str) -> li
                 f"{who} returned {width} numbers for each sample, whose responses have up to "
                 f"{longest} tokens; return one score for each, such as one label's probability"
             )
-    return [math.fsum(lists[row]) if row in lists else value for row, value in enumerate(values)]
+    return [_sum(lists[row]) if row in lists else value for row, value in enumerate(values)]
+
+
+def _sum(scores: Sequence[float]) -> float:
+    """A score past the limit is returned instead, to be refused, since the sum may overflow."""
+    largest = max(scores, key=abs, default=0.0)
+    return largest if abs(largest) > SCORE.most else math.fsum(scores)
 
 
 def _is_finite_number(value: Any) -> bool:
     try:
         return math.isfinite(value)
-    except (TypeError, ValueError, RuntimeError):
+    except (TypeError, ValueError, OverflowError, RuntimeError):
         return False

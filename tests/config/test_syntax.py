@@ -80,9 +80,9 @@ NESTED = ", ".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 10)}]" for n in ra
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        (f"{{a0: &a0 x, {NESTED}}}", "more than 20,000 values"),
-        ("&a [*a]", "more than 100 deep"),
-        ("[" * 200 + "]" * 200, "more than 100 deep"),
+        (f"{{a0: &a0 x, {NESTED}}}", "limit of 20,000 values"),
+        ("&a [*a]", "limit of 100 levels"),
+        ("[" * 200 + "]" * 200, "limit of 100 levels"),
         ("{a: !!int x}", "line 3: .*'x' is no int"),
         ("{a: !!binary eA==}", "line 3: .*tag"),
         ("{<<: 1}", "line 3: .*groups of settings"),

@@ -194,7 +194,6 @@ def test_a_score_may_be_written_as_spreadsheets_do(build, cell, number):
         ("sft", {"prompt": "q", "completion": {"a": 1}}, "'completion' should be text"),
         ("sft", {"messages": kit.chat([{"text": 5}], "a")}, "a message should have text"),
         ("sft", {"messages": "hello"}, "'messages' should be a list of messages"),
-        ("sft", {"prompt": "q", "completion": "x" * 1_000_001}, "limit of 1,000,000 characters"),
         ("ilql", {"prompt": "q", "response": "a", "reward": "nan"}, "should be a finite number"),
         ("ilql", {"prompt": "q", "response": "a", "reward": "1,250"}, "thousands or decimals"),
         (
