@@ -88,7 +88,8 @@ def _json(path: Path, column: str) -> Iterator[Row]:
         try:
             first = stream.value()
         except OverLimit as error:
-            yield from _numbered(_wrapped_rows(path, error), path, column)
+            del stream  # it and the traceback hold the text, which is about to be read again
+            yield from _numbered(_wrapped_rows(path, error.with_traceback(None)), path, column)
             return
         except NotJson:
             opening = next((text for _, text in _lines(path) if text.strip()), "")
