@@ -216,7 +216,7 @@ def evaluate(
             _show_metrics(measure(subject), as_json)
             return
         source, other_step = other_source(run, against)
-        with open_subject(source, overrides or (), other_step) as other:
+        with open_subject(source, overrides or (), other_step, scored_as=subject.config) as other:
             _show_comparison(compare(subject, other), as_json)
 
 

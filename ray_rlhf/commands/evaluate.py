@@ -4,10 +4,8 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from itertools import groupby
-from operator import attrgetter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ray_rlhf import notices
 from ray_rlhf.commands.local_run import on_this_machine
@@ -18,8 +16,7 @@ from ray_rlhf.config.paths import expanded, resolve_output_dir, split_step
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.stages import load_one
 from ray_rlhf.data.items import Item
-from ray_rlhf.data.overlap import HeldOutPrompts, PromptKeys
-from ray_rlhf.data.split import eval_items, split_rows
+from ray_rlhf.data.split import eval_items, split_rows, training_prompts
 from ray_rlhf.errors import InputError
 from ray_rlhf.records import EvalScores, Metrics, Weights
 from ray_rlhf.reporting.paired import paired_difference
@@ -59,18 +56,26 @@ class Comparison(NamedTuple):
 
 @contextmanager
 def open_subject(
-    source: ConfigSource, overrides: Iterable[str] = (), step: Step = None, stage: str | None = None
+    source: ConfigSource,
+    overrides: Iterable[str] = (),
+    step: Step = None,
+    stage: str | None = None,
+    scored_as: Config | None = None,
 ) -> Iterator[Subject]:
-    """`source` is a run, or the settings of a model to evaluate untrained."""
+    """`source` is a run, or the settings of a model to evaluate untrained.
+
+    For a comparison, the rewards and the environment of `scored_as` replace its own.
+    """
     if not _names_run(source):
         if step is not None:
             raise InputError("--step needs a run's folder; a config is evaluated untrained")
-        yield _untrained(with_steps_pinned(load_one(source, overrides, stage)))
+        config = load_one(source, overrides, stage)
+        yield _untrained(with_steps_pinned(config.model_copy(update=_scoring(config, scored_as))))
     elif stage is not None:
         raise InputError("--stage needs a pipeline's config; a trained stage has its own folder")
     else:
         with open_step(str(source), overrides, step) as run:
-            yield _trained(run)
+            yield _trained(run, _scoring(run.config, scored_as))
 
 
 def other_source(source: ConfigSource, against: str | int) -> tuple[ConfigSource, Step]:
@@ -81,12 +86,10 @@ def other_source(source: ConfigSource, against: str | int) -> tuple[ConfigSource
 
 
 def compare(own: Subject, other: Subject) -> Comparison:
-    """Both are evaluated here, and must hold out the same rows."""
+    """Both are evaluated here, and must hold out the same rows. `other` is `scored_as` `own`."""
     rows = [[(one.eval_set, one.columns or one.replies) for one in x.items] for x in (own, other)]
     if ascii(rows[0]) != ascii(rows[1]):
         raise InputError("the two do not hold out the same rows; add data.eval=FILE")
-    if own.config.rewards != other.config.rewards:
-        notices.post("The two have different rewards, so a difference may not be the models'")
     pairs = list(zip(own.items, other.items, strict=True))  # what either was trained on, both omit
     own = own._replace(
         items=[theirs if theirs.dropped == _TRAINED_ON else x for x, theirs in pairs]
@@ -110,20 +113,38 @@ def _names_run(source: ConfigSource) -> bool:
     return path.is_dir() or not is_config
 
 
-def _trained(run: Run) -> Subject:
+def _scoring(config: Config, first: Config | None) -> dict[str, Any]:
+    """The sections that `config` takes from `first`, so that their scores compare."""
+    if first is None:
+        return {}
+    if config.has_environment != first.has_environment:
+        raise InputError("only one of the two has an environment, so their scores do not compare")
+    if config.classifies or not (first.rewards or first.has_environment):
+        return {}
+    sections = ["rewards", "sandbox", "env"] if first.has_environment else ["rewards", "sandbox"]
+    if any(getattr(config, name) != getattr(first, name) for name in sections):
+        notices.post("Both are scored with the rewards of the first")
+    return {name: getattr(first, name) for name in sections}
+
+
+def _trained(run: Run, scoring: dict[str, Any]) -> Subject:
     config = run.config
     if config.classifies:
         config.rewards = []
-    used = "rewards|env|algorithm\\.(path|teacher)|data"
+    sections = ("rewards", "env", "algorithm\\.(path|teacher)", "data")
+    used = "|".join(name for name in sections if name not in scoring)
     if _has_reference(config):
         used += "|lora" if config.lora else "|model\\.adapter"
     (check_base if _has_reference(config) and not config.lora else check_result_base)(run)
-    items = _held_out_again(run) if config.data.eval_fraction else eval_items(config)
+    items = _held_out(run)
     is_own = config.data == run.stored.data and config.eval.max_rows == run.stored.eval.max_rows
     rows = held_out_fingerprints(items) if is_own else {}
     if config.data.eval_fraction:
-        rows.pop("data.eval", None)  # which `_held_out_again` has checked
+        rows.pop("data.eval", None)  # which `_held_out` has checked
     check_inputs(run, used, rows)
+    if scoring:  # the rewards decide how rows are read
+        config = config.model_copy(update=scoring)
+        items = _held_out(replace(run, config=config))
     allows_trained = run.overrides("data.train") and not config.data.train
     if (run.overrides("data") or config.train.resume == "force") and not allows_trained:
         items = _without_trained(run.stored, items)
@@ -155,7 +176,9 @@ def _untrained(config: Config) -> Subject:
     return Subject(with_headers(config, conversational), list(with_gold_checked(config, items)))
 
 
-def _held_out_again(run: Run) -> list[Item]:
+def _held_out(run: Run) -> list[Item]:
+    if not run.config.data.eval_fraction:
+        return eval_items(run.config)
     as_trained = run.config.eval.model_copy(update={"seed": run.stored.eval_seed})
     split = split_rows(run.config.model_copy(update={"eval": as_trained}))
     stored = up_to_date(base_of_run(run).record, {}, run.stored, run.path)
@@ -170,15 +193,10 @@ def _held_out_again(run: Run) -> list[Item]:
 def _without_trained(trained: Config, items: list[Item]) -> list[Item]:
     """Mark the rows whose prompts are in the training set, so they are left out and counted."""
     try:
-        rows = split_rows(trained).train
+        prompts = training_prompts(trained, split_rows(trained))
     except InputError:
         notices.post("The run's training rows are not at hand, so these may include some of them")
         return items
-    sets = (own for _, own in groupby(rows(), attrgetter("source")))
-    prompts = HeldOutPrompts(PromptKeys(trained, sets))
-    for row in rows():
-        if not row.dropped:
-            prompts.add(row)
     advice = "add data.train=null"
     return [
         replace(item, dropped=_TRAINED_ON, advice=advice) if item in prompts else item

@@ -8,7 +8,8 @@ from ray_rlhf.config.base import with_values
 from ray_rlhf.config.data import DataSettings
 from ray_rlhf.config.paths import check_paths, split_step
 from ray_rlhf.config.stages import Stage, in_stage
-from ray_rlhf.data.split import Split, split_rows
+from ray_rlhf.data.items import Item
+from ray_rlhf.data.split import Split, split_rows, training_prompts
 from ray_rlhf.errors import InputError
 from ray_rlhf.reporting.terminal import Terminal
 from ray_rlhf.runs.callbacks import check_callbacks
@@ -64,7 +65,30 @@ def _due_stages(stages: list[Stage], commits: Commits) -> dict[str, Stage]:
         with in_stage(stage.name):
             pinned, _ = with_revisions(stage.config, commits)
             _check_model_and_rewards(replace(stage, config=pinned), split)
+            if split.eval:
+                for earlier in _started_from(stage, stages):
+                    _check_not_trained_on(split.eval, earlier, commits)
     return due
+
+
+def _started_from(stage: Stage, stages: list[Stage]) -> list[Stage]:
+    """The stages whose training is in this one's first weights, directly or through others."""
+    config = stage.config
+    starts = config.model.name, config.model.adapter, config.lora and config.lora.init_from
+    names = {split_step(need)[0] for need, folder in stage.needs.items() if folder in starts}
+    parents = [earlier for earlier in stages if earlier.name in names]
+    return parents + [earlier for parent in parents for earlier in _started_from(parent, stages)]
+
+
+def _check_not_trained_on(held_out: list[Item], earlier: Stage, commits: Commits) -> None:
+    config, _ = with_revisions(earlier.config, commits)
+    prompts = training_prompts(config, split_rows(config))
+    if seen := [item for item in held_out if item in prompts]:
+        raise InputError(
+            f"it starts from {earlier.name}, which trains on the prompts of {len(seen):,} of its "
+            f"{len(held_out):,} held-out rows (the first is {seen[0].origin}). Give both stages "
+            "the same data.eval, or hold out other prompts"
+        )
 
 
 def _refuse_if_outdated(stage: Stage, awaited: list[Stage]) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
+from operator import attrgetter
 
 from ray_rlhf.config.data import Sources
 from ray_rlhf.config.settings import Config
@@ -111,6 +113,16 @@ def eval_items(
         selected = _evaluated(config, count)
         found += [replace(item, eval_set=name) for n, item in enumerate(items()) if n in selected]
     return found
+
+
+def training_prompts(config: Config, split: Split) -> HeldOutPrompts:
+    """What a run trains on, and so what no later evaluation of its model may ask."""
+    sets = (rows for _, rows in groupby(split.train(), attrgetter("source")))
+    prompts = HeldOutPrompts(PromptKeys(config, sets))
+    for row in split.train():
+        if not row.dropped:
+            prompts.add(row)
+    return prompts
 
 
 def _held_out_rows(config: Config, sources: list[Source]) -> set[int]:

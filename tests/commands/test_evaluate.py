@@ -110,3 +110,20 @@ def test_two_steps_or_a_run_and_its_base_are_compared_row_by_row(project):
     other = ray_rlhf.train("offline.yaml", ["output_dir=other", "data.eval_fraction=0.5"])
     assert "same rows" in kit.command("eval", run, "--against", other, status=2).stderr
     assert "--step needs a run" in kit.command("eval", "tiny.yaml", "--step=1", status=2).stderr
+
+
+def test_both_sides_of_a_comparison_are_scored_with_the_rewards_of_the_first(project):
+    (project / "high.py").write_text("def high(responses): return [100] * len(responses)")
+    high = "rewards.0={type: function, path: 'high.py:high'}"
+    run = ray_rlhf.train("offline.yaml", [VOWELS, "train.steps=1"])
+    others = [
+        ray_rlhf.train("offline.yaml", [*rewards, "train.steps=1", f"output_dir={name}"])
+        for name, rewards in (("high", [high]), ("none", []))
+    ]
+    (project / "high.py").unlink()
+    for other in others:
+        found = json.loads(kit.command("eval", run, "--against", other, "--json").stdout)
+        assert found["against"]["eval/reward"] == found["metrics"]["eval/reward"] > 0
+    untrained = json.loads(kit.command("eval", run, "--against=offline.yaml", "--json").stdout)
+    first = kit.json_lines(run / "metrics.jsonl")[0]
+    assert untrained["against"]["eval/reward"] == first["eval/reward"]

@@ -51,6 +51,18 @@ def test_each_stage_starts_where_the_last_ended_above_a_whole_model(project):
         assert after[0]["eval/loss"] == pytest.approx(before[-1]["eval/loss"], abs=1e-4)
 
 
+def test_a_stage_may_not_hold_out_what_any_stage_that_it_starts_from_trains_on(project):
+    stages = "{a: {}, b: {model: {adapter: a}}, c: {model: {adapter: b}}}"
+    (project / "all.yaml").write_text(f"{(project / 'offline.yaml').read_text()}stages: {stages}")
+    swapped = "data.train=eval_rows.jsonl", "data.eval=rows.jsonl"
+    given = [f"stages.{name}.{setting}" for name in "bc" for setting in swapped]
+    given.append("stages.b.data.eval=null")
+    refusal = kit.command("train", "all.yaml", *given, status=2).stderr
+    assert "stage c: it starts from a, which trains on the prompts of 4 of its 4" in refusal
+    assert not (project / "runs").exists()
+    assert trained(*given, "stages.b.model.adapter=null", "train.steps=1") == ["a", "b", "c"]
+
+
 def test_after_a_failure_it_goes_on_from_the_stage_that_failed():
     broken = "stages.ppo.rewards.0={type: function, path: 'mine.py:broken'}"
     assert "ZeroDivisionError" in kit.command("train", "all.yaml", broken, status=1).stderr
