@@ -6,6 +6,6 @@ from pathlib import Path
 # A job's working directory carries the package, so the cluster needs only its dependencies.
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from ray_rlhf.cli import app
+from ray_rlhf.cli import run_as_program
 
-app(["sweep", *sys.argv[1:]], prog_name="ray-rlhf")
+run_as_program("sweep")

@@ -1,3 +1,3 @@
-from ray_rlhf.cli import app
+from ray_rlhf.cli import run_as_program
 
-app(prog_name="ray-rlhf")
+run_as_program()

@@ -41,6 +41,7 @@ from ray_rlhf.data.items import as_messages
 from ray_rlhf.errors import InputError, RunError
 from ray_rlhf.reporting.model_card import UNGUIDED
 from ray_rlhf.reporting.terminal import printable
+from ray_rlhf.runs.interrupts import Interrupts
 from ray_rlhf.runs.steps import open_step, with_steps_pinned
 
 ConfigArgument = Annotated[str, typer.Argument(help="A YAML file, or the name of a recipe.")]
@@ -286,6 +287,9 @@ def export(
     push: Annotated[
         str | None, typer.Option(metavar="REPO", help="Upload it to this repository of the hub.")
     ] = None,
+    allow_public: Annotated[
+        bool, typer.Option("--allow-public", help="Push even if that repository is public.")
+    ] = False,
     dtype: Annotated[
         Dtype, typer.Option(help="bfloat16 halves the size, and rounds small updates away.")
     ] = Dtype.FLOAT32,
@@ -293,7 +297,7 @@ def export(
 ) -> None:
     """Write a run's result as a merged, standalone model."""
     with _exit_status(), open_step(run, step=step) as finished:
-        folder, url = export_run(finished, out, dtype, push)
+        folder, url = export_run(finished, out, dtype, push, allow_public)
     typer.echo(f"The model is in {folder}" + (f" and at {url}" if url else ""))
     if isinstance(finished.config.algorithm, ILQLSettings):
         typer.echo(UNGUIDED)
@@ -336,6 +340,12 @@ def recipes(
     with _exit_status():
         for line in copy_recipe(name, folder) if name else recipe_lines():
             typer.echo(line)
+
+
+def run_as_program(*arguments: str) -> None:
+    """The process's entry point. `arguments` go before those of the command line."""
+    Interrupts.owns_process = True
+    app([*arguments, *sys.argv[1:]], prog_name="ray-rlhf")
 
 
 def _load(config: str, overrides: list[str] | None, stage: str | None) -> Config:

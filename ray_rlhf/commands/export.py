@@ -16,9 +16,21 @@ from ray_rlhf.storage import is_uri
 
 _STAGING = ".partial-"
 _MANIFEST = ".ray-rlhf-export.json"  # each file's hash, to recognise an earlier export
+# An earlier model's files, which transformers would load instead of the new ones or with them.
+_REPLACED = [
+    *("model.safetensors", "model.safetensors.index.json", "model-*-of-?????.safetensors"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*-of-?????.bin"),
+    *("tf_model.h5", "flax_model.msgpack", "generation_config.json"),
+    *("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"),
+    *("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "merges.txt"),
+    *("added_tokens.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json"),
+    "additional_chat_templates/*",
+]
 
 
-def export(run: Run, out: str, dtype: str, repository: str | None) -> tuple[Path, str | None]:
+def export(
+    run: Run, out: str, dtype: str, repository: str | None, allow_public: bool = False
+) -> tuple[Path, str | None]:
     """The folder and, with a `repository`, its URL on the hub."""
     if is_uri(out):
         raise InputError(f"the export needs a folder, not the URI {out}")
@@ -50,7 +62,7 @@ def export(run: Run, out: str, dtype: str, repository: str | None) -> tuple[Path
                 readme = model_card(run, model.config.is_encoder_decoder)
                 Path(staging, "README.md").write_text(readme, encoding="utf-8")
                 _replace(folder, earlier, Path(staging))
-        return folder, _push(folder, repository) if repository else None
+        return folder, _push(folder, repository, allow_public) if repository else None
 
 
 def _earlier_export(folder: Path) -> list[Path]:
@@ -92,18 +104,27 @@ def _check_name(repository: str) -> None:
         raise InputError(f"--push: {first_line(error)}") from None
 
 
-def _push(folder: Path, repository: str) -> str:
+def _push(folder: Path, repository: str, allow_public: bool) -> str:
     from huggingface_hub import HfApi
 
     hub = HfApi()
     try:
         url = hub.create_repo(repository, private=True, exist_ok=True)
+        # An existing repository keeps its visibility, whatever was asked for.
+        if not (allow_public or hub.model_info(url.repo_id).private):
+            raise InputError(
+                f"the export is in {folder}, but was not pushed, as {url.repo_id} is public; add "
+                "--allow-public to publish it"
+            )
         hub.upload_folder(
             repo_id=url.repo_id,
             folder_path=folder,
             ignore_patterns=[_MANIFEST],
+            delete_patterns=_REPLACED,
             commit_message="Upload a model trained with ray-rlhf",
         )
+    except InputError:
+        raise
     except Exception as error:  # the hub's own errors, and those of whichever HTTP client it has
         raise RunError(
             f"the export is in {folder}, but pushing it to {repository} failed: "

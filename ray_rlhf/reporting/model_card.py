@@ -6,7 +6,6 @@ from pathlib import Path
 import yaml
 
 from ray_rlhf.config.algorithms import ILQLSettings
-from ray_rlhf.records import Metrics
 from ray_rlhf.runs.finished import Run
 from ray_rlhf.runs.journal import Journal
 from ray_rlhf.storage import is_uri
@@ -28,8 +27,8 @@ def model_card(run: Run, seq2seq: bool) -> str:
     trained = "its own top blocks"
     if config.lora:
         trained = "a LoRA adapter, which is merged into these weights"
-    metrics = Journal(run.path).steps()
-    steps = max(metrics, default=config.train.steps)  # it may stop early
+    journal = Journal(run.path)
+    steps = config.train.steps if journal.last_step is None else journal.last_step
     paragraphs = [
         f"---\n{yaml.safe_dump(about)}---",
         f"# {_code(Path(base).name if local else base)}, trained with {config.algorithm.name}",
@@ -43,13 +42,18 @@ def model_card(run: Run, seq2seq: bool) -> str:
     for name in ("system_prompt", "prompt_template"):
         if text := getattr(config.data, name):
             paragraphs.append(f"It was trained with the {name.replace('_', ' ')} {_code(text)}.")
-    return "\n\n".join(paragraphs + _figures(run, list(metrics.values()))) + "\n"
+    return "\n\n".join(paragraphs + _figures(run, journal)) + "\n"
 
 
-def _figures(run: Run, steps: list[Metrics]) -> list[str]:
-    if len(steps) < 2:
+def _figures(run: Run, journal: Journal) -> list[str]:
+    if not journal.last_step:
         return []
-    before, after = steps[0], steps[-1]
+    (first, before), (last, after) = (
+        next(journal.each_step()),
+        next(journal.each_step(journal.last_step)),
+    )
+    if first == last:
+        return []
     names = ["loss", "accuracy", "reward", "kl", *["teacher_kl"] * run.config.distills]
     names += [str(reward.id) for reward in run.config.rewards]
     rows = [

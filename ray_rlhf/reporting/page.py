@@ -10,7 +10,6 @@ from typing import Any
 from ray_rlhf.records import LoggedSample
 from ray_rlhf.reporting.history import History
 from ray_rlhf.reporting.plots import Plot, run_plots
-from ray_rlhf.reporting.progress import evaluation
 from ray_rlhf.reporting.redaction import redacted, redacted_settings
 from ray_rlhf.reporting.run_warnings import RunWarning
 from ray_rlhf.responses import turn_text
@@ -25,7 +24,6 @@ def page(title: str, runs: list[History], sweeps: dict[str, tuple[Any, list[Plot
         sweeps=sweeps,
         warnings=_warnings(runs, sweeps),
         plots=list(run_plots(runs)),
-        held_out=_held_out,
         replies_start=_replies_start,
         turn_text=turn_text,
         redacted=redacted,
@@ -47,17 +45,10 @@ def _warnings(runs: list[History], sweeps: Container[str]) -> list[tuple[RunWarn
     found: dict[tuple[str, str], tuple[RunWarning, list[str]]] = {}
     for run in runs:
         parent = run.name.rpartition("/")[0]
-        for warning in run.warnings():
+        for warning in run.warnings:
             key = parent if parent in sweeps else run.name, warning.kind
             found.setdefault(key, (warning, []))[1].append(run.name)
     return list(found.values())
-
-
-def _held_out(run: History) -> list[str]:
-    """A line for the run's first evaluation, and one for its last."""
-    judges = [str(reward.id) for reward in run.config.rewards if reward.eval_only]
-    lines = [(step, text) for step, line in run.steps.items() if (text := evaluation(line, judges))]
-    return [f"step {step}: {text}" for step, text in lines[:1] + lines[1:][-1:]]
 
 
 def _replies_start(sample: LoggedSample) -> int:

@@ -11,6 +11,7 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.records import Metrics
 
 _WINDOW = 5  # steps
+_COMPARED = 32  # an evaluation is compared with so many recent ones, and as many older ones
 
 
 class RunWarning(NamedTuple):
@@ -29,7 +30,9 @@ class WarningMonitor:
         self.config, self.step = config, -1
         self.first: list[Metrics] = []
         self.latest: deque[Metrics] = deque(maxlen=_WINDOW)
-        self.evaluations: list[Metrics] = []
+        self.evaluations: deque[Metrics] = deque(maxlen=_COMPARED)  # the latest
+        self.spread: list[Metrics] = []  # every `stride`-th of all the evaluations
+        self.stride, self.evaluation_count = 1, 0
         self.evaluated = False  # at the latest step
         rules = self._kl, self._gamed, self._entropy, self._gap, self._equal_groups, self._cut_off
         self.rules = list(rules) if config.online else []
@@ -43,10 +46,18 @@ class WarningMonitor:
             self.latest.append(metrics)
         self.evaluated = "eval/length" in metrics or "eval/reward" in metrics
         if self.evaluated:
-            self.evaluations.append(metrics)
+            self._keep_evaluation(metrics)
         raised = {rule: text for rule in self.rules if step and (text := rule())}
         self.rules = [rule for rule in self.rules if rule not in raised]
         return [RunWarning(step, text, rule.__name__) for rule, text in raised.items()]
+
+    def _keep_evaluation(self, metrics: Metrics) -> None:
+        self.evaluations.append(metrics)
+        if self.evaluation_count % self.stride == 0:
+            self.spread.append(metrics)
+        if len(self.spread) > _COMPARED:
+            self.spread, self.stride = self.spread[::2], 2 * self.stride
+        self.evaluation_count += 1
 
     def _kl(self) -> str | None:
         assert isinstance(self.config.algorithm, OnlineSettings)
@@ -64,7 +75,7 @@ class WarningMonitor:
         judges = [reward for reward in self.config.rewards if reward.eval_only and self.evaluated]
         for judge in judges:
             now, name = self.evaluations[-1], f"eval/{judge.id}"
-            for then in self.evaluations:
+            for then in (*self.spread, *self.evaluations):
                 fall = _lead(then, now, name, f"{name}_stderr") * math.copysign(1, judge.weight)
                 if fall > 3 and _lead(now, then, "eval/reward", "eval/stderr") > 2:
                     return (

@@ -52,7 +52,7 @@ class RunFolder(OutputFolder):
     @property
     def stopped_at(self) -> int | None:
         """The last step of a run that finished before its `train.steps`."""
-        last = max(self.journal.steps(), default=None) if self.finished else None
+        last = self.journal.last_step if self.finished else None
         if last is None or last == load_config(self.path / "config.yaml").train.steps:
             return None
         return last
@@ -199,7 +199,7 @@ class RunFolder(OutputFolder):
         """Make the result of what was received."""
         with self._receiving():
             self._incoming.rename(self.path / name)
-            self._upload()
+            self._upload(whole=True)
 
     @contextmanager
     def _receiving(self) -> Iterator[None]:

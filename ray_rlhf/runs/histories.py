@@ -9,6 +9,7 @@ from ray_rlhf.config.loading import load_config
 from ray_rlhf.config.paths import expanded
 from ray_rlhf.reporting.history import History
 from ray_rlhf.runs import journal
+from ray_rlhf.runs.parts import download_whole
 from ray_rlhf.storage import Remote, is_uri
 
 
@@ -18,7 +19,9 @@ def read_histories(name: str, path: Path) -> list[History]:
     for run in _runs_in(path):
         config, records = load_config(run / "config.yaml"), journal.Journal(run)
         label = name if run == path else f"{name}/{run.name}"
-        histories.append(History(label, config, records.steps(), records.first_and_last_samples()))
+        histories.append(
+            History(label, config, records.each_step(), records.first_and_last_samples())
+        )
     return histories
 
 
@@ -28,12 +31,15 @@ def local_records(uri: str, *also: str) -> Iterator[Path]:
     if not is_uri(uri):
         yield Path(expanded(uri)).resolve()
         return
-    remote, wanted = Remote(uri), ("config.yaml", *journal.FILES, *also)
+
+    def is_wanted(name: str) -> bool:
+        wanted = "config.yaml", *journal.FILES, *also
+        return Path(name).name in wanted and "previous" not in Path(name).parts
+
+    remote = Remote(uri)
     with TemporaryDirectory() as copy:
         with remote.errors_as_bad_input():
-            for name in remote.entries(recursive=True):
-                if Path(name).name in wanted and "previous" not in Path(name).parts:
-                    remote.download(name, Path(copy))
+            download_whole(remote, is_wanted, Path(copy))
         yield Path(copy)
 
 

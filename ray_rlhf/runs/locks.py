@@ -8,10 +8,9 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import IO
 
 from ray_rlhf.errors import InputError, RunError
 from ray_rlhf.storage import Remote
@@ -21,47 +20,67 @@ DYING_SECONDS = 10.0  # a killed driver keeps its lock until its memory is freed
 WORKERS_SECONDS = 60.0
 HEARTBEAT_SECONDS = 4.0
 _BEATS_MISSED = 5
-_worker_locks: list[int] = []
+_open: set[int] = set()  # the descriptors of this process's lock files
+_as_worker = ExitStack()
 
 
 @contextmanager
 def locked(folder: Path, uri: str, say: Callable[[str], None]) -> Iterator[str]:
     """Lock a local folder. Yields a token that is always the same for this folder."""
-    with (folder / LOCK).open("a+", encoding="utf-8") as file:
-        free = _acquire(file, DYING_SECONDS)
-        file.seek(0)
-        token, _, holder = file.read().partition("\n")
+    with _lock_file(folder / LOCK, os.O_RDWR | os.O_CREAT) as lock:
+        free = _acquire(lock, DYING_SECONDS)
+        token, _, holder = os.pread(lock, 1024, 0).decode(errors="replace").partition("\n")
         if not free:
             raise _in_use(uri, holder)
         token = token or secrets.token_hex(8)
-        file.truncate(0)
-        print(token, _this_process(), sep="\n", end="", file=file, flush=True)
+        os.ftruncate(lock, 0)
+        os.write(lock, f"{token}\n{_this_process()}".encode())
         _wait_for_workers(folder, say)
         yield token
 
 
 def register_worker(folder: Path) -> None:
     """Make a later run in this folder wait, until this worker ends or takes another run."""
-    while _worker_locks:
-        os.close(_worker_locks.pop())
+    _as_worker.close()
     with suppress(OSError):
-        _worker_locks.append(os.open(folder / _WORKERS, os.O_RDONLY))
-        fcntl.lockf(_worker_locks[0], fcntl.LOCK_SH | fcntl.LOCK_NB)
+        lock = _as_worker.enter_context(_lock_file(folder / _WORKERS, os.O_RDONLY))
+        fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
 
 
 def _wait_for_workers(folder: Path, say: Callable[[str], None]) -> None:
     """An earlier run's workers write no files, but they may still hold GPU memory."""
-    with (folder / _WORKERS).open("a") as file:
-        if not _acquire(file, 1):
+    with _lock_file(folder / _WORKERS, os.O_WRONLY | os.O_CREAT) as lock:
+        if not _acquire(lock, 1):
             say("Waiting for the workers of an earlier run to end")
-            _acquire(file, WORKERS_SECONDS)
+            _acquire(lock, WORKERS_SECONDS)
 
 
-def _acquire(file: IO[str], seconds: float) -> bool:
+@contextmanager
+def _lock_file(path: Path, flags: int) -> Iterator[int]:
+    _open.add(lock := os.open(path, flags, 0o666))
+    try:
+        yield lock
+    finally:
+        _open.discard(lock)
+        os.close(lock)
+
+
+def _drop_inherited_locks() -> None:
+    """A forked child shares its parent's locks, and would keep them if the parent were killed."""
+    for lock in _open:
+        with open(os.devnull) as null:  # noqa: PTH123
+            os.dup2(null.fileno(), lock, inheritable=False)
+
+
+os.register_at_fork(after_in_child=_drop_inherited_locks)
+
+
+def _acquire(lock: int, seconds: float) -> bool:
+    """With `flock`, since `lockf` lets go once any code in this process has read the file."""
     deadline = time.monotonic() + seconds
     while True:
         with suppress(BlockingIOError, PermissionError):
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # which a fork does not inherit
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return True
         if time.monotonic() > deadline:
             return False

@@ -32,12 +32,12 @@ def monitoring(
     warned = set() if warned is None else warned
     first = checkpoint.snapshot.step + 1 if checkpoint else 0
     monitor, settings = WarningMonitor(config), config.tracking
-    for step, metrics in folder.journal.steps().items():
+    for step, metrics in folder.journal.each_step():
         if step < first:
             monitor.check(step, metrics)
     name = f"{settings.name or sweep}/{folder.name}" if sweep else settings.name or folder.name
     run_id = folder.tracking_id() if settings.to else ""
-    run = TrackedRun(run_id, settings.project, name, folder.path, redacted_settings(config), first)
+    run = TrackedRun(run_id, settings.project, name, folder.path, redacted_settings(config))
 
     def on_step(result: StepResult) -> None:
         log(result.step, result.metrics)
@@ -50,7 +50,7 @@ def monitoring(
         return page(folder.name, read_histories(folder.name, folder.path), {})
 
     try:
-        with tracking(settings.to, run, say) as log:
+        with tracking(settings.to, run, folder.journal, say) as log:
             yield on_step
     except Exception:
         folder.save_report(report, say)

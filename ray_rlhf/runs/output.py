@@ -4,6 +4,7 @@ import errno
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -46,8 +47,9 @@ class OutputFolder:
                 lease = locks.Lease(Remote(self.uri, say), token)
                 stack.enter_context(lease.held(say))
                 self._mirror = Mirror(lease.remote, lease, self.path)
+                self._mirror.recover(say)
                 self._mirror.pull(self.contents)
-                stack.callback(self._leave, self._mirror)
+                stack.push(partial(self._leave, self._mirror))
             yield
 
     def save_report(self, render: Callable[[], bytes], say: Callable[[str], None]) -> None:
@@ -62,16 +64,17 @@ class OutputFolder:
     def _present(self) -> list[Path]:
         return [self.path / name for name in self.contents if (self.path / name).exists()]
 
-    def _upload(self) -> None:
+    def _upload(self, whole: bool = False) -> None:
         if self._mirror:
-            self._mirror.push()
+            self._mirror.push(whole=whole)
 
-    def _leave(self, mirror: Mirror) -> None:
-        # Only logs are left to upload, unless the run already failed.
+    def _leave(self, mirror: Mirror, error: type[BaseException] | None, *_: object) -> None:
+        """Only logs are left to upload, unless the run failed. Ctrl-C does not wait for that."""
         mirror.remote.stop_retrying()
-        with suppress(OSError, RunError):
-            mirror.push(deleting=False)
-            mirror.clear()
+        if error is not KeyboardInterrupt:
+            with suppress(OSError, RunError):
+                mirror.push(deleting=False, whole=True)
+                mirror.clear()
 
     def _with_room(self, write: Callable[[], T]) -> T:
         """Call `write` again for as long as the disk is full, up to a limit."""

@@ -56,12 +56,12 @@ def find_start(plan: Plan, inputs: Record, folder: RunFolder, scope: str = "") -
             f"cannot resume in {folder.uri}: {'; '.join(faults)}. Restore it, {afresh}"
         )
     if not checkpoint and not folder.finished:
-        began = folder.journal.steps()
+        began = folder.journal.last_step is not None
         return StartPoint(notes=["The run starts again, as it has no checkpoint"] if began else [])
 
     config = plan.resolved(_ANY_MACHINE, 0).config
     found = _changes(replace(plan, config=config), inputs, folder, checkpoint)
-    done = checkpoint.snapshot.step if checkpoint else max(folder.journal.steps(), default=0)
+    done = checkpoint.snapshot.step if checkpoint else folder.journal.last_step or 0
     steps, forced = not_auto(config.train.steps), config.train.resume == "force"
     is_over = folder.finished and (steps <= done or (not forced and _stays_stopped(plan, folder)))
     if is_over:
@@ -131,7 +131,7 @@ def evaluations_since_best(plan: Plan, folder: RunFolder) -> set[int]:
     if not (best and criterion):
         return set()
     since = max(best.step, folder.last_accepted_step)
-    later = ((step, line) for step, line in folder.journal.steps().items() if step > since)
+    later = folder.journal.each_step(since + 1)
     return {step for step, line in later if criterion.value(step, line) is not None}
 
 

@@ -21,6 +21,7 @@ from ray_rlhf.runs.files import write_into
 from ray_rlhf.runs.finished import RESULT_MARKERS, STEP_RECORD, Run, find_run, is_run, open_run
 from ray_rlhf.runs.journal import Journal
 from ray_rlhf.runs.output import REPORT
+from ray_rlhf.runs.parts import download_whole
 from ray_rlhf.storage import Remote, is_needed, is_uri, join_path, local_path, parent
 
 Step = int | str | None  # a number, "best", or None for the result
@@ -96,11 +97,21 @@ def _copy(folder: Path, uri: str) -> None:
 
 
 def _write_step(run: Run, step: str, folder: Path) -> int:
-    """Fill the folder, and return the step's number."""
+    """Fill the folder, and return the step's number. The run may be live."""
+    try:
+        return _copy_step(run, step, folder)
+    except (FileNotFoundError, shutil.Error):
+        raise InputError(
+            f"the run in {run.uri} replaced its step '{step}' while that was being read; try "
+            "again, or raise train.keep_checkpoints"
+        ) from None
+
+
+def _copy_step(run: Run, step: str, folder: Path) -> int:
     best_folder, result = Path(local_path(join_path(run.uri, BEST))), folder / run.result.name
     best, saved = read_best(best_folder), _checkpoints(run)
     finished = (run.result / RESULT_MARKERS[result.name]).exists()
-    last = max(Journal(run.path).steps(), default=None) if finished else None
+    last = Journal(run.path).last_step if finished else None
     number = int(step) if step.isdecimal() else best.step if best and step == BEST else -1
     if number == last:
         shutil.copytree(run.result, result)
@@ -119,7 +130,10 @@ def _write_step(run: Run, step: str, folder: Path) -> int:
         )
     for path in filter(Path.is_file, run.path.iterdir()):
         if is_needed(path.name) and path.name != REPORT:
-            shutil.copy(path, folder)
+            shutil.copyfile(path, folder / path.name)
+    if is_uri(run.location):
+        with (remote := Remote(run.location)).errors_as_bad_input():
+            download_whole(remote, lambda name: name == Journal(folder).metrics.name, folder)
     Journal(folder).cut_after(number)
     write_into(str(folder), STEP_RECORD, json.dumps({"run": run.uri, "step": number}).encode())
     return number
@@ -135,12 +149,22 @@ def _checkpoints(run: Run) -> dict[int, str]:
     return {int(one.removeprefix("step-")): one for one in folders if one.startswith("step-")}
 
 
+def _hold(path: Path, copy: Path) -> None:
+    """Make a copy that outlasts the file, as a hard link where that is possible."""
+    try:
+        copy.hardlink_to(path)
+    except OSError:
+        shutil.copy(path, copy)
+
+
 def _write_checkpoint(run: Run, name: str, result: Path) -> None:
     from ray_rlhf.training.checkpoint_result import write_result
 
     check_base(run)
     with TemporaryDirectory(prefix="ray-rlhf-") as only:
-        Path(only, name).symlink_to(local_path(join_path(run.uri, f"checkpoints/{name}")))
+        Path(only, name).mkdir()
+        for path in Path(local_path(join_path(run.uri, f"checkpoints/{name}"))).iterdir():
+            _hold(path, Path(only, name, path.name))
         checkpoint, faults = Checkpoints(Path(only)).latest()
         if not checkpoint:
             raise InputError(f"in {run.uri}, {faults[0] if faults else f'{name} is gone'}")

@@ -135,5 +135,5 @@ class TrialRunner:
             supervisor.run()
         step = folder.stopped_at
         if step and step != trial.last.step:  # by a callback, or by patience
-            scores = folder.journal.eval_scores().get(step, {})
-            registry.record(trial, step, folder.journal.steps()[step], scores)
+            _, metrics = next(folder.journal.each_step(step))
+            registry.record(trial, step, metrics, folder.journal.eval_scores(step))

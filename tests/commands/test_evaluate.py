@@ -32,7 +32,7 @@ def test_eval_repeats_a_runs_last_evaluation_wherever_it_has_moved(project, t5, 
     run = ray_rlhf.train("offline.yaml", [one.replace("{t5}", t5) for one in overrides])
     first, *_, last = kit.json_lines(run / "metrics.jsonl")
     expected = {name: value for name, value in last.items() if name.startswith("eval/")}
-    scores = Journal(run).eval_scores()
+    scores = {line["step"]: line["scores"] for line in kit.json_lines(run / "eval_scores.jsonl")}
     assert list(scores) == [0, 3] and scores[3].keys() & {"eval/reward", "eval/loss"}
     for name, values in scores[3].items():
         assert fmean(values) == pytest.approx(last[name])
@@ -93,14 +93,14 @@ def test_named_sets_alone_have_their_own_losses(project):
         "data.eval=null",
         "data.eval_sets={a: two.jsonl, b: eval_rows.jsonl}",
     ]
-    scores = Journal(run := ray_rlhf.train("offline.yaml", given)).eval_scores()[3]
+    scores = Journal(run := ray_rlhf.train("offline.yaml", given)).eval_scores(3)
     assert scores["eval/a/loss"] == pytest.approx(scores["eval/b/loss"][2:], abs=1e-4)
     assert json.loads((run / "best/best.json").read_text())["metric"] == "eval/a/loss"
 
 
 def test_two_steps_or_a_run_and_its_base_are_compared_row_by_row(project):
     run = ray_rlhf.train("offline.yaml", ["eval.every=1", "train.checkpoint_every=1"])
-    losses = {step: one["eval/loss"] for step, one in Journal(run).eval_scores().items()}
+    losses = [Journal(run).eval_scores(step)["eval/loss"] for step in range(4)]
     for against, step in (("2", 2), ("offline.yaml", 0)):
         found = json.loads(kit.command("eval", run, "--against", against, "--json").stdout)
         gaps = [a - b for a, b in zip(losses[3], losses[step], strict=True)]

@@ -1,5 +1,6 @@
 import base64
 import json
+import shutil
 import subprocess
 import sys
 import threading
@@ -12,6 +13,8 @@ from safetensors.torch import load_file
 
 import ray_rlhf
 from ray_rlhf.models.saving import save_result
+from ray_rlhf.runs import steps
+from ray_rlhf.training.state import State
 from tests import kit, tiny
 
 IDS = [5, 320, 6, 321, 7]
@@ -106,12 +109,18 @@ def test_export_replaces_only_an_untouched_export(project):
 class Hub(BaseHTTPRequestHandler):
     """As much of the hub's interface as an upload of small files needs."""
 
+    def do_GET(self):
+        answer = {"id": "me/model", "private": self.server.private}
+        if "/tree/" in self.path:
+            answer = [{"type": "file", "path": n, "size": 1, "oid": ""} for n in self.server.files]
+        self.reply(200, answer)
+
     def do_POST(self):
         body, answer = self.rfile.read(int(self.headers["Content-Length"])), {}
-        url = f"{self.server.url}/me/model"
-        allowed = self.headers["Authorization"] == "Bearer good"
+        url, status = f"{self.server.url}/me/model", 200
         if self.path == "/api/repos/create":
             self.server.created, answer = json.loads(body), {"url": url}
+            status = 409 if self.server.files else 200
         elif self.path == "/api/models/me/model/preupload/main":
             plain = {"uploadMode": "regular", "shouldIgnore": False}
             answer = {"files": [file | plain for file in json.loads(body)["files"]]}
@@ -120,8 +129,13 @@ class Hub(BaseHTTPRequestHandler):
                 if line["key"] == "file":
                     file = line["value"]
                     self.server.files[file["path"]] = base64.b64decode(file["content"])
+                elif line["key"] == "deletedFile":
+                    del self.server.files[line["value"]["path"]]
             answer = {"commitUrl": f"{url}/commit/{'0' * 40}", "commitOid": "0" * 40}
-        self.send_response(200 if allowed else 401)
+        self.reply(status, answer)
+
+    def reply(self, status, answer):
+        self.send_response(status if self.headers["Authorization"] == "Bearer good" else 401)
         self.end_headers()
         self.wfile.write(json.dumps(answer).encode())
 
@@ -133,6 +147,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files, server.url = {}, f"http://127.0.0.1:{server.server_port}"
+        server.private = True
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
         threading.Thread(target=server.serve_forever).start()
@@ -150,6 +165,39 @@ def test_push_uploads_the_export_and_keeps_it_if_the_hub_refuses(project, hub, m
     assert f"{hub.url}/me/model" in kit.command("export", run, "out", "--push=me/model").stdout
     assert hub.files == {path.name: path.read_bytes() for path in project.glob("out/[!.]*")}
     assert hub.created.get("private") or hub.created["visibility"] == "private"
+
+
+def test_a_push_publishes_only_if_allowed_and_deletes_the_earlier_model(project, hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "good")
+    shards = "model-00001-of-00002.safetensors", "model.safetensors.index.json"
+    others = "pytorch_model.bin", "adapter_config.json", "chat_template.jinja"
+    kept = dict.fromkeys(["LICENSE", "model_v1/model.safetensors", "model-q4.gguf"], b"theirs")
+    earlier = kept | dict.fromkeys([*shards, *others], b"old")
+    hub.private, hub.files = False, dict(earlier)
+    push = "export", ray_rlhf.train("offline.yaml", ["train.steps=1"]), "out", "--push=me/model"
+    assert "me/model is public; add --allow-public" in kit.command(*push, status=2).stderr
+    assert hub.files == earlier
+    kit.command(*push, "--allow-public")
+    assert hub.files == kept | {path.name: path.read_bytes() for path in project.glob("out/[!.]*")}
+
+
+def test_a_checkpoint_that_the_run_deletes_meanwhile_is_exported_or_refused(project, monkeypatch):
+    def deleting_first(function, step):
+        def call(*arguments):
+            shutil.rmtree(run / f"checkpoints/step-{step:06d}")
+            return function(*arguments)
+
+        return call
+
+    run = ray_rlhf.train(
+        "offline.yaml",
+        ["train.checkpoint_every=1", "train.keep_checkpoints=3", "train.keep_best=null"],
+    )
+    expected = (ray_rlhf.export(run, "before", step=1) / "model.safetensors").read_bytes()
+    monkeypatch.setattr(State, "of", deleting_first(State.of, 1))
+    assert (ray_rlhf.export(run, "out", step=1) / "model.safetensors").read_bytes() == expected
+    monkeypatch.setattr(steps, "_write_checkpoint", deleting_first(steps._write_checkpoint, 2))
+    assert "replaced its step '2'" in kit.command("export", run, "out", "--step=2", status=2).stderr
 
 
 def test_export_loads_no_trainer_and_no_tracker(project):

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -7,7 +8,7 @@ from ray_rlhf.runs import locks
 from tests import kit
 
 HOLDER = """
-import sys, pathlib
+import pathlib, shutil, sys
 from ray_rlhf.runs import locks
 folder = pathlib.Path("runs/tiny")
 if sys.argv[1] == "driver":
@@ -15,6 +16,7 @@ if sys.argv[1] == "driver":
     held.__enter__()
 else:
     locks.register_worker(folder)
+shutil.copytree(folder, sys.argv[1])  # as a callback or a reward may
 print(flush=True)
 input()
 """
@@ -52,3 +54,18 @@ def test_a_restart_waits_for_the_dead_runs_workers(holder, project):
     driver.kill()
     with locks.locked(project / "runs/tiny", "", say=lambda line: worker.kill()):
         assert worker.wait(5) == -9
+
+
+def test_a_forked_child_does_not_keep_the_lock(tmp_path, monkeypatch):
+    monkeypatch.setattr(locks, "DYING_SECONDS", 5)
+    reader, writer = os.pipe()
+    with locks.locked(tmp_path, "", print) as token:
+        if not (child := os.fork()):
+            os.read(reader, 1)
+            os._exit(0)
+    try:
+        with locks.locked(tmp_path, "", print) as again:
+            assert again == token
+    finally:
+        os.write(writer, b"x")
+        os.waitpid(child, 0)
