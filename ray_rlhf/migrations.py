@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import yaml
 
 from ray_rlhf.fingerprint import fingerprint
-from ray_rlhf.redaction import expand, is_only_hidden, sealed, without_secrets
+from ray_rlhf.redaction import HIDDEN, announced_secrets, expand, is_only_hidden, sealed
 from ray_rlhf.storage import SUBFOLDERS
 
 T = TypeVar("T")
@@ -159,13 +159,16 @@ def has_same_code(
 
     summed = [reward for reward in config.rewards if not reward.eval_only]
     rewards = config.rewards, summed, summed if config.online else []
-    urls: list[Callable[[str], str]] = [
-        str,
-        partial(without_secrets, ".url"),
-        partial(sealed, ".url"),
-    ]
+    urls: list[Callable[[str], str]] = [str, _shown_url, partial(sealed, ".url")]
     forms = product(rewards, (False, True), urls)
     return stored[_CODE] is None or any(stored[_CODE] == hashed(*form) for form in forms)
+
+
+def _shown_url(url: str) -> str:
+    """Format 1 left a key in a URL's path as it was."""
+    for secret in announced_secrets(url):
+        url = url.replace(secret, HIDDEN)
+    return url
 
 
 def has_same_best(best: Path, config: Any, metric: str, sign: int, held_out: Any) -> bool:

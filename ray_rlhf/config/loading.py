@@ -153,8 +153,7 @@ def _given(settings: BaseModel) -> Raw:
 def _validate(raw: Raw) -> Config:
     # An empty section reads as null, and gets its defaults. Only `lora: null` means something.
     raw = {key: value for key, value in raw.items() if value is not None or key == "lora"}
-    for name, value in flatten(raw).items():
-        hide_written(name, value)
+    hide_written("", raw)
     try:
         config = Config.model_validate(raw)
     except ValidationError as error:

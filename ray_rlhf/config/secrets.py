@@ -10,7 +10,7 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.config.syntax import flatten
 
 T = TypeVar("T")
-_SECTIONS = {"rewards", "env", "tracking"}
+_SECTIONS: Any = {"rewards": True, "env": True, "tracking": True, "rollout": {"vllm"}}
 
 
 def expanded(value: T, name: str = "") -> T:
@@ -37,5 +37,5 @@ def variables(config: Config) -> set[str]:
 
 def written_secrets(settings: Mapping[str, Any]) -> list[str]:
     """The secrets that are written out in these settings, which may be nested."""
-    parts = (redaction.secrets_in(name, one) for name, one in flatten(dict(settings)).items())
-    return [part for own in parts for part in own if not redaction.REFERENCE.search(part)]
+    parts = redaction.secrets_in("", dict(settings))
+    return [part for part in parts if not redaction.REFERENCE.search(part)]

@@ -14,17 +14,20 @@ from ray_rlhf.redaction import scrub, without_secrets
 
 def redacted_settings(config: Config) -> dict[str, Any]:
     """By dotted name."""
-    shown = flatten(config.model_dump(mode="json"))
-    return {name: redacted(name, value) for name, value in shown.items()}
+    sections = config.model_dump(mode="json")
+    return flatten({name: redacted(name, section) for name, section in sections.items()})
 
 
 def redacted(name: str, value: Any) -> Any:
-    """A URL loses its login and query, and a secret its value. `value` may be nested."""
+    """A secret loses its value, and a URL also its login and query. `value` may be nested."""
+    return _with_bare_urls(without_secrets(name, value))
+
+
+def _with_bare_urls(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: redacted(f"{name}.{key}", one) for key, one in value.items()}
+        return {key: _with_bare_urls(one) for key, one in value.items()}
     if isinstance(value, list):
-        return [redacted(f"{name}.{number}", one) for number, one in enumerate(value)]
-    value = without_secrets(name, value)
+        return list(map(_with_bare_urls, value))
     if isinstance(value, str) and re.match(r"[\w+.-]+://", value):
         return re.sub(r"(?<=//)[^/]*@|\?.*", "", value)
     return value
@@ -34,17 +37,9 @@ def redacted_episode(config: Config, episode: LoggedSample) -> LoggedSample:
     """One that holds a secret of `env` also loses its token ids, which would spell it."""
     expanded(config.env)  # this process may not have seen those secrets yet
     texts = {name: getattr(episode, name) for name in ("prompt", "response", "messages")}
-    if (shown := _scrubbed(texts)) == texts:
+    if (shown := scrub(texts)) == texts:
         return episode
     return replace(episode, **shown, prompt_ids=[], response_ids=[], response_mask=[])
-
-
-def _scrubbed(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _scrubbed(part) for key, part in value.items()}
-    if isinstance(value, list):
-        return list(map(_scrubbed, value))
-    return scrub(value) if isinstance(value, str) else value
 
 
 def has_secrets(settings: Mapping[str, Any]) -> bool:

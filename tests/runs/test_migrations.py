@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 import ray_rlhf
 from ray_rlhf import migrations
+from ray_rlhf.fingerprint import fingerprint
 from tests import kit
 
 ADAPTER = "adapter/adapter_model.safetensors"
@@ -55,3 +56,12 @@ def test_settings_that_are_now_refused_are_migrated_to_what_they_did():
     assert migrated["algorithm.kl_target"] is None and migrated["rewards.1.id"] == "function"
     assert migrated["model.quantize_experts"] is False
     assert migrations.settings(migrated) == migrated
+
+
+def test_a_rewards_url_was_hashed_with_its_path_in_the_clear():
+    url = "https://host/a1b2c3d4e5/score?key={}"
+    config = kit.settings(rewards=[{"type": "http", "url": url.format("hush")}])
+    for path, same in ("a1b2c3d4e5", True), ("f6a7b8c9d0", False):
+        former = url.format("(hidden)").replace("a1b2c3d4e5", path)
+        stored = {"reward_code": fingerprint([former.encode()])}
+        assert migrations.has_same_code(stored, config, lambda _: ([], [])) == same
