@@ -44,6 +44,7 @@ PARQUET_PAGE = Limit(300_000_000, "bytes in a page of Parquet")
 REPLY_SIZE = Limit(32_000_000, "bytes in a reply")
 OBSERVATION = Limit(4_000_000, "characters in an observation")
 SCORE = Limit(10**12, "on the size of a score")
+MCP_TOOLS = Limit(10_000, "tools of an MCP server")
 
 _CONTAINERS = (dict, list, tuple)
 _SCALARS = frozenset((str, int, float, bool, type(None)))

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Discriminator, Field, PrivateAttr, Tag, mod
 
 from ray_rlhf.config.base import Auto, Count, Positive, Settings, Text
 from ray_rlhf.config.user_code import CodePath, import_callable, path_of
+from ray_rlhf.redaction import REFERENCE, scrub
 
 ENV_REWARD = "env"  # the id of the environment's own reward
 PYTHON_TOOL = "python"
@@ -24,10 +25,33 @@ class McpServer(Settings):
     """The command that starts an MCP server, or the URL of one that is running."""
     only: list[Text] | None = None
     """The tools to offer. null: all that the server has."""
+    env: dict[str, str] = Field(default_factory=dict)
+    """Environment variables of a command. Of yours it gets only `HOME`, `LOGNAME`, `PATH`, `SHELL`,
+    `TERM` and `USER`."""
+    headers: dict[str, str] = Field(default_factory=dict)
+    """Headers of each request to a URL, such as `Authorization`."""
+    stateless: bool = False
+    """Whether episodes may share a session, because no call affects a later one. Otherwise each
+    episode has its own, and so its own copy of a command."""
 
     @property
     def is_url(self) -> bool:
         return bool(re.match(r"https?://", self.mcp))
+
+    @property
+    def name(self) -> str:
+        """For messages: a URL's host, or a command's first two words."""
+        if self.is_url:
+            return re.split(r"[/?#]", self.mcp)[2].rpartition("@")[2]
+        return scrub(" ".join(self.mcp.split()[:2]))
+
+    @model_validator(mode="after")
+    def _suits_its_transport(self) -> Self:
+        if self.is_url and self.env:
+            raise ValueError("env is for a command; send a URL its token in headers")
+        if self.headers and not self.is_url and not REFERENCE.match(self.mcp):
+            raise ValueError("headers are for a URL; give a command its token in env")
+        return self
 
 
 ToolSource = Annotated[
@@ -58,8 +82,8 @@ class EnvSettings(Settings):
     timeout: Positive = 60.0
     """Seconds allowed for one call."""
     workers: Count | Auto = "auto"
-    """The most worker processes of each sampler, and so the most calls or environments at once.
-    auto: 128, or 4 if each has to start an MCP server."""
+    """The most worker processes of each sampler, and so the most calls, environments or MCP
+    sessions at once. auto: 128, or 32 if each has to start an MCP server."""
     response_template: dict[str, Any] | None = None
     """How to parse tool calls, in the form of transformers' `parse_response`. null: the
     common markups, or the tokenizer's own for any other."""
@@ -77,6 +101,11 @@ class EnvSettings(Settings):
     @property
     def servers(self) -> list[McpServer]:
         return [tool for tool in self.tools if isinstance(tool, McpServer)]
+
+    @property
+    def has_state(self) -> bool:
+        """Whether an episode keeps one worker process from its start to its end."""
+        return bool(self.path) or any(not server.stateless for server in self.servers)
 
     @property
     def code_paths(self) -> list[str]:

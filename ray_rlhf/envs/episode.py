@@ -33,7 +33,7 @@ Play = Generator[Turn | Future[Any], Any, Any]
 class EpisodeRunner:
     """`play` is a generator, so that one thread can run many episodes beside the decoding.
 
-    `limit` is the most tokens that the episode may have. With an environment, `worker` holds it.
+    `limit` is the most tokens that the episode may have. `worker` holds any state that it has.
     """
 
     def __init__(
@@ -61,10 +61,12 @@ class EpisodeRunner:
         """Returns the `Episode`. A failure ends it, and is recorded there."""
         record = self.record
         try:
-            if self.worker:
+            if self.settings.path:
                 yield from self._reset()
             yield from self._take_turns()
-            if self.worker:
+            if self.worker and self.settings.servers and record.tool_calls:
+                yield self.pool.submit(self.worker, "an MCP server", "end_sessions")
+            if self.settings.path:
                 with_state = any(reward.type == "function" for reward in self.config.rewards)
                 reward, record.state = yield self._call("get_reward or close", "finish", with_state)
                 record.reward = record.reward if reward is None else (record.reward or 0) + reward

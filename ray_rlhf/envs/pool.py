@@ -16,6 +16,7 @@ from typing import Any
 import cloudpickle
 import psutil
 
+from ray_rlhf import notices
 from ray_rlhf.config import user_modules
 from ray_rlhf.config.env import EnvSettings
 from ray_rlhf.config.sandbox import SandboxSettings
@@ -23,10 +24,10 @@ from ray_rlhf.config.secrets import expanded
 from ray_rlhf.config.user_code import is_users
 from ray_rlhf.envs.fork_server import kill_tree
 from ray_rlhf.envs.sandbox.runner import CORES
-from ray_rlhf.errors import InputError, RunError, first_line
+from ray_rlhf.envs.worker import UNTIMED
+from ray_rlhf.errors import EpisodeError, InputError, RunError, first_line
 
 _IMPORT_SECONDS = 600
-_START_SECONDS = 120  # for a worker's MCP servers
 _PACKAGE_ROOT = str(Path(__file__).parents[2])
 _LAUNCH = (
     f"import sys; sys.path.insert(0, {_PACKAGE_ROOT!r}); "
@@ -54,7 +55,6 @@ class Worker:
         if self.process is None:
             self.stack = TemporaryFile()  # noqa: SIM115
             self.connection, self.process = self.server.fork(self.stack.fileno())
-            self.call("an MCP server", _START_SECONDS, "start")
         try:
             self.stack.seek(0)
             self.stack.truncate()
@@ -63,12 +63,20 @@ class Worker:
                 raise self._failure(
                     "timeout", f"{who} gave no answer within {timeout:g} s (env.timeout)"
                 )
-            error, result = self.connection.recv()
+            while (reply := self.connection.recv()) == UNTIMED:
+                pass
         except (EOFError, OSError):
             raise self._failure("died", f"{who} ended its process") from None
-        if error:
-            raise self._failure("raised", f"{who} raised:\n{error}")
-        return result
+        for text in reply.notices:
+            notices.post(text)
+        if reply.failure == "raised":
+            raise self._failure("raised", f"{who} raised:\n{reply.value}")
+        if reply.failure:
+            self.kill()
+            if reply.failure == "service":
+                raise EpisodeError(reply.value)
+            raise CallFailed(reply.failure, reply.value)
+        return reply.value
 
     def kill(self) -> None:
         self.alive = False
@@ -137,7 +145,7 @@ class WorkerPool:
     def __init__(self, settings: EnvSettings, sandbox: SandboxSettings) -> None:
         starts_servers = any(not server.is_url for server in expanded(settings).servers)
         self.size = (
-            (4 if starts_servers else 128) if settings.workers == "auto" else settings.workers
+            (32 if starts_servers else 128) if settings.workers == "auto" else settings.workers
         )
         self.settings, self.sandbox = settings, sandbox
         self.server, self.started = ForkServer(settings, sandbox), False

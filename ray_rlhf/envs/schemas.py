@@ -1,9 +1,9 @@
 """Checking the tools and the environment before training, and describing the tools to the model."""
 
 import inspect
-import shlex
 from collections import Counter
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any, NamedTuple
 
 from ray_rlhf.config.base import suggest
@@ -11,12 +11,10 @@ from ray_rlhf.config.env import PYTHON_TOOL, EnvSettings, McpServer
 from ray_rlhf.config.secrets import expanded
 from ray_rlhf.config.user_code import user_errors
 from ray_rlhf.envs import forms
-from ray_rlhf.envs.mcp_client import connect
+from ray_rlhf.envs.mcp import ServerFailed, client_of
 from ray_rlhf.envs.python_tool import PythonTool
 from ray_rlhf.errors import InputError, first_line
-from ray_rlhf.redaction import scrubbing_errors
-
-_CONNECT_SECONDS = 120
+from ray_rlhf.redaction import scrubbing_errors, without_declared
 
 
 class Description(NamedTuple):
@@ -29,7 +27,7 @@ def describe(settings: EnvSettings) -> Description:
     functions: list[dict[str, Any]] = []
     for tool in settings.tools:
         if isinstance(tool, McpServer):
-            functions += _served(expanded(tool))
+            functions += _served(expanded(tool, "env.tools.0"), settings.timeout)
         elif tool == PYTHON_TOOL:
             functions.append(_schema(PYTHON_TOOL, PythonTool.python))
         else:
@@ -86,21 +84,13 @@ def _schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
         ) from None
 
 
-def _served(server: McpServer) -> list[dict[str, Any]]:
-    name = server.mcp.partition("?")[0]
-    try:
-        name = name.rpartition("@")[2] if server.is_url else shlex.join(shlex.split(name)[:2])
-        with connect(server, _CONNECT_SECONDS) as client:
-            found = {one["name"]: one for one in client.schemas()}
-    except InputError:
-        raise
-    except Exception as error:
-        cause: BaseException = error
-        while isinstance(cause, BaseExceptionGroup):
-            cause = cause.exceptions[0]
-        raise InputError(
-            f"cannot list the tools of the MCP server {name}: {first_line(cause)}"
-        ) from None
+def _served(server: McpServer, timeout: float) -> list[dict[str, Any]]:
+    name = server.name
+    with closing(client_of(server, timeout)) as client:
+        try:
+            found = without_declared(client.schemas(waits_for_server=False))
+        except ServerFailed as error:
+            raise InputError(f"env.tools: {error}") from None
     for wanted in server.only or ():
         if wanted not in found:
             raise InputError(

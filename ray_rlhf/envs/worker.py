@@ -5,22 +5,32 @@ import faulthandler
 import inspect
 import random
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ray_rlhf import notices
 from ray_rlhf.config.env import PYTHON_TOOL, EnvSettings
 from ray_rlhf.config.sandbox import SandboxSettings
 from ray_rlhf.config.secrets import expanded
 from ray_rlhf.config.user_code import user_traceback
-from ray_rlhf.envs import forms, mcp_client
+from ray_rlhf.envs import forms
+from ray_rlhf.envs.mcp import ServerFailed, client_of
 from ray_rlhf.envs.python_tool import PythonTool
 from ray_rlhf.envs.snapshots import snapshot
 from ray_rlhf.records import Messages
-from ray_rlhf.redaction import without_declared
+from ray_rlhf.redaction import scrub, without_declared
+
+UNTIMED = "untimed"  # sent before a reply, if the call goes on to something that keeps its own time
+
+
+class Reply(NamedTuple):
+    failure: str | None  # its kind, and then the value is its message
+    value: Any
+    notices: list[str]
 
 
 class Runtime:
@@ -33,36 +43,39 @@ class Runtime:
                 self.tools[PYTHON_TOOL] = PythonTool(sandbox).python
             elif isinstance(tool, str):
                 self.tools[tool.rpartition(":")[2]] = settings.find(tool)
-            else:
-                mcp_client.sdk()
+        self.clients = [client_of(server, settings.timeout) for server in self.settings.servers]
         self.build = settings.path and settings.find(settings.path)
         self.environment: Any = None
 
     def serve(self, connection: Connection, stack_file: int) -> None:
-        """Answer each (method, arguments, timeout) with (error, result), until the pipe closes.
+        """Answer each (method, arguments, timeout) with a `Reply`, until the pipe closes.
 
         A call that crashes or takes half of its time leaves its stack in `stack_file`.
         """
         faulthandler.enable(stack_file, all_threads=False)
-        with ExitStack() as self.resources, asyncio.Runner() as self.loop:
+        self.connection = connection
+        with asyncio.Runner() as self.loop, suppress(EOFError, OSError):
             while True:
-                try:
-                    method, arguments, timeout = connection.recv()
-                except (EOFError, OSError):
-                    return
+                method, arguments, timeout = connection.recv()
                 faulthandler.dump_traceback_later(timeout / 2, file=stack_file)
                 try:
-                    reply = None, getattr(self, method)(*arguments)
+                    failure, value = None, getattr(self, method)(*arguments)
+                except ServerFailed as error:
+                    failure, value = error.kind, scrub(str(error))
                 except BaseException as error:
-                    reply = user_traceback(error), None  # type: ignore[assignment]
+                    failure, value = "raised", user_traceback(error)
                 faulthandler.cancel_dump_traceback_later()
-                connection.send(reply)
+                if failure:  # this process is about to be killed
+                    self.end_sessions(shared_too=True)
+                connection.send(Reply(failure, value, notices.take()))
+        for client in self.clients:
+            client.close()
 
-    def start(self) -> None:
-        for server in self.settings.servers:
-            client = self.resources.enter_context(mcp_client.connect(server))
-            for name in server.only or [one["name"] for one in client.schemas()]:
-                self.tools[name] = partial(client.call, name)
+    def end_sessions(self, shared_too: bool = False) -> None:
+        for client in self.clients:
+            if client.session and (shared_too or not client.server.stateless):
+                self.connection.send(UNTIMED)
+                client.close()
 
     def reset(
         self, row: dict[str, Any], messages: Messages, seed: tuple[int, ...]
@@ -80,20 +93,21 @@ class Runtime:
             opening = self._run(own.init, messages)
         else:
             opening = self._run(own.reset, **forms.accepted(own.reset, row))
-        return forms.read_reset(opening), forms.takes_text(kind, self.settings)
+        return without_declared(forms.read_reset(opening)), forms.takes_text(kind, self.settings)
 
     def call(self, name: str, arguments: dict[str, Any], seed: tuple[int, ...]) -> tuple[str, bool]:
         """The tool's result or its exception, and whether it was the exception."""
         if not self.build:
             _seed(seed)
         try:
-            text, raised = forms.as_text(self._run(self.tools[name], **arguments)), False
+            text, raised = forms.as_text(self._run(self._tool(name), **arguments)), False
         except (Exception, SystemExit) as error:
             text, raised = forms.as_text(f"Error: {type(error).__name__}: {error}"), True
         return without_declared(text), raised
 
     def step(self, text: str) -> forms.Step:
-        return forms.read_step(self._run(self.environment.step, text))
+        step = forms.read_step(self._run(self.environment.step, text))
+        return step._replace(observation=without_declared(step.observation))
 
     def finish(self, with_state: bool) -> tuple[float | None, dict[str, Any] | None]:
         """`get_reward`'s value, and the attributes. A closed environment is not reused."""
@@ -104,6 +118,15 @@ class Runtime:
             self.environment = None
             self._run(own.close)
         return found
+
+    def _tool(self, name: str) -> Callable[..., Any]:
+        if name in self.tools:
+            return self.tools[name]
+        self.connection.send(UNTIMED)
+        for client in self.clients:
+            if client.offers(name):
+                return partial(client.call, name)
+        raise ServerFailed("service", f"no MCP server has the tool '{name}' any more")
 
     def _run(self, function: Callable[..., Any], /, *positional: Any, **named: Any) -> Any:
         result = function(*positional, **named)

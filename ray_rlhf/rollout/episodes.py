@@ -118,8 +118,8 @@ class Episodes:
         return finished
 
     def _start(self) -> None:
-        """Each environment needs a worker. A group starts together, to share its prompt."""
-        holds = bool(self.pool.settings.path)
+        """An episode with state needs a worker. A group starts together, to share its prompt."""
+        holds = self.pool.settings.has_state
         while self.unstarted:
             group, free = self.unstarted[0], self.pool.size - len(self.running)
             if holds and free < (len(group) if len(group) <= self.pool.size else 1):

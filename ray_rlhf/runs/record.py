@@ -45,7 +45,8 @@ _EFFECTS = {
     r"eval\..*|data\.eval(_sets\..*)?|rewards\.\(.*|env\.timeout|train\.keep_best.*": (
         Effect.EVALUATION
     ),
-    r".*\.(path|tools\.\d+)'s .*|rewards\.\d+\.(url|isolated)|env\.tools\.\d+\.mcp.*": Effect.CODE,
+    r".*\.(path|tools\.\d+)'s .*|rewards\.\d+\.(url|isolated)": Effect.CODE,
+    r"env\.tools\.\d+\.(mcp.*|stateless)": Effect.CODE,
     r"lora(\.(rank|expert_rank|targets|init|loftq_rounds).*)?|rollout\.max_staleness"
     r"|algorithm\.(name|critic|continue_adapter|trains_on)"
     r"|model\.(name|name's config.json|num_layers_unfrozen|chat_template)": Effect.TENSORS,

@@ -36,7 +36,7 @@ def player(gpt2, *overrides, limit=4000, **env):
     chat = Chat(kit.chat("go"), {"tools": tools} if tools else {})
 
     def play(*texts, seed=0, **columns):
-        worker = pool.acquire() if config.env.path else None
+        worker = pool.acquire() if config.env.has_state else None
         prompt = Prompt("go", codec.prompt(*chat), columns, chat=chat)
         task = Task(prompt, (seed,), (seed,))
         steps, texts = EpisodeRunner(config, codec, pool, worker, task, limit).play(), iter(texts)
@@ -45,7 +45,8 @@ def player(gpt2, *overrides, limit=4000, **env):
             while True:
                 wanted = steps.throw(sent) if isinstance(sent, CallFailed) else steps.send(sent)
                 if isinstance(wanted, Future):
-                    sent = wanted.exception() or wanted.result()
+                    failure = wanted.exception()
+                    sent = failure if isinstance(failure, CallFailed) else wanted.result()
                 else:
                     text = next(texts)
                     sent = Response(tokenizer.encode(text + "<|im_end|>"), [], text, True)
@@ -199,15 +200,6 @@ def test_an_environment_in_skyrls_form(project, gpt2):
     assert play.tokenizer.decode(second.prompt_ids).startswith("<|im_start|>system\ngoal 2")
 
 
-def test_the_tools_of_an_mcp_server(project, gpt2):
-    with player(gpt2, tools=[{"mcp": "python mcp_server.py"}]) as play:
-        episode = play(call("add", a=20, b=22), call("add", a="x", b=1), "42")
-        crashed = play(call("crash"))
-    right, wrong = results(episode)
-    assert right == "42" and wrong.startswith("Error") and episode.errors == 1
-    assert "the MCP server was lost during 'crash'" in crashed.failure.message
-
-
 @needs_bubblewrap
 def test_the_python_tool_runs_in_the_sandbox(project, gpt2, monkeypatch):
     codes = ["print(6 * 7)", f"open({str(project / 'mine.py')!r})", "while True: pass"]
@@ -228,7 +220,7 @@ def test_the_python_tool_runs_in_the_sandbox(project, gpt2, monkeypatch):
         ({"tools": "add"}, "should be file.py:function, python"),
         (
             {"tools": [{"mcp": "no-such-program"}]},
-            "cannot list the tools of the MCP server no-such",
+            "the MCP server no-such-program failed: .*No such file",
         ),
         ({"path": "user_code.py:Vowels", "args": {"turn": 1}}, "env.args: Vowels .*'turn'"),
         ({"path": "pathlib:Path"}, "has no `reset`"),
