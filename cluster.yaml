@@ -16,6 +16,16 @@ docker:
   image: rayproject/ray:2.61.0-py311-gpu
   container_name: ray
   run_options: ["--ulimit nofile=65536:65536"]
+  # The sandbox creates namespaces and mounts its own /proc, which Docker forbids by default.
+  # Without the `code` reward or the `python` tool, remove these and initialization_commands.
+  worker_run_options:
+    - --security-opt seccomp=unconfined
+    - --security-opt apparmor=unconfined
+    - --security-opt systempaths=unconfined
+
+# On the machine itself. Ubuntu 24.04 would give the sandbox's namespaces no rights.
+initialization_commands:
+  - sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
 
 head_node_type: head
 available_node_types:
@@ -44,6 +54,7 @@ file_mounts:
 rsync_exclude: ["**/.git", "**/.git/**"]
 rsync_filter: [".gitignore"]
 setup_commands:
+  - conda install --yes --freeze-installed --channel conda-forge "bubblewrap>=0.7"
   - pip install --constraint ~/ray-rlhf-source/constraints.txt ~/ray-rlhf-source
 
 head_start_ray_commands:

@@ -1,4 +1,4 @@
-# A run on Kubernetes with KubeRay: kubectl apply -f jobs/rayjob.yaml
+# A run on Kubernetes with KubeRay 1.5.1 or later: kubectl apply -f jobs/rayjob.yaml
 # Fill in the image (docs/clusters.md builds it), the bucket, and a secret with HF_TOKEN and AWS_*.
 apiVersion: ray.io/v1
 kind: RayJob
@@ -11,6 +11,7 @@ spec:
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: 2.61.0
+    authOptions: {mode: token}  # Ray needs a token, which KubeRay then makes and gives to every pod
     headGroupSpec:
       rayStartParams: {num-cpus: "0", disable-usage-stats: "true"}
       template:

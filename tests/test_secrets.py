@@ -1,6 +1,8 @@
 """Secrets, from `${env:NAME}` or written out."""
 
 import json
+import logging
+import os
 import random
 import re
 import shutil
@@ -11,8 +13,9 @@ import huggingface_hub
 import pytest
 
 import ray_rlhf
-from ray_rlhf.cluster.credentials import driver_secrets
+from ray_rlhf.cluster.credentials import driver_secrets, use_secrets
 from ray_rlhf.redaction import sealed, without_secrets
+from ray_rlhf.reporting.redaction import redacted_settings
 from ray_rlhf.runs.record import changes, recorded_settings
 from tests import kit
 
@@ -30,7 +33,7 @@ class Telling:
         (self.value,) = args.values()
 
     def reset(self):
-        pass
+        return [{"role": "user", "content": f"Find {self.value}."}]
 
     def step(self, text):
         return f"It is {self.value}.", len(text), True
@@ -131,7 +134,9 @@ def test_a_logged_episode_holds_no_secret_and_keeps_plain_text(project, monkeypa
     run = ray_rlhf.train("tiny.yaml", ["cluster.inline=true", "train.steps=1", *given])
     logged = kit.json_lines(run / "samples.jsonl")[0]
     assert logged["messages"][-1]["content"] == shown
-    assert bool(logged["response_ids"]) == ("answer" in shown)
+    assert logged["messages"][0]["content"] == shown.replace("It is", "Find")
+    # The policy never sees a declared secret, so then the ids do not spell it.
+    assert bool(logged["response_ids"]) == ("hidden" not in shown)
     assert {path.name for path in holding("s3cret") + holding("swordfish")} <= {"config.yaml"}
 
 
@@ -152,6 +157,66 @@ def test_workers_get_the_variables_and_the_hubs_login(project, monkeypatch):
         passed.items() >= {"HF_TOKEN": "hf_stored", "HF_HUB_OFFLINE": "1", "NAMED": "value"}.items()
     )
     assert "OTHER" not in passed
+
+
+@pytest.mark.parametrize("source", ["a variable", "gcloud's login"])
+def test_workers_get_googles_credentials_on_any_node(project, monkeypatch, source):
+    name, content = "GOOGLE_APPLICATION_CREDENTIALS", '{"type": "service_account"}'
+    monkeypatch.setattr(os, "environ", {"HOME": str(project), "GOOGLE_CLOUD_PROJECT": "mine"})
+    file = project / ".config/gcloud/application_default_credentials.json"
+    if source == "a variable":
+        file, os.environ[name] = project / "key.json", "key.json"
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(content)
+    passed = driver_secrets(kit.settings())
+    os.environ.clear()
+    use_secrets(passed)
+    assert os.environ == {"GOOGLE_CLOUD_PROJECT": "mine", name: str(file)}
+    file.unlink()
+    use_secrets(passed)
+    assert Path(os.environ[name]).read_text() == content and not file.exists()
+
+
+def test_secrets_in_commands_and_in_a_urls_path_are_not_shown(caplog):
+    servers = [
+        {"mcp": "npx -y @acme/files-server /srv/data a1-s3cret -H 'X-Api-Key: hushone'"},
+        {"mcp": "serve --password 'hush two'", "env": {"PAT": "b2-s3cret", "KEY": "hushthree"}},
+        {"mcp": "https://host/s/c3-s3cret/mcp", "headers": {"Authorization": "Bearer hushfour"}},
+    ]
+    args = ["--hf-token", "hushfive", "--max-num-seqs", "64", "--ssl-password=hushsix"]
+    config = kit.settings(
+        env={"tools": servers},
+        rollout={"engine": "vllm", "vllm": {"args": args, "command": "env HF_TOKEN=hushten vllm"}},
+        rewards=[{"type": "http", "url": "https://host/v1/hooks/d4-s3cret"}],
+    )
+    shown = redacted_settings(config)
+    logging.getLogger("a.library").warning("%s", [servers, args, config.rewards[0].url])
+    assert not re.search("hush|s3cret", f"{shown} {caplog.text}") and "(hidden)" in caplog.text
+    assert shown["env.tools.0.mcp"].startswith("npx -y @acme/files-server /srv/data (hidden) -H")
+    assert shown["rewards.0.url"] == "https://host/v1/hooks/(hidden)"
+    assert [shown[f"rollout.vllm.args.{n}"] for n in range(4)] == [args[0], "(hidden)", *args[2:4]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "python3 server.py --root /tmp/tmp8x2k9q --port 8080 --dtype bfloat16",
+        "npx -y @modelcontextprotocol/server-filesystem@2025.8.21 ~/Documents",
+        "docker run -i --rm -e GITHUB_PERSONAL_ACCESS_TOKEN ghcr.io/github/github-mcp-server",
+        "https://host.example/openai/deployments/gpt-4o-mini/v1beta?api-version=2024-10-21",
+    ],
+)
+def test_an_ordinary_command_or_url_is_shown_whole(text):
+    assert without_secrets("env.tools.0.mcp", text) == text
+
+
+@pytest.mark.parametrize("form", ["https://host/api/{}/mcp", "https://host/?k={}", "serve -k {}"])
+def test_a_generated_key_needs_nothing_to_announce_it(form):
+    rng = random.Random(0)
+    for alphabet in string.hexdigits[:16], string.ascii_letters + string.digits + "-_":
+        for _ in range(200):
+            key = "".join(rng.choices(alphabet, k=rng.randint(20, 64)))
+            assert without_secrets("env.tools.0.mcp", form.format(key)) == form.format("(hidden)")
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -12,6 +12,7 @@ from typing import Any
 import ray
 
 from ray_rlhf import heap
+from ray_rlhf.cluster.credentials import use_secrets
 from ray_rlhf.models import cache
 from ray_rlhf.runs.locks import register_worker
 
@@ -52,7 +53,7 @@ class WorkerEnvironment:
         sys.stdout, sys.stderr = _log_stream(1), _log_stream(2)
         node, gpus = ray.get_runtime_context().get_node_id(), [*ray.get_gpu_ids(), *more_gpus]
         print(f"process {os.getpid()} on node {node[:6]} with GPUs {gpus}")
-        os.environ |= self.secrets
+        use_secrets(self.secrets)
         if more_gpus:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))
         if not self.cuda:

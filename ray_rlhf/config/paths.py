@@ -73,6 +73,12 @@ def resolve_output_dir(output_dir: str) -> str:
     """An absolute path or a URI. A submitted job's folder is temporary, so it uses ~/ray-rlhf."""
     if is_uri(output_dir):
         return output_dir.rstrip("/")
+    is_job = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+    if is_job and "RAY_USAGE_STATS_KUBERAY_IN_USE" in os.environ and not output_dir.startswith("/"):
+        raise InputError(
+            f"output_dir: {output_dir} would be lost with this KubeRay pod. Give a URI, such as "
+            "s3://bucket/run, or the absolute path of a persistent volume"
+        )
     temporary = "/runtime_resources/working_dir_files/" in str(Path.cwd())
     root = Path.home() / "ray-rlhf" if temporary else Path.cwd()
     return str((root / expanded(output_dir)).resolve())

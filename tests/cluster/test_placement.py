@@ -214,6 +214,22 @@ def test_cluster_yaml_passes_rays_schema():
     jsonschema.validate(yaml.safe_load((ROOT / "cluster.yaml").read_text()), schema)
 
 
+def test_the_aws_cluster_and_the_image_install_the_sandbox_and_let_it_run():
+    cluster = yaml.safe_load((ROOT / "cluster.yaml").read_text())
+    (install,) = (line for line in cluster["setup_commands"] if "bubblewrap>=0.7" in line)
+    assert f"RUN {install}\n" in (ROOT / "docs/clusters.md").read_text()
+    lifted = {option.split()[1] for option in cluster["docker"]["worker_run_options"]}
+    assert lifted == {f"{name}=unconfined" for name in ("seccomp", "apparmor", "systempaths")}
+    assert "restrict_unprivileged_userns=0" in cluster["initialization_commands"][0]
+
+
+def test_the_ray_job_gives_ray_the_token_that_it_needs_to_start():
+    cluster = yaml.safe_load((ROOT / "jobs/rayjob.yaml").read_text())["spec"]["rayClusterSpec"]
+    assert cluster["authOptions"] == {"mode": "token"}
+    # KubeRay refuses authOptions without a version.
+    assert f"ray=={cluster['rayVersion']}\n" in (ROOT / "constraints.txt").read_text()
+
+
 def test_the_ray_jobs_settings_fit_its_cluster():
     job = yaml.safe_load((ROOT / "jobs/rayjob.yaml").read_text())["spec"]
     _, script, recipe, *overrides = job["entrypoint"].split()
