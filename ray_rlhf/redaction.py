@@ -41,8 +41,10 @@ _SECRET_ARGUMENT = re.compile(
 # In a command or after a URL's host, nothing need announce a secret. So there a word is taken for
 # one unless it is a file's path, or all its pieces read as words or numbers.
 _AFTER_HOST = re.compile(r"https?://[^/?#\s]*([^\s'\"]*)")
+_PATH_STARTS = "/", "./", "../", "~/", "@"  # the last is that of an npm package
 _PLAIN_PIECE = re.compile(
     r"[A-Z]?[a-z]{1,15}([A-Z][a-z]{2,12})*\d{0,2}|[A-Z]{1,10}\d?|\d{1,8}[a-zA-Z]?|.{,3}"
+    r"|v\d(alpha|beta)\d?"
 )
 # `answer_key: answer` or `stop_token: </answer>`: a doubtful name, with a value that text may have.
 _PLAINLY_SECRET = re.compile(
@@ -180,7 +182,7 @@ def _secrets_in_leaf(name: str, value: Any) -> list[str]:
 
 
 def _looks_generated(word: str) -> bool:
-    if len(word) < _SHORTEST or word.startswith(("/", "./", "../", "~/")) or "${env:" in word:
+    if len(word) < _SHORTEST or word.startswith(_PATH_STARTS) or "${env:" in word:
         return False
     return not all(map(_PLAIN_PIECE.fullmatch, re.split(r"[\W_]", word)))
 
