@@ -124,7 +124,7 @@ def test_more_patience_or_force_goes_on_and_a_mended_reward_starts_a_new_best():
     given = "train.steps=7", "eval.every=1", "train.batch_size=4", "train.patience=1"
     for more, last in ([], 1), (["train.patience=2"], 2), (["train.resume=force"], 3):
         train(*given, *more, config="tiny.yaml")
-        assert curve("runs/tiny", "eval/reward") == [100 - step for step in range(last + 1)]
+        assert curve("runs/tiny", "eval/reward") == [100, *(100 - step for step in range(last))]
     Path("mine.py").write_text(source.format(""))
     assert "train.resume=force" in train(*given, config="tiny.yaml", status=2).stderr
     printed = train(*given, "train.patience=2", config="tiny.yaml").stdout
