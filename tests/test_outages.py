@@ -1,10 +1,12 @@
 """Short outages. benchmarks/outages.py has a minute's of each service."""
 
 import os
+from functools import partial
 
 import pytest
 
 import ray_rlhf
+from ray_rlhf import storage
 from tests import kit, services
 from tests.rollout.stand_in import serving
 
@@ -22,3 +24,19 @@ def test_an_outage_of_each_service_changes_nothing(project, s3, gpt2, monkeypatc
     monkeypatch.setenv("AWS_ENDPOINT_URL", moto)
     assert all(outage.failed for outage in outages.values())
     kit.assert_same_run(kit.download(f"{s3}/run", project / "copy"), project / "unbroken")
+
+
+def failing_store(seconds, starts):
+    working = partial(services.forward, os.environ["AWS_ENDPOINT_URL"])
+    return services.serving(services.Outage(working, services.failing_s3, seconds, starts))
+
+
+def test_an_upload_outlasts_more_503s_than_pyarrow_retries(s3, monkeypatch):
+    said = []
+    with failing_store(12, lambda asked: asked.method == "PUT") as store:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", store.url)
+        remote = storage.Remote(f"{s3}/run", said.append)
+        with remote.write("file") as file:
+            file.write(b"whole")
+        assert remote.read("file").read() == b"whole"
+    assert said == [f"The store of {s3}/run failed (SLOW_DOWN); retrying"]
