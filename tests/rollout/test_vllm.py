@@ -120,8 +120,8 @@ def test_a_killed_server_changes_nothing_and_none_is_left(project, server, capsy
 
     server.calls.clear()  # the run goes on, and is used, without vLLM
     kit.command("generate", "runs/tiny", "the film")
-    kit.command("eval", "runs/tiny", "data.eval=prompts.jsonl")
-    resumed = train("train.steps=4")
+    kit.command("eval", "runs/tiny", "data.eval=eval_prompts.jsonl")
+    resumed = train("train.steps=4", FIVE_STOPS)
     assert resumed[0]["policy/importance"] and "policy/importance" not in resumed[3]
     assert not server.calls
 
