@@ -40,3 +40,19 @@ def test_an_upload_outlasts_more_503s_than_pyarrow_retries(s3, monkeypatch):
             file.write(b"whole")
         assert remote.read("file").read() == b"whole"
     assert said == [f"The store of {s3}/run failed (SLOW_DOWN); retrying"]
+
+
+def test_a_run_that_s3_ended_goes_on_from_its_newer_local_checkpoint(project, s3, monkeypatch):
+    given = ["cluster.inline=true", "train.checkpoint_every=1", f"output_dir={s3}/run"]
+    train = partial(kit.command, "train", "tiny.yaml", *given)
+    with (
+        failing_store(3600, lambda asked: "/step-000002/" in asked.path) as store,
+        monkeypatch.context() as patch,
+    ):
+        patch.setenv("AWS_ENDPOINT_URL", store.url)
+        patch.setattr(storage, "Service", partial(storage.Service, seconds=0.1))
+        assert "AWS Error" in (said := train(status=1).stderr), said
+    assert "checkpoints/step-000002/manifest.json" not in kit.stored(f"{s3}/run")
+    assert "checkpoint of step 2" in train().stdout
+    train("output_dir=unbroken")
+    kit.assert_same_run(kit.download(f"{s3}/run", project / "copy"), project / "unbroken")
