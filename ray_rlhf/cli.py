@@ -43,6 +43,7 @@ from ray_rlhf.reporting.model_card import UNGUIDED
 from ray_rlhf.reporting.terminal import printable
 from ray_rlhf.runs.interrupts import Interrupts
 from ray_rlhf.runs.steps import open_step, with_steps_pinned
+from ray_rlhf.waiting import waiting
 
 ConfigArgument = Annotated[str, typer.Argument(help="A YAML file, or the name of a recipe.")]
 RunArgument = Annotated[str, typer.Argument(help="A run's folder, or its URI.")]
@@ -107,7 +108,7 @@ def main(
 @app.command()
 def train(config: ConfigArgument, overrides: Overrides = None) -> None:
     """Train with any method, or run a pipeline's stages. An interrupted run resumes."""
-    with _exit_status():
+    with _command("Training"):
         api.train(config, overrides or ())
 
 
@@ -117,7 +118,7 @@ def sweep(
     overrides: Overrides = None,
 ) -> None:
     """Search settings, in trials that share warm workers. An interrupted sweep resumes."""
-    with _exit_status():
+    with _command("Running the sweep"):
         api.sweep(sweep, overrides or ())
 
 
@@ -138,7 +139,7 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Show each worker's node, GPU and estimated memory, without loading weights."""
-    with _exit_status():
+    with _command("Planning the run"):
         show_plan(_load(config, overrides, stage), gpus, memory, nodes, as_json)
 
 
@@ -163,7 +164,7 @@ def doctor(
     def say(line: str) -> None:
         typer.echo(printable(line), err=as_json)
 
-    with _exit_status():
+    with _command("Running the checks"):
         findings = examine(say, model, dtype.value, trust_remote_code, compiles)
     if as_json:
         typer.echo(json.dumps(asdict(findings)))
@@ -181,7 +182,7 @@ def data(
     stage: Stage = None,
 ) -> None:
     """Show rows as the model will see them, and where the loss falls."""
-    with _exit_status():
+    with _command("Preparing the rows"):
         show_data(_load(config, overrides, stage), as_json, rows)
 
 
@@ -193,7 +194,7 @@ def score(
     stage: Stage = None,
 ) -> None:
     """Run the rewards on the responses that data.train holds, without loading the policy."""
-    with _exit_status():
+    with _command("Scoring the responses"):
         show_scores(_load(config, overrides, stage), as_json)
 
 
@@ -212,7 +213,7 @@ def evaluate(
     stage: Stage = None,
 ) -> None:
     """Score a run's result, or an untrained model, on held-out data."""
-    with _exit_status(), open_subject(run, overrides or (), step, stage) as subject:
+    with _command("Evaluating"), open_subject(run, overrides or (), step, stage) as subject:
         if against is None:
             _show_metrics(measure(subject), as_json)
             return
@@ -265,7 +266,7 @@ def generate(
     """Sample from a run's result."""
     given = {"eval.temperature": temperature, "rollout.max_new_tokens": max_new_tokens}
     overrides = [f"{key}={value}" for key, value in given.items() if value is not None]
-    with _exit_status(), open_step(run, [*(changes or ()), *overrides], step) as opened:
+    with _command("Generating"), open_step(run, [*(changes or ()), *overrides], step) as opened:
         samples, notes = generate_from(opened, prompts)
     _note([*notes, *notices.take()])
     for prompt, sample in zip(prompts, samples, strict=True):
@@ -296,7 +297,7 @@ def export(
     step: Step = None,
 ) -> None:
     """Write a run's result as a merged, standalone model."""
-    with _exit_status(), open_step(run, step=step) as finished:
+    with _command("Exporting the model"), open_step(run, step=step) as finished:
         folder, url = export_run(finished, out, dtype, push, allow_public)
     typer.echo(f"The model is in {folder}" + (f" and at {url}" if url else ""))
     if isinstance(finished.config.algorithm, ILQLSettings):
@@ -312,7 +313,7 @@ def report(
     ] = None,
 ) -> None:
     """Write one offline page of plots, warnings, samples and settings. Runs share the plots."""
-    with _exit_status():
+    with _command("Writing the report"):
         typer.echo(printable(f"The report is {write_report(runs, out)}"))
 
 
@@ -324,7 +325,7 @@ def convert(
     ] = None,
 ) -> None:
     """Print our YAML for a config of TRL, axolotl, LLaMA-Factory, trlx or llm_qlora."""
-    with _exit_status():
+    with _command("Converting the config"):
         text = convert_file(file, trainer and trainer.value)
         typer.echo(text.encode(), nl=False)
         if count := text.count(f"\n# {TO_FIX}"):  # the output is usually sent to a file
@@ -337,7 +338,7 @@ def recipes(
     folder: Annotated[Path, typer.Argument(help="Where to.")] = Path(),
 ) -> None:
     """List the recipes, or copy one with its data, to edit."""
-    with _exit_status():
+    with _command("Reading the recipes"):
         for line in copy_recipe(name, folder) if name else recipe_lines():
             typer.echo(line)
 
@@ -358,10 +359,12 @@ def _note(lines: list[str]) -> None:
 
 
 @contextmanager
-def _exit_status() -> Iterator[None]:
+def _command(doing: str) -> Iterator[None]:
+    """Show that the command is at work, and turn an error into a message and an exit status."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        yield
+        with waiting(doing):
+            yield
     except RunError as error:
         _note([f"error: {error}"])
         raise typer.Exit(2 if isinstance(error, InputError) else 1) from None

@@ -8,6 +8,8 @@ from importlib import import_module
 from inspect import getmembers, isclass
 from typing import Any
 
+from ray_rlhf.waiting import waiting
+
 
 def find_subclass(module: str, kind: type) -> Any:
     """The one subclass of `kind` that the module defines, so that algorithms need no registry."""
@@ -26,6 +28,14 @@ def gc_paused() -> Iterator[None]:
     finally:
         if collecting:
             gc.enable()
+
+
+def import_libraries() -> None:
+    """Import torch and transformers. That always takes seconds, so it is announced first."""
+    if "transformers.modeling_utils" not in sys.modules:
+        with waiting("Importing torch and transformers", at_once=True), gc_paused():
+            import_module("torch")
+            import_module("transformers.modeling_utils")
 
 
 @contextmanager

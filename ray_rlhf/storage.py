@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 from ray_rlhf import notices
 from ray_rlhf.errors import InputError, first_line
 from ray_rlhf.retrying import Outage, Service, raise_if_passing
+from ray_rlhf.waiting import waiting
 
 T = TypeVar("T")
 
@@ -199,7 +200,8 @@ def cached_folder(key: object, fill: Callable[[Path], None]) -> Path:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=folder.parent) as scratch:
             (partial := Path(scratch, "partial")).mkdir()
-            fill(partial)
+            with waiting("Fetching files into the cache"):
+                fill(partial)
             with suppress(OSError):  # another worker was quicker
                 partial.rename(folder)
     return folder

@@ -10,7 +10,7 @@ line, which is repeated while nothing else is said. A wait that ends quickly sho
 import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import cycle
@@ -31,6 +31,7 @@ class Wait:
     doing: str
     began: float
     total: int | None = None
+    status: Callable[[], str] = str  # more to show, which is asked for whenever it is shown
     done: int = 0
     at_once: bool = False
     announced: bool = False
@@ -45,19 +46,24 @@ class Wait:
         count = f"{self.done:,} of {self.total:,}" if self.total else f"{self.done:,}"
         minutes, seconds = divmod(int(now - self.began), 60)
         figures = [count] if self.done or self.total else []
+        if status := self.status():
+            figures.append(status)
         if minutes or seconds:
             figures.append(f"{minutes} min {seconds} s" if minutes else f"{seconds} s")
         return f"{self.doing} ({', '.join(figures)})" if figures else self.doing
 
 
 @contextmanager
-def waiting(doing: str, total: int | None = None, at_once: bool = False) -> Iterator[Wait]:
+def waiting(
+    doing: str, total: int | None = None, status: Callable[[], str] = str, at_once: bool = False
+) -> Iterator[Wait]:
     """Show `doing` while the block runs. Waits may nest, and the latest one is shown.
 
     `doing` is shown as it is, so it must hold no text of the user's. `total` is what the wait's
-    `done` will reach. `at_once` is for a wait that is known to be long.
+    `done` will reach. `status` describes progress that the block cannot count, and is called from
+    another thread. `at_once` is for a wait that is known to be long. It also works as a decorator.
     """
-    wait = Wait(doing, monotonic(), total, at_once=at_once)
+    wait = Wait(doing, monotonic(), total, status, at_once=at_once)
     if os.environ.get(SWITCH) == "0" or sys.stderr is None:
         yield wait
         return

@@ -11,6 +11,7 @@ import argparse
 import io
 import json
 import math
+import os
 import shutil
 import sys
 from contextlib import nullcontext, redirect_stdout
@@ -229,6 +230,8 @@ def main():
     parser.add_argument("overrides", nargs="*", help="for every case, such as learner.workers=2")
     options = parser.parse_args()
     overrides = [f"cluster.inline={not options.ray}", *options.overrides]
+    os.environ.setdefault("RAY_worker_niceness", "0")  # on a busy machine they would starve
+    os.environ.setdefault("RAY_RLHF_PROGRESS", "0")
     agreed = True
     with TemporaryDirectory() as folder, private_ray(cpus=8) if options.ray else nullcontext():
         project = write_project(Path(folder))

@@ -15,6 +15,7 @@ from typing import Any
 import psutil
 
 from ray_rlhf.errors import InputError, first_line
+from ray_rlhf.waiting import waiting
 
 # Ray reads some of these as it is imported, so this module imports it late.
 _GUARD = {
@@ -105,6 +106,7 @@ def _joined(address: str) -> Iterator[None]:
         ray.shutdown()
 
 
+@waiting("Starting Ray")
 def _init(address: str, **options: Any) -> None:
     import ray
 

@@ -12,6 +12,7 @@ from ray_rlhf.config.paths import input_paths
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.disk_dataset import temporary_file
 from ray_rlhf.data.split import split_rows
+from ray_rlhf.importing import import_libraries
 from ray_rlhf.records import Prompt, Tokens, TrainingExample
 from ray_rlhf.reporting.terminal import Terminal, printable
 from ray_rlhf.runs.checks import with_inputs_found
@@ -28,6 +29,7 @@ def show_data(config: Config, as_json: bool, rows: int | None) -> None:
     config = with_inputs_found(config, skip=others)
     split = split_rows(config)
 
+    import_libraries()
     from ray_rlhf.models.base import base_skeleton
     from ray_rlhf.models.detokenizer import Detokenizer
     from ray_rlhf.reporting.library_logs import LibraryLogs

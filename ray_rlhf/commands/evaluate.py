@@ -18,6 +18,7 @@ from ray_rlhf.config.stages import load_one
 from ray_rlhf.data.items import Item
 from ray_rlhf.data.split import eval_items, split_rows, training_prompts
 from ray_rlhf.errors import InputError
+from ray_rlhf.importing import import_libraries
 from ray_rlhf.records import EvalScores, Metrics, Weights
 from ray_rlhf.reporting.paired import paired_difference
 from ray_rlhf.rewards.gold import with_gold_checked
@@ -29,6 +30,7 @@ from ray_rlhf.runs.inheriting import with_template_date
 from ray_rlhf.runs.inputs import check_inputs, held_out_fingerprints, up_to_date
 from ray_rlhf.runs.revision import stored_commits
 from ray_rlhf.runs.steps import Step, open_step, with_steps_pinned
+from ray_rlhf.waiting import waiting
 
 _TRAINED_ON = "the run was trained on its prompt"
 
@@ -171,6 +173,7 @@ def _untrained(config: Config) -> Subject:
         chats = config.data.system_prompt or config.env
         conversational = bool(chats) or any(item.conversational for item in items)
 
+    import_libraries()
     from ray_rlhf.training.plan import with_headers
 
     return Subject(with_headers(config, conversational), list(with_gold_checked(config, items)))
@@ -214,6 +217,7 @@ def measure(subject: Subject) -> Measured:
         return _measure(config, subject.items, subject.run and replace(subject.run, config=config))
 
 
+@waiting("Running the held-out rows")
 def _measure(config: Config, items: list[Item], run: Run | None) -> Measured:
     from ray_rlhf import algorithms
     from ray_rlhf.cluster.inline import InlineWorkers

@@ -9,10 +9,12 @@ from tempfile import TemporaryDirectory
 from ray_rlhf.config.paths import expanded
 from ray_rlhf.errors import InputError, RunError, first_line
 from ray_rlhf.fingerprint import fingerprint
+from ray_rlhf.importing import import_libraries
 from ray_rlhf.reporting.model_card import model_card
 from ray_rlhf.runs.bases import check_result_base
 from ray_rlhf.runs.finished import Run
 from ray_rlhf.storage import is_uri
+from ray_rlhf.waiting import waiting
 
 _STAGING = ".partial-"
 _MANIFEST = ".ray-rlhf-export.json"  # each file's hash, to recognise an earlier export
@@ -40,6 +42,7 @@ def export(
     if repository:
         _check_name(repository)
 
+    import_libraries()
     import torch
 
     from ray_rlhf.models.base import merged_base
@@ -52,7 +55,7 @@ def export(
         settings = run.model.model_copy(update=own)
         base = merged_base(settings, run.config.classifies, dtype=getattr(torch, dtype))
         model = base.model
-        with writing(f"to {folder}", InputError):
+        with writing(f"to {folder}", InputError), waiting("Merging and writing the weights"):
             for leftover in folder.glob(f"{_STAGING}*/"):  # of an export that was killed
                 shutil.rmtree(leftover)
             folder.mkdir(parents=True, exist_ok=True)
@@ -104,6 +107,7 @@ def _check_name(repository: str) -> None:
         raise InputError(f"--push: {first_line(error)}") from None
 
 
+@waiting("Uploading the model")
 def _push(folder: Path, repository: str, allow_public: bool) -> str:
     from huggingface_hub import HfApi
 

@@ -8,6 +8,7 @@ from ray_rlhf.config.base import with_values
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import RunError
 from ray_rlhf.gpus import check_gpus
+from ray_rlhf.importing import import_libraries
 
 
 @contextmanager
@@ -15,6 +16,7 @@ def on_this_machine(config: Config) -> Iterator[Config]:
     """The config with no `auto` left. The libraries' logs are discarded meanwhile."""
     ignored = check_gpus()
 
+    import_libraries()
     import torch
 
     from ray_rlhf import hardware

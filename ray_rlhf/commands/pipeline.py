@@ -11,6 +11,7 @@ from ray_rlhf.config.stages import Stage, in_stage
 from ray_rlhf.data.items import Item
 from ray_rlhf.data.split import Split, split_rows, training_prompts
 from ray_rlhf.errors import InputError
+from ray_rlhf.importing import import_libraries
 from ray_rlhf.reporting.terminal import Terminal
 from ray_rlhf.runs.callbacks import check_callbacks
 from ray_rlhf.runs.checks import check_rewards_given
@@ -107,6 +108,7 @@ def _scope(stage: Stage) -> str:
 
 def _check_model_and_rewards(stage: Stage, split: Split) -> None:
     """Skips any model, teacher or reward that an earlier stage has yet to train."""
+    import_libraries()
     from ray_rlhf.algorithms.custom import custom_class
     from ray_rlhf.data.prompts import PromptEncoder
     from ray_rlhf.envs.schemas import describe

@@ -15,9 +15,11 @@ from ray_rlhf.config.vllm import check_vllm_settings, uses_vllm
 from ray_rlhf.data.disk_dataset import temporary_file
 from ray_rlhf.data.split import split_rows
 from ray_rlhf.errors import InputError
+from ray_rlhf.importing import import_libraries
 from ray_rlhf.reporting.terminal import Terminal
 from ray_rlhf.runs.checks import check_config, check_own_gpus
 from ray_rlhf.training.allocation import allocated
+from ray_rlhf.waiting import waiting
 
 if TYPE_CHECKING:
     from ray_rlhf.hardware import Hardware
@@ -57,6 +59,7 @@ def show_plan(
     config, notes = check_config(config, config.data.holds_out)
     split = split_rows(config)
 
+    import_libraries()
     from ray_rlhf import hardware
     from ray_rlhf.cluster.sizing import fullest
     from ray_rlhf.reporting.library_logs import LibraryLogs
@@ -114,6 +117,7 @@ def _described(placement: Placement, gib: float) -> dict[str, Any]:
     return {"role": placement.role, "name": placement.name, **where, "memory_gb": round(gib, 2)}
 
 
+@waiting("Looking for settings that fit")
 def _advice(plan: "Plan", estimate: "Estimator", machines: _Machines, room: float) -> Advice:
     from ray_rlhf.cluster.sizing import fullest
 

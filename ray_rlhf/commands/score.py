@@ -20,11 +20,13 @@ from ray_rlhf.data.row_counts import RowCounts
 from ray_rlhf.data.rows import TRAIN_SPLITS
 from ray_rlhf.data.sources import Source, all_rows, open_sources
 from ray_rlhf.errors import InputError
+from ray_rlhf.importing import import_libraries
 from ray_rlhf.records import Prompt, Response, Sample
 from ray_rlhf.reporting.terminal import Terminal
 from ray_rlhf.rewards.gold import with_gold_checked
 from ray_rlhf.rewards.outcomes import joined
 from ray_rlhf.rewards.scorer import Scorer, check_rewards
+from ray_rlhf.waiting import waiting
 
 _SHOWN = 3  # of the lowest rewards, and of the highest
 
@@ -76,8 +78,12 @@ def score_rows(config: Config) -> list[ScoredRow]:
         check_rewards(config, columns)
         scorer, size = Scorer(config, sampled=False), int(config.rollout.chunk_size)
         samples = [_sample(item, columns, tokenizer) for item in items]
-        chunks = (samples[at : at + size] for at in range(0, len(samples), size))
-        scores = joined(config, [scorer.score(chunk, step=0, evaluating=True) for chunk in chunks])
+        chunks = []
+        with waiting("Running the rewards", total=len(samples)) as wait:
+            for start in range(0, len(samples), size):
+                wait.done = start
+                chunks.append(scorer.score(samples[start : start + size], step=0, evaluating=True))
+        scores = joined(config, chunks)
     return [
         ScoredRow(
             sample,
@@ -101,6 +107,7 @@ def _item(source: Source, row: Row) -> Item:
 
 
 def _with_tokenizer(config: Config, stack: ExitStack) -> tuple[Config, Any]:
+    import_libraries()
     from ray_rlhf import hardware
     from ray_rlhf.models.tokenizer import load_tokenizer
     from ray_rlhf.reporting.library_logs import LibraryLogs

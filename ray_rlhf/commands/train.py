@@ -12,7 +12,7 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.data.disk_dataset import temporary_file
 from ray_rlhf.data.rows import InMemory
 from ray_rlhf.data.split import split_rows
-from ray_rlhf.importing import gc_paused
+from ray_rlhf.importing import gc_paused, import_libraries
 from ray_rlhf.reporting.progress import progress_display
 from ray_rlhf.reporting.terminal import Terminal
 from ray_rlhf.runs.best import BEST
@@ -97,6 +97,7 @@ def opened(
         folder.check(config)
         split = split_rows(config, data, eval_data)
 
+        import_libraries()
         with gc_paused():
             from ray_rlhf.reporting.library_logs import LibraryLogs
             from ray_rlhf.runs.resuming import find_start, inputs_of

@@ -13,6 +13,7 @@ from ray_rlhf.config.paths import matching_files
 from ray_rlhf.data.files import PARSERS, Row, file_type, read_file
 from ray_rlhf.errors import InputError, first_line
 from ray_rlhf.input_limits import NESTING, check_structure
+from ray_rlhf.waiting import waiting
 
 InMemory = Iterable[str | list[dict[str, Any]] | Mapping[str, Any]]  # or a pandas DataFrame
 
@@ -138,6 +139,7 @@ def _of_split(names: dict[Path, str], source: DataSource, splits: tuple[str, ...
     return sorted(names.keys() - named(*EVAL_SPLITS)) or list(names)
 
 
+@waiting("Loading the data set")
 def _data_set(source: DataSource, splits: tuple[str, ...]) -> Rows:
     import datasets  # slow to import, and files do without it
 

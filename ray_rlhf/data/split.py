@@ -18,6 +18,7 @@ from ray_rlhf.data.rows import EVAL_SPLITS, TRAIN_SPLITS, InMemory, given_rows
 from ray_rlhf.data.shuffling import drawn
 from ray_rlhf.data.sources import Source, all_rows, open_sources
 from ray_rlhf.errors import InputError
+from ray_rlhf.waiting import waiting
 
 _ALSO_HELD_OUT = "the prompt is also held out (data.eval_fraction splits one source in two)"
 _SEED_ROWS = 1000  # for an environment that makes its own problems
@@ -50,10 +51,11 @@ def split_rows(
     conversational = bool(settings.system_prompt or config.env)
     columns: set[str] = set()
     unused: dict[str, None] = {}
-    for item in _items(config, sources):
-        conversational = conversational or item.conversational
-        columns.update(item.columns)
-        unused |= dict.fromkeys(item.unused)
+    with waiting("Reading the rows") as wait:
+        for item in wait.counting(_items(config, sources)):
+            conversational = conversational or item.conversational
+            columns.update(item.columns)
+            unused |= dict.fromkeys(item.unused)
     if config.env and config.online:
         unused.pop("tools", None)  # it may hold only names
     skipped = [name for source in sources for name in source.rows.skipped]
@@ -85,6 +87,7 @@ def split_rows(
     return Split(train, evaluated, conversational, columns, held_out_hash, notes)
 
 
+@waiting("Reading the held-out rows")
 def eval_items(
     config: Config,
     eval_data: InMemory | None = None,
@@ -125,6 +128,7 @@ def training_prompts(config: Config, split: Split) -> HeldOutPrompts:
     return prompts
 
 
+@waiting("Choosing the held-out rows")
 def _held_out_rows(config: Config, sources: list[Source]) -> set[int]:
     if not (fraction := config.data.eval_fraction):
         return set()

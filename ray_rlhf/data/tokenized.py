@@ -21,6 +21,7 @@ from ray_rlhf.data.row_counts import Dropped, RowCounts, TooLong
 from ray_rlhf.data.sources import source_names
 from ray_rlhf.errors import InputError
 from ray_rlhf.records import Chat, Prompt, Tokens, TrainingExample
+from ray_rlhf.waiting import waiting
 
 T = TypeVar("T")
 
@@ -103,15 +104,18 @@ def tokenize_data(
         counts.check(sizes.total(), config.data.max_dropped, "train on")
 
     dataset: DiskDataset[Any]
-    if config.online:
-        prompts = encoded(PromptEncoder(config, encoder))
-        dataset = DiskDataset(
-            path, (stored.entry(n, one) for n, (_, one) in enumerate(prompts)), stored
-        )
-    else:
-        examples = encoded(ExampleEncoder(config, encoder))
-        entries = (([(one.ids, one.spans) for one in made], item.reward) for item, made in examples)
-        dataset = DiskDataset(path, entries, _example)
+    with waiting("Tokenising the rows") as wait:
+        if config.online:
+            prompts = encoded(PromptEncoder(config, encoder))
+            entries = (stored.entry(n, prompt) for n, (_, prompt) in enumerate(prompts))
+            dataset = DiskDataset(path, wait.counting(entries), stored)
+        else:
+            examples = encoded(ExampleEncoder(config, encoder))
+            entries = (
+                ([(tokens.ids, tokens.spans) for tokens in made], item.reward)
+                for item, made in examples
+            )
+            dataset = DiskDataset(path, wait.counting(entries), _example)
     set_sizes, notes = _mixed_sets(config, sizes, counts)
     if config.algorithm.learns_from == "scores":
         rewards = [example.reward for example in dataset]

@@ -22,6 +22,7 @@ from ray_rlhf.models.sharding import BlockShards
 from ray_rlhf.models.streaming import is_streamed, load_weights
 from ray_rlhf.models.tokenizer import end_tokens, extended_tokenizer, special_ids
 from ray_rlhf.models.vocabulary import fit_vocabulary
+from ray_rlhf.waiting import waiting
 
 
 @dataclass
@@ -62,6 +63,7 @@ def run_base(config: Config, learning: bool, cache_slot: str = "base") -> Base:
     ).copy_sharing_weights()
 
 
+@waiting("Loading the model")
 def load_base(settings: ModelSettings, classifier: bool = False, seed: int | None = None) -> Base:
     """A language model, or a classifier with one output. A new head needs a `seed`."""
     base = open_base(settings, classifier, seed, is_streamed(settings))

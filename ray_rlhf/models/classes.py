@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
 import transformers as hf
+from huggingface_hub import constants
 from safetensors import SafetensorError, safe_open
 from transformers.utils import cached_file
 
@@ -26,6 +27,16 @@ def loading(what: str, name: str) -> Iterator[None]:
         known = is_uri(name) or Path(name).exists()
         where = "folder" if known else "no such folder, so taken as a hub id"
         raise InputError(f"cannot load {what} {name} ({where}): {first_line(error)}") from None
+
+
+def download_status(name: str) -> str:
+    """How much of a hub model is in the cache, while any file of it is still arriving."""
+    blobs = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "blobs")
+    with suppress(OSError):  # a finished file is renamed
+        if any(blobs.glob("*.incomplete")):
+            size = sum(path.stat().st_size for path in blobs.iterdir())
+            return f"{size / 1e6:,.0f} MB downloaded"
+    return ""
 
 
 def read_config(

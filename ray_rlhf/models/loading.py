@@ -22,11 +22,12 @@ from ray_rlhf.errors import InputError, RunError, first_line
 from ray_rlhf.importing import hide_module
 from ray_rlhf.internals.transformers import opening_weights_with, tensors_as_stored
 from ray_rlhf.models import rope
-from ray_rlhf.models.classes import Kind, config_and_class, loading
+from ray_rlhf.models.classes import Kind, config_and_class, download_status, loading
 from ray_rlhf.models.lazy import ChangedInPlace, LazyTensor, read
 from ray_rlhf.models.quantization.weights import bitsandbytes, dequantized
 from ray_rlhf.storage import local_path
 from ray_rlhf.tensor_files import safetensors_pieces
+from ray_rlhf.waiting import waiting
 
 _LARGEST_FILE = "50GB"  # as in transformers
 _building = threading.Lock()  # while it builds a model, transformers patches torch globally
@@ -60,7 +61,8 @@ def load_frozen(
         bitsandbytes()
     opening = opening_weights_with(_LazyFile) if lazy and not stored_as else nullcontext()
     try:
-        with loading("the model", name), _building, opening:
+        shown = waiting("Opening the model's files", status=partial(download_status, name))
+        with shown, loading("the model", name), _building, opening:
             model, report = auto_class.from_pretrained(
                 local_path(name),
                 config=config,

@@ -16,12 +16,14 @@ from ray_rlhf.runs.finished import Run, find_run, is_run
 from ray_rlhf.runs.hub import commit_of, downloaded, is_hub_id
 from ray_rlhf.runs.record import CONTENT, Record
 from ray_rlhf.storage import SUBFOLDERS, is_uri, local_path, parent
+from ray_rlhf.waiting import waiting
 
 _CONFIGS = ("config.json", "generation_config.json", "adapter_config.json")
 _TOKENIZER = ("token*", "*_tokens*.json", "vocab*", "merges*", "chat_template*", "*.model", "*.spm")
 _BESIDE_THE_POINT = ("transformers_version", "peft_version", "base_model_name_or_path")
 
 
+@waiting("Hashing the weights")
 def model_fingerprints(name: str, path: Path) -> Record:
     """Of the weights of a model, an adapter or a run's result, and of the files beside them."""
     if path.is_file():

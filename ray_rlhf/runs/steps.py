@@ -14,6 +14,7 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.config.syntax import Raw
 from ray_rlhf.errors import InputError, first_line
 from ray_rlhf.fingerprint import fingerprint
+from ray_rlhf.importing import import_libraries
 from ray_rlhf.runs.bases import check_base
 from ray_rlhf.runs.best import BEST, read_best
 from ray_rlhf.runs.checkpoints import MANIFEST, Checkpoints
@@ -158,6 +159,7 @@ def _hold(path: Path, copy: Path) -> None:
 
 
 def _write_checkpoint(run: Run, name: str, result: Path) -> None:
+    import_libraries()
     from ray_rlhf.training.checkpoint_result import write_result
 
     check_base(run)

@@ -10,6 +10,7 @@ from rich.live import Live
 from ray_rlhf.config.settings import Config
 from ray_rlhf.data.rows import InMemory
 from ray_rlhf.errors import RunError
+from ray_rlhf.importing import import_libraries
 from ray_rlhf.models import cache
 from ray_rlhf.reporting.terminal import Terminal
 from ray_rlhf.runs.checks import check_own_gpus
@@ -36,6 +37,7 @@ def run_sweep(sweep: Sweep, data: InMemory | None, eval_data: InMemory | None) -
     check_own_gpus(first)
     folder.check()
 
+    import_libraries()
     from ray_rlhf.cluster import open_hosts
     from ray_rlhf.reporting.library_logs import LibraryLogs
     from ray_rlhf.sweeps.registry import TrialRegistry

@@ -8,6 +8,8 @@ from ray_rlhf import notices
 from ray_rlhf.commands.doctor.findings import Check, Findings
 from ray_rlhf.errors import InputError, first_line
 from ray_rlhf.gpus import check_gpus
+from ray_rlhf.importing import import_libraries
+from ray_rlhf.waiting import waiting
 
 
 def examine(
@@ -33,6 +35,7 @@ def examine(
         add(Check("the GPU", False, str(error)))
         return findings
 
+    import_libraries()
     from ray_rlhf.commands.doctor import checks, speed
     from ray_rlhf.reporting.library_logs import LibraryLogs
 
@@ -77,7 +80,8 @@ def _checkpoint_checks(
 def _attempt(name: str, check: Callable[[], str]) -> Check:
     """A fast path that was given up counts as a failure, though a run would go on without it."""
     try:
-        ok, detail = True, check()
+        with waiting(f"Checking: {name}"):
+            ok, detail = True, check()
     except Exception as error:  # the point is to report whatever this machine does
         ok, detail = False, f"{type(error).__name__}: {first_line(error)}"
     given_up = notices.take()
