@@ -8,6 +8,7 @@ from typing import Any, Literal
 from ray_rlhf.commands.evaluate import measure, open_subject
 from ray_rlhf.commands.export import export as export_run
 from ray_rlhf.commands.generate import generate as generate_from
+from ray_rlhf.commands.model_source import open_source
 from ray_rlhf.commands.pipeline import train_stages
 from ray_rlhf.commands.train import train_one
 from ray_rlhf.config.loading import ConfigSource, load_config, read_raw, with_algorithm
@@ -83,7 +84,7 @@ def sweep(
 def evaluate(
     source: ConfigSource, overrides: Iterable[str] = (), *, step: Step = None
 ) -> dict[str, float]:
-    """The held-out metrics of a run, or of a config's untrained model.
+    """The held-out metrics of a run, or of a config's model or a plain model, untrained.
 
     `step` is the number of a stored step, or "best". By default it is the run's result.
     """
@@ -92,16 +93,19 @@ def evaluate(
 
 
 def generate(
-    run: Path | str,
+    run: ConfigSource,
     prompts: str | Sequence[str],
     overrides: Iterable[str] = (),
     *,
     step: Step = None,
 ) -> list[str]:
-    """A response to each prompt, from a run's result or its `step`."""
+    """A response to each prompt, from a run's result or its `step`.
+
+    `run` may also be a config, a recipe, or a model's hub id or folder, which is used untrained.
+    """
     if is_data_frame(prompts):
         raise InputError("prompts should be one column of the DataFrame, as in frame['prompt']")
-    with open_step(str(run), overrides, step) as opened:
+    with open_source(run, overrides, step) as opened:
         samples, _ = generate_from(opened, [prompts] if isinstance(prompts, str) else [*prompts])
     return [sample.response.text for sample in samples]
 

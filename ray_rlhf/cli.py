@@ -28,6 +28,7 @@ from ray_rlhf.commands.evaluate import (
 from ray_rlhf.commands.export import export as export_run
 from ray_rlhf.commands.generate import generate as generate_from
 from ray_rlhf.commands.generate import transcript
+from ray_rlhf.commands.model_source import open_source
 from ray_rlhf.commands.plan import show_plan
 from ray_rlhf.commands.recipes import copy_recipe, recipe_lines
 from ray_rlhf.commands.report import write_report
@@ -47,6 +48,12 @@ from ray_rlhf.waiting import waiting
 
 ConfigArgument = Annotated[str, typer.Argument(help="A YAML file, or the name of a recipe.")]
 RunArgument = Annotated[str, typer.Argument(help="A run's folder, or its URI.")]
+ModelArgument = Annotated[
+    str,
+    typer.Argument(
+        help="A run's folder or URI; or, untrained, a config, a recipe, or a model's id or folder."
+    ),
+]
 Overrides = Annotated[
     list[str] | None, typer.Argument(help="Settings to change, as dotted.key=value.")
 ]
@@ -200,9 +207,7 @@ def score(
 
 @app.command("eval")
 def evaluate(
-    run: Annotated[
-        str, typer.Argument(help="A run's folder or URI, or a config to evaluate untrained.")
-    ],
+    run: ModelArgument,
     overrides: Overrides = None,
     as_json: AsJson = False,
     step: Step = None,
@@ -251,7 +256,7 @@ def _strict(metrics: dict[str, float]) -> dict[str, float | None]:
 
 @app.command()
 def generate(
-    run: RunArgument,
+    run: ModelArgument,
     prompts: Annotated[list[str], typer.Argument(help="Text, or a JSON list of messages.")],
     temperature: Annotated[
         float | None, typer.Option(min=0, help="0 is greedy. By default, eval.temperature.")
@@ -262,11 +267,15 @@ def generate(
     ] = None,
     as_json: AsJson = False,
     step: Step = None,
+    stage: Stage = None,
 ) -> None:
-    """Sample from a run's result."""
+    """Sample from a run's result, or from an untrained model."""
     given = {"eval.temperature": temperature, "rollout.max_new_tokens": max_new_tokens}
     overrides = [f"{key}={value}" for key, value in given.items() if value is not None]
-    with _command("Generating"), open_step(run, [*(changes or ()), *overrides], step) as opened:
+    with (
+        _command("Generating"),
+        open_source(run, [*(changes or ()), *overrides], step, stage) as opened,
+    ):
         samples, notes = generate_from(opened, prompts)
     _note([*notes, *notices.take()])
     for prompt, sample in zip(prompts, samples, strict=True):

@@ -1,20 +1,18 @@
 """`eval`: scoring a run, a step or an untrained model on held-out data, in this process."""
 
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ray_rlhf import notices
 from ray_rlhf.commands.local_run import on_this_machine
+from ray_rlhf.commands.model_source import as_at_step_0, names_config, open_source
 from ray_rlhf.config.algorithms import ILQLSettings, SFTSettings
 from ray_rlhf.config.base import not_auto, with_values
-from ray_rlhf.config.loading import ConfigSource, recipe_files
-from ray_rlhf.config.paths import expanded, resolve_output_dir, split_step
+from ray_rlhf.config.loading import ConfigSource
+from ray_rlhf.config.paths import split_step
 from ray_rlhf.config.settings import Config
-from ray_rlhf.config.stages import load_one
 from ray_rlhf.data.items import Item
 from ray_rlhf.data.split import eval_items, split_rows, training_prompts
 from ray_rlhf.errors import InputError
@@ -23,13 +21,10 @@ from ray_rlhf.records import EvalScores, Metrics, Weights
 from ray_rlhf.reporting.paired import paired_difference
 from ray_rlhf.rewards.gold import with_gold_checked
 from ray_rlhf.runs.bases import base_of_run, check_base, check_result_base
-from ray_rlhf.runs.checks import check_rewards_given, with_inputs_pinned
-from ray_rlhf.runs.files import stored_settings
+from ray_rlhf.runs.checks import check_rewards_given
 from ray_rlhf.runs.finished import Run
-from ray_rlhf.runs.inheriting import with_template_date
 from ray_rlhf.runs.inputs import check_inputs, held_out_fingerprints, up_to_date
-from ray_rlhf.runs.revision import stored_commits
-from ray_rlhf.runs.steps import Step, open_step, with_steps_pinned
+from ray_rlhf.runs.steps import Step
 from ray_rlhf.waiting import waiting
 
 _TRAINED_ON = "the run was trained on its prompt"
@@ -64,25 +59,17 @@ def open_subject(
     stage: str | None = None,
     scored_as: Config | None = None,
 ) -> Iterator[Subject]:
-    """`source` is a run, or the settings of a model to evaluate untrained.
-
-    For a comparison, the rewards and the environment of `scored_as` replace its own.
-    """
-    if not _names_run(source):
-        if step is not None:
-            raise InputError("--step needs a run's folder; a config is evaluated untrained")
-        config = load_one(source, overrides, stage)
-        yield _untrained(with_steps_pinned(config.model_copy(update=_scoring(config, scored_as))))
-    elif stage is not None:
-        raise InputError("--stage needs a pipeline's config; a trained stage has its own folder")
-    else:
-        with open_step(str(source), overrides, step) as run:
-            yield _trained(run, _scoring(run.config, scored_as))
+    """For a comparison, the rewards and the environment of `scored_as` replace the source's own."""
+    with open_source(source, overrides, step, stage) as opened:
+        if isinstance(opened, Run):
+            yield _trained(opened, _scoring(opened.config, scored_as))
+        else:
+            yield _untrained(opened.model_copy(update=_scoring(opened, scored_as)))
 
 
 def other_source(source: ConfigSource, against: str | int) -> tuple[ConfigSource, Step]:
     """What to compare with: a number or `best` is a step of the same run."""
-    if _names_run(source) and (str(against).isdecimal() or against == "best"):
+    if not names_config(source) and (str(against).isdecimal() or against == "best"):
         return split_step(str(source))[0], against
     return str(against), None
 
@@ -105,14 +92,6 @@ def compare(own: Subject, other: Subject) -> Comparison:
         raise InputError("the two leave out different rows as too long; add data.truncate=left")
     differences = {one: paired_difference(first.scores[one], second.scores[one]) for one in names}
     return Comparison(first, second, differences)
-
-
-def _names_run(source: ConfigSource) -> bool:
-    if not isinstance(source, str | os.PathLike):
-        return False
-    path = Path(expanded(str(source)))
-    is_config = path.is_file() or path.suffix in (".yaml", ".yml") or source in recipe_files()
-    return path.is_dir() or not is_config
 
 
 def _scoring(config: Config, first: Config | None) -> dict[str, Any]:
@@ -156,14 +135,10 @@ def _trained(run: Run, scoring: dict[str, Any]) -> Subject:
 
 
 def _untrained(config: Config) -> Subject:
-    """The model as a run of these settings would start, but with no correction for quantising."""
     if not config.data.holds_out:
         raise InputError("these settings hold no data out; add data.eval=FILE")
     check_rewards_given(config, evaluates=True)
-    stored = stored_settings(resolve_output_dir(config.output_dir)) if config.train.resume else {}
-    config = with_template_date(with_inputs_pinned(config, stored_commits(stored))[0], stored)
-    if config.corrects:
-        config = with_values(config, {"lora.init": "default"})
+    config = as_at_step_0(config)
     if config.classifies:
         config.rewards = []
     if config.data.train or config.data.eval_fraction:

@@ -1,45 +1,53 @@
-"""`generate`: sampling from a finished run, in this process."""
+"""`generate`: sampling from a run or an untrained model, in this process."""
 
 import json
 from contextlib import closing, suppress
 from dataclasses import replace
 
 from ray_rlhf.commands.local_run import on_this_machine
+from ray_rlhf.commands.model_source import as_at_step_0
 from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.settings import Config
+from ray_rlhf.config.syntax import Raw
 from ray_rlhf.data.files import Row
 from ray_rlhf.data.formats import lacks_prompt, read_item, template_fields
 from ray_rlhf.data.items import Item
 from ray_rlhf.data.literals import parse_json
 from ray_rlhf.data.shuffling import Purpose
 from ray_rlhf.errors import InputError
+from ray_rlhf.importing import import_libraries
 from ray_rlhf.input_limits import check_structure
 from ray_rlhf.records import Messages, Sample, Weights
 from ray_rlhf.responses import turn_text
 from ray_rlhf.runs.bases import check_result_base
 from ray_rlhf.runs.finished import Run
 from ray_rlhf.runs.inputs import check_inputs
+from ray_rlhf.waiting import waiting
 
 
-def generate(run: Run, prompts: list[str]) -> tuple[list[Sample], list[str]]:
+def generate(source: Run | Config, prompts: list[str]) -> tuple[list[Sample], list[str]]:
     """A sample for each prompt, and lines about any that were shortened."""
-    if run.config.classifies:
-        raise InputError(f"{run.uri} is a reward model, which scores text and writes none")
-    check_result_base(run)
-    check_inputs(run, used="env")
-    items = [_item(text, number, run.config) for number, text in enumerate(prompts, 1)]
+    run, config = _checked(source)
+    items = [_item(text, number, config) for number, text in enumerate(prompts, 1)]
+    import_libraries()
 
     from ray_rlhf.cluster.inline import InlineWorkers
     from ray_rlhf.data.prompts import PromptEncoder
     from ray_rlhf.data.row_counts import Dropped, RowCounts
+    from ray_rlhf.models.policy import Policy
     from ray_rlhf.runs.restoring import restore_policy
     from ray_rlhf.training import rollouts
-    from ray_rlhf.training.plan import encoder_of, with_longest_prompt
+    from ray_rlhf.training.plan import encoder_of, with_headers, with_longest_prompt
     from ray_rlhf.training.special_tokens import check_embedded
 
-    with on_this_machine(run.config) as config:
-        run, counts = replace(run, config=config), RowCounts()
-        policy = restore_policy(run, with_reference=False)
+    with on_this_machine(config) as config, waiting("Sampling the responses"):
+        if run:
+            policy = restore_policy(replace(run, config=config), with_reference=False)
+        else:
+            chats = bool(config.data.system_prompt or config.env)
+            config = with_headers(config, chats or any(item.conversational for item in items))
+            policy = Policy(config, learning=False)
+        counts = RowCounts()
         encode = PromptEncoder(config, encoder_of(policy.base, config))
         encoded = []
         for item in items:
@@ -56,6 +64,21 @@ def generate(run: Run, prompts: list[str]) -> tuple[list[Sample], list[str]]:
             samples = [sample for chunk, _ in chunks for sample in chunk]
         rollouts.check_episodes(samples)
     return samples, counts.lines()
+
+
+def _checked(source: Run | Config) -> tuple[Run | None, Config]:
+    run, config = (source, source.config) if isinstance(source, Run) else (None, source)
+    if config.classifies:
+        subject = f"{run.uri} is" if run else "these settings are for"
+        raise InputError(f"{subject} a reward model, which scores text and writes none")
+    if run:
+        check_result_base(run)
+        check_inputs(run, used="env")
+        return run, config
+    # Sampling needs no rows, so they need not be at hand.
+    no_rows: Raw = {"train": None, "eval": None, "eval_fraction": None, "eval_sets": {}}
+    data = config.data.model_copy(update=no_rows)
+    return None, as_at_step_0(config.model_copy(update={"data": data}))
 
 
 def transcript(messages: Messages) -> str:
@@ -92,5 +115,5 @@ def _item(text: str, number: int, config: Config) -> Item:
             values = dict(json.loads(text))
         except (TypeError, ValueError):
             example = json.dumps(dict.fromkeys(fields, "..."))
-            raise InputError(f"{origin}: the run's template needs one like {example}") from None
+            raise InputError(f"{origin}: data.prompt_template needs one like {example}") from None
     return read_item(Row(origin, values), plain, "prompts")
