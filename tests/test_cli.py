@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 
 from tests import kit
@@ -38,3 +42,41 @@ def test_bad_input_gets_one_message_and_status_2(project, arguments, message):
 def test_help_and_config_errors_load_no_heavy_library(tmp_path, arguments):
     loaded = kit.imported(*arguments.split(), cwd=tmp_path)
     assert "typer" in loaded and not loaded & {"torch", "ray", "transformers", "datasets"}
+
+
+# It ends the process at the first import of a slow library.
+UNTIL_SLOW_IMPORT = """
+import os, runpy, sys
+class Finder:
+    def find_spec(self, name, *_):
+        if name in ("torch", "transformers", "ray"):
+            os._exit(77)
+sys.meta_path.insert(0, Finder())
+runpy.run_module("ray_rlhf", run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "doing"),
+    [
+        ("train tiny.yaml", "Training"),
+        ("sweep sweep.yaml", "Running the sweep"),
+        ("plan tiny.yaml", "Planning the run"),
+        ("data tiny.yaml --json", "Preparing the rows"),
+        ("score tiny.yaml data.train=rows.jsonl", "Scoring the responses"),
+        ("eval tiny.yaml", "Evaluating"),
+        ("generate tiny.yaml hi", "Generating"),
+        ("export runs/offline out", "Exporting the model"),
+        ("doctor", "Running the checks"),
+    ],
+)
+def test_a_command_says_what_it_does_before_it_imports_torch(project, arguments, doing):
+    (project / "sweep.yaml").write_text("{base: tiny.yaml, space: {lora.rank: {choice: [2, 4]}}}")
+    if arguments.startswith("export"):
+        kit.command("train", "offline.yaml", "train.steps=1")
+    line = [sys.executable, "-c", UNTIL_SLOW_IMPORT, *arguments.split()]
+    environment = os.environ | {"RAY_RLHF_PROGRESS": "1"}
+    done = subprocess.run(line, env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (77, ""), done.stderr
+    lines = done.stderr.splitlines()
+    assert lines[0].startswith(doing) and lines[-1].startswith("Importing torch")
