@@ -23,6 +23,7 @@ from versus_trl import theirs
 
 from ray_rlhf import InputError, load_config
 from ray_rlhf.config.loading import RECIPES
+from ray_rlhf.config.to_specs import episode_spec
 from ray_rlhf.envs.codec import EpisodeCodec
 from ray_rlhf.envs.replies import result_message
 from ray_rlhf.models import chat
@@ -86,7 +87,7 @@ def observed(config, tokenizer, tools):
         # A real model's generation config lists the tokens that end a turn with a call.
         ends = {"<|call|>", "<|observation|>", "<|eom_id|>", "<|tool_response>"}
         ends = {tokenizer.get_vocab().get(one) for one in ends} | {chat.markup(tokenizer).end_token}
-        codec = EpisodeCodec(config, tokenizer, ends - {None})
+        codec = EpisodeCodec(episode_spec(config), tokenizer, ends - {None})
         codec.check(tools)
         whole = codec.template.render([asked, turn, reply], **arguments, add_generation_prompt=True)
         text = tokenizer.decode(codec.observation([asked], -1, [reply], arguments))

@@ -21,6 +21,7 @@ from ray_rlhf import notices
 from ray_rlhf.commands.doctor import speed
 from ray_rlhf.commands.doctor.random_policy import RandomPolicy, settings, write_random_model
 from ray_rlhf.config.base import with_values
+from ray_rlhf.config.to_specs import model_spec
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.saving import save_result
 from ray_rlhf.reporting.library_logs import LibraryLogs
@@ -30,7 +31,7 @@ VLLM_GUARD = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "
 
 
 def in_this_process(config, prompts, folder):
-    random_policy = RandomPolicy(Policy(config, learning=True))
+    random_policy = RandomPolicy(config, Policy(model_spec(config), learning=True))
     save_result(random_policy.policy, folder / "adapter")
     yield "sampling", "ours", speed.sampling_speed(random_policy, prompts)
     random_policy.sampler.release()
@@ -38,7 +39,8 @@ def in_this_process(config, prompts, folder):
     del random_policy
     gc.collect()
     compiled = with_values(config, {"rollout.compile": True, "learner.compile": True})
-    random_policy, ours = RandomPolicy(Policy(compiled, learning=True)), "ours, with torch.compile"
+    random_policy = RandomPolicy(compiled, Policy(model_spec(compiled), learning=True))
+    ours = "ours, with torch.compile"
     yield "sampling", ours, speed.sampling_speed(random_policy, prompts)
     random_policy.sampler.release()
     yield "forward and backward", ours, speed.learning_speed(random_policy, prompts)

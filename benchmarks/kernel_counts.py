@@ -23,6 +23,7 @@ from torch._subclasses import FakeTensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ray_rlhf.commands.doctor.random_policy import settings
+from ray_rlhf.config.to_specs import model_spec, sampler_spec
 from ray_rlhf.models import compiling
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.rollout.sampler import NativeSampler
@@ -159,12 +160,12 @@ def counted(model, work, compiled):
 
 
 def decode_step(config):
-    graphs = NativeSampler(config).engine.runner.graphs
+    graphs = NativeSampler(sampler_spec(config)).engine.runner.graphs
     return torch.no_grad()(partial(graphs.step, graphs.inputs, graphs.table))
 
 
 def learner_pass(config):
-    policy = Policy(config, learning=True)
+    policy = Policy(model_spec(config), learning=True)
     prompts = ([5 + number] * PROMPT for number in range(TOKENS // (PROMPT + RESPONSE)))
     rows = [kit.sample(ids, [1] * (RESPONSE + 1)).tokens for ids in prompts]
     return lambda: policy(rows).logprobs.sum().backward()

@@ -11,6 +11,7 @@ import yaml
 from running import metrics, ray_rlhf, write_rows
 
 from ray_rlhf import load_config
+from ray_rlhf.config.to_specs import model_spec
 from ray_rlhf.data.split import split_rows
 from ray_rlhf.hardware import Hardware
 from ray_rlhf.models.activations.compression import Compressor, allocate_bits
@@ -49,7 +50,7 @@ def policy_of(config, *overrides):
     if plan.config.corrects and not folder.exists():
         folder.mkdir()
         write_init(plan, folder)
-    return Policy(with_init_from(plan.config, str(folder)), learning=True)
+    return Policy(model_spec(with_init_from(plan.config, str(folder))), learning=True)
 
 
 def held_out(config, policy):

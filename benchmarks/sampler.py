@@ -15,9 +15,11 @@ from running import python
 
 from ray_rlhf import hardware
 from ray_rlhf.commands.doctor.random_policy import settings
+from ray_rlhf.config.specs import SamplingParams
+from ray_rlhf.config.to_specs import sampler_spec
 from ray_rlhf.records import Request
 from ray_rlhf.rollout.engine import EngineSpec, SamplingEngine
-from ray_rlhf.rollout.rows import Row, SamplingParams
+from ray_rlhf.rollout.rows import Row
 from ray_rlhf.rollout.sampler import NativeSampler
 from ray_rlhf.rollout.token_sampling import TokenSampler
 
@@ -26,7 +28,9 @@ SLOTS, LONGEST = 64, 400
 
 def cost(model, short, long):
     """Seconds, and GiB above what the loaded sampler holds. It needs a process of its own."""
-    sampler = NativeSampler(settings(model, "rollout.max_new_tokens=24", "rollout.chunk_size=128"))
+    sampler = NativeSampler(
+        sampler_spec(settings(model, "rollout.max_new_tokens=24", "rollout.chunk_size=128"))
+    )
     random = np.random.default_rng(0)
     prompts = [random.integers(10, 9000, n).tolist() for n in [900] * long + [8] * short]
     list(sampler.generate(Request([[5, 6]], [(0,)], 1.0, 0)))
@@ -42,7 +46,7 @@ def cost(model, short, long):
 
 def long_tail(model):
     """The lengths are drawn first, and end tokens are ignored, so that the tail is known."""
-    sampler, random = NativeSampler(settings(model)), np.random.default_rng(0)
+    sampler, random = NativeSampler(sampler_spec(settings(model))), np.random.default_rng(0)
     sampler.stop_criteria.end_tokens.clear()
     lengths = random.lognormal(np.log(90), 0.9, 256).clip(1, LONGEST).astype(int)
     prompts = random.integers(10, 9000, (32, 8)).repeat(8, 0).tolist()

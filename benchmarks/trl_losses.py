@@ -19,11 +19,11 @@ from safetensors.torch import load_file
 from torch.nn.utils.rnn import pad_sequence
 
 from ray_rlhf import load_config
+from ray_rlhf.config.to_specs import learner_spec
 from ray_rlhf.models.saving import save_result
 from ray_rlhf.records import Prompt, Response, Sample, Tokens, TrainingExample
 from ray_rlhf.training.auto import resolve
 from ray_rlhf.training.learner import Learner
-from ray_rlhf.training.offline import OfflineLearner
 
 MODEL = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct"
 LIMIT, GROUP, TOLERANCE = 16, 4, 1e-4
@@ -124,9 +124,15 @@ def online(name, folder):
         for prompt, responses in zip(PROMPTS, RESPONSES, strict=True)
         for ids in map(encode, responses)
     ]
-    learner = Learner(our_config({"name": "grpo", "kl_coef": 0, "epochs": 3} | ours))
-    gradients, update, updates = watch(learner, folder), learner._update, []
-    learner._update = lambda *given: updates.append(update(*given)) or updates[-1]
+    learner = Learner(learner_spec(our_config({"name": "grpo", "kl_coef": 0, "epochs": 3} | ours)))
+    gradients, update, updates = watch(learner, folder), learner.engine.update, []
+
+    def watched_update(*given, **options):
+        metrics, norm = update(*given, **options)
+        updates.append(metrics)
+        return metrics, norm
+
+    learner.engine.update = watched_update
     learner.learn(samples, SCORES)
     learner.engine.close()
 
@@ -177,7 +183,7 @@ def offline(name, folder):
             {"prompt": prompt, "chosen": texts[number], "rejected": texts[number - 1]}
             for number, prompt in enumerate(prompts)
         ]
-    learner = OfflineLearner(our_config(algorithm))
+    learner = Learner(learner_spec(our_config(algorithm)))
     save_result(learner.model, folder / "0")
     trainer = their_trainer(kind, config, folder, rows)
     examples = []
@@ -187,7 +193,7 @@ def offline(name, folder):
         sequences = [Tokens(ids, [(len(prompt), len(ids))]) for ids in whole]
         examples.append(TrainingExample(number, sequences, float(row.get("label", 0))))
     gradients = watch(learner, folder)
-    *_, last = [learner.learn(examples) for _ in range(4)]
+    *_, last = [learner.learn_examples(examples) for _ in range(4)]
     learner.engine.close()
     inputs = trainer.data_collator(list(trainer.train_dataset))
     note = f"baseline {last['baseline']:.2f}" if name == "KTO" else ""

@@ -65,6 +65,7 @@ class Request:
     temperature: float
     cache_bytes: int  # the most trunk output to send back with the responses
     tasks: list[Task] | None = None  # one for each prompt, if the responses are episodes
+    max_new_tokens: int | None = None  # of a response or a turn, in place of the run's limit
 
 
 @dataclass(frozen=True)

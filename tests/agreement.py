@@ -7,8 +7,6 @@ import torch
 from ray_rlhf.models.base import merged_base
 from ray_rlhf.models.loading import save_model
 from ray_rlhf.models.saving import save_result
-from ray_rlhf.rollout.sampler import NativeSampler
-from ray_rlhf.training.learner import Learner
 from tests import kit, tiny
 
 PROMPTS = [prompt for prompt in kit.PROMPT_IDS[:4] for _ in range(2)]
@@ -19,7 +17,7 @@ def check_training(name, folder, *overrides):
     config = kit.settings(
         name, "algorithm.name=grpo", "rollout.samples_per_prompt=2", "train.steps=2", *overrides
     )
-    learner, sampler = Learner(config), NativeSampler(config)
+    learner, sampler = kit.learner(config), kit.sampler(config)
     policy = learner.policy
     with closing(learner.engine):
         for _ in range(2):

@@ -18,7 +18,12 @@ from typer.testing import CliRunner
 
 from ray_rlhf import Experience, load_config
 from ray_rlhf.cli import app
+from ray_rlhf.config import to_specs
+from ray_rlhf.envs.codec import EpisodeCodec
+from ray_rlhf.models.policy import Policy
+from ray_rlhf.planning import vllm
 from ray_rlhf.records import Prompt, Request, Response, Sample, Weights
+from ray_rlhf.rollout.factory import build_sampler
 from ray_rlhf.rollout.protocol import in_chunks
 from ray_rlhf.training.auto import resolve
 
@@ -52,6 +57,29 @@ def settings(model="none", *overrides, trained_width=1, **sections):
     )[0]
 
 
+def policy(config, learning=True):
+    return Policy(to_specs.model_spec(config), learning=learning)
+
+
+def sampler(config, policy=None):
+    """The one that `rollout.engine` names. The native one may share a `policy`."""
+    return build_sampler(to_specs.sampler_spec(config), policy=policy)
+
+
+def learner(config, start=None, measures_kl=False):
+    from ray_rlhf.training.learner import Learner  # DeepSpeed is slow to import
+
+    return Learner(to_specs.learner_spec(config, measures_kl), start=start)
+
+
+def served_adapter(config):
+    return vllm.served_adapter(config)
+
+
+def episode_codec(config, tokenizer, end_tokens):
+    return EpisodeCodec(to_specs.episode_spec(config), tokenizer, end_tokens)
+
+
 def sample(prompt_ids=(5,), ids=(6,), *, prompt="", text="", ended=True, **columns):
     response = Response(list(ids), [0.0] * len(ids), text, ended)
     return Sample(Prompt(prompt, list(prompt_ids), columns), response)
@@ -78,9 +106,10 @@ def weights(sampler, source=None):
     return Weights((sampler.version or 0) + 1, (source or sampler.policy).export_weights())
 
 
-def request(sampler, prompts=PROMPT_IDS, seeds=None, cache_bytes=2**30, temperature=None):
-    temperature = sampler.settings.temperature if temperature is None else temperature
-    return Request(prompts, [(n,) for n in seeds or range(len(prompts))], temperature, cache_bytes)
+def request(sampler, prompts=PROMPT_IDS, seeds=None, cache_bytes=2**30, temperature=None, **more):
+    temperature = sampler.spec.sampling.temperature if temperature is None else temperature
+    seeds = [(n,) for n in seeds or range(len(prompts))]
+    return Request(prompts, seeds, temperature, cache_bytes, **more)
 
 
 def draw(sampler, source=None, prompts=PROMPT_IDS, seeds=None, **options):

@@ -17,10 +17,8 @@ from ray_rlhf.commands.doctor.speed import SHAPES
 from ray_rlhf.data.split import split_rows
 from ray_rlhf.hardware import Hardware
 from ray_rlhf.models import sharding
-from ray_rlhf.models.policy import Policy
 from ray_rlhf.rollout import cuda_graphs, step_runner
 from ray_rlhf.rollout.rows import StopCriteria
-from ray_rlhf.rollout.sampler import NativeSampler
 from ray_rlhf.training.collectives import Ranks
 from ray_rlhf.training.model_runner import ModelRunner
 from ray_rlhf.training.plan import make_plan
@@ -108,13 +106,13 @@ def counted(plan):
 
     if samplers and config.rollout.engine == "native":
         with _without_weights(1) as device:
-            sample(NativeSampler(config))
+            sample(kit.sampler(config))
             peaks["rollout"] = device.peak / 2**30 + CONTEXT_GIB
     with _without_weights(ranks.world_size) as device:
-        policy = Policy(config, learning=True)
+        policy = kit.policy(config)
         held = _optimizer_state(plan)
         if not samplers:
-            sample(sampler := NativeSampler(config, policy))
+            sample(sampler := kit.sampler(config, policy))
             held = held, sampler  # its KV cache stays
         samples = [kit.sample(ids, [1] * config.rollout.max_new_tokens) for ids in groups]
         runner = ModelRunner(policy, policy, ranks)
@@ -133,7 +131,7 @@ def counted_learner(plan, response_lengths):
     prompts = plan.data.train.take(range(config.prompts_per_step))
     groups = [prompt.ids for prompt in prompts for _ in range(config.group_size)]
     with _without_weights(ranks.world_size) as device:
-        policy, held = Policy(config, learning=True), _optimizer_state(plan)
+        policy, held = kit.policy(config), _optimizer_state(plan)
         for length in response_lengths:
             samples = [kit.sample(ids, [1] * length) for ids in groups]
             with patch("ray_rlhf.training.model_runner.fetch_trunks"):

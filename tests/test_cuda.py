@@ -8,8 +8,6 @@ import torch
 import ray_rlhf
 from ray_rlhf import notices
 from ray_rlhf.models.attention import flash
-from ray_rlhf.models.policy import Policy
-from ray_rlhf.rollout.sampler import NativeSampler
 from tests import cuda, kit, tiny
 from tests.cuda import simulated_cuda
 
@@ -99,7 +97,7 @@ def test_with_staleness_graphs_are_captured_before_the_samplers_thread_starts(pr
 def test_decoding_reads_the_device_at_most_once_in_eight_tokens(tmp_path):
     config = kit.settings(tiny.language_model(tmp_path, "qwen3"), "rollout.max_new_tokens=48")
     with simulated_cuda() as device:
-        sampler = NativeSampler(config)
+        sampler = kit.sampler(config)
         kit.draw(sampler)  # captures and checks the graph
         weights, request = kit.weights(sampler), kit.request(sampler)
         sampler.load(weights)
@@ -114,8 +112,8 @@ def test_flash_attention_in_bfloat16_agrees_with_the_cpu(tmp_path, architecture)
     name = tiny.language_model(tmp_path, architecture, initializer_range=0.1)
     config, prompts = kit.settings(name, "model.dtype=bfloat16"), kit.sharing_prompts(0)
     with simulated_cuda():
-        samples = kit.draw(NativeSampler(config), prompts=prompts)
-        learnt = Policy(config, learning=True)(kit.tokens(samples)).logprobs.cpu()
+        samples = kit.draw(kit.sampler(config), prompts=prompts)
+        learnt = kit.policy(config)(kit.tokens(samples)).logprobs.cpu()
         assert flash._passes.cache_info().currsize == 1 and not notices.take()
     expected = kit.plain_logprobs(tiny.plain(name), samples)
     kit.assert_close(kit.sampled_logprobs(samples), expected, within=0.05)
@@ -130,7 +128,7 @@ def test_a_wrong_flash_kernel_is_not_used(tmp_path, monkeypatch):
     monkeypatch.setattr(cuda, "flash_forward", wrong)
     name = tiny.language_model(tmp_path, "llama", initializer_range=0.1)
     with simulated_cuda():
-        samples = kit.draw(NativeSampler(kit.settings(name, "model.dtype=bfloat16")))
+        samples = kit.draw(kit.sampler(kit.settings(name, "model.dtype=bfloat16")))
     assert ["without FlashAttention" in text for text in notices.take()] == [True]
     expected = kit.plain_logprobs(tiny.plain(name), samples)
     kit.assert_close(kit.sampled_logprobs(samples), expected, within=0.05)
@@ -164,7 +162,7 @@ def test_a_faulty_graph_costs_only_speed(project, monkeypatch, capsys, method, f
 def test_graphs_are_captured_again_once_a_compiled_block_fails_a_check(tmp_path):
     name = tiny.language_model(tmp_path, "qwen3", num_hidden_layers=2)
     with simulated_cuda() as device:
-        sampler = NativeSampler(kit.settings(name, "rollout.compile=true"))
+        sampler = kit.sampler(kit.settings(name, "rollout.compile=true"))
         before, captures = kit.draw(sampler), device.captures
         sampler._engine.runner.compiler.failed = True
         after = kit.draw(sampler)
@@ -174,22 +172,22 @@ def test_graphs_are_captured_again_once_a_compiled_block_fails_a_check(tmp_path)
 
 def test_a_model_that_reads_the_device_is_not_captured(gpt2):
     with simulated_cuda() as device:
-        policy = Policy(kit.settings(gpt2), learning=False)
+        policy = kit.policy(kit.settings(gpt2), learning=False)
         policy.branch[0].register_forward_hook(lambda *given: given[2].sum().item() and None)
-        samples = kit.draw(NativeSampler(policy.config, policy))
+        samples = kit.draw(kit.sampler(kit.settings(gpt2), policy))
     assert not device.captures and "without CUDA graphs" in notices.take()[0]
     kit.assert_close(kit.sampled_logprobs(samples), kit.plain_logprobs(tiny.plain(gpt2), samples))
 
 
 def test_a_sampler_that_runs_out_of_memory_goes_on_with_fewer_rows(gpt2):
     config, prompts = kit.settings(gpt2), kit.PROMPT_IDS * 8
-    expected = kit.draw(NativeSampler(config), prompts=prompts)
+    expected = kit.draw(kit.sampler(config), prompts=prompts)
     with simulated_cuda() as device:
-        sampler = NativeSampler(config)
+        sampler = kit.sampler(config)
         device.capacity = device.held + 2**17
         samples = kit.draw(sampler, prompts=prompts)
-        assert f"rollout.chunk_size={sampler.spec.rows} " in notices.take()[-1]
-        assert sampler.spec.rows < 40
+        assert f"rollout.chunk_size={sampler.engine_spec.rows} " in notices.take()[-1]
+        assert sampler.engine_spec.rows < 40
         sampler.release()
         device.capacity = device.held + 2**12
         with pytest.raises(ray_rlhf.RunError, match=r"one row at a time.*rollout\.max_new_tokens"):

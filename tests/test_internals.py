@@ -18,7 +18,6 @@ import ray_rlhf
 from ray_rlhf.internals import torch as torch_internals
 from ray_rlhf.internals import transformers as transformers_internals
 from ray_rlhf.records import TrainingExample
-from ray_rlhf.training.offline import OfflineLearner
 from tests import kit, tiny
 
 PACKAGE = Path(ray_rlhf.__file__).parent
@@ -94,10 +93,10 @@ def test_deepspeed_builds_no_shared_memory_op():
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_zero_gives_adams_moments_for_every_group(gpt2, stage):
     config = kit.settings(gpt2, f"learner.zero_stage={stage}", algorithm={"name": "ilql"})
-    learner = OfflineLearner(config)
+    learner = kit.learner(config)
     with closing(learner.engine):
         tokens = kit.sample([5, 6], [7, 8]).tokens
-        learner.learn([TrainingExample(0, [tokens], 1.0)])
+        learner.learn_examples([TrainingExample(0, [tokens], 1.0)])
         state = learner.state()
     moved = {name.split("/")[0] for name, moment in state.get("exp_avg").items() if moment.any()}
     assert moved == {"policy", "head"}

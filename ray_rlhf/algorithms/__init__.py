@@ -12,19 +12,21 @@ from ray_rlhf.importing import find_subclass
 
 
 def build(settings: OnlineSettings) -> Algorithm:
-    return _build(settings, Algorithm, settings)
+    return _build(settings, Algorithm)
 
 
-def build_offline(model: Any, forward: Callable[..., Any]) -> OfflineAlgorithm:
-    return _build(model.config.algorithm, OfflineAlgorithm, model, forward)
+def build_offline(
+    settings: MethodSettings, model: Any, forward: Callable[..., Any]
+) -> OfflineAlgorithm:
+    return _build(settings, OfflineAlgorithm, model, forward)
 
 
 def _build(settings: MethodSettings, base: type, *given: Any) -> Any:
     if isinstance(settings, CustomSettings):
         with user_errors(settings.path):
-            algorithm = custom_class(settings)(*given, **settings.args)
+            algorithm = custom_class(settings)(settings, *given, **settings.args)
             check_instance(algorithm)
     else:
-        algorithm = find_subclass(f"{__name__}.{settings.name}", base)(*given)
+        algorithm = find_subclass(f"{__name__}.{settings.name}", base)(settings, *given)
     algorithm.mark_initial()
     return algorithm

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -83,6 +83,8 @@ class Algorithm(Stateful, ABC):
     needs_logprobs = True  # whether `advantages` reads the policy's log-probs or values
     needs_entropy = False  # whether `loss` gets `outputs.entropy`
     needs_reference = False  # whether the reference runs even with `kl_coef: 0`
+    # A value head, on the policy's adapter or on a separate one. It fills each record's `values`.
+    needs_critic: Literal["shared", "separate"] | None = None
 
     def __init__(self, settings: Any, **args: Any) -> None:
         super().__init__(**args)

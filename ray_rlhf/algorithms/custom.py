@@ -9,7 +9,7 @@ from torch import OutOfMemoryError, Tensor, is_grad_enabled
 
 from ray_rlhf.algorithms.base import Algorithm, Loss
 from ray_rlhf.algorithms.offline import OfflineAlgorithm
-from ray_rlhf.config.algorithms import Aggregation, CustomSettings, rows_needed
+from ray_rlhf.config.algorithms import Aggregation, CustomSettings, declared_by
 from ray_rlhf.config.base import suggest
 from ray_rlhf.config.user_code import import_callable, user_traceback
 from ray_rlhf.errors import InputError, RunError
@@ -18,9 +18,15 @@ from ray_rlhf.errors import InputError, RunError
 def custom_class(settings: CustomSettings) -> Any:
     """The class that the settings name. Raises if it lacks a method, or cannot take its `args`."""
     kind: Any = settings.function or import_callable(settings.path)
-    if (rows := rows_needed(kind, settings.path)) != settings.trains_on:
+    declared = declared_by(kind, settings.path)
+    if (rows := declared["trains_on"]) != settings.trains_on:
         raise InputError(
             f"algorithm.trains_on is {settings.trains_on}, but {kind.__name__} trains on {rows}"
+        )
+    if (critic := getattr(settings, "critic", None)) != declared.get("critic"):
+        raise InputError(
+            f"algorithm.critic is {critic or 'null'}, but {kind.__name__}.needs_critic is "
+            f"{kind.needs_critic!r}"
         )
     base: Any = Algorithm if rows == "prompts" else OfflineAlgorithm
     if not issubclass(kind, base):

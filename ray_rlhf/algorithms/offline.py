@@ -31,11 +31,10 @@ class OfflineAlgorithm(Stateful, ABC):
 
     trains_on = "responses"  # for a user's class; or "pairs", "labels" or "scores"
     per_token = True  # whether the loss is a mean over tokens, or over examples
-    state_name = "algorithm"  # the prefix of `state_dict`'s names in a checkpoint
 
-    def __init__(self, model: Any, forward: Callable[..., Any], **args: Any) -> None:
+    def __init__(self, settings: Any, model: Any, forward: Callable[..., Any], **args: Any) -> None:
         super().__init__(**args)
-        self.model, self.forward, self.settings = model, forward, model.config.algorithm
+        self.settings, self.model, self.forward = settings, model, forward
 
     @abstractmethod
     def loss(self, examples: list[TrainingExample]) -> Loss | Tensor: ...

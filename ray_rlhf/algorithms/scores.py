@@ -18,7 +18,7 @@ class ScoreShaper:
     def __call__(self, scores: Tensor, ended: Tensor, spare: Tensor) -> Tensor:
         """All are [samples]. A NaN stays NaN. `spare` is a response's tokens short of the limit."""
         if span := self.settings.overlong_tokens:
-            scores = scores - (1 - spare.double() / span).clamp(min=0)
+            scores = scores - (1 - spare.double() / span).clamp(0, 1)
         scores = torch.where(ended, scores, scores - self.settings.missing_eos_penalty)
         if self.settings.scale_scores:
             for score in scores[~scores.isnan()].tolist():  # Welford's update

@@ -18,6 +18,8 @@ _MUTABLE = (Tensor, list, dict, set, deque)
 class Stateful:
     """Each keyword argument replaces the class attribute of its name."""
 
+    state_name = "algorithm"  # the prefix of `state_dict`'s names in a checkpoint
+
     def __init__(self, **args: Any) -> None:
         # Copied, so that a change in place is saved, and does not reach a sweep's next trial.
         shared = {name: getattr_static(self, name) for name in dir(type(self)) if name[:2] != "__"}

@@ -94,6 +94,6 @@ def _check_vllm(configs: list[Config]) -> None:
     from ray_rlhf.config.vllm import uses_vllm
 
     for config in filter(uses_vllm, configs):
-        from ray_rlhf.rollout.vllm.checks import check_vllm
+        from ray_rlhf.planning.vllm import check_vllm
 
         check_vllm(config, config.cluster.inline or not cluster_given(config.cluster.address))

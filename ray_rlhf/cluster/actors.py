@@ -16,6 +16,7 @@ from ray_rlhf.cluster.services import Services
 from ray_rlhf.cluster.worker_env import Assignment, WorkerEnvironment
 from ray_rlhf.config import user_modules
 from ray_rlhf.config.settings import Config
+from ray_rlhf.config.to_specs import sampler_spec
 from ray_rlhf.errors import RewardError, RunError, first_line
 from ray_rlhf.importing import gc_paused
 from ray_rlhf.internals.ray import ping
@@ -66,8 +67,9 @@ class RoleActor:
             with gc_paused():
                 kind = pkgutil.resolve_name(_ROLES[self.role])
                 log = run.logs / f"{self.environment.name.replace('rollout', 'vllm')}.log"
-                more = [log] if self.role == "rollout" else []
-                self.worker = kind(input_files.localize(config, run.services), *more)
+                config = input_files.localize(config, run.services)
+                given = (sampler_spec(config), log) if self.role == "rollout" else (config,)
+                self.worker = kind(*given)
         return os.getpid()
 
     def close(self) -> None:

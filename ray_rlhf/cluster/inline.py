@@ -10,6 +10,7 @@ import torch
 from ray_rlhf import hardware, heap
 from ray_rlhf.cluster.sizing import fit_to_hardware
 from ray_rlhf.config.settings import Config
+from ray_rlhf.config.to_specs import sampler_spec
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.records import Command, Event, Finished, Request, Sample, Scores, Snapshot, Weights
 from ray_rlhf.rewards.scorer import Scorer
@@ -29,7 +30,7 @@ class InlineWorkers:
 
     @cached_property
     def sampler(self) -> Sampler:
-        return build_sampler(self.config, self.log, self.policy)
+        return build_sampler(sampler_spec(self.config), self.log, self.policy)
 
     @cached_property
     def scorer(self) -> Scorer:

@@ -13,6 +13,7 @@ from ray_rlhf.config.base import not_auto, with_values
 from ray_rlhf.config.loading import ConfigSource
 from ray_rlhf.config.paths import split_step
 from ray_rlhf.config.settings import Config
+from ray_rlhf.config.to_specs import model_spec
 from ray_rlhf.data.items import Item
 from ray_rlhf.data.split import eval_items, split_rows, training_prompts
 from ray_rlhf.errors import InputError
@@ -201,7 +202,7 @@ def _measure(config: Config, items: list[Item], run: Run | None) -> Measured:
     from ray_rlhf.models.base import base_skeleton
     from ray_rlhf.models.classifier import RewardModel
     from ray_rlhf.models.policy import Policy
-    from ray_rlhf.models.teacher import with_teacher_placed
+    from ray_rlhf.planning.teacher import with_teacher_placed
     from ray_rlhf.rewards.scorer import check_rewards
     from ray_rlhf.runs.restoring import restore_policy, trained_config
     from ray_rlhf.training.evaluation import evaluate
@@ -223,9 +224,11 @@ def _measure(config: Config, items: list[Item], run: Run | None) -> Measured:
 
     compares, policy = _has_reference(config), None
     if not config.classifies:
-        policy = restore_policy(run, compares) if run else Policy(config, learning=False)
-    model = policy or RewardModel(config, learning=False)
-    offline = None if config.online else algorithms.build_offline(model, model)
+        policy = (
+            restore_policy(run, compares) if run else Policy(model_spec(config), learning=False)
+        )
+    model = policy or RewardModel(model_spec(config), learning=False)
+    offline = None if config.online else algorithms.build_offline(config.algorithm, model, model)
     version = not_auto(config.train.steps) if run else 0
     weights = Weights(version, policy.export_weights() if policy else b"")
     with closing(InlineWorkers(config, policy)) as workers:

@@ -32,6 +32,7 @@ def generate(source: Run | Config, prompts: list[str]) -> tuple[list[Sample], li
     import_libraries()
 
     from ray_rlhf.cluster.inline import InlineWorkers
+    from ray_rlhf.config.to_specs import model_spec
     from ray_rlhf.data.prompts import PromptEncoder
     from ray_rlhf.data.row_counts import Dropped, RowCounts
     from ray_rlhf.models.policy import Policy
@@ -46,7 +47,7 @@ def generate(source: Run | Config, prompts: list[str]) -> tuple[list[Sample], li
         else:
             chats = bool(config.data.system_prompt or config.env)
             config = with_headers(config, chats or any(item.conversational for item in items))
-            policy = Policy(config, learning=False)
+            policy = Policy(model_spec(config), learning=False)
         counts = RowCounts()
         encode = PromptEncoder(config, encoder_of(policy.base, config))
         encoded = []

@@ -8,6 +8,7 @@ from ray_rlhf.config.base import with_values
 from ray_rlhf.config.data import DataSettings
 from ray_rlhf.config.paths import check_paths, split_step
 from ray_rlhf.config.stages import Stage, in_stage
+from ray_rlhf.config.to_specs import adapter_spec
 from ray_rlhf.data.items import Item
 from ray_rlhf.data.split import Split, split_rows, training_prompts
 from ray_rlhf.errors import InputError
@@ -114,7 +115,7 @@ def _check_model_and_rewards(stage: Stage, split: Split) -> None:
     from ray_rlhf.envs.schemas import describe
     from ray_rlhf.models.adapter_model import AdapterModel
     from ray_rlhf.models.base import base_skeleton
-    from ray_rlhf.models.teacher import with_teacher_placed
+    from ray_rlhf.planning.teacher import with_teacher_placed
     from ray_rlhf.reporting.library_logs import LibraryLogs
     from ray_rlhf.rewards.scorer import check_rewards
     from ray_rlhf.training.plan import encoder_of
@@ -135,7 +136,7 @@ def _check_model_and_rewards(stage: Stage, split: Split) -> None:
             base = base_skeleton(starting_model(model), config.classifies)
             if isinstance(algorithm, DistillSettings) and algorithm.teacher not in pending:
                 with_teacher_placed(config, base)
-            AdapterModel(base, config, with_critic=False)
+            AdapterModel(base, adapter_spec(config), learning=False)
             if config.online:
                 # These settings need no chat template, which an earlier stage may yet bring.
                 plain = config.model_copy(update={"data": DataSettings(), "env": None})

@@ -144,9 +144,9 @@ def _advice(plan: "Plan", estimate: "Estimator", machines: _Machines, room: floa
 def _check_served(config: Config) -> None:
     """Refuse a model that vLLM cannot serve. It need not be installed here."""
     if uses_vllm(config):
-        from ray_rlhf.rollout.vllm.adapter import ServedAdapter
+        from ray_rlhf.planning.vllm import served_adapter
 
-        ServedAdapter(config)
+        served_adapter(config)
 
 
 def _machines(config: Config, gpus: int | None, memory: float | None, count: int) -> _Machines:

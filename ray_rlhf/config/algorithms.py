@@ -15,6 +15,7 @@ from ray_rlhf.config.base import (
     Text,
     Whole,
 )
+from ray_rlhf.config.parts import AdapterSource, Critic, Parts
 from ray_rlhf.config.user_code import CodePath, UserCode
 from ray_rlhf.errors import InputError
 
@@ -38,6 +39,11 @@ class MethodSettings(Settings):
     learns_from: ClassVar[Literal["prompts"] | OfflineRows]
 
     name: str
+
+    @property
+    def parts(self) -> Parts:
+        """The adapters and heads that the algorithm needs."""
+        return Parts()
 
 
 class OnlineSettings(MethodSettings):
@@ -135,6 +141,14 @@ class PPOSettings(OnlineSettings):
     critic_warmup_steps: Whole = 0
     """Steps in which only the critic trains."""
 
+    @property
+    def parts(self) -> Parts:
+        init = None
+        if self.critic_init:
+            revision = self.critic_init_revision
+            init = AdapterSource(self.critic_init, revision, "algorithm.critic_init")
+        return Parts(critic=Critic(self.critic == "separate", init))
+
     @model_validator(mode="after")
     def _init_needs_own_adapter(self) -> Self:
         if self.critic_init and self.critic != "separate":
@@ -173,6 +187,13 @@ class DistillSettings(OnlineSettings):
     kl_coef: NonNegative = 0.0
     """The coefficient of a KL penalty towards the student at step 0."""
 
+    @property
+    def parts(self) -> Parts:
+        if self.teacher_in != "learner":
+            return Parts()
+        source = AdapterSource(self.teacher, self.teacher_revision, "algorithm.teacher")
+        return Parts(teacher=source)
+
 
 class SFTSettings(MethodSettings):
     learns_from = "responses"
@@ -182,6 +203,11 @@ class SFTSettings(MethodSettings):
     """Train `model.adapter` itself, with its own rank and targets, in the unfrozen blocks.
     Otherwise it stays frozen under a new one."""
 
+    @property
+    def parts(self) -> Parts:
+        """Embeddings may train, since there is no reference that they would change."""
+        return Parts(token_embeddings=True, continues_adapter=self.continue_adapter)
+
 
 class RewardModelSettings(MethodSettings):
     learns_from = "pairs"
@@ -189,6 +215,10 @@ class RewardModelSettings(MethodSettings):
     name: Literal["reward_model"] = "reward_model"
     center_coef: NonNegative = 0.01
     """The weight of (chosen + rejected)², which keeps scores near zero."""
+
+    @property
+    def parts(self) -> Parts:
+        return Parts(score_head=True)
 
 
 class DPOSettings(MethodSettings):
@@ -239,6 +269,10 @@ class ILQLSettings(MethodSettings):
     polyak_every: Count = 1
     """Steps between updates of the target Q heads."""
 
+    @property
+    def parts(self) -> Parts:
+        return Parts(q_heads=True, q_guidance=self.decode_beta)
+
 
 class CustomSettings(UserCode):
     name: Literal["custom"] = "custom"
@@ -255,6 +289,12 @@ class CustomOnlineSettings(CustomSettings, OnlineSettings):
 
     name: Literal["custom"] = "custom"
     trains_on: Literal["prompts"] = "prompts"
+    critic: Literal["shared", "separate"] | None = None
+    """Filled in from the class's `needs_critic`."""
+
+    @property
+    def parts(self) -> Parts:
+        return Parts(critic=Critic(self.critic == "separate") if self.critic else None)
 
 
 class CustomOfflineSettings(CustomSettings, MethodSettings):
@@ -266,8 +306,8 @@ class CustomOfflineSettings(CustomSettings, MethodSettings):
         return self.trains_on
 
 
-def rows_needed(kind: Any, path: str) -> str:
-    """The `trains_on` of a user's algorithm class."""
+def declared_by(kind: Any, path: str) -> dict[str, Any]:
+    """The settings that a user's algorithm class declares: `trains_on`, and online `critic`."""
     if not (isinstance(kind, type) and hasattr(kind, "trains_on")):
         raise InputError(
             f"algorithm.path: {path} should be a subclass of ray_rlhf.Algorithm, with an "
@@ -276,7 +316,13 @@ def rows_needed(kind: Any, path: str) -> str:
     if kind.trains_on not in ("prompts", *get_args(OfflineRows)):
         known = ", ".join(get_args(OfflineRows))
         raise InputError(f"{path}: trains_on should be one of {known}, not {kind.trains_on!r}")
-    return kind.trains_on
+    if kind.trains_on != "prompts":
+        return {"trains_on": kind.trains_on}
+    if (critic := getattr(kind, "needs_critic", None)) not in (None, "shared", "separate"):
+        raise InputError(
+            f"{path}: needs_critic should be 'shared', 'separate' or None, not {critic!r}"
+        )
+    return {"trains_on": "prompts", "critic": critic}
 
 
 AlgorithmSettings = Annotated[

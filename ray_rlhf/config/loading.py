@@ -13,7 +13,7 @@ from ray_rlhf.config.algorithms import (
     PRESETS,
     CustomOfflineSettings,
     CustomOnlineSettings,
-    rows_needed,
+    declared_by,
 )
 from ray_rlhf.config.base import suggest
 from ray_rlhf.config.env import EnvSettings
@@ -108,14 +108,15 @@ class _InMemory(dict[str, Any]):
 
 def with_algorithm(raw: Raw, kind: Any) -> Raw:
     """The settings with the user's class as the algorithm. Those that it has too are kept."""
-    rows = rows_needed(kind, path_of(kind))
-    settings: Any = CustomOnlineSettings if rows == "prompts" else CustomOfflineSettings
+    declared = declared_by(kind, path_of(kind))
+    online = declared["trains_on"] == "prompts"
+    settings: Any = CustomOnlineSettings if online else CustomOfflineSettings
     given = raw["algorithm"] if isinstance(raw.get("algorithm"), dict) else {}
     if given.get("name", "custom") != "custom":
         shared = settings.model_fields.keys() - ["loss"] * (given["name"] == "dpo")
         given = {key: value for key, value in given.items() if key in shared}
-    held = _InMemory({"args": {}} | given, name="custom", path=path_of(kind), trains_on=rows)
-    held.original = settings.of(kind, trains_on=rows)
+    held = _InMemory({"args": {}} | given | declared, name="custom", path=path_of(kind))
+    held.original = settings.of(kind, **declared)
     return raw | {"algorithm": held}
 
 

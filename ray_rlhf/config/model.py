@@ -102,5 +102,10 @@ class LoraSettings(Settings):
     """As `model.revision`, for an `init_from` on the hub."""
 
     @property
+    def corrects(self) -> bool:
+        """Whether it is initialised to correct the base's quantisation error."""
+        return self.init in ("loftq", "calibrated")
+
+    @property
     def scale(self) -> float:
         return self.alpha / (self.rank**0.5 if self.scaling == "rsqrt" else self.rank)

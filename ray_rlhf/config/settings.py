@@ -10,9 +10,7 @@ from ray_rlhf.config.algorithms import (
     KTOSettings,
     OnlineSettings,
     PPOSettings,
-    RewardModelSettings,
-    SFTSettings,
-    rows_needed,
+    declared_by,
 )
 from ray_rlhf.config.base import (
     Seed,
@@ -62,7 +60,7 @@ class Config(Settings):
     @property
     def classifies(self) -> bool:
         """Whether the model is a reward model, which gives a score and no text."""
-        return isinstance(self.algorithm, RewardModelSettings)
+        return self.algorithm.parts.score_head
 
     @property
     def distills(self) -> bool:
@@ -88,12 +86,12 @@ class Config(Settings):
 
     @property
     def continues_adapter(self) -> bool:
-        return isinstance(self.algorithm, SFTSettings) and self.algorithm.continue_adapter
+        return self.algorithm.parts.continues_adapter
 
     @property
     def corrects(self) -> bool:
         """Whether the adapter is initialised to correct the base's quantisation error."""
-        return self.lora is not None and self.lora.init in ("loftq", "calibrated")
+        return self.lora is not None and self.lora.corrects
 
     @property
     def rewrites_base(self) -> bool:
@@ -143,7 +141,7 @@ class Config(Settings):
             return raw
         if ":" not in (path := str(raw.get("path"))):
             return raw | {"trains_on": "prompts"}  # the path's own check refuses it
-        return raw | {"trains_on": rows_needed(import_callable(path), path)}
+        return raw | declared_by(import_callable(path), path)
 
     @field_validator("callbacks", mode="before")
     @classmethod

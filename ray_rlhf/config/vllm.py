@@ -1,6 +1,5 @@
 """What `rollout.engine: vllm` means for the other sections."""
 
-from ray_rlhf.config.algorithms import ILQLSettings
 from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import InputError
@@ -50,6 +49,6 @@ def _unsupported(config: Config) -> str | None:
     for name, temperature in temperatures(config).items():
         if not 0.01 <= temperature <= 2:
             return f"samples at temperatures from 0.01 to 2, and {name} is {temperature:g}"
-    if isinstance(config.algorithm, ILQLSettings) and config.algorithm.decode_beta:
+    if config.algorithm.parts.q_guidance:
         return "has no Q heads to guide it, so it needs algorithm.decode_beta: 0"
     return None

@@ -132,10 +132,6 @@ class RolloutSettings(RoleSettings):
     def joins_vllm(self) -> bool:
         return self.engine == "vllm" and bool(self.vllm.urls)
 
-    @property
-    def restricts_tokens(self) -> bool:
-        return bool(self.top_k) or self.top_p not in (None, 1)
-
     @model_validator(mode="after")
     def _vllm_has_a_worker(self) -> Self:
         if self.engine == "vllm" and self.workers == 0:

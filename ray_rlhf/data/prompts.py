@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from ray_rlhf.config.limits import Limits
 from ray_rlhf.config.settings import Config
+from ray_rlhf.config.to_specs import length_spec
 from ray_rlhf.data.cells import Cells
 from ray_rlhf.data.encoding import Encoder
 from ray_rlhf.data.files import Row
@@ -18,7 +19,7 @@ class PromptEncoder:
     """An item goes in, and a `Prompt` within the limit comes out. May raise `Dropped`."""
 
     def __init__(self, config: Config, encoder: Encoder) -> None:
-        limits = Limits.of(config, encoder.context, encoder.seq2seq)
+        limits = Limits.of(length_spec(config), encoder.context, encoder.seq2seq)
         self.encoder, self.limit, self.episodic = encoder, limits.prompt, config.env is not None
         self.cause, self.advice = _cause_of_limit(config, limits, encoder.seq2seq)
 

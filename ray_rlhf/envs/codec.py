@@ -7,7 +7,7 @@ from typing import Any
 
 import transformers as hf
 
-from ray_rlhf.config.settings import Config
+from ray_rlhf.config.specs import EpisodeSpec
 from ray_rlhf.data.template import ChatTemplate
 from ray_rlhf.envs.replies import ReplyParser, result_message, stand_in, written_call
 from ray_rlhf.errors import InputError
@@ -23,11 +23,10 @@ class EpisodeCodec:
     """`parse` reads a turn of the policy's, and `observation` gives the tokens that follow it."""
 
     def __init__(
-        self, config: Config, tokenizer: hf.PreTrainedTokenizerBase, end_tokens: Collection[int]
+        self, spec: EpisodeSpec, tokenizer: hf.PreTrainedTokenizerBase, end_tokens: Collection[int]
     ) -> None:
-        assert config.env
-        self.tokenizer, self.template = tokenizer, ChatTemplate(tokenizer, config.data)
-        self.parser = ReplyParser(config, tokenizer)
+        self.tokenizer, self.template = tokenizer, ChatTemplate(tokenizer, spec.data)
+        self.parser = ReplyParser(spec.env, spec.data, tokenizer)
         self.end_tokens, self.detokenizer = end_tokens, self.parser.detokenizer
         self.ends = _any_of(tokenizer.convert_ids_to_tokens(list(end_tokens)))
         # Some tokens of the markup, such as Qwen's <tool_call>, are not flagged as special.

@@ -8,7 +8,7 @@ from ray_rlhf import notices
 from ray_rlhf.config.base import suggest
 from ray_rlhf.config.env import PYTHON_TOOL
 from ray_rlhf.config.limits import or_unlimited
-from ray_rlhf.config.settings import Config
+from ray_rlhf.config.specs import EpisodeSpec
 from ray_rlhf.data.items import with_system_prompt
 from ray_rlhf.envs.codec import EpisodeCodec
 from ray_rlhf.envs.forms import Observation, Step
@@ -38,22 +38,22 @@ class EpisodeRunner:
 
     def __init__(
         self,
-        config: Config,
+        spec: EpisodeSpec,
         codec: EpisodeCodec,
         pool: WorkerPool,
         worker: Worker | None,
         task: Task,
         limit: int,
     ) -> None:
-        assert config.env and task.prompt.chat
-        self.config, self.settings, self.codec, self.pool = config, config.env, codec, pool
+        assert task.prompt.chat
+        self.spec, self.settings, self.codec, self.pool = spec, spec.env, codec, pool
         self.worker, self.task, self.limit = worker, task, limit
         self.opening, self.arguments = task.prompt.chat
         self.tools = self.arguments.get("tools", [])
         self.names = [tool["function"]["name"] for tool in self.tools]
         longest = self.settings.max_observation_tokens
         self.longest_observation = limit // 4 if longest == "auto" else longest
-        self.longest_prompt = or_unlimited(config.data.max_prompt_tokens)
+        self.longest_prompt = or_unlimited(spec.data.max_prompt_tokens)
         self.record = Episode(task.prompt.ids, task.prompt.content)
         self.takes_text = False
 
@@ -67,7 +67,7 @@ class EpisodeRunner:
             if self.worker and self.settings.servers and record.tool_calls:
                 yield self.pool.submit(self.worker, "an MCP server", "end_sessions")
             if self.settings.path:
-                with_state = any(reward.type == "function" for reward in self.config.rewards)
+                with_state = self.spec.returns_state
                 reward, record.state = yield self._call("get_reward or close", "finish", with_state)
                 record.reward = record.reward if reward is None else (record.reward or 0) + reward
         except CallFailed as failed:
@@ -100,7 +100,7 @@ class EpisodeRunner:
             record.prompt = content + seen if isinstance(content, str) else _appended(content, seen)
         else:
             record.prompt = [one if one in self.opening else self._cut_prompt(one) for one in seen]
-            shown = with_system_prompt(self.config.data.system_prompt, record.prompt)
+            shown = with_system_prompt(self.spec.data.system_prompt, record.prompt)
             escaped = [
                 one if one in self.opening else one | {"content": self.codec.escape(one["content"])}
                 for one in shown
@@ -109,7 +109,7 @@ class EpisodeRunner:
         if len(record.prompt_ids) >= self.limit:
             cause = f"after `reset` a prompt fills all {self.limit} tokens (env.max_tokens)"
             raise CallFailed("unusable", cause)
-        if len(record.prompt_ids) > self.longest_prompt and not self.config.data.truncates:
+        if len(record.prompt_ids) > self.longest_prompt and not self.spec.data.truncates:
             raise CallFailed("unusable", "after `reset` a prompt is over data.max_prompt_tokens")
 
     def _take_turns(self) -> Play:
@@ -120,9 +120,7 @@ class EpisodeRunner:
             if len(ids) >= self.limit:
                 notices.post(f"Some episodes are truncated at {self.limit} tokens (env.max_tokens)")
                 break
-            turn: Response = yield Turn(
-                appended, min(self.config.rollout.most_new_tokens, self.limit - len(ids))
-            )
+            turn: Response = yield Turn(appended, min(self.spec.turn_tokens, self.limit - len(ids)))
             start = len(ids) - len(record.prompt_ids)
             record.spans.append((start, start + len(turn.ids)))
             message, calls = self.codec.parse(turn, ids, self.tools)
@@ -183,9 +181,9 @@ class EpisodeRunner:
 
     def _cut_prompt(self, message: dict[str, Any]) -> dict[str, Any]:
         """If the user asked for that. It leaves room for a turn, or half of a short episode."""
-        if not self.config.data.truncates:
+        if not self.spec.data.truncates:
             return message
-        room = max(self.limit - self.config.rollout.most_new_tokens, self.limit // 2)
+        room = max(self.limit - self.spec.turn_tokens, self.limit // 2)
         room = min(room, self.longest_prompt) - len(self.task.prompt.ids)
         what = "Prompts from `reset`", "data.max_prompt_tokens"
         return self._shortened(message, max(room, self.longest_observation), *what)

@@ -5,7 +5,8 @@ from typing import Any
 
 import transformers as hf
 
-from ray_rlhf.config.settings import Config
+from ray_rlhf.config.data import DataSettings
+from ray_rlhf.config.env import EnvSettings
 from ray_rlhf.data.template import ChatTemplate
 from ray_rlhf.errors import InputError, first_line
 from ray_rlhf.models.chat import common_prefix
@@ -18,8 +19,10 @@ from ray_rlhf.responses.tool_calls import as_call, malformed
 class ReplyParser:
     """`parse_reply`, with a response template for a markup that it does not know."""
 
-    def __init__(self, config: Config, tokenizer: hf.PreTrainedTokenizerBase) -> None:
-        self.config, self.tokenizer = config, tokenizer
+    def __init__(
+        self, env: EnvSettings | None, data: DataSettings, tokenizer: hf.PreTrainedTokenizerBase
+    ) -> None:
+        self.env, self.data, self.tokenizer = env, data, tokenizer
         self.detokenizer = Detokenizer(tokenizer)
 
     def parse(self, response: Response, before: list[int], tools: Schemas) -> Reply:
@@ -41,12 +44,12 @@ class ReplyParser:
     @cached_property
     def _response_template(self) -> dict[str, Any] | None:
         """The user's, or else the tokenizer's if we cannot read what the chat template writes."""
-        if self.config.env and self.config.env.response_template:
-            return self.config.env.response_template
+        if self.env and self.env.response_template:
+            return self.env.response_template
         if not (own := getattr(self.tokenizer, "response_template", None)):
             return None
         try:
-            _, written = written_call(ChatTemplate(self.tokenizer, self.config.data), "tool", "?")
+            _, written = written_call(ChatTemplate(self.tokenizer, self.data), "tool", "?")
         except InputError:
             return own
         calls = parse_reply(Response([], [], written, True), []).calls

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ray_rlhf import notices
-from ray_rlhf.config.algorithms import DistillSettings, ILQLSettings, PPOSettings, SFTSettings
 from ray_rlhf.config.model import LoraSettings
-from ray_rlhf.config.settings import Config
+from ray_rlhf.config.parts import AdapterSource
+from ray_rlhf.config.specs import AdapterSpec
 from ray_rlhf.errors import InputError
 from ray_rlhf.internals.peft import unloadable
 from ray_rlhf.models.activations.compression import Compressor
@@ -31,7 +31,6 @@ from ray_rlhf.models.q_heads import QHeads
 from ray_rlhf.models.tokenizer import special_ids
 from ray_rlhf.models.tracing import trace
 from ray_rlhf.models.vocabulary import AddedRows, untrained_tokens
-from ray_rlhf.runs.finished import quantized_run
 
 # The adapters that make up each role. `start` is the frozen `model.adapter`, and `initial` is the
 # policy's own adapter at step 0, if that was not zero.
@@ -44,22 +43,22 @@ Named = dict[str, nn.Parameter]
 
 
 class AdapterModel(nn.Module):
-    """Takes a base model and a config, and adds the adapters and heads that the config needs.
+    """A base model with the adapters and heads that the spec's `parts` declare.
 
     `trainable` has the parameters to train, by optimiser group. The base may be a skeleton without
-    weights.
+    weights. Only a model that is `learning` gets a critic or a teacher.
     """
 
-    def __init__(self, base: Base, config: Config, with_critic: bool) -> None:
+    def __init__(self, base: Base, spec: AdapterSpec, learning: bool) -> None:
         super().__init__()
-        self.base, self.model, self.config = base, base.model, config
+        self.base, self.model, self.spec = base, base.model, spec
         self.base_size = count_parameters(self.model)
         self.switch = lora_layers.AdapterSwitch(POLICY)
-        algorithm = config.algorithm
-        ppo = algorithm if with_critic and isinstance(algorithm, PPOSettings) else None
-        self.separate_critic = ppo is not None and ppo.critic == "separate"
+        parts = spec.parts
+        critic = parts.critic if learning else None
+        self.separate_critic = critic is not None and critic.separate
         names = ["policy", "critic"] if self.separate_critic else ["policy"]
-        branch = branch_blocks(self.model, config.model.num_layers_unfrozen)
+        branch = branch_blocks(self.model, spec.base.num_layers_unfrozen)
         self.branch = tuple(branch.values())
         self.compressor: Compressor | None = None  # the learner's engine sets it
 
@@ -67,29 +66,25 @@ class AdapterModel(nn.Module):
             "start": dict(base.start.lora_weights)
         }
         self.teacher_shares_trunk = False
-        distill = algorithm if with_critic and isinstance(algorithm, DistillSettings) else None
-        if distill and distill.teacher_in == "learner":
-            stored = lora_files.read_adapter(distill.teacher, self.model, distill.teacher_revision)
-            teacher = stored.lora_weights
-            self.adapters["teacher"] = teacher
+        if learning and parts.teacher:
+            teacher = self.adapters["teacher"] = self._read(parts.teacher).lora_weights
             adapted = (*teacher, *self.adapters["start"])
             self.teacher_shares_trunk = all(_within(branch, path) for path in adapted)
-        self.value_head = self._value_head(ppo, branch) if ppo else None
+        self.value_head = self._value_head(critic.init, branch) if critic else None
         self.trainable = (
-            self._add_lora(names, branch) if config.lora else self._add_copies(names, branch)
+            self._add_lora(names, branch) if spec.lora else self._add_copies(names, branch)
         )
         self.q_heads = self.added_rows = None
         if self.value_head:
             head = dict(self.value_head.named_parameters("value"))
             self.trainable["critic"] = self.trainable.get("critic", {}) | head
-        if config.classifies:
+        if parts.score_head:
             modules = head_modules(self.model).items()
             self.trainable["head"] = {k: v for n, m in modules for k, v in m.named_parameters(n)}
-        if isinstance(algorithm, ILQLSettings):
-            self.q_heads = QHeads(self.model.get_output_embeddings().weight, config.seed)
+        if parts.q_heads:
+            self.q_heads = QHeads(self.model.get_output_embeddings().weight, spec.seed)
             self.trainable["head"] = self.q_heads.learned()
-        # SFT has no reference that this would change.
-        if isinstance(algorithm, SFTSettings) and (tokens := self._tokens_to_train(with_critic)):
+        if parts.token_embeddings and (tokens := self._tokens_to_train(learning)):
             self.added_rows = AddedRows(self.model, tokens)
             self.trainable["tokens"] = dict(self.added_rows.named_parameters("added"))
 
@@ -105,19 +100,19 @@ class AdapterModel(nn.Module):
         """Also adapt the layers that a run's earlier release trained, and this one would not."""
         extra = [key for key in stored if key.endswith(".up") and key not in self.trainable[name]]
         for path in [key.removesuffix(".up") for key in extra if stored[key].any()]:
-            assert self.config.lora
+            assert self.spec.lora
             like = next(iter(self.trainable[name].values()))
             lora_A, lora_B = (
                 stored[f"{path}.{part}"].to(like, copy=True) for part in ("down", "up")
             )
-            weights = lora_layers.LoraWeights(lora_A, lora_B, self.config.lora.scale)
+            weights = lora_layers.LoraWeights(lora_A, lora_B, self.spec.lora.scale)
             self.adapters[name][path] = weights.requires_grad_(like.requires_grad)
             self.trainable[name] |= weights.by_checkpoint_name(path)
             lora_layers.add_lora(self.model, self.switch, name, {path: weights})
 
-    def saving_activation_memory(self) -> AbstractContextManager[None]:
+    def saving_activation_memory(self, activations: str) -> AbstractContextManager[None]:
         """A context for a forward pass, which applies `learner.activations`."""
-        if torch.is_grad_enabled() and self.config.learner.activations == "recompute":
+        if torch.is_grad_enabled() and activations == "recompute":
             return recomputing(self.branch, self.switch)
         compressing = torch.is_grad_enabled() and self.compressor
         return compressing.compressing() if compressing else nullcontext()
@@ -125,11 +120,9 @@ class AdapterModel(nn.Module):
     @contextmanager
     def lora_dropout(self, rows: list[tuple[int, int]]) -> Iterator[None]:
         """In the block, the policy's adapter has dropout. `rows` has each row's seed and length."""
-        if self.config.lora and self.config.lora.dropout:
+        if self.spec.lora and self.spec.lora.dropout:
             generators = [(torch.Generator(self.model.device).manual_seed(s), n) for s, n in rows]
-            self.switch.dropout = lora_layers.Dropout(
-                "policy", self.config.lora.dropout, generators
-            )
+            self.switch.dropout = lora_layers.Dropout("policy", self.spec.lora.dropout, generators)
         try:
             yield
         finally:
@@ -138,7 +131,7 @@ class AdapterModel(nn.Module):
     def _tokens_to_train(self, announce: bool) -> list[int]:
         """The added tokens, and then those of `model.special_tokens` that were never trained."""
         tokenizer, added = self.base.tokenizer, self.base.added
-        special = special_ids(tokenizer, self.config.model)
+        special = special_ids(tokenizer, self.spec.base)
         untrained = untrained_tokens(self.model, [token for token in special if token not in added])
         if untrained and announce:
             names = " ".join(tokenizer.convert_ids_to_tokens(untrained))
@@ -146,25 +139,25 @@ class AdapterModel(nn.Module):
         return [*added, *untrained]
 
     def _add_lora(self, names: list[str], branch: Branch) -> dict[str, Named]:
-        lora = self.config.lora
+        lora = self.spec.lora
         assert lora
-        generator = torch.Generator().manual_seed(self.config.seed)
+        generator = torch.Generator().manual_seed(self.spec.seed)
         experts = [path for path in expert_weights(self.model) if _within(branch, path)]
         if lora.expert_rank and not experts:
             raise InputError(
-                f"lora.expert_rank: the unfrozen blocks of {self.config.model.name} have no fused "
+                f"lora.expert_rank: the unfrozen blocks of {self.spec.base.name} have no fused "
                 "experts that can be adapted"
             )
         experts = experts if lora.expert_rank else []
         for name in names:
-            if self.config.continues_adapter:
+            if self.spec.parts.continues_adapter:
                 self.adapters[name] = self._continue_start_adapter(branch)
                 continue
             self.adapters[name] = {
                 path: lora_layers.init_lora(self.model, path, lora, generator, path in experts)
                 for path in (*(target_layers(branch, lora.targets) if branch else ()), *experts)
             }
-        if self.config.corrects:
+        if lora.corrects:
             self._check_rank(lora)
         if lora.init_from:
             self._init_from(lora.init_from, lora.init_from_revision)
@@ -217,8 +210,8 @@ class AdapterModel(nn.Module):
         if paths := [path for path in start if _within(branch, path)]:
             return {path: start.pop(path) for path in paths}
         raise InputError(
-            f"algorithm.continue_adapter: {self.config.model.adapter} adapts none of the unfrozen "
-            "blocks; raise model.num_layers_unfrozen"
+            f"model.adapter: {self.spec.base.adapter} adapts none of the unfrozen blocks, so "
+            "none of it could train further; raise model.num_layers_unfrozen"
         )
 
     def _add_copies(self, names: list[str], branch: dict[str, nn.Module]) -> dict[str, Named]:
@@ -227,28 +220,26 @@ class AdapterModel(nn.Module):
         paths = [path for name, block in branch.items() for path, _ in block.named_parameters(name)]
         return lora_layers.add_trainable_copies(self.model, self.switch, names, paths)
 
-    def _value_head(self, ppo: PPOSettings, branch: dict[str, nn.Module]) -> nn.Linear:
+    def _read(self, source: AdapterSource) -> lora_files.StoredAdapter:
+        return lora_files.read_adapter(source.name, self.model, source.revision)
+
+    def _value_head(self, init: AdapterSource | None, branch: dict[str, nn.Module]) -> nn.Linear:
         head = nn.Linear(self.model.get_output_embeddings().in_features, 1)
         nn.init.zeros_(head.weight)
         nn.init.zeros_(head.bias)
-        if not ppo.critic_init:
+        if not init:
             return head
-        if (run := quantized_run(ppo.critic_init)) and run.config.corrects:
-            raise InputError(
-                f"algorithm.critic_init: {ppo.critic_init} holds a correction for quantisation, "
-                "which would add to the policy's; train it with lora.init: default"
-            )
-        stored = lora_files.read_adapter(ppo.critic_init, self.model, ppo.critic_init_revision)
+        stored = self._read(init)
         scalar = {
             name.partition(".")[2]: tensor
             for name, tensor in stored.head.items()
             if name.startswith(("score.", "value."))
         }
         if "weight" not in scalar or scalar["weight"].shape != head.weight.shape:
-            raise InputError(f"algorithm.critic_init: {ppo.critic_init} has no scalar head")
+            raise InputError(f"{init.setting}: {init.name} has no scalar head")
         if outside := [path for path in stored.lora_weights if not _within(branch, path)]:
             raise InputError(
-                f"algorithm.critic_init: {ppo.critic_init} adapts {outside[0]}, which is in the "
+                f"{init.setting}: {init.name} adapts {outside[0]}, which is in the "
                 "trunk that the critic shares; raise model.num_layers_unfrozen"
             )
         head.load_state_dict(scalar, strict=False)

@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 
 from ray_rlhf.config.model import ModelSettings
-from ray_rlhf.config.settings import Config
+from ray_rlhf.config.specs import ModelSpec
 from ray_rlhf.errors import InputError
 from ray_rlhf.models.cache import load_cached
 from ray_rlhf.models.classes import Kind
@@ -48,18 +48,19 @@ class Base:
         return deepcopy(self, shared | {id(self.tokenizer): self.tokenizer})
 
 
-def run_base(config: Config, learning: bool, cache_slot: str = "base") -> Base:
+def run_base(spec: ModelSpec, learning: bool, cache_slot: str = "base") -> Base:
     """The base on this process's device. A sweep's trials load it only once."""
-    seed = config.seed if learning and config.classifies else None
+    classifier = spec.parts.score_head
+    seed = spec.seed if learning and classifier else None
 
     def load() -> Base:
-        return load_base(config.model, config.classifies, seed)
+        return load_base(spec.base, classifier, seed)
 
-    if learning and config.learner.zero_stage == 3:  # a whole copy would undo the sharding
+    if learning and spec.shards_blocks:  # a whole copy would undo the sharding
         load_cached(cache_slot, None, lambda: None)
-        return _sharded_base(config, seed) if config.lora else load()
+        return _sharded_base(spec, seed) if spec.lora else load()
     return load_cached(
-        cache_slot, (_source(config.model), config.classifies, seed), load
+        cache_slot, (_source(spec.base), classifier, seed), load
     ).copy_sharing_weights()
 
 
@@ -110,10 +111,10 @@ def merged_base(
     return base
 
 
-def _sharded_base(config: Config, seed: int | None) -> Base:
-    base = open_base(config.model, config.classifies, seed)
-    base.shards = BlockShards(decoder_blocks(base.model), config.learner.offload == "all")
-    load_weights(base.model, config.model, base.shards)
+def _sharded_base(spec: ModelSpec, seed: int | None) -> Base:
+    base = open_base(spec.base, spec.parts.score_head, seed)
+    base.shards = BlockShards(decoder_blocks(base.model), spec.offloads_blocks)
+    load_weights(base.model, spec.base, base.shards)
     return base
 
 

@@ -7,7 +7,7 @@ import transformers as hf
 from torch import Tensor, nn
 
 from ray_rlhf import hardware
-from ray_rlhf.config.settings import Config
+from ray_rlhf.config.specs import ModelSpec
 from ray_rlhf.models import rope
 from ray_rlhf.models.adapter_model import AdapterModel
 from ray_rlhf.models.base import run_base
@@ -35,9 +35,11 @@ def classify(model: hf.PreTrainedModel, rows: Sequence[list[int]]) -> Tensor:
 class RewardModel(AdapterModel):
     """Token sequences go in, and one score for each comes out."""
 
-    def __init__(self, config: Config, *, learning: bool) -> None:
-        base = run_base(config, learning)
-        super().__init__(base, config, with_critic=False)
+    spec: ModelSpec
+
+    def __init__(self, spec: ModelSpec, *, learning: bool) -> None:
+        base = run_base(spec, learning)
+        super().__init__(base, spec, learning)
         self.model.config.use_cache = False
         for name in base.untrained:
             tensor = self.model.get_parameter(name)
@@ -49,5 +51,5 @@ class RewardModel(AdapterModel):
 
     def forward(self, sequences: Sequence[Tokens]) -> Tensor:
         """[sequences]: their scores."""
-        with self.saving_activation_memory():
+        with self.saving_activation_memory(self.spec.activations):
             return classify(self.model, [sequence.ids for sequence in sequences])[:, 0]

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from ray_rlhf import notices
-from ray_rlhf.config.settings import Config
+from ray_rlhf.config.specs import ModelSpec
 from ray_rlhf.errors import first_line
 from ray_rlhf.internals.torch import (
     allowing_compilations,
@@ -48,15 +48,15 @@ _OPTIONS: dict[str, Any] = {"compile_threads": 1, "size_asserts": False}
 _lock = threading.RLock()  # tracing changes state that all threads see
 
 
-def why_not_compiled(config: Config, role: str) -> str | None:
+def why_not_compiled(spec: ModelSpec, role: str) -> str | None:
     """The setting that rules out compiling for the "sampler" or the "learner", if there is one."""
-    if not config.lora:
+    if not spec.lora:
         return "lora: null makes every block a class of its own"
-    if role == "learner" and config.classifies:
+    if role == "learner" and spec.parts.score_head:
         return "a reward model's rows are not packed"
-    if role == "learner" and config.lora.dropout:
+    if role == "learner" and spec.lora.dropout:
         return "lora.dropout needs padded rows"
-    if role == "learner" and config.learner.activations == "compress":
+    if role == "learner" and spec.activations == "compress":
         return "learner.activations: compress has to see each operation"
     return None
 

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from ray_rlhf import hardware
-from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.model import ModelSettings
 from ray_rlhf.errors import InputError, RunError, first_line
 from ray_rlhf.importing import hide_module
@@ -54,7 +53,7 @@ def load_frozen(
 
     With `lazy`, its matrices are not read yet, unless the checkpoint is stored quantised.
     """
-    name, dtype, trusted = settings.name, not_auto(settings.dtype), settings.trust_remote_code
+    name, dtype, trusted = settings.name, settings.dtype, settings.trust_remote_code
     config, auto_class = config_and_class(name, trusted, kind, settings.revision)
     stored_as = getattr(config, "quantization_config", None) or {}
     if stored_quantized := stored_as.get("quant_method") == "bitsandbytes":

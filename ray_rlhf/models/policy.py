@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from ray_rlhf import hardware, notices
-from ray_rlhf.config.algorithms import ILQLSettings
 from ray_rlhf.config.limits import Limits
-from ray_rlhf.config.settings import Config
+from ray_rlhf.config.specs import ModelSpec
 from ray_rlhf.models import rope
 from ray_rlhf.models.adapter_model import CRITIC, POLICY, REFERENCE, TEACHER, AdapterModel
 from ray_rlhf.models.backbone import Backbone
@@ -37,28 +36,32 @@ class Policy(AdapterModel):
     The same object is the reference, the critic and a teacher, by switching adapters.
     """
 
-    def __init__(self, config: Config, *, learning: bool, cache_slot: str = "base") -> None:
+    spec: ModelSpec
+
+    def __init__(self, spec: ModelSpec, *, learning: bool, cache_slot: str = "base") -> None:
         """With `learning` the adapter is float32. A sampler's has the base's dtype."""
-        super().__init__(run_base(config, learning, cache_slot), config, with_critic=learning)
+        super().__init__(run_base(spec, learning, cache_slot), spec, learning)
         self.to(hardware.device())
         for parameter in self.trained():
             parameter.requires_grad_(learning)
         if not learning:
             for parameter in self.trainable["policy"].values():
                 parameter.data = parameter.data.to(self.model.dtype)
-        self.backbone = Backbone(self.base, config.model.num_layers_unfrozen)
+        self.backbone = Backbone(self.base, spec.base.num_layers_unfrozen)
         if learning and not self.base.shards and self.model.dtype == torch.float32:
             prepack(self.model.get_output_embeddings(), CHUNK_ROWS["cpu"])
-        self.temperature = config.rollout.temperature if config.online else 1.0
-        rollout = config.rollout
-        self.top = TopTokens(rollout.top_k, rollout.top_p) if rollout.restricts_tokens else None
+        sampling = spec.sampling
+        self.temperature = sampling.temperature
+        self.top = TopTokens(sampling.top_k, sampling.top_p) if sampling.restricts_tokens else None
         # The most tokens in a prompt and its response together, if there is such a limit.
         self.context = None if self.backbone.seq2seq else context_length(self.model.config)
 
     @cached_property
     def limits(self) -> Limits:
         """Of the samples that it writes."""
-        return Limits.of(self.config, context_length(self.model.config), self.backbone.seq2seq)
+        return Limits.of(
+            self.spec.lengths, context_length(self.model.config), self.backbone.seq2seq
+        )
 
     def forward(
         self,
@@ -103,15 +106,14 @@ class Policy(AdapterModel):
             yield logprobs
 
     def guided(self, logits: Tensor, hidden: Tensor) -> Tensor:
-        """The logits to sample from. ILQL adds its heads' advantages."""
-        algorithm = self.config.algorithm
-        if self.q_heads and isinstance(algorithm, ILQLSettings) and algorithm.decode_beta:
-            return logits + algorithm.decode_beta * self.q_heads.advantages(hidden)
+        """The logits to sample from. Q heads add their advantages."""
+        if self.q_heads and (weight := self.spec.parts.q_guidance):
+            return logits + weight * self.q_heads.advantages(hidden)
         return logits
 
     def block_compiler(self, role: str) -> BlockCompiler | None:
         """None if its blocks cannot be compiled, and the user is then told why."""
-        if cause := why_not_compiled(self.config, role):
+        if cause := why_not_compiled(self.spec, role):
             notices.post(f"The {role} is not compiled, as {cause}")
         elif not self.backbone.layers:
             notices.post(f"The {role} is not compiled, as the model cannot run on packed rows")
@@ -121,7 +123,7 @@ class Policy(AdapterModel):
 
     @cached_property
     def _compiler(self) -> BlockCompiler | None:
-        return self.block_compiler("learner") if self.config.learner.compile is True else None
+        return self.block_compiler("learner") if self.spec.compile else None
 
     def export_weights(self) -> bytes:
         adapter = self.trainable["policy"]
@@ -159,7 +161,7 @@ class Policy(AdapterModel):
             nullcontext() if trunk is None else self.backbone.replaying(trunk),
             rope.sequence_lengths(self.model, lengths),
             self._compiler.compiled() if self._compiler else nullcontext(),
-            self.saving_activation_memory(),
+            self.saving_activation_memory(self.spec.activations),
         ):
             hidden, _ = self.backbone.run(**inputs, use_cache=False)
         self.switch.active = POLICY

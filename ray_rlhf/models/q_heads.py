@@ -1,4 +1,4 @@
-"""ILQL's heads: a value function, two Q functions over the vocabulary, and their targets."""
+"""Q-learning's heads: a value function, two Q functions over the vocabulary, and targets."""
 
 from copy import deepcopy
 

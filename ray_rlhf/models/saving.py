@@ -21,23 +21,23 @@ def save_result(trained: AdapterModel, folder: Path, base_name: str | None = Non
 
     `base_name` is the base as the user named it, in case the learner loaded a copy.
     """
-    config, base, heads = trained.config, trained.base, trained.heads()
-    whole: dict[str, Tensor] = dict(heads) if config.classifies else {}
+    spec, base, heads = trained.spec, trained.base, trained.heads()
+    whole: dict[str, Tensor] = dict(heads) if spec.parts.score_head else {}
     if trained.added_rows:
         whole |= trained.added_rows.changed(trained.model)
     elif base.added or base.start.embeddings or base.start.unties:
         whole |= vocabulary_tensors(trained.model)
 
-    if config.lora:
+    if spec.lora:
         parts = [trained.adapters["start"], trained.adapters["policy"]]
         parts = parts if any(parts) else [_zero_adapter(trained)]
-        name = base_name or config.model.name
-        revision = config.model.revision if name == config.model.name else None
+        name = base_name or spec.base.name
+        revision = spec.base.revision if name == spec.base.name else None
         lora_files.write_adapter(
-            folder, trained.model, config.lora, parts, whole, name, base.start.unties, revision
+            folder, trained.model, spec.lora, parts, whole, name, base.start.unties, revision
         )
     else:
-        plain = merged_base(config.model, config.classifies, config.seed).model
+        plain = merged_base(spec.base, spec.parts.score_head, spec.seed).model
         named = trained.trainable.get("policy", {}) | whole
         new = {plain.get_parameter(name): tensor.detach() for name, tensor in named.items()}
         replace_tensors(plain, lambda own: new[own].to(own.dtype) if own in new else own)

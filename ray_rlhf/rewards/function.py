@@ -165,7 +165,7 @@ class Function:
     def _parser(self) -> Any:
         from ray_rlhf.envs.replies import ReplyParser  # as above
 
-        return ReplyParser(self.config, self._tokenizer)
+        return ReplyParser(self.config.env, self.config.data, self._tokenizer)
 
     @cached_property
     def _environment_class(self) -> Any:

@@ -30,7 +30,7 @@ KINDS = {
     "judge": "ray_rlhf.rewards.judge:Judge",
     "code": "ray_rlhf.rewards.code:Code",
 }
-_TEACHER = "ray_rlhf.models.teacher:Teacher"
+_TEACHER = "ray_rlhf.rewards.teacher:Teacher"
 
 
 @scrubbing_errors()

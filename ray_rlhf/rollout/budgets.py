@@ -7,9 +7,8 @@ from statistics import fmean
 import torch
 
 from ray_rlhf import hardware
-from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.limits import USUAL_PROMPT, Limits
-from ray_rlhf.config.settings import Config
+from ray_rlhf.config.specs import SamplerSpec
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.records import Request
 from ray_rlhf.rollout.kv_cache import PAGE_TOKENS, token_bytes
@@ -27,24 +26,22 @@ class CacheBudget:
     what short responses need, and grows between requests if they turn out longer.
     """
 
-    def __init__(self, config: Config, policy: Policy, limits: Limits) -> None:
-        rollout, like = config.rollout, policy.model.get_input_embeddings().weight
-        self.slots, self.expected = not_auto(rollout.chunk_size), limits.expected
+    def __init__(self, spec: SamplerSpec, policy: Policy, limits: Limits) -> None:
+        lengths, like = spec.model.lengths, policy.model.get_input_embeddings().weight
+        self.slots, self.expected = spec.rows, limits.expected
         self.grows = like.is_cuda and limits.open_ended
         self.mean_response = 0.0  # of the last request
-        longest = limits.longest_in(config)
-        if rollout.kv_cache_tokens == "auto":
+        longest = limits.longest_in(lengths)
+        if spec.cache_tokens is None:
             free = torch.cuda.mem_get_info()[0] if like.is_cuda else _host_bytes()
             fitting = _CACHE_SHARE * free / max(token_bytes(policy.backbone.layers, like), 1)
             self.most = int(min(self.slots * (1 + READ_AHEAD) * (longest + _ROW_SLACK), fitting))
         else:
-            self.most = rollout.kv_cache_tokens
+            self.most = spec.cache_tokens
         self.first = self.most
         if self.grows:
-            samplers = not_auto(rollout.workers) or not_auto(config.learner.workers)
-            rows = min(self.slots, math.ceil(config.train.batch_size / samplers))
-            prompts = [min(config.data.longest_prompt, USUAL_PROMPT)]
-            usual = self._needed(prompts * math.ceil(rows / config.group_size), rows)
+            rows, prompts = spec.usual_rows, [min(lengths.longest_prompt, USUAL_PROMPT)]
+            usual = self._needed(prompts * math.ceil(rows / spec.group_size), rows)
             self.first = min(max(usual, longest), self.most)
 
     def size_for(self, request: Request, size: int) -> int:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -27,7 +26,8 @@ class EngineSpec:
     rows: int  # the most that decode at once
     cache_tokens: int
     prefill_tokens: int  # in one pass
-    compile: bool | Literal["auto"] = "auto"  # as `rollout.compile`, where auto does not compile
+    compile: bool = False
+    cuda_graphs: bool = True  # on a GPU
     adapters: int = 1  # how many a batch can mix
     rank: int = 0  # the highest of theirs, if it is above the policy's
 
@@ -55,7 +55,7 @@ class SamplingEngine:
     def capture_graphs(self, alone: bool = True) -> bool:
         """Whether it now has CUDA graphs. `alone` says that no other thread uses the GPU."""
         graphs = self.runner.graphs
-        if graphs and self.spec.compile is not False:
+        if graphs and self.spec.cuda_graphs:
             graphs.capture(watch_syncs=alone)
         return bool(graphs and graphs.graphs)
 

@@ -12,13 +12,13 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from ray_rlhf.config.limits import Limits
-from ray_rlhf.config.settings import Config
+from ray_rlhf.config.specs import SamplerSpec
 from ray_rlhf.envs.codec import EpisodeCodec
 from ray_rlhf.envs.episode import EpisodeRunner, Play, Turn
 from ray_rlhf.envs.pool import CallFailed, Worker, WorkerPool
 from ray_rlhf.records import Episode, Request, Response, Task
 from ray_rlhf.rollout.responses import last_turn
-from ray_rlhf.rollout.rows import Row, SamplingParams, StopCriteria
+from ray_rlhf.rollout.rows import Row, StopCriteria
 from ray_rlhf.rollout.uniforms import Uniforms
 
 # An idle sampler that gets one answer waits this long for more, to prefill them together.
@@ -165,11 +165,13 @@ class EpisodeSource:
     """What a sampler keeps for its episodes."""
 
     def __init__(
-        self, config: Config, pool: WorkerPool, stop_criteria: StopCriteria, limits: Limits
+        self, spec: SamplerSpec, pool: WorkerPool, stop_criteria: StopCriteria, limits: Limits
     ) -> None:
-        self.config, self.pool, self.stop_criteria = config, pool, stop_criteria
+        assert spec.episodes
+        self.spec, self.sampling = spec.episodes, spec.sampling
+        self.pool, self.stop_criteria = pool, stop_criteria
         tokenizer = stop_criteria.detokenizer.tokenizer
-        self.codec = EpisodeCodec(config, tokenizer, stop_criteria.end_tokens)
+        self.codec = EpisodeCodec(self.spec, tokenizer, stop_criteria.end_tokens)
         self.limits = limits
         pool.ensure_started()
 
@@ -183,15 +185,17 @@ class EpisodeSource:
         """The request's `wanted` episodes. Those that are unfinished after the block are ended."""
         assert request.tasks
         self.pool.ensure_started()
-        sampling = SamplingParams.of(self.config.rollout, request.temperature)
+        sampling = replace(self.sampling, temperature=request.temperature)
+        limits = self.limits.with_response(request.max_new_tokens)
+        spec = replace(self.spec, turn_tokens=request.max_new_tokens or self.spec.turn_tokens)
 
         def new_row(index: int, prompt: list[int]) -> Row:
             uniforms = Uniforms(request.seeds[index])
             return Row(index, prompt, prompt, uniforms, keeps_trunk(), 0, sampling, multi_turn=True)
 
         def new_runner(worker: Worker | None, task: Task) -> EpisodeRunner:
-            limit = self.limits.longest(len(task.prompt.ids))
-            return EpisodeRunner(self.config, self.codec, self.pool, worker, task, limit)
+            limit = limits.longest(len(task.prompt.ids))
+            return EpisodeRunner(spec, self.codec, self.pool, worker, task, limit)
 
         tasks = {index: request.tasks[index] for index in sorted(wanted)}
         read_turn = partial(last_turn, stop_criteria=self.stop_criteria)

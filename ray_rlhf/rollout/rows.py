@@ -3,26 +3,13 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from math import isnan
-from typing import Self
 
 from torch import Tensor
 
-from ray_rlhf.config.workers import RolloutSettings
+from ray_rlhf.config.specs import SamplingParams
 from ray_rlhf.errors import RunError
 from ray_rlhf.models.detokenizer import Detokenizer
 from ray_rlhf.rollout.uniforms import Uniforms
-
-
-@dataclass(frozen=True)
-class SamplingParams:
-    temperature: float = 1.0  # 0 is greedy
-    top_k: int | None = None
-    top_p: float | None = None
-    stop: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, settings: RolloutSettings, temperature: float) -> Self:
-        return cls(temperature, settings.top_k, settings.top_p, tuple(settings.stop))
 
 
 @dataclass(eq=False)
@@ -35,7 +22,7 @@ class Row:
     uniforms: Uniforms
     keeps_trunk: bool
     limit: int  # the decoder stops at this many tokens
-    sampling: SamplingParams = SamplingParams()
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     adapter: int = 0  # its slot in the engine
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)

@@ -10,9 +10,8 @@ from dataclasses import replace
 import torch
 
 from ray_rlhf import notices
-from ray_rlhf.config.base import not_auto
-from ray_rlhf.config.limits import Limits, or_unlimited
-from ray_rlhf.config.settings import Config
+from ray_rlhf.config.limits import Limits
+from ray_rlhf.config.specs import SamplerSpec
 from ray_rlhf.envs.pool import WorkerPool
 from ray_rlhf.errors import RunError
 from ray_rlhf.models import rope
@@ -27,7 +26,7 @@ from ray_rlhf.rollout.engine import EngineSpec, SamplingEngine
 from ray_rlhf.rollout.episodes import Episodes, EpisodeSource, with_episode
 from ray_rlhf.rollout.padded_decoder import PaddedDecoder
 from ray_rlhf.rollout.responses import last_turn
-from ray_rlhf.rollout.rows import Row, SamplingParams, StopCriteria
+from ray_rlhf.rollout.rows import Row, StopCriteria
 from ray_rlhf.rollout.uniforms import Uniforms
 
 _FEWEST_PREFILL_TOKENS = 256
@@ -36,26 +35,26 @@ _FEWEST_PREFILL_TOKENS = 256
 class NativeSampler:
     """A `Request` of prompts goes in, and responses with log-probs and text come out."""
 
-    def __init__(self, config: Config, policy: Policy | None = None) -> None:
+    def __init__(self, spec: SamplerSpec, policy: Policy | None = None) -> None:
         """Sample from `policy` if one is given, and otherwise load one."""
-        self.config, self.settings = config, config.rollout
-        pool = WorkerPool(config.env, config.sandbox) if config.env else None
-        self.policy = policy or Policy(config, learning=False)
+        self.spec, episodes = spec, spec.episodes
+        pool = WorkerPool(episodes.env, episodes.sandbox) if episodes else None
+        self.policy = policy or Policy(spec.model, learning=False)
         self.backbone, tokenizer = self.policy.backbone, self.policy.base.tokenizer
         ends = end_tokens(tokenizer, self.policy.model)
         self.stop_criteria = StopCriteria(ends, Detokenizer(tokenizer))
         self.version: int | None = None
-        slots, prefill_tokens = self.settings.chunk_size, config.learner.micro_batch_tokens
         if policy is None:
-            prepack(self.policy.model, not_auto(slots))
+            prepack(self.policy.model, spec.rows)
         context = context_length(self.policy.model.config)
-        self.limits = Limits.of(config, context, self.backbone.seq2seq)
-        self.cache_budget = CacheBudget(config, self.policy, self.limits)
-        self.spec = EngineSpec(
-            not_auto(slots),
+        self.limits = Limits.of(spec.model.lengths, context, self.backbone.seq2seq)
+        self.cache_budget = CacheBudget(spec, self.policy, self.limits)
+        self.engine_spec = EngineSpec(
+            spec.rows,
             self.cache_budget.first,
-            not_auto(prefill_tokens),
-            self.settings.compile,
+            spec.model.micro_batch_tokens,
+            spec.compile,
+            spec.cuda_graphs,
         )
         self._engine: SamplingEngine | None = None
         self._longest = 1  # the longest row so far, which the cache must hold
@@ -65,14 +64,14 @@ class NativeSampler:
             with suppress(torch.OutOfMemoryError):
                 _ = self.engine
             if not self._engine:
-                self._reduce_memory(self.spec.rows)
+                self._reduce_memory(self.engine_spec.rows)
         self._watches_syncs = False
-        self.episodes = pool and EpisodeSource(config, pool, self.stop_criteria, self.limits)
+        self.episodes = pool and EpisodeSource(spec, pool, self.stop_criteria, self.limits)
 
     @property
     def engine(self) -> SamplingEngine:
         if not self._engine:
-            engine = SamplingEngine(self.policy, self.stop_criteria, self.spec)
+            engine = SamplingEngine(self.policy, self.stop_criteria, self.engine_spec)
             if self._captures:
                 self._captures = engine.capture_graphs(alone=self._watches_syncs)
             self._engine = engine
@@ -90,7 +89,7 @@ class NativeSampler:
     def generate(self, request: Request) -> Iterator[Finished]:
         """If the GPU runs out of memory, the unfinished rows start again, fewer at a time."""
         left, lengths = set(range(len(request.prompts))), list[int]()
-        self._resize_cache(self.cache_budget.size_for(request, self.spec.cache_tokens))
+        self._resize_cache(self.cache_budget.size_for(request, self.engine_spec.cache_tokens))
         while left:
             try:
                 for finished in (self._episodes if request.tasks else self._turns)(request, left):
@@ -115,20 +114,22 @@ class NativeSampler:
             self.episodes.pool.close()
 
     def _turns(self, request: Request, wanted: set[int]) -> Iterator[Finished]:
-        rows, sampling = list[Row](), SamplingParams.of(self.settings, request.temperature)
+        rows, sampling = list[Row](), replace(self.spec.sampling, temperature=request.temperature)
+        limits = self.limits.with_response(request.max_new_tokens)
         for index, (prompt, seed) in enumerate(zip(request.prompts, request.seeds, strict=True)):
-            context, room = [] if self.backbone.seq2seq else prompt, self.limits.room(len(prompt))
+            context, room = [] if self.backbone.seq2seq else prompt, limits.room(len(prompt))
             rows.append(Row(index, prompt, context, Uniforms(seed), False, room, sampling))
         worthwhile = self.backbone.replays or self.backbone.seq2seq
         positions = request.cache_bytes // self._position_bytes if worthwhile else 0
-        trunks = TrunkBudget(rows, positions, self.limits.expected.response)
+        trunks = TrunkBudget(rows, positions, limits.expected.response)
         for finished, steps in self._decode([row for row in rows if row.index in wanted]):
             trunks.charge(finished)
             yield Finished({row.index: self._response(row) for row in finished}, steps)
 
     def _episodes(self, request: Request, wanted: set[int]) -> Iterator[Finished]:
         assert self.episodes and request.tasks
-        limit = self.limits.longest(max(map(len, request.prompts)))
+        limits = self.limits.with_response(request.max_new_tokens)
+        limit = limits.longest(max(map(len, request.prompts)))
         paged = self.backbone.packs(limit) and limit <= rope.short_limit(self.policy.model)
         spare = (
             request.cache_bytes // self._position_bytes if self.backbone.replays and paged else 0
@@ -177,7 +178,9 @@ class NativeSampler:
     def _finish(self, rows: list[Row], longest: int) -> Iterator[tuple[list[Row], int]]:
         """Yield the rows as they finish, and the steps taken meanwhile."""
         if not self.backbone.packs(longest):
-            yield from PaddedDecoder(self.policy, self.stop_criteria).decode(rows, self.spec.rows)
+            yield from PaddedDecoder(self.policy, self.stop_criteria).decode(
+                rows, self.engine_spec.rows
+            )
             return
         engine = self._prepared_engine(longest)
         for row in rows:
@@ -189,39 +192,39 @@ class NativeSampler:
     def _prepared_engine(self, longest: int) -> SamplingEngine:
         """With no rows, and with the policy's adapter as it is now."""
         self._longest = max(self._longest, longest)
-        if self.spec.cache_tokens < longest <= or_unlimited(self.settings.kv_cache_tokens):
+        if self.engine_spec.cache_tokens < longest <= (self.spec.cache_tokens or math.inf):
             self._resize_cache(longest)
         self.engine.clear()
         self.engine.adapters.load(0, self.policy.adapters.get("policy", {}))
         return self.engine
 
     def _resize_cache(self, tokens: int) -> None:
-        if tokens != self.spec.cache_tokens:
-            self.spec = replace(self.spec, cache_tokens=tokens)
+        if tokens != self.engine_spec.cache_tokens:
+            self.engine_spec = replace(self.engine_spec, cache_tokens=tokens)
             self.release()
 
     def _reduce_memory(self, rows: int) -> None:
-        spec, slots = self.spec, min(self.spec.rows, rows)
-        self.spec = replace(
+        spec, slots = self.engine_spec, min(self.engine_spec.rows, rows)
+        self.engine_spec = replace(
             spec,
             rows=max(slots // 2, 1),
             cache_tokens=_halved(spec.cache_tokens, self._longest),
             prefill_tokens=_halved(spec.prefill_tokens, _FEWEST_PREFILL_TOKENS),
         )
-        if self.spec == spec:
+        if self.engine_spec == spec:
             raise RunError(
                 "the sampler ran out of GPU memory with one row at a time. Lower "
                 "rollout.max_new_tokens or data.max_prompt_tokens, set model.quantization=nf4, or "
                 "set rollout.workers=0 so that it shares the learner's weights"
             )
-        self.cache_budget.most = self.spec.cache_tokens
+        self.cache_budget.most = self.engine_spec.cache_tokens
         self.release()
-        settings = f"rollout.chunk_size={self.spec.rows}"
+        settings = f"rollout.chunk_size={self.engine_spec.rows}"
         if self.backbone.layers:
-            settings += f" rollout.kv_cache_tokens={self.spec.cache_tokens}"
+            settings += f" rollout.kv_cache_tokens={self.engine_spec.cache_tokens}"
         notices.post(
-            f"The sampler ran out of GPU memory, and goes on with {self.spec.rows} rows at once; "
-            f"{settings} would start so"
+            f"The sampler ran out of GPU memory, and goes on with {self.engine_spec.rows} rows at "
+            f"once; {settings} would start so"
         )
 
     def _response(self, row: Row) -> Response:

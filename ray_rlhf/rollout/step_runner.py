@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -41,11 +41,11 @@ class StepRunner:
         adapters: StackedLora,
         cache: KVCache,
         rows: int,
-        setting: bool | Literal["auto"],
+        compiles: bool,
     ) -> None:
         self.policy, self.backbone, self.adapters = policy, policy.backbone, adapters
         self.cache, self.device = cache, cache.like.device
-        self.compiler = policy.block_compiler("sampler") if setting is True else None
+        self.compiler = policy.block_compiler("sampler") if compiles else None
         self.graphs: DecodeGraphs | None = None  # only the kernel's step has fixed shapes
         if all(paged_attention.serves(layer, cache.like) for layer in self.backbone.layers):
             self.graphs = DecodeGraphs(self._table_step, rows, cache.pages, self.device)

@@ -5,6 +5,7 @@ from safetensors.torch import load_file
 
 from ray_rlhf.config.algorithms import PPOSettings, SFTSettings
 from ray_rlhf.config.settings import Config
+from ray_rlhf.config.to_specs import model_spec
 from ray_rlhf.models.base import open_base
 from ray_rlhf.models.classes import loading
 from ray_rlhf.models.lazy import read
@@ -30,12 +31,12 @@ def trained_config(run: Run, with_reference: bool = False) -> Config:
 def restore_policy(run: Run, with_reference: bool) -> Policy:
     """The policy after its last step. Only `with_reference` does it have the run's reference."""
     if with_reference and not run.config.lora:
-        policy, result = Policy(run.config, learning=False), open_base(run.model).model
+        policy, result = Policy(model_spec(run.config), learning=False), open_base(run.model).model
         for name, parameter in policy.trainable["policy"].items():
             parameter.copy_(read(result.get_parameter(name)))
         return policy
 
-    policy = Policy(trained_config(run, with_reference), learning=False)
+    policy = Policy(model_spec(trained_config(run, with_reference)), learning=False)
     if with_reference:
         for path, own in policy.adapters["policy"].items():
             _split_off_trained(policy.adapters["start"][path], own)

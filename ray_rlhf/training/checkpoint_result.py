@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from ray_rlhf.config.base import with_values
+from ray_rlhf.config.to_specs import model_spec
 from ray_rlhf.errors import InputError
 from ray_rlhf.models.classifier import RewardModel
 from ray_rlhf.models.policy import Policy
@@ -18,7 +19,7 @@ from ray_rlhf.training.state import State
 def write_result(run: Run, snapshot: Snapshot, folder: Path) -> None:
     config = with_values(with_init_from(run.config, run.uri), {"learner.zero_stage": 0})
     with LibraryLogs().capturing():
-        model = (RewardModel if config.classifies else Policy)(config, learning=True)
+        model = (RewardModel if config.classifies else Policy)(model_spec(config), learning=True)
         state = State.of(snapshot)
         state.fit_to(model)
         for group, parameters in model.trainable.items():

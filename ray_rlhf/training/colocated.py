@@ -4,22 +4,20 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
-from ray_rlhf.models.policy import Policy
+from ray_rlhf.config.specs import SamplerSpec
 from ray_rlhf.records import Finished, Request, Weights
 from ray_rlhf.rollout.protocol import in_chunks
 from ray_rlhf.rollout.sampler import NativeSampler
 from ray_rlhf.training.failures import raising_together
 from ray_rlhf.training.learner import Learner
-from ray_rlhf.training.offline import OfflineLearner
 
 
 class ColocatedSamplers:
     """Each rank samples its own request, and then the ranks all-gather the responses."""
 
-    def __init__(self, learner: Learner | OfflineLearner) -> None:
-        assert isinstance(learner.engine.model, Policy)
+    def __init__(self, learner: Learner, spec: SamplerSpec) -> None:
         self.learner, self.ranks = learner, learner.engine.ranks
-        self.sampler = NativeSampler(learner.config, learner.engine.model)
+        self.sampler = NativeSampler(spec, learner.policy)
         self.sampler_count = self.ranks.world_size
 
     def start_sampling(

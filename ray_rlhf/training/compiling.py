@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ray_rlhf.config.algorithms import OnlineSettings
 from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.settings import Config
+from ray_rlhf.config.to_specs import model_spec
 from ray_rlhf.data.tokenized import TokenizedData
 from ray_rlhf.models.compiling import why_not_compiled
 
@@ -44,7 +45,9 @@ def repaying(
         f"{section}.compile": True
         for section, each_step in saved.items()
         if getattr(config, section).compile == "auto"
-        and not why_not_compiled(config, "sampler" if section == "rollout" else "learner")
+        and not why_not_compiled(
+            model_spec(config), "sampler" if section == "rollout" else "learner"
+        )
         and each_step * not_auto(config.train.steps) >= _MARGIN * seconds.to_compile
     }
 

@@ -14,7 +14,7 @@ from numpy.random import SeedSequence
 from torch import Tensor, nn
 
 from ray_rlhf import hardware, notices
-from ray_rlhf.config.settings import Config
+from ray_rlhf.config.specs import OptimizerSpec
 from ray_rlhf.data.shuffling import Purpose
 from ray_rlhf.errors import FLOAT16_ADVICE, RunError
 from ray_rlhf.importing import hide_module
@@ -51,7 +51,7 @@ class _DeepSpeedModule(nn.Module):
 
     def __init__(self, model: AdapterModel, sharded: bool) -> None:
         super().__init__()
-        by_block = sharded and not model.config.lora
+        by_block = sharded and not model.spec.lora
         self.blocks = nn.ModuleList(decoder_blocks(model.model) if by_block else ())
         # Gathered whole, since the trainable copies are used without a module call.
         for block in self.blocks:
@@ -76,12 +76,12 @@ class Engine:
     def __init__(
         self,
         model: AdapterModel,
-        config: Config,
+        spec: OptimizerSpec,
         ranks: Ranks = SINGLE_RANK,
         start: State | None = None,
     ) -> None:
-        self.model, self.ranks, self.settings = model, ranks, config.learner
-        self.stage, self.max_norm = config.learner.zero_stage, config.train.max_grad_norm or 0.0
+        self.model, self.ranks, self.spec = model, ranks, spec
+        self.stage, self.max_norm = spec.zero_stage, spec.max_grad_norm
         if start:
             start.fit_to(model)
         self.parameters = {
@@ -97,13 +97,12 @@ class Engine:
             for name, parameters in model.trainable.items()
             if parameters
         ]
-        fused = hardware.device().type == "cuda" and config.learner.offload == "none"
-        train = config.train
+        fused = hardware.device().type == "cuda" and spec.offload == "none"
         self.optimizer = torch.optim.AdamW(
             groups,
-            betas=(train.adam_beta1, train.adam_beta2),
-            eps=train.adam_epsilon,
-            weight_decay=train.weight_decay,
+            betas=spec.betas,
+            eps=spec.epsilon,
+            weight_decay=spec.weight_decay,
             fused=fused or None,
         )
         if self.stage == 0:
@@ -120,17 +119,15 @@ class Engine:
         model.eval()  # DeepSpeed switches dropout on
         self._norm_without_zero, self._updates, self._skips_in_a_row = math.nan, 0, 0
         self.scaler = None
-        if config.model.dtype == "float16":
+        if model.spec.base.dtype == "float16":
             self.scaler = LossScaler(**start.counters.get("loss_scaler", {}) if start else {})
         # In float16: whether each of the update's model outputs, and each loss, was finite.
         self._finite_outputs: list[Tensor] = []
         self._finite_losses: list[Tensor] = []
-        if config.learner.activations == "compress":
-            model.compressor = Compressor(
-                config.learner.compression, model.branch, hardware.device()
-            )
+        if spec.compression:
+            model.compressor = Compressor(spec.compression, model.branch, hardware.device())
             bits = start.counters.get("bits", {}) if start else {}
-            model.compressor.bits_by_site = bits.get(config.learner.compression, {})
+            model.compressor.bits_by_site = bits.get(spec.compression, {})
         if start:
             self._restore_moments(start)
 
@@ -138,7 +135,7 @@ class Engine:
         """Seed the step's activation compression, and measure its sensitivities if that is due."""
         if not (compressor := self.model.compressor):
             return
-        entropy = self.model.config.seed, Purpose.ROUNDING, step, self.ranks.rank
+        entropy = self.model.spec.seed, Purpose.ROUNDING, step, self.ranks.rank
         compressor.generator.manual_seed(SeedSequence(entropy).generate_state(1).item())
         due = step % _MEASURE_EVERY == 0 or step.bit_count() == 1 or not compressor.bits_by_site
         if compressor.adaptive and due and self.model.branch:
@@ -237,7 +234,7 @@ class Engine:
         if self.scaler:
             state.counters["loss_scaler"] = asdict(self.scaler)
         if self.model.compressor and self.model.compressor.bits_by_site:
-            state.counters["bits"] = {self.settings.compression: self.model.compressor.bits_by_site}
+            state.counters["bits"] = {self.spec.compression: self.model.compressor.bits_by_site}
 
     def close(self) -> None:
         self.engine.destroy()
@@ -315,7 +312,7 @@ class Engine:
             "gradient_clipping": self.max_norm if self.stage else 0.0,
             "zero_force_ds_cpu_optimizer": False,  # which would need a compiler
             "zero_optimization": zero
-            | {f"offload_{part}": {"device": "cpu"} for part in offloaded[self.settings.offload]},
+            | {f"offload_{part}": {"device": "cpu"} for part in offloaded[self.spec.offload]},
         }
 
 

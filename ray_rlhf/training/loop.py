@@ -14,8 +14,10 @@ from typing import Any
 import torch
 
 from ray_rlhf import notices
+from ray_rlhf.algorithms.offline import OfflineAlgorithm
 from ray_rlhf.config.algorithms import OnlineSettings
 from ray_rlhf.config.base import not_auto
+from ray_rlhf.config.to_specs import learner_spec, sampler_spec
 from ray_rlhf.data.shuffling import Purpose, mixed_rows_at, rows_at
 from ray_rlhf.errors import InputError, OutOfMemory
 from ray_rlhf.models.saving import save_result
@@ -42,7 +44,6 @@ from ray_rlhf.training.engine import Engine
 from ray_rlhf.training.evaluation import evaluate
 from ray_rlhf.training.learner import Learner
 from ray_rlhf.training.metrics import samples_to_log, step_metrics
-from ray_rlhf.training.offline import OfflineLearner
 from ray_rlhf.training.plan import Plan
 from ray_rlhf.training.rollouts import Pending, Rollouts, ScoredBatch
 from ray_rlhf.training.state import State
@@ -91,9 +92,9 @@ def _refilled(
     return with_useful_groups(batch, plan.config.group_size, settings.dynamic_rounds, draw)
 
 
-def offline_step(plan: Plan, learner: OfflineLearner, step: int) -> StepOutput:
+def offline_step(plan: Plan, learner: Learner, step: int) -> StepOutput:
     examples, began = _rows(plan, step), perf_counter()
-    metrics = learner.learn(examples)
+    metrics = learner.learn_examples(examples)
     return metrics | {"learn/tokens_per_second": metrics["tokens"] / (perf_counter() - began)}, []
 
 
@@ -120,7 +121,7 @@ def _run(
 ) -> Iterator[Event]:
     config, learner = plan.config, _build_learner(plan, start, ranks)
     shares_weights = "rollout" in config.roles and not config.rollout.workers
-    colocated = ColocatedSamplers(learner) if shares_weights else None
+    colocated = ColocatedSamplers(learner, sampler_spec(config)) if shares_weights else None
     with ExitStack() as stack:
         stack.enter_context(closing(learner.engine))
         if colocated:
@@ -143,7 +144,7 @@ class _Loop:
     def __init__(
         self,
         plan: Plan,
-        learner: Learner | OfflineLearner,
+        learner: Learner,
         rollouts: Rollouts,
         start: Snapshot | None,
     ) -> None:
@@ -185,7 +186,7 @@ class _Loop:
 
     def _steps(self) -> Iterator[StepResult]:
         plan, learner = self.plan, self.learner
-        if isinstance(learner, Learner):
+        if plan.config.online:
             train = partial(online_step, plan, learner, self.rollouts, {})
         else:
             train = partial(offline_step, plan, learner)
@@ -201,7 +202,7 @@ class _Loop:
 
     def _evaluated(self, result: StepResult) -> StepResult:
         learner, self.unevaluated = self.learner, result
-        offline = learner.algorithm if isinstance(learner, OfflineLearner) else None
+        offline = learner.algorithm if isinstance(learner.algorithm, OfflineAlgorithm) else None
         metrics, scores, samples = evaluate(
             learner.runner, offline, self.rollouts, self.plan.data.held_out, learner.weights
         )
@@ -234,11 +235,10 @@ class _Loop:
                 yield from state.events()
 
 
-def _build_learner(plan: Plan, start: Snapshot | None, ranks: Ranks) -> Learner | OfflineLearner:
+def _build_learner(plan: Plan, start: Snapshot | None, ranks: Ranks) -> Learner:
     state = State.of(start) if start else None
-    if plan.config.online:
-        return Learner(plan.config, ranks, state, plan.measures_kl)
-    return OfflineLearner(plan.config, plan.data.reward_moments, ranks, state)
+    spec = learner_spec(plan.config, plan.measures_kl, plan.data.reward_moments)
+    return Learner(spec, ranks, state)
 
 
 def _rows(plan: Plan, step: int, purpose: Purpose = Purpose.ORDER) -> list[Any]:

@@ -19,8 +19,8 @@ from ray_rlhf.models.logprobs import CHUNK_ROWS
 from ray_rlhf.models.matmul import MOST_PREPACKED
 from ray_rlhf.models.prefixes import common_length
 from ray_rlhf.models.sizes import ModelSizes
-from ray_rlhf.models.teacher import teacher_model
 from ray_rlhf.rewards.model import reward_skeleton
+from ray_rlhf.rewards.teacher import teacher_model
 from ray_rlhf.training.cache_size import CacheDemand
 from ray_rlhf.training.plan import Plan
 
@@ -209,7 +209,7 @@ class Estimator:
                 held = values * (mean + 0.5) / 8
             if size < 4:  # the trained weights, rounded to the base's dtype
                 held += self.plan.trainable_size * size
-        if getattr(config.algorithm, "critic", None) == "separate":
+        if (critic := config.algorithm.parts.critic) and critic.separate:
             held *= 2
         return held + tokens * _OUTSIDE_BLOCKS * self.text.hidden_size + max(block, logits)
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ray_rlhf.config.base import not_auto
 from ray_rlhf.models.batching import length_mask
 from ray_rlhf.models.prefixes import Ids
 from ray_rlhf.records import Sample, Tokens
@@ -34,7 +33,7 @@ class ModelRunner:
     def micro_batches(
         self, rows: Iterable[int], lengths: Sequence[int], prompts: Sequence[Ids] = ()
     ) -> list[MicroBatch]:
-        budget = not_auto(self.model.config.learner.micro_batch_tokens)
+        budget = self.model.spec.micro_batch_tokens
         return self.ranks.shard(rows, lengths, budget, prompts)
 
     def sample_batches(self, rows: Iterable[int], samples: list[Sample]) -> list[MicroBatch]:

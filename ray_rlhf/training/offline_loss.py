@@ -87,7 +87,7 @@ def _dropout(
     model: Any, examples: list[TrainingExample], step: int
 ) -> AbstractContextManager[None]:
     """Each sequence has its own seed, so its dropout mask does not depend on its micro-batch."""
-    shared = model.config.seed, Purpose.DROPOUT, step
+    shared = model.spec.seed, Purpose.DROPOUT, step
     rows: list[tuple[int, int]] = []
     for example in examples:
         seeds = SeedSequence((*shared, example.number)).generate_state(len(example.sequences))

@@ -11,6 +11,7 @@ from ray_rlhf.config.base import with_values
 from ray_rlhf.config.limits import NO_SAMPLES, Limits
 from ray_rlhf.config.model import Headers
 from ray_rlhf.config.settings import Config
+from ray_rlhf.config.to_specs import adapter_spec, episode_spec, length_spec
 from ray_rlhf.data.encoding import Encoder
 from ray_rlhf.data.split import Split
 from ray_rlhf.data.tokenized import TokenizedData, tokenize_data
@@ -25,8 +26,8 @@ from ray_rlhf.models.classes import context_length
 from ray_rlhf.models.experts import expert_weights, has_other_experts
 from ray_rlhf.models.modules import UNLOADABLE, branch_blocks, decoder_blocks
 from ray_rlhf.models.quantization.weights import quantized_experts
-from ray_rlhf.models.teacher import with_teacher_placed
 from ray_rlhf.models.tokenizer import end_tokens, load_tokenizer
+from ray_rlhf.planning.teacher import with_teacher_placed
 from ray_rlhf.rewards.gold import with_gold_checked
 from ray_rlhf.rewards.scorer import check_rewards
 from ray_rlhf.runs.finished import is_run, quantized_run
@@ -119,8 +120,9 @@ def make_plan(
         config = with_teacher_placed(config, base)
         shared = "The teacher is an adapter on the learner's base, and needs no second copy"
         notes.append("The teacher runs in the scorer" if config.scorer_has_teacher else shared)
-    model = AdapterModel(base, config, with_critic=True)
-    notes += [*_expert_notes(model), *peft_notes(model)]
+    _check_critic_init(config)
+    model = AdapterModel(base, adapter_spec(config), learning=True)
+    notes += [*_expert_notes(model, config), *peft_notes(model, config)]
     if data is None:
         data = tokenize_split(config, base, split, tokens_path)
     tokens = special_tokens(config, base, data)
@@ -132,7 +134,7 @@ def make_plan(
     config, limits = with_longest_prompt(config, data.longest_prompt), NO_SAMPLES
     if "rollout" in config.roles:
         seq2seq = base.model.config.is_encoder_decoder
-        limits = Limits.of(config, context_length(base.model.config), seq2seq)
+        limits = Limits.of(length_spec(config), context_length(base.model.config), seq2seq)
         if not seq2seq:  # which has no paged cache
             check_cache_size(config, data.longest_prompt, limits)
     trainable = sum(tensor.numel() for tensor in model.trained())
@@ -150,9 +152,19 @@ def tokenize_split(config: Config, base: Base, split: Split, tokens_path: Path) 
     return tokenize_data(config, encoder_of(base, config), train, held_out, tokens_path)
 
 
-def _expert_notes(model: AdapterModel) -> list[str]:
+def _check_critic_init(config: Config) -> None:
+    critic = config.algorithm.parts.critic
+    if not (critic and critic.init):
+        return
+    if (run := quantized_run(critic.init.name)) and run.config.corrects:
+        raise InputError(
+            f"{critic.init.setting}: {critic.init.name} holds a correction for quantisation, "
+            "which would add to the policy's; train it with lora.init: default"
+        )
+
+
+def _expert_notes(model: AdapterModel, config: Config) -> list[str]:
     """Fused experts are most of a mixture's weights, so say what happens to them."""
-    config = model.config
     if not config.lora:
         return []
     if has_other_experts(model.model):
@@ -168,9 +180,9 @@ def _expert_notes(model: AdapterModel) -> list[str]:
     return [f"The mixture's experts are {stored}, and {adapted}"]
 
 
-def peft_notes(model: AdapterModel) -> list[str]:
+def peft_notes(model: AdapterModel, config: Config) -> list[str]:
     """Warn if PEFT will not load the result. A new run may not name such a layer as a target."""
-    config, start = model.config, model.adapters["start"]
+    start = model.adapters["start"]
     refused = sorted(unloadable(model.model, [*model.adapters.get("policy", ()), *start]))
     if not (config.lora and refused):
         return []
@@ -232,5 +244,7 @@ def _checked_tools(base: Base, config: Config) -> list[dict[str, Any]]:
             f"rewards: {config.algorithm.name} needs at least one, as the environment has no "
             "`get_reward` or `step`"
         )
-    EpisodeCodec(config, base.tokenizer, end_tokens(base.tokenizer, base.model)).check(tools)
+    EpisodeCodec(
+        episode_spec(config), base.tokenizer, end_tokens(base.tokenizer, base.model)
+    ).check(tools)
     return tools

@@ -22,9 +22,9 @@ def check_vllm_gap(runner: ModelRunner, samples: list[Sample], gap: float) -> No
 
     A missing adapter shows while it is still small, as the reference then agrees better.
     """
-    config = runner.model.config
-    rounding, most = _LIMITS[config.model.dtype]
-    if config.rollout.engine != "vllm" or not gap > rounding:
+    base = runner.model.spec.base
+    rounding, most = _LIMITS[base.dtype]
+    if not gap > rounding:
         return
     found = f"vLLM's log-probs differ from the policy's by {gap:.2g} for a token"
     if (other := logprob_gap(runner, samples, reference=True)) < gap / 3:
@@ -36,7 +36,7 @@ def check_vllm_gap(runner: ModelRunner, samples: list[Sample], gap: float) -> No
     if gap > most and gap > MARGIN * _own_rounding(runner, samples):
         raise RunError(
             f"{found}. The adapter did not arrive whole, or the server has another base than "
-            f"{config.model.name} in {config.model.dtype}; rollout.engine=native resumes the run "
+            f"{base.name} in {base.dtype}; rollout.engine=native resumes the run "
             "without it"
         )
 

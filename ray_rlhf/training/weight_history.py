@@ -15,8 +15,8 @@ class WeightHistory:
         self.length = length
         self.payloads: dict[int, bytes] = {}
 
-    def __getitem__(self, version: int) -> Weights:
-        return Weights(version, self.payloads[version])
+    def get(self, version: int) -> Weights | None:
+        return Weights(version, self.payloads[version]) if version in self.payloads else None
 
     def add(self, export: Callable[[], Weights]) -> None:
         """Add a version and drop the oldest. With a length of 0, `export` is not called."""

@@ -18,6 +18,8 @@ class Old(BestOf):
     def loss(self, logprobs, values, targets): ...
 class Unknown(Hinge):
     trains_on = "pears"
+class Valued(BestOf):
+    needs_critic = True
 class Scalar(BestOf):
     def loss(self, outputs, targets):
         return outputs.logprobs.mean()
@@ -118,6 +120,19 @@ def test_a_class_in_memory_that_copies_its_tensors_equals_grpo():
     assert found["own/entropy"] > 1
 
 
+@pytest.mark.parametrize("critic", ["shared", "separate"])
+def test_the_example_with_a_critic_equals_our_ppo(critic):
+    code = (Path(__file__).parents[2] / "examples/ppo_with_critic.py").read_text()
+    Path("own.py").write_text(code.replace('"shared"', repr(critic)))
+    same = ["algorithm.epochs=2", "algorithm.minibatch_size=8", "data.eval=null", INLINE]
+    ours = ["algorithm.name=ppo", f"algorithm.critic={critic}", "output_dir=ppo"]
+    expected = ray_rlhf.train("tiny.yaml", [*ours, *same, "train.steps=2"])
+    ray_rlhf.train("tiny.yaml", [custom("PPO"), *same, "train.steps=1"])
+    run = ray_rlhf.train("tiny.yaml", [custom("PPO"), *same, "train.steps=2"])
+    assert (expected / "adapter/heads.safetensors").exists()
+    kit.assert_same_run(run, expected)
+
+
 def test_an_offline_algorithm_trains_and_is_evaluated_again():
     run = ray_rlhf.train("offline.yaml", [custom("Hinge")])
     first, *_, last = kit.json_lines(run / "metrics.jsonl")
@@ -133,6 +148,8 @@ def test_an_offline_algorithm_trains_and_is_evaluated_again():
         (custom("NoLoss"), "NoLoss lacks the method `loss`"),
         (custom("Old"), r"Old.loss cannot be called with \(self, outputs, targets\)"),
         (custom("Unknown"), "trains_on should be one of"),
+        (custom("Valued"), "needs_critic should be 'shared', 'separate' or None"),
+        (custom("BestOf", "trains_on: prompts, critic: shared"), "needs_critic is None"),
         (custom("Bestof"), "did you mean 'BestOf'"),
         (custom("BestOf", "args: {kept: 2}"), "no 'kept'; did you mean 'keep'"),
         (custom("Hinge", "kl_coef: 1"), "unknown setting 'kl_coef'"),

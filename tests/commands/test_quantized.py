@@ -10,7 +10,6 @@ import torch
 import ray_rlhf
 from ray_rlhf.models.base import merged_base
 from ray_rlhf.models.lazy import read, replace_tensors
-from ray_rlhf.models.policy import Policy
 from ray_rlhf.runs.finished import open_run
 from tests import kit, tiny
 
@@ -127,7 +126,7 @@ def test_a_published_loftq_model_loads_with_its_adapter(gpt2, tmp_path, monkeypa
     merged(kit.settings(gpt2, NF4[0]).model).save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
     expected = kit.plain_logprobs(tiny.peft_adapter(tmp_path / "loftq_init", tmp_path), SAMPLES)
-    policy = Policy(kit.settings(f"file://{tmp_path}", f"model.quantization={kind}"), learning=True)
+    policy = kit.policy(kit.settings(f"file://{tmp_path}", f"model.quantization={kind}"))
     for reference in (False, True):
         kit.assert_close(policy(kit.tokens(SAMPLES), reference=reference).logprobs, expected)
 

@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from ray_rlhf import InputError
+from ray_rlhf.config.to_specs import episode_spec
 from ray_rlhf.config.user_code import import_callable
-from ray_rlhf.envs.codec import EpisodeCodec
 from ray_rlhf.envs.episode import EpisodeRunner
 from ray_rlhf.envs.pool import CallFailed, WorkerPool
 from ray_rlhf.envs.schemas import describe
@@ -32,14 +32,15 @@ def player(gpt2, *overrides, limit=4000, **env):
     """A function from the policy's turns to the episode, with its tokens as `ids`."""
     config = kit.settings(gpt2, "model.chat_template=tools.jinja", *overrides, env=env)
     tokenizer, tools = load_tokenizer(config.model), describe(config.env).tools
-    codec = EpisodeCodec(config, tokenizer, [tokenizer.eos_token_id])
+    codec = kit.episode_codec(config, tokenizer, [tokenizer.eos_token_id])
     chat = Chat(kit.chat("go"), {"tools": tools} if tools else {})
 
     def play(*texts, seed=0, **columns):
         worker = pool.acquire() if config.env.has_state else None
         prompt = Prompt("go", codec.prompt(*chat), columns, chat=chat)
         task = Task(prompt, (seed,), (seed,))
-        steps, texts = EpisodeRunner(config, codec, pool, worker, task, limit).play(), iter(texts)
+        runner = EpisodeRunner(episode_spec(config), codec, pool, worker, task, limit)
+        steps, texts = runner.play(), iter(texts)
         ids, sent = [], None
         try:
             while True:

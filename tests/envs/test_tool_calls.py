@@ -1,6 +1,5 @@
 import pytest
 
-from ray_rlhf.envs.codec import EpisodeCodec
 from ray_rlhf.errors import InputError
 from ray_rlhf.records import Response
 from ray_rlhf.responses import Call
@@ -11,7 +10,7 @@ TOOLS = [{"type": "function", "function": {"name": "tides", "parameters": {}}}]
 
 def codec(template, **env):
     tokenizer = tiny.tokenizer(chat_template=template)
-    return EpisodeCodec(kit.settings(env={"tools": "python"} | env), tokenizer, [tiny.END])
+    return kit.episode_codec(kit.settings(env={"tools": "python"} | env), tokenizer, [tiny.END])
 
 
 def test_an_unknown_markup_is_refused_until_a_response_template_reads_it():

@@ -3,6 +3,7 @@
 import json
 import secrets
 from contextlib import closing, nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
@@ -15,10 +16,8 @@ from ray_rlhf.cluster.inline import InlineWorkers
 from ray_rlhf.data.items import Item
 from ray_rlhf.data.prompts import PromptEncoder
 from ray_rlhf.data.row_counts import RowCounts
-from ray_rlhf.models.policy import Policy
 from ray_rlhf.rollout.step_runner import StepRunner
 from ray_rlhf.training import rollouts
-from ray_rlhf.training.learner import Learner
 from ray_rlhf.training.plan import encoder_of
 from tests import kit, tiny
 from tests.cuda import simulated_cuda
@@ -34,7 +33,7 @@ VOWELS = ["env.path=user_code.py:Vowels", "cluster.inline=true", "rewards=[]"]
 FRAGILE = [*VOWELS, "env.path=user_code.py:Fragile"]
 
 
-def episodes(name, *overrides, group=3):
+def episodes(name, *overrides, group=3, max_new_tokens=None):
     """The config and one batch of samples."""
     config = kit.settings(name, *VOWELS, "model.num_layers_unfrozen=1", *overrides)
     with closing(InlineWorkers(config)) as workers:
@@ -42,6 +41,8 @@ def episodes(name, *overrides, group=3):
         encode = PromptEncoder(config, encoder_of(sampler.policy.base, config))
         prompts = [encode(Item("", text), RowCounts()) for text in kit.PROMPTS]
         prompts = [one for one in prompts for _ in range(group)]
+        generate = sampler.generate
+        sampler.generate = lambda given: generate(replace(given, max_new_tokens=max_new_tokens))
         chunks = rollouts.generate(config, workers, kit.weights(sampler), prompts, (0,), 1.0)
         return config, [sample for chunk, _ in chunks for sample in chunk]
 
@@ -71,7 +72,7 @@ def test_three_turns_equal_plain_transformers(project, architecture, device, ove
         config, samples = episodes(name, "model.chat_template=rewriting.jinja", *overrides)
     expected, decode, closed = plain_logprobs(name, samples), tiny.tokenizer().decode, set()
     kit.assert_close(kit.sampled_logprobs(samples), expected)
-    learner = Policy(config, learning=True)
+    learner = kit.policy(config)
     assert all(one.response.trunk for one in samples) == (architecture != "bloom")
     for given in (samples, kit.uncached(samples)):
         kit.assert_close(learner(kit.tokens(given)).logprobs, expected)
@@ -86,6 +87,14 @@ def test_three_turns_equal_plain_transformers(project, architecture, device, ove
             text = f"\n[user]{message['content']}<end>\n[assistant]<think></think>"
             assert parts[turn + 1] == tiny.tokenizer().encode("<end>" * (not ended) + text)
     assert False in closed and (True in closed or not edit)
+
+
+@pytest.mark.parametrize("tokens", [2, 11])
+def test_a_requests_own_limit_bounds_each_turn(project, tokens):
+    name = tiny.language_model(project / "model", "gpt2", partial(tiny.eager_to_end, push=-30.0))
+    _, samples = episodes(name, "model.headers={}", group=1, max_new_tokens=tokens)
+    assert {end - start for one in samples for start, end in one.response.spans} == {tokens}
+    assert all(len(one.response.spans) == 3 for one in samples)
 
 
 def test_no_token_is_prefilled_twice(project, gpt2, monkeypatch):
@@ -120,7 +129,7 @@ def test_an_episode_never_outgrows_the_models_context(project):
 def test_gae_steps_over_observations(project, gpt2):
     discounted = ["algorithm.gamma=0.9", "algorithm.lam=1", "algorithm.kl_coef=0"]
     config, samples = episodes(gpt2, "model.headers={}", *discounted, group=2)
-    learner, seen = Learner(config), []
+    learner, seen = kit.learner(config), []
     advantages = learner.algorithm.advantages
     learner.algorithm.advantages = lambda given: seen.append(advantages(given)) or seen[-1]
     with closing(learner.engine):

@@ -13,10 +13,8 @@ from ray_rlhf import notices
 from ray_rlhf.config.model import ModelSettings
 from ray_rlhf.kernels import packed_matmul
 from ray_rlhf.models.experts import GroupedLinear
-from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.quantization.layers import install
 from ray_rlhf.models.quantization.weights import QuantizedWeight
-from ray_rlhf.rollout.sampler import NativeSampler
 from tests import cuda, kit, tiny
 from tests.cuda import simulated_cuda
 from tests.models.test_experts import mixture
@@ -43,7 +41,7 @@ def settings(folder, model, *more):
 
 
 def disturbed(config):
-    kit.disturb(policy := Policy(config, learning=True))
+    kit.disturb(policy := kit.policy(config))
     return policy
 
 
@@ -66,7 +64,7 @@ def test_compiled_blocks_are_right_and_an_import_compiles_nothing_again(tmp_path
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", without_inductor)
     config = settings(tmp_path, model, "rollout.compile=true", "learner.compile=true")
-    learner, sampler = disturbed(config), NativeSampler(config)
+    learner, sampler = disturbed(config), kit.sampler(config)
     for prompts in kit.PROMPT_IDS, [[7] * 30, [8, 9]]:
         samples = kit.uncached(kit.draw(sampler, learner, prompts))
         found, expected = (logprobs_and_gradients(policy, samples) for policy in (learner, eager))
@@ -91,7 +89,7 @@ def test_a_graph_reads_each_weight_once_as_it_is_stored(tmp_path, monkeypatch, m
 
     monkeypatch.setattr(cuda._Graph, "replay", replay)
     with simulated_cuda(), patch.object(torch.cuda, "get_device_capability", lambda *_: (8, 0)):
-        sampler = NativeSampler(config)
+        sampler = kit.sampler(config)
         samples = kit.uncached(kit.draw(sampler, policy))
     assert not notices.take()
     kit.assert_close(kit.sampled_logprobs(samples), policy(kit.tokens(samples)).logprobs)
@@ -125,7 +123,7 @@ def test_without_the_kernel_the_weights_are_unpacked(tmp_path, monkeypatch):
     config = settings(tmp_path, "int8 mixture")
     policy = disturbed(config)
     with simulated_cuda():
-        samples = kit.uncached(kit.draw(NativeSampler(config), policy))
+        samples = kit.uncached(kit.draw(kit.sampler(config), policy))
     assert sum("No module named 'triton'" in text for text in notices.take()) == 1
     kit.assert_close(kit.sampled_logprobs(samples), policy(kit.tokens(samples)).logprobs)
 

@@ -5,7 +5,6 @@ import torch
 
 from ray_rlhf.models.activations.compression import Compressor, allocate_bits
 from ray_rlhf.models.activations.low_bit import GROUP, LowBitTensor
-from ray_rlhf.models.policy import Policy
 from ray_rlhf.records import Tokens
 from tests import kit, tiny
 
@@ -21,7 +20,7 @@ def gradient(policy):
 
 
 def disturbed(name, *overrides):
-    policy = Policy(kit.settings(name, *overrides), learning=True)
+    policy = kit.policy(kit.settings(name, *overrides))
     kit.disturb(policy)
     return policy
 

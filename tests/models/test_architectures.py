@@ -1,9 +1,7 @@
 import pytest
 import torch
 
-from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.saving import save_result
-from ray_rlhf.rollout.sampler import NativeSampler
 from tests import kit, tiny
 
 
@@ -13,9 +11,9 @@ from tests import kit, tiny
 def test_logprobs_equal_plain_transformers_and_peft(tmp_path, architecture, unfrozen):
     name = tiny.language_model(tmp_path / "base", architecture)
     config = kit.settings(name, f"model.num_layers_unfrozen={unfrozen}", "rollout.temperature=0.7")
-    policy = Policy(config, learning=True)
+    policy = kit.policy(config)
     kit.disturb(policy)
-    samples = kit.draw(NativeSampler(config), policy)
+    samples = kit.draw(kit.sampler(config), policy)
     save_result(policy, tmp_path)
 
     adapted = kit.plain_logprobs(tiny.plain(name, tmp_path), samples, 0.7)
@@ -32,9 +30,9 @@ def test_logprobs_equal_plain_transformers_and_peft(tmp_path, architecture, unfr
 def test_gradients_equal_plain_pefts(tmp_path, architecture):
     name = tiny.language_model(tmp_path / "base", architecture)
     config = kit.settings(name, "model.num_layers_unfrozen=1")
-    policy = Policy(config, learning=True)
+    policy = kit.policy(config)
     kit.disturb(policy)
-    samples = kit.draw(NativeSampler(config), policy)
+    samples = kit.draw(kit.sampler(config), policy)
     save_result(policy, tmp_path)
     model = tiny.plain(name, tmp_path).requires_grad_(True)
 

@@ -5,7 +5,6 @@ import torch
 
 from ray_rlhf.models.attention.packed_batch import PackedBatch
 from ray_rlhf.models.attention.registry import Layer
-from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.prefixes import extend, shared_prefixes
 from ray_rlhf.records import Tokens
 from tests import kit, tiny
@@ -57,7 +56,7 @@ def test_a_long_rows_memory_is_linear_in_its_tokens(tmp_path):
     config, peaks = kit.settings(name), []
     for tokens in 2048, 16384:
         with simulated_cuda() as device:  # in float32 it takes a CPU's path, and counts its bytes
-            policy = Policy(config, learning=True)
+            policy = kit.policy(config)
             device.peak = before = device.held
             policy([kit.sample([5] * (tokens - 8), [6] * 8).tokens]).logprobs.sum().backward()
             peaks.append(device.peak - before)
@@ -81,13 +80,13 @@ def test_the_probe_finds_the_layers_that_our_attention_can_serve(
     tmp_path, architecture, windows, dtype
 ):
     config = kit.settings(tiny.language_model(tmp_path, architecture), f"model.dtype={dtype}")
-    backbone = Policy(config, learning=False).backbone
+    backbone = kit.policy(config, learning=False).backbone
     assert [layer.window for layer in backbone.layers] == windows
     assert backbone.packs(1000) == bool(windows)
 
 
 def test_a_shared_prefix_is_computed_once_and_gets_every_rows_gradient(tmp_path):
-    policy = Policy(kit.settings(tiny.language_model(tmp_path, "llama")), learning=True)
+    policy = kit.policy(kit.settings(tiny.language_model(tmp_path, "llama")))
     kit.disturb(policy)
     rows = [Tokens([5, 6, 7, *own], [(3, 3 + len(own))]) for own in ([8], [9, 10, 11], [8, 12])]
     rows.append(Tokens([5, 6, 20, 21, 22], [(4, 5)]))  # another prompt that starts alike

@@ -12,8 +12,6 @@ import ray_rlhf
 from ray_rlhf import notices
 from ray_rlhf.data.split import split_rows
 from ray_rlhf.hardware import Hardware
-from ray_rlhf.models.policy import Policy
-from ray_rlhf.rollout.sampler import NativeSampler
 from ray_rlhf.training.plan import make_plan
 from tests import kit, tiny
 
@@ -59,8 +57,8 @@ def test_no_request_compiles_the_sampler_again(tmp_path, graphs, monkeypatch, ar
     if architecture == "gemma3_text":
         layers["layer_types"] = ["sliding_attention", "full_attention"] * 2
     name = tiny.language_model(tmp_path, architecture, **layers)
-    sampler = NativeSampler(kit.settings(name, *BOTH, "rollout.max_new_tokens=12"))
-    policy = Policy(kit.settings(name), learning=True)
+    sampler = kit.sampler(kit.settings(name, *BOTH, "rollout.max_new_tokens=12"))
+    policy = kit.policy(kit.settings(name))
     requests = [(3, 9, 4), (70, 2, 33, 12, 5), (1,), (2, 2), (16, 17), tuple(range(1, 40))]
     for number, lengths in enumerate(requests):
         kit.disturb(policy)
@@ -76,9 +74,9 @@ def test_no_request_compiles_the_sampler_again(tmp_path, graphs, monkeypatch, ar
 def test_no_batch_compiles_the_learner_again(tmp_path, graphs, activations):
     name = tiny.language_model(tmp_path, "llama")
     own = TOP, f"learner.activations={activations}"
-    plain = Policy(kit.settings(name, *own), learning=True)
-    compiled = Policy(kit.settings(name, *own, *BOTH), learning=True)
-    sampler, counts = NativeSampler(kit.settings(name)), []
+    plain = kit.policy(kit.settings(name, *own))
+    compiled = kit.policy(kit.settings(name, *own, *BOTH))
+    sampler, counts = kit.sampler(kit.settings(name)), []
     for seed in range(3):
         prompts = kit.sharing_prompts(seed)[: 20 - 9 * seed]
         samples = kit.uncached(kit.draw(sampler, prompts=prompts))
@@ -105,7 +103,7 @@ def test_a_faulty_compiler_costs_only_speed(tmp_path, compiled_by, backend, caus
     compiled_by(backend)
     name = tiny.language_model(tmp_path, "gpt2", num_hidden_layers=2)
     config = kit.settings(name, *BOTH)
-    sampler, policy = NativeSampler(config), Policy(config, learning=True)
+    sampler, policy = kit.sampler(config), kit.policy(config)
     for _ in range(2):
         samples = kit.draw(sampler)
         found = gradients(policy, samples)
@@ -113,8 +111,8 @@ def test_a_faulty_compiler_costs_only_speed(tmp_path, compiled_by, backend, caus
     assert [text.split()[1] for text in said] == ["sampler", "learner"]
     assert all("without torch.compile" in text and cause in text for text in said)
     eager = kit.settings(name)
-    assert kit.response_ids(samples) == kit.response_ids(kit.draw(NativeSampler(eager)))
-    kit.assert_close(found, gradients(Policy(eager, learning=True), samples), within=0)
+    assert kit.response_ids(samples) == kit.response_ids(kit.draw(kit.sampler(eager)))
+    kit.assert_close(found, gradients(kit.policy(eager), samples), within=0)
 
 
 def test_a_run_that_inductor_compiles_resumes_bit_for_bit(project, capsys):

@@ -5,11 +5,11 @@ import random
 import numpy as np
 import pytest
 
+from ray_rlhf.config.specs import SamplingParams
 from ray_rlhf.data.truncation import shorten
-from ray_rlhf.envs.codec import EpisodeCodec
 from ray_rlhf.models.detokenizer import Detokenizer
 from ray_rlhf.rollout.responses import last_turn
-from ray_rlhf.rollout.rows import Row, SamplingParams, StopCriteria
+from ray_rlhf.rollout.rows import Row, StopCriteria
 from tests import kit, tiny
 
 ALPHABET = "ab \né鳕海🐟"
@@ -86,6 +86,6 @@ def test_a_cut_inside_a_character_loses_only_that_character(tokenizer, limit):
     assert (start, end) == (text[: limit // 3], text[-(limit // 3) :])
     config = kit.settings("none", "env.tools=[python]", "algorithm.name=grpo")
     start, _, end = (
-        EpisodeCodec(config, tokenizer, [tiny.END]).cut(text * 9, 30 + limit).split("\n")
+        kit.episode_codec(config, tokenizer, [tiny.END]).cut(text * 9, 30 + limit).split("\n")
     )
     assert start.startswith("一二三") and end.endswith("八九十") and "\ufffd" not in start + end

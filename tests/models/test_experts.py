@@ -12,9 +12,7 @@ import ray_rlhf
 from ray_rlhf.fingerprint import fingerprint
 from ray_rlhf.models.base import load_base, merged_base
 from ray_rlhf.models.loading import save_model
-from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.saving import save_result
-from ray_rlhf.rollout.sampler import NativeSampler
 from tests import kit, tiny
 
 SIZES = dict(hidden_size=32, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2)
@@ -43,9 +41,9 @@ def mixture(folder, architecture, **changes):
 def test_adapted_experts_give_pefts_logprobs_and_gradients(tmp_path, architecture):
     name = mixture(tmp_path / "base", architecture)
     config = kit.settings(name, "lora.expert_rank=3", "model.num_layers_unfrozen=1")
-    policy = Policy(config, learning=True)
+    policy = kit.policy(config)
     kit.disturb(policy)
-    samples = kit.draw(NativeSampler(config), policy)
+    samples = kit.draw(kit.sampler(config), policy)
     save_result(policy, tmp_path)
     model = tiny.plain(name, tmp_path).requires_grad_(True)
 
@@ -69,7 +67,7 @@ def test_a_run_starts_from_pefts_own_adapter_of_experts(tmp_path, targets):
     )
     model.save_pretrained(tmp_path / "start")
     config = kit.settings(name, f"model.adapter={tmp_path}/start", "lora.expert_rank=2")
-    policy, samples = Policy(config, learning=True), [kit.sample([5, 6, 7], [8, 9, 10])]
+    policy, samples = kit.policy(config), [kit.sample([5, 6, 7], [8, 9, 10])]
     kit.disturb(policy)
     save_result(policy, tmp_path)
     for reference, plain in ((True, model), (False, tiny.plain(name, tmp_path))):
@@ -101,7 +99,7 @@ def test_the_gradient_passes_through_quantised_experts(tmp_path):
     tiny.tokenizer().save_pretrained(tmp_path)
     gradients = []
     for one in (config, kit.settings(str(tmp_path))):
-        kit.disturb(policy := Policy(one, learning=True))
+        kit.disturb(policy := kit.policy(one))
         policy(kit.tokens([kit.sample([5, 6, 7], [8, 9, 10])])).logprobs.sum().backward()
         gradients.append(
             torch.cat([tensor.grad.flatten() for tensor in policy.trainable["policy"].values()])

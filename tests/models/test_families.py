@@ -8,6 +8,7 @@ import torch
 import transformers as hf
 
 from ray_rlhf import InputError, notices
+from ray_rlhf.config.to_specs import adapter_spec
 from ray_rlhf.models.adapter_model import AdapterModel
 from ray_rlhf.models.base import base_skeleton
 from ray_rlhf.models.modules import (
@@ -18,10 +19,8 @@ from ray_rlhf.models.modules import (
     target_layers,
     unused_modules,
 )
-from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.saving import save_result
 from ray_rlhf.rollout.padded_batch import Caching, caching_of
-from ray_rlhf.rollout.sampler import NativeSampler
 from ray_rlhf.training.plan import peft_notes
 from ray_rlhf.training.state import State
 from tests import kit, tiny
@@ -129,26 +128,26 @@ def test_a_cache_that_cannot_serve_a_padded_batch_is_avoided(
 )
 def test_a_model_that_fails_the_probe_is_refused(shrunk, architecture, reason):
     with pytest.raises(InputError, match=f"cannot serve as a language model, as .*{reason}"):
-        Policy(kit.settings(shrunk(architecture)), learning=True)
+        kit.policy(kit.settings(shrunk(architecture)))
 
 
 def test_only_a_stored_run_may_name_a_target_that_peft_cannot_load(shrunk, tmp_path):
     config = kit.settings(shrunk("mamba2"), "lora.targets=[out_proj]", f"output_dir={tmp_path}")
-    model = AdapterModel(base_skeleton(config.model), config, with_critic=True)
+    model = AdapterModel(base_skeleton(config.model), adapter_spec(config), True)
     with pytest.raises(InputError, match=r"'out_proj' matches .* PEFT cannot load"):
-        peft_notes(model)
+        peft_notes(model, config)
     (tmp_path / "config.yaml").touch()
-    assert "needs `export`" in peft_notes(model)[0]
+    assert "needs `export`" in peft_notes(model, config)[0]
 
 
 @torch.no_grad()
 def test_a_checkpoint_keeps_the_layers_that_an_earlier_release_trained(shrunk):
     name, samples = shrunk("mamba2"), kit.tokens([kit.sample([5, 6], [7, 8])])
-    earlier = Policy(kit.settings(name, "lora.targets=[in_proj, out_proj]"), learning=True)
+    earlier = kit.policy(kit.settings(name, "lora.targets=[in_proj, out_proj]"))
     kit.disturb(earlier)
     state = State(1)
     state.put("weights/policy", earlier.trainable["policy"])
-    policy = Policy(kit.settings(name), learning=True)
+    policy = kit.policy(kit.settings(name))
 
     state.fit_to(policy)
     policy.set_weights(state.get("weights/policy"))
@@ -163,7 +162,7 @@ def test_the_names_of_a_text_only_class_fit_the_multimodal_one(shrunk, tmp_path)
     name, text = shrunk("qwen3_5"), tmp_path / "text"
     hf.AutoModelForCausalLM.from_pretrained(name).save_pretrained(text)
     tiny.tokenizer().save_pretrained(text)
-    earlier, policy = (Policy(kit.settings(str(one)), learning=True) for one in (text, name))
+    earlier, policy = (kit.policy(kit.settings(str(one))) for one in (text, name))
     kit.disturb(earlier)
     save_result(earlier, tmp_path / "adapter")
     state = State(1)
@@ -172,5 +171,5 @@ def test_the_names_of_a_text_only_class_fit_the_multimodal_one(shrunk, tmp_path)
 
     state.fit_to(policy)
     assert state.get("exp_avg/policy").keys() == policy.trainable["policy"].keys()
-    samples = kit.draw(NativeSampler(kit.settings(name, f"model.adapter={tmp_path / 'adapter'}")))
+    samples = kit.draw(kit.sampler(kit.settings(name, f"model.adapter={tmp_path / 'adapter'}")))
     kit.assert_close(kit.sampled_logprobs(samples), earlier(kit.tokens(samples)).logprobs)

@@ -8,7 +8,6 @@ import torch
 import transformers as hf
 
 import ray_rlhf
-from ray_rlhf.models.policy import Policy
 from ray_rlhf.rewards.scorer import Scorer, check_rewards
 from tests import kit, tiny
 
@@ -38,7 +37,7 @@ def test_an_adapter_on_a_tied_base_trains_and_exports_with_pefts_logits(project,
     tokenizer.save_pretrained("theirs")
     expected = kit.plain_logprobs(model, SAMPLES)
 
-    policy = Policy(kit.settings(name, "model.adapter=theirs"), learning=False)
+    policy = kit.policy(kit.settings(name, "model.adapter=theirs"), learning=False)
     kit.assert_close(policy(kit.tokens(SAMPLES)).logprobs, expected)
     idle = [
         f"model.name={name}",

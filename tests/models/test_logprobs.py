@@ -3,7 +3,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ray_rlhf.models.logprobs import CHUNK_ROWS, token_logprobs
-from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.saving import save_result
 from tests import kit, tiny
 
@@ -20,7 +19,7 @@ class LargestTensor(TorchDispatchMode):
 
 def test_a_vocabulary_of_250_000_in_chunk_sized_memory(tmp_path):
     name = tiny.language_model(tmp_path / "base", "gpt2", vocab_size=250_000)
-    policy = Policy(kit.settings(name), learning=True)
+    policy = kit.policy(kit.settings(name))
     kit.disturb(policy)
     save_result(policy, tmp_path)
     torch.manual_seed(0)
@@ -66,7 +65,7 @@ def test_a_bfloat16_head_is_accurate_when_all_logits_lie_near_minus_100(tmp_path
         model.lm_head.weight[:, 0] = -1.0
 
     name = tiny.language_model(tmp_path, "llama", offset)
-    policy = Policy(kit.settings(name, "model.dtype=bfloat16"), learning=True)
+    policy = kit.policy(kit.settings(name, "model.dtype=bfloat16"))
     weight = policy.model.get_output_embeddings().weight
     hidden = torch.randn(64, 32, generator=torch.Generator().manual_seed(0)).bfloat16()
     hidden[:, 0] = 100

@@ -7,8 +7,6 @@ from transformers.pytorch_utils import Conv1D
 
 from ray_rlhf.internals.torch import content_of, cpu_supports
 from ray_rlhf.models import matmul
-from ray_rlhf.models.policy import Policy
-from ray_rlhf.rollout.sampler import NativeSampler
 from tests import kit, tiny
 
 
@@ -64,7 +62,7 @@ def test_prepacking_in_bfloat16_changes_neither_a_layer_nor_a_centred_head(rows)
 def test_a_prepacked_sampler_follows_trained_and_quantised_weights(tmp_path, monkeypatch, override):
     monkeypatch.setattr(matmul, "_SMALL_WEIGHT", 0)
     config = kit.settings(tiny.language_model(tmp_path, "llama"), override)
-    sampler, policy = NativeSampler(config), Policy(config, learning=True)
+    sampler, policy = kit.sampler(config), kit.policy(config)
     kit.disturb(policy)
     samples = kit.draw(sampler, policy)
     found = torch.tensor([value for one in samples for value in one.response.logprobs])

@@ -5,7 +5,6 @@ from safetensors.torch import load_file
 
 from ray_rlhf import InputError
 from ray_rlhf.models.modules import branch_blocks, target_layers
-from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.saving import save_result
 from tests import kit, tiny
 
@@ -18,7 +17,7 @@ def targeted(architecture, targets, unfrozen=1):
 
 def test_four_of_twelve_blocks_are_eight_to_eleven(tmp_path):
     name = tiny.language_model(tmp_path / "base", "gpt2", num_hidden_layers=12)
-    save_result(Policy(kit.settings(name, "model.num_layers_unfrozen=4"), learning=True), tmp_path)
+    save_result(kit.policy(kit.settings(name, "model.num_layers_unfrozen=4")), tmp_path)
     keys = load_file(tmp_path / "adapter_model.safetensors")
     assert {int(re.search(r"\.h\.(\d+)\.", key)[1]) for key in keys} == {8, 9, 10, 11}
 

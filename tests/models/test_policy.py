@@ -5,9 +5,7 @@ import torch
 import transformers as hf
 
 from ray_rlhf import InputError
-from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.saving import save_result
-from ray_rlhf.rollout.sampler import NativeSampler
 from tests import kit, tiny
 
 TOP = "model.num_layers_unfrozen=1"
@@ -23,7 +21,7 @@ def test_batched_equals_one_by_one_whatever_the_tokens(request, model, seed):
         kit.sample(*(rng.choices(range(6), k=rng.randint(1, 9)) for _ in range(2)))
         for _ in range(5)
     ]
-    logprobs = Policy(kit.settings(name), learning=True)(kit.tokens(samples)).logprobs
+    logprobs = kit.policy(kit.settings(name))(kit.tokens(samples)).logprobs
     assert len(logprobs) == sum(map(len, kit.response_ids(samples)))
     kit.assert_close(logprobs, kit.plain_logprobs(tiny.plain(name), samples))
 
@@ -32,14 +30,14 @@ def test_the_end_token_is_scored_where_it_is_also_the_pad(tmp_path):
     name = tiny.language_model(tmp_path, "gpt2", pad_token_id=tiny.END)
     tiny.tokenizer(pad_token="<end>").save_pretrained(name)
     samples = [kit.sample([5], [tiny.END]), kit.sample([5, 6], [7, 8, 9, tiny.END])]
-    logprobs = Policy(kit.settings(name), learning=True)(kit.tokens(samples)).logprobs
+    logprobs = kit.policy(kit.settings(name))(kit.tokens(samples)).logprobs
     assert len(logprobs) == 5
     kit.assert_close(logprobs, kit.plain_logprobs(tiny.plain(name), samples))
 
 
 def test_the_trunk_is_not_run_again_for_cached_samples(gpt2):
     config = kit.settings(gpt2, TOP)
-    policy, samples, calls = Policy(config, learning=True), kit.draw(NativeSampler(config)), []
+    policy, samples, calls = kit.policy(config), kit.draw(kit.sampler(config)), []
     policy.model.transformer.h[0].mlp.register_forward_hook(lambda *_: calls.append(1))
     policy(kit.tokens(samples)), policy(kit.tokens(samples), reference=True)
     assert not calls
@@ -52,7 +50,7 @@ def test_the_trunk_is_not_run_again_for_cached_samples(gpt2):
 )
 def test_a_starting_adapter_is_the_reference_and_is_joined_to_the_result(tmp_path, gpt2, options):
     start = tiny.peft_adapter(tmp_path / "start", gpt2, **options)
-    policy = Policy(kit.settings(gpt2, TOP, f"model.adapter={tmp_path}/start"), learning=True)
+    policy = kit.policy(kit.settings(gpt2, TOP, f"model.adapter={tmp_path}/start"))
     kit.disturb(policy)
     save_result(policy, tmp_path)
     kit.assert_close(
@@ -64,7 +62,7 @@ def test_a_starting_adapter_is_the_reference_and_is_joined_to_the_result(tmp_pat
 
 @pytest.mark.parametrize("option", ["lora.scaling=rsqrt", "lora.init=gaussian"])
 def test_lora_options_survive_saving(tmp_path, gpt2, option):
-    policy = Policy(kit.settings(gpt2, option), learning=True)
+    policy = kit.policy(kit.settings(gpt2, option))
     kit.disturb(policy)
     save_result(policy, tmp_path)
     expected = kit.plain_logprobs(tiny.plain(gpt2, tmp_path), SAMPLES)
@@ -72,7 +70,7 @@ def test_lora_options_survive_saving(tmp_path, gpt2, option):
 
 
 def test_gaussian_init_has_a_deviation_of_one_over_the_rank(gpt2):
-    policy = Policy(kit.settings(gpt2, "lora.init=gaussian"), learning=True)
+    policy = kit.policy(kit.settings(gpt2, "lora.init=gaussian"))
     downs = torch.cat(
         [lora_weights.lora_A.flatten() for lora_weights in policy.adapters["policy"].values()]
     )
@@ -84,9 +82,9 @@ def test_without_lora_the_top_blocks_train_against_a_frozen_copy(tmp_path, gpt2,
     start = tiny.peft_adapter(tmp_path / "start", gpt2) if from_adapter else tiny.plain(gpt2)
     adapter = tmp_path / "start" if from_adapter else "null"
     config = kit.settings(gpt2, TOP, f"model.adapter={adapter}", lora=None)
-    policy = Policy(config, learning=True)
+    policy = kit.policy(config)
     kit.disturb(policy)
-    samples = kit.draw(NativeSampler(config), policy)
+    samples = kit.draw(kit.sampler(config), policy)
     save_result(policy, tmp_path / "model")
 
     assert all(name.startswith("transformer.h.2.") for name in policy.trainable["policy"])
@@ -101,7 +99,7 @@ def test_without_lora_the_top_blocks_train_against_a_frozen_copy(tmp_path, gpt2,
 def test_a_separate_critic_starts_as_the_reward_model_and_spares_the_policy(tmp_path, gpt2):
     reward = tiny.peft_adapter(tmp_path, gpt2, task_type="SEQ_CLS")
     config = kit.settings(gpt2, "algorithm.critic=separate", f"algorithm.critic_init={tmp_path}")
-    policy = Policy(config, learning=True)
+    policy = kit.policy(config)
     values = policy(kit.tokens(SAMPLES[:1])).values
     kit.assert_close(values[-1], reward(input_ids=torch.tensor([[5, 6, 7, 8]])).logits[0, 0])
     values.sum().backward()
@@ -112,17 +110,17 @@ def test_a_separate_critic_starts_as_the_reward_model_and_spares_the_policy(tmp_
 def test_an_adapter_that_is_more_than_lora_is_refused(tmp_path, gpt2):
     tiny.peft_adapter(tmp_path, gpt2, use_dora=True)
     with pytest.raises(InputError, match="use_dora"):
-        Policy(kit.settings(gpt2, f"model.adapter={tmp_path}"), learning=True)
+        kit.policy(kit.settings(gpt2, f"model.adapter={tmp_path}"))
 
 
 def test_an_adapter_of_another_model_is_refused(tmp_path, gpt2, t5):
     tiny.peft_adapter(tmp_path, gpt2)
     with pytest.raises(InputError, match="does not fit"):
-        Policy(kit.settings(t5, f"model.adapter={tmp_path}"), learning=True)
+        kit.policy(kit.settings(t5, f"model.adapter={tmp_path}"))
 
 
 def test_pickled_weights_are_not_loaded(tmp_path, gpt2):
     hf.AutoConfig.from_pretrained(gpt2).save_pretrained(tmp_path)
     torch.save(tiny.plain(gpt2).state_dict(), tmp_path / "pytorch_model.bin")
     with pytest.raises(InputError, match="safetensors"):
-        Policy(kit.settings(str(tmp_path)), learning=True)
+        kit.policy(kit.settings(str(tmp_path)))

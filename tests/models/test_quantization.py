@@ -4,10 +4,8 @@ import transformers as hf
 
 from ray_rlhf.models.base import load_base, merged_base
 from ray_rlhf.models.loading import save_model
-from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.quantization import correction
 from ray_rlhf.models.quantization.weights import QuantizedWeight, bitsandbytes, dequantized
-from ray_rlhf.rollout.sampler import NativeSampler
 from tests import kit, tiny
 
 NF4 = "model.quantization=nf4"
@@ -38,7 +36,7 @@ def test_nf4_is_accurate_at_any_width(width):
 def test_nf4_is_transformers_own(tmp_path, architecture, double):
     name = tiny.language_model(tmp_path, architecture)
     config = kit.settings(name, NF4, f"model.double_quantization={double}")
-    found = Policy(config, learning=True)(kit.tokens(SAMPLES)).logprobs
+    found = kit.policy(config)(kit.tokens(SAMPLES)).logprobs
     theirs = dequantized(by_transformers(name, double), torch.float32)
     kit.assert_close(found, kit.plain_logprobs(theirs, SAMPLES))
     assert not torch.allclose(found, kit.plain_logprobs(tiny.plain(name), SAMPLES), atol=0.01)
@@ -47,9 +45,11 @@ def test_nf4_is_transformers_own(tmp_path, architecture, double):
 def test_a_checkpoint_that_is_stored_in_4_bits_loads(gpt2, tmp_path):
     by_transformers(gpt2).save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
-    expected = Policy(kit.settings(gpt2, NF4), learning=False)(kit.tokens(SAMPLES)).logprobs
+    expected = kit.policy(kit.settings(gpt2, NF4), learning=False)(kit.tokens(SAMPLES)).logprobs
     for kind in ("none", "nf4"):
-        policy = Policy(kit.settings(str(tmp_path), f"model.quantization={kind}"), learning=False)
+        policy = kit.policy(
+            kit.settings(str(tmp_path), f"model.quantization={kind}"), learning=False
+        )
         kit.assert_close(policy(kit.tokens(SAMPLES)).logprobs, expected)
     other = load_base(kit.settings(str(tmp_path), "model.dtype=bfloat16").model).model
     assert {parameter.dtype for parameter in other.parameters()} == {torch.bfloat16}
@@ -62,10 +62,10 @@ def test_after_sampling_the_gradient_is_that_of_a_plain_model_with_those_weights
     config = kit.settings(gpt2, f"model.quantization={kind}")
     save_model(merged_base(config.model).model, tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
-    quantized, plain = (Policy(one, learning=True) for one in (config, kit.settings(str(tmp_path))))
+    quantized, plain = (kit.policy(one) for one in (config, kit.settings(str(tmp_path))))
     for policy in (quantized, plain):
         kit.disturb(policy)
-    samples = kit.uncached(kit.draw(NativeSampler(config, quantized)))
+    samples = kit.uncached(kit.draw(kit.sampler(config, quantized)))
     for policy in (quantized, plain):
         logprobs = policy(kit.tokens(samples)).logprobs
         kit.assert_close(logprobs, kit.sampled_logprobs(samples))

@@ -10,10 +10,10 @@ import torch
 
 import ray_rlhf
 from ray_rlhf import tensor_files
+from ray_rlhf.config.to_specs import model_spec
 from ray_rlhf.models import loading, sharding
 from ray_rlhf.models.base import load_base, merged_base, open_base, run_base
 from ray_rlhf.models.lazy import LazyTensor, read
-from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.saving import save_result
 from ray_rlhf.training import loop
 from tests import kit, tiny
@@ -52,7 +52,7 @@ def test_a_lazy_model_is_transformers_own_and_is_saved_as_it_was(tmp_path, reads
 def test_added_tokens_stay_tied_in_a_whole_model(gpt2, tmp_path):
     (template := tmp_path / "chat.jinja").write_text(tiny.CHAT_ML)
     own = "lora=null", "algorithm={name: sft}", f"model.chat_template={template}"
-    policy = Policy(kit.settings(gpt2, *own), learning=True)
+    policy = kit.policy(kit.settings(gpt2, *own))
     policy.added_rows.inputs.data.normal_()
     save_result(policy, tmp_path)
     samples = [kit.sample([5, 6], [policy.base.added.start, 7])]
@@ -84,7 +84,7 @@ def test_a_rank_reads_only_its_own_matrices(tmp_path, reads, monkeypatch, kind):
     for rank in range(3):
         group = dict(is_initialized=lambda: True, get_rank=rank.__int__, get_world_size=lambda: 3)
         monkeypatch.setattr(sharding, "dist", SimpleNamespace(**group))
-        held = run_base(config, learning=True).shards.held_bytes
+        held = run_base(model_spec(config), True).shards.held_bytes
         by_rank.append({one for one in reads.names if ".layers." in one})
         reads.names.clear()
     assert sum(map(len, by_rank)) == len(set.union(*by_rank)) == 3 * 7
@@ -94,7 +94,7 @@ def test_a_rank_reads_only_its_own_matrices(tmp_path, reads, monkeypatch, kind):
 def test_a_block_is_fetched_one_ahead_and_a_skipped_trunk_not_at_all(tmp_path):
     name = tiny.language_model(tmp_path, "gemma3_text")
     own = "learner={zero_stage: 3, offload: all}", "model.num_layers_unfrozen=3"
-    policy, held = Policy(kit.settings(name, *own), learning=True), []
+    policy, held = kit.policy(kit.settings(name, *own)), []
 
     def note(*_):
         blocks = policy.base.shards.matrices

@@ -10,8 +10,6 @@ import ray_rlhf
 from ray_rlhf import InputError
 from ray_rlhf.models.vocabulary import untrained_tokens
 from ray_rlhf.records import Tokens, TrainingExample
-from ray_rlhf.rollout.vllm.adapter import ServedAdapter
-from ray_rlhf.training.offline import OfflineLearner
 from tests import kit, tiny
 
 RESERVED = ["<|im_start|>", "<|im_end|>", *(f"<|reserved_{number}|>" for number in range(30))]
@@ -83,17 +81,19 @@ def test_a_checkpoint_without_the_untrained_rows_resumes_with_its_own(tmp_path, 
         (tmp_path / "chat.jinja").write_text("<|new|>" + tiny.CHAT_ML)
         overrides.append(f"model.chat_template={tmp_path}/chat.jinja")
     rows = [TrainingExample(0, [Tokens([5, 6, IM_END], [(1, 3)])])]
-    earlier = OfflineLearner(kit.settings(name, *overrides))
-    earlier.learn(rows)
+    earlier = kit.learner(kit.settings(name, *overrides))
+    earlier.learn_examples(rows)
     config = kit.settings(name, *overrides, "model.special_tokens=['<|im_end|>']")
     (state := earlier.state()).counters.pop("tokens", None)  # which format 1 lacks
-    resumed = OfflineLearner(config, start=state)
-    assert resumed.learn(rows)["loss"] == pytest.approx(earlier.learn(rows)["loss"], abs=1e-6)
+    resumed = kit.learner(config, start=state)
+    assert resumed.learn_examples(rows)["loss"] == pytest.approx(
+        earlier.learn_examples(rows)["loss"], abs=1e-6
+    )
     assert resumed.model.added_rows.outputs.any(1).tolist() == [True] * (1 + adds)
     with pytest.raises(InputError, match=r"has trained the embeddings of .*im_end"):
-        OfflineLearner(earlier.config, start=resumed.state())
+        kit.learner(kit.settings(name, *overrides), start=resumed.state())
     with pytest.raises(InputError, match=r"vllm cannot (load new embeddings|add tokens)"):
-        ServedAdapter(config).write(resumed.weights(), tmp_path)
+        kit.served_adapter(config).write(resumed.weights(), tmp_path)
 
 
 def test_a_token_beyond_the_embeddings_trains(project):

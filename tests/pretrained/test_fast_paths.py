@@ -11,12 +11,9 @@ from ray_rlhf import notices
 from ray_rlhf.errors import RunError
 from ray_rlhf.models.backbone import Backbone
 from ray_rlhf.models.base import load_base
-from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.probe_text import SENTENCES
 from ray_rlhf.rewards.scorer import Scorer
 from ray_rlhf.rollout.padded_batch import Caching, caching_of
-from ray_rlhf.rollout.sampler import NativeSampler
-from ray_rlhf.training.learner import Learner
 from ray_rlhf.training.sampler_check import check_vllm_gap
 from tests import faults, kit
 
@@ -40,8 +37,8 @@ def checked_sampler(folder, dtype):
     """A sampler whose log-probs the learner has confirmed, from the trunk's recorded output."""
     overrides = "algorithm.name=grpo", "model.num_layers_unfrozen=2", f"model.dtype={dtype}"
     config = kit.settings(folder, *overrides, "rollout.chunk_size=4", "rollout.max_new_tokens=6")
-    policy = Policy(config, learning=True)
-    sampler = NativeSampler(config, policy)
+    policy = kit.policy(config)
+    sampler = kit.sampler(config, policy)
     prompts = policy.base.tokenizer(["The capital of France is", "Once upon a"])["input_ids"]
     samples = kit.draw(sampler, prompts=[prompts[0], *prompts])
     assert policy.backbone.replays and all(sample.response.trunk for sample in samples)
@@ -114,7 +111,7 @@ def test_doctor_tells_rounding_from_a_fault(pretrained, name, dtype, failed):
 def test_a_models_own_rounding_does_not_stop_a_run_on_vllm(pretrained):
     overrides = "algorithm.name=grpo", "model.dtype=bfloat16", "rollout.max_new_tokens=24"
     config = kit.settings(pretrained(PYTHIA), *overrides, "rollout.engine=vllm")
-    learner = Learner(config)
+    learner = kit.learner(config)
     with closing(learner.engine):
         rows = learner.policy.base.tokenizer(list(SENTENCES))["input_ids"]
         samples = [kit.sample(row[:3], row[3:]) for row in rows]

@@ -10,7 +10,6 @@ import pytest
 
 from ray_rlhf import FunctionReward, InputError, RewardError
 from ray_rlhf.rewards.scorer import Scorer, check_rewards
-from ray_rlhf.rollout.sampler import NativeSampler
 from tests import kit, tiny
 
 HARMONY = (
@@ -131,7 +130,7 @@ def test_the_sampler_gives_special_tokens_and_notices_an_open_think_tag(tmp_path
         model.lm_head.bias[tiny.START] += 100
 
     sampler, encode = (
-        NativeSampler(kit.settings(tiny.language_model(tmp_path, "gptj", pads))),
+        kit.sampler(kit.settings(tiny.language_model(tmp_path, "gptj", pads))),
         tiny.tokenizer().encode,
     )
     opened, plain = (one.response for one in kit.draw(sampler, prompts=[encode("a<think>\n"), [5]]))

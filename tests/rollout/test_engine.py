@@ -12,11 +12,10 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from ray_rlhf import notices
+from ray_rlhf.config.specs import SamplingParams
 from ray_rlhf.errors import InputError
-from ray_rlhf.models.policy import Policy
 from ray_rlhf.rollout.engine import EngineSpec, SamplingEngine
-from ray_rlhf.rollout.rows import Row, SamplingParams
-from ray_rlhf.rollout.sampler import NativeSampler
+from ray_rlhf.rollout.rows import Row
 from ray_rlhf.rollout.uniforms import Uniforms
 from tests import kit, tiny
 from tests.cuda import simulated_cuda
@@ -30,7 +29,7 @@ def pages_used(engine):
 
 
 def engine_of(policy, rows=64, cache_tokens=4096, **options):
-    criteria = NativeSampler(policy.config, policy).stop_criteria
+    criteria = kit.sampler(kit.settings(), policy).stop_criteria
     return SamplingEngine(policy, criteria, EngineSpec(rows, cache_tokens, 2048, **options))
 
 
@@ -59,21 +58,21 @@ def test_any_schedule_gives_each_row_what_it_gets_alone(tmp_path, seed):
         kit.settings(name, TOP, "rollout.max_new_tokens=40"),
         kit.sharing_prompts(seed),
     )
-    sampler = NativeSampler(kit.settings(name, TOP, "rollout.max_new_tokens=40", *sizes))
+    sampler = kit.sampler(kit.settings(name, TOP, "rollout.max_new_tokens=40", *sizes))
     samples = kit.draw(sampler, prompts=prompts)
 
     assert kit.response_ids(samples) == kit.response_ids(
-        kit.draw(NativeSampler(config), None, prompts)
+        kit.draw(kit.sampler(config), None, prompts)
     )
     expected = kit.plain_logprobs(tiny.plain(name), samples)
     kit.assert_close(kit.sampled_logprobs(samples), expected)
-    kit.assert_close(Policy(config, learning=True)(kit.tokens(samples)).logprobs, expected)
+    kit.assert_close(kit.policy(config)(kit.tokens(samples)).logprobs, expected)
     assert sampler.engine.scheduler.allocator.free == sampler.engine.cache.pages - 1
     assert all(one.response.trunk for one in samples)
 
 
 def test_a_prefix_that_prompts_share_is_read_and_stored_once(gpt2):
-    sampler, system, read = NativeSampler(kit.settings(gpt2, TOP)), list(range(10, 74)), []
+    sampler, system, read = kit.sampler(kit.settings(gpt2, TOP)), list(range(10, 74)), []
     prompts = [[*system, own, own, own] for own in range(100, 104) for _ in range(4)]
     sampler.policy.model.get_input_embeddings().register_forward_pre_hook(
         lambda _, args: read.append(args[0].numel())
@@ -86,7 +85,7 @@ def test_a_prefix_that_prompts_share_is_read_and_stored_once(gpt2):
 
 def test_long_tailed_rows_are_refilled_and_need_only_a_quarter_of_the_worst_cache(tmp_path):
     name = tiny.language_model(tmp_path, "gpt2", partial(tiny.eager_to_end, push=-20.0), n_layer=1)
-    policy, longest = Policy(kit.settings(name), learning=False), 400
+    policy, longest = kit.policy(kit.settings(name), learning=False), 400
     lengths = np.random.default_rng(0).lognormal(np.log(90), 0.9, 192).clip(1, longest).astype(int)
 
     def decoded(cache_tokens):
@@ -129,14 +128,14 @@ def test_a_batch_of_four_adapters_gives_each_row_what_it_gets_alone(tmp_path, de
         policies = []
         for seed, (rank, depth) in enumerate(shapes):
             own = f"lora.rank={rank}", f"model.num_layers_unfrozen={depth}", f"seed={seed}"
-            policies.append(Policy(kit.settings(name, *own), learning=False))
+            policies.append(kit.policy(kit.settings(name, *own), learning=False))
             kit.disturb(policies[-1])
         rows = [
             new_row(number, prompts[number // 8], 24, params[number % 5], number % 4)
             for number in range(20)
         ]
         alone = [replace(row, adapter=0, ids=[], logprobs=[]) for row in rows]
-        engine = engine_of(Policy(kit.settings(name), learning=False), adapters=4, rank=16)
+        engine = engine_of(kit.policy(kit.settings(name), learning=False), adapters=4, rank=16)
         engine.capture_graphs()
         for slot, policy in enumerate(policies):
             engine.adapters.load(slot, policy.adapters["policy"])
@@ -153,9 +152,9 @@ def test_a_batch_of_four_adapters_gives_each_row_what_it_gets_alone(tmp_path, de
 
 
 def test_an_adapter_that_does_not_fit_or_is_not_finite_is_refused(gpt2):
-    engine = engine_of(Policy(kit.settings(gpt2, TOP), learning=False), adapters=2)
+    engine = engine_of(kit.policy(kit.settings(gpt2, TOP), learning=False), adapters=2)
     for override, message in ("lora.rank=5", "rank 5 on"), ("model.num_layers_unfrozen=2", "for 0"):
-        other = Policy(kit.settings(gpt2, TOP, override), learning=False)
+        other = kit.policy(kit.settings(gpt2, TOP, override), learning=False)
         with pytest.raises(InputError, match=message):
             engine.adapters.load(1, other.adapters["policy"])
     adapter = engine.policy.adapters["policy"]
@@ -167,7 +166,7 @@ def test_an_adapter_that_does_not_fit_or_is_not_finite_is_refused(gpt2):
 
 
 def test_requests_may_come_and_go_while_others_decode(gpt2):
-    policy = Policy(kit.settings(gpt2), learning=False)
+    policy = kit.policy(kit.settings(gpt2), learning=False)
     engine, rows = engine_of(policy), [new_row(n, [7] * 40 + [n + 5], 12) for n in range(4)]
     for row in rows[:3]:
         engine.add_request(row)
@@ -183,7 +182,7 @@ def test_requests_may_come_and_go_while_others_decode(gpt2):
 
 
 def test_a_row_too_long_for_the_cache_is_refused_by_name(gpt2):
-    sampler = NativeSampler(kit.settings(gpt2, "rollout.kv_cache_tokens=40"))
+    sampler = kit.sampler(kit.settings(gpt2, "rollout.kv_cache_tokens=40"))
     assert len(kit.draw(sampler, prompts=[[5] * 32, [6] * 32])) == 2
     with pytest.raises(InputError, match=r"sample 1 may reach 41 .*kv_cache_tokens is 40"):
         kit.draw(sampler, prompts=[[5], [6] * 33])
@@ -191,7 +190,7 @@ def test_a_row_too_long_for_the_cache_is_refused_by_name(gpt2):
 
 def test_an_automatic_cache_holds_any_row(gpt2):
     config = kit.settings(gpt2, "rollout.chunk_size=1", "data.max_prompt_tokens=8")
-    (sample,) = kit.draw(NativeSampler(config), prompts=[[6] * 300])
+    (sample,) = kit.draw(kit.sampler(config), prompts=[[6] * 300])
     kit.assert_close(kit.sampled_logprobs([sample]), kit.plain_logprobs(tiny.plain(gpt2), [sample]))
 
 
@@ -212,7 +211,7 @@ def test_one_long_prompt_among_short_ones_costs_what_they_cost_apart(
 
     def cost(prompts):
         """Operations of sampling and of the learner's pass, and the pages of the KV cache."""
-        sampler = NativeSampler(config)
+        sampler = kit.sampler(config)
         with FlopCounterMode(display=False, custom_mapping=flash) as counter, torch.no_grad():
             sampler.policy(kit.tokens(kit.draw(sampler, prompts=prompts)))
         return np.array([counter.get_total_flops(), pages_used(sampler.engine)])
@@ -225,21 +224,21 @@ def test_under_longrope_a_row_is_as_when_alone(tmp_path):
     context = dict(original_max_position_embeddings=16, max_position_embeddings=64)
     name = tiny.language_model(tmp_path, "phi3", rope_parameters=rope, **context)
     config, prompts = kit.settings(name, TOP), [[5, 6, 7], list(range(5, 35)), list(range(5, 17))]
-    samples = kit.draw(NativeSampler(config), prompts=prompts)
+    samples = kit.draw(kit.sampler(config), prompts=prompts)
     for seed, one in enumerate(samples):
-        (alone,) = kit.draw(NativeSampler(config), None, [one.prompt.ids], [seed])
+        (alone,) = kit.draw(kit.sampler(config), None, [one.prompt.ids], [seed])
         kit.assert_close(kit.sampled_logprobs([one]), kit.sampled_logprobs([alone]))
     expected = kit.plain_logprobs(tiny.plain(name), samples)
     kit.assert_close(kit.sampled_logprobs(samples[:2]), expected[:16])  # the third grows long
-    kit.assert_close(Policy(config, learning=True)(kit.tokens(samples)).logprobs, expected)
+    kit.assert_close(kit.policy(config)(kit.tokens(samples)).logprobs, expected)
 
 
 def test_on_a_device_rows_that_end_between_two_reads_lose_nothing(tmp_path):
     name = tiny.language_model(tmp_path, "gpt2", partial(tiny.eager_to_end, push=3.0))
     config = kit.settings(name, TOP, "rollout.max_new_tokens=30", "rollout.chunk_size=12")
-    expected = kit.draw(NativeSampler(config), prompts=kit.sharing_prompts(1))
+    expected = kit.draw(kit.sampler(config), prompts=kit.sharing_prompts(1))
     with simulated_cuda():
-        samples = kit.draw(NativeSampler(config), prompts=kit.sharing_prompts(1))
+        samples = kit.draw(kit.sampler(config), prompts=kit.sharing_prompts(1))
     assert kit.response_ids(samples) == kit.response_ids(expected)
-    learnt = Policy(config, learning=True)(kit.tokens(samples)).logprobs
+    learnt = kit.policy(config)(kit.tokens(samples)).logprobs
     kit.assert_close(learnt, kit.sampled_logprobs(expected))

@@ -8,10 +8,8 @@ import pytest
 import ray_rlhf
 from ray_rlhf import notices
 from ray_rlhf.config.limits import Limits
-from ray_rlhf.models.policy import Policy
-from ray_rlhf.rollout.sampler import NativeSampler
+from ray_rlhf.config.to_specs import length_spec
 from ray_rlhf.rollout.uniforms import Uniforms
-from ray_rlhf.rollout.vllm.adapter import ServedAdapter
 from tests import kit, meta, tiny
 from tests.cuda import simulated_cuda
 
@@ -37,13 +35,13 @@ def model(folder, architecture, push, context, **changes):
     ],
 )
 def test_a_response_has_what_its_prompt_leaves(context, seq2seq, prompt, room):
-    limits = Limits.of(kit.settings("none", AUTO), context, seq2seq)
+    limits = Limits.of(length_spec(kit.settings("none", AUTO)), context, seq2seq)
     assert limits.prompt >= prompt and limits.room(prompt) == room
 
 
 def test_an_episodes_limit_follows_its_prompt():
     config = kit.settings(env={"tools": ["python"], "max_turns": 2})
-    limits = Limits.of(config, 8192)
+    limits = Limits.of(length_spec(config), 8192)
     turns = 2 * (8 + 512)
     assert [limits.longest(n) for n in (10, 5000, 8000)] == [1024 + turns, 5000 + turns, 8192]
 
@@ -59,18 +57,32 @@ def test_random_numbers_follow_from_the_seed_whatever_is_read_first():
 def test_a_long_prompt_takes_nothing_from_the_others_responses(tmp_path, architecture):
     name = model(tmp_path, architecture, -30.0, context=48)
     config, prompts = kit.settings(name, TOP, AUTO), [[5, 6], [7] * 47, [8] * 30, [5, 6]]
-    samples = kit.draw(NativeSampler(config), prompts=prompts)
+    samples = kit.draw(kit.sampler(config), prompts=prompts)
     assert [len(ids) for ids in kit.response_ids(samples)] == [46, 1, 18, 46]
     expected = kit.plain_logprobs(tiny.plain(name), samples)
     kit.assert_close(kit.sampled_logprobs(samples), expected)
-    kit.assert_close(Policy(config, learning=True)(kit.tokens(samples)).logprobs, expected)
+    kit.assert_close(kit.policy(config)(kit.tokens(samples)).logprobs, expected)
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "gptj"], ids=["paged", "padded"])
+def test_a_requests_own_limit_replaces_the_runs_within_the_context(tmp_path, architecture):
+    name = model(tmp_path, architecture, -30.0, context=48)
+    config = kit.settings(name, TOP, "data.max_prompt_tokens=4", "rollout.chunk_size=2")
+    sampler, prompts = kit.sampler(config), [[5, 6], [8] * 30]
+    for asked, expected in ((3, [3, 3]), (20, [20, 18]), (999, [46, 18]), (None, [8, 8])):
+        samples = kit.draw(sampler, prompts=prompts, max_new_tokens=asked)
+        assert [len(ids) for ids in kit.response_ids(samples)] == expected
+        plain = kit.plain_logprobs(tiny.plain(name), samples)
+        kit.assert_close(kit.sampled_logprobs(samples), plain)
+    with pytest.raises(ray_rlhf.InputError, match="max_new_tokens should be at least 1, not 0"):
+        kit.draw(sampler, max_new_tokens=0)
 
 
 def test_short_responses_are_the_same_and_keep_their_trunks(tmp_path):
     name = model(tmp_path, "gpt2", 4.0, context=8192)
     budget = len(kit.PROMPT_IDS) * 270 * 32 * 4
     fixed, found = (
-        kit.draw(NativeSampler(kit.settings(name, TOP, limit)), cache_bytes=budget)
+        kit.draw(kit.sampler(kit.settings(name, TOP, limit)), cache_bytes=budget)
         for limit in (FIXED, AUTO)
     )
     assert kit.response_ids(found) == kit.response_ids(fixed)
@@ -79,7 +91,7 @@ def test_short_responses_are_the_same_and_keep_their_trunks(tmp_path):
 
 def test_long_responses_trunks_stay_within_their_budget(tmp_path):
     name, budget = model(tmp_path, "gpt2", -30.0, context=300), 800 * 32 * 4
-    sampler = NativeSampler(kit.settings(name, TOP, AUTO))
+    sampler = kit.sampler(kit.settings(name, TOP, AUTO))
     samples = kit.draw(sampler, prompts=[[5, 6]] * 3, cache_bytes=budget)
     kept = [sample.response.trunk for sample in samples if sample.response.trunk]
     assert [len(trunk.response) for trunk in kept] == [298, 298]
@@ -89,7 +101,7 @@ def test_rows_leave_the_paged_cache_only_once_they_are_too_long_for_it(tmp_path)
     shape = dict(attention_chunk_size=12, max_position_embeddings=24)
     name = tiny.language_model(tmp_path, "llama", **shape)
     stop = "rollout.stop=[th]"
-    samples = kit.draw(NativeSampler(kit.settings(name, TOP, AUTO, stop)), prompts=[[5, 6]] * 12)
+    samples = kit.draw(kit.sampler(kit.settings(name, TOP, AUTO, stop)), prompts=[[5, 6]] * 12)
     short = [len(sample.tokens.ids) <= 12 for sample in samples]
     assert [sample.response.fast_path for sample in samples] == short and len(set(short)) == 2
     assert "rows of over 12 tokens" in notices.take()[0]
@@ -98,7 +110,7 @@ def test_rows_leave_the_paged_cache_only_once_they_are_too_long_for_it(tmp_path)
 def test_a_gpus_cache_grows_only_if_the_responses_are_long(tmp_path):
     with simulated_cuda():
         config = kit.settings(model(tmp_path, "gpt2", 4.0, 8192), AUTO, "rollout.chunk_size=8")
-        sampler = NativeSampler(config)
+        sampler = kit.sampler(config)
         engine = sampler.engine
         for _ in range(2):
             kit.draw(sampler, prompts=[[5, 6]] * 8)
@@ -112,7 +124,7 @@ def test_vllm_is_sized_by_the_longest_prompt_and_not_by_the_context(project):
     meta.write_model("0.6B", num_hidden_layers=2, max_position_embeddings=131072)
     meta.write_prompts("long.jsonl", 4, 100)
     plan = meta.planned("tiny.yaml", ["model.name=0.6B", "data={train: long.jsonl}", AUTO], 1, 80)
-    assert ServedAdapter(plan.config).max_tokens == 100 + 4096
+    assert kit.served_adapter(plan.config).max_tokens == 100 + 4096
 
 
 def test_samples_fit_a_teacher_with_a_shorter_context(project):

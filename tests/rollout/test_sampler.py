@@ -3,8 +3,6 @@ from functools import partial
 import pytest
 import torch
 
-from ray_rlhf.models.policy import Policy
-from ray_rlhf.rollout.sampler import NativeSampler
 from tests import kit, tiny
 
 TOP = "model.num_layers_unfrozen=1"
@@ -16,13 +14,13 @@ def test_the_checkpoints_generation_config_changes_nothing(tmp_path, gpt2):
 
     other = tiny.language_model(tmp_path, "gpt2", opinionated)
     assert "repetition_penalty" in (tmp_path / "generation_config.json").read_text()
-    first, second = (kit.draw(NativeSampler(kit.settings(name))) for name in (gpt2, other))
+    first, second = (kit.draw(kit.sampler(kit.settings(name))) for name in (gpt2, other))
     assert kit.response_ids(first) == kit.response_ids(second)
 
 
 @pytest.mark.parametrize("model", ["gpt2", "t5"])
 def test_a_sample_depends_on_its_seed_and_not_on_its_batch(request, model):
-    sampler = NativeSampler(kit.settings(request.getfixturevalue(model)))
+    sampler = kit.sampler(kit.settings(request.getfixturevalue(model)))
     together = kit.response_ids(kit.draw(sampler))
     alone = [kit.draw(sampler, None, [ids], [seed])[0] for seed, ids in enumerate(kit.PROMPT_IDS)]
     assert together == kit.response_ids(alone)
@@ -33,7 +31,7 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_batch(request, model):
 def test_greedy_decoding_equals_generate(request, model):
     name = request.getfixturevalue(model)
     plain = tiny.plain(name)
-    for one in kit.draw(NativeSampler(kit.settings(name)), temperature=0):
+    for one in kit.draw(kit.sampler(kit.settings(name)), temperature=0):
         whole = plain.generate(torch.tensor([one.prompt.ids]), max_new_tokens=8, do_sample=False)
         assert one.response.ids == whole[0, 1 if model == "t5" else len(one.prompt.ids) :].tolist()
 
@@ -42,34 +40,34 @@ def test_greedy_decoding_equals_generate(request, model):
 def test_rows_that_end_at_different_times_stay_aligned(tmp_path, architecture):
     name = tiny.language_model(tmp_path, architecture, partial(tiny.eager_to_end, push=5.0))
     config = kit.settings(name, TOP)
-    samples = kit.draw(NativeSampler(config), prompts=kit.PROMPT_IDS * 6)
+    samples = kit.draw(kit.sampler(config), prompts=kit.PROMPT_IDS * 6)
     assert len({len(ids) for ids in kit.response_ids(samples)}) > 4
     for one in samples:
         assert tiny.END not in one.response.ids[:-1]
         assert one.response.ended == (one.response.ids[-1] == tiny.END)
     expected = kit.plain_logprobs(tiny.plain(name), samples)
     kit.assert_close(kit.sampled_logprobs(samples), expected)
-    kit.assert_close(Policy(config, learning=True)(kit.tokens(samples)).logprobs, expected)
+    kit.assert_close(kit.policy(config)(kit.tokens(samples)).logprobs, expected)
 
 
 def test_a_stop_string_that_spans_tokens(gpt2):
-    free = kit.draw(NativeSampler(kit.settings(gpt2)), prompts=kit.PROMPT_IDS * 8)
+    free = kit.draw(kit.sampler(kit.settings(gpt2)), prompts=kit.PROMPT_IDS * 8)
     decode = tiny.tokenizer().decode
     row = next(n for n, one in enumerate(free) if decode(one.response.ids[:4]).isascii())
     ids = free[row].response.ids
     stop = decode(ids[2:3])[-1] + decode(ids[3:4])[0]
     config = kit.settings(gpt2, TOP, rollout={"max_new_tokens": 8, "stop": [stop]})
 
-    samples = kit.draw(NativeSampler(config), prompts=kit.PROMPT_IDS * 8)
+    samples = kit.draw(kit.sampler(config), prompts=kit.PROMPT_IDS * 8)
     stopped = samples[row].response
     assert (stopped.ids, stopped.ended, stopped.text) == (ids[:4], True, decode(ids[:3])[:-1])
     kit.assert_close(
-        Policy(config, learning=True)(kit.tokens(samples)).logprobs, kit.sampled_logprobs(samples)
+        kit.policy(config)(kit.tokens(samples)).logprobs, kit.sampled_logprobs(samples)
     )
 
 
 def test_trunk_outputs_stay_within_their_budget(gpt2):
-    sampler = NativeSampler(kit.settings(gpt2, TOP))
+    sampler = kit.sampler(kit.settings(gpt2, TOP))
     samples = kit.draw(sampler, cache_bytes=4000)
     recorded = [one.response.trunk for one in samples if one.response.trunk]
     pieces = {piece for trunk in recorded for piece in (*trunk.prompt, trunk.response)}
@@ -79,7 +77,7 @@ def test_trunk_outputs_stay_within_their_budget(gpt2):
 
 
 def test_an_unfinished_row_holds_only_its_own_trunk_output(gpt2, monkeypatch):
-    sampler, pieces = NativeSampler(kit.settings(gpt2, TOP)), []
+    sampler, pieces = kit.sampler(kit.settings(gpt2, TOP)), []
     respond = sampler._response
     monkeypatch.setattr(
         sampler, "_response", lambda row: pieces.extend(row.response_trunk) or respond(row)
@@ -90,7 +88,7 @@ def test_an_unfinished_row_holds_only_its_own_trunk_output(gpt2, monkeypatch):
 
 def test_a_hundred_syncs_in_bfloat16_leave_the_base_as_it_was(gpt2):
     config = kit.settings(gpt2, "model.dtype=bfloat16", "rollout.max_new_tokens=1")
-    sampler, policy = NativeSampler(config), Policy(config, learning=True)
+    sampler, policy = kit.sampler(config), kit.policy(config)
     before = sampler.policy(kit.tokens(kit.draw(sampler)[:1]), reference=True).logprobs
     first = kit.draw(sampler)[:1]
     for _ in range(100):

@@ -3,8 +3,8 @@ import torch
 import transformers as hf
 from torch.profiler import profile
 
+from ray_rlhf.config.specs import SamplingParams
 from ray_rlhf.models.top_tokens import TopTokens, keep_top_k, keep_top_p
-from ray_rlhf.rollout.rows import SamplingParams
 from ray_rlhf.rollout.token_sampling import TokenSampler, draw
 
 

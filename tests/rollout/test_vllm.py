@@ -17,12 +17,10 @@ import torch
 
 import ray_rlhf
 from ray_rlhf import InputError, RunError
-from ray_rlhf.models.policy import Policy
+from ray_rlhf.config.to_specs import sampler_spec
 from ray_rlhf.records import Prompt, Request, Sample, Weights
 from ray_rlhf.rollout.protocol import in_chunks
 from ray_rlhf.rollout.vllm import client, launch
-from ray_rlhf.rollout.vllm.adapter import ServedAdapter
-from ray_rlhf.rollout.vllm.sampler import VllmSampler
 from ray_rlhf.rollout.vllm.started import _WITH_WATCHDOG
 from tests import kit, tiny
 from tests.cluster.rig import ROOT, until
@@ -47,7 +45,7 @@ def draw(config, policy, times=1):
     """The samples of the last of so many equal requests."""
     prompts = kit.PROMPT_IDS
     request = Request(prompts, [(n,) for n in range(5)], config.rollout.temperature, 0)
-    with closing(VllmSampler(config)) as sampler:
+    with closing(kit.sampler(config)) as sampler:
         sampler.load(Weights(1, policy.export_weights()))
         for _ in range(times):
             (finished,) = in_chunks(sampler, request, len(prompts))
@@ -76,7 +74,7 @@ def test_two_servers_sample_the_start_adapter_with_the_policys(server, gpt2, tmp
     with serving(gpt2) as other:
         urls = f"rollout.vllm.urls=['{server.url}/v1', '{other.url}']"
         config = kit.settings(gpt2, *server.joined, urls, *given, "model.num_layers_unfrozen=1")
-        kit.disturb(policy := Policy(config, learning=True))
+        kit.disturb(policy := kit.policy(config))
         samples = draw(config, policy, times=2)
     kit.assert_close(kit.sampled_logprobs(samples), policy(kit.tokens(samples)).logprobs)
     assert samples[2].response.ids != samples[3].response.ids  # of one prompt
@@ -95,9 +93,31 @@ def test_the_end_tokens_of_the_generation_config_end_a_response(tmp_path):
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": ends}))
     with serving(name) as server:
         config = kit.settings(name, *server.joined)
-        samples = draw(config, Policy(config, learning=False))
+        samples = draw(config, kit.policy(config, learning=False))
     for response in (one.response for one in samples):
         assert response.ended and [n for n in response.ids if n in ends] == response.ids[-1:]
+
+
+@pytest.mark.parametrize("how", ["started", "joined"])
+def test_a_requests_own_limit_replaces_the_runs(tmp_path, how):
+    name = tiny.language_model(tmp_path, "gpt2", lambda model: tiny.eager_to_end(model, -30.0))
+    with serving(name) as server:
+        config = kit.settings(name, *getattr(server, how), "data.max_prompt_tokens=2")
+        with closing(kit.sampler(config)) as sampler:
+            sampler.load(Weights(1, kit.policy(config).export_weights()))
+
+            def length(asked):
+                request = kit.request(sampler, [[5, 6]], max_new_tokens=asked)
+                return len(next(in_chunks(sampler, request, 1)).responses[0].ids)
+
+            assert [length(asked) for asked in (3, None, 12, 15)] == [3, 8, 12, 15]
+            if how == "joined":
+                server.max_model_len = 20
+                with pytest.raises(InputError, match="20, and a sample may have 32 tokens"):
+                    length(30)
+    lines = [" ".join(start["words"]) for start in server.starts]
+    lengths = [re.search(r"--max-model-len (\d+)", line)[1] for line in lines]
+    assert lengths == (["10", "20"] if how == "started" else [])
 
 
 def test_a_killed_server_changes_nothing_and_none_is_left(project, server, capsys):
@@ -144,7 +164,7 @@ def test_a_joined_server_that_has_restarted_gets_the_adapter_again(server, gpt2)
             server.adapters.clear()
 
     server.before, config = forget, kit.settings(gpt2, *server.joined)
-    kit.disturb(policy := Policy(config, learning=True))
+    kit.disturb(policy := kit.policy(config))
     samples = draw(config, policy)
     kit.assert_close(kit.sampled_logprobs(samples), policy(kit.tokens(samples)).logprobs)
     assert len(bodies(server, "/v1/load_lora_adapter")) == 2
@@ -303,8 +323,8 @@ def test_on_the_learners_gpus_it_sleeps_and_takes_what_is_free(server, gpt2, tmp
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     shares = ["learner.gpus=0.6", "rollout.gpus=0.3", "rollout.vllm.tensor_parallel=2"]
     config = kit.settings(gpt2, *server.started, *shares, "model.dtype=bfloat16")
-    line = " ".join(launch.command_line(config, ServedAdapter(config), 1))
+    line = " ".join(launch.command_line(sampler_spec(config), kit.served_adapter(config), 1))
     assert "--gpu-memory-utilization 0.6 " in line and "--enable-sleep-mode" in line
     config.model.dtype = "float32"
     with pytest.raises(InputError, match="float32 on a GPU"):
-        launch.command_line(config, ServedAdapter(config), 1)
+        launch.command_line(sampler_spec(config), kit.served_adapter(config), 1)

@@ -12,7 +12,6 @@ from ray_rlhf import RunError, hardware, notices
 from ray_rlhf.commands.local_run import on_this_machine
 from ray_rlhf.hardware import Hardware
 from ray_rlhf.training import loss_scaling
-from ray_rlhf.training.learner import Learner
 from tests import kit, tiny
 
 T4 = Hardware(cuda=True, native_bfloat16=False, threads=1, gpu_gb=15.0)
@@ -24,7 +23,7 @@ SCORES = [0.0, 1.0, 0.3, 0.2, 1.0, 0.5, 0.0, 0.9]
 def learner_of(model, dtype, *overrides):
     algorithm = {"name": "grpo", "kl_coef": 0, "importance": "none"}  # no sampler drew SAMPLES
     own = f"model.dtype={dtype}", "rollout.samples_per_prompt=2", "learner.micro_batch_tokens=24"
-    return Learner(kit.settings(model, *own, *overrides, algorithm=algorithm))
+    return kit.learner(kit.settings(model, *own, *overrides, algorithm=algorithm))
 
 
 def first_step(model, dtype, factor, *overrides):

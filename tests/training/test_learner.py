@@ -6,10 +6,8 @@ import safetensors.torch
 import torch
 import transformers as hf
 
-from ray_rlhf import RunError
+from ray_rlhf import InputError, RunError
 from ray_rlhf.models.saving import save_result
-from ray_rlhf.rollout.sampler import NativeSampler
-from ray_rlhf.training.learner import Learner
 from tests import kit, tiny
 
 TOP = "model.num_layers_unfrozen=2"
@@ -25,7 +23,9 @@ def learner():
     built = []
 
     def build(*overrides, measures_kl=False, **sections):
-        built.append(Learner(kit.settings(*overrides, **sections), measures_kl=measures_kl))
+        config = kit.settings(*overrides, **sections)
+        built.append(kit.learner(config, measures_kl=measures_kl))
+        built[-1].config = config  # for a sampler with the same settings
         return built[-1]
 
     yield build
@@ -34,7 +34,7 @@ def learner():
 
 
 def steps(learner, count):
-    sampler = NativeSampler(learner.config)
+    sampler = kit.sampler(learner.config)
     return [learner.learn(kit.draw(sampler, learner.policy, PROMPTS), SCORES) for _ in range(count)]
 
 
@@ -47,7 +47,7 @@ def test_the_first_minibatch_sees_the_samplers_logprobs(learner, gpt2):
     assert tiny.plain(gpt2).config.resid_pdrop == 0.1
     one = learner(gpt2, TOP, "rollout.temperature=0.6", "learner.micro_batch_tokens=30")
     kit.disturb(one.policy)
-    samples = kit.draw(NativeSampler(one.config), one.policy, PROMPTS)
+    samples = kit.draw(kit.sampler(one.config), one.policy, PROMPTS)
     loss, log_ratios = one.algorithm.loss, []
 
     def watched(outputs, targets):
@@ -61,7 +61,7 @@ def test_the_first_minibatch_sees_the_samplers_logprobs(learner, gpt2):
 
 def test_the_learner_sees_the_ids_that_were_sampled(learner, gpt2):
     one, seen, tokenizer = learner(gpt2, *ONE_UPDATE), [], tiny.tokenizer()
-    samples = kit.draw(NativeSampler(one.config), prompts=PROMPTS)
+    samples = kit.draw(kit.sampler(one.config), prompts=PROMPTS)
     samples[0] = kit.sample([5], tokenizer.convert_tokens_to_ids(list("the")), text="the")
     assert tokenizer.encode("the") != samples[0].response.ids
     one.policy.model.get_input_embeddings().register_forward_pre_hook(
@@ -111,7 +111,7 @@ def test_without_a_kl_penalty_skipped_passes_change_nothing(learner, gpt2, algor
     """In the second step every group is tied, and Adam's momentum still moves the weights."""
     options = *GRPO, f"algorithm.name={algorithm}", *updates, "algorithm.kl_coef=0"
     one, whole = (learner(gpt2, TOP, *options, measures_kl=measures) for measures in (False, True))
-    samples, passes = kit.draw(NativeSampler(one.config), prompts=PROMPTS), []
+    samples, passes = kit.draw(kit.sampler(one.config), prompts=PROMPTS), []
     one.policy.register_forward_pre_hook(
         lambda _, args, options: passes.append((args[0], options)), with_kwargs=True
     )
@@ -150,7 +150,7 @@ def test_with_tied_embeddings_the_reference_stays_an_untouched_model(learner, gp
 def test_a_model_that_always_ends_at_once(learner, tmp_path, algorithm):
     name = tiny.language_model(tmp_path, "gptj", partial(tiny.eager_to_end, push=100.0))
     one = learner(name, TOP, *GRPO, f"algorithm.name={algorithm}")
-    samples = kit.draw(NativeSampler(one.config), prompts=PROMPTS)
+    samples = kit.draw(kit.sampler(one.config), prompts=PROMPTS)
     assert {(*s.response.ids, s.response.text) for s in samples} == {(tiny.END, "")}
     metrics = one.learn(samples, SCORES)
     assert metrics["updates/skipped"] == 0 and metrics["policy/logprob_gap"] < 1e-5
@@ -213,7 +213,7 @@ def test_under_top_p_the_gradient_is_the_sampled_distributions(
     one = learner(gpt2, *GRPO, *plain_step)
     one.algorithm.needs_logprobs = measured_first
     save_result(one.policy, tmp_path)
-    samples = kit.draw(NativeSampler(one.config), one.policy, PROMPTS[:2])
+    samples = kit.draw(kit.sampler(one.config), one.policy, PROMPTS[:2])
     metrics = one.learn(samples, [0.0, 1.0])
     assert metrics["policy/logprob_gap"] < 1e-5
     assert abs(metrics["kl/mean"]) < 1e-4 and metrics["loss/kl"] < 1e-8
@@ -235,3 +235,45 @@ def test_under_top_p_the_gradient_is_the_sampled_distributions(
 def test_samples_drawn_in_16_bits_get_importance_weights(learner, gpt2, dtype):
     one = learner(gpt2, *GRPO, f"model.dtype={dtype}")
     assert ("policy/importance" in steps(one, 1)[0]) == (dtype == "bfloat16")
+
+
+def test_a_step_may_have_its_own_group_size(learner, gpt2):
+    grpo, samples = "algorithm.name=grpo", [*UNEVEN, *UNEVEN[::-1]] * 2
+    usual, other = (learner(gpt2, grpo, f"rollout.samples_per_prompt={n}") for n in (2, 4))
+    usual.learn(samples, SCORES), other.learn(samples, SCORES, group_size=2)
+    assert torch.equal(weights(other), weights(usual))
+
+
+@pytest.mark.parametrize(("count", "updates"), [(2, 2), (6, 4), (8, 4), (22, 4)])
+def test_any_number_of_samples_makes_the_runs_number_of_minibatches(learner, gpt2, count, updates):
+    one = learner(gpt2, "algorithm.epochs=1", "algorithm.minibatch_size=2")
+    half = count // 2
+    assert one.learn(UNEVEN * half, [0.0, 1.0] * half)["updates/applied"] == updates
+
+
+def test_samples_of_weights_that_are_no_longer_kept_are_off_policy(learner, gpt2):
+    own = gpt2, "algorithm.name=grpo", "rollout.samples_per_prompt=2"
+    keeps, forgets = (learner(*own, f"rollout.max_staleness={lag}") for lag in (2, 0))
+    samples, found = kit.draw(kit.sampler(keeps.config), prompts=PROMPTS), []
+    for one in (keeps, forgets):
+        found.append([one.learn(samples, SCORES, version=0) for _ in range(3)][-1])
+    assert torch.equal(weights(forgets), weights(keeps))
+    for name in ("policy/importance", "policy/stale_gap"):
+        assert found[1][name] == found[0][name] != 1
+    assert found[0]["policy/logprob_gap"] < 1e-5 and math.isnan(found[1]["policy/logprob_gap"])
+
+
+def test_bad_input_is_refused_before_the_step_begins(learner, gpt2):
+    online, offline = learner(gpt2), learner(gpt2, "algorithm.name=sft")
+    for message, call in {
+        "2 samples, but 3 scores": lambda: online.learn(UNEVEN, [0.0] * 3),
+        "at least one sample": lambda: online.learn([], []),
+        "whole groups of 4": lambda: online.learn(UNEVEN, [0.0, 1.0], group_size=4),
+        "no weights of version 1": lambda: online.learn(UNEVEN, [0.0, 1.0], version=1),
+        "are not kept": lambda: online.weights(1),
+        "ppo learns from scored samples": lambda: online.learn_examples([]),
+        "sft learns from examples": lambda: offline.learn(UNEVEN, [0.0, 1.0]),
+    }.items():
+        with pytest.raises(InputError, match=message):
+            call()
+    assert online.step == offline.step == 0

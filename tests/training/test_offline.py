@@ -8,7 +8,6 @@ from safetensors.torch import load_file
 
 from ray_rlhf.models.saving import save_result
 from ray_rlhf.records import Tokens, TrainingExample
-from ray_rlhf.training.offline import OfflineLearner
 from ray_rlhf.training.offline_loss import held_out_loss
 from tests import kit, tiny
 
@@ -30,7 +29,7 @@ def learner():
     built = []
 
     def build(model, method, *overrides):
-        built.append(OfflineLearner(kit.settings(model, *overrides, algorithm={"name": method})))
+        built.append(kit.learner(kit.settings(model, *overrides, algorithm={"name": method})))
         return built[-1]
 
     yield build
@@ -70,9 +69,9 @@ def test_sfts_loss_is_that_of_plain_transformers_and_peft(learner, tmp_path, arc
     sequences = [example.sequences[0] for example in examples]
     count = sum(len(one.scored) for one in sequences)
     sft = learner(name, "sft", TOP)
-    first = sft.learn(examples)["loss"]
+    first = sft.learn_examples(examples)["loss"]
     save_result(sft.model, tmp_path / "adapter")
-    second = sft.learn(examples)["loss"]
+    second = sft.learn_examples(examples)["loss"]
     for found, adapter in ((first, None), (second, tmp_path / "adapter")):
         plain = tiny.plain(name, adapter)
         expected = sum(plain_sum(plain, one) for one in sequences) / count
@@ -89,19 +88,19 @@ def test_micro_batches_change_nothing(learner, gpt2, method):
     for budget in (1, 1000):
         options = f"learner.micro_batch_tokens={budget}", *(f"algorithm.loss={x}" for x in losses)
         one = learner(gpt2, name, TOP, *options)
-        found.append([one.learn(examples)[name] for name in ("loss", "grad_norm")])
+        found.append([one.learn_examples(examples)[name] for name in ("loss", "grad_norm")])
     assert found[0] == pytest.approx(found[1], rel=1e-4)
 
 
 def test_ktos_loss_and_baseline_are_those_of_plain_transformers_and_peft(learner, gpt2, tmp_path):
     kto, rows = learner(gpt2, "kto", "learner.micro_batch_tokens=1"), [SINGLES[0], SINGLES[3]]
-    kto.learn([TrainingExample(n + 5, [one], 1.0) for n, one in enumerate(CROSSED)])
+    kto.learn_examples([TrainingExample(n + 5, [one], 1.0) for n, one in enumerate(CROSSED)])
     save_result(kto.model, tmp_path)
     base, policy = tiny.plain(gpt2), tiny.plain(gpt2, tmp_path)
     bad, good, *crossed = (
         plain_sum(base, one) - plain_sum(policy, one) for one in (*SEQUENCES[::3], *CROSSED)
     )
-    baseline, found = sum(crossed) / 2, kto.learn(rows)
+    baseline, found = sum(crossed) / 2, kto.learn_examples(rows)
     losses = [1 / (1 + math.exp(0.1 * gap)) for gap in (baseline - bad, good - baseline)]
     assert found["baseline"] == pytest.approx(baseline, abs=1e-4) and baseline > 0.1
     assert found["loss"] == pytest.approx(sum(losses) / 2, abs=1e-5)
@@ -110,7 +109,7 @@ def test_ktos_loss_and_baseline_are_those_of_plain_transformers_and_peft(learner
 def test_dropout_follows_the_seed_and_is_off_in_evaluation(learner, gpt2):
     plain, dropping, again = (learner(gpt2, "sft", f"lora.dropout={p}") for p in (0, 0.5, 0.5))
     for one in (plain, dropping, again):
-        one.learn(SINGLES)
+        one.learn_examples(SINGLES)
     assert torch.equal(trained(dropping), trained(again))
     assert not torch.equal(trained(dropping), trained(plain))
     first, second = (dropping.model(SEQUENCES).logprobs for _ in range(2))
@@ -122,7 +121,7 @@ def test_a_loaded_adapter_may_go_on_training_itself(learner, gpt2, tmp_path):
     given = f"model.adapter={tmp_path / 'start'}", "algorithm.continue_adapter=true"
     sft = learner(gpt2, "sft", TOP, *given)
     expected = plain_sum(start, SEQUENCES[0]) / 2
-    assert sft.learn(SINGLES[:1])["loss"] == pytest.approx(expected, abs=1e-4)
+    assert sft.learn_examples(SINGLES[:1])["loss"] == pytest.approx(expected, abs=1e-4)
     save_result(sft.model, tmp_path / "end")
     before, after = (
         load_file(tmp_path / n / "adapter_model.safetensors") for n in ("start", "end")
@@ -141,12 +140,12 @@ def test_dpo_starts_at_ln_2_and_then_agrees_with_two_plain_models(
     if model == "gpt2":
         tiny.peft_adapter(start := tmp_path / "start", name)
     dpo = learner(name, "dpo", TOP, *[f"model.adapter={start}"] * bool(start))
-    assert dpo.learn(PAIRS[:1])["loss"] == pytest.approx(math.log(2), abs=1e-6)
+    assert dpo.learn_examples(PAIRS[:1])["loss"] == pytest.approx(math.log(2), abs=1e-6)
     save_result(dpo.model, tmp_path / "end")
     policy, reference = tiny.plain(name, tmp_path / "end"), tiny.plain(name, start)
     gains = torch.tensor([plain_sum(reference, one) - plain_sum(policy, one) for one in SEQUENCES])
     expected = -(0.1 * (gains[::2] - gains[1::2])).sigmoid().log().mean()
-    assert dpo.learn(PAIRS)["loss"] == pytest.approx(expected.item(), abs=1e-4)
+    assert dpo.learn_examples(PAIRS)["loss"] == pytest.approx(expected.item(), abs=1e-4)
 
 
 def test_dpo_runs_the_reference_once_for_a_row_and_shares_its_trunk(learner, gpt2):
@@ -154,8 +153,8 @@ def test_dpo_runs_the_reference_once_for_a_row_and_shares_its_trunk(learner, gpt
     for index in (0, 2):
         layer = dpo.model.model.transformer.h[index].mlp
         layer.register_forward_hook(lambda *_, index=index: calls.append(index))
-    dpo.learn(PAIRS)
-    dpo.learn(PAIRS)
+    dpo.learn_examples(PAIRS)
+    dpo.learn_examples(PAIRS)
     assert calls == [0, 2, 2, 0, 2]
 
 
@@ -175,9 +174,9 @@ def test_ilqls_targets_follow_by_polyak_averaging(learner, gpt2):
     learned, target = (
         heads[0].last.weight for heads in (ilql.model.q_heads.q, ilql.model.q_heads.targets)
     )
-    ilql.learn(SINGLES)
+    ilql.learn_examples(SINGLES)
     assert learned.any() and not target.any()
-    ilql.learn(SINGLES)
+    ilql.learn_examples(SINGLES)
     kit.assert_close(target, 0.25 * learned, within=1e-7)
 
 

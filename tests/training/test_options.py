@@ -11,7 +11,6 @@ from ray_rlhf import notices
 from ray_rlhf.models.saving import save_result
 from ray_rlhf.records import Scores
 from ray_rlhf.training.dynamic_sampling import with_useful_groups
-from ray_rlhf.training.learner import Learner
 from ray_rlhf.training.rollouts import ScoredBatch
 from tests import kit, tiny
 
@@ -54,7 +53,9 @@ def learner(gpt2):
     def build(*overrides, **algorithm):
         shared = {"name": "grpo", "scale_advantages": False}
         plain = "learner.zero_stage=0", "train.max_grad_norm=null", "rollout.samples_per_prompt=2"
-        built.append(Learner(kit.settings(gpt2, *plain, *overrides, algorithm=shared | algorithm)))
+        built.append(
+            kit.learner(kit.settings(gpt2, *plain, *overrides, algorithm=shared | algorithm))
+        )
         return built[-1]
 
     yield build

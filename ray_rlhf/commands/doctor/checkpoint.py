@@ -20,6 +20,7 @@ from ray_rlhf.commands.doctor.plain import plain_adapter, plain_logprobs, plain_
 from ray_rlhf.commands.doctor.random_policy import RandomPolicy, flattened, settings
 from ray_rlhf.config.base import with_values
 from ray_rlhf.config.settings import Config
+from ray_rlhf.config.to_specs import model_spec
 from ray_rlhf.models.backbone import Backbone
 from ray_rlhf.models.base import base_skeleton
 from ray_rlhf.models.comparing import MARGIN, Comparer
@@ -109,8 +110,8 @@ def _blocks(model: hf.PreTrainedModel) -> list[nn.Module]:
 
 
 def _run_ours(config: Config, folder: Path) -> _Ours:
-    policy = Policy(config, learning=True)
-    random_policy, tokenizer = RandomPolicy(policy), policy.base.tokenizer
+    policy = Policy(model_spec(config), learning=True)
+    random_policy, tokenizer = RandomPolicy(config, policy), policy.base.tokenizer
     prompts = probe_rows(tokenizer, policy.backbone.vocabulary, max(_PROMPT_TOKENS))
     prompts = [row[:length] for row, length in zip(prompts, _PROMPT_TOKENS, strict=False)]
     samples = random_policy.sample(prompts, _GROUP)

@@ -22,6 +22,7 @@ from ray_rlhf.commands.doctor.random_policy import (
 )
 from ray_rlhf.commands.doctor.ranks import check_two_ranks
 from ray_rlhf.config.settings import Config
+from ray_rlhf.config.to_specs import learner_spec, model_spec
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.training.learner import Learner
 
@@ -77,14 +78,14 @@ def for_this_device(folder: Path, compiles: bool) -> dict[str, Callable[[], str]
 
 
 def _padded_sampling(config: Config) -> str:
-    policy = Policy(config, learning=False)
+    policy = Policy(model_spec(config), learning=False)
     notices.take()  # this model was chosen because it cannot use the paged KV cache
     return _sampling(config, policy)
 
 
 @torch.no_grad()
 def _sampling(config: Config, policy: Policy | None = None) -> str:
-    random_policy = RandomPolicy(policy or Policy(config, learning=False))
+    random_policy = RandomPolicy(config, policy or Policy(model_spec(config), learning=False))
     samples = random_policy.sample(_PROMPTS)
     found = torch.tensor([value for one in samples for value in one.response.logprobs])
     expected = plain_logprobs(random_policy.plain(torch.float32), samples).cpu()
@@ -92,7 +93,7 @@ def _sampling(config: Config, policy: Policy | None = None) -> str:
 
 
 def _gradients(config: Config) -> str:
-    random_policy = RandomPolicy(Policy(config, learning=True))
+    random_policy = RandomPolicy(config, Policy(model_spec(config), learning=True))
     samples, plain = random_policy.sample(_PROMPTS), random_policy.plain(torch.float32)
     own, theirs = _adapters(random_policy.policy, plain)
     found = torch.autograd.grad(
@@ -104,9 +105,9 @@ def _gradients(config: Config) -> str:
 
 def _update(config: Config) -> str:
     """One step of GRPO, against torch's AdamW."""
-    learner = Learner(config)
+    learner = Learner(learner_spec(config))
     with closing(learner.engine):
-        random_policy = RandomPolicy(learner.policy, randomize=False)
+        random_policy = RandomPolicy(config, learner.policy, randomize=False)
         samples, plain = random_policy.sample(_PROMPTS[1:]), random_policy.plain(torch.float32)
         own, theirs = _adapters(learner.policy, plain)
         before, scores = flattened(own), np.tile([1.0, -1.0], GROUP)

@@ -14,6 +14,7 @@ from ray_rlhf import hardware
 from ray_rlhf.commands.doctor.plain import plain_model
 from ray_rlhf.config.loading import load_config
 from ray_rlhf.config.settings import Config
+from ray_rlhf.config.to_specs import sampler_spec
 from ray_rlhf.models.loading import save_model
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.saving import save_result
@@ -65,12 +66,12 @@ def settings(model: Path | str, *overrides: str) -> Config:
 
 
 class RandomPolicy:
-    def __init__(self, policy: Policy, randomize: bool = True) -> None:
+    def __init__(self, config: Config, policy: Policy, randomize: bool = True) -> None:
         """A new adapter is zero, which would hide a fault in its products, so `randomize` it."""
         generator = torch.Generator().manual_seed(0)
         for tensor in policy.trainable["policy"].values() if randomize else ():
             tensor.data.copy_(0.02 * torch.randn(tensor.shape, generator=generator))
-        self.policy, self.sampler = policy, NativeSampler(policy.config, policy)
+        self.policy, self.sampler = policy, NativeSampler(sampler_spec(config), policy)
 
     def sample(self, prompts: list[list[int]], group: int = GROUP) -> list[Sample]:
         """A group of responses to each prompt."""
@@ -83,4 +84,4 @@ class RandomPolicy:
         """PEFT's model, with the same adapter."""
         with TemporaryDirectory(prefix="ray-rlhf-") as folder:
             save_result(self.policy, Path(folder))
-            return plain_model(self.policy.config.model, dtype, Path(folder))
+            return plain_model(self.policy.spec.base, dtype, Path(folder))

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ray_rlhf import hardware, notices
 from ray_rlhf.commands.doctor.random_policy import GROUP, Mismatch, settings
+from ray_rlhf.config.to_specs import learner_spec
 from ray_rlhf.records import Prompt, Response, Sample
 from ray_rlhf.training.collectives import LOOPBACK, SINGLE_RANK, Ranks, init_process_group
 from ray_rlhf.training.learner import Learner
@@ -77,7 +78,8 @@ def _moves(model: Path, stage: int, ranks: Ranks) -> Tensor:
     for row in range(2 * GROUP):
         prompt, ids = [*range(10, 20 + 7 * (row // GROUP))], [*range(50 + row, 52 + 2 * row)]
         samples.append(Sample(Prompt("", prompt), Response(ids, [0.0] * len(ids), "", True)))
-    learner = Learner(settings(model, *_SETTINGS, f"learner.zero_stage={stage}"), ranks)
+    config = settings(model, *_SETTINGS, f"learner.zero_stage={stage}")
+    learner = Learner(learner_spec(config), ranks)
 
     def weights() -> Tensor:
         with learner.engine.gathered():

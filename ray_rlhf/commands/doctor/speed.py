@@ -12,6 +12,7 @@ import torch
 
 from ray_rlhf import hardware
 from ray_rlhf.commands.doctor.random_policy import GROUP, RandomPolicy, settings, write_random_model
+from ray_rlhf.config.to_specs import model_spec
 from ray_rlhf.models.policy import Policy
 
 _NAMES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads"
@@ -43,7 +44,7 @@ def measure(folder: Path, speed: dict[str, float]) -> str:
     size = _SIZE[hardware.device().type]
     model = write_random_model(folder / size, "llama", **SHAPES[size])
     config = settings(model, f"rollout.max_new_tokens={_TOKENS}")
-    random_policy = RandomPolicy(Policy(config, learning=True))
+    random_policy = RandomPolicy(config, Policy(model_spec(config), learning=True))
     prompts = random_prompts(_ROWS, _TOKENS)
     speed["sampler_tokens_per_second"] = sampling_speed(random_policy, prompts)
     speed["generate_tokens_per_second"] = generate_speed(random_policy, prompts)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import safetensors.torch
 
-from ray_rlhf.config.limits import Limits
-from ray_rlhf.config.settings import Config
+from ray_rlhf.config.limits import LengthSpec, Limits
+from ray_rlhf.config.specs import AdapterSpec
 from ray_rlhf.config.vllm import vllm_refusal
 from ray_rlhf.models.adapter_model import POLICY, AdapterModel
 from ray_rlhf.models.base import base_skeleton
@@ -20,10 +20,10 @@ _MAX_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank may be
 class ServedAdapter:
     """The run's adapters on a base without weights. Refuses a model that vLLM cannot serve."""
 
-    def __init__(self, config: Config) -> None:
-        self.config, self.base = config, base_skeleton(config.model)
-        self._check_base()
-        self.model = AdapterModel(self.base, config, with_critic=False)
+    def __init__(self, spec: AdapterSpec, lengths: LengthSpec, tensor_parallel: int) -> None:
+        self.spec, self.base = spec, base_skeleton(spec.base)
+        self._check_base(tensor_parallel)
+        self.model = AdapterModel(self.base, spec, learning=False)
         self.parts = [self.model.adapters[name] for name in POLICY]
         ranks = Counter[str]()
         for part in self.parts:
@@ -34,27 +34,25 @@ class ServedAdapter:
                 f"model.adapter is {rank}"
             )
         self.max_rank = next(most for most in _MAX_RANKS if most >= rank)
-        self.limits = Limits.of(config, context_length(self.base.model.config))
-        self.max_tokens = self.limits.longest_in(config)  # of a prompt with its response
+        self.limits = Limits.of(lengths, context_length(self.base.model.config))
+        self.max_tokens = self.limits.longest_in(lengths)  # of a prompt with its response
 
     def write(self, weights: Weights, folder: Path) -> None:
         """`model.adapter` and this version of the policy's own, with their ranks concatenated."""
-        assert self.config.lora
+        assert self.spec.lora
         tensors = safetensors.torch.load(weights.payload)
-        if "added.inputs" in tensors:  # only the base's weights show that SFT has to train them
+        if "added.inputs" in tensors:  # only the base's weights show that they have to train
             raise vllm_refusal(
-                f"cannot load new embeddings for the tokens that {self.config.model.name} never "
+                f"cannot load new embeddings for the tokens that {self.spec.base.name} never "
                 "learned, which this run trains"
             )
         self.model.add_stored_layers("policy", tensors)
         for name, parameter in self.model.trainable["policy"].items():
             parameter.data = tensors[name]
-        write_adapter(
-            folder, self.base.model, self.config.lora, self.parts, {}, self.config.model.name
-        )
+        write_adapter(folder, self.base.model, self.spec.lora, self.parts, {}, self.spec.base.name)
 
-    def _check_base(self) -> None:
-        base, name, start = self.base, self.config.model.name, self.base.start
+    def _check_base(self, shards: int) -> None:
+        base, name, start = self.base, self.spec.base.name, self.base.start
         if base.model.config.is_encoder_decoder:
             raise vllm_refusal(f"needs a causal model, and {name} is seq2seq")
         if getattr(base.model.config, "quantization_config", None):
@@ -69,7 +67,6 @@ class ServedAdapter:
             )
         if any(one.for_experts for one in start.lora_weights.values()):
             raise vllm_refusal("cannot load a model.adapter that adapts a mixture's experts")
-        shards = self.config.rollout.vllm.tensor_parallel
         for layer in layer_configs(base.model.config):
             if (heads := getattr(layer, "num_attention_heads", 0)) % shards:
                 raise vllm_refusal(

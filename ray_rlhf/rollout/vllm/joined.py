@@ -4,8 +4,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from ray_rlhf.config.settings import Config
-from ray_rlhf.config.vllm import temperatures
+from ray_rlhf.config.specs import ServerSpec
 from ray_rlhf.errors import InputError, RunError
 from ray_rlhf.retrying import Outage, Service
 from ray_rlhf.rollout.vllm.adapter import ServedAdapter
@@ -16,10 +15,10 @@ from ray_rlhf.rollout.vllm.server import Server
 class JoinedServer(Server):
     max_stop_strings = 4  # the default of VLLM_MAX_STOP_STRINGS
 
-    def __init__(self, config: Config, url: str, adapter: ServedAdapter) -> None:
-        super().__init__(config)
+    def __init__(self, spec: ServerSpec, url: str, adapter: ServedAdapter) -> None:
+        super().__init__(spec)
         self.client, self.served = Client(url, os.environ.get("VLLM_API_KEY")), adapter
-        self.patience = min(config.cluster.wait_seconds, OUTAGE_SECONDS)
+        self.patience = min(spec.wait_seconds, OUTAGE_SECONDS)
         self.load_advice = (
             f"The server needs --enable-lora --max-lora-rank {adapter.max_rank}, "
             "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and the run's folder at the same path"
@@ -37,12 +36,15 @@ class JoinedServer(Server):
     def describe(self) -> str:
         return f"The vLLM server at {self.client.url}"
 
-    def check(self) -> None:
-        """Refuse a server whose samples would not be the policy's."""
+    def make_room(self, tokens: int) -> None:
+        self.check(tokens)
+
+    def check(self, tokens: int) -> None:
+        """Refuse a server whose samples would not be the policy's, or could not have `tokens`."""
         try:
             # One that gives no answer at all is more likely a wrong address than an outage.
             self._wait_for(lambda: (self.client.health() or 0) < 500)
-            fault = self._fault()
+            fault = self._fault(tokens)
         except (Outage, ServerDown, Refused) as error:
             fault = f"cannot be used, as {error}"
         except (KeyError, TypeError):
@@ -57,22 +59,22 @@ class JoinedServer(Server):
 
         Service(self.describe(), self.patience).call(attempt)
 
-    def _fault(self) -> str | None:
-        config, most = self.config, self.served.max_tokens
+    def _fault(self, most: int) -> str | None:
+        base = self.served.spec.base
         bases = [one for one in self.client.get("/v1/models")["data"] if not one.get("parent")]
         names = [one.get(key) or "" for one in bases for key in ("root", "id")]
-        if not any(_same_model(name, config.model.name) for name in names):
+        if not any(_same_model(name, base.name) for name in names):
             return (
                 f"serves {next(filter(None, names), 'nothing')}, and model.name is "
-                f"{config.model.name}. If that is a copy, start it with --served-model-name "
-                f"{config.model.name}"
+                f"{base.name}. If that is a copy, start it with --served-model-name "
+                f"{base.name}"
             )
         if (length := bases[0].get("max_model_len") or most) < most:
             return (
                 f"has --max-model-len {length}, and a sample may have {most} tokens; raise that, "
                 f"or set rollout.context_tokens={length}"
             )
-        if config.rollout.restricts_tokens or set(temperatures(config).values()) != {1}:
+        if self.spec.needs_processed_logprobs:
             # Of the only token that may be drawn, a processed log-prob is 0.
             probe = dict(prompt=[0], max_tokens=1, temperature=1, top_k=1)
             if self.client.complete(model=bases[0]["id"], **probe)[1] != [0]:

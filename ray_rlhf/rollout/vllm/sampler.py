@@ -4,15 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import transformers as hf
 
-from ray_rlhf.config.base import not_auto
-from ray_rlhf.config.settings import Config
-from ray_rlhf.config.vllm import vllm_shares_gpus
+from ray_rlhf.config.specs import SamplerSpec
 from ray_rlhf.envs.pool import WorkerPool
 from ray_rlhf.errors import RunError
 from ray_rlhf.models.detokenizer import Detokenizer
@@ -20,14 +19,14 @@ from ray_rlhf.models.tokenizer import end_tokens
 from ray_rlhf.records import Finished, Request, Response, Weights
 from ray_rlhf.rollout.episodes import EpisodeSource, with_episode
 from ray_rlhf.rollout.responses import last_turn
-from ray_rlhf.rollout.rows import Row, SamplingParams, StopCriteria
+from ray_rlhf.rollout.rows import Row, StopCriteria
 from ray_rlhf.rollout.uniforms import Uniforms
 from ray_rlhf.rollout.vllm.adapter import ServedAdapter
 from ray_rlhf.rollout.vllm.client import ServerDown
 from ray_rlhf.rollout.vllm.joined import JoinedServer
 from ray_rlhf.rollout.vllm.server import Server
 from ray_rlhf.rollout.vllm.started import StartedServer
-from ray_rlhf.storage import is_uri, local_path
+from ray_rlhf.storage import local_path
 
 StartTurn = Callable[[Row], Future[Response]]
 
@@ -35,16 +34,17 @@ StartTurn = Callable[[Row], Future[Response]]
 class VllmSampler:
     """Each turn of each row is one HTTP call, with token ids both ways. vLLM batches them."""
 
-    def __init__(self, config: Config, log: Path | None = None) -> None:
-        self.config, self.settings = config, config.rollout
+    def __init__(self, spec: SamplerSpec, log: Path | None = None) -> None:
+        assert spec.vllm
+        self.spec, self.vllm, episodes = spec, spec.vllm, spec.episodes
         with ExitStack() as stack:
-            pool = WorkerPool(config.env, config.sandbox) if config.env else None
+            pool = WorkerPool(episodes.env, episodes.sandbox) if episodes else None
             if pool:
                 stack.callback(pool.close)
-            self.adapter = ServedAdapter(config)
+            self.adapter = ServedAdapter(spec.model, spec.model.lengths, self.vllm.tensor_parallel)
             self.stop_criteria = self._stop_criteria()
             limits = self.adapter.limits
-            self.episodes = pool and EpisodeSource(config, pool, self.stop_criteria, limits)
+            self.episodes = pool and EpisodeSource(spec, pool, self.stop_criteria, limits)
             self.folder = Path(stack.enter_context(TemporaryDirectory(prefix="ray-rlhf-")))
             self.servers = self._servers(log if log and log.parent.is_dir() else None, stack)
             self.cleanup = stack.pop_all()
@@ -54,6 +54,10 @@ class VllmSampler:
 
     def generate(self, request: Request) -> Iterator[Finished]:
         """The servers have the adapter only meanwhile. Decode steps count the longest response."""
+        limits = self.adapter.limits.with_response(request.max_new_tokens)
+        tokens = limits.longest(max(map(len, request.prompts), default=0))
+        for server in self.servers if tokens > self.adapter.max_tokens else ():
+            server.make_room(tokens)
         with ExitStack() as stack:
             prefix = f".adapter-{self.weights.version}-"
             folder = Path(stack.enter_context(TemporaryDirectory(prefix=prefix, dir=self.folder)))
@@ -61,7 +65,7 @@ class VllmSampler:
             self.adapter.write(self.weights, folder)
             for server in self.servers:
                 stack.enter_context(server.serving(folder))
-            threads = ThreadPoolExecutor(not_auto(self.settings.chunk_size) * len(self.servers))
+            threads = ThreadPoolExecutor(self.spec.rows * len(self.servers))
             stack.callback(threads.shutdown, wait=False, cancel_futures=True)
             start_turn = self._turn_starter(threads)
             longest, sample = 0, self._episodes if request.tasks else self._turns
@@ -75,15 +79,17 @@ class VllmSampler:
         self.cleanup.close()
 
     def _servers(self, log: Path | None, stack: ExitStack) -> list[Server]:
-        config = self.config
-        if self.settings.joins_vllm:
-            if log and not is_uri(config.output_dir):  # other machines may see the run's folder
+        vllm = self.vllm
+        if urls := vllm.server.urls:
+            if log and vllm.run_is_local:  # other machines may see the run's folder
                 self.folder = log.parents[1]
-            return [JoinedServer(config, url, self.adapter) for url in self.settings.vllm.urls]
-        server = StartedServer(config, self.adapter, log or self.folder / "vllm.log", self.folder)
+            return [JoinedServer(vllm.server, url, self.adapter) for url in urls]
+        server = StartedServer(
+            self.spec, self.adapter, log or self.folder / "vllm.log", self.folder
+        )
         stack.callback(server.close)
         # On a shared GPU it starts with the first request, to size itself by what the others left.
-        if self.settings.gpus in (0, 1) and not vllm_shares_gpus(config):
+        if vllm.gpus in (0, 1) and not vllm.shares_gpus:
             with suppress(ServerDown):  # that request finds it dead, and starts it again
                 server.bring_up()
         return [server]
@@ -91,7 +97,7 @@ class VllmSampler:
     def _stop_criteria(self) -> StopCriteria:
         base = self.adapter.base
         with suppress(OSError):  # a model without weights has not read this file
-            name, revision = local_path(self.config.model.name), self.config.model.revision
+            name, revision = local_path(self.spec.model.base.name), self.spec.model.base.revision
             base.model.generation_config = hf.GenerationConfig.from_pretrained(
                 name, revision=revision or "main"
             )
@@ -99,8 +105,8 @@ class VllmSampler:
         return StopCriteria(end_tokens(base.tokenizer, base.model), detokenizer)
 
     def _turns(self, request: Request, start_turn: StartTurn) -> Iterator[tuple[int, Response]]:
-        limits, indices = self.adapter.limits, {}
-        sampling = SamplingParams.of(self.settings, request.temperature)
+        limits, indices = self.adapter.limits.with_response(request.max_new_tokens), {}
+        sampling = replace(self.spec.sampling, temperature=request.temperature)
         for index, (prompt, seed) in enumerate(zip(request.prompts, request.seeds, strict=True)):
             row = Row(
                 index, prompt, prompt, Uniforms(seed), False, limits.room(len(prompt)), sampling

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ray_rlhf import notices
-from ray_rlhf.config.settings import Config
+from ray_rlhf.config.specs import ServerSpec
 from ray_rlhf.errors import RunError
 from ray_rlhf.rollout.vllm.client import LOAD_ADAPTER, Client, Refused, ServerDown
 
@@ -22,8 +22,8 @@ class Server(ABC):
     load_advice: str  # for when it refuses an adapter
     max_stop_strings: int | None = None
 
-    def __init__(self, config: Config) -> None:
-        self.config, self.lock = config, threading.Lock()
+    def __init__(self, spec: ServerSpec) -> None:
+        self.spec, self.lock = spec, threading.Lock()
         self.failure: RunError | None = None  # no thread goes on once this is set
         self.loaded, self.deaths = False, 0
         self.slowest = 0.0  # of its completions so far, in seconds
@@ -61,6 +61,10 @@ class Server(ABC):
     def bring_up(self) -> None:
         """Return once the server can sample."""
 
+    @abstractmethod
+    def make_room(self, tokens: int) -> None:
+        """Called before a request whose samples may have more `tokens` than the run's own."""
+
     def rest(self) -> None:  # noqa: B027
         """Called when a request is done."""
 
@@ -88,7 +92,7 @@ class Server(ABC):
 
     def _complete_in_time(self, **options: Any) -> tuple[list[int], list[float]]:
         """By default ten minutes and a second a token, or ten times the slowest call so far."""
-        stall, began = self.config.cluster.stall_seconds or math.inf, time.monotonic()
+        stall, began = self.spec.stall_seconds or math.inf, time.monotonic()
         seconds = max(stall * (10 + options["max_tokens"] / 60), 10 * self.slowest)
         try:
             return self.client.complete(seconds, **options)
@@ -112,7 +116,7 @@ class Server(ABC):
     def _died(self, cause: RunError) -> None:
         self.loaded, self.deaths = False, self.deaths + 1
         self.stop()
-        if self.deaths > (most := self.config.cluster.max_restarts):
+        if self.deaths > (most := self.spec.max_restarts):
             raise RunError(
                 f"{self.describe()} died more often than cluster.max_restarts ({most}) allows. "
                 f"The last time, {cause}{self.logged_error()}"

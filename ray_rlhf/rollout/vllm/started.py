@@ -13,8 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from ray_rlhf.config.settings import Config
-from ray_rlhf.config.vllm import vllm_shares_gpus
+from ray_rlhf.config.specs import SamplerSpec
 from ray_rlhf.envs.fork_server import kill_tree
 from ray_rlhf.errors import InputError, RunError
 from ray_rlhf.rollout.vllm import launch
@@ -37,8 +36,10 @@ _ERROR = re.compile(r"(?:\w*(?:Error|Exception)|error): .*(?:\n.*Value error.*)?
 class StartedServer(Server):
     """Its output goes to `log`. `scratch` is removed if this process is killed."""
 
-    def __init__(self, config: Config, adapter: ServedAdapter, log: Path, scratch: Path) -> None:
-        super().__init__(config)
+    def __init__(self, spec: SamplerSpec, adapter: ServedAdapter, log: Path, scratch: Path) -> None:
+        assert spec.vllm
+        super().__init__(spec.vllm.server)
+        self.sampler_spec, self.sleeps = spec, spec.vllm.shares_gpus
         self.served, self.log, self.scratch = adapter, log, scratch
         self.load_advice = f"See {log}. vLLM may not adapt all of lora.targets in this model"
         self.process: psutil.Popen | None = None
@@ -51,9 +52,15 @@ class StartedServer(Server):
             self.client.post("/wake_up")
             self.asleep = False
 
+    def make_room(self, tokens: int) -> None:
+        """vLLM's longest sample is fixed at its start. It at least doubles, as starting is slow."""
+        served = self.served
+        served.max_tokens = max(tokens, min(2 * served.max_tokens, served.limits.total))
+        self.stop()
+
     def rest(self) -> None:
         """Level 1 moves the weights to host memory and drops the KV cache."""
-        if self.process and not self.asleep and vllm_shares_gpus(self.config):
+        if self.process and not self.asleep and self.sleeps:
             with suppress(ServerDown):  # it is started again when it cannot be woken
                 self.asleep = True
                 self.client.post("/sleep?level=1")
@@ -85,7 +92,7 @@ class StartedServer(Server):
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         url, key = f"http://127.0.0.1:{port}", secrets.token_hex(16)
-        command = launch.command_line(self.config, self.served, port)
+        command = launch.command_line(self.sampler_spec, self.served, port)
         with self.log.open("a", encoding="utf-8") as log:
             print(shlex.join(command), file=log, flush=True)
             self.log_start = log.tell()
@@ -95,7 +102,7 @@ class StartedServer(Server):
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                env=launch.environment(self.config, command[0], url, key),
+                env=launch.environment(self.sampler_spec, command[0], url, key),
                 start_new_session=True,
             )
         self.client, deadline = Client(url, key), time.monotonic() + _START_SECONDS

@@ -1,0 +1,1 @@
+"""Decisions and checks that are made before a run starts, over its whole config."""
