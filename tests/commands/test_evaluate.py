@@ -127,3 +127,9 @@ def test_both_sides_of_a_comparison_are_scored_with_the_rewards_of_the_first(pro
     untrained = json.loads(kit.command("eval", run, "--against=offline.yaml", "--json").stdout)
     first = kit.json_lines(run / "metrics.jsonl")[0]
     assert untrained["against"]["eval/reward"] == first["eval/reward"]
+
+
+def test_a_plain_model_scores_as_step_0_of_an_sft_run(project, gpt2):
+    before = kit.json_lines(ray_rlhf.train("offline.yaml", ["train.steps=1"]) / "metrics.jsonl")[0]
+    metrics = ray_rlhf.evaluate(gpt2, ["data.eval=eval_rows.jsonl", "model.dtype=float32"])
+    assert metrics["eval/loss"] == pytest.approx(before["eval/loss"], abs=1e-5)
