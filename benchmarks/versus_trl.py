@@ -120,15 +120,18 @@ def compare(name, args, folder):
         ray_rlhf("train", *settings, *own)
     first, *steps = metrics(folder / name)  # the first warms up, and compiles
     step = median(line["time/step"] for line in steps)
-    peer_step, peer_dtype, peer_memory = their_fastest(settings, args.trl_dtypes)
-    cells = [name, f"{peer_step:.1f} ({peer_dtype})", f"{step:.1f}", f"{peer_step / step:.1f}×"]
+    cells, peer_gib = [name, "", f"{step:.1f}", ""], ""
+    if args.trl_dtypes:
+        peer_step, peer_dtype, peer_memory = their_fastest(settings, args.trl_dtypes)
+        cells[1], cells[3] = f"{peer_step:.1f} ({peer_dtype})", f"{peer_step / step:.1f}×"
+        peer_gib = f"{peer_memory:.1f}"
     cells.append(f"{first['time/step'] - step:.0f}" if name in args.compile else "")
     phases = share = ""
     if data != "pairs":
         phases = " / ".join(f"{median(line[f'time/{p}'] for line in steps):.1f}" for p in PHASES)
         least = zip(list(floors(folder / name))[1:], steps, strict=True)
         share = f"{median(floor / line['time/step'] for floor, line in least):.0%}"
-    return [*cells, phases, share, f"{peer_memory:.1f}", f"{memory.gib:.1f}"]
+    return [*cells, phases, share, peer_gib, f"{memory.gib:.1f}"]
 
 
 def main():
@@ -139,7 +142,9 @@ def main():
     # Emulated bfloat16 is many times slower than float32, so it is tried only on request.
     likeliest = DTYPES if probe().native_bfloat16 else DTYPES[1:]
     parser.add_argument("--dtype", choices=DTYPES, default=likeliest[0], help="ours")
-    parser.add_argument("--trl-dtypes", nargs="+", choices=DTYPES, default=likeliest)
+    parser.add_argument(
+        "--trl-dtypes", nargs="*", choices=DTYPES, default=likeliest, help="with none, only ours"
+    )
     parser.add_argument("--compile", nargs="*", choices=WORKLOADS, default=COMPILED, help="ours")
     parser.add_argument("--steps", type=int, default=4, help="at least 2")
     args = parser.parse_args()

@@ -39,10 +39,13 @@ from ray_rlhf.sweeps.settings import SweepSettings
 if TYPE_CHECKING:
     from ray_rlhf.algorithms.base import Algorithm, Experience, Loss, Targets
     from ray_rlhf.algorithms.offline import OfflineAlgorithm
+    from ray_rlhf.driver.trajectories import Trajectory
+    from ray_rlhf.trainer import Trainer
 
 # These need torch, which is slow to load, so each is imported when it is first used.
 _LAZY = dict.fromkeys(("Algorithm", "Experience", "Loss", "Targets"), "ray_rlhf.algorithms.base")
 _LAZY["OfflineAlgorithm"] = "ray_rlhf.algorithms.offline"
+_LAZY |= {"Trainer": "ray_rlhf.trainer", "Trajectory": "ray_rlhf.driver.trajectories"}
 
 __all__ = [
     "Algorithm",
@@ -91,7 +94,9 @@ __all__ = [
     "Tokens",
     "TrackingSettings",
     "TrainSettings",
+    "Trainer",
     "TrainingExample",
+    "Trajectory",
     "evaluate",
     "export",
     "generate",

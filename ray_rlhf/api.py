@@ -1,9 +1,9 @@
 """The Python API: training and sweeping, and using a run's result."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from ray_rlhf.commands.evaluate import measure, open_subject
 from ray_rlhf.commands.export import export as export_run
@@ -11,12 +11,9 @@ from ray_rlhf.commands.generate import generate as generate_from
 from ray_rlhf.commands.model_source import open_source
 from ray_rlhf.commands.pipeline import train_stages
 from ray_rlhf.commands.train import train_one
+from ray_rlhf.config.arguments import GivenRewards, with_arguments, with_callbacks
 from ray_rlhf.config.loading import ConfigSource, load_config, read_raw, with_algorithm
-from ray_rlhf.config.rewards import BaseReward, FunctionReward
-from ray_rlhf.config.settings import Config
 from ray_rlhf.config.stages import load_stages
-from ray_rlhf.config.syntax import Raw, set_value
-from ray_rlhf.config.training import CallbackSettings
 from ray_rlhf.data.rows import InMemory, is_data_frame
 from ray_rlhf.errors import InputError
 from ray_rlhf.runs.steps import Step, open_step, pin_steps
@@ -24,14 +21,12 @@ from ray_rlhf.storage import is_uri
 from ray_rlhf.sweeps.driver import run_sweep
 from ray_rlhf.sweeps.settings import SweepSource, load_sweep
 
-GivenReward = Callable[..., Any] | BaseReward | Mapping[str, Any]
-
 
 def train(
     config: ConfigSource,
     overrides: Iterable[str] = (),
     *,
-    rewards: GivenReward | Sequence[GivenReward] | None = None,
+    rewards: GivenRewards | None = None,
     data: InMemory | None = None,
     eval_data: InMemory | None = None,
     algorithm: type | None = None,
@@ -46,13 +41,13 @@ def train(
     raw = read_raw(config)
     if "stages" not in raw:
         raw = with_algorithm(raw, algorithm) if algorithm else raw
-        raw = _with_arguments(load_config(raw, overrides), rewards, data, eval_data)
-        uri = train_one(load_config(_with_callbacks(raw, callbacks)), data, eval_data)
+        raw = with_arguments(load_config(raw, overrides), rewards, data, eval_data)
+        uri = train_one(load_config(with_callbacks(raw, callbacks)), data, eval_data)
     elif any(given is not None for given in (rewards, data, eval_data, algorithm)):
         raise InputError("a pipeline's stages name their own rewards and data, and their algorithm")
     else:
         stages = [
-            replace(stage, config=load_config(_with_callbacks(stage.config, callbacks)))
+            replace(stage, config=load_config(with_callbacks(stage.config, callbacks)))
             for stage in load_stages(raw, overrides)
         ]
         uri = train_stages(stages)
@@ -63,7 +58,7 @@ def sweep(
     config: SweepSource,
     overrides: Iterable[str] = (),
     *,
-    rewards: GivenReward | Sequence[GivenReward] | None = None,
+    rewards: GivenRewards | None = None,
     data: InMemory | None = None,
     eval_data: InMemory | None = None,
     algorithm: type | None = None,
@@ -75,7 +70,7 @@ def sweep(
     """
     search = load_sweep(config, overrides)
     base = with_algorithm(search.base, algorithm) if algorithm else search.base
-    base = _with_callbacks(_with_arguments(base, rewards, data, eval_data), callbacks)
+    base = with_callbacks(with_arguments(base, rewards, data, eval_data), callbacks)
     pin_steps(base)
     uri = run_sweep(replace(search, base=base), data, eval_data)
     return uri if is_uri(uri) else Path(uri)
@@ -120,34 +115,3 @@ def export(
     """Write a run's result or its `step` as a merged model, and return that folder."""
     with open_step(str(run), step=step) as opened:
         return export_run(opened, str(out), dtype, None)[0]
-
-
-def _with_callbacks(settings: Raw | Config, callbacks: Any) -> Raw:
-    def listed(given: Any) -> list[Any]:
-        return list(given) if isinstance(given, list | tuple) else [given] * (given is not None)
-
-    raw = read_raw(settings)
-    raw["callbacks"] = listed(raw.get("callbacks")) + [
-        one if isinstance(one, str | Mapping | CallbackSettings) else CallbackSettings.of(one)
-        for one in listed(callbacks)
-    ]
-    return read_raw(raw)
-
-
-def _with_arguments(
-    settings: ConfigSource,
-    rewards: GivenReward | Sequence[GivenReward] | None,
-    data: InMemory | None,
-    eval_data: InMemory | None,
-) -> Raw:
-    """The settings, with the caller's rewards put in and the data that it replaces taken out."""
-    raw = read_raw(settings)
-    if rewards is not None:
-        listed = rewards if isinstance(rewards, Sequence) else [rewards]
-        raw["rewards"] = [FunctionReward.of(one) if callable(one) else one for one in listed]
-    if data is not None:
-        set_value(raw, "data.train", None)
-    if eval_data is not None:
-        set_value(raw, "data.eval", None)
-        set_value(raw, "data.eval_fraction", None)
-    return read_raw(raw)

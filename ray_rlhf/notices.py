@@ -4,10 +4,12 @@ Whoever hosts the worker takes them after each piece of work, and passes them to
 """
 
 import logging
+import threading
 
 logger = logging.getLogger(__name__)
 
 _waiting: list[str] = []
+_taking = threading.Lock()
 
 
 def post(text: str) -> None:
@@ -17,4 +19,5 @@ def post(text: str) -> None:
 
 
 def take() -> list[str]:
-    return [_waiting.pop(0) for _ in range(len(_waiting))]
+    with _taking:
+        return [_waiting.pop(0) for _ in range(len(_waiting))]

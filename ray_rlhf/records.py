@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -14,8 +14,6 @@ Metrics = dict[str, float]
 # For a metric, its value on each held-out prompt or row; None where it has none.
 EvalScores = dict[str, list[float | None]]
 Span = tuple[int, int]  # start, and end (exclusive)
-# What the loop should do after a step: continue, save a checkpoint and stop, or finish early.
-Command = Literal["go", "pause", "finish"]
 
 
 class Chat(NamedTuple):
@@ -88,6 +86,20 @@ class TrunkOutput:
         return found
 
 
+class TrunkRef(NamedTuple):
+    """Where a worker has left a sample's trunk output, so that it need not pass the driver."""
+
+    holder: Any  # a `Held`, or a Ray object ref of a list
+    position: int
+
+
+@dataclass(frozen=True)
+class Held:
+    """A list that the learner's ranks keep for as long as the driver keeps this."""
+
+    key: int
+
+
 class Failure(NamedTuple):
     """Why an episode failed."""
 
@@ -130,6 +142,7 @@ class Response:
     preemptions: int = 0  # how often it gave up its pages of the KV cache
     # Under top-k or top-p, how many tokens each of the policy's was drawn from. vLLM does not say.
     kept: list[int] = field(default_factory=list)
+    trunk_ref: TrunkRef | None = None  # in the driver, this stands for `trunk`
 
     @property
     def spans(self) -> list[Span]:
@@ -150,7 +163,7 @@ class Response:
         return self.with_specials or self.text
 
     def with_trunk(self, trunk: TrunkOutput | None) -> Response:
-        return replace(self, trunk=trunk)
+        return replace(self, trunk=trunk, trunk_ref=None)
 
 
 @dataclass(frozen=True)
@@ -159,6 +172,18 @@ class Finished:
 
     responses: dict[int, Response]  # by their index in the request
     decode_steps: int
+
+    def without_trunks(self) -> Finished:
+        responses = {index: each.with_trunk(None) for index, each in self.responses.items()}
+        return Finished(responses, self.decode_steps)
+
+    def with_trunks_in(self, holder: Any, first: int = 0) -> Finished:
+        """The responses' trunk outputs are in the holder's list, from position `first` on."""
+        responses = {
+            index: replace(response, trunk_ref=TrunkRef(holder, position))
+            for position, (index, response) in enumerate(self.responses.items(), first)
+        }
+        return Finished(responses, self.decode_steps)
 
 
 @dataclass(frozen=True)
@@ -204,6 +229,19 @@ class TrainingExample:
     number: int  # unique in the run; negative for a held-out example
     sequences: list[Tokens]  # one, or a chosen and a rejected one
     reward: float | None = None  # a row's score, or its label as 1 or 0
+
+
+class Weighted(NamedTuple):
+    """A part of a step that is made by hand. Its loss is minus its weighted log-probs' sum."""
+
+    samples: list[Sample]
+    weights: list[list[float]]  # for each of the policy's tokens in each sample
+    temperature: float
+    as_sampled: bool  # whether the log-probs are renormalised over what top-k and top-p kept
+    loss: float | None = None  # the value to report, if the weights are another loss's gradient
+
+    def divided_by(self, divisor: float) -> Weighted:
+        return self._replace(weights=[[weight / divisor for weight in row] for row in self.weights])
 
 
 class QValues(NamedTuple):
@@ -292,8 +330,6 @@ class Snapshot:
     tensors: Path  # a safetensors file
     counters: dict[str, Any]
     without_reference: bool = False  # the reference's log-probs in it no longer hold
-    best: BestSent | None = None  # the best step so far
-    unevaluated: StepResult | None = None  # this step's record, if its evaluation is still due
 
 
 @dataclass(frozen=True)
@@ -321,18 +357,5 @@ class BestSent:
     value: float
 
 
-class ResultSent:
-    """The pieces before this were those of the trained adapter's or model's files."""
-
-
-@dataclass(frozen=True)
-class Notice:
-    """A worker's message for the user. A run shows each text once."""
-
-    text: str
-
-
-# What the loop yields to the driver.
-Event = StepResult | FilePiece | CheckpointSent | BestSent | ResultSent | Notice
 CHECKPOINT_TENSORS = "tensors.safetensors"
 PIECE_BYTES = 2**25  # the most in a `FilePiece`

@@ -35,6 +35,7 @@ class Wait:
     done: int = 0
     at_once: bool = False
     announced: bool = False
+    delay: float = _DELAY  # seconds before it is shown
 
     def counting(self, items: Iterable[T]) -> Iterator[T]:
         """The items, each of which counts as done when the next is asked for."""
@@ -115,7 +116,7 @@ class _Display:
     def show(self, now: float) -> None:
         with self.lock, suppress(OSError, ValueError):  # a closed stream must not end the work
             due = self.waits[:]
-            while due and not (due[-1].at_once or now - due[-1].began >= _DELAY):
+            while due and not (due[-1].at_once or now - due[-1].began >= due[-1].delay):
                 due.pop()
             if not due or _under_live_display(sys.stderr):
                 return

@@ -30,7 +30,7 @@ from tests import kit, tiny
 
 def pytest_collection_modifyitems(items):
     """The files that start other processes go first, so that the quick ones fill their waits."""
-    slow = ("test_host.py", "test_session.py", "test_ranks.py", "test_sizing.py")
+    slow = ("test_on_ray.py", "test_session.py", "test_ranks.py", "test_sizing.py")
     items.sort(key=lambda item: item.path.name not in slow)
 
 

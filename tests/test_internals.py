@@ -1,6 +1,6 @@
 """The libraries' private APIs still do what `ray_rlhf.internals` expects of them.
 
-The functions that need a cluster are tested in cluster/test_host.py, and ZeRO's on several ranks in
+The functions that need a cluster are tested in cluster/test_on_ray.py, and ZeRO's on ranks in
 training/test_ranks.py.
 """
 

@@ -3,59 +3,71 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     from pathlib import Path
 
+    from ray_rlhf.cluster.workers import Workers
     from ray_rlhf.config.settings import Config
-    from ray_rlhf.records import Command, Event, Snapshot
+    from ray_rlhf.records import Snapshot
     from ray_rlhf.training.plan import Plan
 
 
-class Host(Protocol):
-    """Runs the training loop somewhere: a plan goes in, and the loop's events come out.
+class Observer(Protocol):
+    """Whoever waits for the workers."""
 
-    `next_command` returns what the driver wants the loop to do after the current step.
-    """
+    def check(self) -> None:
+        """Called now and then during a wait, from any thread. It may raise to end the wait."""
 
-    def resolve(self, plan: Plan, next_command: Callable[[], Command]) -> Plan:
-        """Choose every `auto` for this hardware. Raises if the run cannot fit."""
+    def say(self, line: str) -> None:
+        """Tell the user what has happened to a worker."""
 
-    def run(
-        self, plan: Plan, start: Snapshot | None, folder: Path, next_command: Callable[[], Command]
-    ) -> Generator[Event, None, None]:
-        """Yield the loop's events. Raises `WorkerLost` if the run must restart."""
+    def notify(self, text: str) -> None:
+        """Tell the user a worker's notice, unless it was told before."""
+
+
+class Executor(Protocol):
+    """Starts a run's workers somewhere."""
+
+    def resolve(self, plan: Plan, check: Callable[[], None]) -> Plan:
+        """Choose every `auto` for this hardware. Raises if the run cannot fit.
+
+        `check` is called during a wait for room.
+        """
+
+    def start(self, plan: Plan, start: Snapshot | None, logs: Path, observer: Observer) -> Workers:
+        """Returns once the workers have loaded. Any call may raise `WorkerLost`."""
 
     def release(self, last: bool = False) -> None:
-        """End the workers, which otherwise stay up for the next run."""
+        """End the workers' processes, which otherwise stay up for the next run."""
 
 
 @contextmanager
-def open_host(config: Config, say: Callable[[str], None]) -> Iterator[Host]:
-    with open_hosts([config], say, most=1, cache_models=False) as (host,):
-        yield host
+def open_executor(config: Config, say: Callable[[str], None]) -> Iterator[Executor]:
+    with open_executors([config], say, most=1, cache_models=False) as (executor,):
+        yield executor
 
 
 @contextmanager
-def open_hosts(
+def open_executors(
     configs: list[Config],
     say: Callable[[str], None],
     most: int,
     cache_models: bool,
     without_gpus: int = 1,
-) -> Iterator[list[Host]]:
-    """As many hosts as the cluster has room for, up to `most`. Each can run any of the configs.
+) -> Iterator[list[Executor]]:
+    """As many executors as the cluster has room for, up to `most`. Each can run any of the configs.
 
-    A private Ray with no GPUs has no natural limit, so it gets `without_gpus` hosts.
+    A private Ray with no GPUs has no natural limit, so it gets `without_gpus` executors.
     """
     _check_vllm(configs)
     if configs[0].cluster.inline:
-        from ray_rlhf.cluster.inline import InlineHost
+        from ray_rlhf.cluster.inline import InlineExecutor
 
-        yield [InlineHost()]
+        yield [InlineExecutor()]
         return
 
     from ray_rlhf import hardware
@@ -74,19 +86,19 @@ def open_hosts(
     shares = {one[:2]: one.gpus for config in laid_out(here) for one in workers_of(config)}
     cpus = len(shares) * (fitting(here) if any(shares.values()) else min(without_gpus, most))
     with ray_session(configs[0].cluster.address, cpus, gpus) as private, ExitStack() as stack:
-        from ray_rlhf.cluster.host import RayHost
         from ray_rlhf.cluster.nodes import check_fit, possible_nodes
+        from ray_rlhf.cluster.ray_executor import RayExecutor
 
         for config in laid_out(possible_nodes()):
             check_fit(config)
         count = fitting(possible_nodes())
         neighbours = (count - 1) // max(sum(node.cpus > 0 for node in possible_nodes()), 1)
-        hosts: list[Host] = [
-            RayHost(private, say, neighbours, cache_models, most) for _ in range(count)
+        executors: list[Executor] = [
+            RayExecutor(private, say, neighbours, cache_models, most) for _ in range(count)
         ]
-        for host in hosts:
-            stack.callback(host.release, last=True)
-        yield hosts
+        for executor in executors:
+            stack.callback(executor.release, last=True)
+        yield executors
 
 
 def _check_vllm(configs: list[Config]) -> None:

@@ -1,76 +1,111 @@
-"""The `Host` that runs every role in this process, without Ray."""
+"""Every role in the driver's own process, without Ray."""
 
-from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any, Self
 
 import torch
 
 from ray_rlhf import hardware, heap
+from ray_rlhf.algorithms.offline import OfflineAlgorithm
+from ray_rlhf.cluster import Observer
 from ray_rlhf.cluster.sizing import fit_to_hardware
+from ray_rlhf.cluster.workers import Workers, build_rank, sampler_count
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.to_specs import sampler_spec
+from ray_rlhf.models.adapter_model import AdapterModel
 from ray_rlhf.models.policy import Policy
-from ray_rlhf.records import Command, Event, Finished, Request, Sample, Scores, Snapshot, Weights
+from ray_rlhf.records import Finished, Request, Sample, Scores, Snapshot, Weights
 from ray_rlhf.rewards.scorer import Scorer
 from ray_rlhf.rollout.factory import build_sampler
 from ray_rlhf.rollout.protocol import Sampler, in_chunks
+from ray_rlhf.training.model_runner import ModelRunner
 from ray_rlhf.training.plan import Plan
+from ray_rlhf.training.rank import LearnerRank, ModelRank
 
 
-class InlineWorkers:
-    """The `Workers` that call a sampler and a scorer directly."""
+class InlineWorkers(Workers):
+    """Calls one rank, a sampler and a scorer directly. Without `sampler`, the rank samples."""
 
     def __init__(
-        self, config: Config, policy: Policy | None = None, log: Path | None = None
+        self, config: Config, rank: ModelRank, sampler: Callable[[], Sampler] | None
     ) -> None:
-        """The sampler shares `policy` if one is given, and otherwise loads its own."""
-        self.config, self.policy, self.log, self.sampler_count = config, policy, log, 1
+        super().__init__(ranks=1, samplers=int(sampler is not None))
+        self.config, self.rank, self._build_sampler = config, rank, sampler
+
+    @classmethod
+    def of_model(
+        cls, config: Config, model: AdapterModel, offline: OfflineAlgorithm | None = None
+    ) -> Self:
+        """To evaluate a model or sample from it, where nothing learns."""
+        sampler = None
+        if isinstance(model, Policy):
+            sampler = partial(build_sampler, sampler_spec(config), None, model)
+        return cls(config, ModelRank(ModelRunner(model, model), offline), sampler)
 
     @cached_property
     def sampler(self) -> Sampler:
-        return build_sampler(sampler_spec(self.config), self.log, self.policy)
+        assert self._build_sampler
+        return self._build_sampler()
 
     @cached_property
     def scorer(self) -> Scorer:
         return Scorer(self.config)
 
+    @property
+    def sound(self) -> bool:
+        return self.rank.sound
+
     def load(self) -> None:
         if "rollout" in self.config.roles:
-            _ = self.scorer, self.config.rollout.workers and self.sampler
+            _ = self.scorer, self.ranks_sample or self.sampler
 
-    def close(self) -> None:
+    def close(self, clean: bool = True) -> None:
         if "sampler" in vars(self):
             self.sampler.close()
-
-    def start_sampling(
-        self, weights: Weights, requests: list[Request], size: int
-    ) -> list[Iterator[Finished]]:
-        self.sampler.load(weights)
-        return [in_chunks(self.sampler, request, size) for request in requests]
+        if isinstance(self.rank, LearnerRank):
+            self.rank.close()
 
     def start_scoring(
         self, chunk: list[Sample], number: int, step: int, evaluating: bool
     ) -> Callable[[], Scores]:
         return partial(self.scorer.score, chunk, step, evaluating)
 
+    def _serve(self, method: Callable[..., Any], arguments: tuple[Any, ...]) -> Iterator[Any]:
+        return self.rank.serve(method, arguments)
 
-class InlineHost:
-    def resolve(self, plan: Plan, next_command: Callable[[], Command]) -> Plan:
+    def _export_weights(self, version: int) -> Weights:
+        return self.call(type(self.rank).weights, version)
+
+    def _start_samplers(
+        self, weights: Weights, requests: list[Request], size: int
+    ) -> list[Iterator[Finished]]:
+        self.sampler.load(weights)
+        return [in_chunks(self.sampler, request, size) for request in requests]
+
+
+class InlineExecutor:
+    def resolve(self, plan: Plan, check: Callable[[], None]) -> Plan:
         found = hardware.probe()
         if found.threads < torch.get_num_threads():  # torch ignores a container's quota
             torch.set_num_threads(found.threads)
         return fit_to_hardware(plan, found, gpus=int(found.cuda))
 
-    def run(
-        self, plan: Plan, start: Snapshot | None, folder: Path, next_command: Callable[[], Command]
-    ) -> Generator[Event, None, None]:
-        from ray_rlhf.training import loop  # DeepSpeed is slow to load, and only training needs it
-
+    def start(
+        self, plan: Plan, start: Snapshot | None, logs: Path, observer: Observer
+    ) -> InlineWorkers:
         heap.release_unused()
-        with closing(InlineWorkers(plan.config, log=folder / "logs/vllm.log")) as workers:
-            yield from loop.run(plan, workers, start, next_command)
+        config = plan.config
+        rank = build_rank(config, plan.measures_kl, plan.data.reward_moments, start)
+        sampler = partial(build_sampler, sampler_spec(config), logs / "vllm.log")
+        workers = InlineWorkers(config, rank, sampler if sampler_count(config) else None)
+        with ExitStack() as undo:
+            undo.callback(workers.close)
+            workers.load()
+            undo.pop_all()
+        return workers
 
     def release(self, last: bool = False) -> None:
-        """There are no workers to end."""
+        """There are no processes to end."""

@@ -1,4 +1,4 @@
-"""A key-value store. The ranks find each other through it, and get each run from the driver."""
+"""The key-value store through which the ranks find each other."""
 
 import threading
 from typing import Any
@@ -9,9 +9,8 @@ class KeyValueStore:
         self.values: dict[str, Any] = {}
         self.changed = threading.Condition()
 
-    def set(self, key: str, value: Any, replaces: str = "") -> None:
+    def set(self, key: str, value: Any) -> None:
         with self.changed:
-            self.values.pop(replaces, None)
             self.values[key] = value
             self.changed.notify_all()
 

@@ -1,19 +1,17 @@
-"""What a learner rank does on Ray: it runs the training loop for one run after another."""
+"""What a learner rank does on Ray: it serves the driver's calls, for one run after another."""
 
 import traceback
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import ray
 
-from ray_rlhf.cluster.channel import Channel, RunEnded
-from ray_rlhf.cluster.file_server import FileServer
+from ray_rlhf.cluster.channel import Call, CallEnded, Channel, Reply, forward_notices
 from ray_rlhf.cluster.heartbeats import start_heartbeat
-from ray_rlhf.cluster.kv_store import KeyValueStore
 from ray_rlhf.cluster.launcher import Launcher
 from ray_rlhf.cluster.services import Services
 from ray_rlhf.cluster.worker_env import Assignment, WorkerEnvironment
@@ -29,48 +27,80 @@ def run_rank(services: Services, environments: list[WorkerEnvironment]) -> None:
     """Errors go to the driver through the channel. Ray Train would bury their messages."""
     from ray.train import get_context
 
-    rank = get_context().get_world_rank()
+    number = get_context().get_world_rank()
     services.call(Launcher.register, ray.get_runtime_context().current_actor, len(environments))
-    start_heartbeat(services, environments[rank].name)
+    start_heartbeat(services, environments[number].name, also=partial(forward_notices, services))
+    server = RankServer(services, environments, number)
     try:
-        _serve_runs(services, environments, rank)
-    except RunError as error:
-        services.call(Channel.send, error)
-    except Exception:
-        report = f"learner-{rank} failed:\n{traceback.format_exc().rstrip()}"
+        while stored := services.call(Channel.next_call, number):
+            server.answer(ray.get(stored.pop()))
+    except Exception as error:
+        forward_notices(services)
         # When one rank dies, the others raise in their next collective.
-        alive = services.call(Launcher.all_alive)
-        services.call(Channel.send, RunError(report) if alive else WorkerLost(RANK_DIED))
+        alive = isinstance(error, RunError) or services.call(Launcher.all_alive)
+        services.call(Channel.send, server.reported(error) if alive else WorkerLost(RANK_DIED))
 
 
-def _serve_runs(services: Services, environments: list[WorkerEnvironment], rank: int) -> None:
-    ranks = None
-    for number in count(1):
-        if not (run := services.call(KeyValueStore.get, f"run {number}")):
-            return
-        environments[rank].apply(run.logs)
+class RankServer:
+    """Holds the run's `LearnerRank`, which gets every call but `open` and `close`."""
+
+    def __init__(
+        self, services: Services, environments: list[WorkerEnvironment], number: int
+    ) -> None:
+        self.services, self.environments, self.number = services, environments, number
+        self.ranks: Any = None
+        self.rank: Any = None
+
+    def open(self, run: Assignment) -> None:
+        self.environments[self.number].apply(run.logs)
         with gc_paused():
             from ray_rlhf.cluster.rendezvous import join_ranks
-        ranks = ranks or join_ranks(services, rank, len(environments))
-        _train(run, ranks)
-        ranks.all_gather(None)  # a barrier: the driver may now drop this run's keys
-        if ranks.is_main:
-            services.call(Channel.send, RunEnded())
+            from ray_rlhf.cluster.workers import build_rank
+        services = self.services
+        self.ranks = self.ranks or join_ranks(services, self.number, len(self.environments))
+        user_modules.import_from(ray.get(run.code))
+        config, input_files, (measures_kl, moments), start, tensors = ray.get(run.settings)
+        config = input_files.localize(config, services)
+        with TemporaryDirectory(prefix="ray-rlhf-") as scratch, gc_paused():
+            start = start and replace(start, tensors=tensors.localize(services, Path(scratch)))
+            self.rank = build_rank(config, measures_kl, moments, start, self.ranks, ray.get)
+
+    def close(self) -> None:
+        rank, self.rank = self.rank, None
+        rank.close()
+        self.ranks.all_gather(None)  # the driver hears of it once every rank is done
+
+    def answer(self, call: Call) -> None:
+        """Raises if this rank cannot take another call."""
+        error = None
+        try:
+            for value in self._values(call):
+                self._send(Reply(call.number, value))
+                if isinstance(value, FilePiece) and len(value.data) == PIECE_BYTES:
+                    self.services.call(Channel.wait_until_received)  # or the pieces would pile up
+        except Exception as raised:
+            if not (self.rank and self.rank.sound):
+                raise
+            error = self.reported(raised)
+        forward_notices(self.services)
+        self._send(CallEnded(call.number, error))
+
+    def reported(self, error: Exception) -> RunError:
+        if isinstance(error, RunError):
+            return error
+        return RunError(f"learner-{self.number} failed:\n{traceback.format_exc().rstrip()}")
+
+    def _values(self, call: Call) -> Iterator[Any]:
+        if call.method in (RankServer.open, RankServer.close):
+            return iter([call.method(self, *call.arguments)])
+        return self.rank.serve(call.method, call.arguments)
+
+    def _send(self, event: Reply | CallEnded) -> None:
+        if not self.number:
+            self.services.call(Channel.send, event)
 
 
-def _train(run: Assignment, ranks: Any) -> None:
-    with gc_paused():
-        from ray_rlhf.training import loop
-
-    user_modules.import_from(ray.get(run.code))
-    services, (plan, input_files, start, tensors) = run.services, ray.get(run.settings)
-    plan = replace(plan, config=input_files.localize(plan.config, services))
-    plan.data.train.read_lines = partial(services.call, FileServer.read_lines)
-    workers = ray.get(services.call(KeyValueStore.get, f"workers {run.number}")[0])
-    next_command = partial(services.call, Channel.request_command)
-    with TemporaryDirectory(prefix="ray-rlhf-") as scratch:
-        start = start and replace(start, tensors=tensors.localize(services, Path(scratch)))
-        for event in loop.run(plan, workers, start, next_command, ranks):
-            services.call(Channel.send, event)
-            if isinstance(event, FilePiece) and len(event.data) == PIECE_BYTES:
-                next_command()  # which waits for the driver, so that pieces do not pile up
+def stored_weights(rank: Any, version: int) -> list[ray.ObjectRef]:
+    """A call that puts the weights in the object store, from where the samplers take them."""
+    weights = rank.weights(version)
+    return [ray.put(weights)] if rank.ranks.is_main else []

@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from ray_rlhf.errors import InputError, first_line
+from ray_rlhf.errors import InputError, RunError, first_line
 from ray_rlhf.waiting import waiting
 
 # Ray reads some of these as it is imported, so this module imports it late.
@@ -33,6 +33,7 @@ QUIET = {
     "LOG_NAME_UPDATE_INTERVAL_S": "inf",
 }
 _MARK = "RAY_RLHF_PRIVATE_RAY"  # inherited by every process of one private Ray
+_private_in_use = threading.Lock()
 
 
 def cluster_given(address: str | None) -> bool:
@@ -48,8 +49,13 @@ def ray_session(address: str | None, cpus: int, gpus: int) -> Iterator[bool]:
         with _joined(address):
             yield False
     else:
-        with private_ray(cpus, gpus):
+        with private_ray(cpus, gpus), _private_in_use:
             yield True
+
+
+def is_private_ray_in_use() -> bool:
+    """Whether a run in this process has started a Ray, which has room only for that run."""
+    return _private_in_use.locked()
 
 
 def _running() -> bool:
@@ -87,6 +93,10 @@ def private_ray(cpus: int, gpus: int = 0) -> Iterator[None]:
                 try:
                     with deferring_interrupts():
                         _init("local", **options)
+                except Exception as error:  # Ray raises a bare one when a busy machine is slow
+                    raise RunError(
+                        f"Ray did not start ({first_line(error)}); cluster.inline=true needs none"
+                    ) from error
                 finally:
                     started |= set(psutil.Process().children()) - earlier
             yield

@@ -1,25 +1,25 @@
 """The driver's handle on one set of Ray workers: learner ranks, samplers and scorers."""
 
+import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import replace
-from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import ray
 
-from ray_rlhf.cluster.actors import DEATHS, GpuShare, RayWorkers, RoleActor
-from ray_rlhf.cluster.channel import Channel, CommandRequest, RunEnded
+from ray_rlhf.cluster import Observer
+from ray_rlhf.cluster.actors import DEATHS, GpuShare, RoleActor
+from ray_rlhf.cluster.channel import Call, CallEnded, Channel, Reply
 from ray_rlhf.cluster.credentials import driver_secrets
 from ray_rlhf.cluster.file_server import FileServer
-from ray_rlhf.cluster.heartbeats import Heartbeats
-from ray_rlhf.cluster.input_files import DriverFile, InputFiles
+from ray_rlhf.cluster.heartbeats import Beat, Heartbeats
 from ray_rlhf.cluster.kv_store import KeyValueStore
 from ray_rlhf.cluster.launcher import Launcher
-from ray_rlhf.cluster.learner_rank import RANK_DIED, run_rank
+from ray_rlhf.cluster.learner_rank import RANK_DIED, RankServer, run_rank
 from ray_rlhf.cluster.nodes import live_nodes, node_selector, start_seconds
 from ray_rlhf.cluster.placement import Placement
 from ray_rlhf.cluster.services import SERVICE_ACTOR, ServiceActor, Services
@@ -29,10 +29,9 @@ from ray_rlhf.config import user_modules
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import RunError, WorkerLost
 from ray_rlhf.internals.ray import is_restarting, ping
-from ray_rlhf.records import Command, Snapshot
-from ray_rlhf.training.plan import Plan
 
 _SHUTDOWN_SECONDS = 60
+_POLL_SECONDS, _LISTEN_SECONDS = 0.2, 1.0
 _HEALTH_CHECK_SECONDS = 2
 _RESTART_SECONDS = 120  # for a dead actor's new process to start, not counting its model
 
@@ -56,97 +55,139 @@ class WorkerGroup:
         self.scheduling, self.cleanup = scheduling, ExitStack()
         self.cleanup.push(scheduling)
         self.watchdog = watchdog
-        self.asked: dict[Any, Any] = {}  # the open call to each of the services' methods
+        self.ranks = sum(placement.role == "learner" for placement in placements)
+        self.lock = threading.Lock()  # with staleness, several threads wait for workers
+        self.failure: RunError | None = None  # after which the workers must be replaced
+        self.calls, self.busy = 0, False  # to the ranks, and whether the latest is still open
+        self.received = deque[Reply | CallEnded]()
+        self.reading: Any = None  # the open call for the heartbeats
         self.actors: dict[str, list[Any]] = {"rollout": [], "scorer": []}
         self.starting: list[Any] = []  # calls that return once a worker is running
         self.runs, self.idle, self.starts_vllm = 0, False, False
         self.created_at = self.starting_at = time.monotonic()
 
-    def run(
-        self, plan: Plan, start: Snapshot | None, logs: Path, next_command: Callable[[], Command]
-    ) -> Iterator[Any]:
-        """Yield the training loop's events, and lines for the user."""
-        self.runs, self.idle = self.runs + 1, False
+    def start(
+        self, config: Config, settings: dict[str, Any], logs: Path, observer: Observer
+    ) -> dict[str, Assignment]:
+        """Start any workers that are missing, and have the actors load these settings by role."""
+        self.runs, self.idle, self.config, self.observer = self.runs + 1, False, config, observer
         self.checked_at = self.healthy_at = time.monotonic()
-        self.watchdog.watch(plan.config)
-        self.secrets = driver_secrets(plan.config)
-        self.starts_vllm = plan.config.rollout.starts_vllm
-        # Code that is held in memory, and whatever it imports, goes only to the role that calls it.
-        config, files = plan.config, partial(InputFiles.of, plan.config)
-        bare = Config.model_validate(config.model_dump())
-        with_env = bare.model_copy(update={"env": config.env})
-        learner = (bare if config.rollout.workers else with_env).model_copy(
-            update={"algorithm": config.algorithm}
-        )
-        tensors = start and DriverFile.of(start.tensors)
-        settings = {
-            "learner": (replace(plan, config=learner), files("learner"), start, tensors),
-            "rollout": (with_env, files("rollout")),
-            "scorer": (with_env.model_copy(update={"rewards": config.rewards}), files("scorer")),
-        }
+        self.watchdog.watch(config)
+        self.secrets = driver_secrets(config)
+        self.starts_vllm = config.rollout.starts_vllm
         if self.runs == 1:
             self._start_learner(logs)
-        assign = partial(
-            Assignment, self.runs, logs, self.services, ray.put(user_modules.current())
-        )
-        assignments = {role: assign(ray.put(own)) for role, own in settings.items()}
-        self._publish("run", assignments.pop("learner"))
+        code = ray.put(user_modules.current())
+        assignments = {
+            role: Assignment(self.runs, logs, self.services, code, ray.put(own))
+            for role, own in settings.items()
+        }
+        self.post(RankServer.open, (assignments["learner"],))
         # Ray gives a worker the fullest GPU that has room, so with GPUs the roles start one by one.
-        one_by_one, roles = any(one.gpus for one in self.placements), list(self.actors)
-        while not self.idle:
-            yield from self._check_health(bare)
-            while roles and not (one_by_one and self.starting):
-                role = roles.pop(0)
-                self.actors[role] = self.actors[role] or self._start_actors(role)
-                for actor in self.actors[role]:
-                    actor.load.remote(assignments[role])
-                if not roles:  # in a list, or Ray would resolve the ref in the service actor
-                    self._publish("workers", [ray.put(RayWorkers(bare, self.actors, assignments))])
-            yield from self._receive(next_command)
+        one_by_one = any(placement.gpus for placement in self.placements)
+        for role in self.actors:
+            while one_by_one and self.starting:
+                ray.wait(self.starting, timeout=_POLL_SECONDS)
+                self.check()
+            self.actors[role] = self.actors[role] or self._start_actors(role)
+            for actor in self.actors[role]:
+                actor.load.remote(assignments[role])
+        return assignments
+
+    def post(self, method: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        """Give the ranks a call. Any replies to an earlier one are no longer wanted."""
+        self.check()
+        self.calls, self.busy = self.calls + 1, True
+        stored = [ray.put(Call(self.calls, method, arguments))]  # which the service only passes on
+        self.services.submit(Channel.post, stored, self.ranks)
+
+    def replies(self) -> Iterator[Any]:
+        """What rank 0 returns or yields for the latest call."""
+        while True:
+            receiving = self.receiving
+            while self.received:
+                if (reply := self.received.popleft()).number != self.calls:
+                    continue
+                if isinstance(reply, Reply):
+                    yield reply.value
+                    continue
+                self.busy = False
+                if reply.error:
+                    raise reply.error
+                return
+            ray.wait([receiving], timeout=_POLL_SECONDS)
+            self.check()
+
+    def is_done(self, call: Any) -> bool:
+        """Wait a moment for a call or a stream. If it takes longer, check on the workers."""
+        done = bool(ray.wait([call], timeout=_POLL_SECONDS, fetch_local=False)[0])
+        if not done:
+            self.check()
+        return done
+
+    def fail(self, error: RunError) -> NoReturn:
+        self.check()  # which may know the cause
+        self.failure = error
+        raise error
+
+    def check(self) -> None:
+        """Take the workers' events, and check their health. A failure is raised in every thread."""
+        self.observer.check()
+        with self.lock:
+            if not self.failure:
+                try:
+                    self._receive()
+                    self._check_health()
+                except RunError as error:
+                    self.failure = error
+        if self.failure:
+            raise self.failure
 
     def stop_learner(self) -> None:
         """Killing the service actor first would leave Ray Train's resources reserved."""
         with suppress(AttributeError):  # the learner was never started
             if self.idle:
-                self.services.submit(KeyValueStore.set, f"run {self.runs + 1}", None)
+                self.services.submit(Channel.post, None, self.ranks)
             else:
                 self.services.submit(Launcher.abort)
             ray.wait([self.fitting], timeout=_SHUTDOWN_SECONDS)
 
-    def _receive(self, next_command: Callable[[], Command]) -> Iterator[Any]:
-        if Channel.receive not in self.asked:
-            # A rank sends its own error before `fit` returns, so that error is received first.
-            self.fit_returned = bool(ray.wait([self.fitting], timeout=0)[0])
-        event = self._ask(Channel.receive, 0.2 if self.starting else 1.0, seconds=2)
-        if event is not None:
-            self.watchdog.moved()
-        elif self.fit_returned and Channel.receive not in self.asked:
-            event = WorkerLost(RANK_DIED)
-        if isinstance(event, RunError):
-            self._check_nodes()
-            raise event
-        self.idle, command = isinstance(event, RunEnded), next_command()
-        if isinstance(event, CommandRequest):
-            self.services.submit(Channel.send_command, command)
-        elif event is not None and not self.idle:
-            yield event
-
-    def _ask(self, method: Callable[..., Any], *arguments: Any, seconds: float) -> Any:
-        """A service's answer, or None if it takes longer. The call then stays open."""
-        if method not in self.asked:
-            self.asked[method] = self.services.submit(method, *arguments)
+    def _receive(self) -> None:
+        if not ray.wait([self.receiving], timeout=0)[0]:
+            return
         try:
-            answer = ray.get(self.asked[method], timeout=seconds)
-        except ray.exceptions.GetTimeoutError:
-            return None
+            events = ray.get(self.receiving)
         except DEATHS:
             raise WorkerLost("the service actor died") from None
-        del self.asked[method]
-        return answer
+        if self.fit_returned and not events:
+            events = [WorkerLost(RANK_DIED)]
+        self._listen()
+        for event in events:
+            self.watchdog.moved()
+            if isinstance(event, RunError):
+                self._check_nodes()
+                raise event
+            if isinstance(event, str):
+                self.observer.notify(event)
+            else:
+                self.received.append(event)
 
-    def _publish(self, name: str, value: Any) -> None:
-        key, previous = f"{name} {self.runs}", f"{name} {self.runs - 1}"
-        self.services.submit(KeyValueStore.set, key, value, previous)
+    def _listen(self) -> None:
+        # A rank sends its own error before `fit` returns, so that error is received first.
+        self.fit_returned = bool(ray.wait([self.fitting], timeout=0)[0])
+        self.receiving = self.services.submit(Channel.receive, _LISTEN_SECONDS)
+
+    def _heartbeats(self) -> dict[str, Beat]:
+        """Empty if the answer takes long. The call then stays open."""
+        self.reading = self.reading or self.services.submit(Heartbeats.read)
+        try:
+            beats = ray.get(self.reading, timeout=1)
+        except ray.exceptions.GetTimeoutError:
+            return {}
+        except DEATHS:
+            raise WorkerLost("the service actor died") from None
+        self.reading = None
+        return beats
 
     def _start_learner(self, logs: Path) -> None:
         here = node_selector(ray.get_runtime_context().get_node_id())
@@ -162,6 +203,7 @@ class WorkerGroup:
             Launcher.fit, lambda: run_rank(services, environments), nodes, ranks[0].gpus, logs
         )
         self.starting.append(services.submit(Launcher.wait_until_started))
+        self._listen()
 
     def _start_actors(self, role: str) -> list[Any]:
         actors = []
@@ -196,7 +238,7 @@ class WorkerGroup:
         threads, cuda = max(self.cores // peers, 1), placement.gpus > 0
         return WorkerEnvironment(placement.name, threads, cuda, self.cache_models, self.secrets)
 
-    def _check_health(self, config: Config) -> Iterator[str]:
+    def _check_health(self) -> None:
         if self.starting:
             self.starting_at = time.monotonic()
             _, self.starting = ray.wait(self.starting, num_returns=len(self.starting), timeout=0)
@@ -207,12 +249,13 @@ class WorkerGroup:
             self._check_nodes()
             if not any(is_restarting(actor) for role in self.actors.values() for actor in role):
                 self.healthy_at = now
-            late = self.starting and now > self.created_at + start_seconds(config)
+            late = self.starting and now > self.created_at + start_seconds(self.config)
             if late or now > self.healthy_at + _RESTART_SECONDS:
                 raise WorkerLost("other work took a worker's resources")
             self.watchdog.tick(now)
-            self.watchdog.hear(self._ask(Heartbeats.read, seconds=1) or {})
-            yield from map(self._replace, self.watchdog.frozen())
+            self.watchdog.hear(self._heartbeats())
+            for name in self.watchdog.frozen():
+                self.observer.say(self._replace(name))
 
     def _replace(self, name: str) -> str:
         """Ray restarts a sampler or a scorer. Any other takes the whole group with it."""

@@ -18,7 +18,7 @@ from ray_rlhf.data.items import Item
 from ray_rlhf.data.split import eval_items, split_rows, training_prompts
 from ray_rlhf.errors import InputError
 from ray_rlhf.importing import import_libraries
-from ray_rlhf.records import EvalScores, Metrics, Weights
+from ray_rlhf.records import EvalScores, Metrics
 from ray_rlhf.reporting.paired import paired_difference
 from ray_rlhf.rewards.gold import with_gold_checked
 from ray_rlhf.runs.bases import base_of_run, check_base, check_result_base
@@ -199,16 +199,15 @@ def _measure(config: Config, items: list[Item], run: Run | None) -> Measured:
     from ray_rlhf.cluster.inline import InlineWorkers
     from ray_rlhf.data.row_counts import RowCounts
     from ray_rlhf.data.tokenized import tokenize_held_out
+    from ray_rlhf.driver.evaluation import evaluate
+    from ray_rlhf.driver.rollouts import Rollouts
     from ray_rlhf.models.base import base_skeleton
     from ray_rlhf.models.classifier import RewardModel
     from ray_rlhf.models.policy import Policy
     from ray_rlhf.planning.teacher import with_teacher_placed
     from ray_rlhf.rewards.scorer import check_rewards
     from ray_rlhf.runs.restoring import restore_policy, trained_config
-    from ray_rlhf.training.evaluation import evaluate
-    from ray_rlhf.training.model_runner import ModelRunner
     from ray_rlhf.training.plan import encoder_of, with_longest_prompt
-    from ray_rlhf.training.rollouts import Rollouts
     from ray_rlhf.training.special_tokens import check_embedded, rows_of
 
     config, counts = trained_config(run) if run else config, RowCounts()
@@ -230,9 +229,7 @@ def _measure(config: Config, items: list[Item], run: Run | None) -> Measured:
     model = policy or RewardModel(model_spec(config), learning=False)
     offline = None if config.online else algorithms.build_offline(config.algorithm, model, model)
     version = not_auto(config.train.steps) if run else 0
-    weights = Weights(version, policy.export_weights() if policy else b"")
-    with closing(InlineWorkers(config, policy)) as workers:
-        runner, rollouts = ModelRunner(model, model), Rollouts(config, workers)
-        metrics, scores, _ = evaluate(runner, offline, rollouts, held_out, lambda: weights)
+    with closing(InlineWorkers.of_model(config, model, offline)) as workers:
+        metrics, scores, _ = evaluate(Rollouts(config, workers), held_out, version)
     too_long = [number for number, item in enumerate(items) if item.origin in counts.too_long]
     return Measured(metrics, scores, [f"{len(held_out):,} rows", *counts.lines()], too_long)

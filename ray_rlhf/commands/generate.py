@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from ray_rlhf.commands.local_run import on_this_machine
 from ray_rlhf.commands.model_source import as_at_step_0
-from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.syntax import Raw
 from ray_rlhf.data.files import Row
@@ -17,7 +16,7 @@ from ray_rlhf.data.shuffling import Purpose
 from ray_rlhf.errors import InputError
 from ray_rlhf.importing import import_libraries
 from ray_rlhf.input_limits import check_structure
-from ray_rlhf.records import Messages, Sample, Weights
+from ray_rlhf.records import Messages, Sample
 from ray_rlhf.responses import turn_text
 from ray_rlhf.runs.bases import check_result_base
 from ray_rlhf.runs.finished import Run
@@ -35,9 +34,9 @@ def generate(source: Run | Config, prompts: list[str]) -> tuple[list[Sample], li
     from ray_rlhf.config.to_specs import model_spec
     from ray_rlhf.data.prompts import PromptEncoder
     from ray_rlhf.data.row_counts import Dropped, RowCounts
+    from ray_rlhf.driver.rollouts import Draw, Rollouts
     from ray_rlhf.models.policy import Policy
     from ray_rlhf.runs.restoring import restore_policy
-    from ray_rlhf.training import rollouts
     from ray_rlhf.training.plan import encoder_of, with_headers, with_longest_prompt
     from ray_rlhf.training.special_tokens import check_embedded
 
@@ -58,12 +57,10 @@ def generate(source: Run | Config, prompts: list[str]) -> tuple[list[Sample], li
                 raise InputError(f"{item.origin}: {error}; {error.advice}".rstrip("; ")) from None
         config = with_longest_prompt(config, max(len(prompt.ids) for prompt in encoded))
         check_embedded(policy.base, encoded)
-        weights, seed = Weights(0, policy.export_weights()), (config.seed, Purpose.EVALUATE)
-        temperature = not_auto(config.eval.temperature)
-        with closing(InlineWorkers(config, policy)) as workers:
-            chunks = rollouts.generate(config, workers, weights, encoded, seed, temperature)
-            samples = [sample for chunk, _ in chunks for sample in chunk]
-        rollouts.check_episodes(samples)
+        seed = config.seed, Purpose.EVALUATE
+        draw = replace(Draw.for_evaluation(config, encoded, 0), group_size=1, seed=seed)
+        with closing(InlineWorkers.of_model(config, policy)) as workers:
+            samples = Rollouts(config, workers).sample(draw).samples
     return samples, counts.lines()
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from ray_rlhf import notices
 from ray_rlhf.config.base import with_values
 from ray_rlhf.config.settings import Config
-from ray_rlhf.errors import RunError
+from ray_rlhf.errors import OutOfMemory, RunError
 from ray_rlhf.gpus import check_gpus
 from ray_rlhf.importing import import_libraries
 
@@ -36,7 +36,7 @@ def on_this_machine(config: Config) -> Iterator[Config]:
             notices.post(note)
         try:
             yield config
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, OutOfMemory):
             raise RunError(
                 "the GPU ran out of memory; lower learner.micro_batch_tokens, which is "
                 f"{config.learner.micro_batch_tokens}"

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ray_rlhf.commands.train import opened, train_one
+from ray_rlhf.commands.train import train_one
 from ray_rlhf.config.algorithms import CustomSettings, DistillSettings
 from ray_rlhf.config.base import with_values
 from ray_rlhf.config.data import DataSettings
@@ -11,6 +11,7 @@ from ray_rlhf.config.stages import Stage, in_stage
 from ray_rlhf.config.to_specs import adapter_spec
 from ray_rlhf.data.items import Item
 from ray_rlhf.data.split import Split, split_rows, training_prompts
+from ray_rlhf.driver.opening import opened
 from ray_rlhf.errors import InputError
 from ray_rlhf.importing import import_libraries
 from ray_rlhf.reporting.terminal import Terminal

@@ -131,7 +131,7 @@ class Config(Settings):
 
     def rows_per_step(self, rows: int) -> int:
         """Online, a prompt may repeat within a step. Offline, an example never does."""
-        return self.prompts_per_step if self.online else min(self.train.batch_size, rows)
+        return self.prompts_per_step if self.online else min(self.train.batch_size, rows or 1)
 
     @field_validator("algorithm", mode="before")
     @classmethod

@@ -50,6 +50,11 @@ class TrainSettings(Settings):
     """Resume from the folder's checkpoint. false moves the earlier run to `previous/` and starts at
     step 0. `force` accepts changes that would be refused, and records them in the run."""
 
+    @property
+    def depends_on_steps(self) -> bool:
+        """Whether the learning rate of a step depends on how many there are."""
+        return self.schedule != "constant" or 0 < self.warmup_steps < 1
+
     @model_validator(mode="after")
     def _one_length(self) -> Self:
         if self.epochs and self.steps != "auto":

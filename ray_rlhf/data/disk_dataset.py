@@ -19,20 +19,10 @@ def temporary_file() -> Iterator[Path]:
         yield Path(folder, "tokens")
 
 
-def read_lines(path: Path, offsets: list[int]) -> list[bytes]:
-    lines = []
-    with path.open("rb") as file:
-        for offset in offsets:
-            file.seek(offset)
-            lines.append(file.readline())
-    return lines
-
-
 class DiskDataset(Sequence[T]):
     def __init__(self, path: Path, entries: Iterable[Any], build: Callable[[int, Any], T]) -> None:
         """Each entry is stored as JSON. `build` makes the record from its number and its entry."""
         self.path, self.build, self.offsets = path, build, array("q")
-        self.read_lines = read_lines  # on Ray this is replaced by a call to the driver's node
         digest = hashlib.sha256()
         with path.open("wb") as file:
             for entry in entries:
@@ -48,8 +38,12 @@ class DiskDataset(Sequence[T]):
         return self.take([int(number)])[0]
 
     def take(self, numbers: list[int]) -> list[T]:
-        lines = self.read_lines(self.path, [self.offsets[number] for number in numbers])
-        return [self.build(n, json.loads(line)) for n, line in zip(numbers, lines, strict=True)]
+        records = []
+        with self.path.open("rb") as file:
+            for number in numbers:
+                file.seek(self.offsets[number])
+                records.append(self.build(number, json.loads(file.readline())))
+        return records
 
     def __iter__(self) -> Iterator[T]:
         with self.path.open("rb") as file:

@@ -77,6 +77,15 @@ def given_rows(data: InMemory, name: str) -> Rows:
     return Rows(name, lambda: rows)
 
 
+def listed_rows(data: InMemory, name: str) -> list[Any]:
+    """At least one row, as a list."""
+    if isinstance(data, str | Mapping | Path) or not isinstance(data, Iterable):
+        raise InputError(f"{name} should be a list, not a {type(data).__name__}")
+    if not (rows := _frame_rows(data, name) if is_data_frame(data) else list(data)):
+        raise InputError(f"there are no {name}")
+    return rows
+
+
 def is_data_frame(data: object) -> bool:
     """Iterating over a pandas DataFrame gives the names of its columns, and not its rows."""
     return hasattr(data, "itertuples")

@@ -35,7 +35,10 @@ class Split:
 
 
 def split_rows(
-    config: Config, data: InMemory | None = None, eval_data: InMemory | None = None
+    config: Config,
+    data: InMemory | None = None,
+    eval_data: InMemory | None = None,
+    required: bool = True,
 ) -> Split:
     """Rows are held out before any is dropped, so that every method holds out the same ones."""
     settings = config.data
@@ -46,8 +49,10 @@ def split_rows(
     elif config.online and config.has_environment:
         seeds = [{"seed": number} for number in range(_SEED_ROWS)]
         sources = [Source(given_rows(seeds, "env"), settings)]
-    else:
+    elif required or settings.eval_fraction:
         raise InputError("data.train: is required")
+    else:
+        sources = []
     conversational = bool(settings.system_prompt or config.env)
     columns: set[str] = set()
     unused: dict[str, None] = {}
@@ -126,6 +131,11 @@ def training_prompts(config: Config, split: Split) -> HeldOutPrompts:
         if not row.dropped:
             prompts.add(row)
     return prompts
+
+
+def given_items(config: Config, rows: InMemory, name: str) -> Iterator[Item]:
+    """Rows from Python, read as the run's training rows are."""
+    return _items(config, [Source(given_rows(rows, name), config.data)])
 
 
 @waiting("Choosing the held-out rows")

@@ -1,5 +1,7 @@
 """From each reward's outcomes to a sample's total: a score, "does not apply", or a failure."""
 
+from dataclasses import replace
+
 from ray_rlhf.config.env import ENV_REWARD
 from ray_rlhf.config.settings import Config
 from ray_rlhf.errors import RewardError
@@ -48,3 +50,11 @@ def joined(config: Config, chunks: list[Scores]) -> Scores:
         for name, measured in chunk.measures.items():
             scores.measures.setdefault(name, []).extend(measured)
     return scores
+
+
+def merged(config: Config, scores: Scores, more: Scores) -> Scores:
+    """The same samples' scores by two sets of rewards, in the order of the settings."""
+    found = scores.outcomes | more.outcomes
+    names = (ENV_REWARD, *(str(reward.id) for reward in config.rewards))
+    whole = summed(config, {name: found[name] for name in names if name in found}, len(more.total))
+    return replace(whole, measures=scores.measures | more.measures, teacher=scores.teacher)

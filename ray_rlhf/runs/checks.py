@@ -52,14 +52,22 @@ def check_own_gpus(config: Config) -> None:
 
 
 def check_config(
-    config: Config, evaluates: bool, commits: Commits | None = None
+    config: Config, evaluates: bool, commits: Commits | None = None, open_ended: bool = False
 ) -> tuple[Config, list[str]]:
-    """The config as it will be used, and notes on anything in it that may surprise the user."""
-    check_rewards_given(config, evaluates)
+    """The config as it will be used, and notes on anything in it that may surprise the user.
+
+    An `open_ended` run is a user's own loop, which needs no rewards and may use any.
+    """
+    if config.rewards or not open_ended:
+        check_rewards_given(config, evaluates)
     check_installed(config.tracking.to)
     expanded([config.rewards, config.env, config.tracking])  # raises for a variable that is unset
     notes = _algorithm_notes(config)
-    if config.rewards and not config.online and (config.classifies or not evaluates):
+    if (
+        config.rewards
+        and not config.online
+        and (config.classifies or not (evaluates or open_ended))
+    ):
         why = "writes no text" if config.classifies else "needs held-out data to evaluate with them"
         notes.append(f"The rewards are not used: {config.algorithm.name} {why}")
         config = config.model_copy(update={"rewards": []})

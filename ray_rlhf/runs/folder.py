@@ -30,7 +30,7 @@ _TRACKING_ID, _FORCED = "tracking_id.txt", "forced.jsonl"
 
 
 class RunFolder(OutputFolder):
-    """The driver gives it the loop's events, and it writes them so that a crash loses nothing."""
+    """It writes what the controller gives it so that a crash loses nothing."""
 
     contents = (
         *("config.yaml", *journal.FILES, "logs", *RESULTS, "checkpoints", *migrations.FORMER_FILES),
@@ -106,16 +106,16 @@ class RunFolder(OutputFolder):
                 present = [path for path in present if path.name in RESULTS]
             moved_to = self._move_to_previous(present) if present else None
             self._upload()
-            settings = config.model_dump()
-            settings["train"]["resume"] = True
-            text = f"%YAML 1.2\n---\n{to_yaml(settings)}"
-            private = bool(written_secrets(settings))
-            write_atomically(self.path / "config.yaml", (STORED_HEADER + text).encode(), private)
+            self._write_settings(config)
             self.logs.mkdir(exist_ok=True)
             if not resuming:  # otherwise the record changes with the next checkpoint
                 self.checkpoints.write_record(record)
             self._upload()
         return moved_to
+
+    def replace_settings(self, config: Config) -> None:
+        with self._writing():
+            self._write_settings(config)
 
     def record_accepted(self, checkpoint: Checkpoint | None, changes: list[str]) -> None:
         """Add a line to forced.jsonl, if the run goes on with mended code or by force."""
@@ -147,7 +147,7 @@ class RunFolder(OutputFolder):
         """Forget the steps after a checkpoint, or all of them."""
         step = to.snapshot.step if to else -1
         with self._writing():
-            shutil.rmtree(self._incoming, ignore_errors=True)
+            self.discard_received()
             self.checkpoints.clear_after(step)
             self._with_room(lambda: self.journal.cut_after(step))
             self.best.rewind(step)
@@ -164,6 +164,9 @@ class RunFolder(OutputFolder):
 
         with self._writing():
             self._with_room(write)
+
+    def discard_received(self) -> None:
+        shutil.rmtree(self._incoming, ignore_errors=True)
 
     def receive(self, piece: FilePiece) -> None:
         with self._receiving():
@@ -201,13 +204,20 @@ class RunFolder(OutputFolder):
             self._incoming.rename(self.path / name)
             self._upload(whole=True)
 
+    def _write_settings(self, config: Config) -> None:
+        settings = config.model_dump()
+        settings["train"]["resume"] = True
+        text = f"%YAML 1.2\n---\n{to_yaml(settings)}"
+        private = bool(written_secrets(settings))
+        write_atomically(self.path / "config.yaml", (STORED_HEADER + text).encode(), private)
+
     @contextmanager
     def _receiving(self) -> Iterator[None]:
         with self._writing():
             try:
                 yield
             except OSError:
-                shutil.rmtree(self._incoming, ignore_errors=True)  # a full disk needs the room back
+                self.discard_received()  # a full disk needs the room back
                 raise
 
     def _present(self) -> list[Path]:

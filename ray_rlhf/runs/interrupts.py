@@ -7,14 +7,12 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from ray_rlhf.records import Command
-
 _QUIT_SECONDS = 5  # for cleaning up after a second Ctrl-C, in a process of our own
 _forking = threading.local()
 
 
 class Interrupts:
-    """Turns signals into commands for the training loop."""
+    """Notes the signals, for the training loop to act on between steps."""
 
     owns_process = False  # true in the command line, and false in a user's program
 
@@ -23,10 +21,10 @@ class Interrupts:
         self.can_save = False  # false until the workers are up
         self.quitting = False  # the main thread has left, and the other threads must follow
 
-    def next_command(self) -> Command:
-        if self.quitting:
+    def check(self, saving: bool = False) -> None:
+        """Raise if this thread should give up. One that is `saving` outlasts a first signal."""
+        if self.quitting or (self.received and not saving):
             raise KeyboardInterrupt
-        return "pause" if self.received else "go"
 
     @contextmanager
     def handling(self) -> Iterator[None]:

@@ -65,7 +65,7 @@ def recorded_settings(config: Config, without_defaults: bool = False) -> Record:
     unused = [] if "rollout" in config.roles else ["rewards.", "rollout.", "env."]
     if not config.uses_sandbox:
         unused.append("sandbox.")
-    if config.train.schedule == "constant" and not 0 < config.train.warmup_steps < 1:
+    if not config.train.depends_on_steps:
         unused.append("train.steps")
     record = {}
     dumped = config.model_dump(mode="json", exclude_defaults=without_defaults)

@@ -7,6 +7,7 @@ from ray_rlhf import migrations
 from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.loading import load_config
 from ray_rlhf.data.split import Split
+from ray_rlhf.driver.best import criterion_of
 from ray_rlhf.errors import InputError
 from ray_rlhf.hardware import Hardware
 from ray_rlhf.runs.checkpoints import Checkpoint
@@ -23,7 +24,6 @@ from ray_rlhf.runs.record import (
     recorded_settings,
 )
 from ray_rlhf.training.auto import as_stored
-from ray_rlhf.training.best import criterion_of
 from ray_rlhf.training.plan import Plan
 
 _ANY_MACHINE = Hardware(cuda=False, native_bfloat16=False, threads=1)
@@ -45,8 +45,13 @@ def inputs_of(plan: Plan, split: Split, taken: Taken | None = None) -> Record:
     return record | {"train.keep_best's metric": criterion and [criterion.metric, criterion.sign]}
 
 
-def find_start(plan: Plan, inputs: Record, folder: RunFolder, scope: str = "") -> StartPoint:
-    """Changes nothing in the folder. `scope` is what an override for this run starts with."""
+def find_start(
+    plan: Plan, inputs: Record, folder: RunFolder, scope: str = "", open_ended: bool = False
+) -> StartPoint:
+    """Changes nothing in the folder. `scope` is what an override for this run starts with.
+
+    An `open_ended` run is a user's own loop, which has no last step.
+    """
     if not plan.config.train.resume:
         return StartPoint()
     afresh = f"choose another output_dir, or add {scope}train.resume=false to move it to previous/"
@@ -64,6 +69,8 @@ def find_start(plan: Plan, inputs: Record, folder: RunFolder, scope: str = "") -
     done = checkpoint.snapshot.step if checkpoint else folder.journal.last_step or 0
     steps, forced = not_auto(config.train.steps), config.train.resume == "force"
     is_over = folder.finished and (steps <= done or (not forced and _stays_stopped(plan, folder)))
+    if open_ended:
+        steps, is_over = max(steps, done), False
     if is_over:
         found = [one for one in found if one.effect >= Effect.CODE and one.name != "train.steps"]
     elif not checkpoint or steps < done:

@@ -38,7 +38,7 @@ def run_sweep(sweep: Sweep, data: InMemory | None, eval_data: InMemory | None) -
     folder.check()
 
     import_libraries()
-    from ray_rlhf.cluster import open_hosts
+    from ray_rlhf.cluster import open_executors
     from ray_rlhf.reporting.library_logs import LibraryLogs
     from ray_rlhf.sweeps.registry import TrialRegistry
     from ray_rlhf.sweeps.trial_runner import run_trials
@@ -73,12 +73,12 @@ def run_sweep(sweep: Sweep, data: InMemory | None, eval_data: InMemory | None) -
             most, without_gpus = registry.remaining, 1
             if asked != "auto":
                 most, without_gpus = min(most, asked), asked
-            hosts = stack.enter_context(open_hosts(configs, say, most, True, without_gpus))
-            say(f"{registry.remaining} trials to run, {len(hosts)} at a time, in {folder.uri}")
+            executors = stack.enter_context(open_executors(configs, say, most, True, without_gpus))
+            say(f"{registry.remaining} trials to run, {len(executors)} at a time, in {folder.uri}")
             if (console := terminal.console).is_terminal:
                 table = lambda: registry.leaderboard.table(console.width, console.height // 2)  # noqa: E731
                 stack.enter_context(Live(console=console, get_renderable=table, transient=True))
-            run_trials(hosts, planner, registry, say)
+            run_trials(executors, planner, registry, say, library_logs)
         registry.write()
         folder.save_report(lambda: render_report({folder.name: folder.uri}), say)
 

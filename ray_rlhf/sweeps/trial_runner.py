@@ -5,15 +5,17 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
-from ray_rlhf.cluster import Host
+from ray_rlhf.cluster import Executor
+from ray_rlhf.driver.loop import Loop
+from ray_rlhf.driver.opening import OpenRun
+from ray_rlhf.driver.running import running
 from ray_rlhf.errors import ClusterBusy, RunError
 from ray_rlhf.records import StepResult, is_evaluated
 from ray_rlhf.redaction import scrub
+from ray_rlhf.reporting.library_logs import LibraryLogs
 from ray_rlhf.runs.folder import RunFolder
 from ray_rlhf.runs.interrupts import Interrupts
-from ray_rlhf.runs.monitoring import monitoring
-from ray_rlhf.runs.resuming import StartPoint, find_start, prepare
-from ray_rlhf.runs.supervising import Supervisor
+from ray_rlhf.runs.resuming import StartPoint, find_start
 from ray_rlhf.sweeps.checks import check_reported
 from ray_rlhf.sweeps.leaderboard import settings_of
 from ray_rlhf.sweeps.planner import Planner
@@ -22,14 +24,19 @@ from ray_rlhf.sweeps.trial import Trial
 
 
 def run_trials(
-    hosts: list[Host], planner: Planner, registry: TrialRegistry, say: Callable[..., None]
+    executors: list[Executor],
+    planner: Planner,
+    registry: TrialRegistry,
+    say: Callable[..., None],
+    logs: LibraryLogs,
 ) -> None:
-    """Run all the remaining trials, with one thread and one `TrialRunner` for each host."""
+    """Run all the remaining trials, with one thread and one `TrialRunner` for each executor."""
     interrupts, warned = Interrupts(), set[str]()
     first, *others = [
-        TrialRunner(host, planner, registry, interrupts, say, warned) for host in hosts
+        TrialRunner(executor, planner, registry, interrupts, say, logs, warned)
+        for executor in executors
     ]
-    with interrupts.handling(), ThreadPoolExecutor(len(hosts)) as threads:
+    with interrupts.handling(), ThreadPoolExecutor(len(executors)) as threads:
         try:
             running = [threads.submit(runner.run) for runner in others]
             errors = [first.run(), *(future.result() for future in running)]
@@ -45,24 +52,26 @@ def run_trials(
 class TrialRunner:
     """Takes one trial after another from the registry, and trains each on the same workers."""
 
-    host: Host
+    executor: Executor
     planner: Planner
     registry: TrialRegistry
     interrupts: Interrupts
     say: Callable[..., None]
+    logs: LibraryLogs
     warned: set[str]  # the warnings and workers' notices that any trial has given
 
     def run(self) -> ClusterBusy | None:
         """If the cluster has no room, return that error and leave the trial to other runners."""
         try:
-            while self.interrupts.next_command() == "go" and (trial := self.registry.next_trial()):
+            while not self.interrupts.received and (trial := self.registry.next_trial()):
                 self._attempt(trial)
+                self.interrupts.check(saving=True)
         except ClusterBusy as error:
             return error
         except KeyboardInterrupt:
             if not self.interrupts.received or self.interrupts.quitting:
                 raise
-        self.host.release()
+        self.executor.release()
         return None
 
     def _attempt(self, trial: Trial) -> None:
@@ -117,22 +126,16 @@ class TrialRunner:
 
         folder.check(plan.config)
         start = StartPoint() if is_new else find_start(plan, inputs, folder)
-        given, plan = plan, self.host.resolve(plan, self.interrupts.next_command)
-        registry.start(trial, plan)
-        saved = start.checkpoint
-        trial.steps = saved.snapshot.step if saved else 0
-        recorded = prepare(folder, start, given, plan, inputs, say)
-        for note in start.notes:
-            say(note)
-        with monitoring(
-            plan.config, folder, saved, say, registry.folder.name, self.warned
-        ) as monitor:
-            listeners = record, monitor
-            supervisor = Supervisor(
-                self.host, plan, recorded, folder, saved, say, self.interrupts, listeners, stopped
-            )
-            supervisor.notices = self.warned
-            supervisor.run()
+        run = OpenRun(plan, inputs, folder, start, [], self.logs)
+        sweep = registry.folder.name
+        with running(run, self.executor, say, self.interrupts, sweep, self.warned) as controller:
+            plan = controller.plan
+            registry.start(trial, plan)
+            trial.steps = controller.step
+            for note in start.notes:
+                say(note)
+            controller.listeners.insert(0, record)
+            Loop(controller, stopped).train()
         step = folder.stopped_at
         if step and step != trial.last.step:  # by a callback, or by patience
             _, metrics = next(folder.journal.each_step(step))

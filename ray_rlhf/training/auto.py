@@ -28,12 +28,13 @@ def resolve(
     `trained_width` is the model's hidden size times the number of blocks that train.
     """
     algorithm, batch = config.algorithm, config.train.batch_size
+    epochs = config.train.epochs or 1
     choices = {
         "model.dtype": Hardware(cuda, native_bfloat16, threads=1).fastest_dtype,
         "rollout.samples_per_prompt": config.group_size,
         "rollout.chunk_size": 256 if cuda else 64,
         "rollout.cache_gb": 1.0 if config.online else 0.0,
-        "train.steps": math.ceil(rows * (config.train.epochs or 1) / config.rows_per_step(rows)),
+        "train.steps": max(math.ceil(rows * epochs / config.rows_per_step(rows)), 1),
         "train.learning_rate": _learning_rate(config, trained_width),
         "eval.temperature": config.rollout.temperature,
         "learner.micro_batch_tokens": 4096 if cuda else 2048,

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 
 from ray_rlhf.config.base import not_auto
-from ray_rlhf.config.limits import Limits
+from ray_rlhf.config.limits import USUAL_PROMPT, Limits
 from ray_rlhf.config.rewards import ModelReward
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.vllm import HEADROOM, vllm_shares_gpus
@@ -237,6 +237,8 @@ class Estimator:
 
 def longest_row(plan: Plan, limits: Limits) -> int:
     """The tokens of the longest training row, with a response at its limit if one is sampled."""
+    if not plan.data.train:  # a user's own loop brings its rows later
+        return limits.longest(min(limits.prompt, USUAL_PROMPT)) or USUAL_PROMPT
     if plan.config.online:
         return limits.longest(max(len(prompt.ids) for prompt in plan.data.train))
     return max(sum(len(sequence.ids) for sequence in row.sequences) for row in plan.data.train)

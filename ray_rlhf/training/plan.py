@@ -63,13 +63,14 @@ class Plan:
             gpus=gpus,
             trained_width=self.trained_width,
         )
-        if self.blocks:
+        if self.blocks and self.data.train:
             sizes = self.limits.expected.response, self.blocks, self.trained_width
             compiled = repaying(config, self.data, *sizes, hardware.cuda)
             config, choices = with_values(config, compiled), choices | compiled
         return replace(self, config=config, choices=choices)
 
-    def describe(self) -> list[str]:
+    def describe(self, steps: bool = True) -> list[str]:
+        """Without `steps`, it is for a user's own loop, which decides those itself."""
         config = self.config
         total = self.base_size + (self.trainable_size if config.lora else 0)
         batch = f"{config.rows_per_step(len(self.data.train))} rows"
@@ -81,16 +82,18 @@ class Plan:
         lines = [
             f"{config.algorithm.name} on {config.model.name}: "
             f"{self.trainable_size:,} of {total:,} parameters are trainable",
-            *self.data.describe(),
-            f"{config.train.steps} steps of {batch}",
         ]
+        if self.data.train or self.data.held_out:
+            lines += self.data.describe()
+        if steps:
+            lines.append(f"{config.train.steps} steps of {batch}")
         lines += self.notes
         if config.model.headers:
             lines.append("The tokenizer has no chat template, so turns go under model.headers")
         if self.added_tokens:
             lines.append(f"Added to the vocabulary: {' '.join(self.added_tokens)}")
-        if self.choices:
-            lines.append("auto: " + ", ".join(f"{k}={v}" for k, v in self.choices.items()))
+        if choices := [f"{k}={v}" for k, v in self.choices.items() if steps or k != "train.steps"]:
+            lines.append(f"auto: {', '.join(choices)}")
         return lines
 
 
@@ -130,7 +133,8 @@ def make_plan(
         given = with_values(given, {"model.special_tokens": tokens})
         return make_plan(given, split, tokens_path, data)
     config = with_values(config, {"model.special_tokens": tokens})
-    check_rewards(config, data.columns)
+    if data.train or data.held_out:  # a user's own loop may have no rows yet
+        check_rewards(config, data.columns)
     config, limits = with_longest_prompt(config, data.longest_prompt), NO_SAMPLES
     if "rollout" in config.roles:
         seq2seq = base.model.config.is_encoder_decoder

@@ -12,7 +12,6 @@ import torch
 import yaml
 
 from ray_rlhf import InputError, hardware, load_config
-from ray_rlhf.cluster.host import _probe_here
 from ray_rlhf.cluster.placement import (
     Node,
     find_placements,
@@ -20,6 +19,7 @@ from ray_rlhf.cluster.placement import (
     placements_or_refuse,
     runs_at_once,
 )
+from ray_rlhf.cluster.ray_executor import _probe_here
 from ray_rlhf.config.vllm import vllm_shares_gpus
 from ray_rlhf.hardware import Hardware
 from ray_rlhf.training.allocation import allocated

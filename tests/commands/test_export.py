@@ -39,7 +39,7 @@ def test_after_sft_and_ppo_with_added_tokens_a_fresh_process_gives_the_trained_l
         trained.append(model.model(torch.tensor([IDS])).logits[0].detach())
         save_result(model, *where)
 
-    monkeypatch.setattr("ray_rlhf.training.loop.save_result", watched)
+    monkeypatch.setattr("ray_rlhf.training.rank.save_result", watched)
     (project / "chat.jinja").write_text(tiny.CHAT_ML)
     expected = {}
     for name, architecture in (("tied", "gpt2"), ("untied", "llama")):

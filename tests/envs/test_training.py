@@ -3,7 +3,6 @@
 import json
 import secrets
 from contextlib import closing, nullcontext
-from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
@@ -16,8 +15,8 @@ from ray_rlhf.cluster.inline import InlineWorkers
 from ray_rlhf.data.items import Item
 from ray_rlhf.data.prompts import PromptEncoder
 from ray_rlhf.data.row_counts import RowCounts
+from ray_rlhf.driver.rollouts import Draw, Rollouts
 from ray_rlhf.rollout.step_runner import StepRunner
-from ray_rlhf.training import rollouts
 from ray_rlhf.training.plan import encoder_of
 from tests import kit, tiny
 from tests.cuda import simulated_cuda
@@ -36,15 +35,12 @@ FRAGILE = [*VOWELS, "env.path=user_code.py:Fragile"]
 def episodes(name, *overrides, group=3, max_new_tokens=None):
     """The config and one batch of samples."""
     config = kit.settings(name, *VOWELS, "model.num_layers_unfrozen=1", *overrides)
-    with closing(InlineWorkers(config)) as workers:
-        sampler = workers.sampler
-        encode = PromptEncoder(config, encoder_of(sampler.policy.base, config))
-        prompts = [encode(Item("", text), RowCounts()) for text in kit.PROMPTS]
-        prompts = [one for one in prompts for _ in range(group)]
-        generate = sampler.generate
-        sampler.generate = lambda given: generate(replace(given, max_new_tokens=max_new_tokens))
-        chunks = rollouts.generate(config, workers, kit.weights(sampler), prompts, (0,), 1.0)
-        return config, [sample for chunk, _ in chunks for sample in chunk]
+    policy = kit.policy(config, learning=False)
+    encode = PromptEncoder(config, encoder_of(policy.base, config))
+    prompts = [encode(Item("", text), RowCounts()) for text in kit.PROMPTS]
+    draw = Draw(prompts, group, 0, 1, (0,), 1.0, max_new_tokens=max_new_tokens)
+    with closing(InlineWorkers.of_model(config, policy)) as workers:
+        return config, Rollouts(config, workers).sample(draw).samples
 
 
 def plain_logprobs(name, samples):

@@ -15,7 +15,7 @@ from ray_rlhf.models import loading, sharding
 from ray_rlhf.models.base import load_base, merged_base, open_base, run_base
 from ray_rlhf.models.lazy import LazyTensor, read
 from ray_rlhf.models.saving import save_result
-from ray_rlhf.training import loop
+from ray_rlhf.training import rank as learner_rank
 from tests import kit, tiny
 
 SAMPLES = kit.tokens([kit.sample([5, 6, 7], [8, 9, 10])])
@@ -115,7 +115,7 @@ def test_a_block_is_fetched_one_ahead_and_a_skipped_trunk_not_at_all(tmp_path):
 
 def test_checkpoints_and_results_travel_in_pieces(project, monkeypatch):
     whole = ray_rlhf.train("offline.yaml", ["output_dir=whole"])
-    for module in (tensor_files, loop):
+    for module in (tensor_files, learner_rank):
         monkeypatch.setattr(module, "PIECE_BYTES", 500)
     ray_rlhf.train("offline.yaml", ["train.steps=1"])
     kit.assert_same_run(run := ray_rlhf.train("offline.yaml"), whole)

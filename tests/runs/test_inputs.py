@@ -16,7 +16,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import ray_rlhf
-from ray_rlhf.cluster.inline import InlineHost
+from ray_rlhf.cluster.inline import InlineExecutor
 from ray_rlhf.errors import WorkerLost
 from tests import kit, tiny
 
@@ -292,14 +292,14 @@ def test_restarted_workers_refuse_a_changed_model_and_are_pinned_to_the_rest(
     enter, monkeypatch, name
 ):
     kind, change, refusal, _ = INPUTS[name]
-    (settings, _), usual = enter(kind), InlineHost.run
+    (settings, _), usual = enter(kind), InlineExecutor.start
 
     def dying(*arguments):
-        monkeypatch.setattr(InlineHost, "run", usual)
+        monkeypatch.setattr(InlineExecutor, "start", usual)
         changes.enter_context(change(settings))
         raise WorkerLost("a worker died")
 
-    monkeypatch.setattr(InlineHost, "run", dying)
+    monkeypatch.setattr(InlineExecutor, "start", dying)
     again = settings | {"output_dir": f"restarted/{name}"}
     with ExitStack() as changes:
         if kind == "local" and "answers" not in name:

@@ -1,37 +1,58 @@
 """One rank of several, without Ray: `python -m tests.training.ranked JOBS RANK COUNT`.
 
-JOBS is a JSON list of [config, overrides], each trained as `train` would.
+JOBS is a JSON list of [config, overrides]. Rank 0 trains each, and the others serve its calls.
 """
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 import ray_rlhf
-from ray_rlhf.cluster.inline import InlineHost, InlineWorkers
-from ray_rlhf.data.disk_dataset import temporary_file
-from ray_rlhf.data.split import split_rows
+from examples import grpo_by_hand
+from ray_rlhf.cluster import inline
+from ray_rlhf.cluster.workers import build_rank
 from ray_rlhf.records import Prompt, Response, Sample, TrunkOutput
-from ray_rlhf.runs.folder import RunFolder
-from ray_rlhf.runs.interrupts import Interrupts
-from ray_rlhf.runs.resuming import find_start
-from ray_rlhf.runs.supervising import Supervisor
-from ray_rlhf.training import loop
 from ray_rlhf.training.collectives import LOOPBACK, init_process_group
-from ray_rlhf.training.lora_init import with_stored_init
-from ray_rlhf.training.plan import make_plan
 from ray_rlhf.training.trunks import fetch_trunks
 
+STORED = []  # each chunk's trunk outputs, which only rank 0 can fetch
 
-class Host(InlineHost):
-    def __init__(self, ranks):
-        self.ranks = ranks
 
-    def run(self, plan, start, folder, next_command):
-        return loop.run(plan, InlineWorkers(plan.config), start, next_command, self.ranks)
+class Workers(inline.InlineWorkers):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        if self.ranks_sample:
+            self.sampler_count = self.rank.ranks.world_size
+
+    def close(self, clean=True):
+        self.rank.ranks.broadcast(lambda: None)
+        super().close(clean)
+
+    def _serve(self, *call):
+        return super()._serve(*self.rank.ranks.broadcast(lambda: call))
+
+    def _start_samplers(self, *arguments):
+        return [map(stored, stream) for stream in super()._start_samplers(*arguments)]
+
+
+def stored(chunk):
+    STORED.append([response.trunk for response in chunk.responses.values()])
+    return chunk.without_trunks().with_trunks_in(len(STORED) - 1)
+
+
+def build_everywhere(ranks, *arguments):
+    return build_rank(*ranks.broadcast(lambda: arguments), ranks, STORED.__getitem__)
+
+
+def serve_one_run(ranks):
+    rank = build_everywhere(ranks)
+    while call := ranks.broadcast(None):
+        list(rank.serve(*call))
+    rank.close()
 
 
 def check_trunks(ranks):
@@ -52,26 +73,16 @@ def check_trunks(ranks):
     assert len({id(piece) for row in own for piece in trunks[row].prompt}) == 1 + 2
 
 
-def train(host, config):
-    folder = RunFolder(config.output_dir)
-    with temporary_file() as tokens_path:
-        plan = host.resolve(
-            make_plan(config, split_rows(config), tokens_path), Interrupts().next_command
-        )
-        saved = host.ranks.broadcast(lambda: find_start(plan, folder, False).checkpoint)
-        if host.ranks.is_main:
-            folder.start(plan.config, None, resuming=bool(saved))
-            Supervisor(host, plan, folder, saved, print, Interrupts()).run()
-        else:
-            if plan.config.corrects:
-                plan = with_stored_init(plan, folder.path, folder.uri)
-            assert not list(host.run(plan, saved and saved.snapshot, None, bool))
-
-
 if __name__ == "__main__":
     torch.set_num_threads(1)
     jobs, rank, count = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
     ranks = init_process_group(dist.FileStore(f"{jobs}.store", count), rank, count, LOOPBACK)
     check_trunks(ranks)
+    inline.InlineWorkers, inline.build_rank = Workers, partial(build_everywhere, ranks)
     for name, overrides in json.loads(jobs.read_text()):
-        train(Host(ranks), ray_rlhf.load_config(name, overrides))
+        if not ranks.is_main:
+            serve_one_run(ranks)
+        elif name == "by hand":
+            grpo_by_hand.main("tiny.yaml", *overrides, "cluster.inline=true")
+        else:
+            ray_rlhf.train(name, [*overrides, "cluster.inline=true"])

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from ray_rlhf import notices
+from ray_rlhf.driver.dynamic_sampling import with_useful_groups
+from ray_rlhf.driver.rollouts import ScoredBatch
 from ray_rlhf.models.saving import save_result
 from ray_rlhf.records import Scores
-from ray_rlhf.training.dynamic_sampling import with_useful_groups
-from ray_rlhf.training.rollouts import ScoredBatch
 from tests import kit, tiny
 
 SAMPLES = [

@@ -1,6 +1,7 @@
 """Several ranks against one process."""
 
 import json
+import os
 import random
 import shutil
 import subprocess
@@ -77,9 +78,12 @@ FLOAT16 += ["algorithm.scale_advantages=false", "rewards.0.weight=100"]  # so th
 def on_ranks(count, jobs):
     Path("jobs.json").write_text(json.dumps(jobs))
     command = [sys.executable, Path(__file__).with_name("ranked.py"), "jobs.json"]
-    ranks = [subprocess.Popen([*command, str(rank), str(count)]) for rank in range(count)]
+    variables = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    ranks = [
+        subprocess.Popen([*command, str(rank), str(count)], env=variables) for rank in range(count)
+    ]
     try:
-        assert [rank.wait(400) for rank in ranks] == [0] * count
+        assert [rank.wait(900) for rank in ranks] == [0] * count
     finally:
         for rank in ranks:
             rank.kill()
@@ -105,6 +109,7 @@ def three_ranks(tmp_path_factory, gpt2):
         for stage in range(4):
             own = f"learner.zero_stage={stage}", f"output_dir=float16/{stage}"
             jobs.append(("tiny.yaml", [*FLOAT16, *own]))
+        jobs.append(("by hand", [*SHARED, "learner.zero_stage=3", "output_dir=by hand"]))
         on_ranks(3, jobs)
         shutil.copytree("ranks/stage 3", "gathered")
     return project
@@ -119,6 +124,12 @@ def test_three_ranks_continue_a_run_and_hand_it_back(three_ranks, monkeypatch, n
         for folder in ("ranks", "alone")
     )
     kit.assert_same_run(run, alone, within=2e-5)
+
+
+def test_grpo_by_hand_on_three_ranks_gives_the_adapter_of_train(three_ranks, monkeypatch):
+    monkeypatch.chdir(three_ranks)
+    alone = ray_rlhf.train("tiny.yaml", [*SHARED, "data.eval=null", "output_dir=trained"])
+    kit.assert_same_run(three_ranks / "by hand", alone, within=2e-5)
 
 
 def test_three_ranks_repeat_an_update_that_overflows_float16(three_ranks, monkeypatch):

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ray_rlhf import notices
+from ray_rlhf.driver.rollouts import ScoredBatch
 from ray_rlhf.records import Metrics, Scores
-from ray_rlhf.training.rollouts import ScoredBatch
 
 
 def with_useful_groups(

@@ -1,8 +1,8 @@
-"""The `Host` that runs on Ray."""
+"""The `Executor` that runs on Ray."""
 
 import threading
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
@@ -12,27 +12,28 @@ from pathlib import Path
 import ray
 
 from ray_rlhf import hardware
-from ray_rlhf.cluster import nodes
+from ray_rlhf.cluster import Observer, nodes
 from ray_rlhf.cluster.placement import Placement, Worker, describe_needs, gpus_to_use, workers_of
+from ray_rlhf.cluster.ray_workers import RayWorkers
 from ray_rlhf.cluster.sizing import fit_to_hardware, still_fits
 from ray_rlhf.cluster.watchdog import Watchdog
 from ray_rlhf.cluster.worker_group import WorkerGroup
 from ray_rlhf.config.base import with_values
 from ray_rlhf.config.settings import Config
 from ray_rlhf.cores import core_count
-from ray_rlhf.errors import ClusterBusy, InputError, WorkerLost, first_line
+from ray_rlhf.errors import ClusterBusy, InputError, first_line
 from ray_rlhf.gpus import check_gpus
-from ray_rlhf.records import Command, Event, Snapshot
+from ray_rlhf.records import Snapshot
 from ray_rlhf.training.allocation import allocated
 from ray_rlhf.training.plan import Plan
 
-_scheduling = threading.Lock()  # two hosts that looked for room at once would choose the same
+_scheduling = threading.Lock()  # two executors that looked for room at once would choose the same
 
 
-class RayHost:
+class RayExecutor:
     """Finds room for a run's workers, starts them, and reuses them if the next run needs the same.
 
-    `neighbours` is the number of other hosts with which it shares a node's cores. `workers: auto`
+    `neighbours` is the number of other executors that share a node's cores. `workers: auto`
     leaves enough GPUs for `runs` runs at once.
     """
 
@@ -50,8 +51,12 @@ class RayHost:
         self.workers: list[Worker] = []  # of that group
         self.watchdog = Watchdog()  # which outlives a group, to learn from its standstills
 
-    def resolve(self, plan: Plan, next_command: Callable[[], Command]) -> Plan:
-        sent = {"a reward": plan.config.rewards, "the algorithm": plan.config.algorithm}
+    def resolve(self, plan: Plan, check: Callable[[], None]) -> Plan:
+        scorer = plan.config.scorer
+        # A reward that is an object runs where it lives, unless the user asked for more than that.
+        self.sends_rewards = scorer.workers not in (1, "auto") or scorer.gpus not in (0, "auto")
+        rewards = plan.config.rewards if self.sends_rewards else []
+        sent = {"a reward": rewards, "the algorithm": plan.config.algorithm}
         for name, settings in (*sent.items(), ("env", plan.config.env)):
             try:
                 ray.cloudpickle.dumps(settings)
@@ -67,30 +72,26 @@ class RayHost:
             nodes.check_fit(config)
             self.release()
             with ExitStack() as scheduling:
-                placements = self._wait_for_room(config, next_command, scheduling)
+                placements = self._wait_for_room(config, check, scheduling)
                 self.hardware = self._probe_ranks(placements, config)
         return fit_to_hardware(plan, self.hardware, self.gpus)
 
-    def run(
-        self, plan: Plan, start: Snapshot | None, folder: Path, next_command: Callable[[], Command]
-    ) -> Generator[Event, None, None]:
+    def start(
+        self, plan: Plan, start: Snapshot | None, logs: Path, observer: Observer
+    ) -> RayWorkers:
+        if self.group and not self.group.idle:
+            self.release()
         if not self.group:
             plan, cores = self._reallocate(plan), self.hardware.threads // (1 + self.neighbours)
             with ExitStack() as scheduling:
-                placements = self._wait_for_room(plan.config, next_command, scheduling)
+                placements = self._wait_for_room(plan.config, observer.check, scheduling)
                 self.workers = workers_of(plan.config)
                 self.group = WorkerGroup(
                     placements, cores, self.cache_models, scheduling.pop_all(), self.watchdog
                 )
-        try:
-            for event in self.group.run(plan, start, folder / "logs", next_command):
-                if isinstance(event, str):
-                    self.say(event)
-                else:
-                    yield event
-        except Exception as error:
-            self.release(last=not self.cache_models and not isinstance(error, WorkerLost))
-            raise
+        workers = RayWorkers(self.group, plan.config, self.sends_rewards)
+        workers.start(plan, start, logs, observer)
+        return workers
 
     def release(self, last: bool = False) -> None:
         if group := self.group:
@@ -100,13 +101,12 @@ class RayHost:
                     group.stop_learner()
 
     def _wait_for_room(
-        self, config: Config, next_command: Callable[[], Command], scheduling: ExitStack
+        self, config: Config, check: Callable[[], None], scheduling: ExitStack
     ) -> list[Placement]:
         """Takes the scheduling lock, and leaves it to `scheduling` to release."""
 
         def pause() -> None:
-            if next_command() == "pause":
-                raise KeyboardInterrupt
+            check()
             time.sleep(0.2)
 
         while not _scheduling.acquire(blocking=False):

@@ -24,6 +24,21 @@ from tests.cluster.rig import RAY, ROOT, Rig, until
 from tests.rollout.stand_in import serving
 
 UNSHARE = ["unshare", "--mount", "--map-root-user"]
+KILLING = """
+import os, re, signal
+from pathlib import Path
+HERE = Path(__file__).parent
+VICTIMS = {1: "rollout-1", 2: "rollout-0", 3: "scorer-0", 4: "scorer-0", 5: "learner-1"}
+def vowels(responses, trainer_state):
+    from letters import VOWELS
+    logs, step = HERE / "runs/tiny/logs", trainer_state.global_step
+    if step in VICTIMS and not (note := logs / f"{step}.killed").exists():
+        note.touch()
+        (HERE / "letters.py").write_text("VOWELS = ''")  # which no new worker may get
+        pid = re.findall(r"process (\\d+)", (logs / f"{VICTIMS[step]}.log").read_text())[-1]
+        os.kill(int(pid), signal.SIGKILL if step % 2 else signal.SIGSTOP)
+    return [sum(map(text.count, VOWELS)) for text in responses]
+"""
 CHECKING = """
 import os
 from beside import VOWELS
@@ -83,33 +98,20 @@ def test_rays_private_state_shows_an_actor_that_cannot_restart(rig):
 def test_workers_land_as_planned_and_their_deaths_change_nothing(project, rig, capsys):
     add_node(rig, cpus=3, gpus=2)
     add_node(rig, cpus=3, gpus=1)
-    logs, victims = project / "runs/tiny/logs", {1: "rollout-1", 3: "scorer-0", 5: "learner-1"}
-    frozen = {2: "rollout-0", 4: "scorer-0"}
-
+    logs, frozen = project / "runs/tiny/logs", ["rollout-0", "scorer-0"]
     Path("letters.py").write_text("VOWELS = 'aeiou'")
-
-    def killing(responses, trainer_state):
-        from letters import VOWELS
-
-        victim = (victims | frozen).get(step := trainer_state.global_step)
-        if victim and logs.exists() and not (note := logs / f"{step}.killed").exists():
-            note.touch()
-            (project / "letters.py").write_text("VOWELS = ''")  # which no new worker may get
-            pid = re.findall(r"process (\d+)", (logs / f"{victim}.log").read_text())[-1]
-            os.kill(int(pid), signal.SIGSTOP if step in frozen else signal.SIGKILL)
-        return [sum(map(text.count, VOWELS)) for text in responses]
-
+    Path("killing.py").write_text(KILLING)
     maths = ["algorithm={name: ppo, epochs: 1}", "rollout.max_staleness=1", "train.steps=7"]
     maths += ["train.learning_rate=1e-3", "train.checkpoint_every=3", "cluster.stall_seconds=10"]
     workers = ["learner.workers=2", "learner.zero_stage=3", "rollout.workers=2"]
     planned = kit.command("plan", "tiny.yaml", *maths, *workers).stdout
     inline = ray_rlhf.train("tiny.yaml", [*maths, "output_dir=inline", "cluster.inline=true"])
-    run = ray_rlhf.train("tiny.yaml", [*maths, *workers], rewards=killing)
+    run = ray_rlhf.train("tiny.yaml", [*maths, *workers, "rewards.0.path=killing.py:vowels"])
 
     kit.assert_same_run(run, inline, within=2e-5)
     printed = capsys.readouterr().out
     assert "rollout-1 died" in printed and "scorer-0 died" in printed
-    assert all(f"{one} has been frozen for 10 s" in printed for one in frozen.values())
+    assert all(f"{one} has been frozen for 10 s" in printed for one in frozen)
     assert "Going back to step 3, as a learner rank died" in printed
     placements = re.findall(r"(\w+-\d) +127.0.0.1 \((\w+)\) +(\w+)", planned)
     assert [gpu for *_, gpu in placements] == ["0", "1", "0", "0", "CPU"]
@@ -120,6 +122,32 @@ def test_workers_land_as_planned_and_their_deaths_change_nothing(project, rig, c
         # After the learner's death they are all placed anew, on whatever is free by then.
         assert set(landed[:-1]) == {(node, gpu.replace("CPU", ""))}
         assert bool(landed[-1][1]) == (gpu != "CPU")
+
+
+def test_a_trainer_on_two_ranks_runs_closures_here_and_outlives_a_rank(project, rig, capsys):
+    add_node(rig, cpus=4)
+    seen = []
+
+    def recording(responses):
+        seen.extend(responses)
+        return [len(text) / 10 for text in responses]
+
+    given = ["train.checkpoint_every=2", "train.adam_epsilon=1e-4", "data.eval=null"]
+    rewards = [recording, {"type": "function", "path": "mine.py:vowels"}]
+    on_ray = [*given, "learner.workers=2", "train.steps=4"]
+    with ray_rlhf.Trainer("tiny.yaml", on_ray, rewards=rewards) as trainer:
+        for step in range(4):
+            samples = trainer.sample(trainer.batch())
+            scores = trainer.score(samples)
+            assert seen[-16:] == [sample.text for sample in samples]
+            if step == 3:
+                log = (trainer.output_dir / "logs/learner-1.log").read_text()
+                os.kill(int(re.findall(r"process (\d+)", log)[-1]), signal.SIGKILL)
+            trainer.learn(samples, scores)
+    assert "Taking steps 3 to 3 again" in capsys.readouterr().out
+    inline = [*given, "train.steps=4", "output_dir=inline", "cluster.inline=true"]
+    expected = ray_rlhf.train("tiny.yaml", inline, rewards=rewards)
+    kit.assert_same_run(trainer.output_dir, expected, within=2e-5)
 
 
 def test_by_default_each_gpu_of_unequal_nodes_has_one_rank_that_also_samples(project, rig):

@@ -1,0 +1,1 @@
+"""The driver: it opens a run, controls its workers step by step, and stores what they give."""

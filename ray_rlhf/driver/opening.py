@@ -1,0 +1,91 @@
+"""Opening a run: all the checks that come before any weights load, and where it starts from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import TYPE_CHECKING, NamedTuple
+
+from ray_rlhf.cluster.session import is_private_ray_in_use
+from ray_rlhf.config.base import with_values
+from ray_rlhf.config.settings import Config
+from ray_rlhf.data.disk_dataset import temporary_file
+from ray_rlhf.data.rows import InMemory
+from ray_rlhf.data.split import split_rows
+from ray_rlhf.importing import gc_paused, import_libraries
+from ray_rlhf.reporting.terminal import Terminal
+from ray_rlhf.runs.checks import check_config
+from ray_rlhf.runs.files import stored_settings
+from ray_rlhf.runs.folder import RunFolder
+from ray_rlhf.runs.inheriting import inherit, inherited_note, with_template_date
+from ray_rlhf.runs.record import Record
+from ray_rlhf.runs.revision import Commits, stored_commits
+from ray_rlhf.runs.steps import with_steps_pinned
+from ray_rlhf.runs.user_code import code_frozen
+
+if TYPE_CHECKING:
+    from ray_rlhf.reporting.library_logs import LibraryLogs
+    from ray_rlhf.runs.resuming import StartPoint
+    from ray_rlhf.training.plan import Plan
+
+
+class OpenRun(NamedTuple):
+    """A checked plan, its locked folder, and where it starts from."""
+
+    plan: Plan
+    inputs: Record
+    folder: RunFolder
+    start: StartPoint
+    notes: list[str]
+    logs: LibraryLogs
+
+
+@contextmanager
+def opened(
+    config: Config,
+    data: InMemory | None = None,
+    eval_data: InMemory | None = None,
+    commits: Commits | None = None,
+    scope: str = "",
+    open_ended: bool = False,
+) -> Iterator[OpenRun]:
+    """Raises unless the run can start or go on, or has finished as it is. It loads no weights.
+
+    An `open_ended` run is a user's own loop, which may bring its own rows and scores.
+    """
+    folder = RunFolder(config.output_dir)
+    with ExitStack() as stack:
+        stack.enter_context(code_frozen())
+        lock = cache(lambda: stack.enter_context(folder.locked(Terminal().say)))
+        stored = stored_settings(folder.uri) if config.train.resume else {}
+        inherited: Record = {}
+        if stored:
+            lock()
+            config, inherited = inherit(config, folder.settings_to_keep())
+        commits = {} if commits is None else commits
+        own = commits | stored_commits(stored)
+        evaluates = eval_data is not None or config.data.holds_out
+        config, notes = check_config(with_steps_pinned(config), evaluates, own, open_ended)
+        if is_private_ray_in_use() and not config.cluster.inline:
+            config = with_values(config, {"cluster.inline": True})
+            notes.append("This run is inline, as an open Trainer has this process's Ray")
+        commits |= {name: commit for name, commit in own.items() if name not in commits}
+        folder.check(config)
+        split = split_rows(config, data, eval_data, required=not open_ended)
+
+        import_libraries()
+        with gc_paused():
+            from ray_rlhf.reporting.library_logs import LibraryLogs
+            from ray_rlhf.runs.resuming import find_start, inputs_of
+            from ray_rlhf.training.plan import make_plan
+
+        tokens_path = stack.enter_context(temporary_file())
+        with (logs := LibraryLogs()).capturing():
+            plan = make_plan(with_template_date(config, stored), split, tokens_path)
+            inputs = inputs_of(plan, split)
+            lock()
+            folder.check(config)
+            start = find_start(plan, inputs, folder, scope, open_ended)
+        notes = [*inherited_note(inherited), *split.notes, *notes]
+        yield OpenRun(plan, inputs, folder, start, notes, logs)
