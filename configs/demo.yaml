@@ -1,4 +1,4 @@
-# Train distilgpt2 to finish reviews on a positive note, in a few minutes on a CPU.
+# Train distilgpt2 to finish reviews on a positive note. It needs no GPU.
 model:
   name: distilbert/distilgpt2
   num_layers_unfrozen: 2

@@ -1,5 +1,5 @@
 # GRPO on a 4-bit mixture of 30B, which samples and learns on one 24 GB GPU.
-# Only its learner has run, on the meta device, which counts memory. It has never trained a model.
+# It has never run on a GPU. Only its learner's memory has been counted, on the meta device.
 model:
   name: Qwen/Qwen3-30B-A3B-Instruct-2507
   quantization: nf4

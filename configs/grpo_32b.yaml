@@ -1,5 +1,5 @@
 # GRPO on a 32B model with eight 80 GB GPUs: four learn while vLLM samples on four. Needs `make vllm`.
-# Only its learner has run, on the meta device, which counts memory. It has never trained a model.
+# It has never run on a GPU. Only its learner's memory has been counted, on the meta device.
 model:
   name: Qwen/Qwen2.5-32B-Instruct
 data:

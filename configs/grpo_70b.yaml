@@ -1,5 +1,5 @@
 # GRPO on a 70B model with eight 80 GB GPUs, which ZeRO-3 and vLLM use in turns. Needs `make vllm`.
-# Only its learner has run, on the meta device, which counts memory. It has never trained a model.
+# It has never run on a GPU. Only its learner's memory has been counted, on the meta device.
 model:
   name: meta-llama/Llama-3.3-70B-Instruct
 data:

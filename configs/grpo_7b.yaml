@@ -1,4 +1,4 @@
-# GRPO on a 4-bit 7B model, which samples and learns on one GPU. It has not been run at full size.
+# GRPO on a 4-bit 7B model, which samples and learns on one GPU. It has never run on a GPU.
 model:
   name: Qwen/Qwen2.5-7B-Instruct
   quantization: nf4

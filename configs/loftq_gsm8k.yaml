@@ -1,5 +1,5 @@
 # SFT on grade-school maths, from a LoftQ start on a 4-bit base, with compressed activations.
-# The reward only evaluates it. It has run for a few steps, and not at full length.
+# The reward only evaluates it. It is untested at its full length.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   quantization: nf4

@@ -1,4 +1,4 @@
-# QLoRA on Orca-style questions and answers. It needs a GPU, and has not been run at full size.
+# QLoRA on Orca-style questions and answers. It needs a GPU, but has never run on one.
 model:
   name: Qwen/Qwen2.5-7B
   quantization: nf4

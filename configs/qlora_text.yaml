@@ -1,5 +1,5 @@
 # QLoRA on your own text: add data.train='books/*.txt'.
-# It needs a GPU, and has not been run at full size.
+# It needs a GPU, but has never run on one.
 model:
   name: Qwen/Qwen2.5-7B
   quantization: nf4
