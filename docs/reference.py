@@ -20,7 +20,8 @@ HEAD = """<!-- Written by `make docs` from the classes in ray_rlhf/config. -->
 
 `CONFIG` is a YAML file or a recipe's name. Only `model.name`, `data.train`, `algorithm.name` and,
 for online algorithms, `rewards` are required. An unknown key is an error that suggests the nearest
-name. A run prints what each `auto` became. With `stages`, a config is a [pipeline](pipelines.md).
+name. A run prints what each `auto` became. With `stages`, a config is a
+[pipeline](runs.md#pipelines).
 
 Input paths in a file are relative to that file. `output_dir` and paths on the command line are
 relative to the working directory. An override's value is YAML, and list items go by index:

@@ -1,4 +1,4 @@
-"""Limits on the size and nesting of what we read. docs/limits.md lists them for users.
+"""Limits on the size and nesting of what we read. docs/troubleshooting.md lists them for users.
 
 Each is far above real use. It lets a wrong input be refused before it takes much time or memory.
 """

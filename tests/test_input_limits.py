@@ -90,7 +90,7 @@ def item_of(row, learns_from="responses"):
 
 
 def test_the_manual_lists_every_limit():
-    page = (Path(__file__).parents[1] / "docs/limits.md").read_text()
+    page = (Path(__file__).parents[1] / "docs/troubleshooting.md").read_text()
     for limit in vars(input_limits).values():
         assert not isinstance(limit, Limit) or f"| {limit.most:,} {limit.unit} |" in page
 
