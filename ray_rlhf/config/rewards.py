@@ -96,7 +96,8 @@ class MathReward(BaseReward):
 
 class ServedReward(BaseReward):
     timeout: Positive = 300.0
-    """Seconds for which the server may give no answer at all, over all [retries](services.md)."""
+    """Seconds for which the server may give no answer at all, over all
+    [retries](troubleshooting.md#retries-and-outages)."""
     retries: Whole | None = None
     """The most retries of one request. null: until the `timeout`."""
 
