@@ -16,7 +16,7 @@ import torch
 import transformers as hf
 from transformers.models.auto import modeling_auto
 
-from ray_rlhf.errors import InputError, first_line
+from ray_rlhf.core.errors import InputError, first_line
 from ray_rlhf.models.modules import is_linear
 from ray_rlhf.rollout.padded_batch import caching_of
 from tests.agreement import check_commands, check_training

@@ -13,10 +13,10 @@ import jinja2
 import transformers as hf
 
 from ray_rlhf import DataSettings
+from ray_rlhf.core.errors import Dropped
 from ray_rlhf.data.encoding import Encoder
 from ray_rlhf.data.files import Row
 from ray_rlhf.data.formats import read_item
-from ray_rlhf.data.row_counts import Dropped
 
 PORT = {"type": "object", "properties": {"port": {"type": "string", "description": "A port."}}}
 SCHEMA = {

@@ -26,7 +26,7 @@ from ray_rlhf.config.loading import RECIPES
 from ray_rlhf.config.to_specs import episode_spec
 from ray_rlhf.envs.codec import EpisodeCodec
 from ray_rlhf.envs.replies import result_message
-from ray_rlhf.models import chat
+from ray_rlhf.text import chat
 from tests.cluster.rig import until
 
 GAME = """

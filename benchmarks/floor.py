@@ -7,8 +7,9 @@ from functools import cache, partial
 import torch
 import transformers as hf
 
-from ray_rlhf import ModelSettings, hardware, load_config
-from ray_rlhf.models.loading import load_skeleton
+from ray_rlhf import ModelSettings, load_config
+from ray_rlhf.core import hardware
+from ray_rlhf.models.loading.pretrained import load_skeleton
 from ray_rlhf.models.modules import count_parameters, decoder_blocks
 
 

@@ -17,13 +17,13 @@ import yaml
 from running import metrics, python, ray_rlhf, write_rows
 from versus_trl import HERE, steps_of_trl
 
-from ray_rlhf import notices
 from ray_rlhf.commands.doctor import speed
 from ray_rlhf.commands.doctor.random_policy import RandomPolicy, settings, write_random_model
 from ray_rlhf.config.base import with_values
 from ray_rlhf.config.to_specs import model_spec
+from ray_rlhf.core import notices
+from ray_rlhf.models.loading.saving import save_result
 from ray_rlhf.models.policy import Policy
-from ray_rlhf.models.saving import save_result
 from ray_rlhf.reporting.library_logs import LibraryLogs
 
 # Without these, vLLM reports its use, and opens a socket to a public address to learn its own.

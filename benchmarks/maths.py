@@ -8,7 +8,7 @@ from time import perf_counter
 import math_verify
 
 import ray_rlhf
-from ray_rlhf.records import Prompt, Response, Sample
+from ray_rlhf.core.records import Prompt, Response, Sample
 from ray_rlhf.rewards.scorer import Scorer
 
 

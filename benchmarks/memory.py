@@ -12,14 +12,14 @@ from running import metrics, ray_rlhf, write_rows
 
 from ray_rlhf import load_config
 from ray_rlhf.config.to_specs import model_spec
+from ray_rlhf.core.hardware import Hardware
+from ray_rlhf.core.records import Tokens
 from ray_rlhf.data.split import split_rows
-from ray_rlhf.hardware import Hardware
 from ray_rlhf.models.activations.compression import Compressor, allocate_bits
 from ray_rlhf.models.policy import Policy
-from ray_rlhf.records import Tokens
-from ray_rlhf.runs.finished import with_init_from
-from ray_rlhf.training.lora_init import write_init
-from ray_rlhf.training.plan import make_plan
+from ray_rlhf.planning.lora_init import write_init
+from ray_rlhf.planning.plan import make_plan
+from ray_rlhf.store.finished import with_init_from
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NF4 = "model.quantization=nf4"

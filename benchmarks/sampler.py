@@ -13,11 +13,11 @@ import torch
 from peak_memory import host_peak
 from running import python
 
-from ray_rlhf import hardware
 from ray_rlhf.commands.doctor.random_policy import settings
 from ray_rlhf.config.specs import SamplingParams
 from ray_rlhf.config.to_specs import sampler_spec
-from ray_rlhf.records import Request
+from ray_rlhf.core import hardware
+from ray_rlhf.core.records import Request
 from ray_rlhf.rollout.engine import EngineSpec, SamplingEngine
 from ray_rlhf.rollout.rows import Row
 from ray_rlhf.rollout.sampler import NativeSampler

@@ -20,9 +20,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ray_rlhf import load_config
 from ray_rlhf.config.to_specs import learner_spec
-from ray_rlhf.models.saving import save_result
-from ray_rlhf.records import Prompt, Response, Sample, Tokens, TrainingExample
-from ray_rlhf.training.auto import resolve
+from ray_rlhf.core.records import Prompt, Response, Sample, Tokens, TrainingExample
+from ray_rlhf.models.loading.saving import save_result
+from ray_rlhf.planning.auto import resolve
 from ray_rlhf.training.learner import Learner
 
 MODEL = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct"

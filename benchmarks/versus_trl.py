@@ -17,8 +17,8 @@ from running import metrics, python, ray_rlhf, write_rows
 
 from ray_rlhf import load_config
 from ray_rlhf.config.data import DataSource
+from ray_rlhf.core.hardware import probe
 from ray_rlhf.data.rows import read_rows
-from ray_rlhf.hardware import probe
 
 HERE = Path(__file__).resolve().parent
 ALL, DPO = "model.num_layers_unfrozen=-1", "algorithm.name=dpo"

@@ -31,9 +31,9 @@ from ray_rlhf.config.sandbox import SandboxSettings
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.training import CallbackSettings, EvalSettings, TrackingSettings, TrainSettings
 from ray_rlhf.config.workers import ClusterSettings, LearnerSettings, RoleSettings, RolloutSettings
-from ray_rlhf.errors import InputError, RewardError, RunError
-from ray_rlhf.records import Failed, Outputs, Tokens, TrainingExample
-from ray_rlhf.runs.callbacks import Callback
+from ray_rlhf.core.errors import InputError, RewardError, RunError
+from ray_rlhf.core.records import Failed, Outputs, Tokens, TrainingExample
+from ray_rlhf.driver.callbacks import Callback
 from ray_rlhf.sweeps.settings import SweepSettings
 
 if TYPE_CHECKING:

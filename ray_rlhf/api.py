@@ -14,10 +14,10 @@ from ray_rlhf.commands.train import train_one
 from ray_rlhf.config.arguments import GivenRewards, with_arguments, with_callbacks
 from ray_rlhf.config.loading import ConfigSource, load_config, read_raw, with_algorithm
 from ray_rlhf.config.stages import load_stages
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.storage import is_uri
 from ray_rlhf.data.rows import InMemory, is_data_frame
-from ray_rlhf.errors import InputError
-from ray_rlhf.runs.steps import Step, open_step, pin_steps
-from ray_rlhf.storage import is_uri
+from ray_rlhf.driver.stored_steps import Step, open_step, pin_steps
 from ray_rlhf.sweeps.driver import run_sweep
 from ray_rlhf.sweeps.settings import SweepSource, load_sweep
 

@@ -18,8 +18,13 @@ from ray_rlhf.config.base import not_auto, with_values
 from ray_rlhf.config.loading import ConfigSource, load_config, read_raw, with_algorithm
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.to_specs import learner_spec
+from ray_rlhf.core.errors import InputError, RunError
+from ray_rlhf.core.records import Metrics, Sample, StepResult, Weighted
+from ray_rlhf.core.storage import is_uri
 from ray_rlhf.data.rows import InMemory, listed_rows
+from ray_rlhf.driver.checks import check_own_gpus
 from ray_rlhf.driver.given_rows import RowEncoder
+from ray_rlhf.driver.interrupts import Interrupts
 from ray_rlhf.driver.metrics import samples_to_log, step_metrics
 from ray_rlhf.driver.opening import opened
 from ray_rlhf.driver.replay import Replay
@@ -36,14 +41,9 @@ from ray_rlhf.driver.trajectories import (
     scores_of,
     token_weights,
 )
-from ray_rlhf.errors import InputError, RunError
-from ray_rlhf.records import Metrics, Sample, StepResult, Weighted
+from ray_rlhf.planning.auto import as_stored
 from ray_rlhf.reporting.terminal import Terminal
 from ray_rlhf.rewards.scorer import check_rewards
-from ray_rlhf.runs.checks import check_own_gpus
-from ray_rlhf.runs.interrupts import Interrupts
-from ray_rlhf.storage import is_uri
-from ray_rlhf.training.auto import as_stored
 from ray_rlhf.training.lr_schedule import learning_rate as scheduled_rate
 from ray_rlhf.training.rank import LearnerRank
 

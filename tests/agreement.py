@@ -4,9 +4,9 @@ from contextlib import closing
 
 import torch
 
-from ray_rlhf.models.base import merged_base
-from ray_rlhf.models.loading import save_model
-from ray_rlhf.models.saving import save_result
+from ray_rlhf.models.loading.base import merged_base
+from ray_rlhf.models.loading.pretrained import save_model
+from ray_rlhf.models.loading.saving import save_result
 from tests import kit, tiny
 
 PROMPTS = [prompt for prompt in kit.PROMPT_IDS[:4] for _ in range(2)]

@@ -24,7 +24,7 @@ os.environ |= {"RAY_worker_niceness": "0", "OMP_WAIT_POLICY": "PASSIVE"}
 import pytest
 import requests
 
-from ray_rlhf import notices, retrying
+from ray_rlhf.core import notices, retrying
 from tests import kit, tiny
 
 

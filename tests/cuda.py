@@ -21,7 +21,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch.overrides import TorchFunctionMode, _pop_mode_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from ray_rlhf import hardware
+from ray_rlhf.core import hardware
 from ray_rlhf.kernels import grouped_mm
 from ray_rlhf.models.attention import flash
 from ray_rlhf.models.quantization import layers as quantized_layers

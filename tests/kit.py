@@ -17,15 +17,15 @@ from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 from ray_rlhf import Experience, load_config
-from ray_rlhf.cli import app
+from ray_rlhf.cli.app import app
 from ray_rlhf.config import to_specs
+from ray_rlhf.core.records import Prompt, Request, Response, Sample, Weights
 from ray_rlhf.envs.codec import EpisodeCodec
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.planning import vllm
-from ray_rlhf.records import Prompt, Request, Response, Sample, Weights
+from ray_rlhf.planning.auto import resolve
 from ray_rlhf.rollout.factory import build_sampler
 from ray_rlhf.rollout.protocol import in_chunks
-from ray_rlhf.training.auto import resolve
 
 FORMAT_1 = Path(__file__).parent / "commands/format_1"
 PROMPTS = ["the film", "a story of the sea is not", "what", "the food was bad and so"]

@@ -12,16 +12,16 @@ import torch
 import transformers as hf
 
 import ray_rlhf
-from ray_rlhf.cluster.sizing import fit_to_hardware
 from ray_rlhf.commands.doctor.speed import SHAPES
+from ray_rlhf.core.hardware import Hardware
 from ray_rlhf.data.split import split_rows
-from ray_rlhf.hardware import Hardware
-from ray_rlhf.models import sharding
+from ray_rlhf.models.loading import sharding
+from ray_rlhf.planning.plan import make_plan
+from ray_rlhf.planning.sizing import fit_to_hardware
 from ray_rlhf.rollout import cuda_graphs, step_runner
 from ray_rlhf.rollout.rows import StopCriteria
 from ray_rlhf.training.collectives import Ranks
 from ray_rlhf.training.model_runner import ModelRunner
-from ray_rlhf.training.plan import make_plan
 from tests import kit, tiny
 from tests.cuda import simulated_cuda
 

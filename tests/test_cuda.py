@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import ray_rlhf
-from ray_rlhf import notices
+from ray_rlhf.core import notices
 from ray_rlhf.models.attention import flash
 from tests import cuda, kit, tiny
 from tests.cuda import simulated_cuda

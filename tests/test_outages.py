@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 import ray_rlhf
-from ray_rlhf import storage
+from ray_rlhf.core import storage
 from tests import kit, services
 from tests.rollout.stand_in import serving
 

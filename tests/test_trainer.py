@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import ray_rlhf
 from examples import curriculum, expert_iteration, grpo_by_hand
 from ray_rlhf import InputError, Trainer
-from ray_rlhf.errors import WorkerLost
+from ray_rlhf.core.errors import WorkerLost
 from ray_rlhf.training.learner import Learner
 from tests import kit, tiny
 

@@ -8,7 +8,7 @@ from ray_rlhf.algorithms.custom import check_instance, custom_class
 from ray_rlhf.algorithms.offline import OfflineAlgorithm
 from ray_rlhf.config.algorithms import CustomSettings, MethodSettings, OnlineSettings
 from ray_rlhf.config.user_code import user_errors
-from ray_rlhf.importing import find_subclass
+from ray_rlhf.core.importing import find_subclass
 
 
 def build(settings: OnlineSettings) -> Algorithm:

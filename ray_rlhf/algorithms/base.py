@@ -10,7 +10,7 @@ from torch import Tensor
 from ray_rlhf.algorithms import losses
 from ray_rlhf.algorithms.state import Stateful
 from ray_rlhf.config.algorithms import Aggregation
-from ray_rlhf.records import Outputs
+from ray_rlhf.core.records import Outputs
 
 
 @dataclass(frozen=True)

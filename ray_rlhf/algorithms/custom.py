@@ -12,7 +12,7 @@ from ray_rlhf.algorithms.offline import OfflineAlgorithm
 from ray_rlhf.config.algorithms import Aggregation, CustomSettings, declared_by
 from ray_rlhf.config.base import suggest
 from ray_rlhf.config.user_code import import_callable, user_traceback
-from ray_rlhf.errors import InputError, RunError
+from ray_rlhf.core.errors import InputError, RunError
 
 
 def custom_class(settings: CustomSettings) -> Any:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from ray_rlhf.algorithms.base import Algorithm, Experience, Loss, Targets
-from ray_rlhf.records import Outputs
+from ray_rlhf.core.records import Outputs
 
 
 class Distill(Algorithm):

@@ -9,7 +9,7 @@ from ray_rlhf.algorithms.losses import bradley_terry_loss
 from ray_rlhf.algorithms.offline import scored_lengths
 from ray_rlhf.algorithms.reference import ReferenceAlgorithm
 from ray_rlhf.config.algorithms import DPOSettings
-from ray_rlhf.records import TrainingExample
+from ray_rlhf.core.records import TrainingExample
 
 
 class DPO(ReferenceAlgorithm):

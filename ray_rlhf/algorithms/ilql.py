@@ -6,7 +6,7 @@ from torch import Tensor
 from ray_rlhf.algorithms.base import Loss
 from ray_rlhf.algorithms.offline import OfflineAlgorithm, scored_lengths, sequences_of
 from ray_rlhf.config.algorithms import ILQLSettings
-from ray_rlhf.records import QValues, TrainingExample
+from ray_rlhf.core.records import QValues, TrainingExample
 
 _MAX_LOG_WEIGHT = 5.0
 

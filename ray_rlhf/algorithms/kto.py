@@ -10,7 +10,7 @@ from ray_rlhf.algorithms.base import Loss
 from ray_rlhf.algorithms.offline import Runner, sequences_of
 from ray_rlhf.algorithms.reference import ReferenceAlgorithm
 from ray_rlhf.config.algorithms import KTOSettings
-from ray_rlhf.records import Tokens, TrainingExample
+from ray_rlhf.core.records import Tokens, TrainingExample
 
 
 class KTO(ReferenceAlgorithm):

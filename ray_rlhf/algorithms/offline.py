@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ray_rlhf.algorithms.base import Loss
 from ray_rlhf.algorithms.state import Stateful
-from ray_rlhf.records import Tokens, TrainingExample
+from ray_rlhf.core.records import Tokens, TrainingExample
 
 
 class Runner(Protocol):

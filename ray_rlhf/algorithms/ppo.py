@@ -6,7 +6,7 @@ from torch import Tensor
 from ray_rlhf.algorithms.base import Algorithm, Experience, Loss, Targets
 from ray_rlhf.algorithms.losses import clipped_value_loss
 from ray_rlhf.config.algorithms import PPOSettings
-from ray_rlhf.records import Outputs
+from ray_rlhf.core.records import Outputs
 
 
 class PPO(Algorithm):

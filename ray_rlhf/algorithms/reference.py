@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ray_rlhf.algorithms.offline import OfflineAlgorithm, Runner, sequence_sums, sequences_of
-from ray_rlhf.records import TrainingExample
+from ray_rlhf.core.records import TrainingExample
 
 
 class ReferenceAlgorithm(OfflineAlgorithm):

@@ -5,7 +5,7 @@ from torch import Tensor
 from ray_rlhf.algorithms.base import Loss
 from ray_rlhf.algorithms.losses import bradley_terry_loss
 from ray_rlhf.algorithms.offline import OfflineAlgorithm, sequences_of
-from ray_rlhf.records import TrainingExample
+from ray_rlhf.core.records import TrainingExample
 
 
 class RewardModelling(OfflineAlgorithm):

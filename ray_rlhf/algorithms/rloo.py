@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ray_rlhf.algorithms.base import Algorithm, Experience, Loss, Targets
 from ray_rlhf.config.algorithms import RLOOSettings
-from ray_rlhf.records import Outputs
+from ray_rlhf.core.records import Outputs
 
 
 class RLOO(Algorithm):

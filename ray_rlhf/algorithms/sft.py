@@ -2,7 +2,7 @@
 
 from ray_rlhf.algorithms.base import Loss
 from ray_rlhf.algorithms.offline import OfflineAlgorithm
-from ray_rlhf.records import TrainingExample
+from ray_rlhf.core.records import TrainingExample
 
 
 class SFT(OfflineAlgorithm):

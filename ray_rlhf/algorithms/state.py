@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ray_rlhf import notices
+from ray_rlhf.core import notices
 
 _FROM_THE_LEARNER = ("settings", "model", "forward", "_initial")
 _MUTABLE = (Tensor, list, dict, set, deque)

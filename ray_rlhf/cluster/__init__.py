@@ -12,8 +12,8 @@ if TYPE_CHECKING:
 
     from ray_rlhf.cluster.workers import Workers
     from ray_rlhf.config.settings import Config
-    from ray_rlhf.records import Snapshot
-    from ray_rlhf.training.plan import Plan
+    from ray_rlhf.core.records import Snapshot
+    from ray_rlhf.planning.plan import Plan
 
 
 class Observer(Protocol):
@@ -70,10 +70,10 @@ def open_executors(
         yield [InlineExecutor()]
         return
 
-    from ray_rlhf import hardware
-    from ray_rlhf.cluster.placement import Node, gpus_to_use, runs_at_once, workers_of
     from ray_rlhf.cluster.session import ray_session
-    from ray_rlhf.training.allocation import allocated
+    from ray_rlhf.core import hardware
+    from ray_rlhf.planning.allocation import allocated
+    from ray_rlhf.planning.placement import Node, gpus_to_use, runs_at_once, workers_of
 
     def laid_out(nodes: list[Node]) -> list[Config]:
         return [allocated(config, gpus_to_use(config, nodes, most)) for config in configs]

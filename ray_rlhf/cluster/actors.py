@@ -14,9 +14,9 @@ from ray_rlhf.cluster.services import Services
 from ray_rlhf.cluster.worker_env import Assignment, WorkerEnvironment
 from ray_rlhf.config import user_modules
 from ray_rlhf.config.to_specs import sampler_spec
-from ray_rlhf.errors import RunError
-from ray_rlhf.importing import gc_paused
-from ray_rlhf.records import Request, Scores, Weights
+from ray_rlhf.core.errors import RunError
+from ray_rlhf.core.importing import gc_paused
+from ray_rlhf.core.records import Request, Scores, Weights
 from ray_rlhf.rollout.protocol import in_chunks
 
 DEATHS = (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError)

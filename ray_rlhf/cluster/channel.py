@@ -10,9 +10,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ray_rlhf import notices
 from ray_rlhf.cluster.services import Services
-from ray_rlhf.errors import RunError
+from ray_rlhf.core import notices
+from ray_rlhf.core.errors import RunError
 
 _forwarding = threading.Lock()
 

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import ray
 
-from ray_rlhf import retrying
 from ray_rlhf.cluster.services import SERVICE_ACTOR, Services
-from ray_rlhf.importing import gc_paused
+from ray_rlhf.core import retrying
+from ray_rlhf.core.importing import gc_paused
 
 BEAT_SECONDS = 2
 

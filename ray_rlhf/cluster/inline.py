@@ -8,21 +8,21 @@ from typing import Any, Self
 
 import torch
 
-from ray_rlhf import hardware, heap
 from ray_rlhf.algorithms.offline import OfflineAlgorithm
 from ray_rlhf.cluster import Observer
-from ray_rlhf.cluster.sizing import fit_to_hardware
 from ray_rlhf.cluster.workers import Workers, build_rank, sampler_count
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.to_specs import sampler_spec
+from ray_rlhf.core import hardware, heap
+from ray_rlhf.core.records import Finished, Request, Sample, Scores, Snapshot, Weights
 from ray_rlhf.models.adapter_model import AdapterModel
 from ray_rlhf.models.policy import Policy
-from ray_rlhf.records import Finished, Request, Sample, Scores, Snapshot, Weights
+from ray_rlhf.planning.plan import Plan
+from ray_rlhf.planning.sizing import fit_to_hardware
 from ray_rlhf.rewards.scorer import Scorer
 from ray_rlhf.rollout.factory import build_sampler
 from ray_rlhf.rollout.protocol import Sampler, in_chunks
 from ray_rlhf.training.model_runner import ModelRunner
-from ray_rlhf.training.plan import Plan
 from ray_rlhf.training.rank import LearnerRank, ModelRank
 
 

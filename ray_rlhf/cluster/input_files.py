@@ -9,9 +9,9 @@ from ray_rlhf.cluster.file_server import FileServer
 from ray_rlhf.cluster.services import Services
 from ray_rlhf.config.paths import MODEL_KEYS, input_paths
 from ray_rlhf.config.settings import Config
-from ray_rlhf.errors import InputError
-from ray_rlhf.runs.bases import file_fingerprint
-from ray_rlhf.storage import SUBFOLDERS, cached_folder, is_needed
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.storage import SUBFOLDERS, cached_folder, is_needed
+from ray_rlhf.store.bases import file_fingerprint
 
 _CHUNK_BYTES = 2**26
 Signatures = dict[str, str | None]  # by the file's name within a folder

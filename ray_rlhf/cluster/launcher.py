@@ -8,9 +8,9 @@ from typing import Any
 
 import ray
 
-from ray_rlhf.errors import first_line
-from ray_rlhf.importing import gc_paused
-from ray_rlhf.internals.ray import lean_trainer, ping
+from ray_rlhf.core.errors import first_line
+from ray_rlhf.core.importing import gc_paused
+from ray_rlhf.core.internals.ray import lean_trainer, ping
 
 _PING_SECONDS = 60
 

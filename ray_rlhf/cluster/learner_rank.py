@@ -16,9 +16,9 @@ from ray_rlhf.cluster.launcher import Launcher
 from ray_rlhf.cluster.services import Services
 from ray_rlhf.cluster.worker_env import Assignment, WorkerEnvironment
 from ray_rlhf.config import user_modules
-from ray_rlhf.errors import RunError, WorkerLost
-from ray_rlhf.importing import gc_paused
-from ray_rlhf.records import PIECE_BYTES, FilePiece
+from ray_rlhf.core.errors import RunError, WorkerLost
+from ray_rlhf.core.importing import gc_paused
+from ray_rlhf.core.records import PIECE_BYTES, FilePiece
 
 RANK_DIED = "a learner rank died"
 

@@ -7,7 +7,10 @@ from dataclasses import replace
 
 import ray
 
-from ray_rlhf.cluster.placement import (
+from ray_rlhf.config.settings import Config
+from ray_rlhf.core.errors import ClusterBusy
+from ray_rlhf.core.internals.ray import autoscaler_node_groups, free_resources
+from ray_rlhf.planning.placement import (
     Node,
     Placement,
     Worker,
@@ -16,9 +19,6 @@ from ray_rlhf.cluster.placement import (
     placements_or_refuse,
     workers_of,
 )
-from ray_rlhf.config.settings import Config
-from ray_rlhf.errors import ClusterBusy
-from ray_rlhf.internals.ray import autoscaler_node_groups, free_resources
 
 _QUIET_SECONDS = 5  # workers that have just ended take a moment to free their resources
 _UNLIMITED_GROUP = 64  # nodes to count for an autoscaler group with no maximum

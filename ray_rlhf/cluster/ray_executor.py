@@ -11,21 +11,21 @@ from pathlib import Path
 
 import ray
 
-from ray_rlhf import hardware
 from ray_rlhf.cluster import Observer, nodes
-from ray_rlhf.cluster.placement import Placement, Worker, describe_needs, gpus_to_use, workers_of
 from ray_rlhf.cluster.ray_workers import RayWorkers
-from ray_rlhf.cluster.sizing import fit_to_hardware, still_fits
 from ray_rlhf.cluster.watchdog import Watchdog
 from ray_rlhf.cluster.worker_group import WorkerGroup
 from ray_rlhf.config.base import with_values
 from ray_rlhf.config.settings import Config
-from ray_rlhf.cores import core_count
-from ray_rlhf.errors import ClusterBusy, InputError, first_line
-from ray_rlhf.gpus import check_gpus
-from ray_rlhf.records import Snapshot
-from ray_rlhf.training.allocation import allocated
-from ray_rlhf.training.plan import Plan
+from ray_rlhf.core import hardware
+from ray_rlhf.core.cores import core_count
+from ray_rlhf.core.errors import ClusterBusy, InputError, first_line
+from ray_rlhf.core.gpus import check_gpus
+from ray_rlhf.core.records import Snapshot
+from ray_rlhf.planning.allocation import allocated
+from ray_rlhf.planning.placement import Placement, Worker, describe_needs, gpus_to_use, workers_of
+from ray_rlhf.planning.plan import Plan
+from ray_rlhf.planning.sizing import fit_to_hardware, still_fits
 
 _scheduling = threading.Lock()  # two executors that looked for room at once would choose the same
 

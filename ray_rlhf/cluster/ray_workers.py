@@ -19,12 +19,12 @@ from ray_rlhf.cluster.worker_group import WorkerGroup
 from ray_rlhf.cluster.workers import Workers, sampler_count
 from ray_rlhf.config.rewards import FunctionReward
 from ray_rlhf.config.settings import Config
-from ray_rlhf.errors import RewardError, RunError, WorkerLost, first_line
-from ray_rlhf.internals.ray import ping
-from ray_rlhf.records import Finished, Request, Sample, Scores, Snapshot
+from ray_rlhf.core.errors import RewardError, RunError, WorkerLost, first_line
+from ray_rlhf.core.internals.ray import ping
+from ray_rlhf.core.records import Finished, Request, Sample, Scores, Snapshot
+from ray_rlhf.planning.plan import Plan
 from ray_rlhf.rewards.outcomes import merged
 from ray_rlhf.rewards.scorer import Scorer
-from ray_rlhf.training.plan import Plan
 
 _GRACE_SECONDS = 10
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import ray
 
-from ray_rlhf import heap
 from ray_rlhf.cluster.worker_env import WorkerEnvironment
+from ray_rlhf.core import heap
 
 SERVICE_ACTOR = "ray_train"  # its name, and that of its log
 

@@ -14,8 +14,8 @@ from typing import Any
 
 import psutil
 
-from ray_rlhf.errors import InputError, RunError, first_line
-from ray_rlhf.waiting import waiting
+from ray_rlhf.core.errors import InputError, RunError, first_line
+from ray_rlhf.core.waiting import waiting
 
 # Ray reads some of these as it is imported, so this module imports it late.
 _GUARD = {
@@ -75,7 +75,7 @@ def _address(given: str | None) -> str | None:
 @contextmanager
 def private_ray(cpus: int, gpus: int = 0) -> Iterator[None]:
     with _environment(_GUARD | QUIET | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}):
-        from ray_rlhf.internals.ray import loopback_only
+        from ray_rlhf.core.internals.ray import loopback_only
 
         inherited = {
             "HOME": str(Path.home()),

@@ -13,7 +13,7 @@ from ray_rlhf.cluster.nodes import node_selector
 from ray_rlhf.cluster.services import SERVICE_ACTOR
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.vllm import uses_vllm
-from ray_rlhf.errors import WorkerLost
+from ray_rlhf.core.errors import WorkerLost
 
 _MULTIPLE = 10  # of `stall_seconds`, and of the longest standstill so far
 _VLLM_MULTIPLE = 120  # its client has deadlines of its own, and those should come first

@@ -11,10 +11,10 @@ from typing import Any
 
 import ray
 
-from ray_rlhf import heap
 from ray_rlhf.cluster.credentials import use_secrets
-from ray_rlhf.models import cache
-from ray_rlhf.runs.locks import register_worker
+from ray_rlhf.core import heap
+from ray_rlhf.models.loading import cache
+from ray_rlhf.store.locks import register_worker
 
 
 @dataclass(frozen=True)

@@ -21,14 +21,14 @@ from ray_rlhf.cluster.kv_store import KeyValueStore
 from ray_rlhf.cluster.launcher import Launcher
 from ray_rlhf.cluster.learner_rank import RANK_DIED, RankServer, run_rank
 from ray_rlhf.cluster.nodes import live_nodes, node_selector, start_seconds
-from ray_rlhf.cluster.placement import Placement
 from ray_rlhf.cluster.services import SERVICE_ACTOR, ServiceActor, Services
 from ray_rlhf.cluster.watchdog import Watchdog
 from ray_rlhf.cluster.worker_env import Assignment, WorkerEnvironment
 from ray_rlhf.config import user_modules
 from ray_rlhf.config.settings import Config
-from ray_rlhf.errors import RunError, WorkerLost
-from ray_rlhf.internals.ray import is_restarting, ping
+from ray_rlhf.core.errors import RunError, WorkerLost
+from ray_rlhf.core.internals.ray import is_restarting, ping
+from ray_rlhf.planning.placement import Placement
 
 _SHUTDOWN_SECONDS = 60
 _POLL_SECONDS, _LISTEN_SECONDS = 0.2, 1.0

@@ -8,7 +8,7 @@ from weakref import WeakSet
 
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.to_specs import learner_spec, sampler_spec
-from ray_rlhf.records import Finished, Held, Request, Sample, Scores, Snapshot, Weights
+from ray_rlhf.core.records import Finished, Held, Request, Sample, Scores, Snapshot, Weights
 from ray_rlhf.rollout.sampler import NativeSampler
 from ray_rlhf.training.collectives import SINGLE_RANK, Ranks
 from ray_rlhf.training.rank import LearnerRank, Trunks, reporting_out_of_memory

@@ -10,12 +10,12 @@ from rich.text import Text
 
 from ray_rlhf.config.paths import input_paths
 from ray_rlhf.config.settings import Config
+from ray_rlhf.core.importing import import_libraries
+from ray_rlhf.core.records import Prompt, Tokens, TrainingExample
 from ray_rlhf.data.disk_dataset import temporary_file
 from ray_rlhf.data.split import split_rows
-from ray_rlhf.importing import import_libraries
-from ray_rlhf.records import Prompt, Tokens, TrainingExample
+from ray_rlhf.driver.checks import with_inputs_found
 from ray_rlhf.reporting.terminal import Terminal, printable
-from ray_rlhf.runs.checks import with_inputs_found
 
 _SHOWN = 3
 
@@ -30,10 +30,10 @@ def show_data(config: Config, as_json: bool, rows: int | None) -> None:
     split = split_rows(config)
 
     import_libraries()
-    from ray_rlhf.models.base import base_skeleton
-    from ray_rlhf.models.detokenizer import Detokenizer
+    from ray_rlhf.models.loading.base import base_skeleton
+    from ray_rlhf.planning.plan import tokenize_split, with_headers
     from ray_rlhf.reporting.library_logs import LibraryLogs
-    from ray_rlhf.training.plan import tokenize_split, with_headers
+    from ray_rlhf.text.detokenizer import Detokenizer
 
     with LibraryLogs().capturing(), temporary_file() as tokens_path:
         config = with_headers(config, split.conversational)

@@ -5,7 +5,6 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ray_rlhf import notices
 from ray_rlhf.commands.local_run import on_this_machine
 from ray_rlhf.commands.model_source import as_at_step_0, names_config, open_source
 from ray_rlhf.config.algorithms import ILQLSettings, SFTSettings
@@ -14,19 +13,20 @@ from ray_rlhf.config.loading import ConfigSource
 from ray_rlhf.config.paths import split_step
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.to_specs import model_spec
+from ray_rlhf.core import notices
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.importing import import_libraries
+from ray_rlhf.core.records import EvalScores, Metrics
+from ray_rlhf.core.waiting import waiting
 from ray_rlhf.data.items import Item
 from ray_rlhf.data.split import eval_items, split_rows, training_prompts
-from ray_rlhf.errors import InputError
-from ray_rlhf.importing import import_libraries
-from ray_rlhf.records import EvalScores, Metrics
+from ray_rlhf.driver.checks import check_rewards_given
+from ray_rlhf.driver.inputs import check_inputs, held_out_fingerprints, up_to_date
+from ray_rlhf.driver.stored_steps import Step
 from ray_rlhf.reporting.paired import paired_difference
 from ray_rlhf.rewards.gold import with_gold_checked
-from ray_rlhf.runs.bases import base_of_run, check_base, check_result_base
-from ray_rlhf.runs.checks import check_rewards_given
-from ray_rlhf.runs.finished import Run
-from ray_rlhf.runs.inputs import check_inputs, held_out_fingerprints, up_to_date
-from ray_rlhf.runs.steps import Step
-from ray_rlhf.waiting import waiting
+from ray_rlhf.store.bases import base_of_run, check_base, check_result_base
+from ray_rlhf.store.finished import Run
 
 _TRAINED_ON = "the run was trained on its prompt"
 
@@ -150,7 +150,7 @@ def _untrained(config: Config) -> Subject:
         conversational = bool(chats) or any(item.conversational for item in items)
 
     import_libraries()
-    from ray_rlhf.training.plan import with_headers
+    from ray_rlhf.planning.plan import with_headers
 
     return Subject(with_headers(config, conversational), list(with_gold_checked(config, items)))
 
@@ -197,18 +197,18 @@ def measure(subject: Subject) -> Measured:
 def _measure(config: Config, items: list[Item], run: Run | None) -> Measured:
     from ray_rlhf import algorithms
     from ray_rlhf.cluster.inline import InlineWorkers
+    from ray_rlhf.commands.restoring import restore_policy, trained_config
     from ray_rlhf.data.row_counts import RowCounts
     from ray_rlhf.data.tokenized import tokenize_held_out
     from ray_rlhf.driver.evaluation import evaluate
     from ray_rlhf.driver.rollouts import Rollouts
-    from ray_rlhf.models.base import base_skeleton
     from ray_rlhf.models.classifier import RewardModel
+    from ray_rlhf.models.loading.base import base_skeleton
     from ray_rlhf.models.policy import Policy
+    from ray_rlhf.planning.plan import encoder_of, with_longest_prompt
+    from ray_rlhf.planning.special_tokens import check_embedded, rows_of
     from ray_rlhf.planning.teacher import with_teacher_placed
     from ray_rlhf.rewards.scorer import check_rewards
-    from ray_rlhf.runs.restoring import restore_policy, trained_config
-    from ray_rlhf.training.plan import encoder_of, with_longest_prompt
-    from ray_rlhf.training.special_tokens import check_embedded, rows_of
 
     config, counts = trained_config(run) if run else config, RowCounts()
     columns: dict[str, None] = {}

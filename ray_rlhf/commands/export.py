@@ -7,14 +7,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ray_rlhf.config.paths import expanded
-from ray_rlhf.errors import InputError, RunError, first_line
-from ray_rlhf.fingerprint import fingerprint
-from ray_rlhf.importing import import_libraries
+from ray_rlhf.core.errors import InputError, RunError, first_line
+from ray_rlhf.core.fingerprint import fingerprint
+from ray_rlhf.core.importing import import_libraries
+from ray_rlhf.core.storage import is_uri
+from ray_rlhf.core.waiting import waiting
 from ray_rlhf.reporting.model_card import model_card
-from ray_rlhf.runs.bases import check_result_base
-from ray_rlhf.runs.finished import Run
-from ray_rlhf.storage import is_uri
-from ray_rlhf.waiting import waiting
+from ray_rlhf.store.bases import check_result_base
+from ray_rlhf.store.finished import Run
 
 _STAGING = ".partial-"
 _MANIFEST = ".ray-rlhf-export.json"  # each file's hash, to recognise an earlier export
@@ -45,8 +45,8 @@ def export(
     import_libraries()
     import torch
 
-    from ray_rlhf.models.base import merged_base
-    from ray_rlhf.models.loading import save_model, writing
+    from ray_rlhf.models.loading.base import merged_base
+    from ray_rlhf.models.loading.pretrained import save_model, writing
     from ray_rlhf.reporting.library_logs import LibraryLogs
 
     with LibraryLogs().capturing():

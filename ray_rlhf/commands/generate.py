@@ -8,20 +8,20 @@ from ray_rlhf.commands.local_run import on_this_machine
 from ray_rlhf.commands.model_source import as_at_step_0
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.syntax import Raw
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.importing import import_libraries
+from ray_rlhf.core.input_limits import check_structure
+from ray_rlhf.core.records import Messages, Sample
+from ray_rlhf.core.waiting import waiting
 from ray_rlhf.data.files import Row
 from ray_rlhf.data.formats import lacks_prompt, read_item, template_fields
 from ray_rlhf.data.items import Item
-from ray_rlhf.data.literals import parse_json
 from ray_rlhf.data.shuffling import Purpose
-from ray_rlhf.errors import InputError
-from ray_rlhf.importing import import_libraries
-from ray_rlhf.input_limits import check_structure
-from ray_rlhf.records import Messages, Sample
-from ray_rlhf.responses import turn_text
-from ray_rlhf.runs.bases import check_result_base
-from ray_rlhf.runs.finished import Run
-from ray_rlhf.runs.inputs import check_inputs
-from ray_rlhf.waiting import waiting
+from ray_rlhf.driver.inputs import check_inputs
+from ray_rlhf.store.bases import check_result_base
+from ray_rlhf.store.finished import Run
+from ray_rlhf.text.literals import parse_json
+from ray_rlhf.text.replies import turn_text
 
 
 def generate(source: Run | Config, prompts: list[str]) -> tuple[list[Sample], list[str]]:
@@ -31,14 +31,15 @@ def generate(source: Run | Config, prompts: list[str]) -> tuple[list[Sample], li
     import_libraries()
 
     from ray_rlhf.cluster.inline import InlineWorkers
+    from ray_rlhf.commands.restoring import restore_policy
     from ray_rlhf.config.to_specs import model_spec
+    from ray_rlhf.core.errors import Dropped
     from ray_rlhf.data.prompts import PromptEncoder
-    from ray_rlhf.data.row_counts import Dropped, RowCounts
+    from ray_rlhf.data.row_counts import RowCounts
     from ray_rlhf.driver.rollouts import Draw, Rollouts
     from ray_rlhf.models.policy import Policy
-    from ray_rlhf.runs.restoring import restore_policy
-    from ray_rlhf.training.plan import encoder_of, with_headers, with_longest_prompt
-    from ray_rlhf.training.special_tokens import check_embedded
+    from ray_rlhf.planning.plan import encoder_of, with_headers, with_longest_prompt
+    from ray_rlhf.planning.special_tokens import check_embedded
 
     with on_this_machine(config) as config, waiting("Sampling the responses"):
         if run:

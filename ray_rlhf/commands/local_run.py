@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ray_rlhf import notices
 from ray_rlhf.config.base import with_values
 from ray_rlhf.config.settings import Config
-from ray_rlhf.errors import OutOfMemory, RunError
-from ray_rlhf.gpus import check_gpus
-from ray_rlhf.importing import import_libraries
+from ray_rlhf.core import notices
+from ray_rlhf.core.errors import OutOfMemory, RunError
+from ray_rlhf.core.gpus import check_gpus
+from ray_rlhf.core.importing import import_libraries
 
 
 @contextmanager
@@ -19,9 +19,9 @@ def on_this_machine(config: Config) -> Iterator[Config]:
     import_libraries()
     import torch
 
-    from ray_rlhf import hardware
+    from ray_rlhf.core import hardware
+    from ray_rlhf.planning.auto import resolve
     from ray_rlhf.reporting.library_logs import LibraryLogs
-    from ray_rlhf.training.auto import resolve
 
     found = hardware.probe()
     config, _ = resolve(

@@ -10,15 +10,15 @@ from ray_rlhf.config.loading import ConfigSource, recipe_files
 from ray_rlhf.config.paths import HUB_ID, expanded, resolve_output_dir, split_step
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.stages import load_one
-from ray_rlhf.errors import InputError
-from ray_rlhf.runs.best import BEST
-from ray_rlhf.runs.checks import with_inputs_pinned
-from ray_rlhf.runs.files import stored_settings
-from ray_rlhf.runs.finished import Run, is_run
-from ray_rlhf.runs.inheriting import with_template_date
-from ray_rlhf.runs.revision import stored_commits
-from ray_rlhf.runs.steps import Step, open_step, with_steps_pinned
-from ray_rlhf.storage import local_path, parent
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.storage import local_path, parent
+from ray_rlhf.driver.checks import with_inputs_pinned
+from ray_rlhf.driver.stored_steps import Step, open_step, with_steps_pinned
+from ray_rlhf.store.best import BEST
+from ray_rlhf.store.files import stored_settings
+from ray_rlhf.store.finished import Run, is_run
+from ray_rlhf.store.inheriting import with_template_date
+from ray_rlhf.store.revision import stored_commits
 
 
 @contextmanager

@@ -9,19 +9,19 @@ from ray_rlhf.config.data import DataSettings
 from ray_rlhf.config.paths import check_paths, split_step
 from ray_rlhf.config.stages import Stage, in_stage
 from ray_rlhf.config.to_specs import adapter_spec
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.importing import import_libraries
 from ray_rlhf.data.items import Item
 from ray_rlhf.data.split import Split, split_rows, training_prompts
+from ray_rlhf.driver.callbacks import check_callbacks
+from ray_rlhf.driver.checks import check_rewards_given
 from ray_rlhf.driver.opening import opened
-from ray_rlhf.errors import InputError
-from ray_rlhf.importing import import_libraries
+from ray_rlhf.driver.stored_steps import with_steps_pinned
 from ray_rlhf.reporting.terminal import Terminal
-from ray_rlhf.runs.callbacks import check_callbacks
-from ray_rlhf.runs.checks import check_rewards_given
-from ray_rlhf.runs.files import stored_settings
-from ray_rlhf.runs.finished import has_result, starting_model
-from ray_rlhf.runs.folder import RunFolder
-from ray_rlhf.runs.revision import Commits, stored_commits, with_revisions
-from ray_rlhf.runs.steps import with_steps_pinned
+from ray_rlhf.store.files import stored_settings
+from ray_rlhf.store.finished import has_result, starting_model
+from ray_rlhf.store.folder import RunFolder
+from ray_rlhf.store.revision import Commits, stored_commits, with_revisions
 
 
 def train_stages(stages: list[Stage]) -> str:
@@ -115,11 +115,11 @@ def _check_model_and_rewards(stage: Stage, split: Split) -> None:
     from ray_rlhf.data.prompts import PromptEncoder
     from ray_rlhf.envs.schemas import describe
     from ray_rlhf.models.adapter_model import AdapterModel
-    from ray_rlhf.models.base import base_skeleton
+    from ray_rlhf.models.loading.base import base_skeleton
+    from ray_rlhf.planning.plan import encoder_of
     from ray_rlhf.planning.teacher import with_teacher_placed
     from ray_rlhf.reporting.library_logs import LibraryLogs
     from ray_rlhf.rewards.scorer import check_rewards
-    from ray_rlhf.training.plan import encoder_of
 
     config, pending = stage.config, set(stage.needs.values())
     rewards = [one for one in config.rewards if getattr(one, "name", None) not in pending]

@@ -7,24 +7,24 @@ from typing import TYPE_CHECKING, Any
 
 from rich.table import Table
 
-from ray_rlhf.cluster.placement import Node, Placement, gpus_to_use, placements_or_refuse
-from ray_rlhf.commands.memory_advice import Advice, Changes, advise
 from ray_rlhf.config.loading import load_config
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.vllm import check_vllm_settings, uses_vllm
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.importing import import_libraries
+from ray_rlhf.core.waiting import waiting
 from ray_rlhf.data.disk_dataset import temporary_file
 from ray_rlhf.data.split import split_rows
-from ray_rlhf.errors import InputError
-from ray_rlhf.importing import import_libraries
+from ray_rlhf.driver.checks import check_config, check_own_gpus
+from ray_rlhf.planning.allocation import allocated
+from ray_rlhf.planning.memory_advice import Advice, Changes, advise
+from ray_rlhf.planning.placement import Node, Placement, gpus_to_use, placements_or_refuse
 from ray_rlhf.reporting.terminal import Terminal
-from ray_rlhf.runs.checks import check_config, check_own_gpus
-from ray_rlhf.training.allocation import allocated
-from ray_rlhf.waiting import waiting
 
 if TYPE_CHECKING:
-    from ray_rlhf.hardware import Hardware
-    from ray_rlhf.training.memory import Estimator
-    from ray_rlhf.training.plan import Plan
+    from ray_rlhf.core.hardware import Hardware
+    from ray_rlhf.planning.memory import Estimator
+    from ray_rlhf.planning.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class _Machines:
 
     def arrange(self, plan: "Plan", estimate: "Estimator") -> tuple["Plan", list[Placement]]:
         """The plan with every `auto` chosen, and where its workers go."""
-        from ray_rlhf.cluster.sizing import fit_to_hardware
+        from ray_rlhf.planning.sizing import fit_to_hardware
 
         plan = fit_to_hardware(plan, self.hardware, gpus_to_use(plan.config, self.nodes), estimate)
         return plan, placements_or_refuse(plan.config, self.nodes, self.owner)
@@ -60,11 +60,11 @@ def show_plan(
     split = split_rows(config)
 
     import_libraries()
-    from ray_rlhf import hardware
-    from ray_rlhf.cluster.sizing import fullest
+    from ray_rlhf.core import hardware
+    from ray_rlhf.planning.memory import IN_TURNS, Estimator
+    from ray_rlhf.planning.plan import make_plan
+    from ray_rlhf.planning.sizing import fullest
     from ray_rlhf.reporting.library_logs import LibraryLogs
-    from ray_rlhf.training.memory import IN_TURNS, Estimator
-    from ray_rlhf.training.plan import make_plan
 
     with LibraryLogs().capturing(), temporary_file() as tokens_path:
         given = make_plan(config, split, tokens_path)
@@ -119,7 +119,7 @@ def _described(placement: Placement, gib: float) -> dict[str, Any]:
 
 @waiting("Looking for settings that fit")
 def _advice(plan: "Plan", estimate: "Estimator", machines: _Machines, room: float) -> Advice:
-    from ray_rlhf.cluster.sizing import fullest
+    from ray_rlhf.planning.sizing import fullest
 
     served: set[int] = set()  # the values of `tensor_parallel` that were checked, which is slow
 
@@ -150,8 +150,8 @@ def _check_served(config: Config) -> None:
 
 
 def _machines(config: Config, gpus: int | None, memory: float | None, count: int) -> _Machines:
-    from ray_rlhf import hardware
     from ray_rlhf.cluster.session import cluster_given, ray_session
+    from ray_rlhf.core import hardware
 
     assumed = hardware.Hardware(True, True, threads=1, gpu_gb=memory)
     if gpus is None and not config.cluster.inline and cluster_given(config.cluster.address):

@@ -7,7 +7,7 @@ from ray_rlhf.config.base import suggest
 from ray_rlhf.config.loading import RECIPES, recipe_files
 from ray_rlhf.config.paths import strings
 from ray_rlhf.config.syntax import read_yaml
-from ray_rlhf.errors import InputError
+from ray_rlhf.core.errors import InputError
 
 
 def recipe_lines() -> list[str]:

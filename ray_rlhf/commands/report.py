@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 
 from ray_rlhf.config.paths import expanded
-from ray_rlhf.errors import InputError, first_line
-from ray_rlhf.runs.files import write_atomically, write_into
-from ray_rlhf.runs.output import REPORT
-from ray_rlhf.storage import is_uri, join_path
+from ray_rlhf.core.errors import InputError, first_line
+from ray_rlhf.core.storage import is_uri, join_path
+from ray_rlhf.store.files import write_atomically, write_into
+from ray_rlhf.store.output import REPORT
 from ray_rlhf.sweeps.report import render_report
 
 

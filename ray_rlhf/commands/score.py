@@ -12,21 +12,21 @@ from typing import Any, NamedTuple
 from ray_rlhf.config.base import only_auto, with_values
 from ray_rlhf.config.paths import check_paths
 from ray_rlhf.config.settings import Config
-from ray_rlhf.data.conversation import reasoning_and_answer
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.importing import import_libraries
+from ray_rlhf.core.records import Prompt, Response, Sample
+from ray_rlhf.core.waiting import waiting
 from ray_rlhf.data.files import Row
 from ray_rlhf.data.formats import read_item
 from ray_rlhf.data.items import Item, as_messages
 from ray_rlhf.data.row_counts import RowCounts
 from ray_rlhf.data.rows import TRAIN_SPLITS
 from ray_rlhf.data.sources import Source, all_rows, open_sources
-from ray_rlhf.errors import InputError
-from ray_rlhf.importing import import_libraries
-from ray_rlhf.records import Prompt, Response, Sample
 from ray_rlhf.reporting.terminal import Terminal
 from ray_rlhf.rewards.gold import with_gold_checked
 from ray_rlhf.rewards.outcomes import joined
 from ray_rlhf.rewards.scorer import Scorer, check_rewards
-from ray_rlhf.waiting import waiting
+from ray_rlhf.text.conversation import reasoning_and_answer
 
 _SHOWN = 3  # of the lowest rewards, and of the highest
 
@@ -108,10 +108,10 @@ def _item(source: Source, row: Row) -> Item:
 
 def _with_tokenizer(config: Config, stack: ExitStack) -> tuple[Config, Any]:
     import_libraries()
-    from ray_rlhf import hardware
-    from ray_rlhf.models.tokenizer import load_tokenizer
+    from ray_rlhf.core import hardware
     from ray_rlhf.reporting.library_logs import LibraryLogs
-    from ray_rlhf.runs.finished import starting_model
+    from ray_rlhf.store.finished import starting_model
+    from ray_rlhf.text.tokenizer import load_tokenizer
 
     stack.enter_context(LibraryLogs().capturing())
     dtype = hardware.probe().fastest_dtype

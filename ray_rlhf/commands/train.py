@@ -2,16 +2,16 @@
 
 from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.settings import Config
+from ray_rlhf.core.importing import gc_paused
+from ray_rlhf.core.storage import join_path
 from ray_rlhf.data.rows import InMemory
+from ray_rlhf.driver.checks import check_own_gpus
 from ray_rlhf.driver.opening import OpenRun, opened
-from ray_rlhf.importing import gc_paused
 from ray_rlhf.reporting.progress import progress_display
 from ray_rlhf.reporting.terminal import Terminal
-from ray_rlhf.runs.best import BEST
-from ray_rlhf.runs.checks import check_own_gpus
-from ray_rlhf.runs.output import REPORT
-from ray_rlhf.runs.revision import Commits
-from ray_rlhf.storage import join_path
+from ray_rlhf.store.best import BEST
+from ray_rlhf.store.output import REPORT
+from ray_rlhf.store.revision import Commits
 
 
 def train_one(
@@ -43,9 +43,9 @@ def train_one(
 
 def _train(run: OpenRun) -> None:
     with gc_paused():
+        from ray_rlhf.driver.interrupts import Interrupts
         from ray_rlhf.driver.loop import Loop
         from ray_rlhf.driver.running import running_alone
-        from ray_rlhf.runs.interrupts import Interrupts
 
     terminal, interrupts, config = Terminal(), Interrupts(), run.plan.config
     with run.logs.capturing(), running_alone(run, terminal.say, interrupts) as controller:

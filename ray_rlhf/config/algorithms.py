@@ -17,7 +17,7 @@ from ray_rlhf.config.base import (
 )
 from ray_rlhf.config.parts import AdapterSource, Critic, Parts
 from ray_rlhf.config.user_code import CodePath, UserCode
-from ray_rlhf.errors import InputError
+from ray_rlhf.core.errors import InputError
 
 OfflineRows = Literal["responses", "pairs", "labels", "scores"]
 Aggregation = Literal["token", "sequence", "constant"]

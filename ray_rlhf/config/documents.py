@@ -10,8 +10,8 @@ from ruamel.yaml import YAML, MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.composer import Composer, MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from ray_rlhf.errors import InputError, first_line
-from ray_rlhf.input_limits import CONFIG_SIZE, CONFIG_VALUES, NESTING
+from ray_rlhf.core.errors import InputError, first_line
+from ray_rlhf.core.input_limits import CONFIG_SIZE, CONFIG_VALUES, NESTING
 
 _STORED = b"# The settings of this ray-rlhf run"
 _TAG = "tag:yaml.org,2002:"

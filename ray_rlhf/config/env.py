@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Discriminator, Field, PrivateAttr, Tag, mod
 
 from ray_rlhf.config.base import Auto, Count, Positive, Settings, Text
 from ray_rlhf.config.user_code import CodePath, import_callable, path_of
-from ray_rlhf.redaction import REFERENCE, scrub
+from ray_rlhf.core.redaction import REFERENCE, scrub
 
 ENV_REWARD = "env"  # the id of the environment's own reward
 PYTHON_TOOL = "python"

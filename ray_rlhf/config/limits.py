@@ -4,7 +4,7 @@ import sys
 from dataclasses import dataclass, replace
 from typing import Self
 
-from ray_rlhf.errors import InputError
+from ray_rlhf.core.errors import InputError
 
 # What is assumed of lengths that the settings leave open and that cannot be known beforehand.
 USUAL_PROMPT, USUAL_RESPONSE, USUAL_OBSERVATION = 1024, 256, 512

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from ray_rlhf import migrations
+from ray_rlhf.config import migrations
 from ray_rlhf.config.algorithms import (
     PRESETS,
     CustomOfflineSettings,
@@ -21,9 +21,9 @@ from ray_rlhf.config.paths import anchor_paths, hub_settings
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.syntax import Raw, apply_override, flatten, read_yaml, set_value
 from ray_rlhf.config.user_code import UserCode, path_of
-from ray_rlhf.errors import InputError
-from ray_rlhf.input_limits import check_structure
-from ray_rlhf.redaction import hide_written, scrub
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.input_limits import check_structure
+from ray_rlhf.core.redaction import hide_written, scrub
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.syntax import STAGE_PREFIX, Raw
-from ray_rlhf.errors import InputError
-from ray_rlhf.redaction import REFERENCE
-from ray_rlhf.storage import is_uri
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.redaction import REFERENCE
+from ray_rlhf.core.storage import is_uri
 
 RUN_KEYS = re.compile(
     r"model\.(name|adapter)|lora\.init_from|algorithm\.(critic_init|teacher)|rewards\.\d+\.name"

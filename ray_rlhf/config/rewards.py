@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field
 
 from ray_rlhf.config.base import Count, Positive, Quantization, Settings, Text, Whole
 from ray_rlhf.config.user_code import CodePath, UserCode, import_callable
-from ray_rlhf.errors import RewardError
+from ray_rlhf.core.errors import RewardError
 
 # `reward/<id>` and `eval/<id>` share their prefixes with these metrics.
 RESERVED_IDS = frozenset(

@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from ray_rlhf import redaction
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.syntax import flatten
+from ray_rlhf.core import redaction
 
 T = TypeVar("T")
 _SECTIONS: Any = {"rewards": True, "env": True, "tracking": True, "rollout": {"vllm"}}

@@ -12,8 +12,8 @@ from ray_rlhf.config.loading import ConfigSource, load_config, read_raw
 from ray_rlhf.config.paths import RUN_KEYS, resolve_output_dir, split_step, strings
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.syntax import ALTERNATIVES, STAGE_PREFIX, Raw, apply_override
-from ray_rlhf.errors import InputError
-from ray_rlhf.storage import join_path, local_path
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.storage import join_path, local_path
 
 # These are replaced whole, and never merged.
 _WHOLE = ("data.train", "data.eval", "data.eval_sets", "data.columns")

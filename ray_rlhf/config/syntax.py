@@ -8,11 +8,11 @@ from typing import Annotated, Any, Union, get_args, get_origin
 from pydantic import BaseModel
 from ruamel.yaml import ScalarNode
 
-from ray_rlhf import migrations
+from ray_rlhf.config import migrations
 from ray_rlhf.config.documents import Reader, read_document
 from ray_rlhf.config.settings import Config
-from ray_rlhf.errors import InputError
-from ray_rlhf.input_limits import CONFIG_SIZE, NESTING
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.input_limits import CONFIG_SIZE, NESTING
 
 Raw = dict[str, Any]
 

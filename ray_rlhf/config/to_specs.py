@@ -23,7 +23,7 @@ from ray_rlhf.config.specs import (
     VllmSpec,
 )
 from ray_rlhf.config.vllm import temperatures, vllm_shares_gpus
-from ray_rlhf.storage import is_uri
+from ray_rlhf.core.storage import is_uri
 
 
 def adapter_spec(config: Config) -> AdapterSpec:

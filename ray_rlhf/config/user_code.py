@@ -16,8 +16,8 @@ from pydantic import AfterValidator, PrivateAttr
 
 from ray_rlhf.config import user_modules
 from ray_rlhf.config.base import Settings, Text, suggest
-from ray_rlhf.errors import InputError, RunError
-from ray_rlhf.redaction import expand, scrub
+from ray_rlhf.core.errors import InputError, RunError
+from ray_rlhf.core.redaction import expand, scrub
 
 _NOT_THE_USERS = (
     "<frozen",

@@ -18,7 +18,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple
 
-from ray_rlhf.errors import InputError
+from ray_rlhf.core.errors import InputError
 
 _LIBRARIES = (
     Path(__file__).parents[1],

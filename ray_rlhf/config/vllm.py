@@ -2,7 +2,7 @@
 
 from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.settings import Config
-from ray_rlhf.errors import InputError
+from ray_rlhf.core.errors import InputError
 
 HEADROOM = 0.1  # of a GPU: vLLM takes all that is free when it starts, but for this
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ray_rlhf.convert import axolotl, llama_factory, llm_qlora, trl, trlx, trlx_sweep
 from ray_rlhf.convert.draft import Draft, read_theirs
-from ray_rlhf.errors import InputError, first_line
+from ray_rlhf.core.errors import InputError, first_line
 
 # The first that recognises a file reads it. LLaMA-Factory names its model as TRL does.
 _KINDS = {

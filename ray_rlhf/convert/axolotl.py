@@ -8,7 +8,7 @@ from ray_rlhf.config.syntax import Raw
 from ray_rlhf.convert import arguments, sources, trl_trainers
 from ray_rlhf.convert.draft import Draft
 from ray_rlhf.convert.trl_trainers import ALGORITHMS, ONLINE, WITH_DROPOUT
-from ray_rlhf.data.conversation import REASONING_KEYS, ROLES
+from ray_rlhf.text.conversation import REASONING_KEYS, ROLES
 
 # The TRL trainer that each `rl` runs, and the loss that it fixes.
 _RL: dict[str, tuple[str, str | None]] = {name: (name, None) for name in ("dpo", "orpo", "kto")}

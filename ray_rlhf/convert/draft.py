@@ -12,8 +12,8 @@ from ruamel.yaml import ScalarNode
 from ray_rlhf.config.documents import Reader, read_document, to_yaml
 from ray_rlhf.config.loading import load_config
 from ray_rlhf.config.syntax import Raw, set_value
-from ray_rlhf.errors import InputError
-from ray_rlhf.redaction import HIDDEN
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.redaction import HIDDEN
 
 TO_FIX = "To fix: "
 _FLAGS = {"yes": True, "on": True, "no": False, "off": False}

@@ -7,9 +7,9 @@ from ray_rlhf.config.documents import read_document
 from ray_rlhf.config.syntax import Raw
 from ray_rlhf.convert import arguments, sources
 from ray_rlhf.convert.draft import Draft
-from ray_rlhf.data.literals import parse_json
-from ray_rlhf.errors import InputError, first_line
-from ray_rlhf.input_limits import CONFIG_SIZE, check_structure
+from ray_rlhf.core.errors import InputError, first_line
+from ray_rlhf.core.input_limits import CONFIG_SIZE, check_structure
+from ray_rlhf.text.literals import parse_json
 
 _STAGES = {
     "pt": "sft",

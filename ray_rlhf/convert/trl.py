@@ -3,7 +3,7 @@
 from ray_rlhf.convert import arguments, sources, trl_trainers
 from ray_rlhf.convert.draft import Draft
 from ray_rlhf.convert.trl_trainers import ALGORITHMS, LOSSES, ONLINE, WITH_DROPOUT
-from ray_rlhf.errors import InputError
+from ray_rlhf.core.errors import InputError
 
 # The file does not name its trainer, but these settings exist only in some.
 _ONLY_IN = {

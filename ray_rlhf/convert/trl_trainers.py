@@ -13,7 +13,7 @@ from ray_rlhf.config.syntax import Raw
 from ray_rlhf.config.vllm import check_vllm_settings
 from ray_rlhf.convert import arguments
 from ray_rlhf.convert.draft import Draft
-from ray_rlhf.errors import InputError
+from ray_rlhf.core.errors import InputError
 
 ALGORITHMS = {name: name for name in ("sft", "dpo", "kto", "grpo", "rloo")}
 ALGORITHMS |= {"orpo": "dpo", "cpo": "dpo", "reward": "reward_model"}

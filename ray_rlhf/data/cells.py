@@ -6,12 +6,12 @@ import re
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from ray_rlhf.data import conversation
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.input_limits import ROW_TEXT, SCORE, OverLimit
+from ray_rlhf.core.records import Messages
 from ray_rlhf.data.files import Row
-from ray_rlhf.data.literals import read_literal
-from ray_rlhf.errors import InputError
-from ray_rlhf.input_limits import ROW_TEXT, SCORE, OverLimit
-from ray_rlhf.records import Messages
+from ray_rlhf.text import conversation
+from ray_rlhf.text.literals import read_literal
 
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*(['"])(role|from|content|value)\1\s*:""")
 _THOUSANDS = re.compile(r"(?<=\d)(,(?=[\d,]+\.)|\.(?=[\d.]+,)|\s(?=\d{3}))")

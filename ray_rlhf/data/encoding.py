@@ -8,14 +8,13 @@ from typing import Any
 import transformers as hf
 
 from ray_rlhf.config.data import DataSettings
-from ray_rlhf.data.conversation import REASONING_KEYS, is_supervised
+from ray_rlhf.core.errors import Dropped, InputError
+from ray_rlhf.core.records import Messages, Tokens
 from ray_rlhf.data.items import Item, as_messages, with_system_prompt
-from ray_rlhf.data.masks import HIDDEN_CALL, Masked, mask_answer, mask_conversation, with_one_prompt
-from ray_rlhf.data.row_counts import Dropped
-from ray_rlhf.data.template import ChatTemplate
 from ray_rlhf.data.written_markup import WrittenMarkup
-from ray_rlhf.errors import InputError
-from ray_rlhf.records import Messages, Tokens
+from ray_rlhf.text.conversation import REASONING_KEYS, is_supervised
+from ray_rlhf.text.masks import HIDDEN_CALL, Masked, mask_answer, mask_conversation, with_one_prompt
+from ray_rlhf.text.template import ChatTemplate
 
 _NEEDS_TEMPLATE = "needs a chat template, and this tokenizer has none; set model.headers"
 HIDDEN_TOOLS = "the chat template leaves out the row's tools"

@@ -5,14 +5,15 @@ from collections.abc import Callable, Sequence
 
 from ray_rlhf.config.limits import or_unlimited
 from ray_rlhf.config.settings import Config
-from ray_rlhf.data.conversation import reasoning_and_answer
+from ray_rlhf.core.errors import Dropped
+from ray_rlhf.core.records import Messages, Tokens
 from ray_rlhf.data.encoding import Encoder
 from ray_rlhf.data.items import Item, assistant_turn
-from ray_rlhf.data.masks import HIDDEN_CALL
 from ray_rlhf.data.plain_text import is_conversation
-from ray_rlhf.data.row_counts import Dropped, RowCounts, TooLong
+from ray_rlhf.data.row_counts import RowCounts, TooLong
 from ray_rlhf.data.truncation import check_omissions, shorten, shorten_prompt, with_contents
-from ray_rlhf.records import Messages, Tokens
+from ray_rlhf.text.conversation import reasoning_and_answer
+from ray_rlhf.text.masks import HIDDEN_CALL
 
 
 class ExampleEncoder:

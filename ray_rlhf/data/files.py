@@ -14,10 +14,10 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
+from ray_rlhf.core.errors import InputError, first_line
+from ray_rlhf.core.input_limits import DOCUMENT_SIZE, ROW_SIZE, VALUES, OverLimit
 from ray_rlhf.data.json_stream import JsonStream, NotJson
-from ray_rlhf.data.literals import parse_json
-from ray_rlhf.errors import InputError, first_line
-from ray_rlhf.input_limits import DOCUMENT_SIZE, ROW_SIZE, VALUES, OverLimit
+from ray_rlhf.text.literals import parse_json
 
 _WRAPPERS = ("data", "rows", "examples", "instances", "items", "records", "prompts", "train")
 _OF_A_ROW = {"prompt", "question", "instruction", "messages", "conversations", "chosen", "text"}

@@ -8,14 +8,14 @@ from functools import cache
 from itertools import chain, takewhile
 
 from ray_rlhf.config.data import DataSettings
+from ray_rlhf.core.records import Messages
 from ray_rlhf.data import aliases
 from ray_rlhf.data.cells import Cells
-from ray_rlhf.data.conversation import has_partial_weight, is_supervised
 from ray_rlhf.data.files import Row
 from ray_rlhf.data.items import Item, as_messages, assistant_turn, with_system_prompt
 from ray_rlhf.data.plain_text import implicit_prompt
-from ray_rlhf.models.prefixes import common_length
-from ray_rlhf.records import Messages
+from ray_rlhf.text.chat import common_length
+from ray_rlhf.text.conversation import has_partial_weight, is_supervised
 
 Columns = list[tuple[str, ...]]  # a row needs one name of each
 _PROMPT = ("prompt", "question", "instruction")

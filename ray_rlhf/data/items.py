@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ray_rlhf.records import Messages
+from ray_rlhf.core.records import Messages
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from ray_rlhf.data.literals import first_json
-from ray_rlhf.errors import InputError
-from ray_rlhf.input_limits import ROW_SIZE
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.input_limits import ROW_SIZE
+from ray_rlhf.text.literals import first_json
 
 _SPACE = re.compile(r"\s*")
 _WINDOW = 2**13  # characters. A value that does not end within it is tried in a larger one

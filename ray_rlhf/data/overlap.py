@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ray_rlhf.config.settings import Config
-from ray_rlhf.data.conversation import is_supervised
+from ray_rlhf.core.errors import InputError
 from ray_rlhf.data.items import Item, as_messages, with_system_prompt
 from ray_rlhf.data.plain_text import before_last_answer, is_conversation
 from ray_rlhf.data.shuffling import draw_order
-from ray_rlhf.errors import InputError
+from ray_rlhf.text.conversation import is_supervised
 
 
 class PromptKeys:

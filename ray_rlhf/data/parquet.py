@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ray_rlhf.errors import InputError, first_line
-from ray_rlhf.input_limits import PARQUET_PAGE, ROW_SIZE, VALUES
+from ray_rlhf.core.errors import InputError, first_line
+from ray_rlhf.core.input_limits import PARQUET_PAGE, ROW_SIZE, VALUES
 
 _BATCH_ROWS, _BATCH_BYTES = 1024, 2**24
 _VALUE_BYTES = 8

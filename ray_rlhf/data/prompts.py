@@ -5,14 +5,14 @@ from dataclasses import replace
 from ray_rlhf.config.limits import Limits
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.to_specs import length_spec
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.records import Chat, Prompt
 from ray_rlhf.data.cells import Cells
 from ray_rlhf.data.encoding import Encoder
 from ray_rlhf.data.files import Row
 from ray_rlhf.data.items import Item
 from ray_rlhf.data.row_counts import RowCounts, TooLong
 from ray_rlhf.data.truncation import check_omissions, shorten_prompt
-from ray_rlhf.errors import InputError
-from ray_rlhf.records import Chat, Prompt
 
 
 class PromptEncoder:

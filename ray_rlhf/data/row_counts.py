@@ -2,19 +2,8 @@
 
 from collections import Counter
 
+from ray_rlhf.core.errors import Dropped, InputError
 from ray_rlhf.data.items import Item
-from ray_rlhf.errors import InputError
-
-
-class Dropped(InputError):
-    """A row cannot be used, and the message is the reason under which it is counted.
-
-    `advice` says how to keep such rows, if a setting can.
-    """
-
-    def __init__(self, reason: str, advice: str = "") -> None:
-        super().__init__(reason)
-        self.advice = advice
 
 
 class TooLong(Dropped):

@@ -10,10 +10,10 @@ import numpy as np
 
 from ray_rlhf.config.data import DataSource
 from ray_rlhf.config.paths import matching_files
+from ray_rlhf.core.errors import InputError, first_line
+from ray_rlhf.core.input_limits import NESTING, check_structure
+from ray_rlhf.core.waiting import waiting
 from ray_rlhf.data.files import PARSERS, Row, file_type, read_file
-from ray_rlhf.errors import InputError, first_line
-from ray_rlhf.input_limits import NESTING, check_structure
-from ray_rlhf.waiting import waiting
 
 InMemory = Iterable[str | list[dict[str, Any]] | Mapping[str, Any]]  # or a pandas DataFrame
 

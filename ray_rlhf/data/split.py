@@ -10,6 +10,8 @@ from operator import attrgetter
 
 from ray_rlhf.config.data import Sources
 from ray_rlhf.config.settings import Config
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.waiting import waiting
 from ray_rlhf.data.formats import lacks_prompt
 from ray_rlhf.data.items import Item
 from ray_rlhf.data.overlap import HeldOutPrompts, PromptKeys, held_out_rows
@@ -17,8 +19,6 @@ from ray_rlhf.data.plain_text import chunks, without_overlap
 from ray_rlhf.data.rows import EVAL_SPLITS, TRAIN_SPLITS, InMemory, given_rows
 from ray_rlhf.data.shuffling import drawn
 from ray_rlhf.data.sources import Source, all_rows, open_sources
-from ray_rlhf.errors import InputError
-from ray_rlhf.waiting import waiting
 
 _ALSO_HELD_OUT = "the prompt is also held out (data.eval_fraction splits one source in two)"
 _SEED_ROWS = 1000  # for an environment that makes its own problems

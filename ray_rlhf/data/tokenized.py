@@ -11,17 +11,17 @@ from statistics import fmean, pstdev
 from typing import Any, TypeVar
 
 from ray_rlhf.config.settings import Config
+from ray_rlhf.core.errors import Dropped, InputError
+from ray_rlhf.core.records import Chat, Prompt, Tokens, TrainingExample
+from ray_rlhf.core.waiting import waiting
 from ray_rlhf.data.disk_dataset import DiskDataset
 from ray_rlhf.data.encoding import Encoder
 from ray_rlhf.data.examples import ExampleEncoder
 from ray_rlhf.data.items import Item
 from ray_rlhf.data.labels import unpaired
 from ray_rlhf.data.prompts import PromptEncoder
-from ray_rlhf.data.row_counts import Dropped, RowCounts, TooLong
+from ray_rlhf.data.row_counts import RowCounts, TooLong
 from ray_rlhf.data.sources import source_names
-from ray_rlhf.errors import InputError
-from ray_rlhf.records import Chat, Prompt, Tokens, TrainingExample
-from ray_rlhf.waiting import waiting
 
 T = TypeVar("T")
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import transformers as hf
 
+from ray_rlhf.core.errors import Dropped
+from ray_rlhf.core.records import Messages
 from ray_rlhf.data.encoding import HIDDEN_TOOLS, Encoder
 from ray_rlhf.data.items import Item
-from ray_rlhf.data.masks import HIDDEN_REASONING
-from ray_rlhf.data.row_counts import Dropped
-from ray_rlhf.models.detokenizer import Detokenizer
-from ray_rlhf.records import Messages
+from ray_rlhf.text.detokenizer import Detokenizer
+from ray_rlhf.text.masks import HIDDEN_REASONING
 
 Measure = Callable[[Item], int]
 

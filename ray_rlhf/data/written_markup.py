@@ -7,11 +7,11 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.records import Messages, Span
 from ray_rlhf.data.items import as_messages
-from ray_rlhf.data.template import ChatTemplate
-from ray_rlhf.errors import InputError
-from ray_rlhf.models.chat import MARK
-from ray_rlhf.records import Messages, Span
+from ray_rlhf.text.chat import MARK
+from ray_rlhf.text.template import ChatTemplate
 
 _OPENING_CHARS = 24  # enough to know a template by, and short of any date in its system prompt
 # A chat model's EOS ends a turn, and its base model's token for the end of a document remains.

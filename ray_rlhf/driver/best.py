@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from ray_rlhf.config.base import suggest
 from ray_rlhf.config.ranking import direction
 from ray_rlhf.config.settings import Config
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.records import BestSent, Metrics, is_evaluated
 from ray_rlhf.data.tokenized import HeldOut
-from ray_rlhf.errors import InputError
-from ray_rlhf.records import BestSent, Metrics, is_evaluated
-from ray_rlhf.training.plan import Plan
+from ray_rlhf.planning.plan import Plan
 
 
 @dataclass(frozen=True)

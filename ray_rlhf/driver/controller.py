@@ -7,25 +7,25 @@ from functools import partial
 from time import perf_counter
 from typing import Any, Concatenate, ParamSpec
 
-from ray_rlhf import notices
 from ray_rlhf.cluster import Executor
-from ray_rlhf.cluster.sizing import reduce_learner_memory
 from ray_rlhf.cluster.workers import Workers
+from ray_rlhf.core import notices
+from ray_rlhf.core.errors import OutOfMemory, RunError, WorkerLost
+from ray_rlhf.core.records import FilePiece, Metrics, StepResult, TrainingExample
+from ray_rlhf.core.waiting import waiting
 from ray_rlhf.data.shuffling import Purpose, mixed_rows_at, rows_at
 from ray_rlhf.driver.best import criterion_of
 from ray_rlhf.driver.evaluation import evaluate
+from ray_rlhf.driver.inputs import check_models_unchanged
+from ray_rlhf.driver.interrupts import Interrupts
 from ray_rlhf.driver.rollouts import Rollouts, ScoredBatch
-from ray_rlhf.errors import OutOfMemory, RunError, WorkerLost
-from ray_rlhf.records import FilePiece, Metrics, StepResult, TrainingExample
-from ray_rlhf.runs.checkpoints import Checkpoint
-from ray_rlhf.runs.folder import RunFolder
-from ray_rlhf.runs.inputs import check_models_unchanged
-from ray_rlhf.runs.interrupts import Interrupts
-from ray_rlhf.runs.record import Record
-from ray_rlhf.training.lora_init import with_stored_init, write_init
-from ray_rlhf.training.plan import Plan
+from ray_rlhf.planning.lora_init import with_stored_init, write_init
+from ray_rlhf.planning.plan import Plan
+from ray_rlhf.planning.sizing import reduce_learner_memory
+from ray_rlhf.store.checkpoints import Checkpoint
+from ray_rlhf.store.folder import RunFolder
+from ray_rlhf.store.record import Record
 from ray_rlhf.training.rank import LearnerRank
-from ray_rlhf.waiting import waiting
 
 P = ParamSpec("P")
 StepListener = Callable[[StepResult], None]

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from ray_rlhf import notices
+from ray_rlhf.core import notices
+from ray_rlhf.core.records import Metrics, Scores
 from ray_rlhf.driver.rollouts import ScoredBatch
-from ray_rlhf.records import Metrics, Scores
 
 
 def with_useful_groups(

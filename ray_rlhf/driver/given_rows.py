@@ -5,22 +5,22 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
-from ray_rlhf import notices
 from ray_rlhf.config.algorithms import GRPOSettings, SFTSettings
 from ray_rlhf.config.settings import Config
+from ray_rlhf.core import notices
+from ray_rlhf.core.errors import Dropped, InputError
+from ray_rlhf.core.fingerprint import fingerprint
+from ray_rlhf.core.records import Prompt, TrainingExample
 from ray_rlhf.data.encoding import Encoder
 from ray_rlhf.data.examples import ExampleEncoder
 from ray_rlhf.data.items import Item
 from ray_rlhf.data.labels import unpaired
 from ray_rlhf.data.prompts import PromptEncoder
-from ray_rlhf.data.row_counts import Dropped, RowCounts
+from ray_rlhf.data.row_counts import RowCounts
 from ray_rlhf.data.split import given_items
-from ray_rlhf.errors import InputError
-from ray_rlhf.fingerprint import fingerprint
-from ray_rlhf.models.base import Base, base_skeleton
-from ray_rlhf.records import Prompt, TrainingExample
-from ray_rlhf.training.plan import encoder_of
-from ray_rlhf.training.special_tokens import check_embedded
+from ray_rlhf.models.loading.base import Base, base_skeleton
+from ray_rlhf.planning.plan import encoder_of
+from ray_rlhf.planning.special_tokens import check_embedded
 
 T = TypeVar("T")
 _FIRST_NUMBER = 2**62  # above those of the run's own examples

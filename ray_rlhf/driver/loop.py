@@ -7,17 +7,17 @@ from time import perf_counter
 
 from ray_rlhf.config.algorithms import OnlineSettings
 from ray_rlhf.config.base import not_auto
+from ray_rlhf.core.errors import RunError, WorkerLost
+from ray_rlhf.core.records import LoggedSample, Metrics, StepResult, is_evaluated
+from ray_rlhf.core.waiting import waiting
 from ray_rlhf.data.shuffling import Purpose
+from ray_rlhf.driver.callbacks import Callbacks
 from ray_rlhf.driver.controller import Controller
 from ray_rlhf.driver.dynamic_sampling import with_useful_groups
 from ray_rlhf.driver.metrics import samples_to_log, step_metrics
+from ray_rlhf.driver.resuming import evaluations_since_best
 from ray_rlhf.driver.rollouts import Draw, ScoredBatch
 from ray_rlhf.driver.score_watch import ScoreWatch
-from ray_rlhf.errors import RunError, WorkerLost
-from ray_rlhf.records import LoggedSample, Metrics, StepResult, is_evaluated
-from ray_rlhf.runs.callbacks import Callbacks
-from ray_rlhf.runs.resuming import evaluations_since_best
-from ray_rlhf.waiting import waiting
 
 _SLOW_STEP_SECONDS = 10
 StepOutput = tuple[Metrics, list[LoggedSample]]

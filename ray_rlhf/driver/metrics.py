@@ -8,8 +8,8 @@ from typing import Any
 
 from ray_rlhf.config.rewards import MathReward
 from ray_rlhf.config.settings import Config
+from ray_rlhf.core.records import EvalScores, LoggedSample, Metrics, Sample, Scores
 from ray_rlhf.data.items import as_messages
-from ray_rlhf.records import EvalScores, LoggedSample, Metrics, Sample, Scores
 from ray_rlhf.reporting.redaction import redacted_episode
 
 

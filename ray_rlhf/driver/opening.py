@@ -10,24 +10,24 @@ from typing import TYPE_CHECKING, NamedTuple
 from ray_rlhf.cluster.session import is_private_ray_in_use
 from ray_rlhf.config.base import with_values
 from ray_rlhf.config.settings import Config
+from ray_rlhf.core.importing import gc_paused, import_libraries
 from ray_rlhf.data.disk_dataset import temporary_file
 from ray_rlhf.data.rows import InMemory
 from ray_rlhf.data.split import split_rows
-from ray_rlhf.importing import gc_paused, import_libraries
+from ray_rlhf.driver.checks import check_config
+from ray_rlhf.driver.stored_steps import with_steps_pinned
 from ray_rlhf.reporting.terminal import Terminal
-from ray_rlhf.runs.checks import check_config
-from ray_rlhf.runs.files import stored_settings
-from ray_rlhf.runs.folder import RunFolder
-from ray_rlhf.runs.inheriting import inherit, inherited_note, with_template_date
-from ray_rlhf.runs.record import Record
-from ray_rlhf.runs.revision import Commits, stored_commits
-from ray_rlhf.runs.steps import with_steps_pinned
-from ray_rlhf.runs.user_code import code_frozen
+from ray_rlhf.store.files import stored_settings
+from ray_rlhf.store.folder import RunFolder
+from ray_rlhf.store.inheriting import inherit, inherited_note, with_template_date
+from ray_rlhf.store.record import Record
+from ray_rlhf.store.revision import Commits, stored_commits
+from ray_rlhf.store.user_code import code_frozen
 
 if TYPE_CHECKING:
+    from ray_rlhf.driver.resuming import StartPoint
+    from ray_rlhf.planning.plan import Plan
     from ray_rlhf.reporting.library_logs import LibraryLogs
-    from ray_rlhf.runs.resuming import StartPoint
-    from ray_rlhf.training.plan import Plan
 
 
 class OpenRun(NamedTuple):
@@ -76,9 +76,9 @@ def opened(
 
         import_libraries()
         with gc_paused():
+            from ray_rlhf.driver.resuming import find_start, inputs_of
+            from ray_rlhf.planning.plan import make_plan
             from ray_rlhf.reporting.library_logs import LibraryLogs
-            from ray_rlhf.runs.resuming import find_start, inputs_of
-            from ray_rlhf.training.plan import make_plan
 
         tokens_path = stack.enter_context(temporary_file())
         with (logs := LibraryLogs()).capturing():

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+from ray_rlhf.core.errors import WorkerLost
+from ray_rlhf.core.records import Metrics
 from ray_rlhf.driver.controller import Controller
-from ray_rlhf.errors import WorkerLost
-from ray_rlhf.records import Metrics
 
 T = TypeVar("T")
 

@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any, NamedTuple, Self
 
-from ray_rlhf import notices
 from ray_rlhf.cluster.workers import Workers
 from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.vllm import vllm_shares_gpus
+from ray_rlhf.core import notices
+from ray_rlhf.core.errors import EpisodeError
+from ray_rlhf.core.records import Metrics, Prompt, Request, Response, Sample, Scores, Task
 from ray_rlhf.data.shuffling import Purpose
-from ray_rlhf.errors import EpisodeError
-from ray_rlhf.records import Metrics, Prompt, Request, Response, Sample, Scores, Task
 from ray_rlhf.rewards.outcomes import joined
 from ray_rlhf.training.rank import LearnerRank
 

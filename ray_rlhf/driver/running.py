@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 from ray_rlhf.cluster import Executor, open_executor
 from ray_rlhf.driver.controller import Controller
+from ray_rlhf.driver.interrupts import Interrupts
+from ray_rlhf.driver.monitoring import monitoring
 from ray_rlhf.driver.opening import OpenRun
-from ray_rlhf.runs.interrupts import Interrupts
-from ray_rlhf.runs.monitoring import monitoring
-from ray_rlhf.runs.resuming import prepare
+from ray_rlhf.driver.resuming import prepare
 
 
 @contextmanager

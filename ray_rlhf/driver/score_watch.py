@@ -4,8 +4,8 @@ from collections import Counter
 
 from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.settings import Config
-from ray_rlhf.errors import RewardError
-from ray_rlhf.records import Scores
+from ray_rlhf.core.errors import RewardError
+from ray_rlhf.core.records import Scores
 
 _STEPS = 3
 # Where the rewards apply to few rows, a few steps in a row may have none of those.

@@ -10,9 +10,18 @@ from typing import Any
 import torch
 
 from ray_rlhf.config.settings import Config
-from ray_rlhf.errors import InputError
-from ray_rlhf.input_limits import SCORE
-from ray_rlhf.records import Episode, Messages, Metrics, Prompt, Response, Sample, Scores, Tokens
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.input_limits import SCORE
+from ray_rlhf.core.records import (
+    Episode,
+    Messages,
+    Metrics,
+    Prompt,
+    Response,
+    Sample,
+    Scores,
+    Tokens,
+)
 from ray_rlhf.rewards.outcomes import joined, summed
 
 

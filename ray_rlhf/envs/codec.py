@@ -8,12 +8,12 @@ from typing import Any
 import transformers as hf
 
 from ray_rlhf.config.specs import EpisodeSpec
-from ray_rlhf.data.template import ChatTemplate
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.records import Messages, Response
 from ray_rlhf.envs.replies import ReplyParser, result_message, stand_in, written_call
-from ray_rlhf.errors import InputError
-from ray_rlhf.models.chat import common_prefix
-from ray_rlhf.records import Messages, Response
-from ray_rlhf.responses import Call, Reply, Schemas, split_reasoning
+from ray_rlhf.text.chat import common_prefix
+from ray_rlhf.text.replies import Call, Reply, Schemas, split_reasoning
+from ray_rlhf.text.template import ChatTemplate
 
 _CUT = "\n[... cut ...]\n"
 _CHARACTERS_PER_TOKEN = 32  # more than this many are not even tokenised

@@ -4,19 +4,19 @@ from collections.abc import Generator
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from ray_rlhf import notices
 from ray_rlhf.config.base import suggest
 from ray_rlhf.config.env import PYTHON_TOOL
 from ray_rlhf.config.limits import or_unlimited
 from ray_rlhf.config.specs import EpisodeSpec
+from ray_rlhf.core import notices
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.records import Episode, Failure, Messages, Response, Task
 from ray_rlhf.data.items import with_system_prompt
 from ray_rlhf.envs.codec import EpisodeCodec
 from ray_rlhf.envs.forms import Observation, Step
 from ray_rlhf.envs.pool import CallFailed, Worker, WorkerPool
 from ray_rlhf.envs.replies import result_message
-from ray_rlhf.errors import InputError
-from ray_rlhf.records import Episode, Failure, Messages, Response, Task
-from ray_rlhf.responses import Call
+from ray_rlhf.text.replies import Call
 
 
 class Turn(NamedTuple):

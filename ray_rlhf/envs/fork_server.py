@@ -14,8 +14,8 @@ import psutil
 
 from ray_rlhf.config import user_modules
 from ray_rlhf.config.user_code import user_errors
+from ray_rlhf.core.errors import RunError
 from ray_rlhf.envs.worker import Runtime
-from ray_rlhf.errors import RunError
 
 _GRACE_SECONDS = 2  # for idle workers to close their MCP servers
 

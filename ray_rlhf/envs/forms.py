@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ray_rlhf.config.env import EnvSettings
-from ray_rlhf.input_limits import OBSERVATION, ROW_TEXT, check_structure
-from ray_rlhf.records import Messages
+from ray_rlhf.core.input_limits import OBSERVATION, ROW_TEXT, check_structure
+from ray_rlhf.core.records import Messages
 
 Observation = str | Messages | None
 _MESSAGE_KEYS = ("role", "name", "tool_calls", "tool_call_id", "reasoning_content")

@@ -16,16 +16,16 @@ from typing import Any
 import cloudpickle
 import psutil
 
-from ray_rlhf import notices
 from ray_rlhf.config import user_modules
 from ray_rlhf.config.env import EnvSettings
 from ray_rlhf.config.sandbox import SandboxSettings
 from ray_rlhf.config.secrets import expanded
 from ray_rlhf.config.user_code import is_users
+from ray_rlhf.core import notices
+from ray_rlhf.core.errors import EpisodeError, InputError, RunError, first_line
 from ray_rlhf.envs.fork_server import kill_tree
 from ray_rlhf.envs.sandbox.runner import CORES
 from ray_rlhf.envs.worker import UNTIMED
-from ray_rlhf.errors import EpisodeError, InputError, RunError, first_line
 
 _IMPORT_SECONDS = 600
 _PACKAGE_ROOT = str(Path(__file__).parents[2])

@@ -7,13 +7,13 @@ import transformers as hf
 
 from ray_rlhf.config.data import DataSettings
 from ray_rlhf.config.env import EnvSettings
-from ray_rlhf.data.template import ChatTemplate
-from ray_rlhf.errors import InputError, first_line
-from ray_rlhf.models.chat import common_prefix
-from ray_rlhf.models.detokenizer import Detokenizer
-from ray_rlhf.records import Messages, Response
-from ray_rlhf.responses import Call, Reply, Schemas, parse_reply
-from ray_rlhf.responses.tool_calls import as_call, malformed
+from ray_rlhf.core.errors import InputError, first_line
+from ray_rlhf.core.records import Messages, Response
+from ray_rlhf.text.chat import common_prefix
+from ray_rlhf.text.detokenizer import Detokenizer
+from ray_rlhf.text.replies import Call, Reply, Schemas, parse_reply
+from ray_rlhf.text.replies.tool_calls import as_call, malformed
+from ray_rlhf.text.template import ChatTemplate
 
 
 class ReplyParser:

@@ -10,11 +10,11 @@ from ray_rlhf.config.base import suggest
 from ray_rlhf.config.env import PYTHON_TOOL, EnvSettings, McpServer
 from ray_rlhf.config.secrets import expanded
 from ray_rlhf.config.user_code import user_errors
+from ray_rlhf.core.errors import InputError, first_line
+from ray_rlhf.core.redaction import scrubbing_errors, without_declared
 from ray_rlhf.envs import forms
 from ray_rlhf.envs.mcp import ServerFailed, client_of
 from ray_rlhf.envs.python_tool import PythonTool
-from ray_rlhf.errors import InputError, first_line
-from ray_rlhf.redaction import scrubbing_errors, without_declared
 
 
 class Description(NamedTuple):

@@ -12,17 +12,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ray_rlhf import notices
 from ray_rlhf.config.env import PYTHON_TOOL, EnvSettings
 from ray_rlhf.config.sandbox import SandboxSettings
 from ray_rlhf.config.secrets import expanded
 from ray_rlhf.config.user_code import user_traceback
+from ray_rlhf.core import notices
+from ray_rlhf.core.records import Messages
+from ray_rlhf.core.redaction import scrub, without_declared
 from ray_rlhf.envs import forms
 from ray_rlhf.envs.mcp import ServerFailed, client_of
 from ray_rlhf.envs.python_tool import PythonTool
 from ray_rlhf.envs.snapshots import snapshot
-from ray_rlhf.records import Messages
-from ray_rlhf.redaction import scrub, without_declared
 
 UNTIMED = "untimed"  # sent before a reply, if the call goes on to something that keeps its own time
 

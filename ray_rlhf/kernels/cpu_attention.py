@@ -7,7 +7,7 @@ from importlib.resources import files
 import torch
 from torch import Tensor
 
-from ray_rlhf.internals.torch import build_cpp_kernel
+from ray_rlhf.core.internals.torch import build_cpp_kernel
 from ray_rlhf.kernels.paged_attention import PAGE, Layer, compare_with_plain
 from ray_rlhf.kernels.self_check import SelfCheck
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ray_rlhf.internals import transformers as internals
+from ray_rlhf.core.internals import transformers as internals
 from ray_rlhf.kernels import packed_matmul as kernel
 
 

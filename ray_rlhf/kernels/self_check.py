@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Iterable
 import torch
 from torch import Tensor
 
-from ray_rlhf import notices
-from ray_rlhf.errors import first_line
+from ray_rlhf.core import notices
+from ray_rlhf.core.errors import first_line
 
 # Relative to a row's norm. The inputs are random, so a fault is far larger than these.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}

@@ -7,16 +7,17 @@ from copy import deepcopy
 import torch
 from torch import Tensor, nn
 
-from ray_rlhf import notices
 from ray_rlhf.config.model import LoraSettings
 from ray_rlhf.config.parts import AdapterSource
 from ray_rlhf.config.specs import AdapterSpec
-from ray_rlhf.errors import InputError
-from ray_rlhf.internals.peft import unloadable
+from ray_rlhf.core import notices
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.internals.peft import unloadable
 from ray_rlhf.models.activations.compression import Compressor
 from ray_rlhf.models.activations.recompute import recomputing
-from ray_rlhf.models.base import Base
 from ray_rlhf.models.experts import expert_weights
+from ray_rlhf.models.loading.base import Base
+from ray_rlhf.models.loading.vocabulary import AddedRows, untrained_tokens
 from ray_rlhf.models.lora import files as lora_files
 from ray_rlhf.models.lora import layers as lora_layers
 from ray_rlhf.models.lora.merging import merge_lora
@@ -28,9 +29,8 @@ from ray_rlhf.models.modules import (
     target_layers,
 )
 from ray_rlhf.models.q_heads import QHeads
-from ray_rlhf.models.tokenizer import special_ids
 from ray_rlhf.models.tracing import trace
-from ray_rlhf.models.vocabulary import AddedRows, untrained_tokens
+from ray_rlhf.text.tokenizer import special_ids
 
 # The adapters that make up each role. `start` is the frozen `model.adapter`, and `initial` is the
 # policy's own adapter at step 0, if that was not zero.

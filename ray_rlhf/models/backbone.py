@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ray_rlhf import notices
-from ray_rlhf.errors import InputError, first_line
-from ray_rlhf.internals.torch import skipping_hooks
+from ray_rlhf.core import notices
+from ray_rlhf.core.errors import InputError, first_line
+from ray_rlhf.core.internals.torch import skipping_hooks
 from ray_rlhf.models.attention.probe import probe_attention
-from ray_rlhf.models.base import Base
 from ray_rlhf.models.comparing import Comparer
+from ray_rlhf.models.loading.base import Base
 from ray_rlhf.models.matmul import centre_head
 from ray_rlhf.models.modules import decoder_blocks
 from ray_rlhf.models.probe_text import probe_rows

@@ -6,13 +6,13 @@ from itertools import count
 import transformers as hf
 from torch import Tensor, nn
 
-from ray_rlhf import hardware
 from ray_rlhf.config.specs import ModelSpec
+from ray_rlhf.core import hardware
+from ray_rlhf.core.records import Tokens
 from ray_rlhf.models import rope
 from ray_rlhf.models.adapter_model import AdapterModel
-from ray_rlhf.models.base import run_base
 from ray_rlhf.models.batching import pad
-from ray_rlhf.records import Tokens
+from ray_rlhf.models.loading.base import run_base
 
 
 def classify(model: hf.PreTrainedModel, rows: Sequence[list[int]]) -> Tensor:

@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ray_rlhf import notices
 from ray_rlhf.config.specs import ModelSpec
-from ray_rlhf.errors import first_line
-from ray_rlhf.internals.torch import (
+from ray_rlhf.core import notices
+from ray_rlhf.core.errors import first_line
+from ray_rlhf.core.internals.torch import (
     allowing_compilations,
     content_of,
     handle,

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ray_rlhf.internals import transformers as internals
+from ray_rlhf.core.internals import transformers as internals
 from ray_rlhf.kernels.grouped_mm import grouped_mm
 
 

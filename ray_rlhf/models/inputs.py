@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ray_rlhf.core.records import Tokens, TrunkOutput
 from ray_rlhf.models import rope
 from ray_rlhf.models.attention.packed_batch import PackedBatch
 from ray_rlhf.models.backbone import Backbone
 from ray_rlhf.models.batching import length_mask, pad
 from ray_rlhf.models.prefixes import Segment, extend, shared_prefixes
-from ray_rlhf.records import Tokens, TrunkOutput
 
 
 class ModelInputs(NamedTuple):

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from transformers.pytorch_utils import Conv1D
 
-from ray_rlhf import hardware
-from ray_rlhf.internals.torch import (
+from ray_rlhf.core import hardware
+from ray_rlhf.core.internals.torch import (
     content_of,
     cpu_supports,
     handle,

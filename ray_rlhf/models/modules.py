@@ -6,9 +6,9 @@ from typing import Any
 import transformers as hf
 from torch import Tensor, nn
 
-from ray_rlhf.errors import InputError
-from ray_rlhf.internals.peft import unloadable
-from ray_rlhf.internals.transformers import float32_module_names
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.internals.peft import unloadable
+from ray_rlhf.core.internals.transformers import float32_module_names
 from ray_rlhf.models.tracing import is_linear as is_linear
 from ray_rlhf.models.tracing import trace
 

@@ -9,16 +9,17 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ray_rlhf import hardware, notices
 from ray_rlhf.config.limits import Limits
 from ray_rlhf.config.specs import ModelSpec
+from ray_rlhf.core import hardware, notices
+from ray_rlhf.core.records import Outputs, Tokens
 from ray_rlhf.models import rope
 from ray_rlhf.models.adapter_model import CRITIC, POLICY, REFERENCE, TEACHER, AdapterModel
 from ray_rlhf.models.backbone import Backbone
-from ray_rlhf.models.base import run_base
-from ray_rlhf.models.classes import context_length
 from ray_rlhf.models.compiling import BlockCompiler, why_not_compiled
 from ray_rlhf.models.inputs import build_inputs
+from ray_rlhf.models.loading.base import run_base
+from ray_rlhf.models.loading.classes import context_length
 from ray_rlhf.models.logprobs import (
     CHUNK_ROWS,
     TokenStatistics,
@@ -27,7 +28,6 @@ from ray_rlhf.models.logprobs import (
 )
 from ray_rlhf.models.matmul import prepack
 from ray_rlhf.models.top_tokens import TopTokens
-from ray_rlhf.records import Outputs, Tokens
 
 
 class Policy(AdapterModel):

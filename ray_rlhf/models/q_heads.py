@@ -5,8 +5,8 @@ from copy import deepcopy
 import torch
 from torch import Tensor, nn
 
+from ray_rlhf.core.records import QValues
 from ray_rlhf.models.logprobs import token_logprobs
-from ray_rlhf.records import QValues
 
 
 class QHeads(nn.Module):

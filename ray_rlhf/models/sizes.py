@@ -7,8 +7,8 @@ import transformers as hf
 from torch import nn
 
 from ray_rlhf.config.model import ModelSettings
-from ray_rlhf.models.classes import layer_configs
 from ray_rlhf.models.experts import expert_matrices, expert_weights
+from ray_rlhf.models.loading.classes import layer_configs
 from ray_rlhf.models.modules import (
     count_parameters,
     decoder_blocks,

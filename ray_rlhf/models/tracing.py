@@ -16,9 +16,9 @@ import transformers as hf
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ray_rlhf.errors import first_line
-from ray_rlhf.internals.torch import TorchDispatchMode, mutates, tree_leaves, tree_map_only
-from ray_rlhf.internals.transformers import set_attention_implementation
+from ray_rlhf.core.errors import first_line
+from ray_rlhf.core.internals.torch import TorchDispatchMode, mutates, tree_leaves, tree_map_only
+from ray_rlhf.core.internals.transformers import set_attention_implementation
 
 logger = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from ray_rlhf.config.limits import Limits
 from ray_rlhf.config.model import ModelSettings
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.to_specs import length_spec
-from ray_rlhf.errors import InputError
-from ray_rlhf.models.base import Base, base_skeleton
-from ray_rlhf.models.classes import context_length
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.models.loading.base import Base, base_skeleton
+from ray_rlhf.models.loading.classes import context_length
 from ray_rlhf.rewards.teacher import teacher_model
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from ray_rlhf.config.settings import Config
-from ray_rlhf.records import LoggedSample, Metrics
+from ray_rlhf.core.records import LoggedSample, Metrics
 from ray_rlhf.reporting.progress import evaluation
 from ray_rlhf.reporting.run_warnings import RunWarning, WarningMonitor
 

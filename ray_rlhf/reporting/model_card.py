@@ -6,9 +6,9 @@ from pathlib import Path
 import yaml
 
 from ray_rlhf.config.algorithms import ILQLSettings
-from ray_rlhf.runs.finished import Run
-from ray_rlhf.runs.journal import Journal
-from ray_rlhf.storage import is_uri
+from ray_rlhf.core.storage import is_uri
+from ray_rlhf.store.finished import Run
+from ray_rlhf.store.journal import Journal
 
 UNGUIDED = (
     "This model lacks ILQL's guidance, which is what prefers high rewards: it only imitates the "

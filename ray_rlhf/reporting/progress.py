@@ -10,7 +10,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Table
 from rich.text import Text
 
-from ray_rlhf.records import LoggedSample, Metrics, StepResult
+from ray_rlhf.core.records import LoggedSample, Metrics, StepResult
 from ray_rlhf.reporting.terminal import Terminal, printable
 
 _SHOWN = 6

@@ -8,8 +8,8 @@ from typing import Any
 from ray_rlhf.config.secrets import expanded, written_secrets
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.syntax import flatten
-from ray_rlhf.records import LoggedSample
-from ray_rlhf.redaction import scrub, without_secrets
+from ray_rlhf.core.records import LoggedSample
+from ray_rlhf.core.redaction import scrub, without_secrets
 
 
 def redacted_settings(config: Config) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ray_rlhf.config.algorithms import OnlineSettings
 from ray_rlhf.config.settings import Config
-from ray_rlhf.records import Metrics
+from ray_rlhf.core.records import Metrics
 
 _WINDOW = 5  # steps
 _COMPARED = 32  # an evaluation is compared with so many recent ones, and as many older ones

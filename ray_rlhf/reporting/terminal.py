@@ -4,8 +4,8 @@ import re
 
 from rich.console import Console
 
-from ray_rlhf.redaction import scrub
-from ray_rlhf.waiting import note_output
+from ray_rlhf.core.redaction import scrub
+from ray_rlhf.core.waiting import note_output
 
 
 class Terminal:

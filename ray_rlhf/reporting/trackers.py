@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ray_rlhf.records import Metrics, is_evaluated
-from ray_rlhf.runs.files import write_atomically
+from ray_rlhf.core.records import Metrics, is_evaluated
+from ray_rlhf.store.files import write_atomically
 
 Log = Callable[[int, Metrics], Any]
 _MLFLOW_ID, _MLFLOW_STEP = "ray_rlhf_id", "ray_rlhf_step"  # tags

@@ -12,11 +12,11 @@ from importlib.util import find_spec
 from itertools import takewhile
 from queue import Queue
 
-from ray_rlhf.errors import InputError, first_line
-from ray_rlhf.records import Metrics
-from ray_rlhf.redaction import expand
+from ray_rlhf.core.errors import InputError, first_line
+from ray_rlhf.core.records import Metrics
+from ray_rlhf.core.redaction import expand
 from ray_rlhf.reporting.trackers import TRACKERS, Log, TrackedRun
-from ray_rlhf.runs.journal import Journal
+from ray_rlhf.store.journal import Journal
 
 _FLUSH_SECONDS = 60  # at a run's end
 _INTERRUPTED_SECONDS = 5  # after Ctrl-C. What is left out then is sent on resuming

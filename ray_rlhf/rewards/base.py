@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from ray_rlhf.records import Sample
+from ray_rlhf.core.records import Sample
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,12 @@
 import re
 from typing import Any
 
-from ray_rlhf import notices
 from ray_rlhf.config.rewards import JudgeReward
-from ray_rlhf.errors import RewardError
-from ray_rlhf.http_client import Reply
-from ray_rlhf.records import Failed
-from ray_rlhf.retrying import Outage, raise_if_passing
+from ray_rlhf.core import notices
+from ray_rlhf.core.errors import RewardError
+from ray_rlhf.core.http_client import Reply
+from ray_rlhf.core.records import Failed
+from ray_rlhf.core.retrying import Outage, raise_if_passing
 from ray_rlhf.rewards.client import Post, RewardClient
 
 _TOO_LONG = re.compile(r"(?i)context[ _](length|size|window)|too long|request too large")

@@ -10,9 +10,9 @@ from itertools import count
 from typing import Any
 
 from ray_rlhf.config.rewards import ServedReward
-from ray_rlhf.errors import RewardError
-from ray_rlhf.http_client import HttpClient, Reply, Unusable
-from ray_rlhf.retrying import Outage, Service, raise_if_passing
+from ray_rlhf.core.errors import RewardError
+from ray_rlhf.core.http_client import HttpClient, Reply, Unusable
+from ray_rlhf.core.retrying import Outage, Service, raise_if_passing
 
 Post = Callable[[dict[str, Any]], Reply]
 

@@ -12,13 +12,13 @@ from statistics import fmean
 
 from ray_rlhf.config.rewards import CodeReward
 from ray_rlhf.config.settings import Config
+from ray_rlhf.core.errors import InputError, RewardError
+from ray_rlhf.core.records import Failed, Sample
 from ray_rlhf.envs.sandbox.runner import CORES, Outcome, Sandbox
-from ray_rlhf.errors import InputError, RewardError
-from ray_rlhf.records import Failed, Sample
-from ray_rlhf.responses import split_reasoning
 from ray_rlhf.rewards.base import Batch
 from ray_rlhf.rewards.code_tests import Run, Tests, read_tests
 from ray_rlhf.rewards.deadline import map_in_threads
+from ray_rlhf.text.replies import split_reasoning
 
 _FENCED = re.compile(r"^[ \t]*```[ \t]*(\w*)[^\n]*\n(.*?)(?:```|\Z)", re.DOTALL | re.MULTILINE)
 _HARNESS = [

@@ -8,9 +8,9 @@ import re
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from ray_rlhf.data.literals import parse_python
-from ray_rlhf.data.row_counts import Dropped
+from ray_rlhf.core.errors import Dropped
 from ray_rlhf.rewards.code_usage import FUNCTIONS, Usage, dotted
+from ray_rlhf.text.literals import parse_python
 
 _INERT = (*FUNCTIONS, ast.ClassDef, ast.Import, ast.ImportFrom, ast.Assign, ast.AnnAssign)
 _CHECKS = re.compile(r"(^|\.)(assert\w*|raises|warns|fail)$")

@@ -3,10 +3,10 @@
 import re
 from typing import Any, NamedTuple
 
-from ray_rlhf.data.literals import read_literal
-from ray_rlhf.errors import InputError
-from ray_rlhf.input_limits import NESTING
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.input_limits import NESTING
 from ray_rlhf.rewards.code_files import TestFile, read_files
+from ray_rlhf.text.literals import read_literal
 
 
 class Run(NamedTuple):

@@ -7,7 +7,7 @@ import sys
 from functools import cache, cached_property
 from importlib.machinery import PathFinder
 
-from ray_rlhf.data.row_counts import Dropped
+from ray_rlhf.core.errors import Dropped
 from ray_rlhf.envs.sandbox.bubblewrap import PACKAGES
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)

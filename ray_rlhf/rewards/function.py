@@ -12,14 +12,14 @@ from typing import Any
 from ray_rlhf.config.rewards import FunctionReward
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.user_code import user_errors
+from ray_rlhf.core.errors import InputError, RewardError
+from ray_rlhf.core.records import Messages, Sample
 from ray_rlhf.data.cells import Cells
 from ray_rlhf.data.files import Row
 from ray_rlhf.envs.schemas import environment_class
 from ray_rlhf.envs.snapshots import restore
-from ray_rlhf.errors import InputError, RewardError
-from ray_rlhf.records import Messages, Sample
-from ray_rlhf.responses import parse_reply
 from ray_rlhf.rewards.base import Batch
+from ray_rlhf.text.replies import parse_reply
 
 
 def _completion(sample: Sample) -> str | Messages:
@@ -157,7 +157,7 @@ class Function:
 
     @cached_property
     def _tokenizer(self) -> Any:
-        from ray_rlhf.models.tokenizer import load_tokenizer  # most functions need no torch
+        from ray_rlhf.text.tokenizer import load_tokenizer  # most functions need no torch
 
         return load_tokenizer(self.config.model)
 

@@ -8,11 +8,10 @@ from typing import Any
 
 from ray_rlhf.config.rewards import CodeReward, MathReward
 from ray_rlhf.config.settings import Config
+from ray_rlhf.core.errors import Dropped, InputError
 from ray_rlhf.data.items import Item
-from ray_rlhf.data.literals import read_literal
-from ray_rlhf.data.row_counts import Dropped
-from ray_rlhf.errors import InputError
 from ray_rlhf.rewards.code_tests import read_tests
+from ray_rlhf.text.literals import read_literal
 
 NUMBER = r"-?\$?(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)(?:/\d+)?"
 _SCIENTIFIC = re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d{1,3}")

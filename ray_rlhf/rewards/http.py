@@ -5,8 +5,8 @@ from typing import Any
 
 from ray_rlhf.config.rewards import HttpReward
 from ray_rlhf.config.settings import Config
-from ray_rlhf.errors import RewardError
-from ray_rlhf.records import Failed
+from ray_rlhf.core.errors import RewardError
+from ray_rlhf.core.records import Failed
 from ray_rlhf.rewards.base import Batch
 from ray_rlhf.rewards.client import RewardClient
 

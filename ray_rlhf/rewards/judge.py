@@ -7,13 +7,13 @@ from functools import partial
 
 from ray_rlhf.config.rewards import JudgeReward
 from ray_rlhf.config.settings import Config
-from ray_rlhf.errors import InputError
-from ray_rlhf.records import Failed, Sample
-from ray_rlhf.responses import split_reasoning, turn_text
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.records import Failed, Sample
 from ray_rlhf.rewards.base import Batch
 from ray_rlhf.rewards.chat_api import ChatApi
 from ray_rlhf.rewards.client import Post
 from ray_rlhf.rewards.deadline import map_in_threads
+from ray_rlhf.text.replies import split_reasoning, turn_text
 
 _INSTRUCTIONS = """You grade a response to a prompt, by this rubric:
 

@@ -13,11 +13,11 @@ import math_verify
 
 from ray_rlhf.config.rewards import MathReward
 from ray_rlhf.config.settings import Config
-from ray_rlhf.errors import InputError
-from ray_rlhf.responses import split_reasoning
+from ray_rlhf.core.errors import InputError
 from ray_rlhf.rewards.base import Batch
 from ray_rlhf.rewards.deadline import RewardTimeout, on_main_thread, within
 from ray_rlhf.rewards.gold import NUMBER, STATES_ANSWER, gold_answers, respelled
+from ray_rlhf.text.replies import split_reasoning
 
 _MARKED = re.compile(r"####[ \t*]*\n?(.*)")
 _HEADING = re.compile(r"(\d+[.):][ *]+)?[^\W\d]{2,}(?!.*\\boxed)")  # as in "#### 1. Add the eggs"

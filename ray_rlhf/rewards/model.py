@@ -6,33 +6,34 @@ from pathlib import Path
 import torch
 import transformers as hf
 
-from ray_rlhf import hardware, notices
 from ray_rlhf.config.base import not_auto, suggest
 from ray_rlhf.config.data import DataSettings
 from ray_rlhf.config.model import ModelSettings
 from ray_rlhf.config.rewards import ModelReward
 from ray_rlhf.config.secrets import expanded
 from ray_rlhf.config.settings import Config
+from ray_rlhf.core import hardware, notices
+from ray_rlhf.core.errors import FLOAT16_ADVICE, InputError, RewardError
+from ray_rlhf.core.records import Failed, Sample
 from ray_rlhf.data.cells import Cells
 from ray_rlhf.data.encoding import Encoder
 from ray_rlhf.data.files import Row
 from ray_rlhf.data.items import as_messages, assistant_turn
 from ray_rlhf.data.truncation import shorten, with_contents
-from ray_rlhf.errors import FLOAT16_ADVICE, InputError, RewardError
-from ray_rlhf.models.base import load_base
 from ray_rlhf.models.batching import padded_micro_batches
-from ray_rlhf.models.cache import load_cached
-from ray_rlhf.models.classes import config_and_class, context_length, read_config
 from ray_rlhf.models.classifier import classify
-from ray_rlhf.models.loading import load_frozen, load_skeleton, refuse_incomplete
+from ray_rlhf.models.loading.base import load_base
+from ray_rlhf.models.loading.cache import load_cached
+from ray_rlhf.models.loading.classes import config_and_class, context_length, read_config
+from ray_rlhf.models.loading.pretrained import load_frozen, load_skeleton, refuse_incomplete
+from ray_rlhf.models.loading.streaming import is_streamed, load_weights
 from ray_rlhf.models.lora import files as lora_files
 from ray_rlhf.models.lora import layers as lora_layers
-from ray_rlhf.models.streaming import is_streamed, load_weights
-from ray_rlhf.models.tokenizer import read_tokenizer
-from ray_rlhf.records import Failed, Sample
 from ray_rlhf.rewards.base import Batch
-from ray_rlhf.runs.bases import check_result_base
-from ray_rlhf.runs.finished import HEADS, is_run, open_run, quantized_run
+from ray_rlhf.store.bases import check_result_base
+from ray_rlhf.store.finished import HEADS, is_run, open_run, quantized_run
+from ray_rlhf.store.pretrained import adapter_folder
+from ray_rlhf.text.tokenizer import read_tokenizer
 
 _BATCH_TOKENS = {"cpu": 768, "cuda": 16384}
 # The run ends once this many responses, and more than this share of all, were too long to score.
@@ -161,7 +162,7 @@ def _load(
 ) -> tuple[hf.PreTrainedModel, hf.PreTrainedTokenizerBase]:
     if source.adapter or is_run(settings.name):
         base = load_base(source, classifier=True)
-        if source.adapter and not (lora_files.adapter_folder(source.adapter) / HEADS).exists():
+        if source.adapter and not (adapter_folder(source.adapter) / HEADS).exists():
             # Another tool trained it, so it is read before any final pad tokens, even if they are
             # the end token.
             stored = read_config(source.name, source.trust_remote_code, source.revision)

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from ray_rlhf.config.env import ENV_REWARD
 from ray_rlhf.config.settings import Config
-from ray_rlhf.errors import RewardError
-from ray_rlhf.input_limits import SCORE
-from ray_rlhf.records import Failed, Outcome, Scores
+from ray_rlhf.core.errors import RewardError
+from ray_rlhf.core.input_limits import SCORE
+from ray_rlhf.core.records import Failed, Outcome, Scores
 
 
 def summed(config: Config, outcomes: dict[str, list[Outcome]], samples: int) -> Scores:

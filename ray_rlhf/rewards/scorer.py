@@ -11,12 +11,12 @@ from ray_rlhf.config.rewards import BaseReward
 from ray_rlhf.config.secrets import expanded
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.user_code import user_errors, user_traceback
+from ray_rlhf.core.errors import RewardError
+from ray_rlhf.core.input_limits import SCORE
+from ray_rlhf.core.records import Failed, Outcome, Sample, Scores
+from ray_rlhf.core.redaction import scrubbing_errors
 from ray_rlhf.envs.forms import has_reward
 from ray_rlhf.envs.schemas import environment_class
-from ray_rlhf.errors import RewardError
-from ray_rlhf.input_limits import SCORE
-from ray_rlhf.records import Failed, Outcome, Sample, Scores
-from ray_rlhf.redaction import scrubbing_errors
 from ray_rlhf.rewards.base import Batch, Reward
 from ray_rlhf.rewards.deadline import RewardTimeout, within
 from ray_rlhf.rewards.outcomes import summed

@@ -2,22 +2,22 @@
 
 import torch
 
-from ray_rlhf import hardware
 from ray_rlhf.config.algorithms import DistillSettings
 from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.model import LoraSettings, ModelSettings
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.to_specs import model_spec
-from ray_rlhf.errors import FLOAT16_ADVICE, InputError, RunError
-from ray_rlhf.internals.transformers import has_file
+from ray_rlhf.core import hardware
+from ray_rlhf.core.errors import FLOAT16_ADVICE, InputError, RunError
+from ray_rlhf.core.internals.transformers import has_file
+from ray_rlhf.core.records import Sample, Tokens
+from ray_rlhf.core.storage import local_path
 from ray_rlhf.models.batching import packed_micro_batches, padded_micro_batches
-from ray_rlhf.models.classes import loading
 from ray_rlhf.models.lora import files as lora_files
 from ray_rlhf.models.policy import Policy
-from ray_rlhf.records import Sample, Tokens
-from ray_rlhf.runs.bases import check_result_base
-from ray_rlhf.runs.finished import is_run, open_run, quantized_run
-from ray_rlhf.storage import local_path
+from ray_rlhf.store.bases import check_result_base
+from ray_rlhf.store.finished import is_run, open_run, quantized_run
+from ray_rlhf.store.pretrained import adapter_folder, loading
 
 
 class Teacher:
@@ -71,7 +71,7 @@ def teacher_model(config: Config) -> ModelSettings:
         check_result_base(run)
         model = run.model
     elif _is_adapter(name, revision):
-        base = lora_files.base_of(lora_files.adapter_folder(name, revision)) or config.model.name
+        base = lora_files.base_of(adapter_folder(name, revision)) or config.model.name
         own_revisions = {"revision": settings.teacher_base_revision, "adapter_revision": revision}
         model = ModelSettings(name=base, adapter=name).model_copy(update=own_revisions)
     else:

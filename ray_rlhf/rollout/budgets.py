@@ -6,11 +6,11 @@ from statistics import fmean
 
 import torch
 
-from ray_rlhf import hardware
 from ray_rlhf.config.limits import USUAL_PROMPT, Limits
 from ray_rlhf.config.specs import SamplerSpec
+from ray_rlhf.core import hardware
+from ray_rlhf.core.records import Request
 from ray_rlhf.models.policy import Policy
-from ray_rlhf.records import Request
 from ray_rlhf.rollout.kv_cache import PAGE_TOKENS, token_bytes
 from ray_rlhf.rollout.rows import Row
 from ray_rlhf.rollout.scheduler import READ_AHEAD

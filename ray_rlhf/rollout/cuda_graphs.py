@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ray_rlhf import notices
-from ray_rlhf.errors import first_line
+from ray_rlhf.core import notices
+from ray_rlhf.core.errors import first_line
 
 _CHECKED_TOKENS = 3
 _FEWEST_ROWS = 8

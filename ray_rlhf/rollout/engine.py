@@ -6,7 +6,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from ray_rlhf.errors import InputError
+from ray_rlhf.core.errors import InputError
 from ray_rlhf.models import rope
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.rollout.kv_cache import PAGE_TOKENS, KVCache, pages_for

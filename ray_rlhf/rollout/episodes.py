@@ -13,10 +13,10 @@ from typing import Any
 
 from ray_rlhf.config.limits import Limits
 from ray_rlhf.config.specs import SamplerSpec
+from ray_rlhf.core.records import Episode, Request, Response, Task
 from ray_rlhf.envs.codec import EpisodeCodec
 from ray_rlhf.envs.episode import EpisodeRunner, Play, Turn
 from ray_rlhf.envs.pool import CallFailed, Worker, WorkerPool
-from ray_rlhf.records import Episode, Request, Response, Task
 from ray_rlhf.rollout.responses import last_turn
 from ray_rlhf.rollout.rows import Row, StopCriteria
 from ray_rlhf.rollout.uniforms import Uniforms

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Protocol
 
-from ray_rlhf.records import Finished, Request, Response, Weights
+from ray_rlhf.core.records import Finished, Request, Response, Weights
 
 
 class Sampler(Protocol):

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from ray_rlhf.records import Response
-from ray_rlhf.responses import opens_reasoning
+from ray_rlhf.core.records import Response
 from ray_rlhf.rollout.rows import Row, StopCriteria
+from ray_rlhf.text.replies import opens_reasoning
 
 _TAG_TOKENS = 24  # the end of a prompt that may hold a tag such as `<think>`
 

@@ -7,9 +7,9 @@ from math import isnan
 from torch import Tensor
 
 from ray_rlhf.config.specs import SamplingParams
-from ray_rlhf.errors import RunError
-from ray_rlhf.models.detokenizer import Detokenizer
+from ray_rlhf.core.errors import RunError
 from ray_rlhf.rollout.uniforms import Uniforms
+from ray_rlhf.text.detokenizer import Detokenizer
 
 
 @dataclass(eq=False)

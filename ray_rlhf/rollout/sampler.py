@@ -9,18 +9,16 @@ from dataclasses import replace
 
 import torch
 
-from ray_rlhf import notices
 from ray_rlhf.config.limits import Limits
 from ray_rlhf.config.specs import SamplerSpec
+from ray_rlhf.core import notices
+from ray_rlhf.core.errors import RunError
+from ray_rlhf.core.records import Finished, Request, Response, TrunkOutput, Weights
 from ray_rlhf.envs.pool import WorkerPool
-from ray_rlhf.errors import RunError
 from ray_rlhf.models import rope
-from ray_rlhf.models.classes import context_length
-from ray_rlhf.models.detokenizer import Detokenizer
+from ray_rlhf.models.loading.classes import context_length
 from ray_rlhf.models.matmul import prepack
 from ray_rlhf.models.policy import Policy
-from ray_rlhf.models.tokenizer import end_tokens
-from ray_rlhf.records import Finished, Request, Response, TrunkOutput, Weights
 from ray_rlhf.rollout.budgets import CacheBudget, TrunkBudget
 from ray_rlhf.rollout.engine import EngineSpec, SamplingEngine
 from ray_rlhf.rollout.episodes import Episodes, EpisodeSource, with_episode
@@ -28,6 +26,8 @@ from ray_rlhf.rollout.padded_decoder import PaddedDecoder
 from ray_rlhf.rollout.responses import last_turn
 from ray_rlhf.rollout.rows import Row, StopCriteria
 from ray_rlhf.rollout.uniforms import Uniforms
+from ray_rlhf.text.detokenizer import Detokenizer
+from ray_rlhf.text.tokenizer import end_tokens
 
 _FEWEST_PREFILL_TOKENS = 256
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ray_rlhf.errors import InputError
+from ray_rlhf.core.errors import InputError
 from ray_rlhf.models.lora.layers import LoraLinear, LoraWeights, add_product
 from ray_rlhf.models.matmul import thin_matmul
 from ray_rlhf.models.policy import Policy

@@ -10,10 +10,10 @@ from random import Random
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ray_rlhf.config.base import suggest
-from ray_rlhf.errors import InputError, RunError
-from ray_rlhf.records import StepResult
+from ray_rlhf.core.errors import InputError, RunError
+from ray_rlhf.core.records import StepResult
 from ray_rlhf.reporting.redaction import redacted
-from ray_rlhf.runs.record import changes, changes_scores, recorded_settings
+from ray_rlhf.store.record import changes, changes_scores, recorded_settings
 from ray_rlhf.sweeps.objective import Objective
 from ray_rlhf.sweeps.settings import SweepSettings
 from ray_rlhf.sweeps.space import Range
@@ -21,8 +21,8 @@ from ray_rlhf.sweeps.space import Range
 if TYPE_CHECKING:
     from ray_rlhf.config.settings import Config
     from ray_rlhf.data.tokenized import HeldOut
+    from ray_rlhf.planning.plan import Plan
     from ray_rlhf.sweeps.planner import Planned
-    from ray_rlhf.training.plan import Plan
 
 T = TypeVar("T")
 _TRIES = 32

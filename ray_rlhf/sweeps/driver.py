@@ -8,17 +8,17 @@ from typing import Any
 from rich.live import Live
 
 from ray_rlhf.config.settings import Config
+from ray_rlhf.core.errors import RunError
+from ray_rlhf.core.importing import import_libraries
+from ray_rlhf.core.storage import join_path
 from ray_rlhf.data.rows import InMemory
-from ray_rlhf.errors import RunError
-from ray_rlhf.importing import import_libraries
-from ray_rlhf.models import cache
+from ray_rlhf.driver.checks import check_own_gpus
+from ray_rlhf.models.loading import cache
 from ray_rlhf.reporting.terminal import Terminal
-from ray_rlhf.runs.checks import check_own_gpus
-from ray_rlhf.runs.files import stored_settings
-from ray_rlhf.runs.inheriting import inherit, inherited_note
-from ray_rlhf.runs.revision import stored_commits
-from ray_rlhf.runs.user_code import code_frozen
-from ray_rlhf.storage import join_path
+from ray_rlhf.store.files import stored_settings
+from ray_rlhf.store.inheriting import inherit, inherited_note
+from ray_rlhf.store.revision import stored_commits
+from ray_rlhf.store.user_code import code_frozen
 from ray_rlhf.sweeps.checks import check_objective, check_one_reward, check_space, fairness_notes
 from ray_rlhf.sweeps.folder import BEST, TABLE, SweepFolder
 from ray_rlhf.sweeps.objective import Objective

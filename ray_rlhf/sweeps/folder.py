@@ -4,14 +4,14 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from ray_rlhf import migrations
+from ray_rlhf.config import migrations
 from ray_rlhf.config.documents import to_yaml
 from ray_rlhf.config.settings import Config
-from ray_rlhf.errors import InputError, first_line
+from ray_rlhf.core.errors import InputError, first_line
+from ray_rlhf.core.storage import join_path
 from ray_rlhf.reporting.redaction import has_secrets
-from ray_rlhf.runs.files import write_atomically
-from ray_rlhf.runs.output import REPORT, OutputFolder
-from ray_rlhf.storage import join_path
+from ray_rlhf.store.files import write_atomically
+from ray_rlhf.store.output import REPORT, OutputFolder
 from ray_rlhf.sweeps.objective import Objective
 from ray_rlhf.sweeps.trial import Details, Reading, Trial
 

@@ -8,7 +8,7 @@ from typing import Self
 
 from ray_rlhf.config.ranking import direction
 from ray_rlhf.config.settings import Config
-from ray_rlhf.records import Metrics
+from ray_rlhf.core.records import Metrics
 from ray_rlhf.sweeps.settings import SweepSettings
 from ray_rlhf.sweeps.trial import Reading, Trial
 

@@ -10,20 +10,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ray_rlhf.config.paths import resolve_output_dir
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.syntax import Raw
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.storage import join_path
 from ray_rlhf.data.rows import InMemory
 from ray_rlhf.data.split import Split, split_rows
-from ray_rlhf.errors import InputError
-from ray_rlhf.runs.checks import check_config
-from ray_rlhf.runs.inheriting import inherit, with_template_date
-from ray_rlhf.runs.inputs import Taken
-from ray_rlhf.runs.record import Record
-from ray_rlhf.runs.revision import Commits
-from ray_rlhf.storage import join_path
+from ray_rlhf.driver.checks import check_config
+from ray_rlhf.driver.inputs import Taken
+from ray_rlhf.store.inheriting import inherit, with_template_date
+from ray_rlhf.store.record import Record
+from ray_rlhf.store.revision import Commits
 from ray_rlhf.sweeps.settings import Sweep
 
 if TYPE_CHECKING:
     from ray_rlhf.data.tokenized import TokenizedData
-    from ray_rlhf.training.plan import Plan
+    from ray_rlhf.planning.plan import Plan
 
 
 class Planned(NamedTuple):
@@ -64,8 +64,8 @@ class Planner:
         return check_config(config, bool(held_out), self.commits)
 
     def plan(self, values: dict[str, Any], stored: Record | None = None) -> Planned:
-        from ray_rlhf.runs.resuming import inputs_of
-        from ray_rlhf.training.plan import make_plan
+        from ray_rlhf.driver.resuming import inputs_of
+        from ray_rlhf.planning.plan import make_plan
 
         with self.lock:
             given, notes = self.config(values, stored)

@@ -4,13 +4,14 @@ import json
 import re
 from pathlib import Path
 
-from ray_rlhf import migrations
+from ray_rlhf.config import migrations
 from ray_rlhf.config.settings import Config
-from ray_rlhf.errors import InputError
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.storage import local_path
+from ray_rlhf.driver.inputs import up_to_date
 from ray_rlhf.reporting.redaction import has_secrets
-from ray_rlhf.runs.checkpoints import Checkpoints
-from ray_rlhf.runs.inputs import up_to_date
-from ray_rlhf.runs.record import (
+from ray_rlhf.store.checkpoints import Checkpoints
+from ray_rlhf.store.record import (
     CONTENT,
     Change,
     Record,
@@ -20,7 +21,6 @@ from ray_rlhf.runs.record import (
     listed,
     recorded_settings,
 )
-from ray_rlhf.storage import local_path
 from ray_rlhf.sweeps.folder import SweepFolder
 from ray_rlhf.sweeps.objective import Objective
 from ray_rlhf.sweeps.planner import Planned

@@ -6,10 +6,11 @@ from typing import Any
 
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.syntax import flatten
-from ray_rlhf.records import EvalScores, Metrics, StepResult
+from ray_rlhf.core.records import EvalScores, Metrics, StepResult
+from ray_rlhf.planning.plan import Plan
 from ray_rlhf.reporting.redaction import has_secrets
-from ray_rlhf.runs.revision import Commits
-from ray_rlhf.runs.user_code import value_fingerprint
+from ray_rlhf.store.revision import Commits
+from ray_rlhf.store.user_code import value_fingerprint
 from ray_rlhf.sweeps.folder import SweepFolder
 from ray_rlhf.sweeps.leaderboard import Leaderboard
 from ray_rlhf.sweeps.objective import Objective
@@ -17,7 +18,6 @@ from ray_rlhf.sweeps.planner import Planned
 from ray_rlhf.sweeps.record import check_can_resume, secret_ranges, sweep_changes, sweep_record
 from ray_rlhf.sweeps.settings import Sweep
 from ray_rlhf.sweeps.trial import Trial, any_trained
-from ray_rlhf.training.plan import Plan
 
 
 class TrialRegistry:

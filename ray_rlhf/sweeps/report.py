@@ -1,8 +1,8 @@
 """A report on folders that may be sweeps, which get a leaderboard and plots beside their runs."""
 
-from ray_rlhf.errors import InputError
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.reporting.histories import local_records, read_histories
 from ray_rlhf.reporting.page import page
-from ray_rlhf.runs.histories import local_records, read_histories
 from ray_rlhf.sweeps.folder import RECORDS, SweepFolder
 from ray_rlhf.sweeps.leaderboard import Leaderboard
 from ray_rlhf.sweeps.plots import sweep_plots

@@ -16,7 +16,7 @@ from ray_rlhf.config.paths import anchor_paths, expanded
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.syntax import ALTERNATIVES, Raw, read_override, read_yaml, set_value
 from ray_rlhf.config.workers import RolloutSettings
-from ray_rlhf.errors import InputError
+from ray_rlhf.core.errors import InputError
 from ray_rlhf.sweeps.space import Range
 
 _DEFAULT_TRIALS = 12

@@ -6,16 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from ray_rlhf.cluster import Executor
+from ray_rlhf.core.errors import ClusterBusy, RunError
+from ray_rlhf.core.records import StepResult, is_evaluated
+from ray_rlhf.core.redaction import scrub
+from ray_rlhf.driver.interrupts import Interrupts
 from ray_rlhf.driver.loop import Loop
 from ray_rlhf.driver.opening import OpenRun
+from ray_rlhf.driver.resuming import StartPoint, find_start
 from ray_rlhf.driver.running import running
-from ray_rlhf.errors import ClusterBusy, RunError
-from ray_rlhf.records import StepResult, is_evaluated
-from ray_rlhf.redaction import scrub
 from ray_rlhf.reporting.library_logs import LibraryLogs
-from ray_rlhf.runs.folder import RunFolder
-from ray_rlhf.runs.interrupts import Interrupts
-from ray_rlhf.runs.resuming import StartPoint, find_start
+from ray_rlhf.store.folder import RunFolder
 from ray_rlhf.sweeps.checks import check_reported
 from ray_rlhf.sweeps.leaderboard import settings_of
 from ray_rlhf.sweeps.planner import Planner

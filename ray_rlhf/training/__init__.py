@@ -1,1 +1,1 @@
-"""The learner and the loop that drives it."""
+"""The learner, its optimiser, and the ranks that run it."""

@@ -13,8 +13,8 @@ import psutil
 import torch.distributed as dist
 from torch import Tensor
 
-from ray_rlhf import hardware
-from ray_rlhf.errors import InputError
+from ray_rlhf.core import hardware
+from ray_rlhf.core.errors import InputError
 from ray_rlhf.models.batching import by_prompt, packed_micro_batches, padded_micro_batches
 from ray_rlhf.models.prefixes import Ids
 

@@ -13,17 +13,17 @@ import torch.distributed as dist
 from numpy.random import SeedSequence
 from torch import Tensor, nn
 
-from ray_rlhf import hardware, notices
 from ray_rlhf.config.specs import OptimizerSpec
+from ray_rlhf.core import hardware, notices
+from ray_rlhf.core.errors import FLOAT16_ADVICE, RunError
+from ray_rlhf.core.importing import hide_module
+from ray_rlhf.core.internals.torch import tree_leaves
+from ray_rlhf.core.records import Metrics, Tokens, Weights
 from ray_rlhf.data.shuffling import Purpose
-from ray_rlhf.errors import FLOAT16_ADVICE, RunError
-from ray_rlhf.importing import hide_module
-from ray_rlhf.internals.torch import tree_leaves
 from ray_rlhf.models.activations.compression import Compressor, allocate_bits
 from ray_rlhf.models.adapter_model import AdapterModel
 from ray_rlhf.models.modules import decoder_blocks
 from ray_rlhf.models.policy import Policy
-from ray_rlhf.records import Metrics, Tokens, Weights
 from ray_rlhf.training.collectives import LOOPBACK, SINGLE_RANK, Ranks, init_process_group
 from ray_rlhf.training.loss_scaling import LossScaler
 from ray_rlhf.training.state import State
@@ -33,7 +33,7 @@ from ray_rlhf.training.state import State
 with redirect_stdout(io.StringIO()), hide_module("mlflow"):
     import deepspeed
 
-    from ray_rlhf.internals import deepspeed as deepspeed_internals
+    from ray_rlhf.core.internals import deepspeed as deepspeed_internals
 logging.getLogger("DeepSpeed").handlers.clear()
 logging.getLogger("DeepSpeed").propagate = True
 deepspeed_internals.disable_shared_memory_op()

@@ -7,16 +7,17 @@ from functools import partial
 import numpy as np
 import torch
 
-from ray_rlhf import algorithms, hardware
+from ray_rlhf import algorithms
 from ray_rlhf.algorithms.base import Algorithm, Experience
 from ray_rlhf.algorithms.offline import OfflineAlgorithm
 from ray_rlhf.algorithms.scores import ScoreShaper, failures_last
 from ray_rlhf.config.algorithms import OnlineSettings
 from ray_rlhf.config.specs import LearnerSpec
-from ray_rlhf.errors import InputError
+from ray_rlhf.core import hardware
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.records import Metrics, Sample, Tokens, TrainingExample, Weights
 from ray_rlhf.models.classifier import RewardModel
 from ray_rlhf.models.policy import Policy
-from ray_rlhf.records import Metrics, Sample, Tokens, TrainingExample, Weights
 from ray_rlhf.training.collectives import SINGLE_RANK, Ranks
 from ray_rlhf.training.engine import Engine
 from ray_rlhf.training.lr_schedule import learning_rate

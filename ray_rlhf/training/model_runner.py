@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ray_rlhf.core.records import Sample, Tokens
 from ray_rlhf.models.batching import length_mask
 from ray_rlhf.models.prefixes import Ids
-from ray_rlhf.records import Sample, Tokens
 from ray_rlhf.training.collectives import SINGLE_RANK, MicroBatch, Ranks
 from ray_rlhf.training.trunks import fetch_trunks
 

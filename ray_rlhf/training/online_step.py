@@ -10,13 +10,13 @@ from statistics import fmean
 import numpy as np
 import torch
 
-from ray_rlhf import hardware
 from ray_rlhf.algorithms.base import Algorithm, Experience
 from ray_rlhf.config.specs import OnlineSpec
+from ray_rlhf.core import hardware
+from ray_rlhf.core.errors import RunError
+from ray_rlhf.core.records import Metrics, Sample, Weights
 from ray_rlhf.data.shuffling import Purpose
-from ray_rlhf.errors import RunError
 from ray_rlhf.models.policy import Policy
-from ray_rlhf.records import Metrics, Sample, Weights
 from ray_rlhf.training.engine import Engine
 from ray_rlhf.training.model_runner import (
     ModelRunner,

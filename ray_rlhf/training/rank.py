@@ -17,11 +17,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ray_rlhf import hardware
 from ray_rlhf.algorithms.offline import OfflineAlgorithm
-from ray_rlhf.errors import OutOfMemory, RunError
-from ray_rlhf.models.saving import save_result
-from ray_rlhf.records import (
+from ray_rlhf.core import hardware
+from ray_rlhf.core.errors import OutOfMemory, RunError
+from ray_rlhf.core.records import (
     PIECE_BYTES,
     CheckpointSent,
     EvalScores,
@@ -37,6 +36,7 @@ from ray_rlhf.records import (
     Weighted,
     Weights,
 )
+from ray_rlhf.models.loading.saving import save_result
 from ray_rlhf.rollout.protocol import Sampler, in_chunks
 from ray_rlhf.training.model_runner import ModelRunner
 from ray_rlhf.training.offline_loss import held_out_loss

@@ -1,8 +1,8 @@
 """Comparing the sampler's log-probs with the learner's."""
 
-from ray_rlhf.errors import RunError
+from ray_rlhf.core.errors import RunError
+from ray_rlhf.core.records import Sample
 from ray_rlhf.models.comparing import MARGIN
-from ray_rlhf.records import Sample
 from ray_rlhf.training.model_runner import ModelRunner, response_mask, rollout_logprobs
 
 # Mean gaps of a token's log-prob. Above the first the reference is compared too, and above the

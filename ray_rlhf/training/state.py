@@ -11,12 +11,12 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ray_rlhf import migrations
-from ray_rlhf.errors import InputError, RunError
+from ray_rlhf.config import migrations
+from ray_rlhf.core.errors import InputError, RunError
+from ray_rlhf.core.records import CHECKPOINT_TENSORS, CheckpointSent, FilePiece, Snapshot
+from ray_rlhf.core.tensor_files import safetensors_pieces
 from ray_rlhf.models.adapter_model import AdapterModel
 from ray_rlhf.models.modules import own_name
-from ray_rlhf.records import CHECKPOINT_TENSORS, CheckpointSent, FilePiece, Snapshot
-from ray_rlhf.tensor_files import safetensors_pieces
 
 
 @dataclass

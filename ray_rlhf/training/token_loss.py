@@ -10,8 +10,8 @@ from torch import Tensor
 from ray_rlhf.algorithms.base import Algorithm, Experience, Targets
 from ray_rlhf.algorithms.custom import checked_loss
 from ray_rlhf.config.algorithms import OnlineSettings
-from ray_rlhf.errors import RunError
-from ray_rlhf.records import Outputs
+from ray_rlhf.core.errors import RunError
+from ray_rlhf.core.records import Outputs
 
 
 class Advantages(NamedTuple):

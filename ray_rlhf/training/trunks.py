@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from ray_rlhf.records import Sample, TrunkOutput
+from ray_rlhf.core.records import Sample, TrunkOutput
 from ray_rlhf.training.collectives import Ranks
 
 

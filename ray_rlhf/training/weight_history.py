@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import safetensors.torch
 
-from ray_rlhf.records import Weights
+from ray_rlhf.core.records import Weights
 from ray_rlhf.training.state import State
 
 

@@ -8,7 +8,7 @@ from ray_rlhf.algorithms.dpo import preference_loss
 from ray_rlhf.algorithms.ilql import ilql_loss
 from ray_rlhf.algorithms.kto import kto_loss, mismatched
 from ray_rlhf.algorithms.reward_model import reward_model_loss
-from ray_rlhf.records import QValues
+from ray_rlhf.core.records import QValues
 from tests.kit import assert_close
 
 

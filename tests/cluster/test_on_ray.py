@@ -18,7 +18,7 @@ from ray.core.generated.autoscaler_pb2 import ClusterConfig
 from ray.job_submission import JobSubmissionClient
 
 import ray_rlhf
-from ray_rlhf.internals.ray import free_resources, is_restarting, ping, reload_auth_token
+from ray_rlhf.core.internals.ray import free_resources, is_restarting, ping, reload_auth_token
 from tests import kit
 from tests.cluster.rig import RAY, ROOT, Rig, until
 from tests.rollout.stand_in import serving

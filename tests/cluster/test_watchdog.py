@@ -9,7 +9,7 @@ import pytest
 from ray_rlhf.cluster.heartbeats import Beat, _position
 from ray_rlhf.cluster.watchdog import Watchdog, _uses_no_cpu
 from ray_rlhf.cluster.worker_env import _log_stream
-from ray_rlhf.errors import WorkerLost
+from ray_rlhf.core.errors import WorkerLost
 from ray_rlhf.rollout.vllm import client
 from tests import kit
 from tests.cluster.rig import until

@@ -5,7 +5,7 @@ from statistics import fmean, stdev
 import pytest
 
 import ray_rlhf
-from ray_rlhf.runs.journal import Journal
+from ray_rlhf.store.journal import Journal
 from tests import kit
 
 VOWELS = "rewards.0={type: function, path: 'mine.py:vowels'}"

@@ -12,8 +12,8 @@ import transformers as hf
 from safetensors.torch import load_file
 
 import ray_rlhf
-from ray_rlhf.models.saving import save_result
-from ray_rlhf.runs import steps
+from ray_rlhf.driver import stored_steps as steps
+from ray_rlhf.models.loading.saving import save_result
 from ray_rlhf.training.state import State
 from tests import kit, tiny
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import ray_rlhf
-from ray_rlhf.models.base import merged_base
-from ray_rlhf.models.lazy import read, replace_tensors
-from ray_rlhf.runs.finished import open_run
+from ray_rlhf.models.loading.base import merged_base
+from ray_rlhf.models.loading.lazy import read, replace_tensors
+from ray_rlhf.store.finished import open_run
 from tests import kit, tiny
 
 NF4 = ["model.quantization=nf4", "cluster.inline=true"]

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from ray_rlhf import Headers, InputError
-from ray_rlhf.models.chat import header_template
+from ray_rlhf.text.chat import header_template
 from tests import kit, tiny
 
 BASE, CHAT = tiny.tokenizer(), tiny.chat_tokenizer()

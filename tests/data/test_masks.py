@@ -7,7 +7,7 @@ import re
 import pytest
 
 from ray_rlhf import InputError
-from ray_rlhf.data import masks
+from ray_rlhf.text import masks
 from tests import kit, tiny
 from tests.data.templates import TEMPLATES, tokenizer
 

@@ -10,12 +10,12 @@ import pytest
 from ray_rlhf import InputError
 from ray_rlhf.config.to_specs import episode_spec
 from ray_rlhf.config.user_code import import_callable
+from ray_rlhf.core.records import Chat, Prompt, Response, Task
 from ray_rlhf.envs.episode import EpisodeRunner
 from ray_rlhf.envs.pool import CallFailed, WorkerPool
 from ray_rlhf.envs.schemas import describe
 from ray_rlhf.envs.snapshots import restore
-from ray_rlhf.models.tokenizer import load_tokenizer
-from ray_rlhf.records import Chat, Prompt, Response, Task
+from ray_rlhf.text.tokenizer import load_tokenizer
 from tests import kit
 from tests.cluster.rig import until
 from tests.rewards.test_code import needs_bubblewrap

@@ -12,17 +12,18 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 
 import ray_rlhf
-from ray_rlhf import InputError, McpServer, notices
+from ray_rlhf import InputError, McpServer
+from ray_rlhf.core import notices
+from ray_rlhf.core.errors import EpisodeError
+from ray_rlhf.core.input_limits import Limit
 from ray_rlhf.envs.episode import EpisodeRunner
 from ray_rlhf.envs.mcp import ServerFailed, client_of, transports
 from ray_rlhf.envs.schemas import describe
-from ray_rlhf.errors import EpisodeError
-from ray_rlhf.input_limits import Limit
-from ray_rlhf.responses import Call
+from ray_rlhf.text.replies import Call
 from tests import kit
+from tests.config.test_secrets import holding
 from tests.envs import mcp_server
 from tests.envs.test_episode import call, player, results
-from tests.test_secrets import holding
 
 COMMAND = "python mcp_server.py"
 

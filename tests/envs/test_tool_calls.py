@@ -1,8 +1,8 @@
 import pytest
 
-from ray_rlhf.errors import InputError
-from ray_rlhf.records import Response
-from ray_rlhf.responses import Call
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.records import Response
+from ray_rlhf.text.replies import Call
 from tests import kit, tiny
 
 TOOLS = [{"type": "function", "function": {"name": "tides", "parameters": {}}}]

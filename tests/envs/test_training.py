@@ -16,8 +16,8 @@ from ray_rlhf.data.items import Item
 from ray_rlhf.data.prompts import PromptEncoder
 from ray_rlhf.data.row_counts import RowCounts
 from ray_rlhf.driver.rollouts import Draw, Rollouts
+from ray_rlhf.planning.plan import encoder_of
 from ray_rlhf.rollout.step_runner import StepRunner
-from ray_rlhf.training.plan import encoder_of
 from tests import kit, tiny
 from tests.cuda import simulated_cuda
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch import nn
 
-from ray_rlhf import notices
 from ray_rlhf.config.model import ModelSettings
+from ray_rlhf.core import notices
 from ray_rlhf.kernels import packed_matmul
 from ray_rlhf.models.experts import GroupedLinear
 from ray_rlhf.models.quantization.layers import install

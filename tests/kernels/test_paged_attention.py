@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ray_rlhf import notices
+from ray_rlhf.core import notices
 from ray_rlhf.kernels import cpu_attention
 from ray_rlhf.kernels import paged_attention as module
 from ray_rlhf.kernels.paged_attention import PAGE, paged_attention, serves

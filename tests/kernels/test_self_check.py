@@ -3,7 +3,7 @@ import sys
 import pytest
 import torch
 
-from ray_rlhf import notices
+from ray_rlhf.core import notices
 from ray_rlhf.kernels import self_check
 from ray_rlhf.kernels.self_check import SelfCheck
 

@@ -3,9 +3,9 @@ import random
 import pytest
 import torch
 
+from ray_rlhf.core.records import Tokens
 from ray_rlhf.models.activations.compression import Compressor, allocate_bits
 from ray_rlhf.models.activations.low_bit import GROUP, LowBitTensor
-from ray_rlhf.records import Tokens
 from tests import kit, tiny
 
 SEQUENCES = [Tokens(list(range(5, 45)), [(10, 40)]), Tokens(list(range(60, 90)), [(20, 30)])]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ray_rlhf.models.saving import save_result
+from ray_rlhf.models.loading.saving import save_result
 from tests import kit, tiny
 
 

@@ -9,10 +9,10 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 
 import ray_rlhf
-from ray_rlhf import notices
+from ray_rlhf.core import notices
+from ray_rlhf.core.hardware import Hardware
 from ray_rlhf.data.split import split_rows
-from ray_rlhf.hardware import Hardware
-from ray_rlhf.training.plan import make_plan
+from ray_rlhf.planning.plan import make_plan
 from tests import kit, tiny
 
 TOP = "model.num_layers_unfrozen=2"

@@ -9,10 +9,10 @@ import torch
 import transformers as hf
 
 import ray_rlhf
-from ray_rlhf.fingerprint import fingerprint
-from ray_rlhf.models.base import load_base, merged_base
-from ray_rlhf.models.loading import save_model
-from ray_rlhf.models.saving import save_result
+from ray_rlhf.core.fingerprint import fingerprint
+from ray_rlhf.models.loading.base import load_base, merged_base
+from ray_rlhf.models.loading.pretrained import save_model
+from ray_rlhf.models.loading.saving import save_result
 from tests import kit, tiny
 
 SIZES = dict(hidden_size=32, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2)

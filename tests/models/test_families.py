@@ -7,10 +7,12 @@ import pytest
 import torch
 import transformers as hf
 
-from ray_rlhf import InputError, notices
+from ray_rlhf import InputError
 from ray_rlhf.config.to_specs import adapter_spec
+from ray_rlhf.core import notices
 from ray_rlhf.models.adapter_model import AdapterModel
-from ray_rlhf.models.base import base_skeleton
+from ray_rlhf.models.loading.base import base_skeleton
+from ray_rlhf.models.loading.saving import save_result
 from ray_rlhf.models.modules import (
     branch_blocks,
     count_parameters,
@@ -19,9 +21,8 @@ from ray_rlhf.models.modules import (
     target_layers,
     unused_modules,
 )
-from ray_rlhf.models.saving import save_result
+from ray_rlhf.planning.plan import peft_notes
 from ray_rlhf.rollout.padded_batch import Caching, caching_of
-from ray_rlhf.training.plan import peft_notes
 from ray_rlhf.training.state import State
 from tests import kit, tiny
 from tests.agreement import check_commands, check_training

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ray_rlhf.models.loading.saving import save_result
 from ray_rlhf.models.logprobs import CHUNK_ROWS, token_logprobs
-from ray_rlhf.models.saving import save_result
 from tests import kit, tiny
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from ray_rlhf.internals.torch import content_of, cpu_supports
+from ray_rlhf.core.internals.torch import content_of, cpu_supports
 from ray_rlhf.models import matmul
 from tests import kit, tiny
 

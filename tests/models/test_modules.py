@@ -4,8 +4,8 @@ import pytest
 from safetensors.torch import load_file
 
 from ray_rlhf import InputError
+from ray_rlhf.models.loading.saving import save_result
 from ray_rlhf.models.modules import branch_blocks, target_layers
-from ray_rlhf.models.saving import save_result
 from tests import kit, tiny
 
 

@@ -6,10 +6,11 @@ import pytest
 import torch
 from transformers.cache_utils import DynamicLayer
 
-from ray_rlhf import InputError, notices
+from ray_rlhf import InputError
+from ray_rlhf.core import notices
 from ray_rlhf.models.backbone import Backbone
-from ray_rlhf.models.base import load_base
 from ray_rlhf.models.comparing import Comparer
+from ray_rlhf.models.loading.base import load_base
 from ray_rlhf.models.probe_text import SENTENCES, probe_rows
 from ray_rlhf.rollout.padded_batch import Caching, caching_of
 from tests import faults, kit, tiny

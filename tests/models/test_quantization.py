@@ -2,8 +2,8 @@ import pytest
 import torch
 import transformers as hf
 
-from ray_rlhf.models.base import load_base, merged_base
-from ray_rlhf.models.loading import save_model
+from ray_rlhf.models.loading.base import load_base, merged_base
+from ray_rlhf.models.loading.pretrained import save_model
 from ray_rlhf.models.quantization import correction
 from ray_rlhf.models.quantization.weights import QuantizedWeight, bitsandbytes, dequantized
 from tests import kit, tiny

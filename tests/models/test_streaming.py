@@ -9,12 +9,13 @@ import safetensors.torch
 import torch
 
 import ray_rlhf
-from ray_rlhf import tensor_files
 from ray_rlhf.config.to_specs import model_spec
-from ray_rlhf.models import loading, sharding
-from ray_rlhf.models.base import load_base, merged_base, open_base, run_base
-from ray_rlhf.models.lazy import LazyTensor, read
-from ray_rlhf.models.saving import save_result
+from ray_rlhf.core import tensor_files
+from ray_rlhf.models.loading import pretrained as loading
+from ray_rlhf.models.loading import sharding
+from ray_rlhf.models.loading.base import load_base, merged_base, open_base, run_base
+from ray_rlhf.models.loading.lazy import LazyTensor, read
+from ray_rlhf.models.loading.saving import save_result
 from ray_rlhf.training import rank as learner_rank
 from tests import kit, tiny
 

@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 
 import ray_rlhf
 from ray_rlhf import InputError
-from ray_rlhf.models.vocabulary import untrained_tokens
-from ray_rlhf.records import Tokens, TrainingExample
+from ray_rlhf.core.records import Tokens, TrainingExample
+from ray_rlhf.models.loading.vocabulary import untrained_tokens
 from tests import kit, tiny
 
 RESERVED = ["<|im_start|>", "<|im_end|>", *(f"<|reserved_{number}|>" for number in range(30))]

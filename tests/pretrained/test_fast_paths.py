@@ -7,10 +7,10 @@ import pytest
 import torch
 import transformers as hf
 
-from ray_rlhf import notices
-from ray_rlhf.errors import RunError
+from ray_rlhf.core import notices
+from ray_rlhf.core.errors import RunError
 from ray_rlhf.models.backbone import Backbone
-from ray_rlhf.models.base import load_base
+from ray_rlhf.models.loading.base import load_base
 from ray_rlhf.models.probe_text import SENTENCES
 from ray_rlhf.rewards.scorer import Scorer
 from ray_rlhf.rollout.padded_batch import Caching, caching_of

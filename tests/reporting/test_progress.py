@@ -1,4 +1,4 @@
-from ray_rlhf.records import LoggedSample, StepResult
+from ray_rlhf.core.records import LoggedSample, StepResult
 from ray_rlhf.reporting.progress import progress_display
 from ray_rlhf.reporting.terminal import Terminal
 

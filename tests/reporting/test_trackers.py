@@ -5,10 +5,10 @@ import sys
 import pytest
 
 import ray_rlhf
-from ray_rlhf.records import StepResult
+from ray_rlhf.core.records import StepResult
 from ray_rlhf.reporting import tracking
 from ray_rlhf.reporting.trackers import TrackedRun
-from ray_rlhf.runs.journal import Journal
+from ray_rlhf.store.journal import Journal
 from tests import kit
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import ray_rlhf
-from ray_rlhf.errors import RewardError
-from ray_rlhf.records import Failed
+from ray_rlhf.core.errors import RewardError
+from ray_rlhf.core.records import Failed
 from ray_rlhf.rewards.code_tests import read_tests
 from tests import kit
 from tests.rewards.code_kit import ASSERTS, HALF, RIGHT, needs_bubblewrap, scores

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from ray_rlhf import FunctionReward, InputError, RewardError
+from ray_rlhf.driver.interrupts import Interrupts
 from ray_rlhf.rewards.scorer import Scorer, check_rewards
-from ray_rlhf.runs.interrupts import Interrupts
 from tests import kit
 
 SAMPLES = [kit.sample(prompt="a", text=" bb", level=1), kit.sample(prompt="c", text=" d", level=5)]

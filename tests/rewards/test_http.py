@@ -4,8 +4,9 @@ from itertools import repeat
 
 import pytest
 
-from ray_rlhf import RewardError, notices
+from ray_rlhf import RewardError
 from ray_rlhf.config.rewards import HttpReward
+from ray_rlhf.core import notices
 from ray_rlhf.rewards.client import RewardClient
 from ray_rlhf.rewards.scorer import Scorer
 from tests import kit, services

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import ray_rlhf
-from ray_rlhf import notices, retrying
+from ray_rlhf.core import notices, retrying
 from ray_rlhf.rewards.judge import verdict
 from ray_rlhf.rewards.scorer import Scorer
 from tests import kit, services

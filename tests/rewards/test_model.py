@@ -3,8 +3,8 @@ import torch
 import transformers as hf
 
 from ray_rlhf import InputError
-from ray_rlhf.errors import RewardError
-from ray_rlhf.records import Failed
+from ray_rlhf.core.errors import RewardError
+from ray_rlhf.core.records import Failed
 from ray_rlhf.rewards.base import Batch
 from ray_rlhf.rewards.model import Classifier
 from ray_rlhf.rewards.scorer import Scorer, check_rewards

@@ -11,9 +11,9 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from ray_rlhf import notices
 from ray_rlhf.config.specs import SamplingParams
-from ray_rlhf.errors import InputError
+from ray_rlhf.core import notices
+from ray_rlhf.core.errors import InputError
 from ray_rlhf.rollout.engine import EngineSpec, SamplingEngine
 from ray_rlhf.rollout.rows import Row
 from ray_rlhf.rollout.uniforms import Uniforms

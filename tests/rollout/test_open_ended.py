@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import ray_rlhf
-from ray_rlhf import notices
 from ray_rlhf.config.limits import Limits
 from ray_rlhf.config.to_specs import length_spec
+from ray_rlhf.core import notices
 from ray_rlhf.rollout.uniforms import Uniforms
 from tests import kit, meta, tiny
 from tests.cuda import simulated_cuda

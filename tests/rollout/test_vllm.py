@@ -18,7 +18,7 @@ import torch
 import ray_rlhf
 from ray_rlhf import InputError, RunError
 from ray_rlhf.config.to_specs import sampler_spec
-from ray_rlhf.records import Prompt, Request, Sample, Weights
+from ray_rlhf.core.records import Prompt, Request, Sample, Weights
 from ray_rlhf.rollout.protocol import in_chunks
 from ray_rlhf.rollout.vllm import client, launch
 from ray_rlhf.rollout.vllm.started import _WITH_WATCHDOG

@@ -11,10 +11,10 @@ import yaml
 
 import ray_rlhf
 from ray_rlhf.data.split import split_rows
+from ray_rlhf.planning.plan import make_plan
 from ray_rlhf.sweeps.checks import rankable
 from ray_rlhf.sweeps.folder import SweepFolder
 from ray_rlhf.sweeps.settings import load_sweep
-from ray_rlhf.training.plan import make_plan
 from tests import kit
 
 RATES = {"train.learning_rate": [0.01, 1e-6, 0.02]}

@@ -15,7 +15,7 @@ import ray_rlhf
 from examples import grpo_by_hand
 from ray_rlhf.cluster import inline
 from ray_rlhf.cluster.workers import build_rank
-from ray_rlhf.records import Prompt, Response, Sample, TrunkOutput
+from ray_rlhf.core.records import Prompt, Response, Sample, TrunkOutput
 from ray_rlhf.training.collectives import LOOPBACK, init_process_group
 from ray_rlhf.training.trunks import fetch_trunks
 

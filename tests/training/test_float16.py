@@ -8,9 +8,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import ray_rlhf
-from ray_rlhf import RunError, hardware, notices
+from ray_rlhf import RunError
 from ray_rlhf.commands.local_run import on_this_machine
-from ray_rlhf.hardware import Hardware
+from ray_rlhf.core import hardware, notices
+from ray_rlhf.core.hardware import Hardware
 from ray_rlhf.training import loss_scaling
 from tests import kit, tiny
 

@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 
 from ray_rlhf import InputError, RunError
-from ray_rlhf.models.saving import save_result
+from ray_rlhf.models.loading.saving import save_result
 from tests import kit, tiny
 
 TOP = "model.num_layers_unfrozen=2"

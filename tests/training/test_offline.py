@@ -6,8 +6,8 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file
 
-from ray_rlhf.models.saving import save_result
-from ray_rlhf.records import Tokens, TrainingExample
+from ray_rlhf.core.records import Tokens, TrainingExample
+from ray_rlhf.models.loading.saving import save_result
 from ray_rlhf.training.offline_loss import held_out_loss
 from tests import kit, tiny
 

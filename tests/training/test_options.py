@@ -7,11 +7,11 @@ from itertools import pairwise
 import pytest
 import torch
 
-from ray_rlhf import notices
+from ray_rlhf.core import notices
+from ray_rlhf.core.records import Scores
 from ray_rlhf.driver.dynamic_sampling import with_useful_groups
 from ray_rlhf.driver.rollouts import ScoredBatch
-from ray_rlhf.models.saving import save_result
-from ray_rlhf.records import Scores
+from ray_rlhf.models.loading.saving import save_result
 from tests import kit, tiny
 
 SAMPLES = [

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ray_rlhf import notices
 from ray_rlhf.commands.doctor.findings import Check, Findings
-from ray_rlhf.errors import InputError, first_line
-from ray_rlhf.gpus import check_gpus
-from ray_rlhf.importing import import_libraries
-from ray_rlhf.waiting import waiting
+from ray_rlhf.core import notices
+from ray_rlhf.core.errors import InputError, first_line
+from ray_rlhf.core.gpus import check_gpus
+from ray_rlhf.core.importing import import_libraries
+from ray_rlhf.core.waiting import waiting
 
 
 def examine(

@@ -14,21 +14,21 @@ import torch
 import transformers as hf
 from torch import Tensor, nn
 
-from ray_rlhf import notices
 from ray_rlhf.commands.doctor.findings import Check
 from ray_rlhf.commands.doctor.plain import plain_adapter, plain_logprobs, plain_model
 from ray_rlhf.commands.doctor.random_policy import RandomPolicy, flattened, settings
 from ray_rlhf.config.base import with_values
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.to_specs import model_spec
+from ray_rlhf.core import notices
+from ray_rlhf.core.records import Sample
 from ray_rlhf.models.backbone import Backbone
-from ray_rlhf.models.base import base_skeleton
 from ray_rlhf.models.comparing import MARGIN, Comparer
+from ray_rlhf.models.loading.base import base_skeleton
+from ray_rlhf.models.loading.saving import save_result
 from ray_rlhf.models.modules import decoder_blocks
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.probe_text import probe_rows
-from ray_rlhf.models.saving import save_result
-from ray_rlhf.records import Sample
 
 _GROUP, _NEW_TOKENS = 2, 12
 _PROMPT_TOKENS = 12, 7

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ray_rlhf import hardware, notices
 from ray_rlhf.commands.doctor.plain import plain_adapter, plain_logprobs
 from ray_rlhf.commands.doctor.random_policy import (
     GROUP,
@@ -23,6 +22,7 @@ from ray_rlhf.commands.doctor.random_policy import (
 from ray_rlhf.commands.doctor.ranks import check_two_ranks
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.to_specs import learner_spec, model_spec
+from ray_rlhf.core import hardware, notices
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.training.learner import Learner
 

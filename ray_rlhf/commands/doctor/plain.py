@@ -8,13 +8,13 @@ import peft
 import torch
 from torch import Tensor, nn
 
-from ray_rlhf import hardware
 from ray_rlhf.config.model import ModelSettings
-from ray_rlhf.models.base import merged_base
-from ray_rlhf.models.classes import config_and_class
-from ray_rlhf.models.lazy import read
-from ray_rlhf.records import Sample
-from ray_rlhf.storage import local_path
+from ray_rlhf.core import hardware
+from ray_rlhf.core.records import Sample
+from ray_rlhf.core.storage import local_path
+from ray_rlhf.models.loading.base import merged_base
+from ray_rlhf.models.loading.classes import config_and_class
+from ray_rlhf.models.loading.lazy import read
 
 _HEAD_ROWS = 4096  # that are in float32 at a time
 

@@ -10,18 +10,18 @@ import torch
 import transformers as hf
 from torch import Tensor
 
-from ray_rlhf import hardware
 from ray_rlhf.commands.doctor.plain import plain_model
 from ray_rlhf.config.loading import load_config
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.to_specs import sampler_spec
-from ray_rlhf.models.loading import save_model
+from ray_rlhf.core import hardware
+from ray_rlhf.core.records import Prompt, Request, Sample
+from ray_rlhf.models.loading.pretrained import save_model
+from ray_rlhf.models.loading.saving import save_result
 from ray_rlhf.models.policy import Policy
-from ray_rlhf.models.saving import save_result
-from ray_rlhf.records import Prompt, Request, Sample
+from ray_rlhf.planning.auto import resolve
 from ray_rlhf.rollout.protocol import in_chunks
 from ray_rlhf.rollout.sampler import NativeSampler
-from ray_rlhf.training.auto import resolve
 
 GROUP = 8
 

@@ -14,10 +14,10 @@ import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from ray_rlhf import hardware, notices
 from ray_rlhf.commands.doctor.random_policy import GROUP, Mismatch, settings
 from ray_rlhf.config.to_specs import learner_spec
-from ray_rlhf.records import Prompt, Response, Sample
+from ray_rlhf.core import hardware, notices
+from ray_rlhf.core.records import Prompt, Response, Sample
 from ray_rlhf.training.collectives import LOOPBACK, SINGLE_RANK, Ranks, init_process_group
 from ray_rlhf.training.learner import Learner
 

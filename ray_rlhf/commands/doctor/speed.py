@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ray_rlhf import hardware
 from ray_rlhf.commands.doctor.random_policy import GROUP, RandomPolicy, settings, write_random_model
 from ray_rlhf.config.to_specs import model_spec
+from ray_rlhf.core import hardware
 from ray_rlhf.models.policy import Policy
 
 _NAMES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads"

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from ray_rlhf.config.env import McpServer
-from ray_rlhf.errors import InputError
+from ray_rlhf.core.errors import InputError
 
 if TYPE_CHECKING:
     from ray_rlhf.envs.mcp.client import McpClient

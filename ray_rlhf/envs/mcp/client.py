@@ -11,12 +11,12 @@ from anyio.from_thread import start_blocking_portal
 from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError, SessionNotFoundError
 
 from ray_rlhf.config.env import McpServer
+from ray_rlhf.core.errors import InputError, first_line
+from ray_rlhf.core.input_limits import MCP_TOOLS, OverLimit
+from ray_rlhf.core.retrying import Outage, Service
 from ray_rlhf.envs.mcp import ServerFailed
 from ray_rlhf.envs.mcp.content import result_text
 from ray_rlhf.envs.mcp.transports import START_SECONDS, command_transport, http_transport
-from ray_rlhf.errors import InputError, first_line
-from ray_rlhf.input_limits import MCP_TOOLS, OverLimit
-from ray_rlhf.retrying import Outage, Service
 
 T = TypeVar("T")
 

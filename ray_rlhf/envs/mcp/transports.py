@@ -17,9 +17,9 @@ import mcp
 from mcp.client.streamable_http import streamable_http_client
 
 from ray_rlhf.config.env import McpServer
-from ray_rlhf.errors import InputError
-from ray_rlhf.input_limits import REPLY_SIZE
-from ray_rlhf.retrying import Outage, raise_if_passing
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.input_limits import REPLY_SIZE
+from ray_rlhf.core.retrying import Outage, raise_if_passing
 
 START_SECONDS = 120
 _CONNECT_SECONDS = 30

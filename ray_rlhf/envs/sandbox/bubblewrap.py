@@ -6,7 +6,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from ray_rlhf.errors import InputError
+from ray_rlhf.core.errors import InputError
 
 PYTHON = str(Path(sys.executable).resolve())
 PACKAGES = sorted({sysconfig.get_path(name) for name in ("purelib", "platlib")})

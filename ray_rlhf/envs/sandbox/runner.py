@@ -19,9 +19,9 @@ from types import CodeType
 from typing import IO, Any, Literal
 
 from ray_rlhf.config.sandbox import SandboxSettings
-from ray_rlhf.cores import core_count
+from ray_rlhf.core.cores import core_count
+from ray_rlhf.core.errors import InputError
 from ray_rlhf.envs.sandbox import bubblewrap, warden
-from ray_rlhf.errors import InputError
 
 Ending = Literal[
     "finished", "failed", "timeout", "too much output", "too much memory", "too many processes"

@@ -11,8 +11,11 @@ import transformers as hf
 from torch import Tensor, nn
 
 from ray_rlhf.config.model import LoraSettings
-from ray_rlhf.errors import first_line
-from ray_rlhf.internals.transformers import attention_implementation, set_attention_implementation
+from ray_rlhf.core.errors import first_line
+from ray_rlhf.core.internals.transformers import (
+    attention_implementation,
+    set_attention_implementation,
+)
 from ray_rlhf.models.experts import expert_weights
 from ray_rlhf.models.lora.layers import AdapterSwitch, add_lora, init_lora
 from ray_rlhf.models.modules import branch_blocks, target_layers

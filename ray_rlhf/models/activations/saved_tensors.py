@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ray_rlhf.internals.torch import data_key
+from ray_rlhf.core.internals.torch import data_key
 from ray_rlhf.models.lora.layers import LoraLinear
 
 Restore = Callable[[], Tensor]

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.nn.attention import varlen
 
-from ray_rlhf import notices
-from ray_rlhf.errors import first_line
-from ray_rlhf.internals.torch import saving_plainly
+from ray_rlhf.core import notices
+from ray_rlhf.core.errors import first_line
+from ray_rlhf.core.internals.torch import saving_plainly
 from ray_rlhf.models.attention.registry import Layer, Run
 
 _TOLERANCE = 0.05

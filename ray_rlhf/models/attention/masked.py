@@ -5,7 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ray_rlhf.internals.torch import cpu_flash_attention, cpu_supports
+from ray_rlhf.core.internals.torch import cpu_flash_attention, cpu_supports
 
 
 def masked_attention(

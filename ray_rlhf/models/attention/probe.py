@@ -17,8 +17,11 @@ import transformers as hf
 from torch import Tensor, nn
 from transformers.masking_utils import sdpa_mask
 
-from ray_rlhf.errors import first_line
-from ray_rlhf.internals.transformers import attention_implementation, set_attention_implementation
+from ray_rlhf.core.errors import first_line
+from ray_rlhf.core.internals.transformers import (
+    attention_implementation,
+    set_attention_implementation,
+)
 from ray_rlhf.models.attention.packed_batch import PackedBatch
 from ray_rlhf.models.attention.registry import IMPLEMENTATION, Layer
 from ray_rlhf.models.comparing import Comparer

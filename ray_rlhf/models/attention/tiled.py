@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ray_rlhf.internals.torch import content_of, handle, softmax_backward
+from ray_rlhf.core.internals.torch import content_of, handle, softmax_backward
 from ray_rlhf.models.attention.masked import masked_attention
 from ray_rlhf.models.attention.registry import Layer, Run
 

@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 from torch import Tensor, nn
 
-from ray_rlhf.errors import InputError
+from ray_rlhf.core.errors import InputError
 from ray_rlhf.models.experts import expert_matrices, expert_weights
 from ray_rlhf.models.lora.layers import LoraWeights
 

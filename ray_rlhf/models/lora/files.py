@@ -14,9 +14,10 @@ from torch import Tensor
 from transformers.utils import cached_file
 
 from ray_rlhf.config.model import LoraSettings
-from ray_rlhf.errors import InputError
-from ray_rlhf.internals.transformers import has_file
-from ray_rlhf.models.classes import loading
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.internals.transformers import has_file
+from ray_rlhf.core.storage import PUBLISHED_START, local_path
+from ray_rlhf.core.tensor_files import safetensors_pieces
 from ray_rlhf.models.lora.expert_files import stored_experts, take_experts
 from ray_rlhf.models.lora.layers import LoraWeights
 from ray_rlhf.models.modules import (
@@ -28,12 +29,9 @@ from ray_rlhf.models.modules import (
     widths,
 )
 from ray_rlhf.models.tracing import trace
-from ray_rlhf.runs.finished import HEADS
-from ray_rlhf.storage import PUBLISHED_START, local_path
-from ray_rlhf.tensor_files import safetensors_pieces
+from ray_rlhf.store.finished import HEADS
+from ray_rlhf.store.pretrained import CONFIG, WEIGHTS, adapter_folder, loading
 
-CONFIG = "adapter_config.json"
-WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 # With these options an adapter is more than a sum of low-rank updates to the original base.
 _VARIANTS = ("use_dora", "alora_invocation_tokens", "layer_replication")
@@ -52,24 +50,6 @@ class StoredAdapter:
     unties: bool = False  # its input and output embeddings differ, even if the base ties them
     # Its LoRA on the embeddings or the output head, by the name of the matrix.
     embedding_lora: dict[str, LoraWeights] = field(default_factory=dict)
-
-
-def adapter_folder(source: str, revision: str | None = None) -> Path:
-    """The folder of an adapter that is given as a folder, a run's folder or a hub id."""
-    folder = Path(local_path(source))
-    if not folder.exists():
-        with loading("the adapter", source):
-            for name in (CONFIG, WEIGHTS, HEADS):  # one by one, since a mirror may list no files
-                if has_file(source, name, "", revision):
-                    folder = Path(cached_file(source, name, revision=revision)).parent
-    if (folder / "adapter" / CONFIG).exists():
-        return folder / "adapter"
-    if (folder / "model" / "config.json").exists():
-        raise InputError(f"{source} holds a whole model; give {folder / 'model'} as model.name")
-    for name in (CONFIG, WEIGHTS):
-        if not (folder / name).exists():
-            raise InputError(f"{source} is neither an adapter nor a finished run: it has no {name}")
-    return folder
 
 
 def published_start(name: str, revision: str | None) -> str | None:

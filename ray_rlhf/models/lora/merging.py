@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ray_rlhf.models.experts import expert_matrices
-from ray_rlhf.models.lazy import set_parameter, transformed
+from ray_rlhf.models.loading.lazy import set_parameter, transformed
 from ray_rlhf.models.lora.layers import LoraWeights
 from ray_rlhf.models.modules import matrix_of, set_matrix
 

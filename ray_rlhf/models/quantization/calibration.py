@@ -9,12 +9,12 @@ import torch
 import transformers as hf
 from torch import Tensor, nn
 
-from ray_rlhf import hardware
-from ray_rlhf.internals.torch import tree_map_only
+from ray_rlhf.core import hardware
+from ray_rlhf.core.internals.torch import tree_map_only
+from ray_rlhf.core.records import Tokens
 from ray_rlhf.models.batching import pad
-from ray_rlhf.models.lazy import read, replace_tensors, set_parameter
+from ray_rlhf.models.loading.lazy import read, replace_tensors, set_parameter
 from ray_rlhf.models.modules import decoder_blocks
-from ray_rlhf.records import Tokens
 
 _ROW_TOKENS, _ALL_TOKENS = 256, 8192  # with many rows, each is cut shorter
 

@@ -15,12 +15,12 @@ import torch
 import transformers as hf
 from torch import Tensor, nn
 
-from ray_rlhf import hardware
 from ray_rlhf.config.model import ModelSettings
-from ray_rlhf.errors import InputError
+from ray_rlhf.core import hardware
+from ray_rlhf.core.errors import InputError
 from ray_rlhf.kernels.packed_matmul import BLOCK, OUTER_BLOCK, Scales
 from ray_rlhf.models.experts import expert_matrices, expert_weights
-from ray_rlhf.models.lazy import set_parameter, transformed
+from ray_rlhf.models.loading.lazy import set_parameter, transformed
 from ray_rlhf.models.modules import matrix_of, quantizable, set_matrix
 
 _MOST_VALUES = 2**31  # its CUDA kernels count in 32 bits

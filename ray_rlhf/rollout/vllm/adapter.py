@@ -8,11 +8,11 @@ import safetensors.torch
 from ray_rlhf.config.limits import LengthSpec, Limits
 from ray_rlhf.config.specs import AdapterSpec
 from ray_rlhf.config.vllm import vllm_refusal
+from ray_rlhf.core.records import Weights
 from ray_rlhf.models.adapter_model import POLICY, AdapterModel
-from ray_rlhf.models.base import base_skeleton
-from ray_rlhf.models.classes import context_length, layer_configs
+from ray_rlhf.models.loading.base import base_skeleton
+from ray_rlhf.models.loading.classes import context_length, layer_configs
 from ray_rlhf.models.lora.files import write_adapter
-from ray_rlhf.records import Weights
 
 _MAX_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank may be
 

@@ -6,9 +6,9 @@ import time
 from concurrent.futures import Future, wait
 from typing import Any
 
-from ray_rlhf.errors import RunError
-from ray_rlhf.http_client import HttpClient, Reply, Unusable
-from ray_rlhf.retrying import Outage, Service, raise_if_passing
+from ray_rlhf.core.errors import RunError
+from ray_rlhf.core.http_client import HttpClient, Reply, Unusable
+from ray_rlhf.core.retrying import Outage, Service, raise_if_passing
 
 OUTAGE_SECONDS = 600  # enough for a full queue to move, or for an owner to start a server again
 LOAD_ADAPTER = "/v1/load_lora_adapter"

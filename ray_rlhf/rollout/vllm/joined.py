@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ray_rlhf.config.specs import ServerSpec
-from ray_rlhf.errors import InputError, RunError
-from ray_rlhf.retrying import Outage, Service
+from ray_rlhf.core.errors import InputError, RunError
+from ray_rlhf.core.retrying import Outage, Service
 from ray_rlhf.rollout.vllm.adapter import ServedAdapter
 from ray_rlhf.rollout.vllm.client import OUTAGE_SECONDS, Client, Refused, ServerDown
 from ray_rlhf.rollout.vllm.server import Server

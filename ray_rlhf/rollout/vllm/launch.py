@@ -13,14 +13,15 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import EntryNotFoundError
 
-from ray_rlhf import hardware
 from ray_rlhf.config.paths import expanded
 from ray_rlhf.config.specs import SamplerSpec
 from ray_rlhf.config.vllm import HEADROOM, vllm_refusal
-from ray_rlhf.errors import InputError
-from ray_rlhf.models.classes import loading, read_config
+from ray_rlhf.core import hardware
+from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.storage import local_path
+from ray_rlhf.models.loading.classes import read_config
 from ray_rlhf.rollout.vllm.adapter import ServedAdapter
-from ray_rlhf.storage import local_path
+from ray_rlhf.store.pretrained import loading
 
 # Those that would give it our packages, or the learner's process group.
 _NOT_INHERITED = ("PYTHONPATH", "PYTHONHOME", "RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_")

@@ -12,11 +12,10 @@ from tempfile import TemporaryDirectory
 import transformers as hf
 
 from ray_rlhf.config.specs import SamplerSpec
+from ray_rlhf.core.errors import RunError
+from ray_rlhf.core.records import Finished, Request, Response, Weights
+from ray_rlhf.core.storage import local_path
 from ray_rlhf.envs.pool import WorkerPool
-from ray_rlhf.errors import RunError
-from ray_rlhf.models.detokenizer import Detokenizer
-from ray_rlhf.models.tokenizer import end_tokens
-from ray_rlhf.records import Finished, Request, Response, Weights
 from ray_rlhf.rollout.episodes import EpisodeSource, with_episode
 from ray_rlhf.rollout.responses import last_turn
 from ray_rlhf.rollout.rows import Row, StopCriteria
@@ -26,7 +25,8 @@ from ray_rlhf.rollout.vllm.client import ServerDown
 from ray_rlhf.rollout.vllm.joined import JoinedServer
 from ray_rlhf.rollout.vllm.server import Server
 from ray_rlhf.rollout.vllm.started import StartedServer
-from ray_rlhf.storage import local_path
+from ray_rlhf.text.detokenizer import Detokenizer
+from ray_rlhf.text.tokenizer import end_tokens
 
 StartTurn = Callable[[Row], Future[Response]]
 

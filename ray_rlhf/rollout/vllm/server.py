@@ -9,9 +9,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ray_rlhf import notices
 from ray_rlhf.config.specs import ServerSpec
-from ray_rlhf.errors import RunError
+from ray_rlhf.core import notices
+from ray_rlhf.core.errors import RunError
 from ray_rlhf.rollout.vllm.client import LOAD_ADAPTER, Client, Refused, ServerDown
 
 

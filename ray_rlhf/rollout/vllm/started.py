@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 
 from ray_rlhf.config.specs import SamplerSpec
+from ray_rlhf.core.errors import InputError, RunError
 from ray_rlhf.envs.fork_server import kill_tree
-from ray_rlhf.errors import InputError, RunError
 from ray_rlhf.rollout.vllm import launch
 from ray_rlhf.rollout.vllm.adapter import ServedAdapter
 from ray_rlhf.rollout.vllm.client import Client, ServerDown

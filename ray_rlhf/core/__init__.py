@@ -1,0 +1,1 @@
+"""What every other package uses: records, errors, hardware, files and the network."""

@@ -1,0 +1,58 @@
+"""Following a run: trackers and warnings at each step, and the report at its end."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from ray_rlhf.config.settings import Config
+from ray_rlhf.core.records import StepResult
+from ray_rlhf.reporting.histories import read_histories
+from ray_rlhf.reporting.page import page
+from ray_rlhf.reporting.redaction import redacted_settings
+from ray_rlhf.reporting.run_warnings import WarningMonitor
+from ray_rlhf.reporting.trackers import TrackedRun
+from ray_rlhf.reporting.tracking import tracking
+from ray_rlhf.store.checkpoints import Checkpoint
+from ray_rlhf.store.folder import RunFolder
+
+
+@contextmanager
+def monitoring(
+    config: Config,
+    folder: RunFolder,
+    checkpoint: Checkpoint | None,
+    say: Callable[[str], None],
+    sweep: str | None = None,
+    warned: set[str] | None = None,
+) -> Iterator[Callable[[StepResult], None]]:
+    """Yields a listener for each step.
+
+    `sweep` names the sweep that the run is a trial of. Its trials share `warned`, so that each
+    kind of warning is given once.
+    """
+    warned = set() if warned is None else warned
+    first = checkpoint.snapshot.step + 1 if checkpoint else 0
+    monitor, settings = WarningMonitor(config), config.tracking
+    for step, metrics in folder.journal.each_step():
+        if step < first:
+            monitor.check(step, metrics)
+    name = f"{settings.name or sweep}/{folder.name}" if sweep else settings.name or folder.name
+    run_id = folder.tracking_id() if settings.to else ""
+    run = TrackedRun(run_id, settings.project, name, folder.path, redacted_settings(config))
+
+    def on_step(result: StepResult) -> None:
+        log(result.step, result.metrics)
+        for warning in monitor.check(result.step, result.metrics):
+            if warning.kind not in warned:
+                warned.add(warning.kind)
+                say(f"warning at step {warning.step}: {warning.text}")
+
+    def report() -> bytes:
+        return page(folder.name, read_histories(folder.name, folder.path), {})
+
+    try:
+        with tracking(settings.to, run, folder.journal, say) as log:
+            yield on_step
+    except Exception:
+        folder.save_report(report, say)
+        raise
+    folder.save_report(report, say)

@@ -1,1 +1,0 @@
-"""A run on disk and its life: its folder, checkpoints and inputs; resuming and supervising."""

@@ -1,0 +1,1 @@
+"""Between conversations and tokens: the tokenizer, the chat template, masks and replies."""
