@@ -7,7 +7,11 @@ from typing import Any, Self
 
 from ray_rlhf.cluster.file_server import FileServer
 from ray_rlhf.cluster.services import Services
-from ray_rlhf.config.paths import MODEL_KEYS, input_paths
+from ray_rlhf.config.fields import (
+    has_mark,
+)
+from ray_rlhf.config.marks import Mark
+from ray_rlhf.config.paths import input_paths
 from ray_rlhf.config.settings import Config
 from ray_rlhf.core.errors import InputError
 from ray_rlhf.core.storage import SUBFOLDERS, cached_folder, is_needed
@@ -32,7 +36,7 @@ class InputFiles:
         unused = tuple(name for name, needed in needs.items() if not needed)
         found = {}
         for dotted, path in input_paths(config):
-            if MODEL_KEYS.fullmatch(dotted) and not dotted.startswith(unused):
+            if has_mark(dotted, Mark.RUN, Mark.TEMPLATE) and not dotted.startswith(unused):
                 folder = path if path.is_dir() else path.parent
                 files = {str(file.relative_to(folder)): _signature(file) for file in _needed(path)}
                 found[dotted] = folder, files

@@ -15,8 +15,9 @@ from ray_rlhf.config.base import (
     Text,
     Whole,
 )
+from ray_rlhf.config.marks import Effect, Mark
 from ray_rlhf.config.parts import AdapterSource, Critic, Parts
-from ray_rlhf.config.user_code import CodePath, UserCode
+from ray_rlhf.config.user_code import Arguments, CodePath, UserCode
 from ray_rlhf.core.errors import InputError
 
 OfflineRows = Literal["responses", "pairs", "labels", "scores"]
@@ -38,7 +39,7 @@ class MethodSettings(Settings):
     # What a row must hold beside its prompt.
     learns_from: ClassVar[Literal["prompts"] | OfflineRows]
 
-    name: str
+    name: Annotated[str, Effect.TENSORS]
 
     @property
     def parts(self) -> Parts:
@@ -130,10 +131,10 @@ class PPOSettings(OnlineSettings):
     """The clip range of the value loss."""
     value_coef: NonNegative = 0.1
     """The weight of the value loss."""
-    critic: Literal["shared", "separate"] = "shared"
+    critic: Annotated[Literal["shared", "separate"], Effect.TENSORS] = "shared"
     """`shared` puts a value head on the policy's adapter; `separate` gives the critic an adapter of
     its own."""
-    critic_init: Text | None = None
+    critic_init: Annotated[Text | None, Mark.RUN] = None
     """A decoder reward model's run or LoRA adapter, on the same base, to start a separate critic
     from. It may adapt only unfrozen blocks."""
     critic_init_revision: Text | None = None
@@ -171,18 +172,18 @@ class DistillSettings(OnlineSettings):
     smallest_group = 1
 
     name: Literal["distill"] = "distill"
-    teacher: Text
+    teacher: Annotated[Text, Mark.RUN]
     """A model, a LoRA adapter or a finished run, with the student's vocabulary."""
     teacher_revision: Text | None = None
     """As `model.revision`, for a `teacher` on the hub."""
     teacher_base_revision: Text | None = None
     """The same for the base of a teacher that is an adapter. null: the adapter's own, if any."""
-    teacher_in: Literal["auto", "learner", "scorer"] = "auto"
+    teacher_in: Annotated[Literal["auto", "learner", "scorer"], Mark.UNRECORDED] = "auto"
     """The role that runs the teacher. auto: the learner if the teacher is an adapter on its base,
     which needs no second copy; otherwise the scorer."""
     teacher_quantization: Quantization | None = None
     """null: in the learner, the base's; in the scorer, a run's own, and otherwise none."""
-    teacher_trust_remote_code: bool = False
+    teacher_trust_remote_code: Annotated[bool, Mark.UNRECORDED] = False
     """Run the teacher repository's own code."""
     kl_coef: NonNegative = 0.0
     """The coefficient of a KL penalty towards the student at step 0."""
@@ -199,7 +200,7 @@ class SFTSettings(MethodSettings):
     learns_from = "responses"
 
     name: Literal["sft"] = "sft"
-    continue_adapter: bool = False
+    continue_adapter: Annotated[bool, Effect.TENSORS] = False
     """Train `model.adapter` itself, with its own rank and targets, in the unfrozen blocks.
     Otherwise it stays frozen under a new one."""
 
@@ -278,9 +279,9 @@ class CustomSettings(UserCode):
     name: Literal["custom"] = "custom"
     path: CodePath
     """The algorithm's class, as `file.py:Class` or `package.module:Class`."""
-    args: dict[str, Any] = Field(default_factory=dict)
+    args: Arguments = Field(default_factory=dict)
     """Values for the class's attributes, or keyword arguments for its constructor."""
-    trains_on: Literal["prompts"] | OfflineRows
+    trains_on: Annotated[Literal["prompts"] | OfflineRows, Effect.TENSORS]
     """Filled in from the class, so that a finished run opens without its code."""
 
 
@@ -289,7 +290,7 @@ class CustomOnlineSettings(CustomSettings, OnlineSettings):
 
     name: Literal["custom"] = "custom"
     trains_on: Literal["prompts"] = "prompts"
-    critic: Literal["shared", "separate"] | None = None
+    critic: Annotated[Literal["shared", "separate"] | None, Effect.TENSORS] = None
     """Filled in from the class's `needs_critic`."""
 
     @property

@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from ray_rlhf.config.base import Auto, Count, NonNegative, Settings, Share, Text, Whole
+from ray_rlhf.config.marks import Effect, Mark
 
 Format = Literal[
     "auto",
@@ -53,7 +54,7 @@ PromptTemplate = Annotated[Text, AfterValidator(_names_columns)]
 class DataSource(Settings):
     """Where rows come from. A bare string stands for its `path`."""
 
-    path: Text
+    path: Annotated[Text, Mark.DATA]
     """A file, a glob, a folder or a hub id. A bare string stands for this."""
     revision: Text | None = None
     """As `model.revision`, for a hub dataset."""
@@ -78,14 +79,14 @@ class DataSource(Settings):
 class MixedSource(DataSource):
     """One of several data sets."""
 
-    name: Text | None = None
+    name: Annotated[Text | None, Mark.VERBATIM] = None
     """The value of its rows' `data_source` column. null: a row's own, or else the file's name."""
     weight: NonNegative | None = None
     """Its share of the rows that are drawn, relative to the others'. If no entry has a weight, the
     sets are concatenated; otherwise null is 1."""
     columns: dict[str, str] | None = None
     """Replaces `data.columns` for this set."""
-    prompt_template: PromptTemplate | None = None
+    prompt_template: Annotated[PromptTemplate | None, Mark.VERBATIM] = None
     """Replaces `data.prompt_template` for this set."""
 
     @model_validator(mode="before")
@@ -96,32 +97,41 @@ class MixedSource(DataSource):
 
 Sources = Annotated[
     Annotated[DataSource, Tag("one")]
-    | Annotated[list[MixedSource], Field(min_length=1), Tag("several")],
+    | Annotated[
+        list[Annotated[MixedSource, Mark.SHORT_FOR_PATH]], Field(min_length=1), Tag("several")
+    ],
     Discriminator(lambda given: "several" if isinstance(given, list) else "one"),
+    Mark.SHORT_FOR_PATH,
 ]
 
 
 class DataSettings(Settings):
-    train: Sources | None = None
+    train: Annotated[Sources | None, Mark.UNRECORDED] = None
     """The training data, or a list of data sets to mix. Required, unless rows are in memory."""
-    eval: Sources | None = None
+    eval: Annotated[Sources | None, Mark.UNRECORDED, Effect.EVALUATION, Mark.SAME_IN_ALL_TRIALS] = (
+        None
+    )
     """The held-out data, or a list of data sets to concatenate."""
-    eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
+    eval_fraction: Annotated[
+        Annotated[float, Field(gt=0, lt=1)] | None, Mark.SAME_IN_ALL_TRIALS
+    ] = None
     """Hold out this share of `train`, as an alternative to `eval`. A prompt's rows stay
     together, and every algorithm holds out the same ones."""
-    eval_sets: dict[str, Sources] = Field(default_factory=dict)
+    eval_sets: Annotated[
+        dict[str, Sources], Mark.UNRECORDED, Effect.EVALUATION, Mark.SAME_IN_ALL_TRIALS
+    ] = Field(default_factory=dict)
     """More held-out sets, as `{name: source}`. Their metrics are `eval/<name>/...`."""
     format: Format = "auto"
     """The dataset format. auto: detected from the columns."""
     columns: dict[str, str] = Field(default_factory=dict)
     """Maps our column names to yours, such as `{prompt: article, completion: summary}`."""
-    system_prompt: Text | None = None
+    system_prompt: Annotated[Text | None, Mark.VERBATIM] = None
     """A system prompt for rows that have none."""
-    prompt_template: PromptTemplate | None = None
+    prompt_template: Annotated[PromptTemplate | None, Mark.VERBATIM] = None
     """Builds the prompt from columns: `"summarize: {article}"`. `{{` and `}}` are plain braces."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for the chat template."""
-    template_date: Text | None = None
+    template_date: Annotated[Text | None, Mark.UNRECORDED] = None
     """The date for a chat template that prints it, such as `2026-01-31`. null: when the run first
     started."""
     max_prompt_tokens: Count | Auto = "auto"
@@ -132,15 +142,15 @@ class DataSettings(Settings):
     truncate: Literal["auto", "left", "right", "drop"] = "auto"
     """The side on which a long prompt is [truncated](data.md#long-rows); `drop` leaves a long row
     out. auto: `left` if you set either limit above, and otherwise `drop`."""
-    max_dropped: Share = 0.05
+    max_dropped: Annotated[Share, Effect.NOTHING] = 0.05
     """The share of the rows that may be left out, for any cause. Above it the run is refused."""
-    answer_phrase: Text | None = None
+    answer_phrase: Annotated[Text | None, Mark.VERBATIM] = None
     """Replaces GSM8K's `####`, for example with `"The final answer is "`."""
     chunk_chars: Count = 2000
     """Raw text is split into chunks of this many characters."""
     chunk_overlap: Whole = 0
     """Characters that a chunk shares with the one before."""
-    chunk_prefix: str = ""
+    chunk_prefix: Annotated[str, Mark.VERBATIM] = ""
     """Text to put before each chunk. It is not in the loss."""
 
     _longest_prompt: int = PrivateAttr(0)

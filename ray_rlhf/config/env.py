@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Discriminator, Field, PrivateAttr, Tag, model_validator
 
 from ray_rlhf.config.base import Auto, Count, Positive, Settings, Text
-from ray_rlhf.config.user_code import CodePath, import_callable, path_of
+from ray_rlhf.config.marks import Effect, Mark
+from ray_rlhf.config.user_code import Arguments, CodePath, import_callable, path_of
 from ray_rlhf.core.redaction import REFERENCE, scrub
 
 ENV_REWARD = "env"  # the id of the environment's own reward
@@ -21,16 +22,20 @@ def _names_tool(name: str) -> str:
 
 
 class McpServer(Settings):
-    mcp: Text
+    mcp: Annotated[Text, Mark.SERVER, Mark.SECRET_IN_COMMAND, Effect.CODE]
     """The command that starts an MCP server, or the URL of one that is running."""
     only: list[Text] | None = None
     """The tools to offer. null: all that the server has."""
-    env: dict[str, str] = Field(default_factory=dict)
+    env: Annotated[
+        dict[str, Annotated[str, Mark.SECRET_IN_COMMAND]], Mark.SECRET_BY_NAME, Mark.UNRECORDED
+    ] = Field(default_factory=dict)
     """Environment variables of a command. Of yours it gets only `HOME`, `LOGNAME`, `PATH`, `SHELL`,
     `TERM` and `USER`."""
-    headers: dict[str, str] = Field(default_factory=dict)
+    headers: Annotated[dict[str, str], Mark.CREDENTIAL, Mark.UNRECORDED] = Field(
+        default_factory=dict
+    )
     """Headers of each request to a URL, such as `Authorization`."""
-    stateless: bool = False
+    stateless: Annotated[bool, Effect.CODE] = False
     """Whether episodes may share a session, because no call affects a later one. Otherwise each
     episode has its own, and so its own copy of a command."""
 
@@ -55,18 +60,19 @@ class McpServer(Settings):
 
 
 ToolSource = Annotated[
-    Annotated[Text, AfterValidator(_names_tool), Tag("one")] | Annotated[McpServer, Tag("server")],
+    Annotated[Text, AfterValidator(_names_tool), Tag("one"), Mark.CODE]
+    | Annotated[McpServer, Tag("server")],
     Discriminator(lambda given: "server" if isinstance(given, dict | McpServer) else "one"),
 ]
 
 
 class EnvSettings(Settings):
-    tools: list[ToolSource] = Field(default_factory=list)
+    tools: Annotated[list[ToolSource], Mark.CODE] = Field(default_factory=list)
     """Each is `file.py:function`, `python` (sandboxed), or `{mcp: command or URL}`. From Python,
     also a function."""
     path: CodePath | None = None
     """The environment's class, or a function that builds one, as `file.py:name`."""
-    args: dict[str, Any] = Field(default_factory=dict)
+    args: Arguments = Field(default_factory=dict)
     """Keyword arguments for it."""
     form: Literal["auto", "tools", "text"] = "auto"
     """`tools`: its public methods are tools. `text`: each turn goes to its `step`. auto: `text` if
@@ -79,9 +85,9 @@ class EnvSettings(Settings):
     `rollout.max_new_tokens` and 512."""
     max_observation_tokens: Count | Auto = "auto"
     """A longer observation loses its middle. auto: a quarter of the episode's limit."""
-    timeout: Positive = 60.0
+    timeout: Annotated[Positive, Effect.EVALUATION] = 60.0
     """Seconds allowed for one call."""
-    workers: Count | Auto = "auto"
+    workers: Annotated[Count | Auto, Mark.UNRECORDED] = "auto"
     """The most worker processes of each sampler, and so the most calls, environments or MCP
     sessions at once. auto: 128, or 32 if each has to start an MCP server."""
     response_template: dict[str, Any] | None = None

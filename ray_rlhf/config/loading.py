@@ -17,13 +17,15 @@ from ray_rlhf.config.algorithms import (
 )
 from ray_rlhf.config.base import suggest
 from ray_rlhf.config.env import EnvSettings
+from ray_rlhf.config.fields import flatten
 from ray_rlhf.config.paths import anchor_paths, hub_settings
+from ray_rlhf.config.secrets import hide_written
 from ray_rlhf.config.settings import Config
-from ray_rlhf.config.syntax import Raw, apply_override, flatten, read_yaml, set_value
+from ray_rlhf.config.syntax import Raw, apply_override, read_yaml, set_value
 from ray_rlhf.config.user_code import UserCode, path_of
 from ray_rlhf.core.errors import InputError
 from ray_rlhf.core.input_limits import check_structure
-from ray_rlhf.core.redaction import hide_written, scrub
+from ray_rlhf.core.redaction import scrub
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 

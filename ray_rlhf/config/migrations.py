@@ -16,8 +16,9 @@ from typing import Any, TypeVar
 
 import yaml
 
+from ray_rlhf.config.secrets import is_only_hidden, sealed
 from ray_rlhf.core.fingerprint import fingerprint
-from ray_rlhf.core.redaction import HIDDEN, announced_secrets, expand, is_only_hidden, sealed
+from ray_rlhf.core.redaction import HIDDEN, announced_secrets, expand
 from ray_rlhf.core.storage import SUBFOLDERS
 
 T = TypeVar("T")

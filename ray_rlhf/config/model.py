@@ -5,34 +5,35 @@ from typing import Annotated, Literal
 from pydantic import Field, field_validator
 
 from ray_rlhf.config.base import Auto, Count, NonNegative, Positive, Quantization, Settings, Text
+from ray_rlhf.config.marks import Effect, Mark
 
 
 class Headers(Settings):
     """The text that opens each turn of a conversation, if the tokenizer has no chat template."""
 
-    system: str = "### System:\n"
+    system: Annotated[str, Mark.VERBATIM] = "### System:\n"
     """Before a system prompt."""
-    user: str = "### User:\n"
+    user: Annotated[str, Mark.VERBATIM] = "### User:\n"
     """Before a user's turn."""
-    response: str = "### Response:\n"
+    response: Annotated[str, Mark.VERBATIM] = "### Response:\n"
     """Before a response."""
 
 
 class ModelSettings(Settings):
-    name: Text
+    name: Annotated[Text, Mark.RUN, Effect.TENSORS]
     """Hub id or folder of a causal or seq2seq model, with safetensors weights; for a reward model,
     a decoder or an encoder. A run stands for its result."""
     revision: Text | None = None
     """The hub model's branch, tag or commit. It is [pinned](resuming.md#inputs-from-the-hub) to a
     commit. null: that of the run being resumed or continued, or else the latest."""
-    adapter: Text | None = None
+    adapter: Annotated[Text | None, Mark.RUN] = None
     """A plain LoRA adapter (folder or hub id) or a run to start from. It stays frozen, and is part
     of the reference."""
     adapter_revision: Text | None = None
     """As `revision`, for an `adapter` on the hub."""
-    allow_other_base: bool = False
+    allow_other_base: Annotated[bool, Mark.UNRECORDED] = False
     """Accept an adapter that was trained on another model than `name`."""
-    num_layers_unfrozen: int = -1
+    num_layers_unfrozen: Annotated[int, Effect.TENSORS] = -1
     """How many decoder blocks train, from the top; -1 is all, and 0 only a reward model's head.
     Fewer is faster."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -44,20 +45,20 @@ class ModelSettings(Settings):
     """Stores NF4's scales in 8 bits, so a weight takes 4.1 bits instead of 4.5."""
     quantize_experts: bool = True
     """Whether `quantization` covers a mixture's fused experts."""
-    chat_template: Text | None = None
+    chat_template: Annotated[Text | None, Mark.TEMPLATE, Effect.TENSORS] = None
     """A Jinja file, a JSON file with a `chat_template`, or a model whose template to use."""
     chat_template_revision: Text | None = None
     """As `revision`, for a `chat_template` on the hub."""
     headers: Headers | Auto | None = "auto"
     """The text that opens each turn if the tokenizer has no chat template. auto: only if the data
     has conversations; null: never."""
-    eos_token: Text | None = None
+    eos_token: Annotated[Text | None, Mark.VERBATIM] = None
     """A token of the vocabulary that ends a response."""
-    special_tokens: list[Text] | Auto | None = "auto"
+    special_tokens: Annotated[list[Text] | Auto | None, Mark.UNRECORDED] = "auto"
     """Tokens that the model [may not have learned](data.md#new-and-untrained-tokens). They get
     embeddings if they have none, and SFT trains those that were never trained. auto: the
     tokenizer's added tokens that the data uses."""
-    trust_remote_code: bool = False
+    trust_remote_code: Annotated[bool, Mark.UNRECORDED] = False
     """Run the model repository's own code."""
 
     @field_validator("quantization", mode="before")
@@ -76,16 +77,16 @@ class ModelSettings(Settings):
 class LoraSettings(Settings):
     rank: Count = 16
     """LoRA's rank (PEFT's `r`)."""
-    alpha: Positive = 32
+    alpha: Annotated[Positive, Effect.TRAINING] = 32
     """LoRA's alpha."""
-    scaling: Literal["linear", "rsqrt"] = "linear"
+    scaling: Annotated[Literal["linear", "rsqrt"], Effect.TRAINING] = "linear"
     """`linear` scales the update by alpha / rank, and `rsqrt` (rsLoRA) by alpha / √rank."""
     targets: Literal["all", "attention", "mlp"] | Annotated[list[Text], Field(min_length=1)] = "all"
     """The linear layers to adapt in each unfrozen block: a group, or a list of module names."""
     expert_rank: Count | None = None
     """Also adapts a mixture's fused experts, each at this rank and with the same scale as the other
     layers. null leaves them frozen."""
-    dropout: Annotated[NonNegative, Field(lt=1)] = 0.0
+    dropout: Annotated[NonNegative, Field(lt=1), Effect.TRAINING] = 0.0
     """Dropout on the adapter's inputs. Offline only: online, the learner would disagree with the
     sampler."""
     init: Literal["default", "gaussian", "loftq", "calibrated"] = "default"
@@ -93,9 +94,9 @@ class LoraSettings(Settings):
     error."""
     loftq_rounds: Count = 5
     """LoftQ's iterations of fitting and quantising."""
-    calibration_rows: Count = 32
+    calibration_rows: Annotated[Count, Effect.TRAINING] = 32
     """Training rows that `calibrated` reads."""
-    init_from: Text | None = None
+    init_from: Annotated[Text | None, Mark.RUN] = None
     """An adapter of the same rank to initialise this one from. The reference includes those initial
     weights."""
     init_from_revision: Text | None = None

@@ -8,25 +8,18 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from ray_rlhf.config.fields import (
+    STAGE_PREFIX,
+    has_mark,
+)
+from ray_rlhf.config.marks import Mark
 from ray_rlhf.config.settings import Config
-from ray_rlhf.config.syntax import STAGE_PREFIX, Raw
+from ray_rlhf.config.syntax import Raw
 from ray_rlhf.core.errors import InputError
 from ray_rlhf.core.redaction import REFERENCE
 from ray_rlhf.core.storage import is_uri
 
-RUN_KEYS = re.compile(
-    r"model\.(name|adapter)|lora\.init_from|algorithm\.(critic_init|teacher)|rewards\.\d+\.name"
-)
-CODE_KEYS = re.compile(
-    r"(rewards\.\d+|algorithm|env)\.path|callbacks(\.\d+)?(\.path)?|env\.tools(\.\d+)?"
-)
-MODEL_KEYS = re.compile(rf"{RUN_KEYS.pattern}|model\.chat_template")
-_HUB_KEYS = re.compile(rf"{MODEL_KEYS.pattern}|data\.(train|eval|eval_sets\.[^.]+)(\.\d+)?\.path")
-_MCP_KEY = re.compile(r"env\.tools(\.\d+)?\.mcp")
-_PATH_KEYS = re.compile(
-    rf"{MODEL_KEYS.pattern}|{CODE_KEYS.pattern}"
-    r"|data\.(train|eval|eval_sets\.[^.]+)(\.\d+)?(\.path)?"
-)
+_PATHS = Mark.RUN, Mark.TEMPLATE, Mark.DATA, Mark.CODE, Mark.SHORT_FOR_PATH
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FILE_SUFFIX = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|parquet|txt|gz|jinja2?|j2)", re.IGNORECASE)
 
@@ -61,11 +54,11 @@ def anchor_paths(raw: Raw, folder: Path) -> None:
     stages = raw["stages"] if isinstance(raw.get("stages"), dict) else {}
     for dotted, parent, key in strings(raw):
         dotted = STAGE_PREFIX.sub("", dotted)
-        if RUN_KEYS.fullmatch(dotted) and split_step(parent[key])[0] in stages:
+        if has_mark(dotted, Mark.RUN) and split_step(parent[key])[0] in stages:
             continue
         if local := _local_path(dotted, parent[key], folder):
             parent[key] = "".join(local)
-        elif _MCP_KEY.fullmatch(dotted):
+        elif has_mark(dotted, Mark.SERVER):
             parent[key] = re.sub(r"(?<!\S)[\w./-]+\.\w+(?!\S)", anchored, parent[key])
 
 
@@ -92,7 +85,7 @@ def input_paths(config: Config, uris: bool = False) -> Iterator[tuple[str, Path]
     for dotted, parent, key in strings(config.model_dump()):
         if dotted not in in_memory and (local := _local_path(dotted, parent[key], Path.cwd())):
             yield dotted, Path(local[0])
-        elif uris and RUN_KEYS.fullmatch(dotted) and is_uri(parent[key]):
+        elif uris and has_mark(dotted, Mark.RUN) and is_uri(parent[key]):
             yield dotted, Path(parent[key])
 
 
@@ -101,7 +94,7 @@ def hub_settings(raw: Raw) -> list[tuple[str, Raw, str, str]]:
     return [
         (dotted, group, key, "revision" if key in ("name", "path") else f"{key}_revision")
         for dotted, group, key in strings(raw)
-        if _HUB_KEYS.fullmatch(dotted)
+        if has_mark(dotted, Mark.RUN, Mark.TEMPLATE, Mark.DATA)
     ]
 
 
@@ -113,13 +106,13 @@ def check_paths(config: Config, skip: Collection[str] = ()) -> None:
 
 def _local_path(dotted: str, value: str, folder: Path) -> tuple[str, str] | None:
     """If the setting names a local file: its absolute path, and any `:function` after it."""
-    if not _PATH_KEYS.fullmatch(dotted) or not value or REFERENCE.search(value):
+    if not has_mark(dotted, *_PATHS) or not value or REFERENCE.search(value):
         return None
     if is_uri(value):
-        if RUN_KEYS.fullmatch(dotted):
+        if has_mark(dotted, Mark.RUN):
             return None
         raise InputError(f"{dotted}: only a run or a model can be a URI; download {value}")
-    if CODE_KEYS.fullmatch(dotted):
+    if has_mark(dotted, Mark.CODE):
         file, colon, name = value.rpartition(":")
         if not file.endswith(".py"):
             return None

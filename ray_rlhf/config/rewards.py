@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 
 from ray_rlhf.config.base import Count, Positive, Quantization, Settings, Text, Whole
-from ray_rlhf.config.user_code import CodePath, UserCode, import_callable
+from ray_rlhf.config.marks import Effect, Mark
+from ray_rlhf.config.user_code import Arguments, CodePath, UserCode, import_callable
 from ray_rlhf.core.errors import RewardError
 
 # `reward/<id>` and `eval/<id>` share their prefixes with these metrics.
@@ -23,18 +24,18 @@ def _is_http(url: str) -> str:
     return url
 
 
-Url = Annotated[Text, AfterValidator(_is_http)]
+Url = Annotated[Text, AfterValidator(_is_http), Mark.SECRET_IN_TEXT]
 
 
 class BaseReward(Settings):
     type: str
-    id: Text | None = None
+    id: Annotated[Text | None, Mark.VERBATIM] = None
     """Its metrics are `reward/<id>` and `eval/<id>`. null: the type, or the function's name."""
     weight: float = 1.0
     """Its weight in the sum of the rewards."""
     eval_only: bool = False
     """Use it only in evaluations, outside the sum: a judge that training cannot game."""
-    timeout: Positive = 300.0
+    timeout: Annotated[Positive, Mark.UNRECORDED] = 300.0
     """Seconds allowed for one chunk of samples."""
 
     @property
@@ -52,18 +53,18 @@ class BaseReward(Settings):
 
 class ModelReward(BaseReward):
     type: Literal["model"] = "model"
-    name: Text
+    name: Annotated[Text, Mark.RUN]
     """A sequence classifier's hub id or folder, an adapter's folder, or a reward model's run."""
     revision: Text | None = None
     """As `model.revision`, for a reward model on the hub."""
     base_revision: Text | None = None
     """The same for the base of an adapter. null: the adapter's own, if it names one."""
-    label: Text | None = None
+    label: Annotated[Text | None, Mark.VERBATIM] = None
     """Score by this label's probability. null: by the scalar head."""
     quantization: Quantization | None = None
     """null: a run's own, and otherwise none. It does not follow `model.quantization`, which would
     change the scores."""
-    trust_remote_code: bool = False
+    trust_remote_code: Annotated[bool, Mark.UNRECORDED] = False
     """Run the model repository's own code."""
 
     @property
@@ -75,7 +76,7 @@ class FunctionReward(BaseReward, UserCode):
     type: Literal["function"] = "function"
     path: CodePath
     """`file.py:name` or `package.module:name`."""
-    args: dict[str, Any] = Field(default_factory=dict)
+    args: Arguments = Field(default_factory=dict)
     """Keyword arguments for the function, or for a class's constructor."""
 
     def find(self) -> Callable[..., Any]:
@@ -98,7 +99,7 @@ class ServedReward(BaseReward):
     timeout: Positive = 300.0
     """Seconds for which the server may give no answer at all, over all
     [retries](troubleshooting.md#retries-and-outages)."""
-    retries: Whole | None = None
+    retries: Annotated[Whole | None, Mark.UNRECORDED] = None
     """The most retries of one request. null: until the `timeout`."""
 
     def seconds_for(self, samples: int) -> float:
@@ -108,30 +109,34 @@ class ServedReward(BaseReward):
 
 class HttpReward(ServedReward):
     type: Literal["http"] = "http"
-    url: Url
+    url: Annotated[Url, Effect.CODE]
     """The URL to post each chunk of samples to."""
-    headers: dict[str, str] = Field(default_factory=dict)
+    headers: Annotated[dict[str, str], Mark.CREDENTIAL, Mark.UNRECORDED] = Field(
+        default_factory=dict
+    )
     """Headers of each request, such as `Authorization`."""
 
 
 class JudgeReward(ServedReward):
     type: Literal["judge"] = "judge"
-    url: Url
+    url: Annotated[Url, Effect.CODE]
     """The base URL of an OpenAI-compatible server, such as `http://localhost:8000/v1`."""
     model: Text
     """The judge's name on that server."""
-    rubric: Text
+    rubric: Annotated[Text, Mark.VERBATIM]
     """What makes a response good, in plain words."""
     max_score: Count = 10
     """The judge scores from 0 to this, and the reward is its score divided by this."""
     columns: list[Text] = Field(default_factory=list)
     """Columns to show the judge, such as a gold answer."""
-    api_key: Text | None = None
+    api_key: Annotated[Text | None, Mark.CREDENTIAL, Mark.VERBATIM, Mark.UNRECORDED] = None
     """Write `${env:NAME}` to take it from the driver's environment, so that no file holds it."""
-    request: dict[str, Any] = Field(default_factory=lambda: {"temperature": 0})
+    request: Annotated[dict[str, Any], Mark.SECRET_BY_NAME] = Field(
+        default_factory=lambda: {"temperature": 0}
+    )
     """Further fields of each request, such as `max_completion_tokens`. A `temperature` of 0 is left
     out for a model that refuses it."""
-    concurrency: Count = 8
+    concurrency: Annotated[Count, Mark.UNRECORDED] = 8
     """The most requests that each scorer has open at once."""
 
 
@@ -139,7 +144,7 @@ class CodeReward(BaseReward):
     type: Literal["code"] = "code"
     column: Text = "tests"
     """The column that has the tests."""
-    isolated: bool = True
+    isolated: Annotated[bool, Effect.CODE] = True
     """false runs the solution in its tests' process, where it can read and tamper with them."""
     timeout: Positive = 3600.0
     """Seconds allowed for one chunk of samples. `sandbox.seconds` limits each test."""

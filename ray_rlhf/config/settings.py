@@ -1,6 +1,6 @@
 """The settings of a run, and the rules that hold between its sections."""
 
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, field_serializer, field_validator, model_validator
 
@@ -19,6 +19,7 @@ from ray_rlhf.config.base import (
 )
 from ray_rlhf.config.data import DataSettings
 from ray_rlhf.config.env import ENV_REWARD, PYTHON_TOOL, EnvSettings
+from ray_rlhf.config.marks import Effect, Mark
 from ray_rlhf.config.model import LoraSettings, ModelSettings
 from ray_rlhf.config.rewards import RewardSettings, with_ids
 from ray_rlhf.config.sandbox import SandboxSettings
@@ -32,11 +33,13 @@ class Config(Settings):
 
     seed: Seed = 0
     """Seeds the adapter's initial weights, the shuffling of the rows and every sample."""
-    output_dir: Text = "runs/run"
+    output_dir: Annotated[Text, Mark.VERBATIM, Mark.UNRECORDED, Mark.SAME_IN_ALL_TRIALS] = (
+        "runs/run"
+    )
     """The run's folder, or a URI such as `s3://bucket/run`. A config file defaults to `runs/<its
     name>`."""
     model: ModelSettings
-    lora: LoraSettings | None = Field(default_factory=LoraSettings)
+    lora: Annotated[LoraSettings | None, Effect.TENSORS] = Field(default_factory=LoraSettings)
     """null trains the unfrozen blocks' own weights, with a frozen copy as the reference."""
     data: DataSettings = Field(default_factory=DataSettings)
     algorithm: AlgorithmSettings
@@ -45,13 +48,22 @@ class Config(Settings):
     """Tools or an environment, for multi-turn episodes. null: a response is one turn."""
     rewards: list[RewardSettings] = Field(default_factory=list)
     train: TrainSettings = Field(default_factory=TrainSettings)
-    eval: EvalSettings = Field(default_factory=EvalSettings)
-    scorer: RoleSettings = Field(default_factory=RoleSettings)
-    learner: LearnerSettings = Field(default_factory=LearnerSettings)
-    cluster: ClusterSettings = Field(default_factory=ClusterSettings)
+    eval: Annotated[EvalSettings, Effect.EVALUATION, Mark.SAME_IN_ALL_TRIALS] = Field(
+        default_factory=EvalSettings
+    )
+    scorer: Annotated[RoleSettings, Mark.UNRECORDED] = Field(default_factory=RoleSettings)
+    learner: Annotated[LearnerSettings, Mark.UNRECORDED] = Field(default_factory=LearnerSettings)
+    cluster: Annotated[ClusterSettings, Mark.UNRECORDED, Mark.SAME_IN_ALL_TRIALS] = Field(
+        default_factory=ClusterSettings
+    )
     sandbox: SandboxSettings = Field(default_factory=SandboxSettings)
-    tracking: TrackingSettings = Field(default_factory=TrackingSettings)
-    callbacks: list[CallbackSettings] = Field(default_factory=list)
+    tracking: Annotated[TrackingSettings, Mark.UNRECORDED] = Field(default_factory=TrackingSettings)
+    callbacks: Annotated[
+        list[Annotated[CallbackSettings, Mark.CODE, Mark.SHORT_FOR_PATH]],
+        Mark.CODE,
+        Mark.UNRECORDED,
+        Effect.NOTHING,
+    ] = Field(default_factory=list)
 
     @property
     def online(self) -> bool:

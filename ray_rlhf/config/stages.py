@@ -8,10 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ray_rlhf.config.base import suggest
+from ray_rlhf.config.fields import (
+    STAGE_PREFIX,
+    has_mark,
+)
 from ray_rlhf.config.loading import ConfigSource, load_config, read_raw
-from ray_rlhf.config.paths import RUN_KEYS, resolve_output_dir, split_step, strings
+from ray_rlhf.config.marks import Mark
+from ray_rlhf.config.paths import resolve_output_dir, split_step, strings
 from ray_rlhf.config.settings import Config
-from ray_rlhf.config.syntax import ALTERNATIVES, STAGE_PREFIX, Raw, apply_override
+from ray_rlhf.config.syntax import ALTERNATIVES, Raw, apply_override
 from ray_rlhf.core.errors import InputError
 from ray_rlhf.core.storage import join_path, local_path
 
@@ -114,7 +119,7 @@ def _link(settings: Raw, root: str, stages: Raw, earlier: dict[str, Config]) -> 
     """Wherever a setting names an earlier stage, replace the name with that stage's folder."""
     needs = {}
     for dotted, parent, key in strings(settings):
-        name, step = split_step(given := parent[key]) if RUN_KEYS.fullmatch(dotted) else ("", None)
+        name, step = split_step(given := parent[key]) if has_mark(dotted, Mark.RUN) else ("", None)
         if name in stages:
             if name not in earlier:
                 raise InputError(

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from ray_rlhf.config.base import Auto, Count, NonNegative, Positive, Seed, Settings, Text, Whole
-from ray_rlhf.config.user_code import CodePath, UserCode
+from ray_rlhf.config.marks import Effect, Mark
+from ray_rlhf.config.user_code import Arguments, CodePath, UserCode
 
 
 class TrainSettings(Settings):
@@ -34,19 +35,19 @@ class TrainSettings(Settings):
     """AdamW's ε."""
     max_grad_norm: NonNegative | None = 1.0
     """The gradient norm to clip to. null or 0: no clipping."""
-    log_samples: Whole = 8
+    log_samples: Annotated[Whole, Mark.UNRECORDED] = 8
     """Samples written for each step and each evaluation."""
-    checkpoint_every: Whole = 10
+    checkpoint_every: Annotated[Whole, Mark.UNRECORDED] = 10
     """Steps between checkpoints. The last step is always saved, and with 0 no other is."""
-    keep_checkpoints: Count = 2
+    keep_checkpoints: Annotated[Count, Mark.UNRECORDED] = 2
     """How many checkpoints to keep. An old one is deleted only once a new one is complete."""
-    keep_best: Text | None = "auto"
+    keep_best: Annotated[Text | None, Mark.UNRECORDED, Effect.EVALUATION] = "auto"
     """The metric by which `best/` is chosen at each evaluation. Less is better for a
     [cost](results.md#the-best-step), such as a loss, and for a name after `-`. auto: `eval/reward`,
     else `eval/teacher_kl` or `eval/loss`. null: no `best/`."""
-    patience: Count | None = None
+    patience: Annotated[Count | None, Mark.UNRECORDED] = None
     """Stop after this many evaluations in a row without a new best. null: never."""
-    resume: bool | Literal["force"] = True
+    resume: Annotated[bool | Literal["force"], Mark.UNRECORDED] = True
     """Resume from the folder's checkpoint. false moves the earlier run to `previous/` and starts at
     step 0. `force` accepts changes that would be refused, and records them in the run."""
 
@@ -80,7 +81,7 @@ class CallbackSettings(UserCode):
     path: CodePath
     """The callback's class, as `file.py:Class` or `package.module:Class`. A bare string stands for
     this."""
-    args: dict[str, Any] = Field(default_factory=dict)
+    args: Arguments = Field(default_factory=dict)
     """Keyword arguments for its constructor."""
 
     @model_validator(mode="before")

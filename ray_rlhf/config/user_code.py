@@ -16,6 +16,7 @@ from pydantic import AfterValidator, PrivateAttr
 
 from ray_rlhf.config import user_modules
 from ray_rlhf.config.base import Settings, Text, suggest
+from ray_rlhf.config.marks import Mark
 from ray_rlhf.core.errors import InputError, RunError
 from ray_rlhf.core.redaction import expand, scrub
 
@@ -33,7 +34,8 @@ def _names_code(path: str) -> str:
     return path
 
 
-CodePath = Annotated[Text, AfterValidator(_names_code)]
+CodePath = Annotated[Text, AfterValidator(_names_code), Mark.CODE]
+Arguments = Annotated[dict[str, Any], Mark.SECRET_BY_NAME, Mark.SECRET_IN_TEXT]
 
 
 class UserCode(Settings):

@@ -14,6 +14,7 @@ from ray_rlhf.config.base import (
     Text,
     Whole,
 )
+from ray_rlhf.config.marks import Effect, Mark
 
 _MOST_NEW_TOKENS = 4096  # under `max_new_tokens: auto`
 # Options of `vllm serve` that `args` may not give, with what decides each.
@@ -32,19 +33,21 @@ _OWN_OPTIONS = {
 class RoleSettings(Settings):
     workers: Count | Auto = 1
     """The number of workers. Each takes one of Ray's CPUs."""
-    gpus: Annotated[float, Field(ge=0, le=1)] | Auto = "auto"
+    gpus: Annotated[Annotated[float, Field(ge=0, le=1)] | Auto, Mark.UNRECORDED] = "auto"
     """Each worker's share of one GPU. Ray schedules by it, but does not enforce it."""
 
 
 class VllmSettings(Settings):
-    command: Text = "vllm"
+    command: Annotated[Text, Mark.SECRET_IN_COMMAND] = "vllm"
     """The command that `serve` and its options are added to. A bare name is looked for on `PATH`,
     and then in the environment that `make vllm` builds."""
-    urls: list[Text] = Field(default_factory=list)
+    urls: Annotated[list[Text], Mark.SECRET_IN_TEXT] = Field(default_factory=list)
     """Servers to join, such as `http://host:8000`. With none, each rollout worker starts one."""
     tensor_parallel: Count = 1
     """The GPUs of each server that is started, all on one node."""
-    args: list[str] = Field(default_factory=list)
+    args: Annotated[list[Annotated[str, Mark.SECRET_IN_COMMAND]], Mark.SECRET_IN_COMMAND] = Field(
+        default_factory=list
+    )
     """More options of `vllm serve`, such as `[--gpu-memory-utilization, 0.5]`."""
 
     @field_validator("command")
@@ -81,11 +84,11 @@ class VllmSettings(Settings):
 
 
 class RolloutSettings(RoleSettings):
-    engine: Literal["native", "vllm"] = "native"
+    engine: Annotated[Literal["native", "vllm"], Mark.UNRECORDED] = "native"
     """The built-in sampler, or a [vLLM server](vllm.md), which can span several GPUs."""
-    vllm: VllmSettings = Field(default_factory=VllmSettings)
+    vllm: Annotated[VllmSettings, Mark.UNRECORDED] = Field(default_factory=VllmSettings)
     """The server of `engine: vllm`."""
-    workers: Whole | Auto = "auto"
+    workers: Annotated[Whole | Auto, Mark.UNRECORDED] = "auto"
     """The number of samplers. With 0 the learner's ranks sample, on their own copy of the model.
     auto: 1 on a CPU, and 0 on GPUs, unless samplers need [their own](clusters.md#placement)."""
     max_new_tokens: Count | Auto = "auto"
@@ -103,19 +106,19 @@ class RolloutSettings(RoleSettings):
     """Strings that end a response. The learner keeps their tokens; rewards see the text before."""
     samples_per_prompt: Count | Auto = "auto"
     """The group size. auto: 1 for PPO; 8 for GRPO and RLOO, which need at least 2."""
-    max_staleness: Whole = 0
+    max_staleness: Annotated[Whole, Effect.TENSORS] = 0
     """How many steps the sampler's weights lag behind, so that sampling overlaps with learning."""
-    chunk_size: Count | Auto = "auto"
+    chunk_size: Annotated[Count | Auto, Mark.UNRECORDED] = "auto"
     """The most rows that a sampler decodes at once, and the samples that are scored together. auto:
     64 on a CPU, and up to 256 on a GPU. Lower it to give several scorers a share."""
-    compile: bool | Auto = "auto"
+    compile: Annotated[bool | Auto, Mark.UNRECORDED] = "auto"
     """`torch.compile` for the sampler's blocks. auto: where the run is long enough to repay it. A
     GPU also decodes in CUDA graphs, unless this is false."""
-    kv_cache_tokens: Count | Auto = "auto"
+    kv_cache_tokens: Annotated[Count | Auto, Mark.UNRECORDED] = "auto"
     """The size of each sampler's KV cache. When it is full, the youngest rows wait and prefill
     again. auto: enough for `chunk_size` rows of full length, or else
     [what the memory holds](memory.md#the-kv-cache)."""
-    cache_gb: NonNegative | Auto = "auto"
+    cache_gb: Annotated[NonNegative | Auto, Mark.UNRECORDED] = "auto"
     """GiB of trunk output to send with a step's samples; the learner recomputes the rest. auto: 1.
     """
 

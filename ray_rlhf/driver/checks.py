@@ -61,7 +61,8 @@ def check_config(
     if config.rewards or not open_ended:
         check_rewards_given(config, evaluates)
     check_installed(config.tracking.to)
-    expanded([config.rewards, config.env, config.tracking])  # raises for a variable that is unset
+    for section in ("rewards", "env", "tracking"):
+        expanded(getattr(config, section), section)  # raises for a variable that is unset
     notes = _algorithm_notes(config)
     if (
         config.rewards

@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ray_rlhf.config import migrations, user_modules
+from ray_rlhf.config.fields import has_mark
 from ray_rlhf.config.loading import load_config
-from ray_rlhf.config.paths import CODE_KEYS, MODEL_KEYS, strings
+from ray_rlhf.config.marks import Effect, Mark
+from ray_rlhf.config.paths import strings
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.user_code import import_callable
 from ray_rlhf.core.errors import InputError
@@ -26,7 +28,6 @@ from ray_rlhf.store.bases import adapter_config, base_of_run, model_fingerprints
 from ray_rlhf.store.finished import Run
 from ray_rlhf.store.record import (
     CONTENT,
-    Effect,
     Record,
     changes,
     effect_of,
@@ -139,7 +140,7 @@ def up_to_date(stored: Record, now: Record, config: Config, folder: Path) -> Rec
 def _models(config: Config) -> Iterator[tuple[str, str, Any]]:
     """Each local or remote model's setting and its value, and a function that fingerprints it."""
     for dotted, section, key in strings(config.model_dump()):
-        if MODEL_KEYS.fullmatch(dotted):
+        if has_mark(dotted, Mark.RUN, Mark.TEMPLATE):
             with suppress(InputError):  # a variable that is unset
                 if is_uri(source := expand(section[key])) or Path(source).exists():
                     yield dotted, section[key], partial(_model_fingerprints, source)
@@ -165,10 +166,10 @@ def _code(config: Config) -> Iterator[tuple[str, str, Any]]:
     held |= {"algorithm.path": config.algorithm}
     in_env = config.env.in_memory if config.env else {}
     for dotted, section, key in strings(config.model_dump(exclude={"callbacks"})):
-        if CODE_KEYS.fullmatch(dotted) and ":" in (path := section[key]):
+        if has_mark(dotted, Mark.CODE) and ":" in (path := section[key]):
             given = held[dotted].function if dotted in held else in_env.get(path)
             yield dotted, path, partial(read, path, given)
-        elif dotted.startswith("env.tools.") and key == "mcp":
+        elif has_mark(dotted, Mark.SERVER):
             yield dotted, section[key], partial(_command_fingerprints, section[key])
     for number, callback in enumerate(config.callbacks):
         path = callback.path

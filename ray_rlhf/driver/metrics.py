@@ -7,10 +7,10 @@ from statistics import fmean, stdev
 from typing import Any
 
 from ray_rlhf.config.rewards import MathReward
+from ray_rlhf.config.secrets import redacted_episode
 from ray_rlhf.config.settings import Config
 from ray_rlhf.core.records import EvalScores, LoggedSample, Metrics, Sample, Scores
 from ray_rlhf.data.items import as_messages
-from ray_rlhf.reporting.redaction import redacted_episode
 
 
 def step_metrics(samples: list[Sample], scores: Scores, group: int) -> Metrics:

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from ray_rlhf.config.secrets import redacted_settings
 from ray_rlhf.config.settings import Config
 from ray_rlhf.core.records import StepResult
 from ray_rlhf.reporting.histories import read_histories
 from ray_rlhf.reporting.page import page
-from ray_rlhf.reporting.redaction import redacted_settings
 from ray_rlhf.reporting.run_warnings import WarningMonitor
 from ray_rlhf.reporting.trackers import TrackedRun
 from ray_rlhf.reporting.tracking import tracking

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from ray_rlhf.config import migrations
 from ray_rlhf.config.base import not_auto
 from ray_rlhf.config.loading import load_config
+from ray_rlhf.config.marks import Effect
 from ray_rlhf.core.errors import InputError
 from ray_rlhf.core.hardware import Hardware
 from ray_rlhf.data.split import Split
@@ -16,15 +17,7 @@ from ray_rlhf.planning.plan import Plan
 from ray_rlhf.store.checkpoints import Checkpoint
 from ray_rlhf.store.finished import BASE, INITIAL
 from ray_rlhf.store.folder import RunFolder
-from ray_rlhf.store.record import (
-    Change,
-    Effect,
-    Record,
-    changes,
-    changes_scores,
-    listed,
-    recorded_settings,
-)
+from ray_rlhf.store.record import Change, Record, changes, changes_scores, listed, recorded_settings
 
 _ANY_MACHINE = Hardware(cuda=False, native_bfloat16=False, threads=1)
 

@@ -8,8 +8,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from ray_rlhf.config.fields import (
+    has_mark,
+)
 from ray_rlhf.config.loading import load_config, read_raw
-from ray_rlhf.config.paths import RUN_KEYS, split_step, strings
+from ray_rlhf.config.marks import Mark
+from ray_rlhf.config.paths import split_step, strings
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.syntax import Raw
 from ray_rlhf.core.errors import InputError, first_line
@@ -53,7 +57,7 @@ def pin_steps(raw: Raw, skip: Collection[str] = ()) -> bool:
     named = [
         (dotted, owner, key)
         for dotted, owner, key in strings(raw)
-        if RUN_KEYS.fullmatch(dotted) and owner[key] not in skip and _run_and_step(owner[key])[1]
+        if has_mark(dotted, Mark.RUN) and owner[key] not in skip and _run_and_step(owner[key])[1]
     ]
     for dotted, owner, key in named:
         try:

@@ -143,7 +143,7 @@ class WorkerPool:
     """Calls go in, and futures come out. A thread waits for each, so decoding goes on meanwhile."""
 
     def __init__(self, settings: EnvSettings, sandbox: SandboxSettings) -> None:
-        starts_servers = any(not server.is_url for server in expanded(settings).servers)
+        starts_servers = any(not server.is_url for server in expanded(settings, "env").servers)
         self.size = (
             (32 if starts_servers else 128) if settings.workers == "auto" else settings.workers
         )

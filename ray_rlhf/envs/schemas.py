@@ -59,7 +59,7 @@ def environment_class(settings: EnvSettings) -> type | None:
         raise InputError(f"env.args: {settings.path.rpartition(':')[2]} {error}") from None
     if not inspect.isclass(kind):
         with user_errors("env.path"):
-            kind = type(built := kind(**expanded(settings).args))
+            kind = type(built := kind(**expanded(settings, "env").args))
             if forms.closes(kind):
                 built.close()
     if not hasattr(kind, "reset") and not forms.is_skyrl(kind):

@@ -37,7 +37,7 @@ class Runtime:
     """Built once in the fork server, which imports the user's code. Each worker has a copy."""
 
     def __init__(self, settings: EnvSettings, sandbox: SandboxSettings) -> None:
-        self.settings, self.tools = expanded(settings), dict[str, Callable[..., Any]]()
+        self.settings, self.tools = expanded(settings, "env"), dict[str, Callable[..., Any]]()
         for tool in settings.tools:
             if tool == PYTHON_TOOL:
                 self.tools[PYTHON_TOOL] = PythonTool(sandbox).python

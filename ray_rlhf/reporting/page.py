@@ -7,10 +7,10 @@ from importlib.resources import files
 from itertools import accumulate
 from typing import Any
 
+from ray_rlhf.config.secrets import redacted, redacted_settings
 from ray_rlhf.core.records import LoggedSample
 from ray_rlhf.reporting.history import History
 from ray_rlhf.reporting.plots import Plot, run_plots
-from ray_rlhf.reporting.redaction import redacted, redacted_settings
 from ray_rlhf.reporting.run_warnings import RunWarning
 from ray_rlhf.text.replies import turn_text
 

@@ -153,7 +153,7 @@ class Classifier:
 
 
 def reward_skeleton(settings: ModelReward) -> tuple[hf.PreTrainedModel, ModelSettings]:
-    source, _ = _source(expanded(settings))
+    source, _ = _source(expanded(settings, "rewards.0"))
     return load_skeleton(source, "classifier"), source
 
 

@@ -36,7 +36,7 @@ _TEACHER = "ray_rlhf.rewards.teacher:Teacher"
 @scrubbing_errors()
 def check_rewards(config: Config, columns: Collection[str]) -> None:
     """Raise any error in the rewards' settings that shows without loading a model."""
-    for settings in expanded(config.rewards):
+    for settings in expanded(config.rewards, "rewards"):
         pkgutil.resolve_name(KINDS[settings.type]).check(settings, config, columns)
 
 
@@ -52,7 +52,7 @@ class Scorer:
         self.config = config
         self.rewards: list[tuple[BaseReward, Reward]] = [
             (settings, pkgutil.resolve_name(KINDS[settings.type])(settings, config))
-            for settings in expanded(config.rewards)
+            for settings in expanded(config.rewards, "rewards")
         ]
         kind = environment_class(config.env) if config.env and sampled else None
         self.env_rewards = bool(kind and config.env and has_reward(kind, config.env))

@@ -13,7 +13,7 @@ from ray_rlhf.config import migrations
 from ray_rlhf.config.documents import to_yaml
 from ray_rlhf.config.loading import STORED_HEADER, load_config
 from ray_rlhf.config.paths import input_paths
-from ray_rlhf.config.secrets import written_secrets
+from ray_rlhf.config.secrets import has_secrets
 from ray_rlhf.config.settings import Config
 from ray_rlhf.core.errors import InputError
 from ray_rlhf.core.records import BestSent, CheckpointSent, FilePiece, StepResult
@@ -208,7 +208,7 @@ class RunFolder(OutputFolder):
         settings = config.model_dump()
         settings["train"]["resume"] = True
         text = f"%YAML 1.2\n---\n{to_yaml(settings)}"
-        private = bool(written_secrets(settings))
+        private = has_secrets(settings)
         write_atomically(self.path / "config.yaml", (STORED_HEADER + text).encode(), private)
 
     @contextmanager

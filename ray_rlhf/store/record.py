@@ -7,50 +7,21 @@ it by its fingerprint, so it may move. `rewards.0.path's helper.py` is such a na
 import re
 import shlex
 from collections.abc import Iterable
-from enum import IntEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ray_rlhf.config.paths import CODE_KEYS
+from ray_rlhf.config.fields import (
+    declared_effect,
+    flatten,
+    has_mark,
+    is_under,
+)
+from ray_rlhf.config.marks import Effect, Mark
+from ray_rlhf.config.secrets import is_unchanged, sealed, unsealed
 from ray_rlhf.config.settings import Config
-from ray_rlhf.config.syntax import flatten
-from ray_rlhf.core.redaction import is_unchanged, sealed, unsealed
 
 Record = dict[str, Any]
 CONTENT = "sha256:"  # what a fingerprint starts with
-
-
-class Effect(IntEnum):
-    """What an input affects, and so what it takes to go on with another value of it."""
-
-    NOTHING = 0
-    EVALUATION = 1  # it may change freely
-    CODE = 2  # it may be mended while steps are left
-    TRAINING = 3  # it needs `train.resume=force`
-    TENSORS = 4  # the checkpoint would not fit the run, even by force
-
-
-# These change where a run goes and how fast it is, or stand for something that has a fingerprint.
-_UNRECORDED = re.compile(
-    r"output_dir|(cluster|learner|scorer|tracking|callbacks)\b.*|algorithm\.teacher_in"
-    r"|rollout\.(workers|gpus|chunk_size|compile|cache_gb|kv_cache_tokens|engine|vllm\b.*)"
-    r"|env\.(workers|tools\.\d+\.(env|headers)\b.*)|.*[._]trust_remote_code"
-    r"|rewards\.\d+\.(api_key|concurrency|timeout|retries|headers\..*)"
-    r"|train\.(checkpoint_every|keep_checkpoints|resume|log_samples|keep_best|patience)"
-    r"|data\.(train|eval|eval_sets|template_date)\b.*|model\.(special_tokens\b.*|allow_other_base)"
-)
-# The first pattern that matches holds. Any other input affects training.
-_EFFECTS = {
-    r"callbacks.*|data\.max_dropped": Effect.NOTHING,
-    r"eval\..*|data\.eval(_sets\..*)?|rewards\.\(.*|env\.timeout|train\.keep_best.*": (
-        Effect.EVALUATION
-    ),
-    r".*\.(path|tools\.\d+)'s .*|rewards\.\d+\.(url|isolated)": Effect.CODE,
-    r"env\.tools\.\d+\.(mcp.*|stateless)": Effect.CODE,
-    r"lora(\.(rank|expert_rank|targets|init|loftq_rounds).*)?|rollout\.max_staleness"
-    r"|algorithm\.(name|critic|continue_adapter|trains_on)"
-    r"|model\.(name|name's config.json|num_layers_unfrozen|chat_template)": Effect.TENSORS,
-}
 _SAMPLING = ("rewards", "rollout", "env", "sandbox")
 
 
@@ -70,9 +41,9 @@ def recorded_settings(config: Config, without_defaults: bool = False) -> Record:
     record = {}
     dumped = config.model_dump(mode="json", exclude_defaults=without_defaults)
     for dotted, value in flatten(dumped).items():
-        if _UNRECORDED.fullmatch(dotted) or dotted.startswith(tuple(unused)):
+        if not _is_recorded(dotted) or dotted.startswith(tuple(unused)):
             continue
-        if value and (CODE_KEYS.fullmatch(dotted) or dotted.endswith(".mcp")):
+        if value and (has_mark(dotted, Mark.CODE) or dotted.endswith(".mcp")):
             value = _without_folders(value) if dotted.endswith(".mcp") else Path(value).name
         name = recorded_name(dotted, config)
         record[name] = sealed(name, value)
@@ -112,8 +83,14 @@ def listed(found: Iterable[Change]) -> str:
 def effect_of(name: str, config: Config) -> Effect:
     if not config.online and name.startswith(_SAMPLING):
         return Effect.EVALUATION
-    matching = (effect for pattern, effect in _EFFECTS.items() if re.fullmatch(pattern, name))
-    return next(matching, Effect.TRAINING)
+    if name.startswith("rewards.("):
+        return Effect.EVALUATION
+    setting, _, part = name.partition("'s ")
+    if part and setting.startswith("model.") and name != "model.name's config.json":
+        return Effect.TRAINING  # other weights of the same shapes would fit the checkpoint
+    if (declared := declared_effect(setting)) is not None:
+        return declared
+    return Effect.CODE if part and has_mark(setting, Mark.CODE) else Effect.TRAINING
 
 
 def changes_scores(name: str, metric: str, config: Config) -> bool:
@@ -130,6 +107,12 @@ def changes_scores(name: str, metric: str, config: Config) -> bool:
     if section in ("train", "lora") or name == "eval.every":
         return name.startswith("train.keep_best")
     return effect_of(name, config) > Effect.NOTHING
+
+
+def _is_recorded(dotted: str) -> bool:
+    """Trusting a repository changes no result, even where the user's own `args` say so."""
+    is_trust = dotted.endswith((".trust_remote_code", "_trust_remote_code"))
+    return not (is_trust or is_under(dotted, Mark.UNRECORDED))
 
 
 def _is_reward_of(name: str, metric: list[str], config: Config) -> bool:

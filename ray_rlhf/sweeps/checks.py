@@ -10,9 +10,9 @@ from random import Random
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ray_rlhf.config.base import suggest
+from ray_rlhf.config.secrets import redacted
 from ray_rlhf.core.errors import InputError, RunError
 from ray_rlhf.core.records import StepResult
-from ray_rlhf.reporting.redaction import redacted
 from ray_rlhf.store.record import changes, changes_scores, recorded_settings
 from ray_rlhf.sweeps.objective import Objective
 from ray_rlhf.sweeps.settings import SweepSettings

@@ -6,10 +6,10 @@ from typing import Any
 
 from ray_rlhf.config import migrations
 from ray_rlhf.config.documents import to_yaml
+from ray_rlhf.config.secrets import has_secrets
 from ray_rlhf.config.settings import Config
 from ray_rlhf.core.errors import InputError, first_line
 from ray_rlhf.core.storage import join_path
-from ray_rlhf.reporting.redaction import has_secrets
 from ray_rlhf.store.files import write_atomically
 from ray_rlhf.store.output import REPORT, OutputFolder
 from ray_rlhf.sweeps.objective import Objective

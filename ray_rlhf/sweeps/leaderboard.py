@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from rich.table import Table
 from rich.text import Text
 
-from ray_rlhf.reporting.redaction import redacted
+from ray_rlhf.config.secrets import redacted
 from ray_rlhf.reporting.terminal import printable
 from ray_rlhf.sweeps.noise import Evaluation, p_value
 from ray_rlhf.sweeps.objective import Objective

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from ray_rlhf.config.secrets import redacted_settings
 from ray_rlhf.reporting.history import History
 from ray_rlhf.reporting.plots import COLOURS, Plot, escape_label
-from ray_rlhf.reporting.redaction import redacted_settings
 from ray_rlhf.sweeps.leaderboard import Leaderboard, settings_of, short, shown_values
 
 _ALWAYS = ("lora.rank", "lora.alpha", "model.num_layers_unfrozen")

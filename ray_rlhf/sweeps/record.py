@@ -5,11 +5,11 @@ import re
 from pathlib import Path
 
 from ray_rlhf.config import migrations
+from ray_rlhf.config.secrets import has_secrets
 from ray_rlhf.config.settings import Config
 from ray_rlhf.core.errors import InputError
 from ray_rlhf.core.storage import local_path
 from ray_rlhf.driver.inputs import up_to_date
-from ray_rlhf.reporting.redaction import has_secrets
 from ray_rlhf.store.checkpoints import Checkpoints
 from ray_rlhf.store.record import (
     CONTENT,

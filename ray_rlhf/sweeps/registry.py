@@ -4,11 +4,11 @@ import threading
 from collections import deque
 from typing import Any
 
+from ray_rlhf.config.fields import flatten
+from ray_rlhf.config.secrets import has_secrets
 from ray_rlhf.config.settings import Config
-from ray_rlhf.config.syntax import flatten
 from ray_rlhf.core.records import EvalScores, Metrics, StepResult
 from ray_rlhf.planning.plan import Plan
-from ray_rlhf.reporting.redaction import has_secrets
 from ray_rlhf.store.revision import Commits
 from ray_rlhf.store.user_code import value_fingerprint
 from ray_rlhf.sweeps.folder import SweepFolder

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +10,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, InstanceOf, ValidationError, field_validator, model_validator
 
 from ray_rlhf.config.base import Auto, Count, NonNegative, Settings, Text, suggest
+from ray_rlhf.config.fields import (
+    is_under,
+)
 from ray_rlhf.config.loading import explain, find_file, load_config, read_raw
+from ray_rlhf.config.marks import Mark
 from ray_rlhf.config.paths import anchor_paths, expanded
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.syntax import ALTERNATIVES, Raw, read_override, read_yaml, set_value
@@ -20,7 +23,6 @@ from ray_rlhf.core.errors import InputError
 from ray_rlhf.sweeps.space import Range
 
 _DEFAULT_TRIALS = 12
-_SHARED = re.compile(r"output_dir|cluster\b.*|data|data\.eval(_fraction|_sets)?(\..*)?|eval\b.*")
 
 
 class SweepSettings(Settings):
@@ -66,7 +68,7 @@ class SweepSettings(Settings):
         if not space:
             raise ValueError("has no setting left to search")
         for dotted in space:
-            if _SHARED.fullmatch(dotted):
+            if _is_shared(dotted):
                 raise ValueError(f"{dotted} has to be the same in all trials")
         return space
 
@@ -173,3 +175,8 @@ def _from(folder: Path, base: Any) -> Any:
     if isinstance(base, str) and (Path(base).suffix or (folder / base).is_file()):
         return str(folder / expanded(base))
     return base
+
+
+def _is_shared(dotted: str) -> bool:
+    """The whole of `data` holds the held-out rows too."""
+    return dotted == "data" or is_under(dotted, Mark.SAME_IN_ALL_TRIALS)

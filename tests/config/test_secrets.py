@@ -14,8 +14,7 @@ import pytest
 
 import ray_rlhf
 from ray_rlhf.cluster.credentials import driver_secrets, use_secrets
-from ray_rlhf.core.redaction import sealed, without_secrets
-from ray_rlhf.reporting.redaction import redacted_settings
+from ray_rlhf.config.secrets import redacted_settings, sealed, without_secrets
 from ray_rlhf.store.record import changes, recorded_settings
 from tests import kit
 

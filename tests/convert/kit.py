@@ -4,7 +4,7 @@ from pathlib import Path
 
 import yaml
 
-from ray_rlhf.config.syntax import flatten
+from ray_rlhf.config.fields import flatten
 from tests import kit
 
 
