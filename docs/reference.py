@@ -73,7 +73,8 @@ def page():
         kinds = [kind for kind in classes if issubclass(kind, BaseModel)]
         if shared := {"algorithm": OnlineSettings, "rewards": BaseReward}.get(name):
             parts += section(name, shared)
-            parts[-1] += "\n\nThese are for the online algorithms." * (shared is OnlineSettings)
+            if shared is OnlineSettings:
+                parts[-1] += "\n\nThese are for the online algorithms."
             kinds = [CustomSettings if issubclass(one, CustomSettings) else one for one in kinds]
             for kind in dict.fromkeys(kinds):
                 tag = kind.model_fields["name" if name == "algorithm" else "type"].default

@@ -286,7 +286,7 @@ def generate(
             whole = {"messages": messages, "reward": episode.reward} if episode else {}
             typer.echo(json.dumps({"prompt": prompt, "response": text} | whole))
         elif episode:
-            typer.echo(printable(transcript(messages) + "\n" * bool(prompts[1:])))
+            typer.echo(printable(transcript(messages) + ("\n" if prompts[1:] else "")))
         else:
             typer.echo(printable(f"> {prompt}\n{text}\n" if prompts[1:] else text))
 

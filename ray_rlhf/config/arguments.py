@@ -15,7 +15,9 @@ GivenRewards = GivenReward | Sequence[GivenReward]
 
 def with_callbacks(settings: Raw | Config, callbacks: Any) -> Raw:
     def listed(given: Any) -> list[Any]:
-        return list(given) if isinstance(given, list | tuple) else [given] * (given is not None)
+        if given is None:
+            return []
+        return list(given) if isinstance(given, list | tuple) else [given]
 
     raw = read_raw(settings)
     raw["callbacks"] = listed(raw.get("callbacks")) + [

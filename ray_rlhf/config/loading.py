@@ -115,7 +115,9 @@ def with_algorithm(raw: Raw, kind: Any) -> Raw:
     settings: Any = CustomOnlineSettings if online else CustomOfflineSettings
     given = raw["algorithm"] if isinstance(raw.get("algorithm"), dict) else {}
     if given.get("name", "custom") != "custom":
-        shared = settings.model_fields.keys() - ["loss"] * (given["name"] == "dpo")
+        shared = set(settings.model_fields)
+        if given["name"] == "dpo":
+            shared.discard("loss")
         given = {key: value for key, value in given.items() if key in shared}
     held = _InMemory({"args": {}} | given | declared, name="custom", path=path_of(kind))
     held.original = settings.of(kind, **declared)

@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import transformers as hf
@@ -122,7 +123,7 @@ class Encoder:
         hidden = "tools" in item.template_arguments, any("tool_calls" in turn for turn in turns)
         if self.chat and any(hidden):
             hidden = self.template.omissions(turns, item.template_arguments)
-        return [HIDDEN_TOOLS] * hidden[0] + [HIDDEN_CALL] * hidden[1]
+        return list(compress((HIDDEN_TOOLS, HIDDEN_CALL), hidden))
 
     def turns(self, content: str | Messages) -> Messages:
         """The messages for the chat template, which will write their BOS and end tokens."""

@@ -123,7 +123,7 @@ class ExampleEncoder:
         if not self.classifies:
             return len(self.encoder.prompt(item, may_prefill=False))
         # With the markup around the response. Some templates refuse an empty one.
-        reply = assistant_turn("?" * self.encoder.chat)
+        reply = assistant_turn("?" if self.encoder.chat else "")
         ids = self.encoder.whole(item.prompt, reply, item.template_arguments, continued=True)
         return len(ids) - self.encoder.chat
 

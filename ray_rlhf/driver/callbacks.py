@@ -48,7 +48,7 @@ def check_callbacks(config: Config) -> None:
             _check_call(kind, name, (), settings.args)
         for hook in hooks:
             unbound = given is kind and inspect.isfunction(inspect.getattr_static(kind, hook))
-            names = ("self",) * unbound + _HOOKS[hook]
+            names = ("self", *_HOOKS[hook]) if unbound else _HOOKS[hook]
             _check_call(getattr(given, hook), f"{name}.{hook}", names, {})
 
 
@@ -69,9 +69,11 @@ class Callbacks:
         if result.step <= self.step:  # a step that is repeated after a restart
             return
         self.step = result.step
-        evaluated = is_evaluated(result.metrics)
+        hooks = ["on_step"] if self.step else []
+        if is_evaluated(result.metrics):
+            hooks.append("on_eval")
         try:
-            for hook in ["on_step"] * bool(self.step) + ["on_eval"] * evaluated:
+            for hook in hooks:
                 if self._call(hook, self.step, dict(result.metrics)):
                     self.stop_at = self.step
         except RunError as error:

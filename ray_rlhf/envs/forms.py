@@ -42,7 +42,9 @@ def closes(kind: type) -> bool:
 
 
 def tool_methods(kind: type, settings: EnvSettings) -> dict[str, Callable[..., Any]]:
-    others = ("reset", "get_reward", *["close"] * closes(kind))
+    others = ["reset", "get_reward"]
+    if closes(kind):
+        others.append("close")
     methods = () if takes_text(kind, settings) else inspect.getmembers(kind, inspect.isfunction)
     return {name: one for name, one in methods if name not in others and name[0] != "_"}
 

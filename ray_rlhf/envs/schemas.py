@@ -77,7 +77,7 @@ def _schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
     try:
         return utils.get_json_schema(function)["function"] | {"name": name}
     except Exception as error:
-        other = "To send each turn's text to `step`, set env.form=text. " * (name == "step")
+        other = "To send each turn's text to `step`, set env.form=text. " if name == "step" else ""
         raise InputError(
             f"the tool '{name}' needs type hints, and a docstring that has each argument under "
             f"`Args:`. A method that is no tool should start with _. {other}{first_line(error)}"

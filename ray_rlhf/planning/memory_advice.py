@@ -59,9 +59,12 @@ def _layouts(config: Config, gpus: int, per_node: int) -> Iterator[Changes]:
     yield ()
     samples, sharded = "rollout" in config.roles, ("learner.zero_stage=3",)
     if samples:
-        native = ("rollout.engine=native", "rollout.vllm={}") * (config.rollout.engine == "vllm")
-        stage = ("learner.zero_stage=2", "learner.offload=none") * (config.learner.zero_stage == 3)
-        yield (*native, "rollout.workers=0", *stage)
+        colocated = ["rollout.workers=0"]
+        if config.rollout.engine == "vllm":
+            colocated = ["rollout.engine=native", "rollout.vllm={}", *colocated]
+        if config.learner.zero_stage == 3:
+            colocated += ["learner.zero_stage=2", "learner.offload=none"]
+        yield tuple(colocated)
     if gpus < 2:
         return
     if samples:

@@ -44,7 +44,8 @@ class Placement:
 
     @property
     def name(self) -> str:
-        return f"{self.role}-{self.number}" + f".{self.shard}" * bool(self.shard)
+        name = f"{self.role}-{self.number}"
+        return f"{name}.{self.shard}" if self.shard else name
 
 
 def find_placements(config: Config, nodes: list[Node], runs: int = 1) -> list[Placement] | None:

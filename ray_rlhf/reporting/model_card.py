@@ -54,7 +54,9 @@ def _figures(run: Run, journal: Journal) -> list[str]:
     )
     if first == last:
         return []
-    names = ["loss", "accuracy", "reward", "kl", *["teacher_kl"] * run.config.distills]
+    names = ["loss", "accuracy", "reward", "kl"]
+    if run.config.distills:
+        names.append("teacher_kl")
     names += [str(reward.id) for reward in run.config.rewards]
     rows = [
         f"| {_code(name).replace('|', '/')} | {before[key]:z.3f} | {after[key]:z.3f} |"

@@ -76,7 +76,9 @@ def run_plots(runs: list[History]) -> Iterator[Plot]:
                         "x": xs,
                         "y": ys,
                         "name": escape_label(f"{run.name}: {name}" if runs[1:] else name),
-                        "mode": "markers" if x != "step" else "lines" + "+markers" * dotted,
+                        "mode": "markers"
+                        if x != "step"
+                        else ("lines+markers" if dotted else "lines"),
                         "line": {"color": colour, "dash": _DASHES[kind % 6 if runs[1:] else 0]},
                     }
                 )
@@ -95,7 +97,8 @@ def _in_each_set(run: History, names: Iterable[str]) -> Iterator[str]:
 
 def _several_rewards(run: History) -> list[str]:
     names = [f"{'eval' if one.eval_only else 'reward'}/{one.id}" for one in run.config.rewards]
-    names += [f"reward/{ENV_REWARD}"] * run.config.has_environment
+    if run.config.has_environment:
+        names.append(f"reward/{ENV_REWARD}")
     return names if names[1:] else []
 
 

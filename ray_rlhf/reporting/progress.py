@@ -62,7 +62,8 @@ def evaluation(metrics: Metrics, judges: Iterable[str], prefix: str = "eval/") -
     for name in ("loss", "accuracy", "reward", "pass@k", "teacher_kl", *judges):
         if not math.isnan(value := metrics.get(prefix + name, math.nan)):
             error = metrics.get(errors.get(name, ""), math.nan)
-            figures.append(f"{name} {value:.3f}" + f" ± {error:.3f}" * (not math.isnan(error)))
+            spread = "" if math.isnan(error) else f" ± {error:.3f}"
+            figures.append(f"{name} {value:.3f}{spread}")
     if (kl := metrics.get(f"{prefix}kl")) is not None:
         figures.append(f"KL {kl:z.2f}")
     return "  ".join(figures)

@@ -122,7 +122,7 @@ class WarningMonitor:
     def _cut_off(self) -> str | None:
         then, now = 1 - _mean(self.first[:1], "response/ended"), 1 - self._now("response/ended")
         if now > 0.5 and (self._now("prompt/answered") > 0.5 or now > then + 0.25):
-            limits = "env.max_turns, env.max_tokens, " * bool(self.config.env)
+            limits = "env.max_turns, env.max_tokens, " if self.config.env else ""
             return (
                 f"{now:.0%} of the responses are cut off. Raise {limits}rollout.max_new_tokens or "
                 "algorithm.missing_eos_penalty"

@@ -65,7 +65,8 @@ class Function:
     @staticmethod
     def check(settings: FunctionReward, config: Config, columns: Collection[str]) -> None:
         function, args = settings.find(), settings.args
-        offered = [*_PER_SAMPLE, *_OTHERS, *["environments"] * config.has_environment, *columns]
+        of_episodes = ["environments"] if config.has_environment else []
+        offered = [*_PER_SAMPLE, *_OTHERS, *of_episodes, *columns]
         try:
             if inspect.isclass(function):
                 inspect.signature(function).bind(**args)

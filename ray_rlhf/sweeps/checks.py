@@ -71,8 +71,11 @@ def rankable(plan: Plan) -> list[str]:
     config = plan.config
     names = ["loss", "grad_norm", "time/step"]
     if config.online:
-        names += ["reward/mean"] * config.has_training_reward
-        names += ["kl/mean", "response/length", *["teacher_kl"] * config.distills]
+        if config.has_training_reward:
+            names.append("reward/mean")
+        names += ["kl/mean", "response/length"]
+        if config.distills:
+            names.append("teacher_kl")
         names += [f"reward/{reward.id}" for reward in config.rewards if not reward.eval_only]
     for prefix, rows in plan.data.held_out.by_prefix().items():
         names += [prefix + name for name in _evaluated(config, rows)]
@@ -83,15 +86,21 @@ def _evaluated(config: Config, rows: HeldOut) -> list[str]:
     """The metrics of one held-out set, without their prefix."""
     names, samples = [], config.eval.samples_per_prompt
     if rows.prompts:
-        names += ["reward"] * config.has_training_reward
+        if config.has_training_reward:
+            names.append("reward")
         names += ["length", *(str(reward.id) for reward in config.rewards)]
-        names += ["accuracy"] * any(reward.type == "math" for reward in config.rewards)
-        names += ["kl"] * config.online + ["teacher_kl"] * config.distills
+        if any(reward.type == "math" for reward in config.rewards):
+            names.append("accuracy")
+        if config.online:
+            names.append("kl")
+        if config.distills:
+            names.append("teacher_kl")
         if samples > 1 and (config.rewards or config.has_training_reward):
             names += ["pass@1", f"pass@{samples}", "pass@k"]
     if rows.examples and not config.online:
-        compares = config.algorithm.learns_from in ("pairs", "labels")
-        names += ["loss", *["accuracy", "margin"] * compares]
+        names.append("loss")
+        if config.algorithm.learns_from in ("pairs", "labels"):
+            names += ["accuracy", "margin"]
     return names
 
 

@@ -108,7 +108,8 @@ class BlockShards:
         hidden = tree_leaves(output)[0]
         if hidden.requires_grad:
             goes_on = number and any(one.requires_grad for one in args if isinstance(one, Tensor))
-            hidden.register_hook(lambda _: self._gather(number, *[number - 1] * bool(goes_on)))
+            upcoming = [number - 1] if goes_on else []
+            hidden.register_hook(lambda _: self._gather(number, *upcoming))
 
     def _gather(self, number: int, *upcoming: int) -> None:
         self._keep((number, *upcoming))

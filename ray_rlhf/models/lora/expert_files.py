@@ -55,5 +55,5 @@ def _keys(model: nn.Module, paths: Collection[str]) -> dict[str, str]:
     keys: dict[str, str] = {}
     for path in (path for path in reversed(expert_weights(model)) if path in paths):
         key = path.rpartition(".")[0]
-        keys[path] = key + ".base_layer" * (key in keys.values())
+        keys[path] = f"{key}.base_layer" if key in keys.values() else key
     return dict(reversed(keys.items()))

@@ -63,15 +63,18 @@ def command_line(spec: SamplerSpec, adapter: ServedAdapter, port: int) -> list[s
         "--logprobs-mode": "processed_logprobs",  # after the temperature, top-k and top-p
     }
     flags = ["--enable-lora", "--disable-uvicorn-access-log"]
-    flags += ["--trust-remote-code"] * model.trust_remote_code
+    if model.trust_remote_code:
+        flags.append("--trust-remote-code")
     stored = read_config(model.name, model.trust_remote_code, model.revision)
-    flags += ["--language-model-only"] * (stored.get_text_config() is not stored)
+    if stored.get_text_config() is not stored:
+        flags.append("--language-model-only")
     if on_gpus := bool(vllm.gpus and hardware.gpu_count()):
         if model.dtype == "float32":
             raise vllm_refusal("has no LoRA kernels for model.dtype: float32 on a GPU")
         if (free := _free_share(vllm.tensor_parallel)) is not None:
             options["--gpu-memory-utilization"] = round(free - HEADROOM, 2)
-        flags += ["--enable-sleep-mode"] * vllm.shares_gpus
+        if vllm.shares_gpus:
+            flags.append("--enable-sleep-mode")
     else:  # on a CPU, a seeded request crashes a chunked prefill
         options["--max-num-batched-tokens"] = max(adapter.max_tokens, spec.rows)
         flags.append("--no-enable-chunked-prefill")
