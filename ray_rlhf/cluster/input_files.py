@@ -5,8 +5,7 @@ from functools import partial, reduce
 from pathlib import Path
 from typing import Any, Self
 
-from ray_rlhf.cluster.file_server import FileServer
-from ray_rlhf.cluster.services import Services
+from ray_rlhf.cluster.services import FileServer, Services
 from ray_rlhf.config.fields import (
     has_mark,
 )

@@ -7,8 +7,7 @@ import ray
 import torch
 import torch.distributed as dist
 
-from ray_rlhf.cluster.kv_store import KeyValueStore
-from ray_rlhf.cluster.services import Services
+from ray_rlhf.cluster.services import KeyValueStore, Services
 from ray_rlhf.training.collectives import LOOPBACK, Ranks, init_process_group, interface_of
 
 _stores: list[dist.Store] = []  # torch holds a reference only to a store's C++ half

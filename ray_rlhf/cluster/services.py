@@ -4,6 +4,7 @@ The services are plain classes: `Channel`, `KeyValueStore`, `FileServer`, `Launc
 `Heartbeats`. They share an actor only because each further process would slow every start.
 """
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,3 +42,41 @@ class Services:
 
     def call(self, method: Callable[..., Any], *arguments: Any) -> Any:
         return ray.get(self.submit(method, *arguments))
+
+
+class FileServer:
+    """Reads the driver's files for workers on other nodes, which then need no shared disk."""
+
+    def read(self, path: Path, offset: int, size: int) -> bytes:
+        with path.open("rb") as file:
+            file.seek(offset)
+            return file.read(size)
+
+
+class KeyValueStore:
+    """The store through which the ranks find each other."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}
+        self.changed = threading.Condition()
+
+    def set(self, key: str, value: Any) -> None:
+        with self.changed:
+            self.values[key] = value
+            self.changed.notify_all()
+
+    def get(self, key: str) -> Any:
+        """Blocks until the key is set."""
+        with self.changed:
+            self.changed.wait_for(lambda: key in self.values)
+            return self.values[key]
+
+    def has(self, keys: list[str]) -> bool:
+        return all(key in self.values for key in keys)
+
+    def add(self, key: str, amount: int) -> int:
+        """Counters are stored as decimal bytes, as torch's stores expect."""
+        with self.changed:
+            total = int(self.values.get(key, 0)) + amount
+            self.set(key, b"%d" % total)
+            return total

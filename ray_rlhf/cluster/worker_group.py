@@ -15,13 +15,17 @@ from ray_rlhf.cluster import Observer
 from ray_rlhf.cluster.actors import DEATHS, GpuShare, RoleActor
 from ray_rlhf.cluster.channel import Call, CallEnded, Channel, Reply
 from ray_rlhf.cluster.credentials import driver_secrets
-from ray_rlhf.cluster.file_server import FileServer
 from ray_rlhf.cluster.heartbeats import Beat, Heartbeats
-from ray_rlhf.cluster.kv_store import KeyValueStore
 from ray_rlhf.cluster.launcher import Launcher
 from ray_rlhf.cluster.learner_rank import RANK_DIED, RankServer, run_rank
 from ray_rlhf.cluster.nodes import live_nodes, node_selector, start_seconds
-from ray_rlhf.cluster.services import SERVICE_ACTOR, ServiceActor, Services
+from ray_rlhf.cluster.services import (
+    SERVICE_ACTOR,
+    FileServer,
+    KeyValueStore,
+    ServiceActor,
+    Services,
+)
 from ray_rlhf.cluster.watchdog import Watchdog
 from ray_rlhf.cluster.worker_env import Assignment, WorkerEnvironment
 from ray_rlhf.config import user_modules

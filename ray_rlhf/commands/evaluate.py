@@ -17,13 +17,13 @@ from ray_rlhf.core import notices
 from ray_rlhf.core.errors import InputError
 from ray_rlhf.core.importing import import_libraries
 from ray_rlhf.core.records import EvalScores, Metrics
+from ray_rlhf.core.standard_errors import paired_difference
 from ray_rlhf.core.waiting import waiting
 from ray_rlhf.data.items import Item
 from ray_rlhf.data.split import eval_items, split_rows, training_prompts
 from ray_rlhf.driver.checks import check_rewards_given
 from ray_rlhf.driver.inputs import check_inputs, held_out_fingerprints, up_to_date
 from ray_rlhf.driver.stored_steps import Step
-from ray_rlhf.reporting.paired import paired_difference
 from ray_rlhf.rewards.gold import with_gold_checked
 from ray_rlhf.store.bases import base_of_run, check_base, check_result_base
 from ray_rlhf.store.finished import Run

@@ -4,10 +4,10 @@ import math
 from typing import NamedTuple
 
 from ray_rlhf.core.records import EvalScores, LoggedSample, Metrics, Prompt, TrainingExample
+from ray_rlhf.core.standard_errors import clustered_stderr, scores_by_row
 from ray_rlhf.data.tokenized import HeldOut
 from ray_rlhf.driver.metrics import eval_metrics, samples_to_log
 from ray_rlhf.driver.rollouts import Draw, Rollouts, ScoredBatch
-from ray_rlhf.training.clustered import clustered_stderr, scores_by_row
 from ray_rlhf.training.rank import ModelRank
 
 _KL_SAMPLES_AT_START = 4  # the policy should equal its reference then, so a few are enough

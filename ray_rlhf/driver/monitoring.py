@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from ray_rlhf.config.secrets import redacted_settings
 from ray_rlhf.config.settings import Config
 from ray_rlhf.core.records import StepResult
-from ray_rlhf.reporting.histories import read_histories
+from ray_rlhf.reporting.history import read_histories
 from ray_rlhf.reporting.page import page
 from ray_rlhf.reporting.run_warnings import WarningMonitor
 from ray_rlhf.reporting.trackers import TrackedRun

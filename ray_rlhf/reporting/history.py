@@ -1,13 +1,21 @@
-"""What a report knows of a run. Its size does not depend on the run's length."""
+"""Reading what a report shows of a run, which may be live. Its size does not grow with the run."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
+from ray_rlhf.config.loading import load_config
+from ray_rlhf.config.paths import expanded
 from ray_rlhf.config.settings import Config
 from ray_rlhf.core.records import LoggedSample, Metrics
+from ray_rlhf.core.storage import Remote, is_uri
 from ray_rlhf.reporting.progress import evaluation
 from ray_rlhf.reporting.run_warnings import RunWarning, WarningMonitor
+from ray_rlhf.store import journal
+from ray_rlhf.store.parts import download_whole
 
 _POINTS = 500
 TRUNCATED = "1 - response/ended"  # a curve that is not a stored metric
@@ -72,3 +80,40 @@ class _Curve:
     def columns(self) -> list[list[float]]:
         means = ((x / count, y / count) for count, x, y in self.sums)
         return [[float(f"{mean:.6g}") for mean in column] for column in zip(*means, strict=True)]
+
+
+def read_histories(name: str, path: Path) -> list[History]:
+    """The run in this folder, or a sweep's trials, or a pipeline's stages."""
+    histories = []
+    for run in _runs_in(path):
+        config, records = load_config(run / "config.yaml"), journal.Journal(run)
+        label = name if run == path else f"{name}/{run.name}"
+        histories.append(
+            History(label, config, records.each_step(), records.first_and_last_samples())
+        )
+    return histories
+
+
+@contextmanager
+def local_records(uri: str, *also: str) -> Iterator[Path]:
+    """A local folder with the files that `read_histories` needs, and those named in `also`."""
+    if not is_uri(uri):
+        yield Path(expanded(uri)).resolve()
+        return
+
+    def is_wanted(name: str) -> bool:
+        wanted = "config.yaml", *journal.FILES, *also
+        return Path(name).name in wanted and "previous" not in Path(name).parts
+
+    remote = Remote(uri)
+    with TemporaryDirectory() as copy:
+        with remote.errors_as_bad_input():
+            download_whole(remote, is_wanted, Path(copy))
+        yield Path(copy)
+
+
+def _runs_in(path: Path) -> list[Path]:
+    for pattern in ("", "trials/*/", "*/"):
+        if found := sorted(path.glob(f"{pattern}{journal.FILES[0]}")):
+            return [file.parent for file in found]
+    return [path] if (path / "config.yaml").is_file() else []

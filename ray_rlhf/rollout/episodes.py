@@ -17,8 +17,7 @@ from ray_rlhf.core.records import Episode, Request, Response, Task
 from ray_rlhf.envs.codec import EpisodeCodec
 from ray_rlhf.envs.episode import EpisodeRunner, Play, Turn
 from ray_rlhf.envs.pool import CallFailed, Worker, WorkerPool
-from ray_rlhf.rollout.responses import last_turn
-from ray_rlhf.rollout.rows import Row, StopCriteria
+from ray_rlhf.rollout.rows import Row, StopCriteria, last_turn
 from ray_rlhf.rollout.uniforms import Uniforms
 
 # An idle sampler that gets one answer waits this long for more, to prefill them together.

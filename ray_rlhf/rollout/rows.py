@@ -1,15 +1,19 @@
-"""A response while it is being sampled, and when it ends."""
+"""A response while it is being sampled, when it ends, and the record that it becomes."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import isnan
 
 from torch import Tensor
 
 from ray_rlhf.config.specs import SamplingParams
 from ray_rlhf.core.errors import RunError
+from ray_rlhf.core.records import Response
 from ray_rlhf.rollout.uniforms import Uniforms
 from ray_rlhf.text.detokenizer import Detokenizer
+from ray_rlhf.text.replies import opens_reasoning
+
+_TAG_TOKENS = 24  # the end of a prompt that may hold a tag such as `<think>`
 
 
 @dataclass(eq=False)
@@ -77,3 +81,17 @@ class StopCriteria:
             bool(row.sampling.stop)
             and self.detokenizer.stopped(row.ids, row.turn_start, row.context, row.sampling.stop)
         )
+
+
+def last_turn(row: Row, stop_criteria: StopCriteria) -> Response:
+    """Its log-probs are those of all the row's turns."""
+    ids, before = row.ids[row.turn_start :], row.context + row.ids[: row.turn_start]
+    content = ids[:-1] if ids[-1] in stop_criteria.end_tokens else ids
+    detokenizer = stop_criteria.detokenizer
+    # In an episode a stop string may close a call or an action, so it stays in the text.
+    stop = () if row.multi_turn else row.sampling.stop
+    text, raw = detokenizer.response(content, before, stop)
+    opened = opens_reasoning(detokenizer.decode(before[-_TAG_TOKENS:]))
+    with_specials = raw if raw != text else None
+    response = Response(ids, row.logprobs, text, row.ended, None, with_specials, opened)
+    return replace(response, fast_path=not row.padded, preemptions=row.preemptions, kept=row.kept)

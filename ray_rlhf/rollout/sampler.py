@@ -23,8 +23,7 @@ from ray_rlhf.rollout.budgets import CacheBudget, TrunkBudget
 from ray_rlhf.rollout.engine import EngineSpec, SamplingEngine
 from ray_rlhf.rollout.episodes import Episodes, EpisodeSource, with_episode
 from ray_rlhf.rollout.padded_decoder import PaddedDecoder
-from ray_rlhf.rollout.responses import last_turn
-from ray_rlhf.rollout.rows import Row, StopCriteria
+from ray_rlhf.rollout.rows import Row, StopCriteria, last_turn
 from ray_rlhf.rollout.uniforms import Uniforms
 from ray_rlhf.text.detokenizer import Detokenizer
 from ray_rlhf.text.tokenizer import end_tokens

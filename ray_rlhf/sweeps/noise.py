@@ -4,7 +4,7 @@ import math
 from statistics import NormalDist
 from typing import NamedTuple
 
-from ray_rlhf.reporting.paired import paired_difference
+from ray_rlhf.core.standard_errors import paired_difference
 from ray_rlhf.sweeps.trial import Reading, Trial
 
 

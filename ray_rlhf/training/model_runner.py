@@ -1,17 +1,16 @@
 """Running a model over many rows, in micro-batches that are sharded among the ranks."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ray_rlhf.core.records import Sample, Tokens
+from ray_rlhf.core.records import Sample, Tokens, TrunkOutput
 from ray_rlhf.models.batching import length_mask
 from ray_rlhf.models.prefixes import Ids
 from ray_rlhf.training.collectives import SINGLE_RANK, MicroBatch, Ranks
-from ray_rlhf.training.trunks import fetch_trunks
 
 
 class PaddedOutputs(NamedTuple):
@@ -105,3 +104,28 @@ def _padded(rows: list[list[float]]) -> Tensor:
 def scatter_rows(padded: Tensor, rows: list[int], mask: Tensor, per_token: Tensor) -> None:
     """Write some rows' values, given as [tokens], into a tensor of [samples, length]."""
     padded[rows] = padded[rows].masked_scatter(mask[rows], per_token.detach().cpu())
+
+
+def fetch_trunks(ranks: Ranks, samples: list[Sample], rows: Iterable[int]) -> None:
+    """Every rank calls this with its own rows, and their entries in `samples` are replaced.
+
+    A shared prefix is sent once, and not at all to a rank that already has that prompt.
+    """
+    held = {row: one.response.trunk for row, one in enumerate(samples) if one.response.trunk}
+    prompts = {tuple(samples[row].prompt.ids): trunk.prompt for row, trunk in held.items()}
+    wanted = {row: tuple(samples[row].prompt.ids) in prompts for row in rows if row not in held}
+    everyone = ranks.all_gather((wanted, list(held)))
+    holders = {row: rank for rank, (_, own) in reversed(list(enumerate(everyone))) for row in own}
+
+    def outputs_for(asked: dict[int, bool]) -> dict[int, TrunkOutput]:
+        return {
+            row: replace(held[row], prompt=()) if has_prompt else held[row]
+            for row, has_prompt in asked.items()
+            if holders.get(row) == ranks.rank
+        }
+
+    for source in sorted({holders[row] for asked, _ in everyone for row in asked.keys() & holders}):
+        outgoing = [outputs_for(asked) for asked, _ in everyone] if source == ranks.rank else None
+        for row, trunk in ranks.scatter(outgoing, source).items():
+            prompt = prompts.setdefault(tuple(samples[row].prompt.ids), trunk.prompt)
+            samples[row] = samples[row].with_trunk(replace(trunk, prompt=prompt))

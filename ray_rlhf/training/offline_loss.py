@@ -11,8 +11,8 @@ from torch import Tensor
 from ray_rlhf.algorithms.custom import checked_loss
 from ray_rlhf.algorithms.offline import OfflineAlgorithm, scored_lengths
 from ray_rlhf.core.records import EvalScores, Metrics, TrainingExample
+from ray_rlhf.core.standard_errors import clustered_stderr, scores_by_row
 from ray_rlhf.data.shuffling import Purpose
-from ray_rlhf.training.clustered import clustered_stderr, scores_by_row
 from ray_rlhf.training.model_runner import ModelRunner
 
 

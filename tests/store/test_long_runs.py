@@ -17,8 +17,7 @@ from ray_rlhf.core.records import (
     StepResult,
 )
 from ray_rlhf.core.storage import Remote
-from ray_rlhf.reporting.histories import local_records
-from ray_rlhf.reporting.history import History
+from ray_rlhf.reporting.history import History, local_records
 from ray_rlhf.store import journal, locks
 from ray_rlhf.store.folder import RunFolder
 from ray_rlhf.store.journal import Journal

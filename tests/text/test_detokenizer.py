@@ -7,8 +7,7 @@ import pytest
 
 from ray_rlhf.config.specs import SamplingParams
 from ray_rlhf.data.truncation import shorten
-from ray_rlhf.rollout.responses import last_turn
-from ray_rlhf.rollout.rows import Row, StopCriteria
+from ray_rlhf.rollout.rows import Row, StopCriteria, last_turn
 from ray_rlhf.text.detokenizer import Detokenizer
 from tests import kit, tiny
 

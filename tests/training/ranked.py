@@ -17,7 +17,7 @@ from ray_rlhf.cluster import inline
 from ray_rlhf.cluster.workers import build_rank
 from ray_rlhf.core.records import Prompt, Response, Sample, TrunkOutput
 from ray_rlhf.training.collectives import LOOPBACK, init_process_group
-from ray_rlhf.training.trunks import fetch_trunks
+from ray_rlhf.training.model_runner import fetch_trunks
 
 STORED = []  # each chunk's trunk outputs, which only rank 0 can fetch
 

@@ -17,8 +17,7 @@ from ray_rlhf.core.records import Finished, Request, Response, Weights
 from ray_rlhf.core.storage import local_path
 from ray_rlhf.envs.pool import WorkerPool
 from ray_rlhf.rollout.episodes import EpisodeSource, with_episode
-from ray_rlhf.rollout.responses import last_turn
-from ray_rlhf.rollout.rows import Row, StopCriteria
+from ray_rlhf.rollout.rows import Row, StopCriteria, last_turn
 from ray_rlhf.rollout.uniforms import Uniforms
 from ray_rlhf.rollout.vllm.adapter import ServedAdapter
 from ray_rlhf.rollout.vllm.client import ServerDown

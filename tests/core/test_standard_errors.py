@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from ray_rlhf.reporting.paired import paired_difference
+from ray_rlhf.core.standard_errors import paired_difference
 
 
 def test_what_the_prompts_share_cancels():
