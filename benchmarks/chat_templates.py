@@ -15,7 +15,7 @@ import transformers as hf
 from ray_rlhf import DataSettings
 from ray_rlhf.core.errors import Dropped
 from ray_rlhf.data.encoding import Encoder
-from ray_rlhf.data.files import Row
+from ray_rlhf.data.files import SourceRow
 from ray_rlhf.data.formats import read_item
 
 PORT = {"type": "object", "properties": {"port": {"type": "string", "description": "A port."}}}
@@ -76,7 +76,7 @@ def outcome(tokenizer, encoder, case, expected):
     if expected is None:
         return "transformers refuses it"
     turns = conversations('{"port": "Oban"}')[case]
-    row = Row(case, {"messages": turns, "tools": tools(case)})
+    row = SourceRow(case, {"messages": turns, "tools": tools(case)})
     item = read_item(row, DataSettings(), "responses")
     if tools(case) and "Oban" not in expected:
         named = any("tool calls" in one for one in encoder.omissions(item, item.replies[0]))
@@ -110,7 +110,7 @@ def outcome(tokenizer, encoder, case, expected):
 def long_conversation_seconds(encoder):
     turns = [turn for number in range(100) for turn in exchange(f"number {number}")]
     began = perf_counter()
-    item = read_item(Row("long", {"messages": turns}), DataSettings(), "responses")
+    item = read_item(SourceRow("long", {"messages": turns}), DataSettings(), "responses")
     encoder.exchange(item, item.replies[0])
     return perf_counter() - began
 

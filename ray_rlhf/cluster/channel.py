@@ -17,13 +17,13 @@ from ray_rlhf.core.errors import RunError
 _forwarding = threading.Lock()
 
 
-class Call(NamedTuple):
+class RankCall(NamedTuple):
     number: int
     method: Callable[..., Any]  # takes the rank, and then the arguments
     arguments: tuple[Any, ...]
 
 
-class Reply(NamedTuple):
+class RankReply(NamedTuple):
     """One value that a call returned or yielded."""
 
     number: int

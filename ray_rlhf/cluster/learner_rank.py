@@ -10,7 +10,7 @@ from typing import Any
 
 import ray
 
-from ray_rlhf.cluster.channel import Call, CallEnded, Channel, Reply, forward_notices
+from ray_rlhf.cluster.channel import CallEnded, Channel, RankCall, RankReply, forward_notices
 from ray_rlhf.cluster.heartbeats import start_heartbeat
 from ray_rlhf.cluster.launcher import Launcher
 from ray_rlhf.cluster.services import Services
@@ -70,12 +70,12 @@ class RankServer:
         rank.close()
         self.ranks.all_gather(None)  # the driver hears of it once every rank is done
 
-    def answer(self, call: Call) -> None:
+    def answer(self, call: RankCall) -> None:
         """Raises if this rank cannot take another call."""
         error = None
         try:
             for value in self._values(call):
-                self._send(Reply(call.number, value))
+                self._send(RankReply(call.number, value))
                 if isinstance(value, FilePiece) and len(value.data) == PIECE_BYTES:
                     self.services.call(Channel.wait_until_received)  # or the pieces would pile up
         except Exception as raised:
@@ -90,12 +90,12 @@ class RankServer:
             return error
         return RunError(f"learner-{self.number} failed:\n{traceback.format_exc().rstrip()}")
 
-    def _values(self, call: Call) -> Iterator[Any]:
+    def _values(self, call: RankCall) -> Iterator[Any]:
         if call.method in (RankServer.open, RankServer.close):
             return iter([call.method(self, *call.arguments)])
         return self.rank.serve(call.method, call.arguments)
 
-    def _send(self, event: Reply | CallEnded) -> None:
+    def _send(self, event: RankReply | CallEnded) -> None:
         if not self.number:
             self.services.call(Channel.send, event)
 

@@ -13,7 +13,7 @@ import ray
 
 from ray_rlhf.cluster import Observer
 from ray_rlhf.cluster.actors import DEATHS, GpuShare, RoleActor
-from ray_rlhf.cluster.channel import Call, CallEnded, Channel, Reply
+from ray_rlhf.cluster.channel import CallEnded, Channel, RankCall, RankReply
 from ray_rlhf.cluster.credentials import driver_secrets
 from ray_rlhf.cluster.heartbeats import Beat, Heartbeats
 from ray_rlhf.cluster.launcher import Launcher
@@ -63,7 +63,7 @@ class WorkerGroup:
         self.lock = threading.Lock()  # with staleness, several threads wait for workers
         self.failure: RunError | None = None  # after which the workers must be replaced
         self.calls, self.busy = 0, False  # to the ranks, and whether the latest is still open
-        self.received = deque[Reply | CallEnded]()
+        self.received = deque[RankReply | CallEnded]()
         self.reading: Any = None  # the open call for the heartbeats
         self.actors: dict[str, list[Any]] = {"rollout": [], "scorer": []}
         self.starting: list[Any] = []  # calls that return once a worker is running
@@ -102,7 +102,9 @@ class WorkerGroup:
         """Give the ranks a call. Any replies to an earlier one are no longer wanted."""
         self.check()
         self.calls, self.busy = self.calls + 1, True
-        stored = [ray.put(Call(self.calls, method, arguments))]  # which the service only passes on
+        stored = [
+            ray.put(RankCall(self.calls, method, arguments))
+        ]  # which the service only passes on
         self.services.submit(Channel.post, stored, self.ranks)
 
     def replies(self) -> Iterator[Any]:
@@ -112,7 +114,7 @@ class WorkerGroup:
             while self.received:
                 if (reply := self.received.popleft()).number != self.calls:
                     continue
-                if isinstance(reply, Reply):
+                if isinstance(reply, RankReply):
                     yield reply.value
                     continue
                 self.busy = False

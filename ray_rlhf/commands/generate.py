@@ -13,7 +13,7 @@ from ray_rlhf.core.importing import import_libraries
 from ray_rlhf.core.input_limits import check_structure
 from ray_rlhf.core.records import Messages, Sample
 from ray_rlhf.core.waiting import waiting
-from ray_rlhf.data.files import Row
+from ray_rlhf.data.files import SourceRow
 from ray_rlhf.data.formats import lacks_prompt, read_item, template_fields
 from ray_rlhf.data.items import Item
 from ray_rlhf.data.shuffling import Purpose
@@ -99,14 +99,14 @@ def _item(text: str, number: int, config: Config) -> Item:
         check_structure(parse_json(text, origin), origin)
     with suppress(ValueError):
         if config.has_environment and isinstance(given := json.loads(text), dict):
-            own = Row(origin, given)
+            own = SourceRow(origin, given)
             if "messages" not in given:
                 blank = {"prompt": ""} if lacks_prompt(own, settings) else {}
-                return read_item(Row(origin, given | blank), settings, "prompts")
+                return read_item(SourceRow(origin, given | blank), settings, "prompts")
     with suppress(ValueError, TypeError, KeyError):
         row = (request := json.loads(text)) | {"prompt": request["messages"]}
     untemplated = plain.model_copy(update={"prompt_template": None})
-    if isinstance((item := read_item(Row(origin, row), untemplated, "prompts")).prompt, list):
+    if isinstance((item := read_item(SourceRow(origin, row), untemplated, "prompts")).prompt, list):
         return item
     values = {fields[0]: text}
     if len(fields) > 1:
@@ -115,4 +115,4 @@ def _item(text: str, number: int, config: Config) -> Item:
         except (TypeError, ValueError):
             example = json.dumps(dict.fromkeys(fields, "..."))
             raise InputError(f"{origin}: data.prompt_template needs one like {example}") from None
-    return read_item(Row(origin, values), plain, "prompts")
+    return read_item(SourceRow(origin, values), plain, "prompts")

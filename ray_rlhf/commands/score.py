@@ -16,7 +16,7 @@ from ray_rlhf.core.errors import InputError
 from ray_rlhf.core.importing import import_libraries
 from ray_rlhf.core.records import Prompt, Response, Sample
 from ray_rlhf.core.waiting import waiting
-from ray_rlhf.data.files import Row
+from ray_rlhf.data.files import SourceRow
 from ray_rlhf.data.formats import read_item
 from ray_rlhf.data.items import Item, as_messages
 from ray_rlhf.data.row_counts import RowCounts
@@ -95,7 +95,7 @@ def score_rows(config: Config) -> list[ScoredRow]:
     ]
 
 
-def _item(source: Source, row: Row) -> Item:
+def _item(source: Source, row: SourceRow) -> Item:
     """The response is the one that SFT would train on. The columns are an online run's."""
     online, settings = source.item(row, "prompts"), source.settings
     if settings.format in ("prompts", "verl"):

@@ -33,7 +33,7 @@ class Module(NamedTuple):
 
 
 @dataclass
-class Snapshot:
+class ModuleSnapshot:
     """Modules by the name under which they are imported. It is also their import hook."""
 
     modules: dict[str, Module] = field(default_factory=dict)
@@ -112,13 +112,15 @@ class _Loader(SourceFileLoader):
         return decode_source(self.module.source)
 
 
-def current() -> Snapshot:
+def current() -> ModuleSnapshot:
     """The snapshot that this process imports from, or else an empty one."""
-    return next((hook for hook in sys.meta_path if isinstance(hook, Snapshot)), Snapshot())
+    return next(
+        (hook for hook in sys.meta_path if isinstance(hook, ModuleSnapshot)), ModuleSnapshot()
+    )
 
 
 @contextmanager
-def frozen() -> Iterator[Snapshot]:
+def frozen() -> Iterator[ModuleSnapshot]:
     """In the block, each of the user's modules stays as it was when it was first read."""
     snapshot = current()
     sys.meta_path.insert(0, snapshot)
@@ -128,9 +130,9 @@ def frozen() -> Iterator[Snapshot]:
         sys.meta_path.remove(snapshot)
 
 
-def import_from(snapshot: Snapshot) -> None:
+def import_from(snapshot: ModuleSnapshot) -> None:
     """From now on, a worker's process imports the user's modules from the driver's snapshot."""
-    others = [hook for hook in sys.meta_path if not isinstance(hook, Snapshot)]
+    others = [hook for hook in sys.meta_path if not isinstance(hook, ModuleSnapshot)]
     sys.meta_path[:] = [snapshot, *others]
     snapshot.unload_outdated()
 

@@ -24,7 +24,7 @@ class Unusable(Exception):
 
 
 @dataclass(frozen=True)
-class Reply:
+class HttpReply:
     status: int
     headers: Mapping[str, str]
     text: str
@@ -50,12 +50,12 @@ class HttpClient:
         for scheme in ("http://", "https://"):
             self.session.mount(scheme, HTTPAdapter(pool_maxsize=connections))
 
-    def start(self, url: str, body: str | None, silence: float) -> Future[Reply]:
+    def start(self, url: str, body: str | None, silence: float) -> Future[HttpReply]:
         """POST, or GET without a body. The future's error is an `Outage` or `Unusable`.
 
         It has a thread of its own, so the caller can stop waiting even for a reply that trickles.
         """
-        future = Future[Reply]()
+        future = Future[HttpReply]()
 
         def send() -> None:
             try:
@@ -66,7 +66,7 @@ class HttpClient:
         threading.Thread(target=send, daemon=True).start()
         return future
 
-    def _send(self, url: str, body: str | None, silence: float) -> Reply:
+    def _send(self, url: str, body: str | None, silence: float) -> HttpReply:
         method, content = "GET" if body is None else "POST", bytearray()
         timeout: Any = _CONNECT_SECONDS, silence if silence < math.inf else None
         with self.session.request(method, url, data=body, timeout=timeout, stream=True) as response:
@@ -74,7 +74,7 @@ class HttpClient:
                 content += piece
                 REPLY_SIZE.check(len(content), "its reply")
         text = content.decode("utf-8-sig", errors="replace")
-        return Reply(response.status_code, response.headers, text, _parsed(text))
+        return HttpReply(response.status_code, response.headers, text, _parsed(text))
 
 
 def _drop_body_of_redirect(response: requests.Response, **_: Any) -> None:

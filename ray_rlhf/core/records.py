@@ -341,16 +341,16 @@ class FilePiece:
 
 
 @dataclass(frozen=True)
-class CheckpointSent:
-    """The pieces before this were those of `CHECKPOINT_TENSORS`, after this step."""
+class CheckpointCounters:
+    """A checkpoint's step and counters. They follow the pieces of `CHECKPOINT_TENSORS`."""
 
     step: int
     counters: dict[str, Any]
 
 
 @dataclass(frozen=True)
-class BestSent:
-    """The pieces before this were the adapter's or model's files at the best step so far."""
+class BestStep:
+    """The step with the best evaluation so far, and the metric's value there."""
 
     step: int
     metric: str

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from ray_rlhf.core.errors import InputError
 from ray_rlhf.core.input_limits import ROW_TEXT, SCORE, OverLimit
 from ray_rlhf.core.records import Messages
-from ray_rlhf.data.files import Row
+from ray_rlhf.data.files import SourceRow
 from ray_rlhf.text import conversation
 from ray_rlhf.text.literals import read_literal
 
@@ -21,7 +21,7 @@ _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 class Cells:
     """Typed access to one row's columns. A wrong value raises an error that names the row."""
 
-    def __init__(self, row: Row, renamed: dict[str, str]) -> None:
+    def __init__(self, row: SourceRow, renamed: dict[str, str]) -> None:
         self.row, self.size = row, 0
         self.read: set[str] = set()
         self.values = row.values | {

@@ -26,7 +26,7 @@ _TITLE_LINES = 10
 
 
 @dataclass(frozen=True)
-class Row:
+class SourceRow:
     origin: str  # for messages: "prompts.jsonl, line 3"
     values: dict[str, Any]
     columnar: bool = False  # from Parquet or Arrow, where a missing key reads as null
@@ -36,7 +36,9 @@ def file_type(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_file(path: Path, lines_are_prompts: bool, names: Collection[str] = ()) -> Iterator[Row]:
+def read_file(
+    path: Path, lines_are_prompts: bool, names: Collection[str] = ()
+) -> Iterator[SourceRow]:
     """`names` are columns that the data may have, by which a header is told from a title."""
     parser = PARSERS.get(file_type(path))
     if parser is None:
@@ -76,7 +78,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
             yield number, line
 
 
-def _json(path: Path, column: str) -> Iterator[Row]:
+def _json(path: Path, column: str) -> Iterator[SourceRow]:
     """A row on each line, or one document that holds them all. A bare string fills `column`."""
     with _text(path) as file:
         stream = JsonStream(file, path)
@@ -105,7 +107,7 @@ def _json(path: Path, column: str) -> Iterator[Row]:
     yield from _json_lines(path, column)
 
 
-def _json_lines(path: Path, column: str) -> Iterator[Row]:
+def _json_lines(path: Path, column: str) -> Iterator[SourceRow]:
     name = str(path)
     for number, line in _lines(path):
         if text := line.rstrip():
@@ -141,19 +143,19 @@ def _wrapped_rows(path: Path, as_one_row: OverLimit) -> Iterator[Any]:
             raise as_one_row
 
 
-def _numbered(rows: Iterable[Any], path: Path, column: str) -> Iterator[Row]:
+def _numbered(rows: Iterable[Any], path: Path, column: str) -> Iterator[SourceRow]:
     return (_json_row(f"{path}, row {n}", row, column) for n, row in enumerate(rows, 1))
 
 
-def _json_row(origin: str, values: Any, column: str) -> Row:
+def _json_row(origin: str, values: Any, column: str) -> SourceRow:
     if isinstance(values, str):
-        return Row(origin, {column: values})
+        return SourceRow(origin, {column: values})
     if not isinstance(values, dict):
         raise InputError(f'{origin}: not a JSON object; a row is like {{"prompt": "..."}}')
-    return Row(origin, values)
+    return SourceRow(origin, values)
 
 
-def _table(path: Path, known: Collection[str]) -> Iterator[Row]:
+def _table(path: Path, known: Collection[str]) -> Iterator[SourceRow]:
     """The header shows whether a comma, a semicolon or a tab separates the cells."""
     csv.field_size_limit(2**31 - 1)
     title_lines, header = _find_header(path, known)
@@ -175,7 +177,7 @@ def _table(path: Path, known: Collection[str]) -> Iterator[Row]:
                 f"holds {delimiter!r} should be in double quotes"
             )
         else:
-            yield Row(origin, {n: cell for n, cell in zip(names, cells, strict=False) if n})
+            yield SourceRow(origin, {n: cell for n, cell in zip(names, cells, strict=False) if n})
 
 
 def _find_header(path: Path, known: Collection[str]) -> tuple[int, str]:
@@ -243,30 +245,30 @@ class _TableLines:
             yield line
 
 
-def _parquet(path: Path) -> Iterator[Row]:
+def _parquet(path: Path) -> Iterator[SourceRow]:
     from ray_rlhf.data.parquet import read_parquet  # pyarrow is slow to import
 
     with _bytes(path) as file:
         for number, row in enumerate(read_parquet(file, path), 1):
-            yield Row(f"{path}, row {number}", row, columnar=True)
+            yield SourceRow(f"{path}, row {number}", row, columnar=True)
 
 
-def _document(path: Path) -> Iterator[Row]:
+def _document(path: Path) -> Iterator[SourceRow]:
     with _bytes(path) as file:
         content = file.read(DOCUMENT_SIZE.most + 1)
     if len(content) > DOCUMENT_SIZE.most:
         raise DOCUMENT_SIZE.error(path, "split it into several files")
     text = TextIOWrapper(BytesIO(content), json.detect_encoding(content)).read()
     del content
-    yield Row(str(path), {"text": text})
+    yield SourceRow(str(path), {"text": text})
 
 
-def _prompt_lines(path: Path) -> Iterator[Row]:
+def _prompt_lines(path: Path) -> Iterator[SourceRow]:
     for number, line in _lines(path):
-        yield Row(f"{path}, line {number}", {"prompt": line.removesuffix("\n")})
+        yield SourceRow(f"{path}, line {number}", {"prompt": line.removesuffix("\n")})
 
 
-PARSERS: dict[str, Callable[..., Iterator[Row]]] = {
+PARSERS: dict[str, Callable[..., Iterator[SourceRow]]] = {
     ".jsonl": _json,
     ".ndjson": _json,
     ".json": _json,

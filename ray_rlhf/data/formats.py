@@ -11,7 +11,7 @@ from ray_rlhf.config.data import DataSettings
 from ray_rlhf.core.records import Messages
 from ray_rlhf.data import aliases
 from ray_rlhf.data.cells import Cells
-from ray_rlhf.data.files import Row
+from ray_rlhf.data.files import SourceRow
 from ray_rlhf.data.items import Item, as_messages, assistant_turn, with_system_prompt
 from ray_rlhf.data.plain_text import implicit_prompt
 from ray_rlhf.text.chat import common_length
@@ -43,7 +43,7 @@ class DataFormat:
 
 
 def read_item(
-    row: Row, settings: DataSettings, learns_from: str, allow_prompt_only: bool = False
+    row: SourceRow, settings: DataSettings, learns_from: str, allow_prompt_only: bool = False
 ) -> Item:
     """With `allow_prompt_only`, a row may hold only a prompt, whatever the method learns from."""
     cells = Cells(row, settings.columns)
@@ -71,7 +71,7 @@ def read_item(
     return replace(item, template_arguments=arguments, unused=unused)
 
 
-def lacks_prompt(row: Row, settings: DataSettings) -> bool:
+def lacks_prompt(row: SourceRow, settings: DataSettings) -> bool:
     cells = Cells(row, settings.columns)
     aliases.add_aliases(cells)
     return _recognise(cells, settings, "prompts") is None

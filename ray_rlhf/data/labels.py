@@ -6,7 +6,7 @@ from dataclasses import replace
 from ray_rlhf.config.data import DataSettings
 from ray_rlhf.data.aliases import add_aliases
 from ray_rlhf.data.cells import Cells
-from ray_rlhf.data.files import Row
+from ray_rlhf.data.files import SourceRow
 from ray_rlhf.data.formats import read_item
 from ray_rlhf.data.items import Item
 
@@ -14,7 +14,7 @@ _COLUMNS = ("label", "kto_tag")  # TRL's and LLaMA-Factory's
 _LABELS = dict.fromkeys(("true", "yes", "1"), 1.0) | dict.fromkeys(("false", "no", "0", "-1"), 0.0)
 
 
-def read_labelled(row: Row, settings: DataSettings, allow_prompt_only: bool) -> Item:
+def read_labelled(row: SourceRow, settings: DataSettings, allow_prompt_only: bool) -> Item:
     """The label is for the last turn only. A preference pair stays a pair until `unpaired`."""
     cells = Cells(row, settings.columns)
     add_aliases(cells)

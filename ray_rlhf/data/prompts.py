@@ -9,7 +9,7 @@ from ray_rlhf.core.errors import InputError
 from ray_rlhf.core.records import Chat, Prompt
 from ray_rlhf.data.cells import Cells
 from ray_rlhf.data.encoding import Encoder
-from ray_rlhf.data.files import Row
+from ray_rlhf.data.files import SourceRow
 from ray_rlhf.data.items import Item
 from ray_rlhf.data.row_counts import RowCounts, TooLong
 from ray_rlhf.data.truncation import check_omissions, shorten_prompt
@@ -53,7 +53,7 @@ class PromptEncoder:
         """Only `env`'s tools can be called. A row's `tools` may choose among them, by name."""
         known = {tool["function"]["name"]: tool for tool in self.encoder.tools or ()}
         own = [tool["function"].get("name") for tool in item.template_arguments.get("tools", ())]
-        cells = Cells(Row(item.origin, item.columns), {})
+        cells = Cells(SourceRow(item.origin, item.columns), {})
         if not own and cells.has("tools") and (named := cells.structure("tools")):
             own = list(map(str, named)) if isinstance(named, list) else [str(named)]
         if missing := [name for name in own if name not in known]:

@@ -13,7 +13,7 @@ from ray_rlhf.config.paths import matching_files
 from ray_rlhf.core.errors import InputError, first_line
 from ray_rlhf.core.input_limits import NESTING, check_structure
 from ray_rlhf.core.waiting import waiting
-from ray_rlhf.data.files import PARSERS, Row, file_type, read_file
+from ray_rlhf.data.files import PARSERS, SourceRow, file_type, read_file
 
 InMemory = Iterable[str | list[dict[str, Any]] | Mapping[str, Any]]  # or a pandas DataFrame
 
@@ -26,10 +26,10 @@ _NOTES = re.compile(r"requirements.*\.txt|(notes|changelog|todo)\.md", re.IGNORE
 @dataclass(frozen=True)
 class Rows:
     name: str
-    read: Callable[[], Iterable[Row]]
+    read: Callable[[], Iterable[SourceRow]]
     skipped: Sequence[str] = ()  # a folder's notes, and its files of other splits
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Iterator[SourceRow]:
         """The rows that are not blank. Raises if there are none."""
         empty = True
         for row in self.read():
@@ -73,7 +73,9 @@ def given_rows(data: InMemory, name: str) -> Rows:
     if is_data_frame(data):
         data, columnar = _frame_rows(data, name), True
     values = (dict(row) if isinstance(row, Mapping) else {"prompt": row} for row in data)
-    rows = [Row(f"{name}, row {number}", row, columnar) for number, row in enumerate(values, 1)]
+    rows = [
+        SourceRow(f"{name}, row {number}", row, columnar) for number, row in enumerate(values, 1)
+    ]
     return Rows(name, lambda: rows)
 
 
@@ -175,4 +177,6 @@ def _data_set(source: DataSource, splits: tuple[str, ...]) -> Rows:
             )
         split, table = usable[0], table[usable[0]]
     where = f"{source.path}, {split} row"
-    return Rows(source.path, lambda: (Row(f"{where} {n}", r, True) for n, r in enumerate(table, 1)))
+    return Rows(
+        source.path, lambda: (SourceRow(f"{where} {n}", r, True) for n, r in enumerate(table, 1))
+    )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ray_rlhf.config.data import DataSettings, DataSource, MixedSource
-from ray_rlhf.data.files import Row
+from ray_rlhf.data.files import SourceRow
 from ray_rlhf.data.formats import column_names, read_item
 from ray_rlhf.data.items import Item
 from ray_rlhf.data.labels import read_labelled
@@ -22,7 +22,7 @@ class Source:
     name: str | None = None  # replaces a row's own `data_source`
     default_name: str | None = None  # for a row that has none
 
-    def item(self, row: Row, learns_from: str, allow_prompt_only: bool = False) -> Item:
+    def item(self, row: SourceRow, learns_from: str, allow_prompt_only: bool = False) -> Item:
         if learns_from == "labels":
             item = read_labelled(row, self.settings, allow_prompt_only)
         else:
@@ -52,7 +52,7 @@ def open_sources(
     return sources
 
 
-def all_rows(sources: list[Source]) -> Iterator[tuple[Source, Row]]:
+def all_rows(sources: list[Source]) -> Iterator[tuple[Source, SourceRow]]:
     return ((source, row) for source in sources for row in source.rows)
 
 

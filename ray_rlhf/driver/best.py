@@ -7,7 +7,7 @@ from ray_rlhf.config.base import suggest
 from ray_rlhf.config.ranking import direction
 from ray_rlhf.config.settings import Config
 from ray_rlhf.core.errors import InputError
-from ray_rlhf.core.records import BestSent, Metrics, is_evaluated
+from ray_rlhf.core.records import BestStep, Metrics, is_evaluated
 from ray_rlhf.data.tokenized import HeldOut
 from ray_rlhf.planning.plan import Plan
 
@@ -23,7 +23,7 @@ class Criterion:
         value = metrics.get(self.metric, math.nan) if self._judges(step, metrics) else math.nan
         return value if math.isfinite(value) else None
 
-    def new_best(self, step: int, metrics: Metrics, best: BestSent | None) -> BestSent | None:
+    def new_best(self, step: int, metrics: Metrics, best: BestStep | None) -> BestStep | None:
         """The step's record, if it beats `best`. A tie goes to the earlier step."""
         if not best and self._judges(step, metrics) and self.metric not in metrics:
             hint = suggest(self.metric, metrics)
@@ -31,7 +31,7 @@ class Criterion:
         value = self.value(step, metrics)
         if value is None or (best and self.sign * value <= self.sign * best.value):
             return None
-        return BestSent(step, self.metric, value)
+        return BestStep(step, self.metric, value)
 
     def _judges(self, step: int, metrics: Metrics) -> bool:
         if self.metric.startswith("eval/"):

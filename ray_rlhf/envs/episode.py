@@ -14,7 +14,7 @@ from ray_rlhf.core.records import Episode, Failure, Messages, Response, Task
 from ray_rlhf.data.items import with_system_prompt
 from ray_rlhf.envs.codec import EpisodeCodec
 from ray_rlhf.envs.forms import Observation, Step
-from ray_rlhf.envs.pool import CallFailed, Worker, WorkerPool
+from ray_rlhf.envs.pool import CallFailed, EnvProcess, WorkerPool
 from ray_rlhf.envs.replies import result_message
 from ray_rlhf.text.replies import Call
 
@@ -41,7 +41,7 @@ class EpisodeRunner:
         spec: EpisodeSpec,
         codec: EpisodeCodec,
         pool: WorkerPool,
-        worker: Worker | None,
+        worker: EnvProcess | None,
         task: Task,
         limit: int,
     ) -> None:

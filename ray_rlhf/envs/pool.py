@@ -45,7 +45,7 @@ class CallFailed(Exception):
         )
 
 
-class Worker:
+class EnvProcess:
     """One process, which is started at its first call. After a failure it is dead for good."""
 
     def __init__(self, server: "ForkServer") -> None:
@@ -151,8 +151,8 @@ class WorkerPool:
         self.server, self.started = ForkServer(settings, sandbox), False
         self.threads = ThreadPoolExecutor(self.size)
         self.cores = threading.Semaphore(CORES)
-        self.idle: list[Worker] = []
-        self.busy: set[Worker] = set()
+        self.idle: list[EnvProcess] = []
+        self.busy: set[EnvProcess] = set()
 
     def ensure_started(self) -> None:
         """A fork server that has died is replaced."""
@@ -164,26 +164,26 @@ class WorkerPool:
             self.server.wait()
             self.started = True
 
-    def acquire(self) -> Worker:
+    def acquire(self) -> EnvProcess:
         """The most recently used one that still lives, or a new one."""
         while True:
             try:
                 worker = self.idle.pop()
             except IndexError:
-                worker = Worker(self.server)
+                worker = EnvProcess(self.server)
             if not worker.process or not worker.connection.poll():
                 self.busy.add(worker)
                 return worker
             worker.kill()
 
-    def release(self, worker: Worker) -> None:
+    def release(self, worker: EnvProcess) -> None:
         self.busy.discard(worker)
         if worker.alive:
             self.idle.append(worker)
 
     def submit(
         self,
-        worker: Worker | None,
+        worker: EnvProcess | None,
         who: str,
         method: str,
         *arguments: Any,

@@ -27,7 +27,7 @@ from ray_rlhf.envs.snapshots import snapshot
 UNTIMED = "untimed"  # sent before a reply, if the call goes on to something that keeps its own time
 
 
-class Reply(NamedTuple):
+class WorkerReply(NamedTuple):
     failure: str | None  # its kind, and then the value is its message
     value: Any
     notices: list[str]
@@ -48,7 +48,7 @@ class Runtime:
         self.environment: Any = None
 
     def serve(self, connection: Connection, stack_file: int) -> None:
-        """Answer each (method, arguments, timeout) with a `Reply`, until the pipe closes.
+        """Answer each (method, arguments, timeout) with a `WorkerReply`, until the pipe closes.
 
         A call that crashes or takes half of its time leaves its stack in `stack_file`.
         """
@@ -67,7 +67,7 @@ class Runtime:
                 faulthandler.cancel_dump_traceback_later()
                 if failure:  # this process is about to be killed
                     self.end_sessions(shared_too=True)
-                connection.send(Reply(failure, value, notices.take()))
+                connection.send(WorkerReply(failure, value, notices.take()))
         for client in self.clients:
             client.close()
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from ray_rlhf.core.internals.torch import build_cpp_kernel
-from ray_rlhf.kernels.paged_attention import PAGE, Layer, compare_with_plain
+from ray_rlhf.kernels.paged_attention import PAGE, LayerSizes, compare_with_plain
 from ray_rlhf.kernels.self_check import SelfCheck
 
 _C_TYPES = {torch.float32: "float", torch.bfloat16: "at::BFloat16", torch.float16: "at::Half"}
 
 
-def serves(layer: Layer, like: Tensor) -> bool:
+def serves(layer: LayerSizes, like: Tensor) -> bool:
     sizes = layer.heads, layer.kv_heads, layer.key_width, layer.value_width
     return like.is_cpu and check.passes(*sizes, like.dtype, like.device)
 

@@ -12,7 +12,7 @@ from ray_rlhf.kernels.self_check import SelfCheck
 PAGE = 16  # tokens
 
 
-class Layer(Protocol):
+class LayerSizes(Protocol):
     """The sizes of an attention layer."""
 
     @property
@@ -25,7 +25,7 @@ class Layer(Protocol):
     def value_width(self) -> int: ...
 
 
-def serves(layer: Layer, like: Tensor) -> bool:
+def serves(layer: LayerSizes, like: Tensor) -> bool:
     """Whether the kernel works for this layer, in the dtype and on the device of `like`."""
     sizes = layer.heads, layer.kv_heads, layer.key_width, layer.value_width
     return like.is_cuda and check.passes(*sizes, like.dtype, like.device)

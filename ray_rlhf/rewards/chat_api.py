@@ -6,7 +6,7 @@ from typing import Any
 from ray_rlhf.config.rewards import JudgeReward
 from ray_rlhf.core import notices
 from ray_rlhf.core.errors import RewardError
-from ray_rlhf.core.http_client import Reply
+from ray_rlhf.core.http_client import HttpReply
 from ray_rlhf.core.records import Failed
 from ray_rlhf.core.retrying import Outage, raise_if_passing
 from ray_rlhf.rewards.client import Post, RewardClient
@@ -44,7 +44,7 @@ class ChatApi:
             )
         return _text(message.get("content"))
 
-    def _ask(self, post: Post, messages: list[dict[str, str]]) -> Reply:
+    def _ask(self, post: Post, messages: list[dict[str, str]]) -> HttpReply:
         """Reasoning models refuse any temperature but their own."""
         fields = self.fields
         reply = post(fields | {"messages": messages})
@@ -66,7 +66,7 @@ def _key_headers(url: str, key: str) -> dict[str, str]:
     return bearer | {"api-key": key} if is_azure and not is_token else bearer
 
 
-def _raise_if_dropped(reply: Reply) -> None:
+def _raise_if_dropped(reply: HttpReply) -> None:
     """A server that fails after it has sent status 200 says so in the body."""
     if not reply.ok:
         return
@@ -77,7 +77,7 @@ def _raise_if_dropped(reply: Reply) -> None:
             raise_if_passing(status, reply.headers, reply.text)
 
 
-def _choice(reply: Reply) -> dict[str, Any]:
+def _choice(reply: HttpReply) -> dict[str, Any]:
     match reply.json:
         case {"choices": [dict(choice), *_]}:
             return choice

@@ -11,10 +11,10 @@ from typing import Any
 
 from ray_rlhf.config.rewards import ServedReward
 from ray_rlhf.core.errors import RewardError
-from ray_rlhf.core.http_client import HttpClient, Reply, Unusable
+from ray_rlhf.core.http_client import HttpClient, HttpReply, Unusable
 from ray_rlhf.core.retrying import Outage, Service, raise_if_passing
 
-Post = Callable[[dict[str, Any]], Reply]
+Post = Callable[[dict[str, Any]], HttpReply]
 
 
 class RewardClient:
@@ -29,7 +29,7 @@ class RewardClient:
         url: str,
         headers: Mapping[str, str],
         connections: int = 1,
-        examine: Callable[[Reply], None] = lambda reply: None,
+        examine: Callable[[HttpReply], None] = lambda reply: None,
     ) -> None:
         self.settings, self.url, self.examine = settings, url, examine
         self.who = f"the reward '{settings.id}'"
@@ -40,30 +40,30 @@ class RewardClient:
     def posting(self) -> Iterator[Post]:
         """The block's posts fail once none has had an answer for `timeout`, or the block ends."""
         service = Service(f"The server of {self.who}", self.settings.timeout, self.settings.retries)
-        ended = Future[Reply]()
+        ended = Future[HttpReply]()
         try:
             yield partial(self._post, service, ended)
         finally:
             service.abandon()
             ended.set_exception(Unusable("the request was abandoned"))
 
-    def check(self, reply: Reply) -> None:
+    def check(self, reply: HttpReply) -> None:
         if not reply.ok:
             raise RewardError(f"{self.who} got status {reply.status}: {self.quoted(reply)}")
 
-    def quoted(self, reply: Reply) -> str:
+    def quoted(self, reply: HttpReply) -> str:
         """The start of a reply. The key is hidden first, since the cut could leave half of it."""
         key = getattr(self.settings, "api_key", None)
         return (reply.text.replace(key, "(hidden)") if key else reply.text)[:300]
 
-    def _post(self, service: Service, ended: Future[Reply], body: dict[str, Any]) -> Reply:
+    def _post(self, service: Service, ended: Future[HttpReply], body: dict[str, Any]) -> HttpReply:
         """A silent request is repeated but stays open, since its server may only be slow."""
         text, timeout, began = json.dumps(body, default=str), service.seconds, time.monotonic()
         patience = max(timeout / 10, 2 * self.slowest) if self.slowest else timeout / 3
         numbers, sent_at = count(), {ended: began}
-        reply: Reply | None = None
+        reply: HttpReply | None = None
 
-        def attempt() -> Reply:
+        def attempt() -> HttpReply:
             nonlocal patience, reply
             if not any(request.done() for request in sent_at):
                 sent_at[self.http.start(self.url, text, timeout + 5)] = time.monotonic()

@@ -16,7 +16,7 @@ from ray_rlhf.core.errors import InputError, RewardError
 from ray_rlhf.core.records import Failed, Sample
 from ray_rlhf.envs.sandbox.runner import CORES, Outcome, Sandbox
 from ray_rlhf.rewards.base import Batch
-from ray_rlhf.rewards.code_tests import Run, Tests, read_tests
+from ray_rlhf.rewards.code_tests import ProgramRun, Tests, read_tests
 from ray_rlhf.rewards.deadline import map_in_threads
 from ray_rlhf.text.replies import split_reasoning
 
@@ -67,7 +67,7 @@ class Code:
         failed: dict[tuple[str, Tests], Failed] = {}
         failing_seconds: dict[tuple[str, Tests], list[float]] = {}
 
-        def run(job: tuple[str, Tests, Run | None]) -> Verdicts:
+        def run(job: tuple[str, Tests, ProgramRun | None]) -> Verdicts:
             """Once a sample has reached a limit, its other tests need not wait for that too."""
             solution, tests, given = job
             if (solution, tests) in failed:
@@ -87,7 +87,7 @@ class Code:
                 batch.measures["timeouts"].append(float(score == ENDLESS))
         return scores
 
-    def _jobs(self, sample: Sample) -> list[tuple[str, Tests, Run | None]]:
+    def _jobs(self, sample: Sample) -> list[tuple[str, Tests, ProgramRun | None]]:
         """One sandbox for all of the Python tests, and one for each run on an input."""
         columns, settings = sample.prompt.columns, self.settings
         tests = read_tests(columns[settings.column], columns.get("entry_point"), settings.isolated)
@@ -97,7 +97,7 @@ class Code:
         parts = [None, *tests.runs] if tests.files else tests.runs
         return [(solution, tests, part) for part in parts]
 
-    def _run(self, solution: str, run: Run, spent: list[float]) -> Verdicts:
+    def _run(self, solution: str, run: ProgramRun, spent: list[float]) -> Verdicts:
         """`spent` has the seconds of each of the solution's runs that failed."""
         outcome = self.sandbox.run(solution, run.stdin)
         if outcome.ending in _LIMITS:

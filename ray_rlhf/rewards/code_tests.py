@@ -9,7 +9,7 @@ from ray_rlhf.rewards.code_files import TestFile, read_files
 from ray_rlhf.text.literals import read_literal
 
 
-class Run(NamedTuple):
+class ProgramRun(NamedTuple):
     """A program's standard input, and what it should print."""
 
     stdin: str
@@ -18,7 +18,7 @@ class Run(NamedTuple):
 
 class Tests(NamedTuple):
     files: tuple[TestFile, ...] = ()
-    runs: tuple[Run, ...] = ()
+    runs: tuple[ProgramRun, ...] = ()
     listed: bool = True  # whether each file counts as one test, or each test in the only file
 
 
@@ -57,8 +57,8 @@ def _parsed(text: str) -> Any:
     )
 
 
-def _run(given: Any) -> Run:
+def _run(given: Any) -> ProgramRun:
     texts = [given.get(key) for key in ("input", "output")] if isinstance(given, dict) else [None]
     if not all(isinstance(text, str | int | float) for text in texts):
         raise InputError(f"should hold Python, or an 'input' and an 'output' text: {given!r:.80}")
-    return Run(*map(str, texts))
+    return ProgramRun(*map(str, texts))

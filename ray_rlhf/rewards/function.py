@@ -15,7 +15,7 @@ from ray_rlhf.config.user_code import user_errors
 from ray_rlhf.core.errors import InputError, RewardError
 from ray_rlhf.core.records import Messages, Sample
 from ray_rlhf.data.cells import Cells
-from ray_rlhf.data.files import Row
+from ray_rlhf.data.files import SourceRow
 from ray_rlhf.envs.schemas import environment_class
 from ray_rlhf.envs.snapshots import restore
 from ray_rlhf.rewards.base import Batch
@@ -148,7 +148,7 @@ class Function:
         """The last turn, read as an episode's is. The row's `tools` give the arguments' types."""
         if episode := sample.response.episode:
             return [turn for turn in episode.messages if turn["role"] == "assistant"][-1]
-        cells = Cells(Row("a row", sample.prompt.columns), {})
+        cells = Cells(SourceRow("a row", sample.prompt.columns), {})
         if tools := cells.template_arguments().get("tools"):
             return self._parser.parse(sample.response, sample.prompt.ids, tools).message
         return parse_reply(sample.response, []).message

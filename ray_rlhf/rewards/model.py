@@ -17,7 +17,7 @@ from ray_rlhf.core.errors import FLOAT16_ADVICE, InputError, RewardError
 from ray_rlhf.core.records import Failed, Sample
 from ray_rlhf.data.cells import Cells
 from ray_rlhf.data.encoding import Encoder
-from ray_rlhf.data.files import Row
+from ray_rlhf.data.files import SourceRow
 from ray_rlhf.data.items import as_messages, assistant_turn
 from ray_rlhf.data.truncation import shorten, with_contents
 from ray_rlhf.models.batching import padded_micro_batches
@@ -127,7 +127,7 @@ class Classifier:
     def _ids(self, sample: Sample, batch: Batch) -> list[int] | None:
         """None if the response is too long. The prompt may lose its start, to half the context."""
         prompt = as_messages(sample.prompt.content)
-        arguments = Cells(Row("a sample", sample.prompt.columns), {}).template_arguments()
+        arguments = Cells(SourceRow("a sample", sample.prompt.columns), {}).template_arguments()
 
         text = self._as_text(sample.response.text)
 

@@ -16,7 +16,7 @@ from ray_rlhf.config.specs import SamplerSpec
 from ray_rlhf.core.records import Episode, Request, Response, Task
 from ray_rlhf.envs.codec import EpisodeCodec
 from ray_rlhf.envs.episode import EpisodeRunner, Play, Turn
-from ray_rlhf.envs.pool import CallFailed, Worker, WorkerPool
+from ray_rlhf.envs.pool import CallFailed, EnvProcess, WorkerPool
 from ray_rlhf.rollout.rows import Row, StopCriteria, last_turn
 from ray_rlhf.rollout.uniforms import Uniforms
 
@@ -29,7 +29,7 @@ _GATHER_RESETS_SECONDS = 1.0  # prompts share their prefixes best if they come a
 class _Running:
     index: int
     play: Play
-    worker: Worker | None
+    worker: EnvProcess | None
     row: Row | None = None
 
 
@@ -43,7 +43,7 @@ class Episodes:
         self,
         tasks: dict[int, Task],
         pool: WorkerPool,
-        new_runner: Callable[[Worker | None, Task], EpisodeRunner],
+        new_runner: Callable[[EnvProcess | None, Task], EpisodeRunner],
         new_row: Callable[[int, list[int]], Row],
         read_turn: Callable[[Row], Response],
     ) -> None:
@@ -192,7 +192,7 @@ class EpisodeSource:
             uniforms = Uniforms(request.seeds[index])
             return Row(index, prompt, prompt, uniforms, keeps_trunk(), 0, sampling, multi_turn=True)
 
-        def new_runner(worker: Worker | None, task: Task) -> EpisodeRunner:
+        def new_runner(worker: EnvProcess | None, task: Task) -> EpisodeRunner:
             limit = limits.longest(len(task.prompt.ids))
             return EpisodeRunner(spec, self.codec, self.pool, worker, task, limit)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ray_rlhf.models.attention.packed_batch import PackedAttention
-from ray_rlhf.models.attention.registry import Attention, Kernel, Layer, Run
+from ray_rlhf.models.attention.registry import Attention, Kernel, Layer, TokenRun
 from ray_rlhf.models.batching import KEYS_PER_TOKEN
 from ray_rlhf.rollout.kv_cache import KVCache, slots_of
 from ray_rlhf.rollout.pages import Span
@@ -32,7 +32,7 @@ class PrefillAttention(Attention):
     """Stores the spans' keys and values first, so that a span can follow another of its batch."""
 
     def __init__(self, cache: KVCache, spans: list[Span]) -> None:
-        runs = [Run(span.end - span.start, slots_of(span.table, span.end)) for span in spans]
+        runs = [TokenRun(span.end - span.start, slots_of(span.table, span.end)) for span in spans]
         slots = np.concatenate([run.keys[-run.queries :] for run in runs])
         self.cache, self.packed = cache, PackedAttention(runs)
         self.slots = torch.from_numpy(slots).to(cache.like.device)

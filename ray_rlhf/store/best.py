@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-from ray_rlhf.core.records import BestSent
+from ray_rlhf.core.records import BestStep
 from ray_rlhf.store.checkpoints import MANIFEST
 from ray_rlhf.store.files import write_atomically
 from ray_rlhf.store.finished import RESULT_MARKERS
@@ -16,12 +16,12 @@ BEST, EARLIER_BEST = "best", "earlier_best"
 RECORD = "best.json"
 
 
-def read_best(folder: Path) -> BestSent | None:
+def read_best(folder: Path) -> BestStep | None:
     """The record of the adapter or model in this folder, if that is complete."""
     if any((folder / marker).exists() for marker in RESULT_MARKERS.values()):
         with suppress(OSError, ValueError, KeyError, TypeError):
             stored = json.loads((folder / RECORD).read_bytes())
-            return BestSent(stored["step"], stored["metric"], stored["value"])
+            return BestStep(stored["step"], stored["metric"], stored["value"])
     return None
 
 
@@ -36,11 +36,11 @@ class BestSteps:
         self.path, self.earlier = run / BEST, run / EARLIER_BEST
 
     @property
-    def current(self) -> BestSent | None:
+    def current(self) -> BestStep | None:
         return read_best(self.path)
 
-    def replace(self, sent: BestSent, received: Path) -> None:
-        write_atomically(received / RECORD, json.dumps(asdict(sent), indent=2).encode())
+    def replace(self, best: BestStep, received: Path) -> None:
+        write_atomically(received / RECORD, json.dumps(asdict(best), indent=2).encode())
         if current := self.current:
             self.earlier.mkdir(exist_ok=True)
             self.path.rename(self.earlier / str(current.step))

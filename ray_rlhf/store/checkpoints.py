@@ -12,7 +12,7 @@ from typing import Any
 from ray_rlhf.config import migrations
 from ray_rlhf.core.errors import InputError, first_line
 from ray_rlhf.core.fingerprint import fingerprint
-from ray_rlhf.core.records import CHECKPOINT_TENSORS, CheckpointSent, Snapshot
+from ray_rlhf.core.records import CHECKPOINT_TENSORS, CheckpointCounters, Snapshot
 from ray_rlhf.store.files import write_atomically
 from ray_rlhf.store.record import Record
 
@@ -38,7 +38,9 @@ class Checkpoints:
     def exist(self) -> bool:
         return bool(self._complete())
 
-    def save(self, sent: CheckpointSent, received: Path, record: Record, keep: int) -> Checkpoint:
+    def save(
+        self, sent: CheckpointCounters, received: Path, record: Record, keep: int
+    ) -> Checkpoint:
         """Complete the checkpoint whose tensors are in the folder `received`."""
         state = {"step": sent.step, "counters": sent.counters, "inputs": record}
         write_atomically(received / _STATE, _json(state))

@@ -16,7 +16,7 @@ from ray_rlhf.config.paths import input_paths
 from ray_rlhf.config.secrets import has_secrets
 from ray_rlhf.config.settings import Config
 from ray_rlhf.core.errors import InputError
-from ray_rlhf.core.records import BestSent, CheckpointSent, FilePiece, StepResult
+from ray_rlhf.core.records import BestStep, CheckpointCounters, FilePiece, StepResult
 from ray_rlhf.core.storage import RESULTS, is_uri, join_path
 from ray_rlhf.store import journal
 from ray_rlhf.store.best import BEST, EARLIER_BEST, RECORD, BestSteps
@@ -172,7 +172,7 @@ class RunFolder(OutputFolder):
         with self._receiving():
             self._with_room(lambda: append(self._incoming / piece.name, piece.data))
 
-    def save(self, sent: CheckpointSent, record: Record, keep: int) -> Checkpoint:
+    def save(self, sent: CheckpointCounters, record: Record, keep: int) -> Checkpoint:
         """Make a checkpoint of what was received."""
         with self._receiving():
             self.journal.flush()
@@ -184,10 +184,10 @@ class RunFolder(OutputFolder):
             self._upload()
         return checkpoint
 
-    def keep_best(self, sent: BestSent) -> None:
+    def keep_best(self, best: BestStep) -> None:
         """Make `best/` of what was received."""
         with self._receiving():
-            self._with_room(lambda: self.best.replace(sent, self._incoming))
+            self._with_room(lambda: self.best.replace(best, self._incoming))
             self._upload()
 
     def retire_best(self) -> str:

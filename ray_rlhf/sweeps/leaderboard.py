@@ -12,7 +12,7 @@ from rich.text import Text
 
 from ray_rlhf.config.secrets import redacted
 from ray_rlhf.reporting.terminal import printable
-from ray_rlhf.sweeps.noise import Evaluation, p_value
+from ray_rlhf.sweeps.noise import TrialReading, p_value
 from ray_rlhf.sweeps.objective import Objective
 from ray_rlhf.sweeps.trial import NO_READING, Reading, Trial
 
@@ -123,11 +123,11 @@ class Leaderboard:
         lines = [f"The best is trial {best.name}: {metric} {_figure(best.last)}"]
         lines.append(f"  with {settings_of(best)}")
         last, sign, baseline = (
-            Evaluation(best, best.last),
+            TrialReading(best, best.last),
             self.objective.sign,
             best.details.baseline,
         )
-        chances = {one.name: p_value(last, Evaluation(one, one.last), sign) for one in others}
+        chances = {one.name: p_value(last, TrialReading(one, one.last), sign) for one in others}
         known = {name: p for name, p in chances.items() if p is not None}
         # Any of the trials could have come first by luck, so they share the level (Bonferroni).
         shared = _LEVEL / sum(bool(one.readings) for one in self.trials)
@@ -137,7 +137,7 @@ class Leaderboard:
             # Passing a two-sided test against every other trial holds the level for any number.
             tied = ", ".join(name for name, p in known.items() if p >= shared)
             lines.append(f"No sole winner. Within noise of it, and perhaps as good: {tied}")
-        if baseline and (p_value(last, Evaluation(best, baseline), sign) or 0) >= shared:
+        if baseline and (p_value(last, TrialReading(best, baseline), sign) or 0) >= shared:
             lines.append(f"It is not clearly better than the untrained model: {_figure(baseline)}")
         return lines
 

@@ -8,7 +8,7 @@ from ray_rlhf.core.standard_errors import paired_difference
 from ray_rlhf.sweeps.trial import Reading, Trial
 
 
-class Evaluation(NamedTuple):
+class TrialReading(NamedTuple):
     trial: Trial
     reading: Reading
 
@@ -17,7 +17,7 @@ class Evaluation(NamedTuple):
         return self.trial.details.scores.get(self.reading.step, [])
 
 
-def p_value(leader: Evaluation, other: Evaluation, sign: int) -> float | None:
+def p_value(leader: TrialReading, other: TrialReading, sign: int) -> float | None:
     """The chance of so large a lead by noise alone, or None if nothing measures the noise.
 
     The test is one-sided, and paired where both were scored on the same prompts with the same
@@ -32,7 +32,7 @@ def p_value(leader: Evaluation, other: Evaluation, sign: int) -> float | None:
     return _upper_tail(sign * (one.value - two.value), math.hypot(one.stderr, two.stderr))
 
 
-def _count_pairs(one: Evaluation, other: Evaluation) -> int:
+def _count_pairs(one: TrialReading, other: TrialReading) -> int:
     same = one.trial.details.held_out == other.trial.details.held_out
     if not same or len(one.scores) != len(other.scores):
         return 0

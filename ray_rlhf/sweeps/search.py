@@ -15,7 +15,7 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search.optuna import OptunaSearch
 
-from ray_rlhf.sweeps.noise import Evaluation, p_value
+from ray_rlhf.sweeps.noise import TrialReading, p_value
 from ray_rlhf.sweeps.objective import Objective
 from ray_rlhf.sweeps.settings import SweepSettings
 from ray_rlhf.sweeps.space import Range
@@ -76,12 +76,12 @@ def should_stop(
 def _is_behind(objective: Objective, own: Trial, others: list[Trial]) -> bool:
     """Without a measure of the noise, any lead counts."""
     rivals = [
-        Evaluation(other, reading)
+        TrialReading(other, reading)
         for other in others
         for reading in other.readings
         if reading.step == own.last.step and objective.score(reading) is not None
     ]
-    chances = (p_value(rival, Evaluation(own, own.last), objective.sign) for rival in rivals)
+    chances = (p_value(rival, TrialReading(own, own.last), objective.sign) for rival in rivals)
     return any(p is None or p < _STOP_LEVEL / len(rivals) for p in chances)
 
 

@@ -22,7 +22,7 @@ from ray_rlhf.core import hardware
 from ray_rlhf.core.errors import OutOfMemory, RunError
 from ray_rlhf.core.records import (
     PIECE_BYTES,
-    CheckpointSent,
+    CheckpointCounters,
     EvalScores,
     FilePiece,
     Finished,
@@ -206,7 +206,7 @@ class LearnerRank(ModelRank):
         torch.cuda.empty_cache()
         self.ranks.all_gather(None)
 
-    def checkpoint(self, counters: dict[str, Any]) -> Iterator[FilePiece | CheckpointSent]:
+    def checkpoint(self, counters: dict[str, Any]) -> Iterator[FilePiece | CheckpointCounters]:
         """The pieces of the tensors' file, and then the counters, with these among them."""
         state = self.learner.state()
         state.counters |= counters

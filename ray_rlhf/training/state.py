@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ray_rlhf.config import migrations
 from ray_rlhf.core.errors import InputError, RunError
-from ray_rlhf.core.records import CHECKPOINT_TENSORS, CheckpointSent, FilePiece, Snapshot
+from ray_rlhf.core.records import CHECKPOINT_TENSORS, CheckpointCounters, FilePiece, Snapshot
 from ray_rlhf.core.tensor_files import safetensors_pieces
 from ray_rlhf.models.adapter_model import AdapterModel
 from ray_rlhf.models.modules import own_name
@@ -59,10 +59,10 @@ class State:
                 self.tensors[key] = rows
         self.counters = self.counters | {"tokens": wanted}
 
-    def events(self) -> Iterator[FilePiece | CheckpointSent]:
+    def events(self) -> Iterator[FilePiece | CheckpointCounters]:
         for piece in safetensors_pieces(dict(sorted(self.tensors.items()))):
             yield FilePiece(CHECKPOINT_TENSORS, piece)
-        yield CheckpointSent(self.step, self.counters)
+        yield CheckpointCounters(self.step, self.counters)
 
     def put(self, kind: str, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():

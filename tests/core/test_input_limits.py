@@ -34,7 +34,7 @@ from ray_rlhf.core.input_limits import (
 )
 from ray_rlhf.core.records import Response
 from ray_rlhf.data import json_stream
-from ray_rlhf.data.files import Row, read_file
+from ray_rlhf.data.files import SourceRow, read_file
 from ray_rlhf.data.formats import read_item
 from ray_rlhf.data.rows import Rows, given_rows
 from ray_rlhf.envs import forms
@@ -87,7 +87,7 @@ def rows_of(path, by_line=True):
 
 
 def item_of(row, learns_from="responses"):
-    return read_item(Row("row 1", row), DataSettings(), learns_from)
+    return read_item(SourceRow("row 1", row), DataSettings(), learns_from)
 
 
 def test_the_manual_lists_every_limit():

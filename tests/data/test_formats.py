@@ -3,7 +3,7 @@ import random
 import pytest
 
 from ray_rlhf import DataSettings, InputError
-from ray_rlhf.data.files import Row
+from ray_rlhf.data.files import SourceRow
 from ray_rlhf.data.formats import read_item
 from tests import kit, tiny
 
@@ -122,7 +122,7 @@ def test_transcripts_part_at_the_last_shared_answer_and_can_be_rebuilt(seed):
         side: transcript(kit.chat(*shared, f"same start {side}", *turns(rng.choice([0, 0, 2, 4]))))
         for side in ("chosen", "rejected")
     }
-    item = read_item(Row("row", sides), DataSettings(), "pairs")
+    item = read_item(SourceRow("row", sides), DataSettings(), "pairs")
     assert item.prompt == kit.chat(*shared)
     assert [transcript(item.prompt + reply) for reply in item.replies] == list(sides.values())
 

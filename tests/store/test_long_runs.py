@@ -11,7 +11,7 @@ import pytest
 from ray_rlhf.core.errors import InputError, RunError
 from ray_rlhf.core.records import (
     CHECKPOINT_TENSORS,
-    CheckpointSent,
+    CheckpointCounters,
     FilePiece,
     LoggedSample,
     StepResult,
@@ -55,7 +55,7 @@ def take_steps(folder, steps):
         with (folder.logs / "driver.log").open("a") as log:
             print("a line " * 1000, file=log)
         folder.receive(FilePiece(CHECKPOINT_TENSORS, bytes(20_000)))
-        folder.save(CheckpointSent(step, {}), {}, keep=2)
+        folder.save(CheckpointCounters(step, {}), {}, keep=2)
 
 
 def test_ten_times_the_steps_upload_at_most_twelve_times_the_bytes(project, uploads):

@@ -8,7 +8,7 @@ import pytest
 
 from ray_rlhf import SweepSettings
 from ray_rlhf.sweeps.leaderboard import Leaderboard
-from ray_rlhf.sweeps.noise import Evaluation, p_value
+from ray_rlhf.sweeps.noise import TrialReading, p_value
 from ray_rlhf.sweeps.objective import Objective
 from ray_rlhf.sweeps.search import should_stop
 from ray_rlhf.sweeps.trial import Details, Reading, Trial
@@ -103,6 +103,6 @@ def test_equal_trials_tie_and_a_prompt_without_a_score_is_left_out():
 )
 def test_the_p_value_is_that_of_students_table(prompts, t, p):
     gaps = np.resize([1, -1], prompts) + t / math.sqrt(prompts - 1)
-    pair = [Evaluation(one, one.last) for one in (finished(1, gaps), finished(2, gaps * 0))]
+    pair = [TrialReading(one, one.last) for one in (finished(1, gaps), finished(2, gaps * 0))]
     assert p_value(*pair, sign=1) == pytest.approx(p, rel=0.06)
     assert p_value(*pair, sign=-1) == pytest.approx(1 - p, abs=0.003)

@@ -17,7 +17,7 @@ from torch.nn.attention import varlen
 from ray_rlhf.core import notices
 from ray_rlhf.core.errors import first_line
 from ray_rlhf.core.internals.torch import saving_plainly
-from ray_rlhf.models.attention.registry import Layer, Run
+from ray_rlhf.models.attention.registry import Layer, TokenRun
 
 _TOLERANCE = 0.05
 _GROUPS_HEADS = torch.__version__ >= "2.12"
@@ -35,7 +35,7 @@ class FlashKernel(NamedTuple):
     window: int | None
 
     @classmethod
-    def of(cls, runs: Sequence[Run], window: int | None, device: torch.device) -> Self:
+    def of(cls, runs: Sequence[TokenRun], window: int | None, device: torch.device) -> Self:
         sizes = [run.queries for run in runs], [len(run.keys) for run in runs]
         query_starts, key_starts = (
             torch.tensor([0, *accumulate(own)], dtype=torch.int32, device=device) for own in sizes
@@ -90,7 +90,7 @@ def _passes(key_width: int, value_width: int, dtype: torch.dtype, device: torch.
 def _with_plain_results(*tensors: Tensor) -> list[tuple[Tensor, Tensor]]:
     """One sequence in two runs, so that the second has more keys than queries."""
     query, key, value = tensors
-    runs = [Run(7, np.arange(7)), Run(17, np.arange(24))]
+    runs = [TokenRun(7, np.arange(7)), TokenRun(17, np.arange(24))]
     key_heads, value_heads = (part.float().repeat_interleave(2, 0) for part in (key, value))
     scores, pairs = 0.2 * query.float() @ key_heads.mT, []
     for window in None, 5:

@@ -14,7 +14,7 @@ from ray_rlhf.models.attention.registry import (
     Attention,
     Kernel,
     Layer,
-    Run,
+    TokenRun,
     inputs_with_attention,
 )
 from ray_rlhf.models.attention.tiled import TiledKernel
@@ -24,7 +24,7 @@ from ray_rlhf.models.prefixes import Segment
 class PackedAttention(Attention):
     """Causal attention for runs of tokens: FlashAttention where it serves, and else tiles."""
 
-    def __init__(self, runs: Sequence[Run]) -> None:
+    def __init__(self, runs: Sequence[TokenRun]) -> None:
         self.runs = runs
         self._kernels: dict[Hashable, Any] = {}
 
@@ -47,7 +47,9 @@ class PackedBatch:
         self.ids = torch.tensor([[token for own in segments for token in own.ids]], device=device)
         positions = np.concatenate([np.arange(own.start, own.end) for own in segments])
         self.positions = torch.from_numpy(positions)[None].to(device)
-        self.attend = PackedAttention([Run(len(own.ids), self.indices(own)) for own in segments])
+        self.attend = PackedAttention(
+            [TokenRun(len(own.ids), self.indices(own)) for own in segments]
+        )
 
     def inputs(self, attend: Attend | None = None) -> dict[str, Any]:
         return inputs_with_attention(attend or self.attend, self.ids, self.positions)

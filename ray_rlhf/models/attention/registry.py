@@ -29,7 +29,7 @@ class Layer(NamedTuple):
     window: int | None  # a query sees this many tokens, its own included
 
 
-class Run(NamedTuple):
+class TokenRun(NamedTuple):
     """Consecutive tokens of a packed row that belong to one sequence."""
 
     queries: int

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ray_rlhf.core.internals.torch import content_of, handle, softmax_backward
 from ray_rlhf.models.attention.masked import masked_attention
-from ray_rlhf.models.attention.registry import Layer, Run
+from ray_rlhf.models.attention.registry import Layer, TokenRun
 
 # Queries in a tile: short runs are joined up to the first, and long ones cut at the second.
 _JOINED, _LONGEST_TILE = 128, 256
@@ -31,7 +31,7 @@ class TiledKernel(NamedTuple):
     tiles: Tensor  # a handle
 
     @classmethod
-    def of(cls, runs: Sequence[Run], layer: Layer, like: Tensor) -> Self:
+    def of(cls, runs: Sequence[TokenRun], layer: Layer, like: Tensor) -> Self:
         return cls(handle(list(_tiles(runs, layer, like))))
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
@@ -40,7 +40,7 @@ class TiledKernel(NamedTuple):
         return _attend(query, key.contiguous(), value.contiguous(), self.tiles, scale)[0][None]
 
 
-def _tiles(runs: Sequence[Run], layer: Layer, like: Tensor) -> Iterator[_Tile]:
+def _tiles(runs: Sequence[TokenRun], layer: Layer, like: Tensor) -> Iterator[_Tile]:
     """A long run's tiles are views of one mask and one list of keys, so they take no memory."""
     reach = layer.window or max(len(run.keys) for run in runs)
 
@@ -66,7 +66,7 @@ def _tiles(runs: Sequence[Run], layer: Layer, like: Tensor) -> Iterator[_Tile]:
                 yield _Tile(slice(start, start + size), seen, band[-size * group :, -len(seen) :])
                 start += size
             continue
-        parts = [Run(size, keys[-in_reach(size, len(keys)) :]) for size, keys in together]
+        parts = [TokenRun(size, keys[-in_reach(size, len(keys)) :]) for size, keys in together]
         union = np.unique(np.concatenate([part.keys for part in parts]))
         rows = [np.zeros((part.queries, len(union)), dtype=bool) for part in parts]
         for own, part in zip(rows, parts, strict=True):
@@ -76,8 +76,8 @@ def _tiles(runs: Sequence[Run], layer: Layer, like: Tensor) -> Iterator[_Tile]:
         start += len(visible)
 
 
-def _joined(runs: Sequence[Run]) -> Iterator[list[Run]]:
-    together: list[Run] = []
+def _joined(runs: Sequence[TokenRun]) -> Iterator[list[TokenRun]]:
+    together: list[TokenRun] = []
     for run in runs:
         if together and run.queries + sum(own.queries for own in together) > _JOINED:
             yield together

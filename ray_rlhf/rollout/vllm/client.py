@@ -7,7 +7,7 @@ from concurrent.futures import Future, wait
 from typing import Any
 
 from ray_rlhf.core.errors import RunError
-from ray_rlhf.core.http_client import HttpClient, Reply, Unusable
+from ray_rlhf.core.http_client import HttpClient, HttpReply, Unusable
 from ray_rlhf.core.retrying import Outage, Service, raise_if_passing
 
 OUTAGE_SECONDS = 600  # enough for a full queue to move, or for an owner to start a server again
@@ -92,7 +92,7 @@ class Client:
             raise Refused(f"vLLM at {self.url} answered {path} with {said}", reply.status)
         return reply.json
 
-    def _attempt(self, path: str, body: str | None, seconds: float) -> Reply:
+    def _attempt(self, path: str, body: str | None, seconds: float) -> HttpReply:
         """A healthy server answers 503 when its queue is full, and 500 to a bad adapter."""
         try:
             request = self.http.start(self.url + path, body, seconds + 2 * _CHECK_SECONDS)
@@ -105,7 +105,7 @@ class Client:
             raise
         return reply
 
-    def _awaited(self, request: Future[Reply], seconds: float) -> Reply:
+    def _awaited(self, request: Future[HttpReply], seconds: float) -> HttpReply:
         """A server whose engine has died may keep a call open for ever."""
         deadline = time.monotonic() + seconds
         while wait([request], _CHECK_SECONDS).not_done:
