@@ -64,7 +64,7 @@ class Targets:
 
     def sample_mean(self, values: Tensor) -> Tensor:
         """[tokens] -> [tokens]: each token gets the mean over its sample."""
-        return self.per_token(torch.stack([one.mean() for one in values.split(self.lengths)]))
+        return self.per_token(torch.stack([row.mean() for row in values.split(self.lengths)]))
 
 
 @dataclass(frozen=True)

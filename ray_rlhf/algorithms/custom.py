@@ -92,7 +92,11 @@ def _showing_errors(method: Callable[..., Any], name: str) -> Callable[..., Any]
 
 def _check_call(kind: type, method: str, base: type, args: dict[str, Any]) -> None:
     parameters = inspect.signature(getattr(base, method)).parameters
-    names = [name for name, one in parameters.items() if one.kind is not one.VAR_KEYWORD]
+    names = [
+        name
+        for name, parameter in parameters.items()
+        if parameter.kind is not parameter.VAR_KEYWORD
+    ]
     try:
         inspect.signature(getattr(kind, method)).bind(*names, **args)
     except TypeError as error:

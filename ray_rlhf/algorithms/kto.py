@@ -40,7 +40,7 @@ def kto_loss(log_ratios: Tensor, good: Tensor, baseline: float, settings: KTOSet
 
 def mismatched(sequences: list[Tokens], context: int | None) -> list[Tokens]:
     """Each prompt, with the response of the nearest earlier row that has another prompt."""
-    prompts = [one.ids[: one.spans[0][0]] for one in sequences]
+    prompts = [sequence.ids[: sequence.spans[0][0]] for sequence in sequences]
     made = []
     for row, prompt in enumerate(prompts):
         earlier = range(row - 1, row - len(prompts), -1)

@@ -69,5 +69,5 @@ def scored_lengths(examples: list[TrainingExample]) -> list[int]:
 
 def sequence_sums(per_token: Tensor, examples: list[TrainingExample]) -> Tensor:
     """[tokens] -> [examples, sequences]."""
-    sums = [one.sum() for one in per_token.split(scored_lengths(examples))]
+    sums = [sequence.sum() for sequence in per_token.split(scored_lengths(examples))]
     return torch.stack(sums).view(len(examples), -1)

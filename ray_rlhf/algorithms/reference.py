@@ -35,7 +35,9 @@ class ReferenceAlgorithm(OfflineAlgorithm):
     @contextmanager
     def batch(self, examples: list[TrainingExample], runner: Runner) -> Iterator[None]:
         """ZeRO-3 needs either all ranks to run the reference, or none."""
-        self.computed = None if all(one.number in self.reference for one in examples) else {}
+        self.computed = (
+            None if all(example.number in self.reference for example in examples) else {}
+        )
         yield
         for theirs in runner.ranks.all_gather(self.computed or {}):
             self.reference.update(theirs)

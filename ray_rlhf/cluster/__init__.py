@@ -83,7 +83,7 @@ def open_executors(
 
     gpus = hardware.gpu_count()
     here = [Node("this machine", math.inf, gpus)]
-    shares = {one[:2]: one.gpus for config in laid_out(here) for one in workers_of(config)}
+    shares = {worker[:2]: worker.gpus for config in laid_out(here) for worker in workers_of(config)}
     cpus = len(shares) * (fitting(here) if any(shares.values()) else min(without_gpus, most))
     with ray_session(configs[0].cluster.address, cpus, gpus) as private, ExitStack() as stack:
         from ray_rlhf.cluster.nodes import check_fit, possible_nodes

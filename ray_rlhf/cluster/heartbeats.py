@@ -65,7 +65,9 @@ def _position(thread: int) -> int:
     with gc_paused():  # before Python 3.11.9, a collection in this call could deadlock
         frame = sys._current_frames().get(thread)
     stack = (
-        [(one.f_code.co_name, line) for one, line in traceback.walk_stack(frame)] if frame else []
+        [(entry.f_code.co_name, line) for entry, line in traceback.walk_stack(frame)]
+        if frame
+        else []
     )
     usage = resource.getrusage(resource.RUSAGE_SELF)
     return hash((*stack, (usage.ru_inblock + usage.ru_oublock) // 2048, retrying.answers))

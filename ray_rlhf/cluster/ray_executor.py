@@ -118,7 +118,9 @@ class RayExecutor:
         """What every rank has, since all must use one dtype and the same sizes."""
         if self.private:
             return hardware.probe(placements[0].gpus > 0)
-        by_node = {one.node.id: one for one in placements if one.role == "learner"}
+        by_node = {
+            placement.node.id: placement for placement in placements if placement.role == "learner"
+        }
         with ThreadPoolExecutor(len(by_node)) as threads:
             found = threads.map(partial(self._probe, config=config), by_node.values())
             return hardware.weakest(list(found))

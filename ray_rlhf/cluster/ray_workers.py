@@ -109,7 +109,9 @@ class RayWorkers(Workers):
     def _start_samplers(
         self, weights: Any, requests: list[Request], size: int
     ) -> list[Iterator[Finished]]:
-        return [self._sample(index, weights, one, size) for index, one in enumerate(requests)]
+        return [
+            self._sample(index, weights, request, size) for index, request in enumerate(requests)
+        ]
 
     def _scores(self, index: int, attempts: Iterator[Any], samples: int) -> Scores:
         """The scorer enforces each reward's timeout itself, unless one is stuck in native code."""

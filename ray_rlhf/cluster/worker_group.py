@@ -202,7 +202,7 @@ class WorkerGroup:
         options = {"num_cpus": 0, "max_concurrency": 8 + 3 * len(self.placements)}
         actor = self._start(ServiceActor, here, environment, logs, classes, **options)
         services = self.services = Services(actor)
-        ranks = [one for one in self.placements if one.role == "learner"]
+        ranks = [placement for placement in self.placements if placement.role == "learner"]
         environments = [self._environment(rank) for rank in ranks]
         nodes = [node_selector(rank.node.id) for rank in ranks]
         self.fitting = services.submit(
@@ -213,9 +213,9 @@ class WorkerGroup:
 
     def _start_actors(self, role: str) -> list[Any]:
         actors = []
-        own = (one for one in self.placements if one.role == role)
+        own = (placement for placement in self.placements if placement.role == role)
         for _, (first, *shards) in groupby(own, lambda one: one.number):
-            shares = [self._start_at(one, GpuShare, cpus=0) for one in shards]
+            shares = [self._start_at(shard, GpuShare, cpus=0) for shard in shards]
             actors.append(self._start_at(first, RoleActor, self._environment(first), role, shares))
         self.cleanup.callback(self._close, actors)
         return actors

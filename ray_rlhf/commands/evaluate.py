@@ -77,7 +77,9 @@ def other_source(source: ConfigSource, against: str | int) -> tuple[ConfigSource
 
 def compare(own: Subject, other: Subject) -> Comparison:
     """Both are evaluated here, and must hold out the same rows. `other` is `scored_as` `own`."""
-    rows = [[(one.eval_set, one.columns or one.replies) for one in x.items] for x in (own, other)]
+    rows = [
+        [(item.eval_set, item.columns or item.replies) for item in x.items] for x in (own, other)
+    ]
     if ascii(rows[0]) != ascii(rows[1]):
         raise InputError("the two do not hold out the same rows; add data.eval=FILE")
     pairs = list(zip(own.items, other.items, strict=True))  # what either was trained on, both omit
@@ -91,7 +93,9 @@ def compare(own: Subject, other: Subject) -> Comparison:
     uneven = any(len(first.scores[name]) != len(second.scores[name]) for name in names)
     if uneven or first.too_long != second.too_long:
         raise InputError("the two leave out different rows as too long; add data.truncate=left")
-    differences = {one: paired_difference(first.scores[one], second.scores[one]) for one in names}
+    differences = {
+        name: paired_difference(first.scores[name], second.scores[name]) for name in names
+    }
     return Comparison(first, second, differences)
 
 

@@ -82,7 +82,9 @@ def _checked(source: Run | Config) -> tuple[Run | None, Config]:
 
 def transcript(messages: Messages) -> str:
     """An episode's turns, for a terminal."""
-    return "\n".join(f"[{one.get('name', one['role'])}] {turn_text(one)}" for one in messages)
+    return "\n".join(
+        f"[{message.get('name', message['role'])}] {turn_text(message)}" for message in messages
+    )
 
 
 def _item(text: str, number: int, config: Config) -> Item:

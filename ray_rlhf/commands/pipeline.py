@@ -122,7 +122,7 @@ def _check_model_and_rewards(stage: Stage, split: Split) -> None:
     from ray_rlhf.rewards.scorer import check_rewards
 
     config, pending = stage.config, set(stage.needs.values())
-    rewards = [one for one in config.rewards if getattr(one, "name", None) not in pending]
+    rewards = [reward for reward in config.rewards if getattr(reward, "name", None) not in pending]
     model, algorithm = config.model, config.algorithm
     if model.adapter in pending:
         model = model.model_copy(update={"adapter": None})

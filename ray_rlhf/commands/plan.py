@@ -80,7 +80,7 @@ def show_plan(
     if as_json:
         found = {
             "fits": None if memory is None else not advice,
-            "workers": [_described(one, sizes[one.role]) for one in placements],
+            "workers": [_described(placement, sizes[placement.role]) for placement in placements],
             "peak_gb": round(most, 2),
             "auto": plan.choices,
             "advice": advice.changes if advice and enough else [],

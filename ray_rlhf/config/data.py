@@ -179,7 +179,7 @@ class DataSettings(Settings):
     @property
     def weights(self) -> list[float] | None:
         """Of the data sets in `train`, if they are mixed by weight."""
-        given = [one.weight for one in self.train] if isinstance(self.train, list) else []
+        given = [source.weight for source in self.train] if isinstance(self.train, list) else []
         if all(weight is None for weight in given):
             return None
         return [1.0 if weight is None else weight for weight in given]
@@ -214,8 +214,12 @@ class DataSettings(Settings):
             raise ValueError("give eval or eval_fraction, not both")
         if self.weights and not any(self.weights):
             raise ValueError("every weight in train is 0")
-        lists = [one for one in (self.eval, *self.eval_sets.values()) if isinstance(one, list)]
-        if any(one.weight is not None for sources in lists for one in sources):
+        lists = [
+            held_out
+            for held_out in (self.eval, *self.eval_sets.values())
+            if isinstance(held_out, list)
+        ]
+        if any(source.weight is not None for sources in lists for source in sources):
             raise ValueError("only the data sets in train have a weight")
         if self.chunk_overlap >= self.chunk_chars:
             raise ValueError("chunk_overlap should be less than chunk_chars")

@@ -116,7 +116,7 @@ class EnvSettings(Settings):
     @property
     def code_paths(self) -> list[str]:
         named = (*self.tools, self.path)
-        return [one for one in named if isinstance(one, str) and one != PYTHON_TOOL]
+        return [path for path in named if isinstance(path, str) and path != PYTHON_TOOL]
 
     @model_validator(mode="wrap")
     @classmethod
@@ -125,9 +125,9 @@ class EnvSettings(Settings):
             return validate(raw)
         tools, path = raw.get("tools") or [], raw.get("path")
         tools = list(tools) if isinstance(tools, list | tuple) else [tools]
-        *names, name = (path_of(one) if callable(one) else one for one in (*tools, path))
+        *names, name = (path_of(given) if callable(given) else given for given in (*tools, path))
         own = validate(raw | {"tools": names, "path": name})
-        own._in_memory = {path_of(one): one for one in (*tools, path) if callable(one)}
+        own._in_memory = {path_of(given): given for given in (*tools, path) if callable(given)}
         return own
 
     @model_validator(mode="after")

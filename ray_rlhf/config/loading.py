@@ -135,7 +135,7 @@ def _plain(value: Any) -> Any:
         again.original = value.original
         return again
     if isinstance(value, EnvSettings) and (objects := value.in_memory):
-        tools = [objects.get(one, one) if isinstance(one, str) else one for one in value.tools]
+        tools = [objects.get(tool, tool) if isinstance(tool, str) else tool for tool in value.tools]
         value = _given(value) | {"tools": tools, "path": objects.get(value.path or "", value.path)}
     if isinstance(value, BaseModel | Mapping):
         given = _given(value) if isinstance(value, BaseModel) else value

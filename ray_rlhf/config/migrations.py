@@ -192,15 +192,15 @@ def has_same_best(best: Path, config: Any, metric: str, sign: int, held_out: Any
 def sweep_held_out(held_out: Any) -> str:
     """A sweep of format 1 knew them by the hash of exactly this text."""
     prompts = ", ".join(
-        f"Prompt(content={one.content!a}, ids={one.ids}, columns={one.columns!a}, "
-        f"continued={one.continued})"
-        for one in held_out.prompts
+        f"Prompt(content={prompt.content!a}, ids={prompt.ids}, columns={prompt.columns!a}, "
+        f"continued={prompt.continued})"
+        for prompt in held_out.prompts
     )
     examples = ", ".join(
-        f"Lesson(number={one.number}, sequences=["
-        + ", ".join(f"Tokens(ids={s.ids}, spans={s.spans}, trunk=None)" for s in one.sequences)
-        + f"], reward={one.reward})"
-        for one in held_out.examples
+        f"Lesson(number={example.number}, sequences=["
+        + ", ".join(f"Tokens(ids={s.ids}, spans={s.spans}, trunk=None)" for s in example.sequences)
+        + f"], reward={example.reward})"
+        for example in held_out.examples
     )
     named = (f"{name}: {sweep_held_out(rows)}" for name, rows in held_out.named.items())
     texts = f"HeldOut(prompts=[{prompts}], lessons=[{examples}])", *sorted(named)

@@ -81,7 +81,9 @@ def input_paths(config: Config, uris: bool = False) -> Iterator[tuple[str, Path]
     """(dotted name, path or glob) of each local input and, with `uris`, of each remote one."""
     owners: dict[str, Any] = {f"rewards.{n}": reward for n, reward in enumerate(config.rewards)}
     owners["algorithm"] = config.algorithm
-    in_memory = {f"{name}.path" for name, one in owners.items() if getattr(one, "function", None)}
+    in_memory = {
+        f"{name}.path" for name, owner in owners.items() if getattr(owner, "function", None)
+    }
     for dotted, parent, key in strings(config.model_dump()):
         if dotted not in in_memory and (local := _local_path(dotted, parent[key], Path.cwd())):
             yield dotted, Path(local[0])

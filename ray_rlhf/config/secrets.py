@@ -63,7 +63,7 @@ def expanded(value: T, name: str) -> T:
 def variables(config: Config) -> set[str]:
     """The environment variables that the settings name."""
     values = flatten(config.model_dump(include=_SECTIONS)).values()
-    return {name for one in values for name in REFERENCE.findall(str(one))}
+    return {name for item in values for name in REFERENCE.findall(str(item))}
 
 
 def secrets_in(name: str, value: Any) -> list[str]:
@@ -74,9 +74,9 @@ def secrets_in(name: str, value: Any) -> list[str]:
 def without_secrets(name: str, value: Any) -> Any:
     """A copy of a setting's value, which may nest."""
     if isinstance(value, dict):
-        return {key: without_secrets(f"{name}.{key}", one) for key, one in value.items()}
+        return {key: without_secrets(f"{name}.{key}", item) for key, item in value.items()}
     if isinstance(value, list) and not _is_command(name):
-        return [without_secrets(f"{name}.{number}", one) for number, one in enumerate(value)]
+        return [without_secrets(f"{name}.{number}", item) for number, item in enumerate(value)]
     if secrets := dict.fromkeys(secrets_in(name, value), HIDDEN):
         return replaced(value if isinstance(value, list) else str(value), secrets)
     return value
@@ -129,8 +129,8 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, list) and _is_command(name):
         yield name, " ".join(map(str, value))
     elif isinstance(value, dict | list):
-        for key, one in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _leaves(f"{name}.{key}" if name else str(key), one)
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _leaves(f"{name}.{key}" if name else str(key), item)
     else:
         yield name, value
 
@@ -154,7 +154,7 @@ def redacted(name: str, value: Any) -> Any:
 
 def _with_bare_urls(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _with_bare_urls(one) for key, one in value.items()}
+        return {key: _with_bare_urls(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_with_bare_urls, value))
     if isinstance(value, str) and re.match(r"[\w+.-]+://", value):

@@ -162,7 +162,7 @@ class Config(Settings):
 
     @field_serializer("callbacks", mode="wrap")
     def _without_those_in_memory(self, callbacks: list[CallbackSettings], dump: Any) -> Any:
-        return dump([one for one in callbacks if one.function is None])
+        return dump([callback for callback in callbacks if callback.function is None])
 
     @field_validator("rewards")
     @classmethod

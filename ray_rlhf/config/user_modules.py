@@ -156,7 +156,9 @@ def is_library(file: Path) -> bool:
 def sibling_modules(file: Path) -> list[Path]:
     """A Python file, and those that it could import from its own folder."""
     packages = [marker.parent for marker in file.parent.glob("*/__init__.py")]
-    return sorted([*file.parent.glob("*.py"), *(f for one in packages for f in one.rglob("*.py"))])
+    return sorted(
+        [*file.parent.glob("*.py"), *(f for package in packages for f in package.rglob("*.py"))]
+    )
 
 
 def _users_file(name: str, roots: list[Path]) -> Path | None:

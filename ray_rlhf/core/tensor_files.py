@@ -15,7 +15,7 @@ def safetensors_pieces(
 ) -> Iterator[bytes]:
     """The file's bytes. `read` is called on each tensor just before it is written."""
     names = sorted(tensors, key=lambda name: -tensors[name].itemsize)  # which aligns them all
-    dtypes = {dtype: _name_of(dtype) for dtype in {one.dtype for one in tensors.values()}}
+    dtypes = {dtype: _name_of(dtype) for dtype in {tensor.dtype for tensor in tensors.values()}}
     entries, end = dict[str, object](__metadata__={"format": "pt"}), 0
     for name in names:
         one = tensors[name]

@@ -79,7 +79,7 @@ def lacks_prompt(row: SourceRow, settings: DataSettings) -> bool:
 
 def column_names(settings: DataSettings) -> set[str]:
     """All the columns that could make a row readable, in lower case."""
-    groups = (names for one in FORMATS for names in (one.prompt, *one.others))
+    groups = (names for candidate in FORMATS for names in (candidate.prompt, *candidate.others))
     own = [*settings.columns.values(), *template_fields(settings.prompt_template or "")]
     return {name.lower() for name in chain(*groups, aliases.NAMES, own)}
 
@@ -238,8 +238,8 @@ def _pair(item: Item, cells: Cells, settings: DataSettings) -> Item:
         )
         return replace(item, prompt=prompt, replies=replies)
 
-    chosen, rejected = (assistant_turn(one) if isinstance(one, str) else one for one in pair)
-    if prompted and all(one and one[0]["role"] == "assistant" for one in (chosen, rejected)):
+    chosen, rejected = (assistant_turn(side) if isinstance(side, str) else side for side in pair)
+    if prompted and all(side and side[0]["role"] == "assistant" for side in (chosen, rejected)):
         return replace(item, replies=[chosen, rejected])
     # Two whole conversations diverge at the last assistant turn that has the same history in both.
     turns = list(zip(chosen, rejected, strict=False))[: common_length(chosen, rejected) + 1]

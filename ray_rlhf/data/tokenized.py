@@ -148,7 +148,7 @@ def tokenize_held_out(
         all_columns |= dict.fromkeys(key for prompt in sets[name][0] for key in prompt.columns)
 
     def held_out(prompts: list[Prompt], examples: list[TrainingExample]) -> HeldOut:
-        filled = [replace(one, columns=all_columns | one.columns) for one in prompts]
+        filled = [replace(prompt, columns=all_columns | prompt.columns) for prompt in prompts]
         return HeldOut(filled, examples)
 
     named = {name: held_out(*rows) for name, rows in sets.items() if name}

@@ -37,7 +37,9 @@ def check_callbacks(config: Config) -> None:
         kind = given if isinstance(given, type) else type(given)
         name = settings.path.rpartition(":")[2]
         hooks = [
-            one for one in dir(given) if one.startswith("on_") and callable(getattr(given, one))
+            attribute
+            for attribute in dir(given)
+            if attribute.startswith("on_") and callable(getattr(given, attribute))
         ]
         if unknown := [hook for hook in hooks if hook not in _HOOKS]:
             hint = suggest(unknown[0], _HOOKS)

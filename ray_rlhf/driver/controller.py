@@ -134,7 +134,7 @@ class Controller:
         """One step of an online algorithm."""
         began, samples = perf_counter(), batch.samples
         metrics = self.update(LearnerRank.learn, samples, batch.scores, batch.version, group_size)
-        seconds, tokens = perf_counter() - began, sum(len(one.tokens.ids) for one in samples)
+        seconds, tokens = perf_counter() - began, sum(len(sample.tokens.ids) for sample in samples)
         timings = {"time/learn": seconds, "learn/tokens_per_second": tokens / seconds}
         return metrics | batch.timings | timings
 

@@ -68,7 +68,7 @@ def _divergences(rollouts: Rollouts, batch: ScoredBatch) -> tuple[Metrics, EvalS
     kl, gaps = rollouts.workers.call(ModelRank.divergences, samples, teacher)
     if not config.distills:
         return {"kl": kl}, {}
-    size, lengths = config.eval.samples_per_prompt, [one.response.length for one in samples]
+    size, lengths = config.eval.samples_per_prompt, [sample.response.length for sample in samples]
     groups = [slice(start, start + size) for start in range(0, len(samples), size)]
     clusters = [(sum(gaps[group]), sum(lengths[group])) for group in groups]
     metrics = {

@@ -162,7 +162,7 @@ def _code(config: Config) -> Iterator[tuple[str, str, Any]]:
         found = code_fingerprints(path, given)
         return {f"{name}'s {file}": CONTENT + digest for file, digest in found.items()}
 
-    held: dict[str, Any] = {f"rewards.{n}.path": one for n, one in enumerate(config.rewards)}
+    held: dict[str, Any] = {f"rewards.{n}.path": reward for n, reward in enumerate(config.rewards)}
     held |= {"algorithm.path": config.algorithm}
     in_env = config.env.in_memory if config.env else {}
     for dotted, section, key in strings(config.model_dump(exclude={"callbacks"})):

@@ -122,11 +122,11 @@ def _logged(config: Config, sample: Sample, scores: Scores, row: int) -> LoggedS
 def _episode_metrics(prefix: str, samples: list[Sample]) -> Metrics:
     episodes = [sample.response.episode for sample in samples if sample.response.episode]
     counts: dict[str, list[int]] = {
-        "turns": [len(one.spans) for one in episodes],
-        "tool_calls": [one.tool_calls for one in episodes],
-        "errors": [one.errors for one in episodes],
-        "timeouts": [bool(one.failure and one.failure.timed_out) for one in episodes],
-        "failed": [bool(one.failure) for one in episodes],
+        "turns": [len(episode.spans) for episode in episodes],
+        "tool_calls": [episode.tool_calls for episode in episodes],
+        "errors": [episode.errors for episode in episodes],
+        "timeouts": [bool(episode.failure and episode.failure.timed_out) for episode in episodes],
+        "failed": [bool(episode.failure) for episode in episodes],
     }
     return {f"{prefix}/{name}": fmean(values) for name, values in counts.items() if values}
 

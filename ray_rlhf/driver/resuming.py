@@ -65,12 +65,16 @@ def find_start(
     if open_ended:
         steps, is_over = max(steps, done), False
     if is_over:
-        found = [one for one in found if one.effect >= Effect.CODE and one.name != "train.steps"]
+        found = [
+            change
+            for change in found
+            if change.effect >= Effect.CODE and change.name != "train.steps"
+        ]
     elif not checkpoint or steps < done:
         text = f"train.steps is {steps}" + ("" if checkpoint else ", and its checkpoints are gone")
         found.append(Change("train.steps", Effect.TENSORS, text))
-    refused = [one for one in found if is_over or one.effect >= Effect.TRAINING]
-    forcible = all(one.effect < Effect.TENSORS for one in refused)
+    refused = [change for change in found if is_over or change.effect >= Effect.TRAINING]
+    forcible = all(change.effect < Effect.TENSORS for change in refused)
     if refused and not (forced and forcible):
         problem = f"cannot resume the run in {folder.uri} from step {done}, as"
         purpose = "go on regardless"
@@ -91,7 +95,7 @@ def find_start(
     if refused:  # DPO's and KTO's cached log-probs are of the rows and the model as they were
         snapshot = replace(checkpoint.snapshot, without_reference=True)
         checkpoint = replace(checkpoint, snapshot=snapshot)
-    accepted = [one.text for one in found if one.effect >= Effect.CODE]
+    accepted = [change.text for change in found if change.effect >= Effect.CODE]
     if forced and folder.stopped_at:
         accepted.append("it had stopped early")
     criterion = criterion_of(plan)

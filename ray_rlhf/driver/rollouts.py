@@ -127,7 +127,7 @@ class Rollouts:
                 self._start_scoring(scoring, samples, total, draw.step, draw.evaluating)
         if self.config.has_environment and not draw.evaluating:
             _check_groups(samples, draw.group_size)
-        seconds, tokens = perf_counter() - began, sum(one.response.length for one in samples)
+        seconds, tokens = perf_counter() - began, sum(sample.response.length for sample in samples)
         timings = {
             "time/rollout": seconds,
             "rollout/tokens_per_second": tokens / seconds,
@@ -197,7 +197,10 @@ def _generate(
     for number, chunk in enumerate(chunks):
         finished = next(streams[number % count])
         pairs = zip(chunk, finished.responses.values(), strict=True)
-        yield [_sample(prompts[index], one) for index, one in pairs], finished.decode_steps
+        yield (
+            [_sample(prompts[index], response) for index, response in pairs],
+            finished.decode_steps,
+        )
     for stream in streams:  # run each to its end, so that its sampler cleans up
         next(stream, None)
 
@@ -220,7 +223,8 @@ def check_episodes(samples: list[Sample]) -> None:
 def _check_groups(samples: list[Sample], size: int) -> None:
     groups = (samples[at : at + size] for at in range(0, len(samples), size))
     prompts = (
-        {tuple(one.prompt.ids) for one in group if not one.response.failed} for group in groups
+        {tuple(sample.prompt.ids) for sample in group if not sample.response.failed}
+        for group in groups
     )
     if any(len(different) > 1 for different in prompts):
         notices.post(

@@ -151,7 +151,11 @@ def _checkpoints(run: Run) -> dict[int, str]:
         with (remote := Remote(run.uri)).errors_as_bad_input():
             names = remote.entries("checkpoints", recursive=True)
     folders = [path.parent.name for path in map(Path, names) if path.name == MANIFEST]
-    return {int(one.removeprefix("step-")): one for one in folders if one.startswith("step-")}
+    return {
+        int(folder.removeprefix("step-")): folder
+        for folder in folders
+        if folder.startswith("step-")
+    }
 
 
 def _hold(path: Path, copy: Path) -> None:

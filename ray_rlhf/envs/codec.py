@@ -66,7 +66,7 @@ class EpisodeCodec:
         if results and anchor not in before:  # the template does not show calls
             turn = stand_in(anchor, [])
             before = self.template.render([*history, turn], **arguments)
-        shown = [one | {"content": self.escape(one["content"])} for one in observed]
+        shown = [message | {"content": self.escape(message["content"])} for message in observed]
         after = self.template.render(
             [*history, turn, *shown], **arguments, add_generation_prompt=True
         )
@@ -84,8 +84,8 @@ class EpisodeCodec:
 
     def history(self, observed: Messages) -> Messages:
         """A finished exchange for `observation`, with its shape and none of its text."""
-        results = [one for one in observed if one["role"] == "tool"]
-        return [stand_in(".", results), *(one | {"content": "."} for one in observed)]
+        results = [message for message in observed if message["role"] == "tool"]
+        return [stand_in(".", results), *(message | {"content": "."} for message in observed)]
 
     def cut(self, text: str, limit: int) -> str:
         """The text's start and end, in about `limit` tokens."""

@@ -99,11 +99,16 @@ class EpisodeRunner:
             content = prompt.content
             record.prompt = content + seen if isinstance(content, str) else _appended(content, seen)
         else:
-            record.prompt = [one if one in self.opening else self._cut_prompt(one) for one in seen]
+            record.prompt = [
+                message if message in self.opening else self._cut_prompt(message)
+                for message in seen
+            ]
             shown = with_system_prompt(self.spec.data.system_prompt, record.prompt)
             escaped = [
-                one if one in self.opening else one | {"content": self.codec.escape(one["content"])}
-                for one in shown
+                message
+                if message in self.opening
+                else message | {"content": self.codec.escape(message["content"])}
+                for message in shown
             ]
         self.opening, record.prompt_ids = shown, self.codec.prompt(escaped, self.arguments)
         if len(record.prompt_ids) >= self.limit:

@@ -23,9 +23,9 @@ _GRACE_SECONDS = 2  # for idle workers to close their MCP servers
 def kill_tree(process: psutil.Process) -> None:
     """The process leads a group, which finds its children even if it has died."""
     with suppress(psutil.Error):
-        for one in (process, *process.children(recursive=True)):
+        for member in (process, *process.children(recursive=True)):
             with suppress(psutil.Error):
-                one.kill()
+                member.kill()
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
 
@@ -50,8 +50,8 @@ def main() -> None:
                 control.close()
                 parent.close()
                 _work(runtime, *descriptors)
-            for one in descriptors:
-                os.close(one)
+            for descriptor in descriptors:
+                os.close(descriptor)
             parent.send(worker)
     workers = psutil.Process().children()
     for alive in psutil.wait_procs(workers, _GRACE_SECONDS)[1]:

@@ -52,7 +52,7 @@ def tool_methods(kind: type, settings: EnvSettings) -> dict[str, Callable[..., A
 def accepted(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
     """Those of the keyword arguments that the function takes."""
     parameters = inspect.signature(function).parameters
-    takes_all = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return {name: value for name, value in offered.items() if takes_all or name in parameters}
 
 

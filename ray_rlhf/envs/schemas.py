@@ -34,17 +34,17 @@ def describe(settings: EnvSettings) -> Description:
             functions.append(_schema(tool.rpartition(":")[2], settings.find(tool)))
     kind = environment_class(settings)
     if kind:
-        functions += [_schema(*one) for one in forms.tool_methods(kind, settings).items()]
+        functions += [_schema(*method) for method in forms.tool_methods(kind, settings).items()]
         if (
             not functions
             and not forms.takes_text(kind, settings)
             and not hasattr(kind, "get_reward")
         ):
             raise InputError(f"env.path: {kind.__name__} has no `step`, and no method for a tool")
-    for name, count in Counter(one["name"] for one in functions).items():
+    for name, count in Counter(function["name"] for function in functions).items():
         if count > 1:
             raise InputError(f"env: two tools are named '{name}'")
-    tools = [{"type": "function", "function": one} for one in functions]
+    tools = [{"type": "function", "function": function} for function in functions]
     return Description(tools, bool(kind and forms.has_reward(kind, settings)))
 
 

@@ -187,7 +187,7 @@ class AdapterModel(nn.Module):
             self.adapters["policy"],
         )
         idle = trace(self.model).idle
-        initial = {path: one for path, one in initial.items() if path not in idle}
+        initial = {path: weights for path, weights in initial.items() if path not in idle}
         for path in sorted(unloadable(self.model, [one for one in initial if one not in own])):
             own[path] = deepcopy(initial[path])
         for path, lora_weights in initial.items():

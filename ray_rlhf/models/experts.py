@@ -37,8 +37,11 @@ def expert_weights(model: nn.Module) -> list[str]:
 
 def has_other_experts(model: nn.Module) -> bool:
     """Whether it has fused experts with code of their own, which we leave as they are."""
-    named = (one for one in model.modules() if "Expert" in type(one).__name__)
-    return any(list(one.parameters(False)) and not internals.is_fused_experts(one) for one in named)
+    named = (module for module in model.modules() if "Expert" in type(module).__name__)
+    return any(
+        list(module.parameters(False)) and not internals.is_fused_experts(module)
+        for module in named
+    )
 
 
 def expert_matrices(model: nn.Module, path: str) -> Tensor:
@@ -53,10 +56,10 @@ def as_layer(model: nn.Module, path: str) -> nn.Module:
     """The layer for the stacked matrices of this name. It is made on first use."""
     experts, name = _owner(model, path)
     if isinstance(getattr(experts, name), Tensor):
-        for one in _projections(experts):
-            layer = GroupedLinear(getattr(experts, one), experts.is_transposed)
-            delattr(experts, one)
-            experts.add_module(one, layer)
+        for projection in _projections(experts):
+            layer = GroupedLinear(getattr(experts, projection), experts.is_transposed)
+            delattr(experts, projection)
+            experts.add_module(projection, layer)
         experts.forward = MethodType(_forward, experts)
     return getattr(experts, name)
 

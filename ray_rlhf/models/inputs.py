@@ -28,18 +28,27 @@ class ModelInputs(NamedTuple):
 
 def build_inputs(backbone: Backbone, sequences: Sequence[Tokens], padded: bool) -> ModelInputs:
     device, inputs, encoded = backbone.model.device, dict[str, Any](), None
-    trunks = [one.trunk for one in sequences if one.trunk and one.trunk.response is not None]
+    trunks = [
+        sequence.trunk
+        for sequence in sequences
+        if sequence.trunk and sequence.trunk.response is not None
+    ]
     if not backbone.replays or len(trunks) < len(sequences):
         trunks = []
     if backbone.seq2seq:
-        rows = [[backbone.start_token, *one.scored[:-1]] for one in sequences]
+        rows = [[backbone.start_token, *sequence.scored[:-1]] for sequence in sequences]
         scored = [np.arange(len(row)) for row in rows]
         encoded, inputs["attention_mask"] = _encoded(backbone, sequences)
     else:
-        rows = [one.ids[: one.spans[-1][1] - 1] for one in sequences]
-        scored = [np.concatenate([np.arange(*span) - 1 for span in one.spans]) for one in sequences]
+        rows = [sequence.ids[: sequence.spans[-1][1] - 1] for sequence in sequences]
+        scored = [
+            np.concatenate([np.arange(*span) - 1 for span in sequence.spans])
+            for sequence in sequences
+        ]
         if not padded and backbone.packs(max(map(len, rows))):
-            return _packed(backbone, rows, [one.spans[0][0] for one in sequences], scored, trunks)
+            return _packed(
+                backbone, rows, [sequence.spans[0][0] for sequence in sequences], scored, trunks
+            )
     ids = pad(rows)[0].to(device)
     inputs |= backbone.text_inputs(ids, encoded)
     indices = np.concatenate([row * ids.shape[1] + own for row, own in enumerate(scored)])

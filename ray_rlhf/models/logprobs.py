@@ -116,7 +116,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
             ctx.factor = -1 / temperature
         log_mass = torch.cat(masses)[:, 0] if top else hidden.new_empty(0)
         ctx.mark_non_differentiable(log_mass)
-        return log_mass, *(torch.cat(one)[:, 0] for one in outputs)
+        return log_mass, *(torch.cat(output)[:, 0] for output in outputs)
 
     @staticmethod
     def backward(ctx: Any, _: Tensor, *upstream: Tensor) -> tuple[Tensor | None, ...]:

@@ -63,7 +63,7 @@ def prepack(model: nn.Module, rows: int) -> None:
 
     Otherwise every matmul first rearranges the weight, which dominates when there are few rows.
     """
-    if sum(one.numel() for one in model.parameters()) > MOST_PREPACKED:
+    if sum(parameter.numel() for parameter in model.parameters()) > MOST_PREPACKED:
         return
     for layer in model.modules():
         # Skip quantised layers, which have another forward, and trainable ones, which have another

@@ -107,7 +107,10 @@ def own_name(model: hf.PreTrainedModel, name: str) -> str:
     if first == "model" and rest.partition(".")[0] in children:
         return f"{decoder}.{rest}"
     if first == "lm_head" and head is not None:
-        return next(own for own, one in model.named_modules() if one is head) + name[len(first) :]
+        return (
+            next(own for own, module in model.named_modules() if module is head)
+            + name[len(first) :]
+        )
     return name
 
 

@@ -74,10 +74,10 @@ class Policy(AdapterModel):
     ) -> Outputs:
         """`as_sampled` renormalises the log-probs over the tokens that top-k and top-p kept."""
         if teacher and not self.teacher_shares_trunk:
-            sequences = [replace(one, trunk=None) for one in sequences]
+            sequences = [replace(sequence, trunk=None) for sequence in sequences]
         role = TEACHER if teacher else REFERENCE if reference else POLICY
         hidden, head = self._hidden(sequences, role), self.backbone.logits
-        tokens = torch.tensor([token for one in sequences for token in one.scored]).to(
+        tokens = torch.tensor([token for sequence in sequences for token in sequence.scored]).to(
             hidden.device
         )
         if self.added_rows:

@@ -82,7 +82,7 @@ class ModelSizes:
 
     def _blocks_with(self, kind: str) -> int:
         def has(block: nn.Module) -> bool:
-            own = (one for one in block.modules() if not isinstance(one, hf.Conv1D))
+            own = (module for module in block.modules() if not isinstance(module, hf.Conv1D))
             return any(kind in type(module).__name__.lower() for module in own)
 
         return sum(map(has, decoder_blocks(self.model)))

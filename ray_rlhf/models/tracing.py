@@ -64,15 +64,17 @@ def _meta_twin(model: hf.PreTrainedModel) -> hf.PreTrainedModel:
 def _trace(twin: hf.PreTrainedModel) -> Trace:
     names = {module: name for name, module in twin.named_modules()}
     plain = [module for module in names if is_linear(module) and _only_multiplies(module)]
-    special = frozenset(names[one] for one in set(filter(is_linear, names)).difference(plain))
+    special = frozenset(names[module] for module in set(filter(is_linear, names)).difference(plain))
     try:
         called, tensors = _run(twin, plain)
     except Exception as error:  # a model's own code fails in many ways; `Backbone` then decides
         logger.info("%s cannot be traced: %s", type(twin).__name__, first_line(error))
         return Trace(_blocks(twin, frozenset()), special)
-    read = {one for one in names if tensors & {*one.parameters(False), *one.buffers(False)}}
+    read = {
+        module for module in names if tensors & {*module.parameters(False), *module.buffers(False)}
+    }
     used = called | read | set(_unrouted(twin, called))
-    idle = frozenset(name for one, name in names.items() if used.isdisjoint(one.modules()))
+    idle = frozenset(name for module, name in names.items() if used.isdisjoint(module.modules()))
     read.intersection_update(plain)
     read_names, bypassed = (frozenset(map(names.__getitem__, one)) for one in (read, read - called))
     return Trace(_blocks(twin, idle), special, idle, read_names, bypassed)
@@ -111,10 +113,10 @@ class _WithoutWeights(TorchDispatchMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        tensors = [one for one in tree_leaves((args, kwargs)) if isinstance(one, Tensor)]
-        self.read.update(one for one in tensors if one.is_meta)
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        self.read.update(tensor for tensor in tensors if tensor.is_meta)
         convert: Callable[[Tensor], Tensor]
-        if any(one.numel() > (1 if one.is_meta else _SMALL) for one in tensors):
+        if any(tensor.numel() > (1 if tensor.is_meta else _SMALL) for tensor in tensors):
             if mutates(func):
                 return args[0]
             device, convert = "meta", partial(torch.empty_like, device="meta")
@@ -154,9 +156,9 @@ def _unrouted(twin: nn.Module, called: set[nn.Module]) -> Iterator[nn.Module]:
     for container in twin.modules():
         if isinstance(container, nn.ModuleList | nn.ModuleDict):
             kinds = {type(one) for one in container.children() if one in called}
-            for one in container.children():
-                if one not in called and type(one) in kinds:
-                    yield from one.modules()
+            for child in container.children():
+                if child not in called and type(child) in kinds:
+                    yield from child.modules()
 
 
 def _blocks(twin: hf.PreTrainedModel, idle: frozenset[str]) -> str | None:

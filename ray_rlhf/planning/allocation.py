@@ -41,7 +41,9 @@ def fewest_gpus(config: Config) -> int:
 
 
 def has_auto_workers(config: Config) -> bool:
-    return any(one.workers == "auto" for role, one in config.roles.items() if role != "scorer")
+    return any(
+        settings.workers == "auto" for role, settings in config.roles.items() if role != "scorer"
+    )
 
 
 def _workers(config: Config, gpus: int) -> dict[str, int]:
@@ -75,7 +77,8 @@ def _wants_gpu(config: Config, role: str) -> bool:
     has_model = {
         "learner": True,
         "rollout": "rollout" in config.roles and not config.rollout.joins_vllm,
-        "scorer": config.scorer_has_teacher or any(one.type == "model" for one in config.rewards),
+        "scorer": config.scorer_has_teacher
+        or any(reward.type == "model" for reward in config.rewards),
     }
     return has_model[role] and getattr(config, role).gpus != 0
 

@@ -77,7 +77,7 @@ class Estimator:
         # Without LoRA, the base and the trained copies are whole until DeepSpeed shards them.
         whole = sizes.weights(config.model, size) + 4 * self.plan.trainable_size
         loading = 0 if config.lora else whole
-        scoring = sum(one.weights(settings, size) for one, settings in self.scorer_models)
+        scoring = sum(model.weights(settings, size) for model, settings in self.scorer_models)
         found = {
             "learner": max(self._learner_weights(config, size) + working, loading),
             "rollout": self._sampler(config, size),

@@ -107,10 +107,13 @@ def placements_or_refuse(config: Config, nodes: list[Node], owner: str = "Ray") 
         return placements
     workers = workers_of(config)
     has = {"CPU": sum(node.cpus for node in nodes), "GPU": sum(node.gpus for node in nodes)}
-    needed = {"CPU": len(workers), "GPU": sum(one.gpus * max(one.shards, 1) for one in workers)}
+    needed = {
+        "CPU": len(workers),
+        "GPU": sum(worker.gpus * max(worker.shards, 1) for worker in workers),
+    }
     short = [f"{has[kind]:g} {kind}s" for kind in has if round(needed[kind], 4) > has[kind]]
     lack = f"has {' and '.join(short)}" if short else "has no nodes and GPUs with room for each"
-    if (shards := max(one.shards for one in workers)) > 1:
+    if (shards := max(worker.shards for worker in workers)) > 1:
         lack += f"; each vLLM server takes {shards} GPUs of one node (rollout.vllm.tensor_parallel)"
     raise InputError(f"the run needs {describe_needs(config)}, but {owner} {lack}")
 
@@ -126,7 +129,11 @@ def workers_of(config: Config) -> list[Worker]:
 
 def describe_needs(config: Config) -> str:
     """Such as "3 CPUs (rollout 1, scorer 1, learner 1)"."""
-    counts = {role: not_auto(one.workers) for role, one in config.roles.items() if one.workers}
+    counts = {
+        role: not_auto(settings.workers)
+        for role, settings in config.roles.items()
+        if settings.workers
+    }
     shares = {role: not_auto(config.roles[role].gpus) for role in counts if config.roles[role].gpus}
     text = f"{sum(counts.values())} CPUs ({', '.join(f'{r} {n}' for r, n in counts.items())})"
     if shares:

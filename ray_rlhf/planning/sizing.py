@@ -146,7 +146,7 @@ def _smaller_cache(plan: Plan) -> int | None:
 def fullest(sizes: dict[str, float], placements: list[Placement]) -> tuple[float, str]:
     """The GiB on the fullest GPU, and its name. Without GPUs, the same for the fullest node."""
     roles: defaultdict[str, list[str]] = defaultdict(list)
-    for one in [one for one in placements if one.gpus] or placements:
+    for one in [placement for placement in placements if placement.gpus] or placements:
         roles[f"GPU {one.gpu} of {one.node.name}" if one.gpus else one.node.name].append(one.role)
 
     def load(own: list[str]) -> float:

@@ -61,7 +61,7 @@ def _obstacle_to_sharing(
         return "it is not an adapter on the student's base"
     if not config.lora or config.rewrites_base:
         return "the student changes its base's weights"
-    if any(one.start.embeddings or one.start.unties or one.added for one in (student, teacher)):
+    if any(base.start.embeddings or base.start.unties or base.added for base in (student, teacher)):
         return "an adapter changes the embeddings"
     asked = settings.teacher_quantization or model.quantization != "none"
     if asked and model.quantization != config.model.quantization:

@@ -61,7 +61,10 @@ def _settings(runs: list[History]) -> dict[str, list[str]]:
     """Each setting's value in each run, or one value if they agree. Differences come first."""
     own = [redacted_settings(run.config) for run in runs]
     rows: dict[str, Any] = {}
-    for key in dict.fromkeys(key for one in own for key in one):
-        values = [json.dumps(one[key], ensure_ascii=False) if key in one else "" for one in own]
+    for key in dict.fromkeys(key for settings in own for key in settings):
+        values = [
+            json.dumps(settings[key], ensure_ascii=False) if key in settings else ""
+            for settings in own
+        ]
         rows[key] = values if len(set(values)) > 1 else values[:1]
     return dict(sorted(rows.items(), key=lambda row: len(row[1]) == 1))

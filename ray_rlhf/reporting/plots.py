@@ -96,7 +96,9 @@ def _in_each_set(run: History, names: Iterable[str]) -> Iterator[str]:
 
 
 def _several_rewards(run: History) -> list[str]:
-    names = [f"{'eval' if one.eval_only else 'reward'}/{one.id}" for one in run.config.rewards]
+    names = [
+        f"{'eval' if reward.eval_only else 'reward'}/{reward.id}" for reward in run.config.rewards
+    ]
     if run.config.has_environment:
         names.append(f"reward/{ENV_REWARD}")
     return names if names[1:] else []

@@ -108,8 +108,8 @@ class Function:
             offered["tokenizer"] = self._tokenizer
         if self.config.has_environment and self._wants("environments"):
             episodes = [sample.response.episode for sample in batch.samples]
-            states = [one.state if one else None for one in episodes]
-            offered["environments"] = [restore(self._environment_class, one) for one in states]
+            states = [episode.state if episode else None for episode in episodes]
+            offered["environments"] = [restore(self._environment_class, state) for state in states]
         result = self._call(offered)
         if callable(result):  # the function was a factory, as TRL's `get_...` ones are
             self._use(result, {})
@@ -127,11 +127,14 @@ class Function:
             results = self._call({name + suffix: [row[name] for row in rows] for name in _VERL})
         else:
             results = [self._call(row) for row in rows]
-        for figures in (one for one in results if isinstance(one, Mapping)):
+        for figures in (result for result in results if isinstance(result, Mapping)):
             for name, value in figures.items():
                 if name != "score" and isinstance(value, Real):
                     batch.measures[name].append(float(value))
-        return [one.get("score", one) if isinstance(one, Mapping) else one for one in results]
+        return [
+            result.get("score", result) if isinstance(result, Mapping) else result
+            for result in results
+        ]
 
     def _call(self, offered: dict[str, Any]) -> Any:
         wanted = {name: value for name, value in offered.items() if self._wants(name)}

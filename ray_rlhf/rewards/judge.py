@@ -65,7 +65,9 @@ class Judge:
         shown["response"] = split_reasoning(sample.response)[1]
         if episode := sample.response.episode:
             turns = episode.messages
-            shown["response"] = [{"role": one["role"], "content": turn_text(one)} for one in turns]
+            shown["response"] = [
+                {"role": turn["role"], "content": turn_text(turn)} for turn in turns
+            ]
         text = json.dumps(shown, ensure_ascii=False, default=str)
         return _MARKUP.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 

@@ -36,13 +36,13 @@ class Teacher:
     def __call__(self, samples: list[Sample]) -> list[list[float]]:
         # Models of one family pad their embeddings to different sizes, with ids that are no tokens.
         sequences = [
-            Tokens([min(token, self.last_id) for token in one.tokens.ids], one.tokens.spans)
-            for one in samples
+            Tokens([min(token, self.last_id) for token in sample.tokens.ids], sample.tokens.spans)
+            for sample in samples
         ]
-        rows, lengths = range(len(samples)), [len(one.ids) for one in sequences]
+        rows, lengths = range(len(samples)), [len(sequence.ids) for sequence in sequences]
         batches = padded_micro_batches(rows, lengths, self.budget)
         if self.policy.backbone.packs(max(lengths)):
-            prompts = [tuple(one.prompt.ids) for one in samples]
+            prompts = [tuple(sample.prompt.ids) for sample in samples]
             batches = packed_micro_batches(rows, lengths, self.budget, prompts)
         found: dict[int, list[float]] = {}
         for batch in batches:

@@ -72,7 +72,7 @@ class Episodes:
         while idle and self.calling and not (self.ready or self.finished):
             self._receive(*self.answers.get())
         starting = idle and bool(self.ready) and not any(row.ids for row in self.ready)
-        resetting = starting and any(not one.row for one in self.calling)
+        resetting = starting and any(not episode.row for episode in self.calling)
         patience = _GATHER_RESETS_SECONDS if resetting else _GATHER_SECONDS * idle
         deadline = time.monotonic() + patience
         with suppress(Empty):

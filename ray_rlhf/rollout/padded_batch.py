@@ -106,7 +106,9 @@ class PaddedBatch:
 def caching_of(backbone: Backbone) -> Caching:
     """The fastest way of sampling that gives the same states as whole passes do."""
     if backbone not in _probed:
-        working = (one for one in Caching if one is Caching.NONE or _works(backbone, one))
+        working = (
+            caching for caching in Caching if caching is Caching.NONE or _works(backbone, caching)
+        )
         found = _probed[backbone] = next(working)
         if found in _SLOWER:
             backbone.fall_back("padded cache", _SLOWER[found])

@@ -62,7 +62,7 @@ class BestSteps:
         current, earlier = self.current, self._earlier_steps()
         steps = [at for at in earlier if at < current.step] + [current.step] if current else earlier
         manifests = self.run.glob(f"checkpoints/step-*/{MANIFEST}")
-        saved = [int(one.parent.name.removeprefix("step-")) for one in manifests]
+        saved = [int(manifest.parent.name.removeprefix("step-")) for manifest in manifests]
         needed = {max((at for at in steps if at <= step), default=None) for step in saved}
         needed -= {current and current.step}
         for folder in self.earlier.glob("*"):
@@ -72,4 +72,4 @@ class BestSteps:
             self.earlier.rmdir()
 
     def _earlier_steps(self) -> list[int]:
-        return [one.step for one in map(read_best, self.earlier.glob("*")) if one]
+        return [best.step for best in map(read_best, self.earlier.glob("*")) if best]

@@ -84,7 +84,9 @@ class Journal:
 
 def _line(sample: LoggedSample) -> dict[str, Any]:
     """A single-turn sample's line has none of an episode's keys."""
-    return {key: one for key, one in asdict(sample).items() if one is not None or key == "reward"}
+    return {
+        key: value for key, value in asdict(sample).items() if value is not None or key == "reward"
+    }
 
 
 def _rows(path: Path, start: int = 0) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -120,8 +120,8 @@ def check_objective(objective: Objective, plan: Plan) -> None:
 
 def check_one_reward(objective: Objective, planned: list[Planned]) -> None:
     """Refuse a space in which the trials would be ranked by different rewards."""
-    first, *others = (recorded_settings(one.plan.config) | one.inputs for one in planned)
-    for record, config in zip(others, (one.plan.config for one in planned[1:]), strict=True):
+    first, *others = (recorded_settings(point.plan.config) | point.inputs for point in planned)
+    for record, config in zip(others, (point.plan.config for point in planned[1:]), strict=True):
         for name, *_ in changes(first, record, config):
             if name.startswith("rewards.") and changes_scores(name, objective.metric, config):
                 raise InputError(

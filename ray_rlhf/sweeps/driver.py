@@ -56,8 +56,8 @@ def run_sweep(sweep: Sweep, data: InMemory | None, eval_data: InMemory | None) -
             planner.commits = folder.commits() or stored_commits(planner.earlier)
         planned = check_space(settings.space, planner.plan)
         objective = Objective.of(settings, planned[0].plan.config)
-        for one in planned:
-            check_objective(objective, one.plan)
+        for point in planned:
+            check_objective(objective, point.plan)
         if not has_begun:
             check_one_reward(objective, planned)
         registry = TrialRegistry(sweep, objective, folder, planned, planner.commits)

@@ -82,7 +82,7 @@ class SweepFolder(OutputFolder):
         private: bool,
     ) -> None:
         """`private` says that the sweep's settings or its space hold a secret."""
-        records = [asdict(one) for one in trials]
+        records = [asdict(trial) for trial in trials]
         details = [record.pop("details") for record in records]
         stored = {
             "format": FORMAT,

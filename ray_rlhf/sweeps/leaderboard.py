@@ -130,7 +130,7 @@ class Leaderboard:
         chances = {one.name: p_value(last, TrialReading(one, one.last), sign) for one in others}
         known = {name: p for name, p in chances.items() if p is not None}
         # Any of the trials could have come first by luck, so they share the level (Bonferroni).
-        shared = _LEVEL / sum(bool(one.readings) for one in self.trials)
+        shared = _LEVEL / sum(bool(trial.readings) for trial in self.trials)
         if len(known) < len(chances):
             lines.append(f"{metric} has no standard error, so its lead may be chance")
         elif any(p >= _LEVEL / 2 for p in known.values()):

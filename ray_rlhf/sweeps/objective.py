@@ -34,7 +34,7 @@ class Objective:
         kls = f"{self.metric.rpartition('/')[0]}/kl", "eval/kl"
         kl = next((name for name in kls if name.startswith("eval/") and name in metrics), "kl/mean")
         figures = (metrics.get(name, math.nan) for name in (self.metric, error, kl))
-        return Reading(step, *(one if math.isfinite(one) else None for one in figures))
+        return Reading(step, *(figure if math.isfinite(figure) else None for figure in figures))
 
     def over_max_kl(self, reading: Reading) -> bool:
         return self.max_kl is not None and (reading.kl is None or reading.kl > self.max_kl)
@@ -49,6 +49,6 @@ class Objective:
 
     def ranked(self, trials: Iterable[Trial]) -> list[Trial]:
         """The trials that can win, with the best first."""
-        finished = (one for one in trials if one.status == "finished")
-        able = [one for one in finished if self.score(one.last) is not None]
+        finished = (trial for trial in trials if trial.status == "finished")
+        able = [trial for trial in finished if self.score(trial.last) is not None]
         return sorted(able, key=lambda one: (-(self.score(one.last) or 0), one.trainable))

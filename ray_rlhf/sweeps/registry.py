@@ -50,7 +50,9 @@ class TrialRegistry:
             else:
                 self.trials.clear()
         self.resumed = len(self.trials)
-        self.waiting = deque(one for one in self.trials if one.status in ("running", "failed"))
+        self.waiting = deque(
+            trial for trial in self.trials if trial.status in ("running", "failed")
+        )
         self.leaderboard = Leaderboard(objective, list(sweep.settings.space), self.trials)
         self.lock = threading.RLock()
 
@@ -123,7 +125,7 @@ def _held_out_ids(plan: Plan) -> dict[str, object]:
     return {
         prefix: (
             [prompt.ids for prompt in rows.prompts],
-            [one.sequences[0].ids for one in rows.examples],
+            [example.sequences[0].ids for example in rows.examples],
         )
         for prefix, rows in plan.data.held_out.by_prefix().items()
     }

@@ -56,7 +56,9 @@ def tool_schemas(given: Any, what: str) -> list[dict[str, Any]] | None:
     tools = [_parsed(tool, what) for tool in given]
     if not all(isinstance(tool, dict) and tool.keys() & {"function", "name"} for tool in tools):
         return None
-    return [one if "function" in one else {"type": "function", "function": one} for one in tools]
+    return [
+        tool if "function" in tool else {"type": "function", "function": tool} for tool in tools
+    ]
 
 
 def is_supervised(turn: dict[str, Any]) -> bool:

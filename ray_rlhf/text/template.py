@@ -47,9 +47,9 @@ class ChatTemplate:
         if self.date:
             source = self.tokenizer.get_chat_template(tools=arguments.get("tools"))
             arguments["chat_template"] = _with_date(source, self.date)
-        turns = [self._with_reasoning_key(one) if len(one) > 2 else one for one in turns]
+        turns = [self._with_reasoning_key(turn) if len(turn) > 2 else turn for turn in turns]
         calls = [
-            call["function"]["arguments"] for one in turns for call in one.get("tool_calls", ())
+            call["function"]["arguments"] for turn in turns for call in turn.get("tool_calls", ())
         ]
         try:
             text, spans = chat.render_with_tags(self.tokenizer, turns, tags, **arguments)

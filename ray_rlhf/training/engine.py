@@ -318,4 +318,4 @@ class Engine:
 
 def _summed(outputs: Any) -> Tensor:
     """A dummy loss that depends on every trained tensor."""
-    return torch.stack([one.sum() for one in tree_leaves(outputs) if one is not None]).sum()
+    return torch.stack([leaf.sum() for leaf in tree_leaves(outputs) if leaf is not None]).sum()

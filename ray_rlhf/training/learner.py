@@ -117,7 +117,9 @@ class Learner:
             "grad_norm": math.nan if norm is None else norm,
             "learning_rate": self.learning_rate,
             "updates/skipped": int(norm is None),
-            "tokens": sum(len(one.ids) for example in examples for one in example.sequences),
+            "tokens": sum(
+                len(sequence.ids) for example in examples for sequence in example.sequences
+            ),
             **self.engine.metrics(),
             **hardware.peak_memory(),
         }

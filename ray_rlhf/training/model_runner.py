@@ -39,10 +39,12 @@ class ModelRunner:
         """This rank's micro-batches. It also fetches their trunk outputs from the other ranks."""
         lengths = [len(sample.prompt.ids) + len(sample.response.ids) for sample in samples]
         backbone = self.model.backbone
-        prompts = [tuple(one.prompt.ids) for one in samples] if backbone.packs(max(lengths)) else ()
+        prompts = (
+            [tuple(sample.prompt.ids) for sample in samples] if backbone.packs(max(lengths)) else ()
+        )
         batches = self.micro_batches(rows, lengths, prompts)
         if self.ranks.world_size > 1 and (backbone.replays or backbone.seq2seq):
-            fetch_trunks(self.ranks, samples, (row for one in batches for row in one.rows))
+            fetch_trunks(self.ranks, samples, (row for batch in batches for row in batch.rows))
         return batches
 
     @torch.no_grad()
@@ -73,13 +75,13 @@ class ModelRunner:
     @torch.no_grad()
     def log_ratios(self, sequences: list[Tokens]) -> Tensor:
         """[sequences]: the policy's log-prob of each response, less the reference's."""
-        sums, lengths = torch.zeros(len(sequences)), [len(one.ids) for one in sequences]
+        sums, lengths = torch.zeros(len(sequences)), [len(sequence.ids) for sequence in sequences]
         for rows, weight in self.micro_batches(range(len(sequences)), lengths):
             own = [sequences[row] for row in rows]
             with self.model.after_reference(own) as reference:
                 gaps = (self.forward(own).logprobs - reference).cpu()
             if weight:
-                parts = gaps.split([len(one.scored) for one in own])
+                parts = gaps.split([len(sequence.scored) for sequence in own])
                 sums[rows] = torch.stack([part.sum() for part in parts])
         self.ranks.all_reduce(sums)
         return sums
@@ -111,7 +113,9 @@ def fetch_trunks(ranks: Ranks, samples: list[Sample], rows: Iterable[int]) -> No
 
     A shared prefix is sent once, and not at all to a rank that already has that prompt.
     """
-    held = {row: one.response.trunk for row, one in enumerate(samples) if one.response.trunk}
+    held = {
+        row: sample.response.trunk for row, sample in enumerate(samples) if sample.response.trunk
+    }
     prompts = {tuple(samples[row].prompt.ids): trunk.prompt for row, trunk in held.items()}
     wanted = {row: tuple(samples[row].prompt.ids) in prompts for row in rows if row not in held}
     everyone = ranks.all_gather((wanted, list(held)))

@@ -54,14 +54,16 @@ def held_out_loss(
         name: [(sums.get((name, row), 0.0), count) for row, count in enumerate(terms)]
         for name in dict.fromkeys(name for name, _ in sums)
     }
-    means = {name: sum(total for total, _ in one) / sum(terms) for name, one in clusters.items()}
+    means = {
+        name: sum(total for total, _ in cluster) / sum(terms) for name, cluster in clusters.items()
+    }
     means["loss_stderr"] = clustered_stderr(clusters["loss"])
-    return means, {name: scores_by_row(one) for name, one in clusters.items()}
+    return means, {name: scores_by_row(cluster) for name, cluster in clusters.items()}
 
 
 def _terms(algorithm: OfflineAlgorithm, examples: list[TrainingExample]) -> list[int]:
     """How many of the loss's values belong to each example."""
-    return [sum(scored_lengths([one])) if algorithm.per_token else 1 for one in examples]
+    return [sum(scored_lengths([example])) if algorithm.per_token else 1 for example in examples]
 
 
 def _losses(
@@ -71,7 +73,9 @@ def _losses(
     training_step: int | None = None,
 ) -> Iterator[tuple[list[int], int, dict[str, Tensor]]]:
     """This rank's micro-batches: their rows, their weight, and the loss with its metrics."""
-    padded = [len(one.sequences) * max(len(s.ids) for s in one.sequences) for one in examples]
+    padded = [
+        len(example.sequences) * max(len(s.ids) for s in example.sequences) for example in examples
+    ]
     unit = "tokens" if algorithm.per_token else "examples"
     with algorithm.batch(examples, runner):
         for rows, weight in runner.micro_batches(range(len(examples)), padded):
@@ -91,5 +95,7 @@ def _dropout(
     rows: list[tuple[int, int]] = []
     for example in examples:
         seeds = SeedSequence((*shared, example.number)).generate_state(len(example.sequences))
-        rows += zip(seeds.tolist(), (len(one.ids) for one in example.sequences), strict=True)
+        rows += zip(
+            seeds.tolist(), (len(sequence.ids) for sequence in example.sequences), strict=True
+        )
     return model.lora_dropout(rows)

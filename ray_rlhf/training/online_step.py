@@ -76,7 +76,7 @@ class OnlineStep:
         # Their size follows the step's. They are even, or one sample could get a whole update.
         size = Fraction(spec.minibatch_size * len(self.samples), spec.batch_size)
         count = min(math.ceil(len(rows) / size), len(rows))
-        parts = [part.tolist() for one in epochs if rows for part in np.array_split(one, count)]
+        parts = [part.tolist() for epoch in epochs if rows for part in np.array_split(epoch, count)]
         return [
             Minibatch(
                 [row for row in part if needed[row]] or part[:1],

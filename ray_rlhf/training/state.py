@@ -30,7 +30,9 @@ class State:
         """The file is mapped, so a tensor is read only when it is used."""
         state = cls(snapshot.step, safetensors.torch.load_file(snapshot.tensors), snapshot.counters)
         if snapshot.without_reference:
-            state.put("reference", {name: one[:0] for name, one in state.get("reference").items()})
+            state.put(
+                "reference", {name: tensor[:0] for name, tensor in state.get("reference").items()}
+            )
         return state
 
     def fit_to(self, model: AdapterModel) -> None:
@@ -75,7 +77,7 @@ class State:
 
     def put_mixed(self, kind: str, values: Mapping[str, Any]) -> None:
         """Tensors, and other values that JSON can hold."""
-        self.put(kind, {name: one for name, one in values.items() if isinstance(one, Tensor)})
+        self.put(kind, {name: value for name, value in values.items() if isinstance(value, Tensor)})
         if plain := {name: one for name, one in values.items() if not isinstance(one, Tensor)}:
             try:
                 self.counters[kind] = json.loads(json.dumps(plain))

@@ -87,7 +87,7 @@ def _padded_sampling(config: Config) -> str:
 def _sampling(config: Config, policy: Policy | None = None) -> str:
     random_policy = RandomPolicy(config, policy or Policy(model_spec(config), learning=False))
     samples = random_policy.sample(_PROMPTS)
-    found = torch.tensor([value for one in samples for value in one.response.logprobs])
+    found = torch.tensor([value for sample in samples for value in sample.response.logprobs])
     expected = plain_logprobs(random_policy.plain(torch.float32), samples).cpu()
     return _within((found - expected).abs().mean(), config, "log-probs")
 
@@ -97,7 +97,7 @@ def _gradients(config: Config) -> str:
     samples, plain = random_policy.sample(_PROMPTS), random_policy.plain(torch.float32)
     own, theirs = _adapters(random_policy.policy, plain)
     found = torch.autograd.grad(
-        random_policy.policy([one.tokens for one in samples]).logprobs.sum(), own
+        random_policy.policy([sample.tokens for sample in samples]).logprobs.sum(), own
     )
     expected = torch.autograd.grad(plain_logprobs(plain, samples).sum(), theirs)
     return _within(_relative(flattened(found), flattened(expected)), config, "gradients", 2)
@@ -113,7 +113,7 @@ def _update(config: Config) -> str:
         before, scores = flattened(own), np.tile([1.0, -1.0], GROUP)
         learner.learn(samples, scores.tolist())
         moved = flattened(own) - before
-    advantages = np.repeat(scores, [len(one.response.ids) for one in samples])
+    advantages = np.repeat(scores, [len(sample.response.ids) for sample in samples])
     logprobs = plain_logprobs(plain, samples)
     (-logprobs * logprobs.new_tensor(advantages.tolist())).mean().backward()
     torch.optim.AdamW(theirs, lr=1e-3, weight_decay=config.train.weight_decay).step()

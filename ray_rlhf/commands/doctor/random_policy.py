@@ -78,7 +78,9 @@ class RandomPolicy:
         rows = [ids for ids in prompts for _ in range(group)]
         request = Request(rows, [(row,) for row in range(len(rows))], 1.0, 2**30)
         (finished,) = in_chunks(self.sampler, request, len(rows))
-        return [Sample(Prompt("", rows[row]), one) for row, one in finished.responses.items()]
+        return [
+            Sample(Prompt("", rows[row]), response) for row, response in finished.responses.items()
+        ]
 
     def plain(self, dtype: torch.dtype) -> Any:
         """PEFT's model, with the same adapter."""

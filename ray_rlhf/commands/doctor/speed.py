@@ -58,7 +58,9 @@ def random_prompts(rows: int, tokens: int) -> list[list[int]]:
 
 
 def sampling_speed(random_policy: RandomPolicy, prompts: list[list[int]]) -> float:
-    return per_second(lambda: sum(len(one.response.ids) for one in random_policy.sample(prompts)))
+    return per_second(
+        lambda: sum(len(sample.response.ids) for sample in random_policy.sample(prompts))
+    )
 
 
 def generate_speed(random_policy: RandomPolicy, prompts: list[list[int]]) -> float:
@@ -78,7 +80,7 @@ def generate_speed(random_policy: RandomPolicy, prompts: list[list[int]]) -> flo
 
 def learning_speed(random_policy: RandomPolicy, prompts: list[list[int]]) -> float:
     """Forward and backward over the prompts' and responses' tokens, two groups at a time."""
-    rows, policy = [one.tokens for one in random_policy.sample(prompts)], random_policy.policy
+    rows, policy = [sample.tokens for sample in random_policy.sample(prompts)], random_policy.policy
     random_policy.sampler.release()
 
     def learn() -> int:

@@ -67,7 +67,9 @@ def lean_trainer() -> Any:
     class Trainer(DataParallelTrainer):
         def _create_default_callbacks(self) -> list[Any]:
             callbacks = super()._create_default_callbacks()
-            return [one for one in callbacks if type(one).__name__ != "DatasetsCallback"]
+            return [
+                callback for callback in callbacks if type(callback).__name__ != "DatasetsCallback"
+            ]
 
         def _initialize_and_run_controller(self, **options: Any) -> Any:
             options["scaling_policy"] = NoAutoscaling(self.scaling_config)

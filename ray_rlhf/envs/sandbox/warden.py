@@ -109,11 +109,11 @@ class _Usage:
         found = {process: _fields(process, "status") for process in running - self.strangers}
         self.older, self.processes, parents = set(self.processes), {}, {os.getpid()}
         while parents:
-            parents = {one for one, status in found.items() if status.get(b"PPid") in parents}
+            parents = {pid for pid, status in found.items() if status.get(b"PPid") in parents}
             self.processes |= {process: found.pop(process) for process in parents}
         # One whose parent has just exited may be ours, and will have a new parent next time.
         known = {0, *self.strangers}
-        while new := {one for one, status in found.items() if status.get(b"PPid") in known} - known:
+        while new := {pid for pid, status in found.items() if status.get(b"PPid") in known} - known:
             known |= new
         self.strangers = known
 

@@ -48,7 +48,7 @@ class LowBitTensor:
 
     @property
     def nbytes(self) -> int:
-        return sum(one.nbytes for one in (*self.planes.values(), self.low, self.step))
+        return sum(tensor.nbytes for tensor in (*self.planes.values(), self.low, self.step))
 
 
 def _pack(codes: Tensor, width: int) -> Tensor:

@@ -107,7 +107,9 @@ class BlockShards:
     def _after_forward(self, number: int, block: nn.Module, args: Any, output: Any) -> None:
         hidden = tree_leaves(output)[0]
         if hidden.requires_grad:
-            goes_on = number and any(one.requires_grad for one in args if isinstance(one, Tensor))
+            goes_on = number and any(
+                argument.requires_grad for argument in args if isinstance(argument, Tensor)
+            )
             upcoming = [number - 1] if goes_on else []
             hidden.register_hook(lambda _: self._gather(number, *upcoming))
 

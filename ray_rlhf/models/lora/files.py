@@ -129,7 +129,9 @@ def read_adapter(
             raise InputError(f"the adapter {source} has LoRA on tied embeddings; {_MERGE_IT}")
         unties = False
     if unties:  # PEFT loads any other stored matrix into the base, where it stays tied
-        shared = {own[key]: one for key, one in embeddings.items() if not key.endswith(copied)}
+        shared = {
+            own[key]: embedding for key, embedding in embeddings.items() if not key.endswith(copied)
+        }
         embeddings = {key: shared[one] for key, one in own.items() if one in shared} | embeddings
     return StoredAdapter(lora_weights, heads | tensors, embeddings, unties, embedding_lora)
 
@@ -174,7 +176,9 @@ def write_adapter(
     if all((one.rank, one.scale) == (lora.rank, lora.scale) for one in adapter.values()):
         sizes = dict(r=lora.rank, lora_alpha=lora.alpha, use_rslora=lora.scaling == "rsqrt")
     else:
-        own = {path: (one.rank, one.scale * one.rank) for path, one in adapter.items()}
+        own = {
+            path: (weights.rank, weights.scale * weights.rank) for path, weights in adapter.items()
+        }
         rank, alpha = max(own.values())
         sizes = dict(
             r=rank,
@@ -185,13 +189,14 @@ def write_adapter(
     matrices = (name for name in vocabulary_tensors(model) if untied and name in whole)
     copied = dict.fromkeys(name.rpartition(".")[0] for name in matrices)
     task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
-    linears = [path for path, one in adapter.items() if not one.for_experts]
+    linears = [path for path, weights in adapter.items() if not weights.for_experts]
     peft.LoraConfig(
         task_type=task if model.can_generate() else "SEQ_CLS",
         base_model_name_or_path=base_name,
         revision=revision,
         target_modules=linears,
-        target_parameters=[path for path, one in adapter.items() if one.for_experts] or None,
+        target_parameters=[path for path, weights in adapter.items() if weights.for_experts]
+        or None,
         modules_to_save=[*head_modules(model), *copied] or None,
         fan_in_fan_out=any(isinstance(module, hf.Conv1D) for module in model.modules()),
         inference_mode=True,
@@ -201,7 +206,7 @@ def write_adapter(
     for path in linears:
         tensors[f"{path}.lora_A.weight"] = adapter[path].lora_A
         tensors[f"{path}.lora_B.weight"] = adapter[path].lora_B
-    write_tensors(folder / WEIGHTS, {_PREFIX + name: one for name, one in tensors.items()})
+    write_tensors(folder / WEIGHTS, {_PREFIX + name: tensor for name, tensor in tensors.items()})
 
 
 def write_tensors(path: Path, tensors: dict[str, Any]) -> None:

@@ -63,10 +63,10 @@ class QuantizedWeight:
         device = torch.device("meta") if shapes_only else hardware.device()
         size = _AT_ONCE_CPU if device.type == "cpu" else _AT_ONCE_GPU
         if settings.quantization == "int8":
-            parts = (one.to(device).half() for one in rows.split(max(size // rows.shape[1], 1)))
+            parts = (chunk.to(device).half() for chunk in rows.split(max(size // rows.shape[1], 1)))
             codes, sizes, _ = zip(*map(ops.int8_vectorwise_quant, parts), strict=True)
             return cls(torch.cat(codes), (torch.cat(sizes),), matrix.dtype, matrix.shape)
-        parts = (one.to(device) for one in rows.flatten().split(size))
+        parts = (chunk.to(device) for chunk in rows.flatten().split(size))
         quantized = (ops.quantize_4bit(part, blocksize=BLOCK, quant_type="nf4") for part in parts)
         codes, states = zip(*quantized, strict=True)
         own, levels = torch.cat([state.absmax for state in states]), states[0].code

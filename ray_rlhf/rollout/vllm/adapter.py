@@ -27,7 +27,7 @@ class ServedAdapter:
         self.parts = [self.model.adapters[name] for name in POLICY]
         ranks = Counter[str]()
         for part in self.parts:
-            ranks.update({path: one.rank for path, one in part.items()})
+            ranks.update({path: weights.rank for path, weights in part.items()})
         if (rank := max(ranks.values())) > _MAX_RANKS[-1]:
             raise vllm_refusal(
                 f"takes a rank of at most {_MAX_RANKS[-1]}, and lora.rank with that of any "
@@ -65,7 +65,7 @@ class ServedAdapter:
                 "cannot load a model.adapter that changes the embeddings, as added tokens do; "
                 "merge it with ray-rlhf export, and give the result as model.name"
             )
-        if any(one.for_experts for one in start.lora_weights.values()):
+        if any(weights.for_experts for weights in start.lora_weights.values()):
             raise vllm_refusal("cannot load a model.adapter that adapts a mixture's experts")
         for layer in layer_configs(base.model.config):
             if (heads := getattr(layer, "num_attention_heads", 0)) % shards:

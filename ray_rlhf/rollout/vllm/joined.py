@@ -61,7 +61,9 @@ class JoinedServer(Server):
 
     def _fault(self, most: int) -> str | None:
         base = self.served.spec.base
-        bases = [one for one in self.client.get("/v1/models")["data"] if not one.get("parent")]
+        bases = [
+            model for model in self.client.get("/v1/models")["data"] if not model.get("parent")
+        ]
         names = [one.get(key) or "" for one in bases for key in ("root", "id")]
         if not any(_same_model(name, base.name) for name in names):
             return (
