@@ -14,8 +14,8 @@ from ray_rlhf.data.cells import Cells
 from ray_rlhf.data.files import SourceRow
 from ray_rlhf.data.items import Item, as_messages, assistant_turn, with_system_prompt
 from ray_rlhf.data.plain_text import implicit_prompt
-from ray_rlhf.text.chat import common_length
 from ray_rlhf.text.conversation import has_partial_weight, is_supervised
+from ray_rlhf.text.prefixes import common_length
 
 Columns = list[tuple[str, ...]]  # a row needs one name of each
 _PROMPT = ("prompt", "question", "instruction")

@@ -11,7 +11,7 @@ from dataclasses import replace
 from ray_rlhf.config.data import DataSettings
 from ray_rlhf.core.errors import InputError
 from ray_rlhf.data.items import Item, assistant_turn
-from ray_rlhf.text.chat import common_length
+from ray_rlhf.text.prefixes import common_length
 
 _LONGEST_TAG = 48
 _PREAMBLE_CHARS = 300  # room for Alpaca's or Vicuna's, which come before any markup

@@ -6,8 +6,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from ray_rlhf.models.prefixes import Ids
-from ray_rlhf.text.chat import common_length
+from ray_rlhf.text.prefixes import Ids, common_length
 
 # FlashAttention is given a copy of a shared prefix's keys for each row. So the rows of a packed
 # batch, each counted unshared, may hold this many times its budget of tokens.

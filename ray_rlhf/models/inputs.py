@@ -16,7 +16,7 @@ from ray_rlhf.models import rope
 from ray_rlhf.models.attention.packed_batch import PackedBatch
 from ray_rlhf.models.backbone import Backbone
 from ray_rlhf.models.batching import length_mask, pad
-from ray_rlhf.models.prefixes import Segment, extend, shared_prefixes
+from ray_rlhf.text.prefixes import Segment, extend, shared_prefixes
 
 
 class ModelInputs(NamedTuple):

@@ -22,7 +22,7 @@ from ray_rlhf.planning.cache_size import CacheDemand
 from ray_rlhf.planning.plan import Plan
 from ray_rlhf.rewards.model import reward_skeleton
 from ray_rlhf.rewards.teacher import teacher_model
-from ray_rlhf.text.chat import common_length
+from ray_rlhf.text.prefixes import common_length
 
 _OWN_GIB_CPU = 1.0  # libraries, and the allocator's free blocks
 _OWN_GIB_GPU = 0.5  # CUDA's context and workspaces

@@ -11,8 +11,8 @@ from torch import Tensor
 from ray_rlhf.kernels import cpu_attention, paged_attention
 from ray_rlhf.models.attention.masked import masked_attention
 from ray_rlhf.models.attention.registry import Attention, Kernel, Layer
-from ray_rlhf.models.prefixes import Segment, extend, shared_prefixes
 from ray_rlhf.rollout.kv_cache import PAGE_TOKENS, KVCache
+from ray_rlhf.text.prefixes import Segment, extend, shared_prefixes
 
 _MASKED = -1e30  # finite, since a query may see nothing of a run
 _FEWEST_SAVED = 8  # reads of a page; sharing a run that saves fewer is not worth its merge

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -14,6 +13,7 @@ from ray_rlhf.config.model import Headers
 from ray_rlhf.core.errors import InputError, first_line
 from ray_rlhf.core.internals.transformers import render_with_generation_spans
 from ray_rlhf.core.records import Messages, Span
+from ray_rlhf.text.prefixes import common_length
 
 S = TypeVar("S", str, list[str])
 MARK = "\ue000response\ue000"  # private-use characters, which no template or text has
@@ -163,10 +163,3 @@ def header_template(tokenizer: hf.PreTrainedTokenizerBase, headers: Headers) -> 
         for name, text in texts.items()
     )
     return "".join(settings) + _UNDER_HEADERS
-
-
-def common_length(first: Sequence[object], second: Sequence[object]) -> int:
-    if first == second:
-        return len(first)
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))

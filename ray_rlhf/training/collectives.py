@@ -16,7 +16,7 @@ from torch import Tensor
 from ray_rlhf.core import hardware
 from ray_rlhf.core.errors import InputError
 from ray_rlhf.models.batching import by_prompt, packed_micro_batches, padded_micro_batches
-from ray_rlhf.models.prefixes import Ids
+from ray_rlhf.text.prefixes import Ids
 
 T = TypeVar("T")
 LOOPBACK = "lo0" if os.uname().sysname == "Darwin" else "lo"

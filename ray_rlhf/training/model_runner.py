@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ray_rlhf.core.records import Sample, Tokens, TrunkOutput
 from ray_rlhf.models.batching import length_mask
-from ray_rlhf.models.prefixes import Ids
+from ray_rlhf.text.prefixes import Ids
 from ray_rlhf.training.collectives import SINGLE_RANK, MicroBatch, Ranks
 
 

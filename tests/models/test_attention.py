@@ -6,7 +6,7 @@ import torch
 from ray_rlhf.core.records import Tokens
 from ray_rlhf.models.attention.packed_batch import PackedBatch
 from ray_rlhf.models.attention.registry import Layer
-from ray_rlhf.models.prefixes import extend, shared_prefixes
+from ray_rlhf.text.prefixes import extend, shared_prefixes
 from tests import kit, tiny
 from tests.cuda import simulated_cuda
 

@@ -18,7 +18,7 @@ from ray_rlhf.models.attention.registry import (
     inputs_with_attention,
 )
 from ray_rlhf.models.attention.tiled import TiledKernel
-from ray_rlhf.models.prefixes import Segment
+from ray_rlhf.text.prefixes import Segment
 
 
 class PackedAttention(Attention):

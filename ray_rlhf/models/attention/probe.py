@@ -25,7 +25,7 @@ from ray_rlhf.core.internals.transformers import (
 from ray_rlhf.models.attention.packed_batch import PackedBatch
 from ray_rlhf.models.attention.registry import IMPLEMENTATION, Layer
 from ray_rlhf.models.comparing import Comparer
-from ray_rlhf.models.prefixes import Segment
+from ray_rlhf.text.prefixes import Segment
 
 logger = logging.getLogger(__name__)
 

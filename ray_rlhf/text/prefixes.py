@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 
-from ray_rlhf.text.chat import common_length
-
 Ids = tuple[int, ...]
 
 
@@ -69,3 +67,10 @@ def shared_prefixes(
             for member in branch:
                 found[member] = parent
     return found
+
+
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
+    if first == second:
+        return len(first)
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))
