@@ -214,7 +214,7 @@ class WorkerGroup:
     def _start_actors(self, role: str) -> list[Any]:
         actors = []
         own = (placement for placement in self.placements if placement.role == role)
-        for _, (first, *shards) in groupby(own, lambda one: one.number):
+        for _, (first, *shards) in groupby(own, lambda member: member.number):
             shares = [self._start_at(shard, GpuShare, cpus=0) for shard in shards]
             actors.append(self._start_at(first, RoleActor, self._environment(first), role, shares))
         self.cleanup.callback(self._close, actors)
@@ -240,7 +240,7 @@ class WorkerGroup:
         return actor
 
     def _environment(self, placement: Placement) -> WorkerEnvironment:
-        peers = sum(one.role == placement.role and not one.shard for one in self.placements)
+        peers = sum(peer.role == placement.role and not peer.shard for peer in self.placements)
         threads, cuda = max(self.cores // peers, 1), placement.gpus > 0
         return WorkerEnvironment(placement.name, threads, cuda, self.cache_models, self.secrets)
 

@@ -89,9 +89,9 @@ def show_plan(
         return
     terminal, table = Terminal(), Table("worker", "node", "GPU", "share", "GiB", box=None)
     terminal.say(*plan.describe(), *split.notes, *notes)
-    for one in placements:
-        gpu, share = ("CPU", "") if one.gpu is None else (str(one.gpu), f"{one.gpus:g}")
-        table.add_row(one.name, one.node.name, gpu, share, f"{sizes[one.role]:.1f}")
+    for place in placements:
+        gpu, share = ("CPU", "") if place.gpu is None else (str(place.gpu), f"{place.gpus:g}")
+        table.add_row(place.name, place.node.name, gpu, share, f"{sizes[place.role]:.1f}")
     terminal.console.print(table)
     if IN_TURNS in sizes:
         terminal.say("vLLM sleeps while the learner trains, so their peaks do not simply add up")

@@ -125,7 +125,9 @@ def _sample(item: Item, columns: dict[str, None], tokenizer: Any) -> Sample:
     reasoning, text = reasoning_and_answer(last)[0], last["content"]
     if reasoning and "</think>" not in text:
         text = f"<think>\n{reasoning}\n</think>\n\n{text}"
-    calls = (json.dumps(one["function"], ensure_ascii=False) for one in last.get("tool_calls", ()))
+    calls = (
+        json.dumps(call["function"], ensure_ascii=False) for call in last.get("tool_calls", ())
+    )
     text += "".join(f"\n<tool_call>\n{call}\n</tool_call>" for call in calls)
     ids = tokenizer.encode(text, add_special_tokens=False) if tokenizer else []
     continued = isinstance(item.prompt, str) and not (tokenizer and tokenizer.chat_template)

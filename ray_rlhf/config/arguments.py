@@ -21,8 +21,10 @@ def with_callbacks(settings: Raw | Config, callbacks: Any) -> Raw:
 
     raw = read_raw(settings)
     raw["callbacks"] = listed(raw.get("callbacks")) + [
-        one if isinstance(one, str | Mapping | CallbackSettings) else CallbackSettings.of(one)
-        for one in listed(callbacks)
+        callback
+        if isinstance(callback, str | Mapping | CallbackSettings)
+        else CallbackSettings.of(callback)
+        for callback in listed(callbacks)
     ]
     return read_raw(raw)
 
@@ -37,7 +39,9 @@ def with_arguments(
     raw = read_raw(settings)
     if rewards is not None:
         listed = rewards if isinstance(rewards, Sequence) else [rewards]
-        raw["rewards"] = [FunctionReward.of(one) if callable(one) else one for one in listed]
+        raw["rewards"] = [
+            FunctionReward.of(reward) if callable(reward) else reward for reward in listed
+        ]
     if data is not None:
         set_value(raw, "data.train", None)
     if eval_data is not None:

@@ -14,7 +14,9 @@ from ray_rlhf.core.waiting import waiting
 def find_subclass(module: str, kind: type) -> Any:
     """The one subclass of `kind` that the module defines, so that algorithms need no registry."""
     classes = (member for _, member in getmembers(import_module(module), isclass))
-    (found,) = (one for one in classes if issubclass(one, kind) and one.__module__ == module)
+    (found,) = (
+        member for member in classes if issubclass(member, kind) and member.__module__ == module
+    )
     return found
 
 

@@ -34,7 +34,9 @@ class ExampleEncoder:
             raise Dropped("nothing comes before the response")
         if _alike(item.replies):
             raise Dropped("chosen and rejected are the same")
-        omissions = {one for reply in item.replies for one in self.encoder.omissions(item, reply)}
+        omissions = {
+            omitted for reply in item.replies for omitted in self.encoder.omissions(item, reply)
+        }
         if HIDDEN_CALL in omissions:
             raise Dropped(HIDDEN_CALL)
         sequences = [self._encode(item, reply, omissions.add) for reply in item.replies]

@@ -160,7 +160,7 @@ def _table(path: Path, known: Collection[str]) -> Iterator[SourceRow]:
     csv.field_size_limit(2**31 - 1)
     title_lines, header = _find_header(path, known)
     choices = "\t,;" if file_type(path) == ".tsv" else ",;\t"
-    delimiter = max(choices, key=lambda one: len(next(csv.reader([header], delimiter=one))))
+    delimiter = max(choices, key=lambda choice: len(next(csv.reader([header], delimiter=choice))))
     dialect = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in header}
     if delimiter == "\t" and not _is_quoted(path, dialect, title_lines):
         dialect["quoting"] = csv.QUOTE_NONE

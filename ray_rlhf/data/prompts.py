@@ -37,7 +37,9 @@ class PromptEncoder:
             if not encoder.settings.truncates:
                 raise TooLong(reason, f"{self.advice}, or set data.truncate to left or right")
             counts.shorten(item, reason)
-            cut = shorten_prompt(item, encoder, lambda one: len(encoder.prompt(one)), self.limit)
+            cut = shorten_prompt(
+                item, encoder, lambda shorter: len(encoder.prompt(shorter)), self.limit
+            )
             if cut is None:
                 raise InputError(
                     f"the templates and the system prompt alone fill the {self.limit} tokens that "

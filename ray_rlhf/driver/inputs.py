@@ -106,7 +106,9 @@ def check_inputs(run: Run, used: str, rows: Record | None = None) -> None:
         if counts(dotted):
             now |= read(recorded_name(dotted, config))
     stored = up_to_date(stored, now, config, run.path)
-    if found := [one for one in changes(stored, now, config) if one.name in stored.keys() & now]:
+    if found := [
+        change for change in changes(stored, now, config) if change.name in stored.keys() & now
+    ]:
         raise InputError(
             f"since the run in {run.uri} was trained, {listed(found)}. Undo that, or add "
             "train.resume=force to use what is there now"

@@ -90,7 +90,9 @@ def find_start(
     for name in (INITIAL, BASE)[: config.corrects + config.rewrites_base]:
         if not (folder.path / name).is_dir():
             raise InputError(f"the run in {folder.uri} has lost its {name}/. Restore it, {afresh}")
-    if mended := [one for one in found if one.effect == Effect.CODE or "callbacks." in one.name]:
+    if mended := [
+        change for change in found if change.effect == Effect.CODE or "callbacks." in change.name
+    ]:
         notes.append(f"Since then, {listed(mended)}")
     if refused:  # DPO's and KTO's cached log-probs are of the rows and the model as they were
         snapshot = replace(checkpoint.snapshot, without_reference=True)

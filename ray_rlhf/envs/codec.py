@@ -102,7 +102,7 @@ class EpisodeCodec:
 
     def escape(self, text: str) -> str:
         """Replace any special token's text, so that it will be tokenised as plain text."""
-        return self.reserved_text.sub(lambda one: f"{self.nonce}{one[0].encode().hex()}Q", text)
+        return self.reserved_text.sub(lambda match: f"{self.nonce}{match[0].encode().hex()}Q", text)
 
     def check(self, tools: Schemas) -> None:
         """Raise if the template hides the results, or has calls in a form that we cannot read."""

@@ -94,7 +94,7 @@ class EpisodeRunner:
         if isinstance(seen, str):
             seen = self._cut_prompt({"content": seen})["content"]
             shown, escaped = (
-                _appended(self.opening, one) for one in (seen, self.codec.escape(seen))
+                _appended(self.opening, form) for form in (seen, self.codec.escape(seen))
             )
             content = prompt.content
             record.prompt = content + seen if isinstance(content, str) else _appended(content, seen)
@@ -133,7 +133,7 @@ class EpisodeRunner:
             ids += turn.ids
             step = yield from self._answer(turn, message, calls)
             observed = _as_messages(step.observation)
-            record.messages += (observed := [self._cut(one) for one in observed])
+            record.messages += (observed := [self._cut(answer) for answer in observed])
             if step.done:
                 record.truncated = step.truncated or not turn.ended
                 return

@@ -46,7 +46,7 @@ def tool_methods(kind: type, settings: EnvSettings) -> dict[str, Callable[..., A
     if closes(kind):
         others.append("close")
     methods = () if takes_text(kind, settings) else inspect.getmembers(kind, inspect.isfunction)
-    return {name: one for name, one in methods if name not in others and name[0] != "_"}
+    return {name: method for name, method in methods if name not in others and name[0] != "_"}
 
 
 def accepted(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
@@ -99,7 +99,7 @@ def as_text(value: Any, is_prompt: bool = False) -> str:
 
 def _observation(value: Any, is_prompt: bool = False) -> Observation:
     listed = [value] if isinstance(value, Mapping) else value
-    if isinstance(listed, list) and all(_has(one, "role", "content") for one in listed):
+    if isinstance(listed, list) and all(_has(item, "role", "content") for item in listed):
         check_structure(listed, "the observation")
         messages, size = [], 0
         for given in listed:

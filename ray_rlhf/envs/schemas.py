@@ -98,4 +98,4 @@ def _served(server: McpServer, timeout: float) -> list[dict[str, Any]]:
             )
     if not found:
         raise InputError(f"the MCP server {name} has no tools")
-    return [found[one] for one in server.only or found]
+    return [found[tool_name] for tool_name in server.only or found]

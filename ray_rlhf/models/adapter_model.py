@@ -188,7 +188,9 @@ class AdapterModel(nn.Module):
         )
         idle = trace(self.model).idle
         initial = {path: weights for path, weights in initial.items() if path not in idle}
-        for path in sorted(unloadable(self.model, [one for one in initial if one not in own])):
+        for path in sorted(
+            unloadable(self.model, [layer_path for layer_path in initial if layer_path not in own])
+        ):
             own[path] = deepcopy(initial[path])
         for path, lora_weights in initial.items():
             if path not in own or own[path].rank != lora_weights.rank:

@@ -89,7 +89,7 @@ def _packed(
         pieces = [trunks[row].between(one.start, one.end) for one, row in owners.items()]
         trunk = torch.cat([piece for some in pieces for piece in some])[None].to(device)
     indices_on_device, lengths_on_device = (
-        torch.from_numpy(one).to(device) for one in (indices, lengths)
+        torch.from_numpy(array).to(device) for array in (indices, lengths)
     )
     return ModelInputs(batch.inputs(), indices_on_device, lengths_on_device[None], trunk)
 

@@ -155,7 +155,7 @@ def _unrouted(twin: nn.Module, called: set[nn.Module]) -> Iterator[nn.Module]:
     """The experts that no token of the pass went to: they are like a neighbour that ran."""
     for container in twin.modules():
         if isinstance(container, nn.ModuleList | nn.ModuleDict):
-            kinds = {type(one) for one in container.children() if one in called}
+            kinds = {type(sibling) for sibling in container.children() if sibling in called}
             for child in container.children():
                 if child not in called and type(child) in kinds:
                     yield from child.modules()
@@ -168,9 +168,9 @@ def _blocks(twin: hf.PreTrainedModel, idle: frozenset[str]) -> str | None:
     sizes = {
         name: sum(
             parameter.numel()
-            for one in module.modules()
-            if not isinstance(one, nn.Embedding)
-            for parameter in one.parameters(recurse=False)
+            for child in module.modules()
+            if not isinstance(child, nn.Embedding)
+            for parameter in child.parameters(recurse=False)
         )
         for name, module in twin.named_modules()
         if isinstance(module, nn.ModuleList) and module in decoder and name not in idle

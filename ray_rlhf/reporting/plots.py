@@ -92,7 +92,7 @@ def _in_each_set(run: History, names: Iterable[str]) -> Iterator[str]:
         yield name
         if name.startswith("eval/"):
             sets = run.config.data.eval_sets
-            yield from (name.replace("/", f"/{one}/", 1) for one in sets)
+            yield from (name.replace("/", f"/{eval_set}/", 1) for eval_set in sets)
 
 
 def _several_rewards(run: History) -> list[str]:

@@ -32,7 +32,7 @@ def gold_answers(cell: Any) -> list[str]:
     if isinstance(cell, str) and re.match(r"\s*\[\s*['\"]", cell):  # a list in a CSV file
         cell = read_literal(cell, "holds a list that")
     if isinstance(cell, list | tuple):
-        return [answer for one in cell for answer in gold_answers(one)]
+        return [answer for item in cell for answer in gold_answers(item)]
     if isinstance(cell, dict | bytes):
         raise InputError(f"should be a number, text or a list of them, not {cell!r:.80}")
     text = "" if cell is None else respelled(str(cell).rpartition("####")[2]).strip()

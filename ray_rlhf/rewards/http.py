@@ -25,7 +25,9 @@ class Http:
             "responses": [sample.response.text for sample in batch.samples],
             "columns": batch.columns,
         }
-        if episodes := [one.response.episode for one in batch.samples if one.response.episode]:
+        if episodes := [
+            sample.response.episode for sample in batch.samples if sample.response.episode
+        ]:
             body["messages"] = [episode.messages for episode in episodes]
         with self.client.posting() as post:
             self.client.check(reply := post(body))

@@ -60,7 +60,11 @@ class TrainedOn(NamedTuple):
             short, long = sorted((self.name.lower(), model.name.lower()), key=len)
             if short not in (long, long.partition("/")[2]):  # `gpt2` is `openai-community/gpt2`
                 return [f"model.name is {model.name}"]
-            commits = {commit_of(model.name, one.revision) for one in (self, model) if one.revision}
+            commits = {
+                commit_of(model.name, source.revision)
+                for source in (self, model)
+                if source.revision
+            }
             return [f"model.revision is {model.revision}"] if len(commits) > 1 else []
         if not (folder := _with_weights(model.name, model.revision)):
             return []

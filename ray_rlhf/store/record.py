@@ -77,7 +77,7 @@ def changes(stored: Record, now: Record, config: Config) -> list[Change]:
 
 def listed(found: Iterable[Change]) -> str:
     """The gravest few, for a message."""
-    return "; ".join(change.text for change in sorted(found, key=lambda one: -one.effect)[:5])
+    return "; ".join(change.text for change in sorted(found, key=lambda entry: -entry.effect)[:5])
 
 
 def effect_of(name: str, config: Config) -> Effect:

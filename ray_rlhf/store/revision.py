@@ -33,7 +33,9 @@ def with_revisions(config: Config, commits: Commits) -> tuple[Config, list[str]]
     """
     raw, notes, pinned = read_raw(config), [], False
     # The adapter comes first, as the base's commit may follow from it.
-    for dotted, section, key, revision_key in sorted(hub_settings(raw), key=lambda one: one[0]):
+    for dotted, section, key, revision_key in sorted(
+        hub_settings(raw), key=lambda setting: setting[0]
+    ):
         name, given = expand(section[key]), section.get(revision_key)
         if not is_hub_id(name):
             commit = None

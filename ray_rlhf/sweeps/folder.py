@@ -59,7 +59,7 @@ class SweepFolder(OutputFolder):
                     f"{RECORDS} has format {stored['format']}, and this ray-rlhf reads up to "
                     f"format {FORMAT}; upgrade it"
                 )
-            trials = [Trial(**one) for one in stored["trials"]]
+            trials = [Trial(**fields) for fields in stored["trials"]]
             for trial in trials:
                 trial.readings = [Reading(*reading) for reading in trial.readings]
             for trial, details in zip(trials, stored.get("details", ()), strict=False):

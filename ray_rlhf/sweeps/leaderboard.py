@@ -38,7 +38,7 @@ class Leaderboard:
         """With `most`, only so many trials, running ones first. A narrow table omits the costs."""
         shown = self.ordered()
         if most:
-            shown = sorted(shown, key=lambda one: one.status != "running")[:most]
+            shown = sorted(shown, key=lambda trial: trial.status != "running")[:most]
         columns = self.columns(shown)
         if width < sum(map(_width, columns)):
             columns = [column for column in columns if column.head not in _COSTS]
@@ -63,7 +63,7 @@ class Leaderboard:
         metric, values = self.objective.metric, [shown_values(trial) for trial in shown]
         columns = [Column("trial", [trial.name for trial in shown])]
         for dotted in self.searched:
-            columns.append(Column(dotted, [short(one[dotted]) for one in values], True))
+            columns.append(Column(dotted, [short(searched[dotted]) for searched in values], True))
         for dotted in self.differing_auto():
             cells = [short(_auto(trial, dotted)) for trial in shown]
             columns.append(Column(f"{dotted} (auto)", cells, True))
@@ -88,8 +88,8 @@ class Leaderboard:
     def differing_auto(self) -> list[str]:
         """The settings that some trial left at `auto`, and that are not alike in all trials."""
         known = [trial.details.auto for trial in self.trials if trial.details.auto]
-        chosen = dict.fromkeys(key for one in known for key in one if one[key] != "auto")
-        return [key for key in chosen if any(one.get(key) != known[0].get(key) for one in known)]
+        chosen = dict.fromkeys(key for auto in known for key in auto if auto[key] != "auto")
+        return [key for key in chosen if any(auto.get(key) != known[0].get(key) for auto in known)]
 
     def spreadsheet(self) -> str:
         """One row for each trial, and no other. New columns go last, for readers that count."""
@@ -127,7 +127,9 @@ class Leaderboard:
             self.objective.sign,
             best.details.baseline,
         )
-        chances = {one.name: p_value(last, TrialReading(one, one.last), sign) for one in others}
+        chances = {
+            other.name: p_value(last, TrialReading(other, other.last), sign) for other in others
+        }
         known = {name: p for name, p in chances.items() if p is not None}
         # Any of the trials could have come first by luck, so they share the level (Bonferroni).
         shared = _LEVEL / sum(bool(trial.readings) for trial in self.trials)

@@ -51,4 +51,4 @@ class Objective:
         """The trials that can win, with the best first."""
         finished = (trial for trial in trials if trial.status == "finished")
         able = [trial for trial in finished if self.score(trial.last) is not None]
-        return sorted(able, key=lambda one: (-(self.score(one.last) or 0), one.trainable))
+        return sorted(able, key=lambda trial: (-(self.score(trial.last) or 0), trial.trainable))

@@ -87,7 +87,10 @@ class TrialRegistry:
             if self.objective.metric in scores:
                 trial.details.scores[step] = scores[self.objective.metric]
             if step:
-                trial.readings = [*(one for one in trial.readings if one.step < step), reading]
+                trial.readings = [
+                    *(earlier for earlier in trial.readings if earlier.step < step),
+                    reading,
+                ]
             elif reading.value is not None:
                 trial.details.baseline = reading
 

@@ -131,6 +131,6 @@ def _domain(span: Range) -> Any:
 
 def _values(space: dict[str, Range], drawn: list[Any]) -> Values:
     return {
-        dotted: span.choice[one] if span.choice else np.asarray(one).item()
-        for (dotted, span), one in zip(space.items(), drawn, strict=True)
+        dotted: span.choice[value] if span.choice else np.asarray(value).item()
+        for (dotted, span), value in zip(space.items(), drawn, strict=True)
     }

@@ -109,7 +109,7 @@ def markup(tokenizer: hf.PreTrainedTokenizerBase, **options: Any) -> Markup:
     last, middle = (list(specials.finditer(text)) for text in (closing, between))
     # The turn ends with the last special token that follows it whether or not a user does. If
     # the generation prompt adds nothing, it may follow every turn, so only the first token counts.
-    shared = common_prefix(*([one[0] for one in found] for found in (last, middle)))
+    shared = common_prefix(*([match[0] for match in found] for found in (last, middle)))
     count = len(shared) if shared and header else 1
     ending, before_user = (
         text[: found[count - 1].end()] if found else ""

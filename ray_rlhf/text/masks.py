@@ -252,7 +252,7 @@ class _Locator:
         try:
             prompt = self._render(index, generation_prompt=True)
         except InputError:
-            if any(one["role"] == "user" for one in self.turns[:index]):
+            if any(earlier["role"] == "user" for earlier in self.turns[:index]):
                 raise
             return self._start_of_greeting(turn)
         start = len(prompt)
@@ -291,7 +291,9 @@ class _Locator:
         own = text if index == self.last else self._render(index + 1)
         end = _end_of(markup.without_ending(own), text, start, limit)
         endings = (markup.ending_before_user, markup.ending)
-        if ending := next((one for one in endings if one and text.startswith(one, end)), None):
+        if ending := next(
+            (option for option in endings if option and text.startswith(option, end)), None
+        ):
             return end + len(ending)
         return markup.through_special(text, end)
 

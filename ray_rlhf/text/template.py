@@ -54,7 +54,7 @@ class ChatTemplate:
         try:
             text, spans = chat.render_with_tags(self.tokenizer, turns, tags, **arguments)
             given = list(filter(None, calls))  # a template may hide the early ones, or the last
-            if not any(repr(one) in text for one in given[:1] + given[-1:]):
+            if not any(repr(turn) in text for turn in given[:1] + given[-1:]):
                 return text, spans
         except InputError:
             if not calls:

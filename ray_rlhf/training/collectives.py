@@ -110,7 +110,7 @@ def interface_of(address: str) -> str:
     with suppress(OSError):
         own = {found[4][0] for found in socket.getaddrinfo(address, None)}
         for name, addresses in psutil.net_if_addrs().items():
-            if own & {one.address for one in addresses}:
+            if own & {entry.address for entry in addresses}:
                 return name
         if any(str(one).startswith("127.") for one in own):
             return LOOPBACK

@@ -78,7 +78,9 @@ class State:
     def put_mixed(self, kind: str, values: Mapping[str, Any]) -> None:
         """Tensors, and other values that JSON can hold."""
         self.put(kind, {name: value for name, value in values.items() if isinstance(value, Tensor)})
-        if plain := {name: one for name, one in values.items() if not isinstance(one, Tensor)}:
+        if plain := {
+            name: value for name, value in values.items() if not isinstance(value, Tensor)
+        }:
             try:
                 self.counters[kind] = json.loads(json.dumps(plain))
             except TypeError as error:

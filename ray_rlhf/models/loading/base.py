@@ -44,7 +44,9 @@ class Base:
         """A copy of the modules that shares the frozen weights' memory, to add adapters to."""
         heads = [module.parameters() for module in head_modules(self.model).values()]
         frozen = set(self.model.parameters()).difference(*heads)
-        shared: dict[int, Any] = {id(one): type(one)(one.data, False) for one in frozen}
+        shared: dict[int, Any] = {
+            id(parameter): type(parameter)(parameter.data, False) for parameter in frozen
+        }
         return deepcopy(self, shared | {id(self.tokenizer): self.tokenizer})
 
 
@@ -104,7 +106,9 @@ def merged_base(
     round_weights(model, settings)
     merge_lora(model, base.start.lora_weights, dtype)
     if dtype:
-        replace_tensors(model, lambda one: one.to(dtype) if one.is_floating_point() else one)
+        replace_tensors(
+            model, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor
+        )
     if model.can_generate():
         model.generation_config.eos_token_id = end_tokens(base.tokenizer, model)
         model.generation_config.pad_token_id = base.tokenizer.pad_token_id

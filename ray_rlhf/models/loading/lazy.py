@@ -57,7 +57,7 @@ class LazyTensor(DispatchTensor):
         except (NotImplementedError, RuntimeError):  # such as `equal`, which needs the values
             return compute({})
         if not isinstance(like, Tensor):
-            return [cls(one, partial(piece, number)) for number, one in enumerate(like)]
+            return [cls(part, partial(piece, number)) for number, part in enumerate(like)]
         result = cls(like, compute)
         if casts and like.itemsize > first.itemsize:
             result.narrower = args[0]

@@ -132,7 +132,9 @@ def read_adapter(
         shared = {
             own[key]: embedding for key, embedding in embeddings.items() if not key.endswith(copied)
         }
-        embeddings = {key: shared[one] for key, one in own.items() if one in shared} | embeddings
+        embeddings = {
+            key: shared[source_key] for key, source_key in own.items() if source_key in shared
+        } | embeddings
     return StoredAdapter(lora_weights, heads | tensors, embeddings, unties, embedding_lora)
 
 
