@@ -70,15 +70,13 @@ def run_plots(runs: list[History]) -> Iterator[Plot]:
             curves = {name: xy for name in _in_each_set(run, names) if (xy := run.curve(x, name))}
             for kind, (name, (xs, ys)) in enumerate(curves.items()):
                 colour = COLOURS[(number if runs[1:] else kind) % len(COLOURS)]
-                dotted = name.startswith("eval/") or len(xs) == 1
+                line = "lines+markers" if name.startswith("eval/") or len(xs) == 1 else "lines"
                 plot.traces.append(
                     {
                         "x": xs,
                         "y": ys,
                         "name": escape_label(f"{run.name}: {name}" if runs[1:] else name),
-                        "mode": "markers"
-                        if x != "step"
-                        else ("lines+markers" if dotted else "lines"),
+                        "mode": line if x == "step" else "markers",
                         "line": {"color": colour, "dash": _DASHES[kind % 6 if runs[1:] else 0]},
                     }
                 )
