@@ -26,7 +26,7 @@ LIBRARIES = ["deepspeed", "peft", "ray", "torch", "transformers"]
 NOT_A_LIBRARYS = {"_asdict", "_current_frames", "_exit", "_fields", "_make", "_replace", "_thread"}
 NOT_A_LIBRARYS |= {"_get_running_loop", "_set_running_loop"}  # in asyncio's `__all__`
 NOT_A_LIBRARYS |= {"_advice", "_bridge_", "_errors", "_first", "_function", "_in_memory"}
-NOT_A_LIBRARYS |= {"_longest_prompt"}
+NOT_A_LIBRARYS |= {"_index", "_longest_prompt", "_origin", "_sample", "_scored", "_signal"}
 
 
 def private_names(path):
