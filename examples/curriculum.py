@@ -2,7 +2,7 @@
 
 A prompt that is always passed, or never, gives GRPO nothing to compare.
 
-python examples/curriculum.py demo train.steps=20
+python examples/curriculum.py demo output_dir=runs/curriculum
 """
 
 import sys

@@ -2,7 +2,7 @@
 
 It runs in this one process, and samples from the weights that it trains.
 
-python examples/expert_iteration.py demo train.steps=30
+python examples/expert_iteration.py demo output_dir=runs/expert_iteration
 """
 
 import sys

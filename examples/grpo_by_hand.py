@@ -1,4 +1,4 @@
-"""GRPO in a loop of your own: python examples/grpo_by_hand.py demo train.steps=20"""
+"""GRPO in a loop of your own: python examples/grpo_by_hand.py demo output_dir=runs/by_hand"""
 
 import sys
 from functools import partial

@@ -50,8 +50,13 @@ def _batches(file: IO[bytes], metadata: Any, index: int, where: str) -> Iterator
         for number, column in enumerate(columns)
         if column.physical_type == "BYTE_ARRAY" and _may_repeat_much(file, column)
     ]
-    reader = pq.ParquetFile(file, metadata=metadata, read_dictionary=repeated)
     batch_rows = min(max(rows * _BATCH_BYTES // max(size, 1), 1), _BATCH_ROWS)
+    for number in list(repeated):  # Arrow would copy a huge dictionary twice more
+        is_flat = not metadata.schema.column(number).max_repetition_level
+        if is_flat and _dictionary_bytes(file, columns[number]) > ROW_SIZE.most:
+            repeated.remove(number)
+            batch_rows = 1
+    reader = pq.ParquetFile(file, metadata=metadata, read_dictionary=repeated)
     return reader.iter_batches(batch_rows, [index])
 
 
@@ -95,14 +100,15 @@ def _unpacked(size: int, values: int) -> int:
 
 def _may_repeat_much(file: IO[bytes], column: Any) -> bool:
     """Whether it has a dictionary that holds most of its text, or has long entries."""
+    size = _dictionary_bytes(file, column)
+    return size * column.num_values > _BATCH_BYTES and 2 * size > column.total_uncompressed_size
+
+
+def _dictionary_bytes(file: IO[bytes], column: Any) -> int:
     if not column.has_dictionary_page:
-        return False
+        return 0
     file.seek(column.dictionary_page_offset)
-    header = _struct(file)
-    return (
-        header[2] * column.num_values > _BATCH_BYTES
-        and 2 * header[2] > column.total_uncompressed_size
-    )
+    return _struct(file)[2]
 
 
 def _page_sizes(file: IO[bytes], column: Any) -> Iterator[int]:
