@@ -1,6 +1,7 @@
 import gc
 import os
 import secrets
+import signal
 
 # Only the downloads of tests/pretrained may reach the hub, and they keep the user's own choice.
 os.environ.setdefault("USERS_HF_HUB_OFFLINE", os.environ.get("HF_HUB_OFFLINE", "0"))
@@ -23,6 +24,7 @@ os.environ |= {"RAY_worker_niceness": "0", "OMP_WAIT_POLICY": "PASSIVE"}
 
 import pytest
 import requests
+import torch
 
 from ray_rlhf.core import notices, retrying
 from tests import kit, tiny
@@ -44,6 +46,18 @@ def _quick_collections():
 def pytest_sessionfinish():
     """Triton's bindings would report every frozen object of theirs as a leak at exit."""
     gc.unfreeze()
+
+
+@pytest.fixture(autouse=True)
+def _plain_linear(monkeypatch):
+    """ZeRO-3 replaces this function for the rest of the process."""
+    monkeypatch.setattr(torch.nn.functional, "linear", torch.nn.functional.linear)
+
+
+@pytest.fixture(autouse=True)
+def _ctrl_c_works():
+    """A shell starts its background jobs with SIGINT ignored."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

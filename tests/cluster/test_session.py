@@ -97,7 +97,7 @@ def test_a_finished_run_is_quiet_keeps_to_loopback_and_leaves_no_process(project
     home = tmp_path / "home"
     home.mkdir()
     bare = {"HOME": str(home), "PATH": os.environ["PATH"], "OMP_WAIT_POLICY": "PASSIVE"}
-    bare["RAY_worker_niceness"] = "0"
+    bare |= {"RAY_worker_niceness": "0", "RAY_RLHF_PROGRESS": "0"}
     ending = watch([*ISOLATED, *TRAIN], env=bare) if can_isolate() else watch(TRAIN)
 
     assert (ending.status, ending.left_running) == (0, []), ending.output

@@ -76,7 +76,9 @@ def test_calibration_brings_the_outputs_on_its_rows_nearer_than_loftq(project, g
     own = [*NF4, "train.steps=1", "model.num_layers_unfrozen=-1", "train.learning_rate=1e-12"]
     gaps = []
     for init in ("default", "loftq", "calibrated"):
-        run = ray_rlhf.train("offline.yaml", [*own, "lora.rank=16", f"lora.init={init}"])
+        run = ray_rlhf.train(
+            "offline.yaml", [*own, "lora.rank=16", f"lora.init={init}", f"output_dir={init}"]
+        )
         model = merged(open_run(str(run)).model)
         gaps.append((model(ids).logits - tiny.plain(gpt2)(ids).logits).norm().item())
     assert gaps == sorted(gaps, reverse=True) and gaps[2] < 0.3 * gaps[0]
@@ -147,7 +149,8 @@ def test_a_sweep_over_starts_and_quantisations_equals_train(project):
     sweep = {"base": "offline.yaml", "search": "grid", "scheduler": "none"}
     folder = ray_rlhf.sweep(sweep | {"space": {k: {"choice": v} for k, v in space.items()}})
     for trial in sorted(folder.glob("trials/*"))[3:]:
-        kit.assert_same_run(trial, ray_rlhf.train(trial / "config.yaml", ["output_dir=alone"]))
+        alone = ray_rlhf.train(trial / "config.yaml", [f"output_dir=alone/{trial.name}"])
+        kit.assert_same_run(trial, alone)
 
 
 @pytest.mark.parametrize(

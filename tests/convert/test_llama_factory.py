@@ -54,7 +54,9 @@ def test_dpo_stays_dpo_and_trains_on_the_described_file(data, gpt2):
     wanted |= {"lora.targets": "all", "train.learning_rate": 5e-5, "train.schedule": "linear"}
     wanted |= {"train.warmup_steps": 0.1, "data.max_prompt_tokens": 64, "data.truncate": "right"}
     assert ours.items() >= wanted.items() and left == {"plot_loss"}
-    run = ray_rlhf.train("ours.yaml", [f"model.name={gpt2}", "cluster.inline=true"])
+    run = ray_rlhf.train(
+        "ours.yaml", [f"model.name={gpt2}", "model.dtype=float32", "cluster.inline=true"]
+    )
     first, _ = kit.json_lines(run / "metrics.jsonl")
     assert first["loss"] == pytest.approx(0.6931, abs=1e-3)
 

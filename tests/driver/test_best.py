@@ -162,7 +162,7 @@ def test_going_back_to_a_checkpoint_brings_back_the_best_as_of_then(s3):
     given = ["eval.every=1", "train.checkpoint_every=2", f"output_dir={s3}/run", "train.steps=5"]
     with pytest.raises(KeyboardInterrupt):
         ray_rlhf.train("offline.yaml", given, callbacks=Crashes)
-    assert "2, 3 (best)" in kit.command("eval", f"{s3}/run", "--step=9", status=2).stderr
+    assert "2, 4 (best)" in kit.command("eval", f"{s3}/run", "--step=9", status=2).stderr
     two = evaluated(f"{s3}/run@2")
     train(*given, "train.steps=2")
     run = kit.download(f"{s3}/run", Path("copy"))

@@ -90,7 +90,8 @@ def test_each_episode_has_its_own_copy_of_a_command_with_only_the_named_variable
         first = play(call("count"), call("count"), call("environment"), "done")
         second = play(call("count"), call("crash"))
         running = psutil.Process().children(recursive=True)
-        assert not any("mcp_server.py" in process.cmdline() for process in running)
+        commands = [process.as_dict(["cmdline"])["cmdline"] or [] for process in running]
+        assert not any("mcp_server.py" in command for command in commands)
     *counts, environment = results(first)
     assert counts == ["1", "2"] and results(second) == ["1"]
     assert "TOKEN=${env:NAMED}" in environment and "MODE=quiet" in environment

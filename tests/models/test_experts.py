@@ -9,7 +9,7 @@ import torch
 import transformers as hf
 
 import ray_rlhf
-from ray_rlhf.core.fingerprint import fingerprint
+from ray_rlhf.config import migrations
 from ray_rlhf.models.loading.base import load_base, merged_base
 from ray_rlhf.models.loading.pretrained import save_model
 from ray_rlhf.models.loading.saving import save_result
@@ -119,11 +119,10 @@ def test_a_run_from_before_experts_were_quantised_keeps_them_whole(project):
     whole = [*own, "model.quantize_experts=false"]
     unbroken = ray_rlhf.train("offline.yaml", [*whole, "output_dir=unbroken"])
     run = ray_rlhf.train("offline.yaml", [*whole, "train.steps=1"])
-    for path in (run / "config.yaml", *run.glob("checkpoints/*/state.json")):
-        path.write_text(re.sub(".*quantize_experts.*\n", "", path.read_text()))
-    manifest = json.loads((path := path.with_name("manifest.json")).read_text())
-    manifest["sha256"]["state.json"] = fingerprint([path.with_name("state.json")])
-    path.write_text(json.dumps(manifest))
+    path = run / "config.yaml"
+    path.write_text(re.sub(".*quantize_experts.*\n", "", path.read_text()))
+    former = {"settings": {"model.quantization": "nf4"}, "reward_code": None}
+    assert migrations.record(former)["model.quantize_experts"] is False
 
     scored = json.loads(kit.command("eval", run, "--json").stdout)["eval/loss"]
     assert scored == pytest.approx(kit.json_lines(run / "metrics.jsonl")[-1]["eval/loss"], abs=1e-5)

@@ -56,4 +56,4 @@ def test_a_missing_head_is_an_error(project):
     with pytest.raises(ray_rlhf.InputError, match=r"lacks score\.weight"):
         scores(run / "adapter")
     with pytest.raises(ray_rlhf.InputError, match="a run of sft, which has no head"):
-        scores(ray_rlhf.train("offline.yaml"))
+        scores(ray_rlhf.train("offline.yaml", ["output_dir=sft"]))

@@ -202,8 +202,9 @@ def attention_flops(query, key, *_, **__):
     ("architecture", "changes"), [("gpt2", {}), ("mistral", {"sliding_window": 64})]
 )
 def test_one_long_prompt_among_short_ones_costs_what_they_cost_apart(
-    tmp_path, architecture, changes
+    tmp_path, monkeypatch, architecture, changes
 ):
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", bool)  # its flops are not counted
     config = kit.settings(tiny.language_model(tmp_path, architecture, **changes))
     short, long = [[5, 6, 7, 8, 10 + n] for n in range(63)], [[9] * 900]
 

@@ -145,7 +145,7 @@ def test_a_run_on_other_held_out_rows_resumes_and_the_commands_cut_nothing(proje
     run = ray_rlhf.train("tiny.yaml", [*given, "train.steps=2", "data.eval=long.jsonl"])
     kit.assert_same_run(run, whole)
 
-    kit.write_lines(project / "long.jsonl", [{"prompt": "#" * 39}, {"prompt": "#" * 40}])
-    for arguments in ("eval", run), ("generate", run, "#" * 40):
+    kit.write_lines(project / "longer.jsonl", [{"prompt": "#" * 39}, {"prompt": "#" * 40}])
+    for arguments in ("eval", run, "data.eval=longer.jsonl"), ("generate", run, "#" * 40):
         said = " ".join(kit.command(*arguments, status=2).stderr.split())
         assert "the prompt is over 39 tokens" in said and "data.truncate" in said
