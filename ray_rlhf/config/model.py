@@ -22,7 +22,7 @@ class Headers(Settings):
 class ModelSettings(Settings):
     name: Annotated[Text, Mark.RUN, Effect.TENSORS]
     """Hub id or folder of a causal or seq2seq model, with safetensors weights; for a reward model,
-    a decoder or an encoder. A run stands for its result."""
+    a decoder or an encoder. Give a run's folder to load its trained model."""
     revision: Text | None = None
     """The hub model's branch, tag or commit. It is [pinned](resuming.md#inputs-from-the-hub) to a
     commit. null: that of the run being resumed or continued, or else the latest."""

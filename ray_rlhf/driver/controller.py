@@ -19,6 +19,7 @@ from ray_rlhf.driver.evaluation import evaluate
 from ray_rlhf.driver.inputs import check_models_unchanged
 from ray_rlhf.driver.interrupts import Interrupts
 from ray_rlhf.driver.rollouts import Rollouts, ScoredBatch
+from ray_rlhf.models.loading.classes import download_status
 from ray_rlhf.planning.lora_init import with_stored_init, write_init
 from ray_rlhf.planning.plan import Plan
 from ray_rlhf.planning.sizing import reduce_learner_memory
@@ -80,7 +81,8 @@ class Controller:
                 self.folder.save_init(partial(write_init, self.plan))
             self.plan = with_stored_init(self.plan, self.folder.path, self.folder.uri)
         snapshot = self.checkpoint.snapshot if self.checkpoint else None
-        with waiting("Starting the workers, and loading the models"):
+        downloaded = partial(download_status, self.config.model.name)
+        with waiting("Starting the workers, and loading the models", status=downloaded):
             self._workers = self.executor.start(self.plan, snapshot, self.folder.logs, self)
         self.step, self._updating = self.saved, False
         self.rollouts = Rollouts(self.plan.config, self._workers)

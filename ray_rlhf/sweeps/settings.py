@@ -50,8 +50,8 @@ class SweepSettings(Settings):
     """ASHA's first rung; auto: `eval.every`. It decides at the first evaluation from each rung on,
     so never with `eval.every: 0`."""
     reduction_factor: Annotated[float, Field(gt=1)] = 3
-    """Each rung is this many times as far as the last, and a trial goes on if it is among the best
-    1 in so many that have reached it, or is not clearly behind any of them."""
+    """With 3, ASHA checks at 1, 3 and 9 times `min_steps`, and keeps the top third. A trial that
+    is not clearly behind those is kept too."""
     max_kl: NonNegative | None = None
     """A trial whose `eval/kl` ends above it cannot win. From `min_steps` on, ASHA stops one that is
     above."""
