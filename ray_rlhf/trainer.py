@@ -13,8 +13,9 @@ from time import perf_counter
 from typing import Any, Self
 
 from ray_rlhf.cluster.session import deferring_interrupts
+from ray_rlhf.config import user_modules
 from ray_rlhf.config.arguments import GivenRewards, with_arguments
-from ray_rlhf.config.base import not_auto, with_values
+from ray_rlhf.config.base import copied, not_auto, with_values
 from ray_rlhf.config.loading import ConfigSource, load_config, read_raw, with_algorithm
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.to_specs import learner_spec
@@ -82,6 +83,7 @@ class Trainer:
                 run.rewind()
                 self._replay = Replay(run, on_restart=self._with_trunks.clear)
                 self._replay.attempt(run.tell_notices)
+            self._code = stack.enter_context(user_modules.set_aside())
             self._stack = stack.pop_all()
         self._config, self._rows = run.config, RowEncoder(run.plan.config)
         self._check_columns = cache(lambda columns: check_rewards(run.config, columns))
@@ -107,7 +109,7 @@ class Trainer:
     @property
     def config(self) -> Config:
         """A copy of the run's settings, with `auto` resolved."""
-        return self._config.model_copy()
+        return copied(self._config)
 
     @property
     def output_dir(self) -> Path | str:
@@ -270,7 +272,7 @@ class Trainer:
             return
         self._closed, run = True, self._run
         atexit.unregister(self.close)
-        with self._opened.logs.capturing(), self._stack:
+        with self._opened.logs.capturing(), self._stack, user_modules.frozen(self._code):
             if self._parts:
                 run.say(
                     "The last calls of forward_backward are not used, as no optim_step followed"
@@ -375,7 +377,7 @@ class Trainer:
     @contextmanager
     def _calling(self) -> Iterator[None]:
         self._check_open()
-        with self._opened.logs.capturing():
+        with self._opened.logs.capturing(), user_modules.frozen(self._code):
             try:
                 yield
             finally:

@@ -154,6 +154,8 @@ def test_bad_input_is_named_and_changes_nothing(project):
             (lambda: trainer.learn([], []), "there are no samples"),
             (lambda: trainer.score(["text"]), "not from `sample`"),
             (lambda: trainer.sample("the film"), "should be a list"),
+            (lambda: trainer.sample(["the film", " ", "what"]), "prompts, row 2: the row is empty"),
+            (lambda: trainer.logprobs([{"text": None}, *SFT_ROWS]), "row 1: the row is empty"),
             (lambda: trainer.sample(["the film"], n=0), "n should be a whole number"),
             (lambda: trainer.sample(["the film " * 2000]), "prompts, row 1: the prompt is over"),
             (lambda: trainer.forward_backward(samples, [[1.0] * 99] * 16), "has 99 numbers"),
@@ -171,6 +173,8 @@ def test_bad_input_is_named_and_changes_nothing(project):
             with pytest.raises(InputError, match=message):
                 call()
         assert trainer.step == 0
+        trainer.config.rollout.temperature = 0.1
+        trainer.config.rewards.clear()
         trainer.learn(samples, scores)
         take_steps(trainer, 2)
     kit.assert_same_run(
@@ -234,3 +238,24 @@ def test_a_schedule_needs_its_length_and_ends_there(project):
         take_steps(trainer, 1)
         with pytest.raises(InputError, match="schedule ended at step 1"):
             take_steps(trainer, 1)
+
+
+def test_an_open_trainer_keeps_its_code_and_a_later_one_reads_the_edit(project, monkeypatch):
+    def scores(trainer):
+        return trainer.score(trainer.sample(["the film"], n=1))
+
+    def lose(*_):
+        monkeypatch.setattr(Learner, "learn", real)
+        raise WorkerLost("a learner rank died")
+
+    code, real = "def vowels(responses):\n    return [{}] * len(responses)\n", Learner.learn
+    (project / "mine.py").write_text(code.format(1))
+    monkeypatch.setattr("ray_rlhf.store.locks.DYING_SECONDS", 0)
+    with Trainer("tiny.yaml", INLINE) as first:
+        with pytest.raises(InputError, match="close the Trainer that is open"):
+            Trainer("tiny.yaml", INLINE)
+        (project / "mine.py").write_text(code.format(2))
+        with Trainer("tiny.yaml", [*INLINE, "output_dir=second"]) as second:
+            monkeypatch.setattr(Learner, "learn", lose)
+            take_steps(first, 1)
+            assert (scores(first), scores(second)) == ([1], [2])

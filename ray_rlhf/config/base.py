@@ -60,6 +60,17 @@ def with_values(settings: S, values: Mapping[str, Any]) -> S:
     return settings
 
 
+def copied(value: Any) -> Any:
+    """A deep copy of settings. The user's objects in them are shared, as one may hold a model."""
+    if isinstance(value, BaseModel):
+        value = value.model_copy()
+        vars(value).update(copied(vars(value)))  # `update` would mark every setting as given
+        return value
+    if isinstance(value, dict):
+        return {key: copied(part) for key, part in value.items()}
+    return list(map(copied, value)) if isinstance(value, list) else value
+
+
 def only_auto(settings: Settings, values: Mapping[str, Any]) -> dict[str, Any]:
     """Those of the `section.key` values that the settings leave at `auto`."""
     return {key: value for key, value in values.items() if attrgetter(key)(settings) == "auto"}

@@ -120,14 +120,29 @@ def current() -> ModuleSnapshot:
 
 
 @contextmanager
-def frozen() -> Iterator[ModuleSnapshot]:
-    """In the block, each of the user's modules stays as it was when it was first read."""
-    snapshot = current()
+def frozen(earlier: ModuleSnapshot | None = None) -> Iterator[ModuleSnapshot]:
+    """In the block, each of the user's modules stays as it was when it was first read.
+
+    `earlier` is a snapshot that was set aside.
+    """
+    if earlier:
+        earlier.unload_outdated()
+    snapshot = earlier or current()
     sys.meta_path.insert(0, snapshot)
     try:
         yield snapshot
     finally:
         sys.meta_path.remove(snapshot)
+
+
+@contextmanager
+def set_aside() -> Iterator[ModuleSnapshot]:
+    """Suspend `frozen`, so that a run which starts in this block reads the files anew."""
+    sys.meta_path.remove(snapshot := current())
+    try:
+        yield snapshot
+    finally:
+        sys.meta_path.insert(0, snapshot)
 
 
 def import_from(snapshot: ModuleSnapshot) -> None:

@@ -33,7 +33,7 @@ class Rows:
         """The rows that are not blank. Raises if there are none."""
         empty = True
         for row in self.read():
-            if not all(map(_is_blank, row.values.values())):
+            if not is_blank_row(row):
                 empty = False
                 check_structure(row.values, f"{row.origin}: the row")
                 yield row
@@ -109,6 +109,10 @@ def _with_lists(value: Any, depth: int = 0) -> Any:
     if isinstance(value, dict):
         return {key: _with_lists(part, depth + 1) for key, part in value.items()}
     return [_with_lists(part, depth + 1) for part in value] if isinstance(value, list) else value
+
+
+def is_blank_row(row: SourceRow) -> bool:
+    return all(map(_is_blank, row.values.values()))
 
 
 def _is_blank(value: Any) -> bool:

@@ -1,6 +1,6 @@
 """Tokenising the prompts and rows that a user's own loop brings."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -17,6 +17,7 @@ from ray_rlhf.data.items import Item
 from ray_rlhf.data.labels import unpaired
 from ray_rlhf.data.prompts import PromptEncoder
 from ray_rlhf.data.row_counts import RowCounts
+from ray_rlhf.data.rows import given_rows, is_blank_row
 from ray_rlhf.data.split import given_items
 from ray_rlhf.models.loading.base import Base, base_skeleton
 from ray_rlhf.planning.plan import encoder_of
@@ -45,7 +46,7 @@ class RowEncoder:
         if all(isinstance(row, Prompt) for row in rows):
             return rows
         config = self.config if self.config.online else self._as(GRPOSettings())
-        items = list(given_items(config, rows, "prompts"))
+        items = _items(config, rows, "prompts")
         prompts = _encoded(PromptEncoder(config, self.encoder), items)
         check_embedded(self.base, prompts)
         columns = dict.fromkeys(name for prompt in prompts for name in prompt.columns)
@@ -67,7 +68,7 @@ class RowEncoder:
         """An example is numbered by its tokens, as the reference's log-probs are cached by that."""
         if all(isinstance(row, TrainingExample) for row in rows):
             return rows
-        found: Iterable[Item] = given_items(config, rows, "rows")
+        found = _items(config, rows, "rows")
         items = list(unpaired(found) if config.algorithm.learns_from == "labels" else found)
         encoded = _encoded(ExampleEncoder(config, self.encoder), items)
         examples = []
@@ -81,6 +82,13 @@ class RowEncoder:
         """The settings for rows of another kind than the run's own."""
         data = self.config.data.model_copy(update={"format": "auto"})
         return self.config.model_copy(update={"algorithm": algorithm, "data": data})
+
+
+def _items(config: Config, rows: list[Any], name: str) -> list[Item]:
+    """A file's blank rows are skipped, but here that would misalign the user's lists."""
+    for row in filter(is_blank_row, given_rows(rows, name).read()):
+        raise InputError(f"{row.origin}: the row is empty")
+    return list(given_items(config, rows, name))
 
 
 def _encoded(encode: Callable[[Item, RowCounts], T], items: list[Item]) -> list[T]:

@@ -155,6 +155,7 @@ def _this_process() -> str:
 
 
 def _in_use(uri: str, holder: str) -> InputError:
+    advice = "close the Trainer that is open" if holder == _this_process() else "stop it"
     return InputError(
-        f"output_dir: a live run ({holder}) is using {uri}; stop it, or choose another folder"
+        f"output_dir: a live run ({holder}) is using {uri}; {advice}, or choose another folder"
     )
