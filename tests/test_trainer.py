@@ -259,3 +259,14 @@ def test_an_open_trainer_keeps_its_code_and_a_later_one_reads_the_edit(project, 
             monkeypatch.setattr(Learner, "learn", lose)
             take_steps(first, 1)
             assert (scores(first), scores(second)) == ([1], [2])
+
+
+def test_a_sample_tells_of_its_rewards_failure(project):
+    def judge(responses):
+        return [ray_rlhf.Failed("it refused"), 1.0]
+
+    with Trainer("tiny.yaml", INLINE, rewards=judge) as trainer:
+        samples = trainer.sample(["the film"], n=2)
+        trainer.score(samples)
+        assert "it refused" in samples[0].failure and samples[1].failure is None
+        assert trainer.learn(samples, [5, 0])["reward/failed"] == 1

@@ -83,6 +83,15 @@ class Trajectory:
         """Those of the prompt's row."""
         return self._sample.prompt.columns
 
+    @property
+    def failure(self) -> str | None:
+        """Why its episode failed, or a reward when it was last scored. None if neither did."""
+        if self._scored:
+            scored, row = self._scored
+            return scored.scores.failures[row]
+        episode = self._sample.response.episode
+        return episode.failure.cause if episode and episode.failure else None
+
     def __repr__(self) -> str:
         return f"Trajectory(prompt={self.prompt!r}, text={self.text!r}, ended={self.ended})"
 
@@ -113,8 +122,8 @@ def group_size_of(samples: Sequence[Trajectory]) -> int | None:
 
 def scores_of(config: Config, samples: Sequence[Trajectory], totals: list[float | None]) -> Scores:
     """The user's totals, with what the rewards said of each sample. A failure still ranks last."""
-    failures = [_failure(sample) for sample in samples]
-    failures = [None if total is None else x for x, total in zip(failures, totals, strict=True)]
+    pairs = zip(samples, totals, strict=True)
+    failures = [None if total is None else sample.failure for sample, total in pairs]
     rows = [sample._scored for sample in samples if sample._scored]
     if len(rows) < len(samples):
         return Scores(totals, {"given": totals}, {}, failures=failures)
@@ -181,14 +190,6 @@ def as_sample(tokens: Tokens) -> Sample:
     prompt, spans = tokens.ids[:start], [(a - start, b - start) for a, b in tokens.spans]
     response = Response(tokens.ids[start:], [], "", True, episode=Episode(prompt, "", spans))
     return Sample(Prompt("", prompt), response)
-
-
-def _failure(sample: Trajectory) -> str | None:
-    if sample._scored:
-        scored, row = sample._scored
-        return scored.scores.failures[row]
-    episode = sample._sample.response.episode
-    return episode.failure.cause if episode and episode.failure else None
 
 
 def _one_for_each(values: Any, count: int, name: str) -> list[Any]:
