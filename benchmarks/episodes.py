@@ -23,7 +23,6 @@ from versus_trl import theirs
 
 from ray_rlhf import InputError, load_config
 from ray_rlhf.config.loading import RECIPES
-from ray_rlhf.config.to_specs import episode_spec
 from ray_rlhf.envs.codec import EpisodeCodec
 from ray_rlhf.envs.replies import result_message
 from ray_rlhf.text import chat
@@ -87,7 +86,7 @@ def observed(config, tokenizer, tools):
         # A real model's generation config lists the tokens that end a turn with a call.
         ends = {"<|call|>", "<|observation|>", "<|eom_id|>", "<|tool_response>"}
         ends = {tokenizer.get_vocab().get(one) for one in ends} | {chat.markup(tokenizer).end_token}
-        codec = EpisodeCodec(episode_spec(config), tokenizer, ends - {None})
+        codec = EpisodeCodec(config.env, config.data, tokenizer, ends - {None})
         codec.check(tools)
         whole = codec.template.render([asked, turn, reply], **arguments, add_generation_prompt=True)
         text = tokenizer.decode(codec.observation([asked], -1, [reply], arguments))

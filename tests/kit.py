@@ -77,7 +77,7 @@ def served_adapter(config):
 
 
 def episode_codec(config, tokenizer, end_tokens):
-    return EpisodeCodec(to_specs.episode_spec(config), tokenizer, end_tokens)
+    return EpisodeCodec(config.env, config.data, tokenizer, end_tokens)
 
 
 def sample(prompt_ids=(5,), ids=(6,), *, prompt="", text="", ended=True, **columns):

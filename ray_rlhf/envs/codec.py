@@ -7,7 +7,8 @@ from typing import Any
 
 import transformers as hf
 
-from ray_rlhf.config.specs import EpisodeSpec
+from ray_rlhf.config.data import DataSettings
+from ray_rlhf.config.env import EnvSettings
 from ray_rlhf.core.errors import InputError
 from ray_rlhf.core.records import Messages, Response
 from ray_rlhf.envs.replies import ReplyParser, result_message, stand_in, written_call
@@ -23,10 +24,14 @@ class EpisodeCodec:
     """`parse` reads a turn of the policy's, and `observation` gives the tokens that follow it."""
 
     def __init__(
-        self, spec: EpisodeSpec, tokenizer: hf.PreTrainedTokenizerBase, end_tokens: Collection[int]
+        self,
+        env: EnvSettings | None,
+        data: DataSettings,
+        tokenizer: hf.PreTrainedTokenizerBase,
+        end_tokens: Collection[int],
     ) -> None:
-        self.tokenizer, self.template = tokenizer, ChatTemplate(tokenizer, spec.data)
-        self.parser = ReplyParser(spec.env, spec.data, tokenizer)
+        self.tokenizer, self.template = tokenizer, ChatTemplate(tokenizer, data)
+        self.parser = ReplyParser(env, data, tokenizer)
         self.end_tokens, self.detokenizer = end_tokens, self.parser.detokenizer
         self.ends = _any_of(tokenizer.convert_ids_to_tokens(list(end_tokens)))
         # Some tokens of the markup, such as Qwen's <tool_call>, are not flagged as special.

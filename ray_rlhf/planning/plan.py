@@ -11,7 +11,7 @@ from ray_rlhf.config.base import with_values
 from ray_rlhf.config.limits import NO_SAMPLES, Limits
 from ray_rlhf.config.model import Headers
 from ray_rlhf.config.settings import Config
-from ray_rlhf.config.to_specs import adapter_spec, episode_spec, length_spec
+from ray_rlhf.config.to_specs import adapter_spec, length_spec
 from ray_rlhf.core.errors import InputError
 from ray_rlhf.core.hardware import Hardware
 from ray_rlhf.core.internals.peft import unloadable
@@ -248,7 +248,6 @@ def _checked_tools(base: Base, config: Config) -> list[dict[str, Any]]:
             f"rewards: {config.algorithm.name} needs at least one, as the environment has no "
             "`get_reward` or `step`"
         )
-    EpisodeCodec(
-        episode_spec(config), base.tokenizer, end_tokens(base.tokenizer, base.model)
-    ).check(tools)
+    ends = end_tokens(base.tokenizer, base.model)
+    EpisodeCodec(config.env, config.data, base.tokenizer, ends).check(tools)
     return tools

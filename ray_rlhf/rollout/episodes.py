@@ -170,7 +170,9 @@ class EpisodeSource:
         self.spec, self.sampling = spec.episodes, spec.sampling
         self.pool, self.stop_criteria = pool, stop_criteria
         tokenizer = stop_criteria.detokenizer.tokenizer
-        self.codec = EpisodeCodec(self.spec, tokenizer, stop_criteria.end_tokens)
+        self.codec = EpisodeCodec(
+            self.spec.env, self.spec.data, tokenizer, stop_criteria.end_tokens
+        )
         self.limits = limits
         pool.ensure_started()
 
