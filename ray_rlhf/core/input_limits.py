@@ -46,6 +46,11 @@ OBSERVATION = Limit(4_000_000, "characters in an observation")
 SCORE = Limit(10**12, "on the size of a score")
 MCP_TOOLS = Limit(10_000, "tools of an MCP server")
 
+REQUEST_SIZE = Limit(8_000_000, "bytes in a request")
+CHOICES = Limit(128, "choices in a request")
+STOP_STRINGS = Limit(16, "stop strings")
+STOP_LENGTH = Limit(1_000, "characters in a stop string")
+
 _CONTAINERS = (dict, list, tuple)
 _SCALARS = frozenset((str, int, float, bool, type(None)))
 

@@ -1,0 +1,1 @@
+"""OpenAI's three APIs. Each reads a request into calls, and writes their results as its reply."""
