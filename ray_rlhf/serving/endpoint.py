@@ -24,7 +24,8 @@ class Endpoint:
     def __init__(self, backend: Backend, host: str = "127.0.0.1", port: int = 0) -> None:
         listener = _listen(host, port)
         address, self.port = listener.getsockname()[:2]
-        self.base_url = f"http://{f'[{host}]' if ':' in host else host}:{self.port}/v1"
+        name = f"[{host}]" if ":" in host else host or address
+        self.base_url = f"http://{name}:{self.port}/v1"
         self._loop = asyncio.new_event_loop()
         loopback_name = host if ipaddress.ip_address(address).is_loopback else None
         config = uvicorn.Config(

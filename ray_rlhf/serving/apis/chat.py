@@ -11,7 +11,6 @@ from ray_rlhf.serving.calls import Delta, TokenLogprob
 _NEUTRAL = parameters.NEUTRAL | {
     "response_format": {"type": "text"},
     "modalities": ["text"],
-    "verbosity": "medium",
     "functions": [],
 }
 
@@ -26,16 +25,18 @@ class ChatExchange(ChoicesExchange):
         logprobs = body.optional("logprobs", bool)
         if likeliest and not logprobs:
             raise body.invalid("top_logprobs", "needs 'logprobs' to be true")
+        effort = parameters.read_reasoning_effort(body, "reasoning_effort")
         calls = parameters.read_calls(
             body,
             [read_messages(body)],
             n,
-            arguments=parameters.read_template_arguments(body),
+            arguments=parameters.read_template_arguments(body, effort),
             max_tokens=min(filter(None, limits), default=None),
             logprobs=likeliest if logprobs else None,
         )
         super().__init__(calls, n, body.optional("parallel_tool_calls", bool) is not False)
         self.include_usage = parameters.read_include_usage(body)
+        parameters.read_verbosity(body)
         body.finish(parameters.INERT, _NEUTRAL)
 
     def choice(self, index: int) -> Json:

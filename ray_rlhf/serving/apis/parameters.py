@@ -95,9 +95,22 @@ def read_include_usage(body: Fields) -> bool:
     return bool(include)
 
 
-def read_template_arguments(body: Fields) -> dict[str, Any]:
+def read_verbosity(fields: Fields) -> None:
+    """The Agents SDK asks for `low` by default, so that has to pass, though it does nothing."""
+    fields.one_of("verbosity", ("medium", "low"), "medium")
+
+
+def read_reasoning_effort(fields: Fields, name: str) -> dict[str, Any]:
+    """The template's variables for it. Templates agree only on how to turn reasoning off."""
+    if name not in fields.left:
+        return {}
+    fields.one_of(name, ("none",))
+    return {"enable_thinking": False}
+
+
+def read_template_arguments(body: Fields, defaults: dict[str, Any]) -> dict[str, Any]:
     """The template's variables, with the tools that the model is shown."""
-    arguments = dict(body.optional("chat_template_kwargs", dict) or {})
+    arguments = defaults | (body.optional("chat_template_kwargs", dict) or {})
     for name in arguments:
         if name in _RENDERING_OPTIONS:
             raise body.invalid(f"chat_template_kwargs.{name}", "is not a variable of a template")

@@ -57,18 +57,21 @@ class ResponsesExchange(Exchange):
         system = [{"role": "system", "content": instructions}] if instructions else []
         if not system and not self._conversation:
             raise body.invalid("input", "is required", "missing_required_parameter")
+        reasoning, text = body.nested("reasoning"), body.nested("text")
+        effort = parameters.read_reasoning_effort(reasoning, "effort")
         calls = parameters.read_calls(
             body,
             [system + self._conversation],
             1,
-            arguments=parameters.read_template_arguments(body),
+            arguments=parameters.read_template_arguments(body, effort),
             max_tokens=body.integer("max_output_tokens", 1),
             logprobs=_read_logprobs(body),
         )
         super().__init__(calls, 1, body.optional("parallel_tool_calls", bool) is not False)
         parameters.read_include_usage(body)  # the last event always has it
-        body.nested("reasoning").finish()
-        body.nested("text").finish(neutral={"format": {"type": "text"}, "verbosity": "medium"})
+        parameters.read_verbosity(text)
+        reasoning.finish()
+        text.finish(neutral={"format": {"type": "text"}})
         body.finish(parameters.INERT, _NEUTRAL)
 
         self._sequence = count()
