@@ -47,6 +47,7 @@ SCORE = Limit(10**12, "on the size of a score")
 MCP_TOOLS = Limit(10_000, "tools of an MCP server")
 
 REQUEST_SIZE = Limit(8_000_000, "bytes in a request")
+REQUEST_MARKS = Limit(300_000, "commas and opening brackets in a request")
 CHOICES = Limit(128, "choices in a request")
 STOP_STRINGS = Limit(16, "stop strings")
 STOP_LENGTH = Limit(1_000, "characters in a stop string")

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from ray_rlhf.core.input_limits import REQUEST_SIZE
+from ray_rlhf.core.input_limits import REQUEST_MARKS, REQUEST_SIZE, Limit
 from ray_rlhf.serving.apis.chat import ChatExchange
 from ray_rlhf.serving.apis.completions import CompletionsExchange
 from ray_rlhf.serving.apis.exchange import Exchange, Json
@@ -87,17 +87,19 @@ async def _body(request: Request) -> bytes:
     kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if kind != "application/json":
         raise ApiError("The Content-Type must be application/json.", 415, "unsupported_media_type")
-    _check_size(int(request.headers.get("content-length", 0)))
+    _check_size(REQUEST_SIZE, int(request.headers.get("content-length", 0)))
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        _check_size(len(body))
+        _check_size(REQUEST_SIZE, len(body))
+    # Parsing millions of small values would stall every other request for seconds.
+    _check_size(REQUEST_MARKS, sum(map(body.count, b",[{")))
     return bytes(body)
 
 
-def _check_size(size: int) -> None:
-    if size > REQUEST_SIZE.most:
-        raise ApiError(f"The body is over {REQUEST_SIZE}.", 413, "request_too_large")
+def _check_size(limit: Limit, size: int) -> None:
+    if size > limit.most:
+        raise ApiError(f"The body is over {limit}.", 413, "request_too_large")
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

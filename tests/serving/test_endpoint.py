@@ -13,7 +13,7 @@ import openai
 import pytest
 
 from ray_rlhf.core.errors import InputError
-from ray_rlhf.core.input_limits import REQUEST_SIZE
+from ray_rlhf.core.input_limits import REQUEST_MARKS, REQUEST_SIZE
 from ray_rlhf.serving.calls import ApiError, Delta
 from ray_rlhf.serving.endpoint import Endpoint
 from tests.serving.scripted import ASKED, REQUESTS, WAIT, Scripted, reply
@@ -59,6 +59,7 @@ def test_the_key_and_the_size_are_checked_before_the_body_arrives(server, path):
 def test_an_oversized_body_is_refused_with_or_without_a_length(server):
     chunks = (b" " * 100_000 for _ in range(REQUEST_SIZE.most // 100_000 + 1))
     assert server.refusal("responses", chunks)[0] == 413
+    assert server.refusal("completions", {"prompt": [0] * REQUEST_MARKS.most})[0] == 413
     with pytest.raises(openai.APIStatusError, match="8,000,000 bytes") as caught:
         server.client.responses.create(model="org/run", input="x" * REQUEST_SIZE.most)
     assert caught.value.status_code == 413
