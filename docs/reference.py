@@ -8,7 +8,15 @@ from itertools import pairwise
 
 from pydantic import BaseModel
 
-from ray_rlhf import Config, DataSource, Headers, McpServer, MixedSource, SweepSettings
+from ray_rlhf import (
+    AgentCommand,
+    Config,
+    DataSource,
+    Headers,
+    McpServer,
+    MixedSource,
+    SweepSettings,
+)
 from ray_rlhf.config.algorithms import CustomSettings, OnlineSettings
 from ray_rlhf.config.rewards import BaseReward
 from ray_rlhf.config.workers import VllmSettings
@@ -87,6 +95,7 @@ def page():
             parts += section("rollout.vllm", VllmSettings)
         if name == "env":
             parts += section("an MCP server in env.tools", McpServer)
+            parts += section("a command in env.agent", AgentCommand)
         if name == "data":
             parts += section("data.train, data.eval", DataSource)
             parts += section("an entry of a list of data sets", MixedSource, DataSource)

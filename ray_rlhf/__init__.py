@@ -16,7 +16,7 @@ from ray_rlhf.config.algorithms import (
     SFTSettings,
 )
 from ray_rlhf.config.data import DataSettings, DataSource, MixedSource
-from ray_rlhf.config.env import EnvSettings, McpServer
+from ray_rlhf.config.env import AgentCommand, EnvSettings, McpServer
 from ray_rlhf.config.loading import load_config
 from ray_rlhf.config.model import Headers, LoraSettings, ModelSettings
 from ray_rlhf.config.rewards import (
@@ -48,6 +48,7 @@ _LAZY["OfflineAlgorithm"] = "ray_rlhf.algorithms.offline"
 _LAZY |= {"Trainer": "ray_rlhf.trainer", "Trajectory": "ray_rlhf.driver.trajectories"}
 
 __all__ = [
+    "AgentCommand",
     "Algorithm",
     "Callback",
     "CallbackSettings",

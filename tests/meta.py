@@ -118,8 +118,8 @@ def counted(plan):
         runner = ModelRunner(policy, policy, ranks)
         with patch("ray_rlhf.training.model_runner.fetch_trunks"):
             batches = runner.sample_batches(range(len(samples)), samples)
-        for rows, _ in batches[:2]:
-            policy([samples[row].tokens for row in rows]).logprobs.sum().backward()
+        for batch in batches[:2]:
+            policy(batch.sequences).logprobs.sum().backward()
         del held
         peaks["learner"] = device.peak / 2**30 + CONTEXT_GIB
     return peaks
@@ -138,7 +138,7 @@ def counted_learner(plan, response_lengths):
                 batches = ModelRunner(policy, policy, ranks).sample_batches(
                     range(len(samples)), samples
                 )
-            policy([samples[row].tokens for row in batches[0].rows]).logprobs.sum().backward()
+            policy(batches[0].sequences).logprobs.sum().backward()
         del held
         return device.peak / 2**30 + CONTEXT_GIB
 

@@ -55,7 +55,7 @@ class Targets:
     values: Tensor
     rollout_logprobs: Tensor
     teacher: Tensor
-    lengths: list[int]  # of each response
+    lengths: list[int]  # of each response, or of each of an agent's sequences
 
     def per_token(self, per_sample: Tensor) -> Tensor:
         """[samples] -> [tokens]: each token gets its sample's value."""

@@ -26,8 +26,8 @@ from ray_rlhf.commands.evaluate import (
     other_source,
 )
 from ray_rlhf.commands.export import export as export_run
+from ray_rlhf.commands.generate import conversations, transcript
 from ray_rlhf.commands.generate import generate as generate_from
-from ray_rlhf.commands.generate import transcript
 from ray_rlhf.commands.model_source import open_source
 from ray_rlhf.commands.plan import show_plan
 from ray_rlhf.commands.recipes import copy_recipe, recipe_lines
@@ -284,9 +284,11 @@ def generate(
         messages = as_messages(sample.prompt.content) + episode.messages if episode else []
         if as_json:
             whole = {"messages": messages, "reward": episode.reward} if episode else {}
+            if episode and episode.sequences:
+                whole["sequences"] = conversations(sample)
             typer.echo(json.dumps({"prompt": prompt, "response": text} | whole))
         elif episode:
-            typer.echo(printable(transcript(messages) + ("\n" if prompts[1:] else "")))
+            typer.echo(printable(transcript(sample) + ("\n" if prompts[1:] else "")))
         else:
             typer.echo(printable(f"> {prompt}\n{text}\n" if prompts[1:] else text))
 

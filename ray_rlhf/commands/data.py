@@ -75,7 +75,9 @@ def _sequences(rows: Iterable[Prompt | TrainingExample]) -> Iterator[tuple[dict[
 
 
 def _legend(config: Config) -> str:
-    if config.online and config.env and config.env.path:
+    if config.online and config.has_agent:
+        return "The agent writes its own prompts from each row. The loss falls on the model's turns"
+    if config.online and config.has_environment:
         return (
             "The environment's `reset` may add to each prompt. The loss falls on the model's turns"
         )

@@ -15,7 +15,7 @@ from ray_rlhf.core.records import Messages, Sample
 from ray_rlhf.core.waiting import waiting
 from ray_rlhf.data.files import SourceRow
 from ray_rlhf.data.formats import lacks_prompt, read_item, template_fields
-from ray_rlhf.data.items import Item
+from ray_rlhf.data.items import Item, as_messages
 from ray_rlhf.data.shuffling import Purpose
 from ray_rlhf.driver.inputs import check_inputs
 from ray_rlhf.store.bases import check_result_base
@@ -80,11 +80,24 @@ def _checked(source: Run | Config) -> tuple[Run | None, Config]:
     return None, as_at_step_0(config.model_copy(update={"data": data}))
 
 
-def transcript(messages: Messages) -> str:
+def conversations(sample: Sample) -> list[Messages]:
+    """An episode's messages: one list, or one for each of an agent's sequences."""
+    episode = sample.response.episode
+    assert episode
+    whole = as_messages(sample.prompt.content) + episode.messages
+    return [sequence.messages for sequence in episode.sequences] or [whole]
+
+
+def transcript(sample: Sample) -> str:
     """An episode's turns, for a terminal."""
-    return "\n".join(
-        f"[{message.get('name', message['role'])}] {turn_text(message)}" for message in messages
-    )
+    lines, parts, episode = [], conversations(sample), sample.response.episode
+    for number, messages in enumerate(parts, 1):
+        if parts[1:]:
+            lines.append(f"-- sequence {number} of {len(parts)}")
+        lines += [f"[{turn.get('name', turn['role'])}] {turn_text(turn)}" for turn in messages]
+    if episode and episode.sequences and episode.messages[-1] != parts[-1][-1]:
+        lines.append(f"[returned] {episode.answer}")
+    return "\n".join(lines)
 
 
 def _item(text: str, number: int, config: Config) -> Item:

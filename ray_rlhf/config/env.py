@@ -1,10 +1,19 @@
 """Settings of multi-turn episodes: their tools, their environment and their limits."""
 
 import re
+import shlex
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Discriminator, Field, PrivateAttr, Tag, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    PrivateAttr,
+    Tag,
+    model_validator,
+)
 
 from ray_rlhf.config.base import Auto, Count, Positive, Settings, Text
 from ray_rlhf.config.marks import Effect, Mark
@@ -22,7 +31,7 @@ def _names_tool(name: str) -> str:
 
 
 class McpServer(Settings):
-    mcp: Annotated[Text, Mark.SERVER, Mark.SECRET_IN_COMMAND, Effect.CODE]
+    mcp: Annotated[Text, Mark.COMMAND, Mark.SECRET_IN_COMMAND, Effect.CODE]
     """The command that starts an MCP server, or the URL of one that is running."""
     only: list[Text] | None = None
     """The tools to offer. null: all that the server has."""
@@ -66,30 +75,61 @@ ToolSource = Annotated[
 ]
 
 
+def _as_one_line(command: Any) -> Any:
+    return shlex.join(map(str, command)) if isinstance(command, list | tuple) else command
+
+
+def _splits(command: str) -> str:
+    shlex.split(command)
+    return command
+
+
+class AgentCommand(Settings):
+    command: Annotated[
+        Text,
+        BeforeValidator(_as_one_line),
+        AfterValidator(_splits),
+        Mark.COMMAND,
+        Mark.SECRET_IN_COMMAND,
+        Effect.CODE,
+    ]
+    """A program and its arguments, as a list or as one line. It reads the row as JSON on its
+    standard input, and its last line of output is its result."""
+
+
+AgentSource = Annotated[
+    Annotated[CodePath, Tag("one")] | Annotated[AgentCommand, Tag("program")],
+    Discriminator(lambda given: "program" if isinstance(given, dict | AgentCommand) else "one"),
+]
+
+
 class EnvSettings(Settings):
     tools: Annotated[list[ToolSource], Mark.CODE] = Field(default_factory=list)
     """Each is `file.py:function`, `python` (sandboxed), or `{mcp: command or URL}`. From Python,
     also a function."""
     path: CodePath | None = None
     """The environment's class, or a function that builds one, as `file.py:name`."""
+    agent: AgentSource | None = None
+    """An agent with its own loop, which calls the policy through an OpenAI client:
+    `file.py:function`, or `{command: [...]}`. From Python, also a function."""
     args: Arguments = Field(default_factory=dict)
-    """Keyword arguments for it."""
+    """Keyword arguments for the environment's class, or for the agent's function."""
     form: Literal["auto", "tools", "text"] = "auto"
     """`tools`: its public methods are tools. `text`: each turn goes to its `step`. auto: `text` if
     it has `step` and no `get_reward`."""
     max_turns: Count = 8
-    """The most turns of the policy. `rollout.max_new_tokens` bounds each."""
+    """The most turns of the policy, or calls of an agent. `rollout.max_new_tokens` bounds each."""
     max_tokens: Count | Auto = "auto"
-    """The most tokens of an episode, with its prompt. It is also limited by the model's context.
-    auto: `data.max_prompt_tokens`, or else the row's prompt and at least 1,024; and for each turn
-    `rollout.max_new_tokens` and 512."""
+    """The most tokens of an episode, or of each of an agent's sequences, with its prompt. It is
+    also limited by the model's context. auto: `data.max_prompt_tokens`, or else the row's prompt
+    and at least 1,024; and for each turn `rollout.max_new_tokens` and 512."""
     max_observation_tokens: Count | Auto = "auto"
     """A longer observation loses its middle. auto: a quarter of the episode's limit."""
     timeout: Annotated[Positive, Effect.EVALUATION] = 60.0
-    """Seconds allowed for one call."""
+    """Seconds allowed for one call, or for an agent's own work between two of its calls."""
     workers: Annotated[Count | Auto, Mark.UNRECORDED] = "auto"
-    """The most worker processes of each sampler, and so the most calls, environments or MCP
-    sessions at once. auto: 128, or 32 if each has to start an MCP server."""
+    """The most worker processes of each sampler, and so the most calls, environments, agents
+    or MCP sessions at once. auto: 128; 64 for an agent; 32 if each has to start a program."""
     response_template: dict[str, Any] | None = None
     """How to parse tool calls, in the form of transformers' `parse_response`. null: the
     common markups, or the tokenizer's own for any other."""
@@ -115,7 +155,7 @@ class EnvSettings(Settings):
 
     @property
     def code_paths(self) -> list[str]:
-        named = (*self.tools, self.path)
+        named = (*self.tools, self.path, self.agent)
         return [path for path in named if isinstance(path, str) and path != PYTHON_TOOL]
 
     @model_validator(mode="wrap")
@@ -123,17 +163,21 @@ class EnvSettings(Settings):
     def _from_objects(cls, raw: Any, validate: Callable[[Any], Self]) -> Self:
         if not isinstance(raw, dict):
             return validate(raw)
-        tools, path = raw.get("tools") or [], raw.get("path")
+        tools = raw.get("tools") or []
         tools = list(tools) if isinstance(tools, list | tuple) else [tools]
-        *names, name = (path_of(given) if callable(given) else given for given in (*tools, path))
-        own = validate(raw | {"tools": names, "path": name})
-        own._in_memory = {path_of(given): given for given in (*tools, path) if callable(given)}
+        code = [*tools, raw.get("path"), raw.get("agent")]
+        *names, path, agent = (path_of(given) if callable(given) else given for given in code)
+        named = {"tools": names, "path": path} | ({"agent": agent} if agent else {})
+        own = validate(raw | named)
+        own._in_memory = {path_of(given): given for given in code if callable(given)}
         return own
 
     @model_validator(mode="after")
     def _has_something_to_run(self) -> Self:
-        if not self.tools and not self.path:
-            raise ValueError("needs tools or a path")
-        if self.args and not self.path:
-            raise ValueError("args are for the environment's class, so they need a path")
+        if not (self.tools or self.path or self.agent):
+            raise ValueError("needs tools, a path or an agent")
+        if self.agent and (self.tools or self.path):
+            raise ValueError("an agent runs its own tools, so it takes no tools and no path")
+        if self.args and not (self.path or isinstance(self.agent, str)):
+            raise ValueError("args are for the class in path, or for an agent's function")
         return self

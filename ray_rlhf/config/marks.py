@@ -12,7 +12,7 @@ class Mark(Enum):
     TEMPLATE = auto()  # a chat template's file, or a model that has one
     DATA = auto()  # a data set's file, glob, folder or hub id
     CODE = auto()  # `file.py:name` or `package.module:name`
-    SERVER = auto()  # the command or URL of an MCP server. A command may name the user's files
+    COMMAND = auto()  # a command, which may name the user's files; or an MCP server's URL
     SHORT_FOR_PATH = auto()  # a string here stands for `{path: ...}`
     VERBATIM = auto()  # an override is taken as typed, so "summarize: {article}" is no mapping
     SECRET_IN_COMMAND = auto()  # any word of it may be a secret

@@ -58,8 +58,12 @@ def anchor_paths(raw: Raw, folder: Path) -> None:
             continue
         if local := _local_path(dotted, parent[key], folder):
             parent[key] = "".join(local)
-        elif has_mark(dotted, Mark.SERVER):
+        elif has_mark(dotted, Mark.COMMAND):
             parent[key] = re.sub(r"(?<!\S)[\w./-]+\.\w+(?!\S)", anchored, parent[key])
+        elif isinstance(parent, list) and has_mark(dotted.rpartition(".")[0], Mark.COMMAND):
+            file = folder / parent[key]
+            if re.fullmatch(r"[\w ./-]*[./][\w-]+", parent[key]) and file.is_file():
+                parent[key] = str(file.absolute())
 
 
 def resolve_output_dir(output_dir: str) -> str:

@@ -165,10 +165,13 @@ def _with_bare_urls(value: Any) -> Any:
 def redacted_episode(config: Config, episode: LoggedSample) -> LoggedSample:
     """One that holds a secret of `env` also loses its token ids, which would spell it."""
     expanded(config.env, "env")  # this process may not have seen those secrets yet
-    texts = {name: getattr(episode, name) for name in ("prompt", "response", "messages")}
+    names = "prompt", "response", "messages", "sequences"
+    texts = {name: getattr(episode, name) for name in names}
     if (shown := scrub(texts)) == texts:
         return episode
-    return replace(episode, **shown, prompt_ids=[], response_ids=[], response_mask=[])
+    no_ids: dict[str, Any] = {"prompt_ids": [], "response_ids": [], "response_mask": []}
+    shown["sequences"] = episode.sequences and [part | no_ids for part in shown["sequences"]]
+    return replace(episode, **shown, **no_ids)
 
 
 def has_secrets(settings: Mapping[str, Any]) -> bool:

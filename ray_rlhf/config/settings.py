@@ -84,7 +84,12 @@ class Config(Settings):
 
     @property
     def has_environment(self) -> bool:
-        return bool(self.env and self.env.path)
+        """Whether the user's code may make an episode's prompt, and give it a reward."""
+        return bool(self.env and (self.env.path or self.env.agent))
+
+    @property
+    def has_agent(self) -> bool:
+        return bool(self.env and self.env.agent)
 
     @property
     def has_training_reward(self) -> bool:

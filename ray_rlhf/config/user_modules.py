@@ -61,16 +61,9 @@ class ModuleSnapshot:
 
     def unload_outdated(self) -> None:
         """If a module has changed since an earlier run of this process, import them all again."""
-        loaded = {
-            name: spec.loader.module
-            for name, module in sys.modules.copy().items()
-            if (spec := getattr(module, "__dict__", {}).get("__spec__"))
-            and isinstance(spec.loader, _Loader)
-        }
         known = self.beside | self.modules
-        if any(known.get(name, module) != module for name, module in loaded.items()):
-            for name in loaded:
-                sys.modules.pop(name, None)
+        if any(known.get(name, module) != module for name, module in _loaded().items()):
+            unload()
 
     def _add(self, source: str) -> None:
         is_file = source.endswith(".py")
@@ -110,6 +103,21 @@ class _Loader(SourceFileLoader):
 
     def get_source(self, fullname: str) -> str:
         return decode_source(self.module.source)
+
+
+def unload() -> None:
+    """Have the next import of each of the user's modules run it again."""
+    for name in _loaded():
+        sys.modules.pop(name, None)
+
+
+def _loaded() -> dict[str, Module]:
+    return {
+        name: spec.loader.module
+        for name, module in sys.modules.copy().items()
+        if (spec := getattr(module, "__dict__", {}).get("__spec__"))
+        and isinstance(spec.loader, _Loader)
+    }
 
 
 def current() -> ModuleSnapshot:

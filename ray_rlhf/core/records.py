@@ -112,9 +112,29 @@ class Failure(NamedTuple):
         return self.message.partition("\n")[0].rstrip(":")
 
 
+class SampledSequence(NamedTuple):
+    """A context that the policy saw, with the turns that it wrote there."""
+
+    prompt_ids: list[int]
+    response_ids: list[int]  # all that follows the prompt, with the observations
+    spans: list[Span]  # the policy's turns, in `response_ids`
+    logprobs: list[float]  # the sampler's, for the tokens of those turns
+    messages: Messages  # from the first on
+    kept: list[int]  # as in `Response`
+
+    @property
+    def tokens(self) -> Tokens:
+        before = len(self.prompt_ids)
+        spans = [(before + start, before + end) for start, end in self.spans]
+        return Tokens(self.prompt_ids + self.response_ids, spans, kept=self.kept)
+
+
 @dataclass
 class Episode:
-    """What a multi-turn response has beside its tokens."""
+    """What a multi-turn response has beside its tokens.
+
+    An agent's episode may have several sequences. The sample's own ids are those of the last.
+    """
 
     prompt_ids: list[int]  # the prompt as `reset` left it
     prompt: str | Messages
@@ -126,12 +146,16 @@ class Episode:
     errors: int = 0
     truncated: bool = False
     failure: Failure | None = None
+    # Only of an agent:
+    sequences: list[SampledSequence] = field(default_factory=list)
+    answer: str | None = None  # the text that it returned
+    interrupted: bool = False  # it raised at our limit on turns or tokens, so it returned nothing
 
 
 @dataclass(frozen=True)
 class Response:
     ids: list[int]  # all that follows the prompt, with an episode's observations
-    logprobs: list[float]  # of the policy's own tokens, in the distribution that was drawn from
+    logprobs: list[float]  # of all the policy's own tokens, in the distribution drawn from
     text: str  # of an episode's last turn
     ended: bool  # true after an end token or a stop string; false if cut off
     trunk: TrunkOutput | None = None
@@ -150,9 +174,19 @@ class Response:
         return self.episode.spans if self.episode else [(0, len(self.ids))]
 
     @property
+    def earlier(self) -> list[SampledSequence]:
+        """An agent's sequences before this one."""
+        return self.episode.sequences[:-1] if self.episode else []
+
+    @property
+    def turn_lengths(self) -> list[int]:
+        spans = [span for sequence in self.earlier for span in sequence.spans] + self.spans
+        return [end - start for start, end in spans]
+
+    @property
     def length(self) -> int:
         """How many tokens the policy wrote."""
-        return sum(end - start for start, end in self.spans)
+        return sum(self.turn_lengths)
 
     @property
     def failed(self) -> bool:
@@ -196,6 +230,10 @@ class Tokens:
     kept: list[int] = field(default_factory=list)  # as in `Response`
 
     @property
+    def prompt(self) -> tuple[int, ...]:
+        return tuple(self.ids[: self.spans[0][0]])
+
+    @property
     def scored(self) -> list[int]:
         return [token for start, end in self.spans for token in self.ids[start:end]]
 
@@ -217,6 +255,11 @@ class Sample:
         ids, before = self.prompt.ids + self.response.ids, len(self.prompt.ids)
         spans = [(before + start, before + end) for start, end in self.response.spans]
         return Tokens(ids, spans, self.response.trunk, self.response.kept)
+
+    @property
+    def sequences(self) -> list[Tokens]:
+        """All that is trained, in the order of the response's log-probs. The last is `tokens`."""
+        return [*(sequence.tokens for sequence in self.response.earlier), self.tokens]
 
     def with_trunk(self, trunk: TrunkOutput | None) -> Sample:
         return Sample(self.prompt, self.response.with_trunk(trunk))
@@ -307,6 +350,8 @@ class LoggedSample:
     # Only of an episode:
     messages: Messages | None = None  # from the prompt on
     response_mask: list[int] | None = None  # 1 at the tokens that the policy wrote
+    # An agent's, each with its `messages`, `prompt_ids`, `response_ids` and `response_mask`.
+    sequences: list[dict[str, Any]] | None = None
 
 
 @dataclass(frozen=True)

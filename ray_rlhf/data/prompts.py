@@ -21,11 +21,12 @@ class PromptEncoder:
     def __init__(self, config: Config, encoder: Encoder) -> None:
         limits = Limits.of(length_spec(config), encoder.context, encoder.seq2seq)
         self.encoder, self.limit, self.episodic = encoder, limits.prompt, config.env is not None
+        self.offers_tools = self.episodic and not config.has_agent
         self.cause, self.advice = _cause_of_limit(config, limits, encoder.seq2seq)
 
     def __call__(self, item: Item, counts: RowCounts) -> Prompt:
         encoder = self.encoder
-        if self.episodic:
+        if self.offers_tools:
             item = self._with_env_tools(item)
         ids, shown = encoder.prompt(item), item
         omissions = [] if self.episodic else encoder.omissions(item, [])

@@ -136,7 +136,8 @@ class Controller:
         """One step of an online algorithm."""
         began, samples = perf_counter(), batch.samples
         metrics = self.update(LearnerRank.learn, samples, batch.scores, batch.version, group_size)
-        seconds, tokens = perf_counter() - began, sum(len(sample.tokens.ids) for sample in samples)
+        seconds = perf_counter() - began
+        tokens = sum(len(sequence.ids) for sample in samples for sequence in sample.sequences)
         timings = {"time/learn": seconds, "learn/tokens_per_second": tokens / seconds}
         return metrics | batch.timings | timings
 

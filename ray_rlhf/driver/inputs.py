@@ -171,7 +171,7 @@ def _code(config: Config) -> Iterator[tuple[str, str, Any]]:
         if has_mark(dotted, Mark.CODE) and ":" in (path := section[key]):
             given = held[dotted].function if dotted in held else in_env.get(path)
             yield dotted, path, partial(read, path, given)
-        elif has_mark(dotted, Mark.SERVER):
+        elif has_mark(dotted, Mark.COMMAND):
             yield dotted, section[key], partial(_command_fingerprints, section[key])
     for number, callback in enumerate(config.callbacks):
         path = callback.path
@@ -179,7 +179,7 @@ def _code(config: Config) -> Iterator[tuple[str, str, Any]]:
 
 
 def _command_fingerprints(command: str, name: str) -> Record:
-    """Of the programs that an MCP server's command names."""
+    """Of the programs that a command names."""
     found: dict[str, str] = {}
     with suppress(ValueError):
         for file in map(Path, shlex.split(command)):

@@ -115,14 +115,26 @@ def _logged(config: Config, sample: Sample, scores: Scores, row: int) -> LoggedS
         messages=as_messages(prompt.content) + episode.messages,
         response_mask=sample.tokens.mask[len(prompt.ids) :],
         failure=episode.failure.message if episode.failure else logged.failure,
+        sequences=[
+            {
+                "messages": sequence.messages,
+                "prompt_ids": sequence.prompt_ids,
+                "response_ids": sequence.response_ids,
+                "response_mask": sequence.tokens.mask[len(sequence.prompt_ids) :],
+            }
+            for sequence in episode.sequences
+        ]
+        or None,
     )
     return redacted_episode(config, logged)
 
 
 def _episode_metrics(prefix: str, samples: list[Sample]) -> Metrics:
-    episodes = [sample.response.episode for sample in samples if sample.response.episode]
+    responses = [sample.response for sample in samples if sample.response.episode]
+    episodes = [response.episode for response in responses if response.episode]
     counts: dict[str, list[int]] = {
-        "turns": [len(episode.spans) for episode in episodes],
+        "turns": [len(response.turn_lengths) for response in responses],
+        "sequences": [len(response.earlier) + 1 for response in responses],
         "tool_calls": [episode.tool_calls for episode in episodes],
         "errors": [episode.errors for episode in episodes],
         "timeouts": [bool(episode.failure and episode.failure.timed_out) for episode in episodes],

@@ -125,7 +125,7 @@ class Rollouts:
             samples, steps = samples + finished, steps + taken
             if scored:
                 self._start_scoring(scoring, samples, total, draw.step, draw.evaluating)
-        if self.config.has_environment and not draw.evaluating:
+        if self.config.env and self.config.env.path and not draw.evaluating:
             _check_groups(samples, draw.group_size)
         seconds, tokens = perf_counter() - began, sum(sample.response.length for sample in samples)
         timings = {

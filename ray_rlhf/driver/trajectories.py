@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import groupby
 from numbers import Real
@@ -19,9 +20,11 @@ from ray_rlhf.core.records import (
     Prompt,
     Response,
     Sample,
+    SampledSequence,
     Scores,
     Tokens,
 )
+from ray_rlhf.data.items import as_messages
 from ray_rlhf.rewards.outcomes import joined, summed
 
 
@@ -72,6 +75,16 @@ class Trajectory:
     def logprobs(self) -> list[float]:
         """The sampler's, for each token that the policy wrote."""
         return list(self._sample.response.logprobs)
+
+    @property
+    def sequences(self) -> list[SampledSequence]:
+        """Each context that the policy wrote in. Only an agent's episode may have several."""
+        prompt, response = self._sample.prompt, self._sample.response
+        if response.episode and response.episode.sequences:
+            return deepcopy(response.episode.sequences)
+        messages = as_messages(prompt.content) + self.messages
+        parts = prompt.ids, response.ids, response.spans, response.logprobs, messages, response.kept
+        return [deepcopy(SampledSequence(*parts))]
 
     @property
     def ended(self) -> bool:

@@ -15,6 +15,7 @@ import psutil
 from ray_rlhf.config import user_modules
 from ray_rlhf.config.user_code import user_errors
 from ray_rlhf.core.errors import RunError
+from ray_rlhf.envs.agent import Agent
 from ray_rlhf.envs.worker import Runtime
 
 _GRACE_SECONDS = 2  # for idle workers to close their MCP servers
@@ -36,6 +37,8 @@ def main() -> None:
     parent = Connection(os.dup(control.fileno()))
     sys.path[:] = parent.recv()
     user_modules.import_from(parent.recv())
+    if parent.recv():
+        Agent.isolate()
     try:
         with user_errors("the environment's code"):
             runtime = Runtime(*parent.recv())

@@ -1,11 +1,14 @@
 """The sampler's handle on its worker processes: starting them, calling them and killing them."""
 
+import os
 import re
 import socket
 import subprocess
 import sys
 import threading
+import time
 import weakref
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from multiprocessing.connection import Connection
@@ -17,7 +20,7 @@ import cloudpickle
 import psutil
 
 from ray_rlhf.config import user_modules
-from ray_rlhf.config.env import EnvSettings
+from ray_rlhf.config.env import AgentCommand, EnvSettings
 from ray_rlhf.config.sandbox import SandboxSettings
 from ray_rlhf.config.secrets import expanded
 from ray_rlhf.config.user_code import is_users
@@ -25,9 +28,10 @@ from ray_rlhf.core import notices
 from ray_rlhf.core.errors import EpisodeError, InputError, RunError, first_line
 from ray_rlhf.envs.fork_server import kill_tree
 from ray_rlhf.envs.sandbox.runner import CORES
-from ray_rlhf.envs.worker import UNTIMED
+from ray_rlhf.envs.worker import DUMP_STACK, UNTIMED
 
 _IMPORT_SECONDS = 600
+_DUMP_SECONDS = 2  # for a process that hangs to write its stack
 _PACKAGE_ROOT = str(Path(__file__).parents[2])
 _LAUNCH = (
     f"import sys; sys.path.insert(0, {_PACKAGE_ROOT!r}); "
@@ -51,18 +55,28 @@ class EnvProcess:
     def __init__(self, server: "ForkServer") -> None:
         self.server, self.process, self.alive = server, None, True
 
-    def call(self, who: str, timeout: float, method: str, *arguments: Any) -> Any:
+    def call(
+        self,
+        who: str,
+        timeout: float,
+        method: str,
+        *arguments: Any,
+        seconds_left: Callable[[], float] = lambda: 0,
+    ) -> Any:
+        """After `timeout`, the call goes on for as long as it has `seconds_left`."""
         if self.process is None:
             self.stack = TemporaryFile()  # noqa: SIM115
             self.connection, self.process = self.server.fork(self.stack.fileno())
         try:
             self.stack.seek(0)
             self.stack.truncate()
-            self.connection.send((method, arguments, timeout))
-            if not self.connection.poll(timeout):
-                raise self._failure(
-                    "timeout", f"{who} gave no answer within {timeout:g} s (env.timeout)"
-                )
+            self.connection.send((method, arguments))
+            wait = timeout
+            while not self.connection.poll(wait):
+                if (wait := seconds_left()) <= 0:
+                    self._dump_stack()
+                    cause = f"{who} gave no answer within {timeout:g} s (env.timeout)"
+                    raise self._failure("timeout", cause)
             while (reply := self.connection.recv()) == UNTIMED:
                 pass
         except (EOFError, OSError):
@@ -82,6 +96,16 @@ class EnvProcess:
         self.alive = False
         if self.process:
             kill_tree(self.process)
+
+    def _dump_stack(self) -> None:
+        assert self.process
+        with suppress(psutil.Error):
+            self.process.send_signal(DUMP_STACK)
+        before, deadline = 0, time.monotonic() + _DUMP_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(0.02)
+            if before == (before := os.fstat(self.stack.fileno()).st_size) != 0:
+                return
 
     def _failure(self, kind: str, message: str) -> CallFailed:
         self.kill()
@@ -117,6 +141,7 @@ class ForkServer:
         self.connection, self.lock = Connection(self.control.dup().detach()), threading.Lock()
         self.connection.send(sys.path)
         self.connection.send(user_modules.current())
+        self.connection.send(bool(settings.agent))
         self.connection.send_bytes(settings_bytes)
         self.close = weakref.finalize(self, _close, self.control, self.connection, self.process)
 
@@ -143,10 +168,7 @@ class WorkerPool:
     """Calls go in, and futures come out. A thread waits for each, so decoding goes on meanwhile."""
 
     def __init__(self, settings: EnvSettings, sandbox: SandboxSettings) -> None:
-        starts_servers = any(not server.is_url for server in expanded(settings, "env").servers)
-        self.size = (
-            (32 if starts_servers else 128) if settings.workers == "auto" else settings.workers
-        )
+        self.size = _pool_size(settings)
         self.settings, self.sandbox = settings, sandbox
         self.server, self.started = ForkServer(settings, sandbox), False
         self.threads = ThreadPoolExecutor(self.size)
@@ -205,6 +227,21 @@ class WorkerPool:
 
         return self.threads.submit(call)
 
+    def submit_once(
+        self, who: str, method: str, *arguments: Any, seconds_left: Callable[[], float]
+    ) -> Future[Any]:
+        """A new process serves this call, and then ends with all that it has started."""
+        worker, timeout = self.acquire(), self.settings.timeout
+
+        def call() -> Any:
+            try:
+                return worker.call(who, timeout, method, *arguments, seconds_left=seconds_left)
+            finally:
+                worker.kill()
+                self.release(worker)
+
+        return self.threads.submit(call)
+
     def abandon(self) -> None:
         """End the calls and environments of episodes that will not go on."""
         self.threads.shutdown(wait=False, cancel_futures=True)
@@ -217,6 +254,15 @@ class WorkerPool:
         self.abandon()
         self.idle.clear()
         self.server.close()
+
+
+def _pool_size(settings: EnvSettings) -> int:
+    if settings.workers != "auto":
+        return settings.workers
+    starts_servers = any(not server.is_url for server in expanded(settings, "env").servers)
+    if starts_servers or isinstance(settings.agent, AgentCommand):
+        return 32
+    return 64 if settings.agent else 128
 
 
 def _close(control: socket.socket, connection: Connection, process: Any) -> None:

@@ -45,7 +45,7 @@ def describe(settings: EnvSettings) -> Description:
         if count > 1:
             raise InputError(f"env: two tools are named '{name}'")
     tools = [{"type": "function", "function": function} for function in functions]
-    return Description(tools, bool(kind and forms.has_reward(kind, settings)))
+    return Description(tools, bool(settings.agent or (kind and forms.has_reward(kind, settings))))
 
 
 def environment_class(settings: EnvSettings) -> type | None:

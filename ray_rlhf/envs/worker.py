@@ -4,6 +4,7 @@ import asyncio
 import faulthandler
 import inspect
 import random
+import signal
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -20,11 +21,13 @@ from ray_rlhf.core import notices
 from ray_rlhf.core.records import Messages
 from ray_rlhf.core.redaction import scrub, without_declared
 from ray_rlhf.envs import forms
+from ray_rlhf.envs.agent import Access, Agent, read_result
 from ray_rlhf.envs.mcp import ServerFailed, client_of
 from ray_rlhf.envs.python_tool import PythonTool
 from ray_rlhf.envs.snapshots import snapshot
 
 UNTIMED = "untimed"  # sent before a reply, if the call goes on to something that keeps its own time
+DUMP_STACK = signal.SIGUSR2
 
 
 class WorkerReply(NamedTuple):
@@ -46,25 +49,25 @@ class Runtime:
         self.clients = [client_of(server, settings.timeout) for server in self.settings.servers]
         self.build = settings.path and settings.find(settings.path)
         self.environment: Any = None
+        self.agent = Agent(self.settings) if settings.agent else None
 
     def serve(self, connection: Connection, stack_file: int) -> None:
-        """Answer each (method, arguments, timeout) with a `WorkerReply`, until the pipe closes.
+        """Answer each (method, arguments) with a `WorkerReply`, until the pipe closes.
 
-        A call that crashes or takes half of its time leaves its stack in `stack_file`.
+        A crash, or the signal `DUMP_STACK`, leaves the stack in `stack_file`.
         """
         faulthandler.enable(stack_file, all_threads=False)
+        faulthandler.register(DUMP_STACK, stack_file)
         self.connection = connection
         with asyncio.Runner() as self.loop, suppress(EOFError, OSError):
             while True:
-                method, arguments, timeout = connection.recv()
-                faulthandler.dump_traceback_later(timeout / 2, file=stack_file)
+                method, arguments = connection.recv()
                 try:
                     failure, value = None, getattr(self, method)(*arguments)
                 except ServerFailed as error:
                     failure, value = error.kind, scrub(str(error))
                 except BaseException as error:
                     failure, value = "raised", user_traceback(error)
-                faulthandler.cancel_dump_traceback_later()
                 if failure:  # this process is about to be killed
                     self.end_sessions(shared_too=True)
                 connection.send(WorkerReply(failure, value, notices.take()))
@@ -118,6 +121,13 @@ class Runtime:
             self.environment = None
             self._run(own.close)
         return found
+
+    def play(self, row: dict[str, Any], access: Access, seed: tuple[int, ...]) -> Any:
+        """The agent's result."""
+        assert self.agent
+        episode = self.agent.prepare(row, access)
+        _seed(seed)
+        return without_declared(read_result(self._run(episode)))
 
     def _tool(self, name: str) -> Callable[..., Any]:
         if name in self.tools:

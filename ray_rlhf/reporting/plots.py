@@ -26,7 +26,13 @@ _CURVES = (  # a title, the metric on the x axis, and those on the y axis
     (
         "Episodes",
         "step",
-        ("episode/turns", "episode/tool_calls", "episode/errors", "episode/failed"),
+        (
+            "episode/turns",
+            "episode/sequences",
+            "episode/tool_calls",
+            "episode/errors",
+            "episode/failed",
+        ),
     ),
     ("Gradient norm, before clipping", "step", ("grad_norm",)),
     ("Clip fraction", "step", ("policy/clip_fraction",)),
@@ -97,7 +103,7 @@ def _several_rewards(run: History) -> list[str]:
     names = [
         f"{'eval' if reward.eval_only else 'reward'}/{reward.id}" for reward in run.config.rewards
     ]
-    if run.config.has_environment:
+    if run.curve("step", f"reward/{ENV_REWARD}"):
         names.append(f"reward/{ENV_REWARD}")
     return names if names[1:] else []
 

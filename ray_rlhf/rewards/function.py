@@ -65,7 +65,7 @@ class Function:
     @staticmethod
     def check(settings: FunctionReward, config: Config, columns: Collection[str]) -> None:
         function, args = settings.find(), settings.args
-        of_episodes = ["environments"] if config.has_environment else []
+        of_episodes = ["environments"] if config.env and config.env.path else []
         offered = [*_PER_SAMPLE, *_OTHERS, *of_episodes, *columns]
         try:
             if inspect.isclass(function):
@@ -106,7 +106,7 @@ class Function:
             offered["response_messages"] = list(map(self._message, batch.samples))
         if self._wants("tokenizer"):
             offered["tokenizer"] = self._tokenizer
-        if self.config.has_environment and self._wants("environments"):
+        if self.config.env and self.config.env.path and self._wants("environments"):
             episodes = [sample.response.episode for sample in batch.samples]
             states = [episode.state if episode else None for episode in episodes]
             offered["environments"] = [restore(self._environment_class, state) for state in states]

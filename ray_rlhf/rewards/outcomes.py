@@ -20,6 +20,8 @@ def summed(config: Config, outcomes: dict[str, list[Outcome]], samples: int) -> 
         reward = None if name == ENV_REWARD and config.has_environment else settings[name]
         weight = reward.weight if reward else 1.0
         known = [outcome for outcome in column if isinstance(outcome, int | float)]
+        if not (reward or known) and config.has_agent and _has_training_rewards(config):
+            continue  # the agent returns text
         known += [0.0, 1.0] if reward and reward.is_bounded else [0.0]
         largest = max(known, key=abs)
         if abs(largest) * max(abs(weight), 1) > SCORE.most:  # the learner squares it in float32
@@ -36,6 +38,10 @@ def summed(config: Config, outcomes: dict[str, list[Outcome]], samples: int) -> 
             if isinstance(outcome, Failed) and weight:
                 scores.failures[row] = scores.failures[row] or outcome.cause
     return scores
+
+
+def _has_training_rewards(config: Config) -> bool:
+    return any(not reward.eval_only for reward in config.rewards)
 
 
 def joined(config: Config, chunks: list[Scores]) -> Scores:

@@ -56,6 +56,7 @@ class Scorer:
         ]
         kind = environment_class(config.env) if config.env and sampled else None
         self.env_rewards = bool(kind and config.env and has_reward(kind, config.env))
+        self.env_rewards |= sampled and config.has_agent
         runs_teacher = sampled and config.scorer_has_teacher
         self.teacher = pkgutil.resolve_name(_TEACHER)(config) if runs_teacher else None
 
@@ -84,6 +85,8 @@ def _episode_outcome(sample: Sample) -> Outcome:
     """A failure before the policy's first turn is not the policy's, so it gets no score."""
     if not (episode := sample.response.episode):
         return None
+    if episode.interrupted:
+        return Failed("the agent raised when it reached env.max_turns or env.max_tokens")
     if not episode.failure:
         return episode.reward
     return Failed(episode.failure.cause) if episode.messages else None

@@ -1,5 +1,7 @@
 """Distillation's teacher: finding it, and running it in the scorer."""
 
+from itertools import islice
+
 import torch
 
 from ray_rlhf.config.algorithms import DistillSettings
@@ -36,13 +38,14 @@ class Teacher:
     def __call__(self, samples: list[Sample]) -> list[list[float]]:
         # Models of one family pad their embeddings to different sizes, with ids that are no tokens.
         sequences = [
-            Tokens([min(token, self.last_id) for token in sample.tokens.ids], sample.tokens.spans)
+            Tokens([min(token, self.last_id) for token in sequence.ids], sequence.spans)
             for sample in samples
+            for sequence in sample.sequences
         ]
-        rows, lengths = range(len(samples)), [len(sequence.ids) for sequence in sequences]
+        rows, lengths = range(len(sequences)), [len(sequence.ids) for sequence in sequences]
         batches = padded_micro_batches(rows, lengths, self.budget)
         if self.policy.backbone.packs(max(lengths)):
-            prompts = [tuple(sample.prompt.ids) for sample in samples]
+            prompts = [sequence.prompt for sequence in sequences]
             batches = packed_micro_batches(rows, lengths, self.budget, prompts)
         found: dict[int, list[float]] = {}
         for batch in batches:
@@ -55,9 +58,10 @@ class Teacher:
                 ) from None
             if self.policy.model.dtype == torch.float16 and not logprobs.isfinite().all():
                 raise RunError(f"the teacher's activations overflow; {FLOAT16_ADVICE}")
-            parts = logprobs.cpu().split([samples[row].response.length for row in batch])
+            parts = logprobs.cpu().split([len(sequences[row].scored) for row in batch])
             found |= {row: part.tolist() for row, part in zip(batch, parts, strict=True)}
-        return [found[row] for row in rows]
+        in_order = (logprob for row in rows for logprob in found[row])
+        return [list(islice(in_order, sample.response.length)) for sample in samples]
 
 
 def teacher_model(config: Config) -> ModelSettings:

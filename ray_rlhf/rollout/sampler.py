@@ -21,7 +21,8 @@ from ray_rlhf.models.matmul import prepack
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.rollout.budgets import CacheBudget, TrunkBudget
 from ray_rlhf.rollout.engine import EngineSpec, SamplingEngine
-from ray_rlhf.rollout.episodes import Episodes, EpisodeSource, with_episode
+from ray_rlhf.rollout.episode_source import EpisodeSource
+from ray_rlhf.rollout.episodes import Episodes, with_episode
 from ray_rlhf.rollout.padded_decoder import PaddedDecoder
 from ray_rlhf.rollout.rows import Row, StopCriteria, last_turn
 from ray_rlhf.rollout.uniforms import Uniforms
@@ -110,7 +111,7 @@ class NativeSampler:
     def close(self) -> None:
         """End the processes of the tools and environments."""
         if self.episodes:
-            self.episodes.pool.close()
+            self.episodes.close()
 
     def _turns(self, request: Request, wanted: set[int]) -> Iterator[Finished]:
         rows, sampling = list[Row](), replace(self.spec.sampling, temperature=request.temperature)
@@ -153,7 +154,7 @@ class NativeSampler:
                 engine.add_request(row)
             for row in engine.step():
                 episodes.end_turn(row)
-            for row in episodes.finished:
+            for row in episodes.take_released():
                 engine.remove(row)
             yield engine.decode_steps - before
 

@@ -70,7 +70,8 @@ class Scheduler:
         return ended
 
     def remove(self, row: Row) -> None:
-        sequence = self.sequences.pop(row)
+        if not (sequence := self.sequences.pop(row, None)):  # cancelled before it was added
+            return
         self.allocator.release(sequence)
         self._idle_holders.discard(sequence)
         if row.room:

@@ -22,15 +22,15 @@ class CallCodec:
         assert isinstance(call.prompt, list)
         return with_system_prompt(self.system_prompt, call.prompt)
 
-    def prompt(self, call: ModelCall, limit: int) -> list[int]:
-        """Raises an `ApiError` unless it leaves room for a token within `limit`."""
+    def prompt(self, call: ModelCall, limit: int, setting: str = "") -> list[int]:
+        """Raises an `ApiError` unless it leaves a token's room in `limit`, which `setting` sets."""
         tokenizer = self.codec.tokenizer
         if isinstance(call.prompt, tuple):
             ids = list(call.prompt)
             if not all(0 <= token < len(tokenizer) for token in ids):
                 raise ApiError("The prompt has an id that is not a token.", param="prompt")
         elif len(str(call.prompt)) + len(str(call.arguments)) > limit * _LONGEST_TOKEN:
-            raise too_long(limit, "far more")
+            raise too_long(limit, "far more", setting)
         elif isinstance(call.prompt, str):
             ids = tokenizer.encode(call.prompt, verbose=False)
         else:
@@ -38,7 +38,7 @@ class CallCodec:
         if not ids:
             raise ApiError("The prompt is empty.", param="prompt")
         if len(ids) >= limit:
-            raise too_long(limit, len(ids))
+            raise too_long(limit, len(ids), setting)
         return ids
 
     def completion(self, call: ModelCall, prompt: list[int], turn: Response) -> Completion:
@@ -84,8 +84,9 @@ class CallCodec:
         return ids
 
 
-def too_long(limit: int, tokens: int | str, advice: str = "") -> ApiError:
+def too_long(limit: int, tokens: int | str, setting: str = "") -> ApiError:
     """Clients recognise this error by its code, or by OpenAI's own first words."""
+    advice = f" (see {setting})" if setting else ""
     return ApiError(
         f"This model's maximum context length is {limit} tokens, but the request needs {tokens}"
         f"{advice}.",

@@ -43,8 +43,8 @@ def recorded_settings(config: Config, without_defaults: bool = False) -> Record:
     for dotted, value in flatten(dumped).items():
         if not _is_recorded(dotted) or dotted.startswith(tuple(unused)):
             continue
-        if value and (has_mark(dotted, Mark.CODE) or dotted.endswith(".mcp")):
-            value = _without_folders(value) if dotted.endswith(".mcp") else Path(value).name
+        if value and has_mark(dotted, Mark.CODE, Mark.COMMAND):
+            value = _without_folders(value) if has_mark(dotted, Mark.COMMAND) else Path(value).name
         name = recorded_name(dotted, config)
         record[name] = sealed(name, value)
     if weights := config.data.weights:

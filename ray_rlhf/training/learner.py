@@ -201,7 +201,7 @@ class Learner:
     ) -> Experience:
         """With the scores shaped, and with zeros for all that the model has yet to compute."""
         mask, sampled = response_mask(samples), rollout_logprobs(samples)
-        longest_turns = [max(b - a for a, b in sample.response.spans) for sample in samples]
+        longest_turns = [max(sample.response.turn_lengths) for sample in samples]
         rooms = [self.policy.limits.room(len(sample.prompt.ids)) for sample in samples]
         shaped = self.shaper(
             torch.from_numpy(np.array(scores, dtype=float)),  # None becomes NaN

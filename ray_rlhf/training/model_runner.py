@@ -21,6 +21,23 @@ class PaddedOutputs(NamedTuple):
     log_mass: Tensor
 
 
+class Piece(NamedTuple):
+    """One sequence of a sample. Only an agent's episode has more than one."""
+
+    row: int  # the sample's
+    columns: slice  # its scored tokens, among the sample's
+    tokens: Tokens
+
+
+class PieceBatch(NamedTuple):
+    pieces: list[Piece]
+    weight: int  # as in `MicroBatch`
+
+    @property
+    def sequences(self) -> list[Tokens]:
+        return [piece.tokens for piece in self.pieces]
+
+
 @dataclass(frozen=True)
 class ModelRunner:
     """Samples in; this rank's micro-batches, or every sample's log-probs and values, out."""
@@ -35,17 +52,17 @@ class ModelRunner:
         budget = self.model.spec.micro_batch_tokens
         return self.ranks.shard(rows, lengths, budget, prompts)
 
-    def sample_batches(self, rows: Iterable[int], samples: list[Sample]) -> list[MicroBatch]:
+    def sample_batches(self, rows: Iterable[int], samples: list[Sample]) -> list[PieceBatch]:
         """This rank's micro-batches. It also fetches their trunk outputs from the other ranks."""
-        lengths = [len(sample.prompt.ids) + len(sample.response.ids) for sample in samples]
-        backbone = self.model.backbone
-        prompts = (
-            [tuple(sample.prompt.ids) for sample in samples] if backbone.packs(max(lengths)) else ()
-        )
-        batches = self.micro_batches(rows, lengths, prompts)
+        pieces, backbone = pieces_of(samples, rows), self.model.backbone
+        lengths = [len(piece.tokens.ids) for piece in pieces]
+        prompts = [piece.tokens.prompt for piece in pieces] if backbone.packs(max(lengths)) else ()
+        batches = self.micro_batches(range(len(pieces)), lengths, prompts)
         if self.ranks.world_size > 1 and (backbone.replays or backbone.seq2seq):
-            fetch_trunks(self.ranks, samples, (row for batch in batches for row in batch.rows))
-        return batches
+            own = (pieces[index].row for batch in batches for index in batch.rows)
+            fetch_trunks(self.ranks, samples, own)
+            pieces = pieces_of(samples, dict.fromkeys(piece.row for piece in pieces))
+        return [PieceBatch([pieces[index] for index in own], weight) for own, weight in batches]
 
     @torch.no_grad()
     def compute_logprobs(
@@ -58,11 +75,11 @@ class ModelRunner:
         rows = range(len(samples)) if rows is None else rows
         mask = response_mask(samples)
         padded = torch.zeros(len(PaddedOutputs._fields), *mask.shape)
-        for batch, weight in self.sample_batches(rows, samples):
-            outputs = self.forward([samples[row].tokens for row in batch], **options)
+        for batch in self.sample_batches(rows, samples):
+            outputs = self.forward(batch.sequences, **options)
             for name, whole in zip(PaddedOutputs._fields, padded, strict=True):
-                if weight and (part := getattr(outputs, name)) is not None:
-                    scatter_rows(whole, batch, mask, part)
+                if batch.weight and (part := getattr(outputs, name)) is not None:
+                    scatter(whole, batch.pieces, part)
         self.ranks.all_reduce(padded)
         return PaddedOutputs(*padded)
 
@@ -103,9 +120,26 @@ def _padded(rows: list[list[float]]) -> Tensor:
     return torch.zeros(mask.shape).masked_scatter(mask, values)
 
 
-def scatter_rows(padded: Tensor, rows: list[int], mask: Tensor, per_token: Tensor) -> None:
-    """Write some rows' values, given as [tokens], into a tensor of [samples, length]."""
-    padded[rows] = padded[rows].masked_scatter(mask[rows], per_token.detach().cpu())
+def pieces_of(samples: list[Sample], rows: Iterable[int]) -> list[Piece]:
+    pieces = []
+    for row in rows:
+        end = 0
+        for tokens in samples[row].sequences:
+            start, end = end, end + len(tokens.scored)
+            pieces.append(Piece(row, slice(start, end), tokens))
+    return pieces
+
+
+def gather(padded: Tensor, pieces: list[Piece]) -> Tensor:
+    """[tokens]: the pieces' values in a tensor of [samples, length]."""
+    return torch.cat([padded[piece.row, piece.columns] for piece in pieces])
+
+
+def scatter(padded: Tensor, pieces: list[Piece], per_token: Tensor) -> None:
+    """The reverse of `gather`."""
+    parts = per_token.detach().cpu().split([len(piece.tokens.scored) for piece in pieces])
+    for piece, part in zip(pieces, parts, strict=True):
+        padded[piece.row, piece.columns] = part
 
 
 def fetch_trunks(ranks: Ranks, samples: list[Sample], rows: Iterable[int]) -> None:

@@ -18,10 +18,7 @@ from ray_rlhf.core.records import Metrics, Sample, Weights
 from ray_rlhf.data.shuffling import Purpose
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.training.engine import Engine
-from ray_rlhf.training.model_runner import (
-    ModelRunner,
-    scatter_rows,
-)
+from ray_rlhf.training.model_runner import ModelRunner, scatter
 from ray_rlhf.training.sampler_check import check_vllm_gap, logprob_gap
 from ray_rlhf.training.token_loss import (
     Advantages,
@@ -140,17 +137,20 @@ class OnlineStep:
             self.log_mass.zero_()
         off_policy = self.stale or self.spec.sampler_rounds_differently
         loss = UpdateLoss(self.algorithm, minibatch, self.policy.limits.response, off_policy)
-        for rows, weight in self.runner.sample_batches(minibatch.rows, samples):
-            sequences = [samples[row].tokens for row in rows]
-            outputs = self.engine.forward(sequences, entropy=self.needs_entropy, as_sampled=True)
-            targets = select_targets(experience, advantages, rows, outputs.logprobs.device)
+        for batch in self.runner.sample_batches(minibatch.rows, samples):
+            pieces, weight = batch
+            outputs = self.engine.forward(
+                batch.sequences, entropy=self.needs_entropy, as_sampled=True
+            )
+            targets = select_targets(experience, advantages, pieces, outputs.logprobs.device)
             if deferred:
                 targets = with_own_logprobs(targets, outputs)
             if deferred and weight:
-                scatter_rows(experience.logprobs, rows, experience.mask, outputs.logprobs)
+                scatter(experience.logprobs, pieces, outputs.logprobs)
                 if outputs.log_mass is not None:
-                    scatter_rows(self.log_mass, rows, experience.mask, outputs.log_mass)
-            self.engine.backward(loss.share(outputs, targets, weight))
+                    scatter(self.log_mass, pieces, outputs.log_mass)
+            sample_lengths = [samples[piece.row].response.length for piece in pieces]
+            self.engine.backward(loss.share(outputs, targets, sample_lengths, weight))
         if deferred:
             self.ranks.all_reduce(experience.logprobs)
             if self.policy.top:

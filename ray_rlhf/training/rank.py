@@ -229,11 +229,10 @@ class LearnerRank(ModelRank):
         """Accumulate the part's gradient, and return its loss."""
         rows, loss = [row for row, weights in enumerate(part.weights) if any(weights)], 0.0
         with self._at_temperature(part.temperature):
-            for batch, counted in self.runner.sample_batches(rows or [0], part.samples):
-                sequences = [part.samples[row].tokens for row in batch]
-                outputs = self.engine.forward(sequences, as_sampled=part.as_sampled)
-                weights = [weight for row in batch for weight in part.weights[row]]
-                share = -counted * outputs.logprobs.new_tensor(weights) @ outputs.logprobs
+            for batch in self.runner.sample_batches(rows or [0], part.samples):
+                outputs = self.engine.forward(batch.sequences, as_sampled=part.as_sampled)
+                weights = [x for row, span, _ in batch.pieces for x in part.weights[row][span]]
+                share = -batch.weight * outputs.logprobs.new_tensor(weights) @ outputs.logprobs
                 self.engine.backward(share + 0 * outputs.values.sum())  # ZeRO waits for a critic
                 loss += share.item()
         return self.ranks.sum_metrics({"loss": loss})["loss"] if part.loss is None else part.loss

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from ray_rlhf.algorithms.custom import checked_loss
 from ray_rlhf.config.algorithms import OnlineSettings
 from ray_rlhf.core.errors import RunError
 from ray_rlhf.core.records import Outputs
+from ray_rlhf.training.model_runner import Piece, gather
 
 
 class Advantages(NamedTuple):
@@ -42,12 +44,10 @@ def compute_advantages(algorithm: Algorithm, experience: Experience) -> Advantag
 
 
 def select_targets(
-    experience: Experience, advantages: Advantages, rows: list[int], device: torch.device
+    experience: Experience, advantages: Advantages, pieces: list[Piece], device: torch.device
 ) -> Targets:
-    mask = experience.mask[rows]
-
     def tokens(padded: Tensor) -> Tensor:
-        return padded[rows][mask].to(device)
+        return gather(padded, pieces).to(device)
 
     return Targets(
         advantages=tokens(advantages.advantages),
@@ -57,7 +57,7 @@ def select_targets(
         values=tokens(experience.values),
         rollout_logprobs=tokens(experience.rollout_logprobs),
         teacher=tokens(experience.teacher),
-        lengths=mask.sum(1).tolist(),
+        lengths=[len(piece.tokens.scored) for piece in pieces],
     )
 
 
@@ -92,8 +92,11 @@ class UpdateLoss:
         self.divisor = divisors[self.aggregation]
         self.metrics: defaultdict[str, float] = defaultdict(float)  # this rank's shares so far
 
-    def share(self, outputs: Outputs, targets: Targets, weight: int) -> Tensor:
-        """`weight` is 0 for a micro-batch that is only a filler."""
+    def share(
+        self, outputs: Outputs, targets: Targets, sample_lengths: list[int], weight: int
+    ) -> Tensor:
+        """`sample_lengths` has that of each sequence's whole sample. A filler's `weight` is 0."""
+        aggregate = partial(self._aggregate, targets, sample_lengths)
         weights = importance_weights(self.importance, self.settings, targets)
         returned, count = self.algorithm.loss(outputs, targets), len(outputs.logprobs)
         advice = "targets.per_token gives each token its sample's value"
@@ -103,7 +106,7 @@ class UpdateLoss:
             total, metrics["policy/importance"] = total * weights, weights
         if loss.critic is not None:
             total = total + loss.critic
-        share = self._aggregate(total, targets)
+        share = aggregate(total)
         if outputs.entropy is not None:
             metrics["policy/exact_entropy"] = outputs.entropy
             bonus = outputs.entropy if weights is None else outputs.entropy * weights
@@ -111,14 +114,14 @@ class UpdateLoss:
         self.metrics["loss"] += share.item() * weight
         for name, values in metrics.items():
             if name.startswith("loss/"):
-                self.metrics[name] += self._aggregate(values.detach(), targets).item() * weight
+                self.metrics[name] += aggregate(values.detach()).item() * weight
             else:
                 self.metrics[name] += values.sum().item() * weight / self.minibatch.tokens
         return share * weight
 
-    def _aggregate(self, values: Tensor, targets: Targets) -> Tensor:
+    def _aggregate(self, targets: Targets, sample_lengths: list[int], values: Tensor) -> Tensor:
         if self.aggregation == "sequence":
-            values = values / targets.per_token(values.new_tensor(targets.lengths))
+            values = values / targets.per_token(values.new_tensor(sample_lengths))
         return values.sum() / self.divisor
 
 

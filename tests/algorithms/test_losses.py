@@ -6,8 +6,9 @@ import torch
 import ray_rlhf
 from ray_rlhf import algorithms
 from ray_rlhf.algorithms.losses import clipped_policy_loss, clipped_value_loss, k3
+from ray_rlhf.training.model_runner import pieces_of
 from ray_rlhf.training.token_loss import compute_advantages, select_targets
-from tests.kit import assert_close, experience
+from tests.kit import assert_close, experience, sample
 
 
 def test_the_policy_loss_clips_only_moves_in_the_advantages_direction():
@@ -35,7 +36,8 @@ def test_a_reference_100_above_the_policy_gives_finite_gradients(name, loss, old
     algorithm = algorithms.build(getattr(ray_rlhf, f"{name}Settings")(loss=loss))
     ones = torch.ones(2, 3)
     step = experience(ones == 1, old * ones, -ones, 0 * ones, torch.tensor([0.0, 1.0]), 2)
-    targets = select_targets(step, compute_advantages(algorithm, step), [0, 1], "cpu")
+    pieces = pieces_of([sample([1], [2, 3, 4])] * 2, [0, 1])
+    targets = select_targets(step, compute_advantages(algorithm, step), pieces, "cpu")
     logprobs = torch.full((6,), -101.0, requires_grad=True)
     loss = algorithm.loss(ray_rlhf.Outputs(logprobs, torch.zeros(6)), targets).total.sum()
     loss.backward()

@@ -34,7 +34,7 @@ def test_a_field_that_is_declared_again_keeps_its_marks():
 
 
 def test_a_single_item_has_the_marks_of_its_lists_items():
-    assert has_mark("env.tools.mcp", Mark.SERVER) and has_mark("env.tools.3.mcp", Mark.SERVER)
+    assert has_mark("env.tools.mcp", Mark.COMMAND) and has_mark("env.tools.3.mcp", Mark.COMMAND)
 
 
 def test_a_users_own_key_is_not_taken_for_the_setting_of_that_name():

@@ -225,7 +225,7 @@ def test_the_python_tool_runs_in_the_sandbox(project, gpt2, monkeypatch):
         ),
         ({"path": "user_code.py:Vowels", "args": {"turn": 1}}, "env.args: Vowels .*'turn'"),
         ({"path": "pathlib:Path"}, "has no `reset`"),
-        ({"max_turns": 2}, "needs tools or a path"),
+        ({"max_turns": 2}, "needs tools, a path or an agent"),
     ],
 )
 def test_what_cannot_run_is_refused_by_name(project, gpt2, env, message):

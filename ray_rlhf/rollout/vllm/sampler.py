@@ -16,7 +16,8 @@ from ray_rlhf.core.errors import RunError
 from ray_rlhf.core.records import Finished, Request, Response, Weights
 from ray_rlhf.core.storage import local_path
 from ray_rlhf.envs.pool import WorkerPool
-from ray_rlhf.rollout.episodes import EpisodeSource, with_episode
+from ray_rlhf.rollout.episode_source import EpisodeSource
+from ray_rlhf.rollout.episodes import with_episode
 from ray_rlhf.rollout.rows import Row, StopCriteria, last_turn
 from ray_rlhf.rollout.uniforms import Uniforms
 from ray_rlhf.rollout.vllm.adapter import ServedAdapter
@@ -44,6 +45,8 @@ class VllmSampler:
             self.stop_criteria = self._stop_criteria()
             limits = self.adapter.limits
             self.episodes = pool and EpisodeSource(spec, pool, self.stop_criteria, limits)
+            if self.episodes:
+                stack.callback(self.episodes.close)
             self.folder = Path(stack.enter_context(TemporaryDirectory(prefix="ray-rlhf-")))
             self.servers = self._servers(log if log and log.parent.is_dir() else None, stack)
             self.cleanup = stack.pop_all()
