@@ -101,9 +101,7 @@ def test_no_token_is_prefilled_twice(project, gpt2, monkeypatch):
         return prefill(runner, spans, *rest)
 
     monkeypatch.setattr(StepRunner, "prefill", counting)
-    monkeypatch.setattr(
-        "ray_rlhf.rollout.episodes._GATHER_PROMPTS_SECONDS", 60
-    )  # on a busy machine
+    monkeypatch.setattr("ray_rlhf.rollout.episodes._GATHER_PROMPTS_SECONDS", 60)  # if it is busy
     _, samples = episodes(gpt2, "model.headers={}")
     prompts = {tuple(one.prompt.ids[:-1]) for one in samples}
     observed = sum(len(one.response.ids) - one.response.length for one in samples)
