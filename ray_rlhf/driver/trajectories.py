@@ -101,7 +101,8 @@ class Trajectory:
         """Why its episode failed, or a reward when it was last scored. None if neither did."""
         if self._scored:
             scored, row = self._scored
-            return scored.scores.failures[row]
+            if cause := scored.scores.failures[row]:
+                return cause
         episode = self._sample.response.episode
         return episode.failure.cause if episode and episode.failure else None
 

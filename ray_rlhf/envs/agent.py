@@ -19,6 +19,7 @@ from ray_rlhf.core.errors import InputError
 from ray_rlhf.core.input_limits import OBSERVATION
 from ray_rlhf.envs import forms
 
+MODEL = "policy"  # any other name is taken too, as an agent's code may have its own
 _STDERR_BYTES = 2000  # of a command that fails, for the message
 
 
@@ -37,13 +38,14 @@ class Access(NamedTuple):
             OPENAI_BASE_URL=self.base_url,
             OPENAI_API_BASE=self.base_url,  # LangChain and LiteLLM read this one first
             OPENAI_API_KEY=self.api_key,
+            OPENAI_DEFAULT_MODEL=self.model,  # the Agents SDK's own comes with settings for it
             OPENAI_AGENTS_DISABLE_TRACING="1",
             NO_PROXY=unproxied,
             no_proxy=unproxied,
         )
 
 
-_NO_EPISODE = Access("http://127.0.0.1:9/v1", "no-episode-has-begun", "")  # nothing listens there
+_NO_EPISODE = Access("http://127.0.0.1:9/v1", "no-episode", MODEL)  # nothing listens there
 
 
 class Agent:

@@ -3,6 +3,7 @@
 When its socket closes, as it does if the sampler dies, it ends every process below it.
 """
 
+import gc
 import os
 import signal
 import socket
@@ -45,6 +46,7 @@ def main() -> None:
     except RunError as error:
         parent.send(str(error))
         return
+    gc.freeze()  # or each worker's first collection would copy every page of the libraries
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # dead workers are reaped at once
     with suppress(OSError):
         parent.send(None)

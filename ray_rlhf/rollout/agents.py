@@ -10,14 +10,13 @@ from functools import partial
 from typing import Any
 
 from ray_rlhf.core.records import Episode, Failure, Task
-from ray_rlhf.envs.agent import Access
+from ray_rlhf.envs.agent import MODEL, Access
 from ray_rlhf.envs.pool import CallFailed, WorkerPool
 from ray_rlhf.rollout.agent_sequences import AgentSequences, OpenTurn, check_supported
 from ray_rlhf.rollout.episodes import Episodes
 from ray_rlhf.rollout.rows import Row
 from ray_rlhf.serving.calls import ApiError, Completion, Deliver, ModelCall, wrong_key
 
-MODEL = "policy"  # any other name is taken too, as an agent's code may have its own
 _OUT_OF_TURNS = "max_turns_exceeded"
 _AT_LIMIT = (_OUT_OF_TURNS, "context_length_exceeded")
 

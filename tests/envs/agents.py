@@ -58,8 +58,8 @@ async def responding(prompt, base_url, api_key, model):
     async with openai.AsyncOpenAI(base_url=base_url, api_key=api_key) as own:
         first = await own.responses.create(model=model, input=prompt, max_output_tokens=3)
         history = [user(prompt), *first.output, user("more")]
-        async with own.responses.stream(model=model, input=history) as stream:
-            return vowels((await stream.get_final_response()).output_text)
+        events = await own.responses.create(model=model, input=history, stream=True)
+        return vowels([event async for event in events][-1].response.output_text)
 
 
 def faulty(prompt, fault):
