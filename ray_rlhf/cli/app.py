@@ -284,9 +284,8 @@ def generate(
         messages = as_messages(sample.prompt.content) + episode.messages if episode else []
         if as_json:
             whole = {"messages": messages, "reward": episode.reward} if episode else {}
-            if episode and episode.sequences:
-                whole["sequences"] = conversations(sample)
-            typer.echo(json.dumps({"prompt": prompt, "response": text} | whole))
+            parts = {"sequences": conversations(sample)} if episode and episode.sequences else {}
+            typer.echo(json.dumps({"prompt": prompt, "response": text, **whole, **parts}))
         elif episode:
             typer.echo(printable(transcript(sample) + ("\n" if prompts[1:] else "")))
         else:
