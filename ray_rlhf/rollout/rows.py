@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from math import isnan
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -14,6 +15,14 @@ from ray_rlhf.text.detokenizer import Detokenizer
 from ray_rlhf.text.replies import opens_reasoning
 
 _TAG_TOKENS = 24  # the end of a prompt that may hold a tag such as `<think>`
+
+
+class Likeliest(NamedTuple):
+    """The model's own log-probs at one position, before temperature, top-k and top-p."""
+
+    logprob: float  # of the token that was drawn
+    ids: list[int]
+    logprobs: list[float]
 
 
 @dataclass(eq=False)
@@ -41,6 +50,9 @@ class Row:
     prompt_trunk: tuple[Tensor, ...] = ()
     response_trunk: list[Tensor] = field(default_factory=list)
     encoded: Tensor | None = None
+    # With a number, each token gets an entry in `likeliest`, which lists so many tokens.
+    top_logprobs: int | None = None
+    likeliest: list[Likeliest] = field(default_factory=list)
 
     @property
     def room(self) -> int:
@@ -83,6 +95,10 @@ class StopCriteria:
         )
 
 
+def starts_in_reasoning(before: list[int], detokenizer: Detokenizer) -> bool:
+    return opens_reasoning(detokenizer.decode(before[-_TAG_TOKENS:]))
+
+
 def last_turn(row: Row, stop_criteria: StopCriteria) -> Response:
     """Its log-probs are those of all the row's turns."""
     ids, before = row.ids[row.turn_start :], row.context + row.ids[: row.turn_start]
@@ -91,7 +107,7 @@ def last_turn(row: Row, stop_criteria: StopCriteria) -> Response:
     # In an episode a stop string may close a call or an action, so it stays in the text.
     stop = () if row.multi_turn else row.sampling.stop
     text, raw = detokenizer.response(content, before, stop)
-    opened = opens_reasoning(detokenizer.decode(before[-_TAG_TOKENS:]))
+    opened = starts_in_reasoning(before, detokenizer)
     with_specials = raw if raw != text else None
     response = Response(ids, row.logprobs, text, row.ended, None, with_specials, opened)
     return replace(response, fast_path=not row.padded, preemptions=row.preemptions, kept=row.kept)

@@ -6,7 +6,7 @@ from itertools import groupby
 
 import transformers as hf
 
-_CONTEXT_TOKENS = 4  # of those before a text, as many as decide how it begins
+CONTEXT_TOKENS = 4  # of those before a text, as many as decide how it begins
 
 
 class Detokenizer:
@@ -21,7 +21,7 @@ class Detokenizer:
 
     def decode(self, ids: list[int], context: Sequence[int] = (), special: bool = True) -> str:
         """The text that `ids` add to their context. Alone, a first word would lose its space."""
-        start = self.whole_characters(context[-_CONTEXT_TOKENS:])
+        start = self.whole_characters(context[-CONTEXT_TOKENS:])
         before, joined = (
             self.tokenizer.decode(
                 tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False
@@ -34,7 +34,7 @@ class Detokenizer:
         """Whether the last of `ids[start:]` completes a stop string. It reads only a few tokens."""
         # A token holds at least a byte, and the first one may end a character of the context.
         first = max(len(ids) - max(len(text.encode()) for text in stop) - 1, start)
-        before = context[-_CONTEXT_TOKENS:] + ids[max(first - _CONTEXT_TOKENS, 0) : first]
+        before = context[-CONTEXT_TOKENS:] + ids[max(first - CONTEXT_TOKENS, 0) : first]
         tail = self.decode(ids[first:], before)
         return any(text in tail for text in stop)
 
@@ -43,8 +43,8 @@ class Detokenizer:
         text, raw = (self.decode(ids, context, special) for special in (False, True))
         kept = _before_any(raw, stop)
         removed = raw[len(kept) :]  # a stop string may have a special token, which `text` lacks
-        for token in self._special_texts.keys() & ids:
-            removed = removed.replace(self._special_texts[token], "")
+        for token in self.special_texts.keys() & ids:
+            removed = removed.replace(self.special_texts[token], "")
         return _before_any(text.removesuffix(removed), stop), kept
 
     def whole_characters(self, ids: Sequence[int]) -> list[int]:
@@ -62,7 +62,7 @@ class Detokenizer:
         return mended
 
     @cached_property
-    def _special_texts(self) -> dict[int, str]:
+    def special_texts(self) -> dict[int, str]:
         added = self.tokenizer.added_tokens_decoder
         return {number: token.content for number, token in added.items() if token.special}
 

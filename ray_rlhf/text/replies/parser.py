@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 from ray_rlhf.core.records import Response
 from ray_rlhf.text.replies.tool_calls import CALL_OPENER, Call, CallReader, Found, Schemas
 
-_OPENING_TAGS = "<think>", "[THINK]", "<|channel>thought", "<|START_THINKING|>"
-_CLOSING_TAGS = "</think>", "[/THINK]", "<channel|>", "<|END_THINKING|>"
-_MESSAGE = "<|message|>"  # ends a header in harmony, the format of gpt-oss
-_OPENS = re.compile("|".join(map(re.escape, _OPENING_TAGS)))
+OPENING_TAGS = "<think>", "[THINK]", "<|channel>thought", "<|START_THINKING|>"
+CLOSING_TAGS = "</think>", "[/THINK]", "<channel|>", "<|END_THINKING|>"
+MESSAGE = "<|message|>"  # ends a header in harmony, the format of gpt-oss
+MESSAGE_ENDS = "<|end|>", "<|eom|>", "<|call|>", "<|return|>"
+_OPENS = re.compile("|".join(map(re.escape, OPENING_TAGS)))
 _MARKUP = re.compile(
-    "|".join([*map(re.escape, (*_OPENING_TAGS, *_CLOSING_TAGS, _MESSAGE)), CALL_OPENER])
+    "|".join([*map(re.escape, (*OPENING_TAGS, *CLOSING_TAGS, MESSAGE)), CALL_OPENER])
 )
-_MESSAGE_END = re.compile(r"<\|(?:end|eom|call|return)\|>|\Z")
+_MESSAGE_END = re.compile("|".join([*map(re.escape, MESSAGE_ENDS), r"\Z"]))
 _RECIPIENT = re.compile(r"\bto=([\w.-]+)")
 _SPECIAL = re.compile(r"<\|[^<>\s]+\|>")
 
@@ -51,7 +52,7 @@ def split_reasoning(response: Response) -> tuple[str, str]:
 
 def opens_reasoning(prompt: str) -> bool:
     """Whether a prompt ends with the tag that opens reasoning."""
-    return prompt.rstrip().endswith(_OPENING_TAGS)
+    return prompt.rstrip().endswith(OPENING_TAGS)
 
 
 def turn_text(message: dict[str, Any]) -> str:
@@ -63,6 +64,13 @@ def turn_text(message: dict[str, Any]) -> str:
     return "\n".join(filter(None, lines))
 
 
+def recipient_of(header: str) -> str:
+    """Whom a message in harmony is for: `self` for reasoning, `user`, or a tool."""
+    header = header.rpartition("<|start|>")[2]
+    recipient = named[1] if (named := _RECIPIENT.search(header)) else "user"
+    return "self" if recipient == "user" and "analysis" in header else recipient
+
+
 def _parse(response: Response, tools: Schemas) -> tuple[Reply, str]:
     """The reply, and its answer. Reasoning runs up to the last tag that closes it."""
     raw = response.raw_text
@@ -72,14 +80,14 @@ def _parse(response: Response, tools: Schemas) -> tuple[Reply, str]:
     at = found[-1].end if found else 0
     while markup := _MARKUP.search(raw, at):
         tag, at = markup[0], markup.end()
-        if tag in _CLOSING_TAGS:
+        if tag in CLOSING_TAGS:
             thinking, (reasoning_end, answer_start) = False, markup.span()
             found = reader.bare(at)
         elif thinking:
             continue
-        elif tag in _OPENING_TAGS:
+        elif tag in OPENING_TAGS:
             thinking = not answer_start  # an answer may mention the tag
-        elif tag != _MESSAGE:
+        elif tag != MESSAGE:
             found += reader.marked(markup.start())
         elif not answer_start and not found:
             return _parse_channels(raw, reader)
@@ -100,14 +108,14 @@ def _parse(response: Response, tools: Schemas) -> tuple[Reply, str]:
 def _parse_channels(raw: str, reader: CallReader) -> tuple[Reply, str]:
     """A series of messages, each with a header that names its channel or its recipient."""
     reasoning, content, found, at = [], [], list[Found](), 0
-    while (header_end := raw.find(_MESSAGE, at)) >= 0:
-        header, start = raw[at:header_end].rpartition("<|start|>")[2], header_end + len(_MESSAGE)
-        recipient = named[1] if (named := _RECIPIENT.search(header)) else "user"
+    while (header_end := raw.find(MESSAGE, at)) >= 0:
+        header, start = raw[at:header_end], header_end + len(MESSAGE)
+        recipient = recipient_of(header)
         if recipient.startswith("functions."):
             found += reader.named(recipient.removeprefix("functions."), start)
         end = _MESSAGE_END.search(raw, max(start, found[-1].end) if found else start)
         assert end
-        if recipient == "self" or (recipient == "user" and "analysis" in header):
+        if recipient == "self":
             reasoning.append(raw[start : end.start()])
         elif recipient == "user":
             content.append(raw[start : end.start()])

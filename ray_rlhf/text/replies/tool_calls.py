@@ -10,7 +10,8 @@ from ray_rlhf.core.input_limits import NESTING
 from ray_rlhf.text.replies.arguments import is_plain, typed
 
 Schemas = list[dict[str, Any]]
-CALL_OPENER = r"<tool_call>|\[TOOL_CALLS\]"
+CALL_OPENERS = "<tool_call>", "[TOOL_CALLS]"
+CALL_OPENER = "|".join(map(re.escape, CALL_OPENERS))
 
 # Reading a malformed call may take all of the text, so this limit keeps the time linear.
 _MOST_FAULTS = 16
