@@ -15,6 +15,7 @@ from typing import Annotated
 import typer
 
 from ray_rlhf import api
+from ray_rlhf.commands.chat import chat as chat_with
 from ray_rlhf.commands.data import show_data
 from ray_rlhf.commands.doctor import examine
 from ray_rlhf.commands.evaluate import (
@@ -33,6 +34,8 @@ from ray_rlhf.commands.plan import show_plan
 from ray_rlhf.commands.recipes import copy_recipe, recipe_lines
 from ray_rlhf.commands.report import write_report
 from ray_rlhf.commands.score import show_scores
+from ray_rlhf.commands.serve import KEY_VARIABLE
+from ray_rlhf.commands.serve import serve as serve_models
 from ray_rlhf.config.algorithms import ILQLSettings
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.stages import load_one
@@ -61,6 +64,9 @@ Overrides = Annotated[
 Stage = Annotated[str | None, typer.Option(help="A pipeline's stage, if not the first.")]
 Step = Annotated[
     str | None, typer.Option(help="A stored step's number, or `best`. By default, the last.")
+]
+Changes = Annotated[
+    list[str] | None, typer.Option("--set", help="A setting to change, as dotted.key=value.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
 
@@ -263,9 +269,7 @@ def generate(
         float | None, typer.Option(min=0, help="0 is greedy. By default, eval.temperature.")
     ] = None,
     max_new_tokens: Annotated[int | None, typer.Option(min=1)] = None,
-    changes: Annotated[
-        list[str] | None, typer.Option("--set", help="A setting to change, as dotted.key=value.")
-    ] = None,
+    changes: Changes = None,
     as_json: AsJson = False,
     step: Step = None,
     stage: Stage = None,
@@ -313,6 +317,44 @@ def export(
     typer.echo(f"The model is in {folder}" + (f" and at {url}" if url else ""))
     if isinstance(finished.config.algorithm, ILQLSettings):
         typer.echo(UNGUIDED)
+
+
+@app.command()
+def serve(
+    runs: Annotated[
+        list[str], typer.Argument(help="Runs, sweeps or a plain model, all on one base.")
+    ],
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    host: Annotated[str, typer.Option(help="Any but loopback needs a key.")] = "127.0.0.1",
+    api_key: Annotated[
+        str | None, typer.Option(envvar=KEY_VARIABLE, help="The key that clients must send.")
+    ] = None,
+    changes: Changes = None,
+) -> None:
+    """Serve runs through an OpenAI-compatible API, until Ctrl-C."""
+
+    def ready(url: str, names: list[str], notes: list[str]) -> None:
+        _note(notes)
+        typer.echo(printable(f"Serving at {url}\nModels: {', '.join(names)}"))
+
+    with _errors_as_messages():
+        serve_models(runs, changes or [], host, port, api_key, ready)
+
+
+@app.command()
+def chat(
+    run: Annotated[str, typer.Argument(help="A run's folder or URI, or a model's id or folder.")],
+    temperature: Annotated[
+        float | None, typer.Option(min=0, help="0 is greedy. By default, rollout.temperature.")
+    ] = None,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(min=1, help="By default, what the context leaves.")
+    ] = None,
+    changes: Changes = None,
+) -> None:
+    """Talk to a run's result, or to a plain model, in the terminal."""
+    with _errors_as_messages():
+        chat_with(run, changes or [], temperature, max_new_tokens)
 
 
 @app.command()
@@ -372,10 +414,15 @@ def _note(lines: list[str]) -> None:
 @contextmanager
 def _command(doing: str) -> Iterator[None]:
     """Show that the command is at work, and turn an error into a message and an exit status."""
+    with _errors_as_messages(), waiting(doing):
+        yield
+
+
+@contextmanager
+def _errors_as_messages() -> Iterator[None]:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with waiting(doing):
-            yield
+        yield
     except RunError as error:
         _note([f"error: {error}"])
         raise typer.Exit(2 if isinstance(error, InputError) else 1) from None

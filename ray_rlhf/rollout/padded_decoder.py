@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ray_rlhf.models.policy import Policy
+from ray_rlhf.rollout.likeliest import LikeliestTokens
 from ray_rlhf.rollout.padded_batch import Caching, PaddedBatch, caching_of
 from ray_rlhf.rollout.rows import Row, StopCriteria
 from ray_rlhf.rollout.token_sampling import TokenSampler
@@ -24,24 +25,29 @@ class PaddedDecoder:
         record = self.backbone.replays and any(row.keeps_trunk for row in rows)
         for row in rows:
             row.padded = True
-        for chunk in _chunks(rows, slots, caching_of(self.backbone)):
+        for chunk in chunks(rows, slots, caching_of(self.backbone)):
             with self.backbone.recording(record) as recorded:
-                steps = self._finish(chunk, recorded)
+                steps = sum(1 for _ in self.steps(chunk, recorded))
             yield chunk, steps
 
-    def _finish(self, rows: list[Row], recorded: list[Tensor]) -> int:
-        state, steps, context = self._prefill(rows, recorded), 0, self.policy.context or math.inf
+    def steps(self, rows: list[Row], recorded: list[Tensor]) -> Iterator[None]:
+        """Yield after each token of one of `chunks`. A row may be ended in between."""
+        state, context = self._prefill(rows, recorded), self.policy.context or math.inf
         while True:
-            steps += 1
             draws, device = [row.uniforms[len(row.ids)] for row in rows], state.hidden.device
             uniforms = torch.tensor(draws, dtype=torch.float64, device=device)
             logits = self.policy.guided(self.backbone.logits(state.hidden), state.hidden)
             draw = TokenSampler([row.sampling for row in rows], device)
-            drawn = (column.tolist() for column in draw(logits, uniforms))
-            for row, token, logprob, kept in zip(rows, *drawn, strict=True):
+            drawn, likeliest = draw(logits, uniforms), LikeliestTokens(rows, device)
+            likeliest.note(logits, drawn.tokens)
+            likeliest.store()
+            columns = (column.tolist() for column in drawn)
+            for row, token, logprob, kept in zip(rows, *columns, strict=True):
                 self.stop_criteria.append(row, token, logprob, kept)
-            if not (going := [index for index, row in enumerate(rows) if row.room]):
-                return steps
+            unfinished = [index for index, row in enumerate(rows) if row.room]
+            yield
+            if not (going := [index for index in unfinished if rows[index].room]):
+                return
             if state.width >= context:  # with padding for a longer prompt, which has finished
                 rows = [rows[index] for index in going]
                 for row in rows:
@@ -59,12 +65,17 @@ class PaddedDecoder:
 
     def _prefill(self, rows: list[Row], recorded: list[Tensor]) -> PaddedBatch:
         numbers: dict[tuple[int, ...], int] = {}
-        sources = [numbers.setdefault((*row.prompt, *row.ids), len(numbers)) for row in rows]
+        seq2seq = self.backbone.seq2seq
+        inputs = [row.prompt if seq2seq else row.prompt + row.ids for row in rows]
+        sources = [numbers.setdefault(tuple(ids), len(numbers)) for ids in inputs]
         state = PaddedBatch(
             self.backbone, [list(one) for one in numbers], caching_of(self.backbone)
         )
         trunks = state.by_row(recorded.pop()) if recorded else []
         state.select(sources)
+        if seq2seq:  # the tokens so far go to the decoder, and the rows must have equally many
+            for tokens in zip(*(row.ids for row in rows), strict=True):
+                state.advance(list(tokens))
         shared = [trunk[:-1].to("cpu", copy=True) for trunk in trunks]
         encoded: dict[int, Tensor] = {}
         for index, (row, source) in enumerate(zip(rows, sources, strict=True)):
@@ -77,7 +88,7 @@ class PaddedDecoder:
         return state
 
 
-def _chunks(rows: list[Row], slots: int, caching: Caching) -> Iterator[list[Row]]:
+def chunks(rows: list[Row], slots: int, caching: Caching) -> Iterator[list[Row]]:
     """The rows that can be sampled together."""
 
     def length(row: Row) -> int:

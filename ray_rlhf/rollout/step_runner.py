@@ -14,6 +14,7 @@ from ray_rlhf.models.attention.registry import Attention, inputs_with_attention
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.rollout.cuda_graphs import DecodeGraphs, StepInputs, StepOutputs
 from ray_rlhf.rollout.kv_cache import KVCache
+from ray_rlhf.rollout.likeliest import LikeliestTokens
 from ray_rlhf.rollout.paged_attention import SharedRunAttention, TableAttention
 from ray_rlhf.rollout.pages import Sequence, Span
 from ray_rlhf.rollout.prefill import PrefillAttention, prefill_batches
@@ -90,6 +91,7 @@ class StepRunner:
         by_table = self.graphs or self._suits_cpu_kernel(positions[0])
         table = self._block_table(tables, size) if by_table else None
         draw, results = TokenSampler([row.sampling for row in rows], self.device), []
+        likeliest = LikeliestTokens(rows, self.device)
         for step in range(steps):
             inputs = StepInputs(tokens, positions_there[step], adapters, lengths)
             if self.graphs and table is not None:
@@ -101,11 +103,13 @@ class StepRunner:
                 by_runs = SharedRunAttention(self.cache, tables, positions[step])
                 logits, trunk = self._step(inputs, by_runs, True)
             drawn, logprobs, kept = draw(logits[:count], uniforms[step])
+            likeliest.note(logits, drawn)
             tokens[:count] = drawn
             parts = [part[:, None] for part in (drawn.int(), logprobs, kept.int())]
             parts += [trunk[:count]] if record else []
             results.append(torch.cat([part.view(torch.int16) for part in parts], 1))
         read = torch.stack(results, 1).cpu()  # [rows, steps, the bits of those parts]
+        likeliest.store()
         return Decoded(
             read[..., :2].contiguous().view(torch.int32)[..., 0].tolist(),
             read[..., 2:4].contiguous().view(torch.float32)[..., 0].tolist(),

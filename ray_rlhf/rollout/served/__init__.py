@@ -1,0 +1,1 @@
+"""The backend of `serve` and `chat`: calls from many clients, sampled in one batch."""
