@@ -13,8 +13,9 @@ from ray_rlhf.core.records import Tokens
 from ray_rlhf.core.storage import join_path
 from ray_rlhf.data.shuffling import drawn
 from ray_rlhf.models.loading.base import kind_of, open_base
+from ray_rlhf.models.loading.base_files import save_like_base
 from ray_rlhf.models.loading.lazy import read, transformed
-from ray_rlhf.models.loading.pretrained import load_frozen, save_model
+from ray_rlhf.models.loading.pretrained import load_frozen
 from ray_rlhf.models.lora.files import write_adapter
 from ray_rlhf.models.lora.layers import LoraWeights
 from ray_rlhf.models.modules import branch_blocks, matrix_of, quantizable, set_matrix, target_layers
@@ -69,9 +70,8 @@ def _loftq(
         for path in adapted:
             matrix = matrix_of(layer := model.get_submodule(path))
             set_matrix(layer, transformed(matrix, partial(corrected, path), matrix.dtype))
-        save_model(model, folder / BASE, leave_out=missing)
         tokenizer = read_tokenizer(settings.name, settings.trust_remote_code, settings.revision)
-        tokenizer.save_pretrained(folder / BASE)
+        save_like_base(model, tokenizer, settings, folder / BASE, leave_out=missing)
     else:
         for path in adapted:
             corrected(path, read(matrix_of(model.get_submodule(path))))

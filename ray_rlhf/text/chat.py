@@ -121,20 +121,20 @@ def markup(tokenizer: hf.PreTrainedTokenizerBase, **options: Any) -> Markup:
 
 def accept_text_content(tokenizer: hf.PreTrainedTokenizerBase) -> None:
     """Let a template that reads only lists of content parts, as a processor's may, read strings."""
+    if isinstance(own := tokenizer.chat_template, dict):
+        tokenizer.chat_template = {name: accepting_text(tokenizer, own[name]) for name in own}
+    elif own:
+        tokenizer.chat_template = accepting_text(tokenizer, own)
 
-    def shows_content(template: str) -> bool:
+
+def accepting_text(tokenizer: hf.PreTrainedTokenizerBase, template: str) -> str:
+    def shows_content(source: str) -> bool:
         with suppress(InputError):
-            return MARK in render(tokenizer, _EXCHANGE, chat_template=template)
+            return MARK in render(tokenizer, _EXCHANGE, chat_template=source)
         return False
 
-    def adapted(template: str) -> str:
-        needs_parts = not shows_content(template) and shows_content(_TEXT_AS_PARTS + template)
-        return _TEXT_AS_PARTS + template if needs_parts else template
-
-    if isinstance(own := tokenizer.chat_template, dict):
-        tokenizer.chat_template = {name: adapted(template) for name, template in own.items()}
-    elif own:
-        tokenizer.chat_template = adapted(own)
+    needs_parts = not shows_content(template) and shows_content(_TEXT_AS_PARTS + template)
+    return _TEXT_AS_PARTS + template if needs_parts else template
 
 
 def common_prefix(first: S, second: S) -> S:

@@ -113,7 +113,7 @@ def save_model(
 ) -> None:
     """As `save_pretrained` does, but a tensor at a time, so that the weights may be lazy."""
     with _building, hide_module("deepspeed"):  # which transformers would import; it is slow
-        model.save_pretrained(folder, state_dict={})
+        _save_configs(model, folder)
     tensors, reader = tensors_as_stored(model, leave_out), partial(read, pieces={})
     split = split_state_dict_into_shards_factory(
         tensors,
@@ -127,6 +127,19 @@ def save_model(
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         Path(folder, "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _save_configs(model: hf.PreTrainedModel, folder: Path | str) -> None:
+    """transformers loads generation configs that it refuses to save, so we write that file."""
+    if not model.can_generate():
+        model.save_pretrained(folder, state_dict={})
+        return
+    generation, model.generation_config = model.generation_config, hf.GenerationConfig()
+    try:
+        model.save_pretrained(folder, state_dict={})
+    finally:
+        model.generation_config = generation
+    generation.to_json_file(Path(folder, "generation_config.json"))
 
 
 def refuse_incomplete(name: str, model: hf.PreTrainedModel, missing: list[str]) -> None:

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from ray_rlhf.models.adapter_model import AdapterModel
 from ray_rlhf.models.loading.base import merged_base
+from ray_rlhf.models.loading.base_files import save_like_base
 from ray_rlhf.models.loading.lazy import replace_tensors
-from ray_rlhf.models.loading.pretrained import save_model, writing
+from ray_rlhf.models.loading.pretrained import writing
 from ray_rlhf.models.lora import files as lora_files
 from ray_rlhf.models.lora.layers import LoraWeights
 from ray_rlhf.models.modules import branch_blocks, target_layers, vocabulary_tensors, widths
@@ -36,15 +37,15 @@ def save_result(trained: AdapterModel, folder: Path, base_name: str | None = Non
         lora_files.write_adapter(
             folder, trained.model, spec.lora, parts, whole, name, base.start.unties, revision
         )
+        base.tokenizer.save_pretrained(folder)
     else:
         plain = merged_base(spec.base, spec.parts.score_head, spec.seed).model
         named = trained.trainable.get("policy", {}) | whole
         new = {plain.get_parameter(name): tensor.detach() for name, tensor in named.items()}
         replace_tensors(plain, lambda own: new[own].to(own.dtype) if own in new else own)
-        save_model(plain, folder)
+        save_like_base(plain, base.tokenizer, spec.base, folder)
     if heads:
         lora_files.write_tensors(folder / HEADS, heads)
-    base.tokenizer.save_pretrained(folder)
 
 
 def _zero_adapter(trained: AdapterModel) -> dict[str, LoraWeights]:
