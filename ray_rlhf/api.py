@@ -1,11 +1,11 @@
 """The Python API: training and sweeping, and using a run's result."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from ray_rlhf.commands.evaluate import measure, open_subject
+from ray_rlhf.commands.evaluate import Given, measure, open_subject
 from ray_rlhf.commands.export import export as export_run
 from ray_rlhf.commands.generate import generate as generate_from
 from ray_rlhf.commands.model_source import open_source
@@ -77,13 +77,25 @@ def sweep(
 
 
 def evaluate(
-    source: ConfigSource, overrides: Iterable[str] = (), *, step: Step = None
+    source: ConfigSource,
+    overrides: Iterable[str] = (),
+    *,
+    step: Step = None,
+    rewards: GivenRewards | None = None,
+    data: InMemory | None = None,
+    eval_data: InMemory | None = None,
+    algorithm: type | None = None,
 ) -> dict[str, float]:
     """The held-out metrics of a run, or of a config's model or a plain model, untrained.
 
-    `step` is the number of a stored step, or "best". By default it is the run's result.
+    `step` is the number of a stored step, or "best". By default it is the run's result. The other
+    arguments are as for `train`. A run does not store them, so pass again what it was given.
     """
-    with open_subject(source, overrides, step) as subject:
+    data, eval_data = (
+        list(rows) if isinstance(rows, Iterator) else rows for rows in (data, eval_data)
+    )
+    given = Given(rewards, data, eval_data, algorithm)
+    with open_subject(source, overrides, step, given=given) as subject:
         return measure(subject).metrics
 
 
@@ -110,8 +122,12 @@ def export(
     out: Path | str,
     *,
     step: Step = None,
-    dtype: Literal["float32", "bfloat16"] = "float32",
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32",
+    adapter: bool = False,
 ) -> Path:
-    """Write a run's result or its `step` as a merged model, and return that folder."""
+    """Write a run's result or its `step` as a merged model, and return that folder.
+
+    With `adapter`, it writes only the LoRA adapter.
+    """
     with open_step(str(run), step=step) as opened:
-        return export_run(opened, str(out), dtype, None)[0]
+        return export_run(opened, str(out), dtype, None, adapter=adapter)[0]

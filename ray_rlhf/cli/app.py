@@ -47,7 +47,7 @@ from ray_rlhf.core.waiting import waiting
 from ray_rlhf.data.items import as_messages
 from ray_rlhf.driver.interrupts import Interrupts
 from ray_rlhf.driver.stored_steps import open_step, with_steps_pinned
-from ray_rlhf.reporting.model_card import UNGUIDED
+from ray_rlhf.exporting.model_card import UNGUIDED
 from ray_rlhf.reporting.terminal import printable
 
 ConfigArgument = Annotated[str, typer.Argument(help="A YAML file, or the name of a recipe.")]
@@ -74,6 +74,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs."
 class Dtype(StrEnum):
     FLOAT32 = "float32"
     BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
 
 
 class ComputeDtype(StrEnum):
@@ -307,14 +308,19 @@ def export(
         bool, typer.Option("--allow-public", help="Push even if that repository is public.")
     ] = False,
     dtype: Annotated[
-        Dtype, typer.Option(help="bfloat16 halves the size, and rounds small updates away.")
+        Dtype, typer.Option(help="16 bits halve the size, and round small updates away.")
     ] = Dtype.FLOAT32,
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Write only the LoRA adapter, without its base.")
+    ] = False,
     step: Step = None,
 ) -> None:
-    """Write a run's result as a merged, standalone model."""
+    """Write a run's result as a merged, standalone model, with a Modelfile for Ollama."""
     with _command("Exporting the model"), open_step(run, step=step) as finished:
-        folder, url = export_run(finished, out, dtype, push, allow_public)
-    typer.echo(f"The model is in {folder}" + (f" and at {url}" if url else ""))
+        folder, url = export_run(finished, out, dtype, push, allow_public, adapter)
+    _note(notices.take())
+    what = "adapter" if adapter else "model"
+    typer.echo(f"The {what} is in {folder}" + (f" and at {url}" if url else ""))
     if isinstance(finished.config.algorithm, ILQLSettings):
         typer.echo(UNGUIDED)
 

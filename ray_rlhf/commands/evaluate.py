@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 from ray_rlhf.commands.local_run import on_this_machine
 from ray_rlhf.commands.model_source import as_at_step_0, names_config, open_source
 from ray_rlhf.config.algorithms import ILQLSettings, SFTSettings
+from ray_rlhf.config.arguments import GivenRewards, with_arguments
 from ray_rlhf.config.base import not_auto, with_values
-from ray_rlhf.config.loading import ConfigSource
+from ray_rlhf.config.loading import ConfigSource, load_config, read_raw, with_algorithm
 from ray_rlhf.config.paths import split_step
+from ray_rlhf.config.rewards import FunctionReward
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.to_specs import model_spec
 from ray_rlhf.core import notices
@@ -20,6 +22,7 @@ from ray_rlhf.core.records import EvalScores, Metrics
 from ray_rlhf.core.standard_errors import paired_difference
 from ray_rlhf.core.waiting import waiting
 from ray_rlhf.data.items import Item
+from ray_rlhf.data.rows import InMemory
 from ray_rlhf.data.split import eval_items, split_rows, training_prompts
 from ray_rlhf.driver.checks import check_rewards_given
 from ray_rlhf.driver.inputs import check_inputs, held_out_fingerprints, up_to_date
@@ -27,8 +30,27 @@ from ray_rlhf.driver.stored_steps import Step
 from ray_rlhf.rewards.gold import with_gold_checked
 from ray_rlhf.store.bases import base_of_run, check_base, check_result_base
 from ray_rlhf.store.finished import Run
+from ray_rlhf.store.record import Record, recorded_name
 
 _TRAINED_ON = "the run was trained on its prompt"
+
+
+class Given(NamedTuple):
+    """What a Python program passes in place of settings, as it does to `train`."""
+
+    rewards: GivenRewards | None = None
+    data: InMemory | None = None
+    eval_data: InMemory | None = None
+    algorithm: type | None = None
+
+    def put_into(self, config: Config) -> Config:
+        if all(value is None for value in self):
+            return config
+        raw = with_arguments(config, self.rewards, self.data, self.eval_data)
+        return load_config(with_algorithm(raw, self.algorithm) if self.algorithm else raw)
+
+
+_NOTHING = Given()
 
 
 class Subject(NamedTuple):
@@ -59,13 +81,17 @@ def open_subject(
     step: Step = None,
     stage: str | None = None,
     scored_as: Config | None = None,
+    given: Given = _NOTHING,
 ) -> Iterator[Subject]:
     """For a comparison, the rewards and the environment of `scored_as` replace the source's own."""
+    if given.algorithm and names_config(source):  # which then need not name one
+        source = with_algorithm(read_raw(source), given.algorithm)
     with open_source(source, overrides, step, stage) as opened:
         if isinstance(opened, Run):
-            yield _trained(opened, _scoring(opened.config, scored_as))
+            yield _trained(_with_given(opened, given), _scoring(opened.config, scored_as), given)
         else:
-            yield _untrained(opened.model_copy(update=_scoring(opened, scored_as)))
+            config = given.put_into(opened)
+            yield _untrained(config.model_copy(update=_scoring(config, scored_as)), given)
 
 
 def other_source(source: ConfigSource, against: str | int) -> tuple[ConfigSource, Step]:
@@ -113,8 +139,37 @@ def _scoring(config: Config, first: Config | None) -> dict[str, Any]:
     return {name: getattr(first, name) for name in sections}
 
 
-def _trained(run: Run, scoring: dict[str, Any]) -> Subject:
-    config = run.config
+def _with_given(run: Run, given: Given) -> Run:
+    """The arguments count as overrides, but for held-out rows that are the run's own."""
+    if given.algorithm and run.config.algorithm.name != "custom":
+        raise InputError("algorithm is fixed by the run's training, so it cannot be changed")
+    config = given.put_into(run.config)
+    names = [name for name in ("rewards", "algorithm") if getattr(given, name) is not None]
+    if given.eval_data is not None:
+        rows = held_out_fingerprints(eval_items(config, given.eval_data))
+        if rows.get("data.eval") != base_of_run(run).record.get("data.eval"):
+            names.append("data.eval")
+    return replace(run, config=config, overridden=(*run.overridden, *names))
+
+
+def _check_rewards_at_hand(run: Run, record: Record) -> None:
+    """Of a reward that `train` was passed, a run keeps only the name. A closure's finds nothing."""
+    for number, reward in enumerate(run.config.rewards):
+        dotted = f"rewards.{number}.path"
+        if not isinstance(reward, FunctionReward) or run.overrides(dotted):
+            continue
+        if f"{recorded_name(dotted, run.config)}'s code" in record:
+            try:
+                reward.find()
+            except InputError:
+                raise InputError(
+                    f"the reward '{reward.id}' was passed in memory; pass it to evaluate as "
+                    f"rewards=, or add {dotted}=file.py:name"
+                ) from None
+
+
+def _trained(run: Run, scoring: dict[str, Any], given: Given) -> Subject:
+    config, record = run.config, base_of_run(run).record
     if config.classifies:
         config.rewards = []
     sections = ("rewards", "env", "algorithm\\.(path|teacher)", "data")
@@ -122,7 +177,7 @@ def _trained(run: Run, scoring: dict[str, Any]) -> Subject:
     if _has_reference(config):
         used += "|lora" if config.lora else "|model\\.adapter"
     (check_base if _has_reference(config) and not config.lora else check_result_base)(run)
-    items = _held_out(run)
+    items = _held_out(run, given)
     is_own = config.data == run.stored.data and config.eval.max_rows == run.stored.eval.max_rows
     rows = held_out_fingerprints(items) if is_own else {}
     if config.data.eval_fraction:
@@ -130,26 +185,34 @@ def _trained(run: Run, scoring: dict[str, Any]) -> Subject:
     check_inputs(run, used, rows)
     if scoring:  # the rewards decide how rows are read
         config = config.model_copy(update=scoring)
-        items = _held_out(replace(run, config=config))
+        items = _held_out(replace(run, config=config), given)
     allows_trained = run.overrides("data.train") and not config.data.train
     if (run.overrides("data") or config.train.resume == "force") and not allows_trained:
-        items = _without_trained(run.stored, items)
+        items = _without_trained(run.stored, items, given.data)
+    if not items and "data.eval" in record and not run.stored.data.holds_out:
+        raise InputError(
+            f"the run in {run.uri} was given its held-out rows in memory; pass them to evaluate "
+            "as eval_data=, or add data.eval=FILE"
+        )
     if not items:
         raise InputError(f"the run in {run.uri} held no data out; add data.eval=FILE")
+    if "rewards" not in scoring:
+        _check_rewards_at_hand(run, record)
     return Subject(config, list(with_gold_checked(config, items)), run)
 
 
-def _untrained(config: Config) -> Subject:
-    if not config.data.holds_out:
+def _untrained(config: Config, given: Given) -> Subject:
+    if not config.data.holds_out and given.eval_data is None:
         raise InputError("these settings hold no data out; add data.eval=FILE")
     check_rewards_given(config, evaluates=True)
     config = as_at_step_0(config)
     if config.classifies:
         config.rewards = []
-    if config.data.train or config.data.eval_fraction:
-        items, conversational = (split := split_rows(config)).eval, split.conversational
+    if config.data.train or config.data.eval_fraction or given.data is not None:
+        split = split_rows(config, given.data, given.eval_data)
+        items, conversational = split.eval, split.conversational
     else:
-        items = eval_items(config)
+        items = eval_items(config, given.eval_data)
         chats = config.data.system_prompt or config.env
         conversational = bool(chats) or any(item.conversational for item in items)
 
@@ -159,11 +222,19 @@ def _untrained(config: Config) -> Subject:
     return Subject(with_headers(config, conversational), list(with_gold_checked(config, items)))
 
 
-def _held_out(run: Run) -> list[Item]:
+def _held_out(run: Run, given: Given) -> list[Item]:
     if not run.config.data.eval_fraction:
-        return eval_items(run.config)
+        return eval_items(run.config, given.eval_data)
+    if (
+        not (run.stored.data.train or run.config.data.train or run.config.has_environment)
+        and given.data is None
+    ):
+        raise InputError(
+            f"the run in {run.uri} held out a part of the rows that it was given in memory; pass "
+            "those to evaluate as data=, or add data.eval=FILE"
+        )
     as_trained = run.config.eval.model_copy(update={"seed": run.stored.eval_seed})
-    split = split_rows(run.config.model_copy(update={"eval": as_trained}))
+    split = split_rows(run.config.model_copy(update={"eval": as_trained}), given.data)
     stored = up_to_date(base_of_run(run).record, {}, run.stored, run.path)
     if stored.get("data.eval") != held_out_fingerprints([], split.held_out_hash)["data.eval"]:
         raise InputError(
@@ -173,10 +244,10 @@ def _held_out(run: Run) -> list[Item]:
     return split.eval
 
 
-def _without_trained(trained: Config, items: list[Item]) -> list[Item]:
+def _without_trained(trained: Config, items: list[Item], data: InMemory | None) -> list[Item]:
     """Mark the rows whose prompts are in the training set, so they are left out and counted."""
     try:
-        prompts = training_prompts(trained, split_rows(trained))
+        prompts = training_prompts(trained, split_rows(trained, data))
     except InputError:
         notices.post("The run's training rows are not at hand, so these may include some of them")
         return items

@@ -1,10 +1,11 @@
-"""`export`: a finished run as a standalone transformers model, in a folder or on the hub."""
+"""`export`: a finished run as a standalone model or an adapter, in a folder or on the hub."""
 
 import json
 import shutil
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
 
 from ray_rlhf.config.paths import expanded
 from ray_rlhf.core.errors import InputError, RunError, first_line
@@ -12,30 +13,43 @@ from ray_rlhf.core.fingerprint import fingerprint
 from ray_rlhf.core.importing import import_libraries
 from ray_rlhf.core.storage import is_uri
 from ray_rlhf.core.waiting import waiting
-from ray_rlhf.reporting.model_card import model_card
+from ray_rlhf.exporting.model_card import model_card, public_name
 from ray_rlhf.store.bases import check_result_base
 from ray_rlhf.store.finished import Run
+from ray_rlhf.store.model_files import PROCESSOR_FILES, TOKENIZER_FILES
 
+if TYPE_CHECKING:
+    from ray_rlhf.models.loading.base import Base
+
+_DTYPES = ("float32", "bfloat16", "float16")
 _STAGING = ".partial-"
 _MANIFEST = ".ray-rlhf-export.json"  # each file's hash, to recognise an earlier export
 # An earlier model's files, which transformers would load instead of the new ones or with them.
 _REPLACED = [
     *("model.safetensors", "model.safetensors.index.json", "model-*-of-?????.safetensors"),
     *("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*-of-?????.bin"),
-    *("tf_model.h5", "flax_model.msgpack", "generation_config.json"),
+    *("tf_model.h5", "flax_model.msgpack", "config.json", "generation_config.json", "Modelfile"),
     *("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"),
-    *("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "merges.txt"),
-    *("added_tokens.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json"),
-    "additional_chat_templates/*",
+    *(*TOKENIZER_FILES, *PROCESSOR_FILES, "additional_chat_templates/*"),
 ]
 
 
 def export(
-    run: Run, out: str, dtype: str, repository: str | None, allow_public: bool = False
+    run: Run,
+    out: str,
+    dtype: str,
+    repository: str | None,
+    allow_public: bool = False,
+    adapter: bool = False,
 ) -> tuple[Path, str | None]:
     """The folder and, with a `repository`, its URL on the hub."""
     if is_uri(out):
         raise InputError(f"the export needs a folder, not the URI {out}")
+    if dtype not in _DTYPES:
+        raise InputError(f"dtype should be one of {', '.join(_DTYPES)}, not {dtype!r}")
+    if adapter and (not run.config.lora or run.config.rewrites_base):
+        why = "changed its base too" if run.config.lora else "trained no adapter"
+        raise InputError(f"the run in {run.uri} {why}; export it without --adapter")
     folder = Path(expanded(out)).resolve()
     earlier = _earlier_export(folder)
     check_result_base(run)
@@ -46,7 +60,7 @@ def export(
     import torch
 
     from ray_rlhf.models.loading.base import merged_base
-    from ray_rlhf.models.loading.pretrained import save_model, writing
+    from ray_rlhf.models.loading.pretrained import writing
     from ray_rlhf.reporting.library_logs import LibraryLogs
 
     with LibraryLogs().capturing():
@@ -54,18 +68,54 @@ def export(
         own = {"dtype": "float32"} if run.model.quantization == "none" else {}
         settings = run.model.model_copy(update=own)
         base = merged_base(settings, run.config.classifies, dtype=getattr(torch, dtype))
-        model = base.model
         with writing(f"to {folder}", InputError), waiting("Merging and writing the weights"):
             for leftover in folder.glob(f"{_STAGING}*/"):  # of an export that was killed
                 shutil.rmtree(leftover)
             folder.mkdir(parents=True, exist_ok=True)
             with TemporaryDirectory(prefix=_STAGING, dir=folder) as staging:
-                save_model(model, staging)
-                base.tokenizer.save_pretrained(staging)
-                readme = model_card(run, model.config.is_encoder_decoder)
-                Path(staging, "README.md").write_text(readme, encoding="utf-8")
+                _write(run, base, dtype, adapter, repository, Path(staging))
                 _replace(folder, earlier, Path(staging))
         return folder, _push(folder, repository, allow_public) if repository else None
+
+
+def _write(
+    run: Run, base: "Base", dtype: str, adapter: bool, repository: str | None, folder: Path
+) -> None:
+    import torch
+
+    from ray_rlhf.exporting.adapter import save_adapter
+    from ray_rlhf.exporting.modelfile import MODELFILE, write_modelfile
+    from ray_rlhf.exporting.template_defaults import write_defaults
+    from ray_rlhf.exporting.usage import usage_example
+    from ray_rlhf.models.loading.base_files import save_like_base
+
+    model, tokenizer, base_name = base.model, base.tokenizer, public_name(run.model.name)
+    seq2seq = model.config.is_encoder_decoder
+    if adapter:  # PEFT finds a local base by its path, which is not for publishing
+        named = base_name if repository else run.model.name
+        save_adapter(run, base, named, getattr(torch, dtype), folder)
+    else:
+        save_like_base(model, tokenizer, run.model, folder)
+    if dtype == "float16":
+        _check_finite(folder)
+    write_defaults(tokenizer, run.config.data, folder)
+    if not (adapter or seq2seq or run.config.classifies):
+        write_modelfile(run.config, tokenizer, model.generation_config.eos_token_id, folder)
+    usage = usage_example(run, base, repository or ".", base_name if adapter else None)
+    card = model_card(run, seq2seq, usage, adapter, (folder / MODELFILE).exists())
+    (folder / "README.md").write_text(card, encoding="utf-8")
+
+
+def _check_finite(folder: Path) -> None:
+    from safetensors import safe_open
+
+    for path in folder.glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+        for name in names:
+            with safe_open(path, "pt") as file:  # anew, so that only one tensor is in memory
+                if file.get_tensor(name).isinf().any():
+                    raise InputError(f"{name} overflows float16; export in bfloat16 or float32")
 
 
 def _earlier_export(folder: Path) -> list[Path]:

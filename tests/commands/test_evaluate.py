@@ -133,3 +133,29 @@ def test_a_plain_model_scores_as_step_0_of_an_sft_run(project, gpt2):
     before = kit.json_lines(ray_rlhf.train("offline.yaml", ["train.steps=1"]) / "metrics.jsonl")[0]
     metrics = ray_rlhf.evaluate(gpt2, ["data.eval=eval_rows.jsonl", "model.dtype=float32"])
     assert metrics["eval/loss"] == pytest.approx(before["eval/loss"], abs=1e-5)
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_evaluate_takes_what_train_was_given_in_memory(project, split):
+    def length(responses):
+        return [len(text) for text in responses]
+
+    rows = {"data": kit.PROMPTS, "eval_data": kit.EVAL_PROMPTS}
+    overrides = ["cluster.inline=true", "train.steps=1"]
+    if split:
+        rows = {"data": kit.PROMPTS + kit.EVAL_PROMPTS}
+        overrides += ["data.eval=null", "data.eval_fraction=0.5"]
+    run = ray_rlhf.train("tiny.yaml", overrides, rewards=length, **rows)
+    first, *_, last = kit.json_lines(run / "metrics.jsonl")
+    once = {name: iter(given) for name, given in rows.items()}
+    assert ray_rlhf.evaluate(run, rewards=length, **once)["eval/reward"] == last["eval/reward"]
+    untrained = ray_rlhf.evaluate("tiny.yaml", overrides, rewards=length, **rows)
+    assert untrained["eval/reward"] == first["eval/reward"]
+    with pytest.raises(ray_rlhf.InputError, match=f"in memory; pass .* as {[*rows][-1]}="):
+        ray_rlhf.evaluate(run, rewards=length)
+    with pytest.raises(ray_rlhf.InputError, match="passed in memory; pass it to evaluate"):
+        ray_rlhf.evaluate(run, **rows)
+
+    mixed = [*kit.PROMPTS, "a new one"]  # all but the last were, or may have been, trained on
+    with pytest.raises(ray_rlhf.InputError, match="trained on its prompt"):
+        ray_rlhf.evaluate(run, rewards=length, data=rows["data"], eval_data=mixed)
