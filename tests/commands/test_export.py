@@ -203,4 +203,4 @@ def test_a_checkpoint_that_the_run_deletes_meanwhile_is_exported_or_refused(proj
 def test_export_loads_no_trainer_and_no_tracker(project):
     run = ray_rlhf.train("offline.yaml", ["train.steps=1"])
     loaded = kit.imported("export", run, "out", check=True)
-    assert "torch" in loaded and not loaded & {"deepspeed", "mlflow"}
+    assert "torch.nn" in loaded and not loaded & {"deepspeed", "mlflow"}
