@@ -76,7 +76,9 @@ class AgentSequences:
 
     def end(self, turn: OpenTurn) -> Completion:
         call, sequence, row, _ = turn
-        written = last_turn(replace(row, multi_turn=False), self.stop_criteria)
+        # The run's own stop strings stay in the text, as they may close a tool call.
+        as_asked = replace(row, multi_turn=False, sampling=replace(row.sampling, stop=call.stop))
+        written = last_turn(as_asked, self.stop_criteria)
         written = replace(written, logprobs=row.logprobs[-len(written.ids) :])
         completion = self.codec.completion(call, row.prompt + row.ids[: row.turn_start], written)
         asked = self._messages(call)
@@ -84,9 +86,9 @@ class AgentSequences:
         sequence.messages = [*asked, completion.message]
         self.transcript += [*(_added(asked) if self.transcript else ()), completion.message]
         self.answered = [*(other for other in self.answered if other is not sequence), sequence]
-        # The agent never sees a stop string, so in use no later prompt would have it.
-        has_stop_string = row.ended and row.ids[-1] not in self.stop_criteria.end_tokens
-        if isinstance(call.prompt, list) and not has_stop_string:
+        # The agent never sees its stop string, so in use no later prompt would have it.
+        is_cut = written.raw_text != last_turn(row, self.stop_criteria).raw_text
+        if isinstance(call.prompt, list) and not is_cut:
             compared = list(map(_compared, sequence.messages))
             self._exchanges.append(_Exchange(compared, call.arguments, sequence, len(row.ids)))
         return completion

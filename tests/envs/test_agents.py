@@ -151,9 +151,9 @@ def test_a_call_that_is_given_up_frees_its_row_and_is_not_trained(chat_model, mo
     kit.assert_close(kit.sampled_logprobs(samples), plain_logprobs(tiny.plain(name), samples))
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_in_any_tree_of_calls_each_reply_is_trained_once_in_its_own_context(seed):
-    rng, tokenizer = random.Random(seed), tiny.chat_tokenizer()
+def scripted_sequences():
+    """The test writes each turn's tokens itself."""
+    tokenizer = tiny.chat_tokenizer()
     config = kit.settings("none", "env.agent=agents.py:compacting")
     criteria = StopCriteria([tiny.END], Detokenizer(tokenizer))
     codec = CallCodec(kit.episode_codec(config, tokenizer, [tiny.END]), None)
@@ -161,7 +161,38 @@ def test_in_any_tree_of_calls_each_reply_is_trained_once_in_its_own_context(seed
     def new_row(prompt, number):
         return Row(0, prompt, prompt, Uniforms(number), False, 0, multi_turn=True)
 
-    sequences = AgentSequences(codec, criteria, new_row, 4, 10_000)
+    return AgentSequences(codec, criteria, new_row, 40, 10_000), criteria, tokenizer
+
+
+@pytest.mark.parametrize(
+    ("written", "options", "change", "count"),
+    [
+        (" so ", {}, {"content": "so"}, 1),
+        ("so", {}, {"content": "no"}, 2),
+        ("so!", {"stop": ("!",)}, {}, 2),
+        ("so", {"stop": ("!",)}, {}, 1),
+        ("<think>hm</think>so", {}, {}, 1),
+        ("<think>hm</think>so", {}, {"reasoning_content": ""}, 2),
+        ("so", {"arguments": {"enable_thinking": False}}, {}, 2),
+    ],
+)
+def test_a_sequence_goes_on_only_if_the_agent_sends_back_what_was_sampled(
+    written, options, change, count
+):
+    (sequences, criteria, tokenizer), messages = scripted_sequences(), []
+    for given in (options, {}):
+        messages = [*messages, {"role": "user", "content": "what"}]
+        turn = sequences.begin(ModelCall("", messages, **given))
+        for token in [*tokenizer.encode(written, add_special_tokens=False), tiny.END]:
+            if turn.row.room:
+                criteria.append(turn.row, token, 0.0)
+        messages = [*messages, sequences.end(turn).message | change]
+    assert len(sequences.records()) == count
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_in_any_tree_of_calls_each_reply_is_trained_once_in_its_own_context(seed):
+    rng, (sequences, criteria, tokenizer) = random.Random(seed), scripted_sequences()
     histories, open_turns, answered = [([], [])], [], []
     for number in range(40):
         if rng.random() < 0.5 or not open_turns:
@@ -169,7 +200,7 @@ def test_in_any_tree_of_calls_each_reply_is_trained_once_in_its_own_context(seed
             if messages and rng.random() < 0.2:  # the agent rewrites its history
                 messages, ids = [{"role": "user", "content": f"summary {number}"}], []
             messages = [*messages, {"role": "user", "content": f"ask {number}"}]
-            turn = sequences.begin(ModelCall("", messages))
+            turn = sequences.begin(ModelCall("", messages, max_tokens=4))
             context = turn.row.prompt + turn.row.ids
             assert context[: len(ids)] == ids
             assert tokenizer.decode(context).endswith(f"[user]ask {number}<end>[assistant]")
