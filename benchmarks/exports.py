@@ -174,7 +174,7 @@ def main():
     parser.add_argument("--transformers-4", help="a folder that has transformers 4")
     parser.add_argument("--ollama", help="Ollama's command")
     parser.add_argument("--vllm", help="vLLM's command")
-    parser.add_argument("--steps", type=int, default=24)
+    parser.add_argument("--steps", type=int, default=14, help="few, so that some answers are wrong")
     parser.add_argument("--out", type=Path, default=Path("runs/exports"))
     options = parser.parse_args()
 

@@ -4,12 +4,14 @@
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import transformers as hf
 
 from ray_rlhf.config.model import ModelSettings
+from ray_rlhf.core.errors import InputError
 from ray_rlhf.store.model_files import TOKENIZER_FILES, ModelFiles, editing
 from ray_rlhf.text.tokenizer import read_tokenizer
 
@@ -41,11 +43,13 @@ def save_tokenizer(
             edit_templates(folder, lambda _: tokenizer.get_chat_template())
         _write_template(template, folder)
 
-    if _behaviour(read_tokenizer(str(folder), base.trust_remote_code)) != _behaviour(tokenizer):
-        # A starting adapter brought a tokenizer that is more than the base's with added tokens.
-        for name in files:
-            (folder / name).unlink(missing_ok=True)
-        tokenizer.save_pretrained(folder, save_jinja_files=False)
+    with suppress(InputError):
+        if _behaviour(read_tokenizer(str(folder), base.trust_remote_code)) == _behaviour(tokenizer):
+            return
+    # A starting adapter brought another tokenizer, or only the model's config names its class.
+    for name in files:
+        (folder / name).unlink(missing_ok=True)
+    tokenizer.save_pretrained(folder, save_jinja_files=False)
 
 
 def edit_templates(folder: Path, edit: Callable[[str], str]) -> None:

@@ -128,6 +128,19 @@ def test_a_tokenizer_that_is_not_the_bases_is_saved_whole(tmp_path, gpt2):
     assert hf.AutoTokenizer.from_pretrained(tmp_path).encode("a story") == other.encode("a story")
 
 
+@pytest.mark.parametrize("with_config", [False, True])
+def test_a_tokenizer_that_only_the_models_config_names_loads_without_it(tmp_path, with_config):
+    base, out = tmp_path / "base", tmp_path / "out"
+    base.mkdir(), out.mkdir()
+    tiny.tokenizer().backend_tokenizer.model.save(str(base))
+    for folder in (base, out) if with_config else (base,):
+        (folder / "config.json").write_text('{"model_type": "gpt2"}')
+    settings = ModelSettings(name=str(base))
+    save_tokenizer(trained := load_tokenizer(settings), settings, out)
+    assert hf.AutoTokenizer.from_pretrained(out).encode("a story") == trained.encode("a story")
+    assert (out / "merges.txt").exists() == with_config
+
+
 def test_only_the_code_that_a_config_names_is_copied(tmp_path):
     base, out = tmp_path / "base", tmp_path / "out"
     base.mkdir(), out.mkdir()
