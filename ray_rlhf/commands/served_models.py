@@ -15,7 +15,6 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.config.to_specs import model_spec, sampler_spec
 from ray_rlhf.core.errors import InputError
 from ray_rlhf.core.storage import is_uri
-from ray_rlhf.data.encoding import Encoder
 from ray_rlhf.envs.codec import EpisodeCodec
 from ray_rlhf.models.loading.base import Base, base_skeleton
 from ray_rlhf.models.loading.classes import context_length
@@ -144,11 +143,10 @@ def _served(policy: Policy, config: Config, slot: int, cache_tokens: int) -> Ser
     if policy.backbone.layers and cache_tokens < context:
         context, setting = cache_tokens, "rollout.kv_cache_tokens"
     return ServedModel(
-        codec=CallCodec(codec, config.data.system_prompt),
-        encoder=Encoder(tokenizer, config.data, policy.backbone.seq2seq),
+        codec=CallCodec(codec, config.data, policy.backbone.seq2seq),
         adapter=slot,
         sampling=sampler_spec(config).sampling,
-        keeps_stop=config.env is not None and not config.has_agent,
+        keeps_stop=config.env is not None,
         context=context,
         context_setting=setting,
         vocabulary=policy.base.embedded_tokens,

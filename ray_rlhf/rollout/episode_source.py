@@ -29,6 +29,7 @@ class EpisodeSource:
         self.pool, self.stop_criteria, self.limits = pool, stop_criteria, limits
         tokenizer, ends = stop_criteria.detokenizer.tokenizer, stop_criteria.end_tokens
         self.codec = EpisodeCodec(self.spec.env, self.spec.data, tokenizer, ends)
+        self.calls = CallCodec(self.codec, self.spec.data)
         pool.ensure_started()
         self.backend, self.endpoint = AgentBackend(), None
         if self.spec.env.agent:
@@ -65,9 +66,8 @@ class EpisodeSource:
             return EpisodeRunner(spec, self.codec, self.pool, worker, task, limit)
 
         def new_sequences(index: int, task: Task) -> AgentSequences:
-            codec = CallCodec(self.codec, spec.data.system_prompt)
             limit, own_row = limits.longest(len(task.prompt.ids)), partial(new_row, index)
-            return AgentSequences(codec, self.stop_criteria, own_row, spec.turn_tokens, limit)
+            return AgentSequences(self.calls, self.stop_criteria, own_row, spec.turn_tokens, limit)
 
         tasks = {index: request.tasks[index] for index in sorted(wanted)}
         episodes: Episodes

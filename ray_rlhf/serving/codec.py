@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+from ray_rlhf.config.data import DataSettings
 from ray_rlhf.core.errors import InputError
 from ray_rlhf.core.records import Messages, Response
-from ray_rlhf.data.items import with_system_prompt
+from ray_rlhf.data.encoding import Encoder
+from ray_rlhf.data.items import Item, with_system_prompt
 from ray_rlhf.envs.codec import EpisodeCodec
 from ray_rlhf.serving.calls import ApiError, Completion, FinishReason, ModelCall, TokenLogprob
 
@@ -14,8 +16,9 @@ _LONGEST_TOKEN = 256  # in characters; a prompt that cannot fit even so is not t
 class CallCodec:
     """A served model and one in training use this alike, so they see the same prompts."""
 
-    def __init__(self, codec: EpisodeCodec, system_prompt: str | None) -> None:
-        self.codec, self.system_prompt = codec, system_prompt
+    def __init__(self, codec: EpisodeCodec, data: DataSettings, seq2seq: bool = False) -> None:
+        self.codec, self.system_prompt = codec, data.system_prompt
+        self.encoder = Encoder(codec.tokenizer, data, seq2seq)
 
     def messages(self, call: ModelCall) -> Messages:
         """Those that the model is shown. The run's system prompt is the default."""
@@ -32,7 +35,7 @@ class CallCodec:
         elif len(str(call.prompt)) + len(str(call.arguments)) > limit * _LONGEST_TOKEN:
             raise too_long(limit, "far more", setting)
         elif isinstance(call.prompt, str):
-            ids = tokenizer.encode(call.prompt, verbose=False)
+            ids = self.encoder.prompt(Item("", call.prompt, raw=True)) if call.prompt else []
         else:
             ids = self._rendered(call)
         if not ids:

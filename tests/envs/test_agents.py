@@ -156,7 +156,7 @@ def scripted_sequences():
     tokenizer = tiny.chat_tokenizer()
     config = kit.settings("none", "env.agent=agents.py:compacting")
     criteria = StopCriteria([tiny.END], Detokenizer(tokenizer))
-    codec = CallCodec(kit.episode_codec(config, tokenizer, [tiny.END]), None)
+    codec = CallCodec(kit.episode_codec(config, tokenizer, [tiny.END]), config.data)
 
     def new_row(prompt, number):
         return Row(0, prompt, prompt, Uniforms(number), False, 0, multi_turn=True)

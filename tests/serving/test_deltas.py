@@ -53,7 +53,7 @@ def stream(codec, ids, chats=True, tools=False, stop=(), prompt="say"):
         if row.ended:
             break
         found += filter(None, [deltas.add([token], [])])
-    whole = CallCodec(codec, None).completion(call, before, last_turn(row, criteria))
+    whole = CallCodec(codec, DataSettings()).completion(call, before, last_turn(row, criteria))
     sent = ("".join(delta[part] for delta in found) for part in (0, 1))
     return *sent, deltas.finish(whole).message, whole.message
 

@@ -5,8 +5,6 @@ import sys
 from dataclasses import dataclass, replace
 
 from ray_rlhf.config.specs import SamplingParams
-from ray_rlhf.data.encoding import Encoder
-from ray_rlhf.data.items import Item
 from ray_rlhf.rollout.rows import StopCriteria, last_turn, starts_in_reasoning
 from ray_rlhf.rollout.served.batch import ServedRow
 from ray_rlhf.rollout.uniforms import Uniforms
@@ -20,7 +18,6 @@ _COLDEST = 1e-5  # a lower temperature is greedy, since the logits could overflo
 @dataclass(frozen=True)
 class ServedModel:
     codec: CallCodec
-    encoder: Encoder
     adapter: int  # its index in the batch
     sampling: SamplingParams  # for whatever a call leaves out
     keeps_stop: bool  # its own stop strings stay in the text, as they may close a call
@@ -31,11 +28,9 @@ class ServedModel:
     def row(self, call: ModelCall) -> ServedRow:
         """Raises an `ApiError` if the call cannot be served."""
         prompt = self.codec.prompt(call, self.context, self.context_setting)
-        if isinstance(call.prompt, str):  # the special tokens around it are those of training
-            prompt = self.encoder.prompt(Item("", call.prompt, raw=True))
         if max(prompt) >= self.vocabulary:
             raise ApiError("The prompt has a token that the model lacks.", param="prompt")
-        context = [] if self.encoder.seq2seq else prompt
+        context = [] if self.codec.encoder.seq2seq else prompt
         most = call.max_tokens or self.context - len(context)
         if len(context) + most > self.context:
             raise too_long(self.context, len(context) + most, self.context_setting)
