@@ -31,7 +31,7 @@ def chat(
     """Each line of standard input is a turn. Only the replies' content goes to standard output."""
     backend = _load(given, overrides)
     (name,) = backend.names
-    chats = backend.served[name].encoder.chat
+    chats = backend.served[name].codec.encoder.chat
     if not chats:
         _note(f"{name} has no chat template, so it continues each line, with no history.")
     history: Messages = []
