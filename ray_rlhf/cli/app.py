@@ -335,6 +335,9 @@ def serve(
     api_key: Annotated[
         str | None, typer.Option(envvar=KEY_VARIABLE, help="The key that clients must send.")
     ] = None,
+    name: Annotated[
+        str | None, typer.Option(help="The `model` that clients ask for, if you serve one.")
+    ] = None,
     changes: Changes = None,
 ) -> None:
     """Serve runs through an OpenAI-compatible API, until Ctrl-C."""
@@ -344,7 +347,7 @@ def serve(
         typer.echo(printable(f"Serving at {url}\nModels: {', '.join(names)}"))
 
     with _errors_as_messages():
-        serve_models(runs, changes or [], host, port, api_key, ready)
+        serve_models(runs, changes or [], host, port, api_key, ready, name)
 
 
 @app.command()

@@ -20,11 +20,15 @@ def serve(
     port: int,
     key: str | None,
     ready: Callable[[str, list[str], list[str]], None],
+    name: str | None = None,
 ) -> None:
     """Until Ctrl-C. `ready` gets the base URL, the models' names, and notes for the user."""
     key = _checked_key(key, host)
     with ExitStack() as stack:
-        with waiting("Starting the server"), open_sources(given, overrides) as sources:
+        with waiting("Starting the server"), open_sources(given, overrides) as opened:
+            if name and len(opened) > 1:
+                raise InputError(f"--name is for one model, but there are {len(opened)}")
+            sources = {name or own: source for own, source in opened.items()}
             import_libraries()
 
             from ray_rlhf.commands.served_models import load_served

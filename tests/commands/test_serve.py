@@ -17,6 +17,7 @@ from ray_rlhf.cli.app import app
 from ray_rlhf.commands.served_sources import open_sources
 from ray_rlhf.models.loading import base as bases
 from ray_rlhf.reporting.terminal import printable
+from ray_rlhf.rollout.served.backend import ServedBackend
 from ray_rlhf.serving.calls import ModelCall
 from tests import kit, tiny
 from tests.serving import served
@@ -139,6 +140,7 @@ def test_a_sweep_serves_the_trials_that_have_a_result(project):
         ("small --host=0.0.0.0", "needs --api-key or RAY_RLHF_API_KEY"),
         ("small --host=", "needs --api-key"),
         ("small --api-key=", "not empty"),
+        ("small base --name=gpt-4o", "--name is for one model"),
         ("offline.yaml", "is a config"),
         ("a/typo", "there is no run at"),
     ],
@@ -154,6 +156,19 @@ def test_a_taken_port_is_refused_before_any_weights_load(runs, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert "cannot listen" in kit.command("serve", "small", f"--port={port}", status=2).stderr
+
+
+def test_a_model_is_served_under_the_name_that_an_agent_asks_for(runs, monkeypatch):
+    expected, step, texts = generated("small"), ServedBackend.step, []
+
+    def answer_once(backend):
+        monkeypatch.setattr(ServedBackend, "step", step)
+        texts.extend(served.texts(backend, greedy("gpt-4o")))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(ServedBackend, "step", answer_once)
+    assert "Models: gpt-4o\n" in kit.command("serve", "small", "--name=gpt-4o", "--port=0").stdout
+    assert texts == [expected]
 
 
 def test_the_command_answers_the_official_client_and_ends_on_sigterm(runs, monkeypatch):
