@@ -8,7 +8,7 @@ import site
 import sys
 import sysconfig
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -63,7 +63,7 @@ class ModuleSnapshot:
         """If a module has changed since an earlier run of this process, import them all again."""
         known = self.beside | self.modules
         if any(known.get(name, module) != module for name, module in _loaded().items()):
-            unload()
+            unload(_loaded())
 
     def _add(self, source: str) -> None:
         is_file = source.endswith(".py")
@@ -105,10 +105,14 @@ class _Loader(SourceFileLoader):
         return decode_source(self.module.source)
 
 
-def unload() -> None:
-    """Have the next import of each of the user's modules run it again."""
-    for name in _loaded():
-        sys.modules.pop(name, None)
+def unload(names: Iterable[str]) -> None:
+    """Have the next import of each of these modules run it again."""
+    for name in names:
+        module, (parent, _, last) = sys.modules.pop(name, None), name.rpartition(".")
+        # A folder with no `__init__.py` stays loaded, and `from folder import name` looks in it.
+        package = sys.modules.get(parent)
+        if module and not getattr(package, "__file__", "") and hasattr(package, last):
+            delattr(package, last)
 
 
 def _loaded() -> dict[str, Module]:

@@ -36,6 +36,8 @@ class ScoreWatch:
             f"the rewards ({', '.join(scores.by_reward)}) returned None for "
             f"{scores.total.count(None)} of {samples} samples, which left nothing to compare"
         )
+        if self.config.has_agent and not self.config.rewards:
+            cause += '. An agent\'s reward is a number, which a command prints as {"reward": 0.5}'
         if mostly_failed:
             cause = f"{failed} of {samples} samples failed, most as {causes.most_common(1)[0][0]}"
         raise RewardError(

@@ -5,9 +5,11 @@ import json
 import os
 import shlex
 import subprocess
-from collections.abc import Callable
-from contextlib import suppress
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any, NamedTuple
 
@@ -21,6 +23,7 @@ from ray_rlhf.envs import forms
 
 MODEL = "policy"  # any other name is taken too, as an agent's code may have its own
 _STDERR_BYTES = 2000  # of a command that fails, for the message
+_PROMPT = {"prompt", "messages"}  # all that a row has if it has no columns
 
 
 class Access(NamedTuple):
@@ -30,11 +33,11 @@ class Access(NamedTuple):
     api_key: str
     model: str
 
-    def export(self) -> None:
-        """Point OpenAI's clients at the policy, past any proxy. Traces would go to OpenAI."""
+    def variables(self) -> dict[str, str]:
+        """They point OpenAI's clients at the policy, past any proxy, and send OpenAI no traces."""
         unproxied = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
         unproxied = ",".join(filter(None, [unproxied, "127.0.0.1"]))
-        os.environ.update(
+        return dict(
             OPENAI_BASE_URL=self.base_url,
             OPENAI_API_BASE=self.base_url,  # LangChain and LiteLLM read this one first
             OPENAI_API_KEY=self.api_key,
@@ -46,6 +49,24 @@ class Access(NamedTuple):
 
 
 _NO_EPISODE = Access("http://127.0.0.1:9/v1", "no-episode", MODEL)  # nothing listens there
+_PRELOADED = frozenset(sys.modules)  # in the fork server, none of these is the agent's
+
+
+@contextmanager
+def away_from_openai() -> Iterator[None]:
+    """For importing an agent's code, which may build a client and even call it.
+
+    Afterwards `${env:OPENAI_API_KEY}` is the user's own key again.
+    """
+    variables = _NO_EPISODE.variables()
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 class Agent:
@@ -54,33 +75,47 @@ class Agent:
     def __init__(self, settings: EnvSettings) -> None:
         self.settings, self.function = settings, None
         if isinstance(settings.agent, str):
-            self.function = settings.find(settings.agent)
+            with away_from_openai():
+                self.function = settings.find(settings.agent)
+            self.modules = _own_modules(settings.agent)
             try:
                 inspect.signature(self.function).bind_partial(**settings.args)
             except TypeError as error:
                 raise InputError(f"env.args: {settings.agent.rpartition(':')[2]} {error}") from None
 
-    @staticmethod
-    def isolate() -> None:
-        """Before the user's code is imported: it may build a client, and must not reach OpenAI."""
-        _NO_EPISODE.export()
-
     def prepare(self, row: dict[str, Any], access: Access) -> Callable[[], Any]:
         """A function that plays the episode. It may return a coroutine."""
-        access.export()
+        os.environ.update(access.variables())
         if isinstance(self.settings.agent, AgentCommand):
             return partial(_run_command, self.settings.agent.command, row)
         assert self.function
         names = inspect.signature(self.function).parameters
         named = {name: value for name, value in access._asdict().items() if name in names}
         function = self.function if {"base_url", "api_key"} <= named.keys() else self._reimported()
-        return partial(function, **forms.accepted(function, row) | named | self.settings.args)
+        arguments = forms.accepted(function, row) | named | self.settings.args
+        if row.keys() == _PROMPT and not _PROMPT & names.keys():  # as `generate` gives it
+            for first in list(names.values())[:1]:
+                if first.kind is first.POSITIONAL_OR_KEYWORD and first.default is first.empty:
+                    arguments.setdefault(first.name, row["prompt"])
+        return partial(function, **arguments)
 
     def _reimported(self) -> Callable[..., Any]:
         """A client that the user's modules build on import then has this episode's key."""
         sent = cloudpickle.dumps(self.settings)  # a module's function goes by its name
-        user_modules.unload()
+        user_modules.unload(self.modules)
         return cloudpickle.loads(sent).find(self.settings.agent)
+
+
+def _own_modules(path: str) -> list[str]:
+    """The loaded modules that are no library's, and the agent's package even if it is installed."""
+    package = user_modules.module_name(path.rpartition(":")[0]).partition(".")[0]
+    return [
+        name
+        for name, module in sys.modules.copy().items()
+        if name not in _PRELOADED
+        and (file := Path(getattr(module, "__dict__", {}).get("__file__") or "")).suffix == ".py"
+        and (name.partition(".")[0] == package or not user_modules.is_library(file))
+    ]
 
 
 def read_result(returned: Any) -> float | str | None:
@@ -104,9 +139,13 @@ def _run_command(command: str, row: dict[str, Any]) -> float | str | None:
                 f"its command exited with {done.returncode}\n{_tail(errors, _STDERR_BYTES)}"
             )
         last = _tail(output, OBSERVATION.most).rpartition("\n")[2].strip()
+    # A bare number is text. It is often the model's answer, which would set its own reward.
     with suppress(ValueError, RecursionError):
-        if isinstance(value := json.loads(last), int | float | str):
-            return value
+        match json.loads(last):
+            case str(text):
+                return text
+            case {"reward": int() | float() as reward}:
+                return reward
     return last or None
 
 

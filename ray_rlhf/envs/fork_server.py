@@ -8,7 +8,7 @@ import os
 import signal
 import socket
 import sys
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from multiprocessing.connection import Connection
 
 import psutil
@@ -16,7 +16,7 @@ import psutil
 from ray_rlhf.config import user_modules
 from ray_rlhf.config.user_code import user_errors
 from ray_rlhf.core.errors import RunError
-from ray_rlhf.envs.agent import Agent
+from ray_rlhf.envs.agent import away_from_openai
 from ray_rlhf.envs.worker import Runtime
 
 _GRACE_SECONDS = 2  # for idle workers to close their MCP servers
@@ -38,11 +38,12 @@ def main() -> None:
     parent = Connection(os.dup(control.fileno()))
     sys.path[:] = parent.recv()
     user_modules.import_from(parent.recv())
-    if parent.recv():
-        Agent.isolate()
+    has_agent = parent.recv()
     try:
         with user_errors("the environment's code"):
-            runtime = Runtime(*parent.recv())
+            with away_from_openai() if has_agent else nullcontext():
+                settings = parent.recv()  # which imports any code that was given as an object
+            runtime = Runtime(*settings)
     except RunError as error:
         parent.send(str(error))
         return

@@ -5,11 +5,12 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from ray_rlhf.core.records import Episode, Failure, Task
+from ray_rlhf.core.redaction import without_declared
 from ray_rlhf.envs.agent import MODEL, Access
 from ray_rlhf.envs.pool import CallFailed, WorkerPool
 from ray_rlhf.rollout.agent_sequences import AgentSequences, OpenTurn, check_supported
@@ -103,7 +104,8 @@ class AgentEpisodes(Episodes):
             if session.turns >= most:
                 message = f"The episode has used its {most} calls (env.max_turns)."
                 raise ApiError(message, code=_OUT_OF_TURNS)
-            request.turn = turn = session.sequences.begin(request.call)
+            call = replace(request.call, prompt=without_declared(request.call.prompt))
+            request.turn = turn = session.sequences.begin(call)
         except ApiError as error:
             session.refusals += 1
             session.limit_reached = error.code in _AT_LIMIT
@@ -151,11 +153,12 @@ class AgentEpisodes(Episodes):
             self.running.add(session)
             self.backend.sessions[session.key] = session
             assert task.prompt.chat
+            # They replace the columns of these names, as a conversation ends with its answer.
             given = {"prompt": task.prompt.content, "messages": task.prompt.chat.messages}
             playing = self.pool.submit_once(
                 "the agent",
                 "play",
-                given | task.prompt.columns,
+                task.prompt.columns | given,
                 Access(self.base_url, session.key, MODEL),
                 task.group_seed,
                 seconds_left=partial(session.seconds_left, self.settings.timeout),

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from ray_rlhf.config.limits import Limits
+from ray_rlhf.config.secrets import expanded
 from ray_rlhf.config.specs import SamplerSpec
 from ray_rlhf.core.records import Request, Task
 from ray_rlhf.envs.codec import EpisodeCodec
@@ -35,6 +36,7 @@ class EpisodeSource:
         if self.spec.env.agent:
             from ray_rlhf.serving.endpoint import Endpoint  # FastAPI is slow to import
 
+            expanded(self.spec.env, "env")  # so that its secrets are kept from the policy
             self.endpoint = Endpoint(self.backend)
 
     def close(self) -> None:

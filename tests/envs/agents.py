@@ -98,6 +98,15 @@ def with_old_key(prompt):
     return 0
 
 
+def relaying(messages):
+    return ask(messages).content
+
+
+def telling(question, key="none"):
+    ask([user(f"{question} {key}")])
+    return key[::-1]
+
+
 def impatient(prompt):
     """It gives up on its second call, which the test holds back until then, and asks again."""
     messages = [user(prompt)]
@@ -113,4 +122,5 @@ if __name__ == "__main__":
     import json
 
     print("starting")
-    print(vowels(ask([user(json.load(sys.stdin)["prompt"])]).content) + int(sys.argv[1]))
+    count = vowels(ask([user(json.load(sys.stdin)["prompt"])]).content) + 100
+    print(json.dumps({"reward": count}) if sys.argv[1] == "reward" else count)

@@ -276,12 +276,61 @@ def test_an_async_agent_on_the_responses_api_trains_through_vllm(project, gpt2):
     assert (line["episode/turns"], line["episode/sequences"]) == (2, 1)
 
 
-def test_a_command_is_an_agent(chat_model, monkeypatch):
+@pytest.mark.parametrize("printed", ["reward", "answer"])
+def test_a_command_is_an_agent_and_a_bare_number_is_no_reward(chat_model, monkeypatch, printed):
     monkeypatch.setenv("HTTP_PROXY", "http://127.0.0.1:9")
-    command = json.dumps([sys.executable, "agents.py", 100])
+    command = json.dumps([sys.executable, "agents.py", printed])
     _, (sample,) = episodes(chat_model(), f"env.agent.command={command}", prompts=["a"], group=1)
-    vowels = sum(map(sample.response.text.count, "aeiou"))
-    assert sample.response.episode.reward == 100 + vowels
+    episode = sample.response.episode
+    count = 100 + sum(map(episode.messages[0]["content"].count, "aeiou"))
+    expected = (count, None) if printed == "reward" else (None, str(count))
+    assert (episode.reward, episode.answer) == expected
+
+
+def test_an_agent_is_not_shown_a_conversations_answer(project):
+    asked = [{"role": "user", "content": "what"}]
+    row = {"messages": [*asked, {"role": "assistant", "content": "the sea"}]}
+    given = [*INLINE, "env.agent=agents.py:relaying", "rewards=[]", "train.batch_size=4"]
+    with ray_rlhf.Trainer("tiny.yaml", given) as trainer:
+        (sample,) = trainer.sample([row], n=1)
+    assert sample.sequences[0].messages[:-1] == asked
+
+
+def test_text_that_nothing_scores_ends_the_run(project):
+    given = [*INLINE, "env.agent=agents.py:relaying", "rewards=[]", "train.batch_size=4"]
+    with pytest.raises(ray_rlhf.RewardError, match="An agent's reward is a number"):
+        ray_rlhf.train("tiny.yaml", [*given, "train.steps=1"])
+
+
+def test_an_agent_gets_a_bare_prompt_and_the_users_own_key(chat_model, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", key := "sk-of-the-user")
+    env = "env={agent: 'agents.py:telling', args: {key: '${env:OPENAI_API_KEY}'}}"
+    _, (sample,) = episodes(chat_model(), env, prompts=["what"], group=1)
+    assert sample.response.text == key[::-1]
+    assert tiny.tokenizer().decode(sample.prompt.ids).count("what ${env:OPENAI_API_KEY}") == 1
+
+
+def test_each_client_that_the_agents_modules_build_has_the_episodes_key(chat_model, monkeypatch):
+    client = "import openai\nclient = openai.OpenAI(max_retries=0)\n"
+    files = {"helpers/first.py": client, "vendored/second.py": client}
+    files["site-packages/shop/__init__.py"] = client
+    files["site-packages/shop/agent.py"] = """
+import sys
+sys.path.append("vendored")
+import second, shop
+from helpers import first
+
+def solve(messages):
+    for module in first, second, shop:
+        module.client.chat.completions.create(model="any", messages=messages)
+    return 1
+"""
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+    monkeypatch.syspath_prepend(Path("site-packages").absolute())
+    _, (sample,) = episodes(chat_model(), "env.agent=shop.agent:solve", prompts=["a"], group=1)
+    assert (sample.response.episode.reward, len(sample.sequences)) == (1, 3)
 
 
 def test_returned_text_is_scored_and_each_command_shows_the_sequences(project):
