@@ -94,7 +94,7 @@ class AgentCommand(Settings):
         Effect.CODE,
     ]
     """A program and its arguments, as a list or as one line. It reads the row as JSON on its
-    standard input, and its last line of output is its response, or `{"reward": number}`."""
+    standard input, and its last line of output is its reward if a number, else its response."""
 
 
 AgentSource = Annotated[

@@ -37,7 +37,7 @@ class ScoreWatch:
             f"{scores.total.count(None)} of {samples} samples, which left nothing to compare"
         )
         if self.config.has_agent and not self.config.rewards:
-            cause += '. An agent\'s reward is a number, which a command prints as {"reward": 0.5}'
+            cause += ". An agent's reward is a number that it returns, and text needs `rewards`"
         if mostly_failed:
             cause = f"{failed} of {samples} samples failed, most as {causes.most_common(1)[0][0]}"
         raise RewardError(

@@ -139,13 +139,9 @@ def _run_command(command: str, row: dict[str, Any]) -> float | str | None:
                 f"its command exited with {done.returncode}\n{_tail(errors, _STDERR_BYTES)}"
             )
         last = _tail(output, OBSERVATION.most).rpartition("\n")[2].strip()
-    # A bare number is text. It is often the model's answer, which would set its own reward.
     with suppress(ValueError, RecursionError):
-        match json.loads(last):
-            case str(text):
-                return text
-            case {"reward": int() | float() as reward}:
-                return reward
+        if isinstance(value := json.loads(last), int | float | str):
+            return value
     return last or None
 
 

@@ -123,4 +123,4 @@ if __name__ == "__main__":
 
     print("starting")
     count = vowels(ask([user(json.load(sys.stdin)["prompt"])]).content) + 100
-    print(json.dumps({"reward": count}) if sys.argv[1] == "reward" else count)
+    print(count if sys.argv[1] == "reward" else json.dumps(str(count)))

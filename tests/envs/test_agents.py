@@ -277,7 +277,7 @@ def test_an_async_agent_on_the_responses_api_trains_through_vllm(project, gpt2):
 
 
 @pytest.mark.parametrize("printed", ["reward", "answer"])
-def test_a_command_is_an_agent_and_a_bare_number_is_no_reward(chat_model, monkeypatch, printed):
+def test_a_command_prints_its_reward_or_its_answer(chat_model, monkeypatch, printed):
     monkeypatch.setenv("HTTP_PROXY", "http://127.0.0.1:9")
     command = json.dumps([sys.executable, "agents.py", printed])
     _, (sample,) = episodes(chat_model(), f"env.agent.command={command}", prompts=["a"], group=1)
