@@ -23,6 +23,7 @@ class Launcher:
 
     def __init__(self) -> None:
         self.ranks: list[Any] = []
+        self.placement_group: Any = None  # in which Train reserves the ranks' resources
         self.started = threading.Event()
         self.aborted = False
 
@@ -35,15 +36,18 @@ class Launcher:
         except Exception as error:  # the ranks catch their own exceptions
             print(error, flush=True)
 
-    def register(self, rank: Any, world_size: int) -> None:
+    def register(self, rank: Any, placement_group: Any, world_size: int) -> None:
+        self.placement_group = placement_group
         self.ranks.append(rank)
         if len(self.ranks) == world_size:
             self.started.set()
         if self.aborted:
             self.abort()
 
-    def wait_until_started(self) -> None:
+    def wait_until_started(self) -> Any:
+        """Returns the ranks' placement group."""
         self.started.wait()
+        return self.placement_group
 
     def all_alive(self) -> bool:
         try:

@@ -28,7 +28,8 @@ def run_rank(services: Services, environments: list[WorkerEnvironment]) -> None:
     from ray.train import get_context
 
     number = get_context().get_world_rank()
-    services.call(Launcher.register, ray.get_runtime_context().current_actor, len(environments))
+    actor, group = ray.get_runtime_context().current_actor, ray.util.get_current_placement_group()
+    services.call(Launcher.register, actor, group, len(environments))
     start_heartbeat(services, environments[number].name, also=partial(forward_notices, services))
     server = RankServer(services, environments, number)
     try:

@@ -208,7 +208,8 @@ class WorkerGroup:
         self.fitting = services.submit(
             Launcher.fit, lambda: run_rank(services, environments), nodes, ranks[0].gpus, logs
         )
-        self.starting.append(services.submit(Launcher.wait_until_started))
+        self.starting.append(started := services.submit(Launcher.wait_until_started))
+        self.cleanup.callback(_free_ranks_resources, started)
         self._listen()
 
     def _start_actors(self, role: str) -> list[Any]:
@@ -279,3 +280,9 @@ class WorkerGroup:
         for placement in self.placements:
             if placement.node.id not in live:
                 raise WorkerLost(f"the node {placement.node.name} was lost")
+
+
+def _free_ranks_resources(started: Any) -> None:
+    """Train does this itself, unless its actors were killed, as when a node runs out of memory."""
+    with suppress(ray.exceptions.RayError):
+        ray.util.remove_placement_group(ray.get(started, timeout=0))

@@ -142,6 +142,13 @@ def test_a_trainer_on_two_ranks_runs_closures_here_and_outlives_a_rank(project, 
             assert seen[-16:] == [sample.text for sample in samples]
             if step == 3:
                 log = (trainer.output_dir / "logs/learner-1.log").read_text()
+                # As when memory runs out, Ray Train's own actors die too.
+                own = ("ray::TrainController", "ray::PlacementGroupCleaner")
+                actors = [p for root in (rig.head, *rig.nodes) for p in root.children(True)]
+                actors = [p for p in actors if " ".join(p.cmdline()).startswith(own)]
+                assert len(actors) >= len(own)
+                for actor in actors:
+                    actor.kill()
                 os.kill(int(re.findall(r"process (\d+)", log)[-1]), signal.SIGKILL)
             trainer.learn(samples, scores)
     assert "Taking steps 3 to 3 again" in capsys.readouterr().out
