@@ -6,7 +6,13 @@ data:
   eval_fraction: 0.128
 env:
   path: envs/reasoning_task.py:ReasoningTask
-  args: {task: chain_sum, min_terms: 2, max_terms: 2, min_digits: 2, max_digits: 2}
+  args:
+    task: chain_sum
+    answer_pattern: '-?\d{1,3}\b'
+    min_terms: 2
+    max_terms: 2
+    min_digits: 2
+    max_digits: 2
   max_turns: 1
 algorithm:
   name: grpo

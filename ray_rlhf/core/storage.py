@@ -129,7 +129,9 @@ class Remote:
             if self.system.type_name not in ("s3", "gcs"):  # object stores have no folders
                 self.system.create_dir(posixpath.dirname(f"{self.root}/{name}"))
             with self.system.open_output_stream(f"{self.root}/{name}", compression=None) as target:
-                shutil.copyfileobj(source, target, _PIECE)
+                while piece := source.read(_PIECE):
+                    target.write(piece)
+                    target.flush()  # or S3's client queues in memory all that it has yet to send
 
         self._change(send)
         _reached.add(self.store)
