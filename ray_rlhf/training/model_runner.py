@@ -54,7 +54,8 @@ class ModelRunner:
 
     def sample_batches(self, rows: Iterable[int], samples: list[Sample]) -> list[PieceBatch]:
         """This rank's micro-batches. It also fetches their trunk outputs from the other ranks."""
-        pieces, backbone = pieces_of(samples, rows), self.model.backbone
+        # Sorted, so that every pass over these rows has the same batches, and rounds alike.
+        pieces, backbone = pieces_of(samples, sorted(rows)), self.model.backbone
         lengths = [len(piece.tokens.ids) for piece in pieces]
         prompts = [piece.tokens.prompt for piece in pieces] if backbone.packs(max(lengths)) else ()
         batches = self.micro_batches(range(len(pieces)), lengths, prompts)
