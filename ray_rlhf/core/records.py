@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from ray_rlhf.core.images import Images
+
 Messages = list[dict[str, Any]]
 Metrics = dict[str, float]
 # For a metric, its value on each held-out prompt or row; None where it has none.
@@ -30,6 +32,7 @@ class Prompt:
     columns: dict[str, Any] = field(default_factory=dict)
     continued: bool = True  # whether the response continues this text, or answers it
     chat: Chat | None = None  # only in a run that has episodes
+    images: Images = ()  # `ids` has the placeholder tokens that the processor gives each
 
     @property
     def text(self) -> str:
@@ -64,6 +67,22 @@ class Request:
     cache_bytes: int  # the most trunk output to send back with the responses
     tasks: list[Task] | None = None  # one for each prompt, if the responses are episodes
     max_new_tokens: int | None = None  # of a response or a turn, in place of the run's limit
+    images: list[Images] | None = None  # one entry for each prompt, if any has an image
+
+    def images_of(self, index: int) -> Images:
+        return self.images[index] if self.images else ()
+
+
+@dataclass(frozen=True, eq=False)
+class EncodedImage:
+    """What a model's decoder is given for one image, at its placeholder tokens."""
+
+    key: str  # the image's
+    features: Tensor  # [placeholders, width], in place of their embeddings
+    extras: dict[str, list[Tensor]]  # more arguments of the decoder, each [placeholders, width]
+    # [axes, placeholders + 1]: how far each one's position is from where plain text would be, and
+    # then how far that shifts all later tokens. None if the model counts positions as for text.
+    offsets: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -75,6 +94,7 @@ class TrunkOutput:
     prompt: tuple[Tensor, ...]
     response: Tensor | None
     encoded: Tensor | None  # [prompt length, width], from a seq2seq model's encoder
+    images: tuple[EncodedImage, ...] = ()  # from the vision tower
 
     def between(self, start: int, end: int) -> list[Tensor]:
         """The pieces that hold these positions."""
@@ -121,12 +141,13 @@ class SampledSequence(NamedTuple):
     logprobs: list[float]  # the sampler's, for the tokens of those turns
     messages: Messages  # from the first on
     kept: list[int]  # as in `Response`
+    images: Images = ()  # of the prompt
 
     @property
     def tokens(self) -> Tokens:
         before = len(self.prompt_ids)
         spans = [(before + start, before + end) for start, end in self.spans]
-        return Tokens(self.prompt_ids + self.response_ids, spans, kept=self.kept)
+        return Tokens(self.prompt_ids + self.response_ids, spans, None, self.kept, self.images)
 
 
 @dataclass
@@ -228,6 +249,7 @@ class Tokens:
     spans: list[Span]  # the tokens that are in the loss
     trunk: TrunkOutput | None = None
     kept: list[int] = field(default_factory=list)  # as in `Response`
+    images: Images = ()  # whose placeholders are in `ids`, outside `spans`
 
     @property
     def prompt(self) -> tuple[int, ...]:
@@ -254,7 +276,7 @@ class Sample:
     def tokens(self) -> Tokens:
         ids, before = self.prompt.ids + self.response.ids, len(self.prompt.ids)
         spans = [(before + start, before + end) for start, end in self.response.spans]
-        return Tokens(ids, spans, self.response.trunk, self.response.kept)
+        return Tokens(ids, spans, self.response.trunk, self.response.kept, self.prompt.images)
 
     @property
     def sequences(self) -> list[Tokens]:

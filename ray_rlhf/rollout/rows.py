@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ray_rlhf.config.specs import SamplingParams
 from ray_rlhf.core.errors import RunError
+from ray_rlhf.core.images import Images
 from ray_rlhf.core.records import Response
 from ray_rlhf.rollout.uniforms import Uniforms
 from ray_rlhf.text.detokenizer import Detokenizer
@@ -37,6 +38,7 @@ class Row:
     limit: int  # the decoder stops at this many tokens
     sampling: SamplingParams = field(default_factory=SamplingParams)
     adapter: int = 0  # its slot in the engine
+    images: Images = ()  # of the prompt
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     kept: list[int] = field(default_factory=list)  # as in `Response`

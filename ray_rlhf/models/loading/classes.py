@@ -49,6 +49,12 @@ def context_length(config: hf.PretrainedConfig) -> int | None:
     return length if length and length > 0 else None
 
 
+def placeholder_ids(config: hf.PretrainedConfig) -> list[int]:
+    """The tokens that stand for an image, a video or a sound. The policy never samples them."""
+    found = (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
+    return sorted({token for token in found if isinstance(token, int) and token >= 0})
+
+
 def config_and_class(
     name: str, trust_remote_code: bool, kind: Kind, revision: str | None = None
 ) -> tuple[hf.PretrainedConfig, Any]:
