@@ -1,6 +1,6 @@
 """Settings of the model and its adapter."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -52,6 +52,9 @@ class ModelSettings(Settings):
     headers: Headers | Auto | None = "auto"
     """The text that opens each turn if the tokenizer has no chat template. auto: only if the data
     has conversations; null: never."""
+    processor: dict[str, Any] = Field(default_factory=dict)
+    """Options of the model's own [image processor](images.md#an-images-tokens), such as `size`,
+    `max_pixels` or `do_image_splitting`."""
     eos_token: Annotated[Text | None, Mark.VERBATIM] = None
     """A token of the vocabulary that ends a response."""
     special_tokens: Annotated[list[Text] | Auto | None, Mark.UNRECORDED] = "auto"

@@ -1,32 +1,183 @@
-"""An image in a prompt."""
+"""An image in a prompt: checking its file, decoding it, and keeping it out of memory."""
 
+import base64
+import binascii
 import hashlib
 import io
-from dataclasses import dataclass, field
-from typing import Self
+import struct
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Self
+from urllib.parse import unquote
 
+import numpy as np
 import PIL.Image
 import PIL.ImageOps
+
+from ray_rlhf.core.errors import InputError, first_line
+from ray_rlhf.core.input_limits import IMAGE_PIXELS, IMAGE_SIZE
+
+# Pillow reads more, and some of them by running other programs.
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
+_DAMAGED = (OSError, ValueError, SyntaxError, EOFError, IndexError, TypeError, struct.error)
+_ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)  # EXIF's tag, and its quarter turns
+_THUMBNAIL_PIXELS = 256
 
 
 @dataclass(frozen=True)
 class Image:
-    """Two images are equal if their files have the same bytes."""
+    """Two images are equal if their files have the same bytes.
+
+    One that is on disk takes its bytes along when it is pickled, so workers need no shared disk.
+    """
 
     key: str  # the SHA-256 of those bytes, in hex
-    data: bytes = field(compare=False, repr=False)
+    size: tuple[int, int] = field(compare=False)  # width and height, once it is upright
+    source: bytes | Path = field(compare=False, repr=False)
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> Self:
-        return cls(hashlib.sha256(data).hexdigest(), data)
+    def from_bytes(cls, data: bytes, what: str = "the image") -> Self:
+        """Raises an `InputError` about `what` unless all of it can be decoded."""
+        IMAGE_SIZE.check(len(data), what)
+        return cls(hashlib.sha256(data).hexdigest(), _checked_size(data, what), data)
+
+    @classmethod
+    def from_data_url(cls, url: str, what: str = "the image") -> Self:
+        """From `data:image/png;base64,...`. Any other URL is refused, and never fetched."""
+        return cls.from_bytes(data_url_bytes(url, what), what)
+
+    @classmethod
+    def from_pil(cls, picture: PIL.Image.Image, what: str = "the image") -> Self:
+        IMAGE_PIXELS.check(picture.width * picture.height, what)
+        with _decoding(what):
+            upright, file = _as_rgb(picture), io.BytesIO()
+            upright.save(file, "PNG", compress_level=1, icc_profile=None)
+        return cls(hashlib.sha256(file.getvalue()).hexdigest(), upright.size, file.getvalue())
 
     def read(self) -> bytes:
         """The file's bytes."""
-        return self.data
+        if isinstance(self.source, bytes):
+            return self.source
+        try:
+            data = self.source.read_bytes()
+        except OSError as error:
+            raise InputError(f"cannot read the image {self.source}: {error.strerror}") from None
+        if hashlib.sha256(data).hexdigest() != self.key:
+            raise InputError(f"the image {self.source} has changed since it was read; restore it")
+        return data
 
     def open(self) -> PIL.Image.Image:
         """In RGB, and turned as its EXIF says."""
-        return PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(self.read()))).convert("RGB")
+        return _as_rgb(_opened(self.read()))
+
+    def data_url(self) -> str:
+        """As a PNG of the pixels that `open` gives, so that every reader sees the same ones."""
+        return _data_url(self.open(), "PNG", compress_level=1, icc_profile=None)
+
+    def thumbnail(self) -> bytes:
+        """A small JPEG, without the file's metadata."""
+        picture, file = self.open(), io.BytesIO()
+        picture.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
+        picture.info.clear()
+        picture.save(file, "JPEG", quality=80)
+        return file.getvalue()
+
+    def on_disk(self) -> Self:
+        """The same image, with its bytes in a temporary file that lasts as long as this process."""
+        if isinstance(self.source, Path):
+            return self
+        if not (path := Path(_spool().name, self.key)).exists():
+            try:
+                path.with_suffix(".part").write_bytes(self.source)
+                path.with_suffix(".part").replace(path)
+            except OSError as error:
+                raise InputError(
+                    f"cannot keep the images in {path.parent}: {error.strerror}; set TMPDIR to a "
+                    "folder with room for them"
+                ) from None
+        return replace(self, source=path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Image, (self.key, self.size, self.read())
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
 
 Images = tuple[Image, ...]  # a prompt's, in the order of their placeholders
+
+
+def data_url_bytes(url: str, what: str) -> bytes:
+    head, _, payload = url.strip().partition(",")
+    if not (head.lower().startswith("data:") and head.lower().endswith(";base64")):
+        raise InputError(
+            f"{what} should be data, as in data:image/png;base64,..., and not {url!r:.80}; "
+            "no URL is fetched"
+        )
+    try:
+        text = "".join(unquote(payload).split()).rstrip("=")
+        return base64.b64decode(text + "=" * (-len(text) % 4), altchars="-_", validate=True)
+    except (binascii.Error, ValueError):
+        raise InputError(f"{what} is not valid base64") from None
+
+
+def _data_url(picture: PIL.Image.Image, kind: str, **options: Any) -> str:
+    picture.save(file := io.BytesIO(), kind, **options)
+    return f"data:image/{kind.lower()};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+@cache
+def _spool() -> TemporaryDirectory[str]:
+    return TemporaryDirectory(prefix="ray-rlhf-images-")
+
+
+@cache
+def _formats() -> list[str]:
+    PIL.Image.init()
+    return [name for name in _FORMATS if name in PIL.Image.OPEN]
+
+
+def _opened(data: bytes) -> PIL.Image.Image:
+    return PIL.Image.open(io.BytesIO(data), formats=_formats())
+
+
+def _checked_size(data: bytes, what: str) -> tuple[int, int]:
+    """The limit on pixels is checked from the header, before any is decoded."""
+    with _decoding(what):
+        picture = _opened(data)
+        IMAGE_PIXELS.check(picture.width * picture.height, what)
+        picture.load()
+        sideways = picture.getexif().get(_ORIENTATION) in _SIDEWAYS
+    return (picture.height, picture.width) if sideways else picture.size
+
+
+@contextmanager
+def _decoding(what: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of sizes, and of damaged metadata
+            yield
+    except PIL.Image.DecompressionBombError:
+        raise IMAGE_PIXELS.error(what) from None
+    except PIL.UnidentifiedImageError:
+        raise InputError(f"{what} is not an image in {', '.join(_formats())}") from None
+    except _DAMAGED as error:
+        raise InputError(f"{what} is damaged: {first_line(error)}") from None
+
+
+def _as_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
+    """Transparent parts become white. Pillow alone would clip 16-bit grey to white."""
+    picture = PIL.ImageOps.exif_transpose(picture)
+    if picture.mode.startswith(("I", "F")):
+        values = np.nan_to_num(np.asarray(picture, np.float32))
+        tops = {"I": (255, 65535), "F": (1, 255, 65535)}.get(picture.mode, (65535,))
+        top = next((top for top in tops if values.max() <= top), values.max())
+        picture = PIL.Image.fromarray((values.clip(0) * (255 / top)).round().astype(np.uint8))
+    if picture.has_transparency_data:
+        white = PIL.Image.new("RGBA", picture.size, "white")
+        picture = PIL.Image.alpha_composite(white, picture.convert("RGBA"))
+    return picture.convert("RGB")

@@ -40,6 +40,8 @@ VALUES = Limit(5_000_000, "values")
 PYTHON_TOKENS = Limit(2_000_000, "tokens of Python in a cell")
 DOCUMENT_SIZE = Limit(750_000_000, "bytes in a text file")
 PARQUET_PAGE = Limit(300_000_000, "bytes in a page of Parquet")
+IMAGE_PIXELS = Limit(80_000_000, "pixels in an image")
+IMAGE_SIZE = Limit(256_000_000, "bytes in an image")
 
 REPLY_SIZE = Limit(32_000_000, "bytes in a reply")
 OBSERVATION = Limit(4_000_000, "characters in an observation")

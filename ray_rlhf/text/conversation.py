@@ -2,23 +2,30 @@
 
 A message has a `role` (system, developer, user, assistant or tool) and text as its `content`. An
 assistant's may also have reasoning, `tool_calls` in OpenAI's form with parsed `arguments`, and a
-loss flag. Other keys pass through to the chat template.
+loss flag. Other keys pass through to the chat template. An image is a mark in the content, as
+`image_marks.py` describes.
 """
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
+from ray_rlhf.core.images import Image, Images
 from ray_rlhf.core.input_limits import check_structure
 from ray_rlhf.core.records import Messages
+from ray_rlhf.text.image_marks import mark
 from ray_rlhf.text.literals import parse_json
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 LOSS_FLAGS = ("weight", "loss", "loss_weight", "train", "training")
 _CALL = "call"  # a role of some formats, which becomes an assistant's `tool_calls`
 _MEDIA = re.compile(r"(input_)?(image|video|audio)(s|_url)?")  # a part's type, or a key
+_IMAGE_PARTS = ("image", "image_url", "input_image")
+_IMAGE_KEYS = ("image", "image_url", "url", "path", "bytes")  # where such a part has its image
+# From what an image part holds, or None if it only marks a place, to the text that stands for it.
+ImageReader = Callable[[Any], str]
 ROLES = {
     "system": "system",
     "developer": "developer",
@@ -35,10 +42,26 @@ class Malformed(ValueError):
     """A message cannot be read. The caller adds where it is."""
 
 
-def normalize(given: Iterable[Any]) -> Messages:
+def normalize_with_images(given: Iterable[Any]) -> tuple[Messages, Images]:
+    """For an endpoint: OpenAI's or Anthropic's messages, whose images must be given as data.
+
+    A prompt's ids are then `processor.ids(template.render(messages, ...), images)`, once any text
+    that spells `processor.marker` is escaped. Raises `Malformed`, or `InputError` for an image.
+    """
+    images: list[Image] = []
+
+    def read(url: Any) -> str:
+        images.append(Image.from_data_url(str(url), f"image {len(images) + 1}"))
+        return mark(images[-1])
+
+    return normalize(given, read), tuple(images)
+
+
+def normalize(given: Iterable[Any], read_image: ImageReader | None = None) -> Messages:
+    """Without `read_image`, images are refused."""
     messages: Messages = []
     for one in given:
-        message = _message(one)
+        message = _message(one, read_image)
         if message["role"] == _CALL:
             message |= {"role": "assistant", "content": "", **_written_calls(message["content"])}
             if messages and messages[-1]["role"] == "assistant":  # one turn, in several messages
@@ -95,7 +118,7 @@ def _is_off(flag: Any) -> bool:
     return flag == 0 or (isinstance(flag, str) and flag.strip().lower() in ("false", "0", "0.0"))
 
 
-def _message(given: Any) -> dict[str, Any]:
+def _message(given: Any, read_image: ImageReader | None) -> dict[str, Any]:
     fields = given if isinstance(given, dict) else {}
     message = {key: value for key, value in fields.items() if value is not None}
     role = message.pop("role", None) or message.pop("from", None)
@@ -104,7 +127,9 @@ def _message(given: Any) -> dict[str, Any]:
     content = message.pop("content", message.pop("value", "" if silent else None))
     _refuse_media(message)
     if isinstance(content, list):
-        content, reasoning, more = _parts(content)
+        if ROLES.get(str(role).lower()) in ("assistant", _CALL) and any(map(_is_image, content)):
+            raise Malformed("an assistant's message holds an image, but a model writes only text")
+        content, reasoning, more = _parts(content, read_image)
         message |= {"reasoning_content": reasoning} if reasoning else {}
         calls = [*calls, *more]
     if isinstance(role, str) and ROLES.get(role.lower()) in ("tool", _CALL):
@@ -121,10 +146,13 @@ def _message(given: Any) -> dict[str, Any]:
     return {"role": ROLES[role.lower()], "content": content} | message
 
 
-def _parts(parts: list[Any]) -> tuple[str | None, str, list[Any]]:
+def _parts(parts: list[Any], read_image: ImageReader | None) -> tuple[str | None, str, list[Any]]:
     """The text, reasoning and tool calls of a list of content parts. No text if one is unknown."""
     text, reasoning, calls = "", "", []
     for part in parts:
+        if read_image and _is_image(part):
+            text += read_image(_held_image(part))
+            continue
         if isinstance(part, dict):
             _refuse_media(part)
         kind = part.get("type") or "text" if isinstance(part, dict) else None
@@ -141,14 +169,35 @@ def _parts(parts: list[Any]) -> tuple[str | None, str, list[Any]]:
     return text, reasoning, calls
 
 
+def _is_image(part: Any) -> bool:
+    if not isinstance(part, dict):
+        return False
+    return part["type"] in _IMAGE_PARTS if part.get("type") else part.get("image") is not None
+
+
+def _held_image(part: dict[str, Any]) -> Any:
+    source = part["source"] if isinstance(part.get("source"), dict) else part  # Anthropic's
+    if data := source.get("data") or source.get("base64"):
+        return data if str(data).startswith("data:") else f"data:;base64,{data}"
+    values = (source.get(key) for key in _IMAGE_KEYS)
+    held = next((one for one in values if one is not None and not _is_blank(one)), None)
+    return held["url"] if isinstance(held, dict) and held.get("url") else held
+
+
+def _is_blank(value: Any) -> bool:
+    return isinstance(value, str | list | dict | None) and not value
+
+
 def _refuse_media(fields: dict[str, Any]) -> None:
     """`fields` are a message's, or one of its content parts'."""
-    blank = (
-        key for key, value in fields.items() if isinstance(value, str | list | None) and not value
-    )
+    blank = (key for key, value in fields.items() if _is_blank(value))
     for name in (fields.get("type"), *fields.keys() - blank):
         if found := _MEDIA.fullmatch(str(name)):
-            raise Malformed(f"a message holds {found[2]} content, but only text can be trained on")
+            if found[2] == "image":
+                raise Malformed(f"a message holds image content under '{name}', which is not read")
+            raise Malformed(
+                f"a message holds {found[2]} content, but only text and images are read"
+            )
 
 
 def _written_calls(text: str) -> dict[str, Any]:

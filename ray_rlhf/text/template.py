@@ -13,6 +13,7 @@ from ray_rlhf.core.errors import InputError
 from ray_rlhf.core.records import Messages, Span
 from ray_rlhf.text import chat
 from ray_rlhf.text.conversation import REASONING_KEYS, called_tools, reasoning_and_answer
+from ray_rlhf.text.image_marks import with_parts
 
 _TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 
@@ -21,7 +22,8 @@ class ChatTemplate:
     """Messages and a row's template arguments go in, and text comes out.
 
     Templates disagree on the key for reasoning, and on whether a call's arguments are an object or
-    JSON text. Each is given the form that it reads.
+    JSON text. Each is given the form that it reads. For an image, the text has the processor's
+    marker, which `Processor.expanded` then replaces.
     """
 
     def __init__(self, tokenizer: hf.PreTrainedTokenizerBase, settings: DataSettings) -> None:
@@ -48,6 +50,7 @@ class ChatTemplate:
             source = self.tokenizer.get_chat_template(tools=arguments.get("tools"))
             arguments["chat_template"] = _with_date(source, self.date)
         turns = [self._with_reasoning_key(turn) if len(turn) > 2 else turn for turn in turns]
+        turns = list(map(with_parts, turns))
         calls = [
             call["function"]["arguments"] for turn in turns for call in turn.get("tool_calls", ())
         ]

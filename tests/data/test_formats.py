@@ -163,7 +163,7 @@ def test_a_pair_without_spaces_has_its_shared_start_as_the_prompt(
     ],
 )
 def test_a_row_with_an_image_is_refused(build, method, row):
-    with pytest.raises(InputError, match=r"row 1: .*image.*only text can be trained on"):
+    with pytest.raises(InputError, match=r"row 1: .*image"):
         build([row], method)
 
 
