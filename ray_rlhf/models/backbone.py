@@ -23,6 +23,7 @@ from ray_rlhf.models.loading.base import Base
 from ray_rlhf.models.matmul import centre_head
 from ray_rlhf.models.modules import decoder_blocks
 from ray_rlhf.models.probe_text import probe_rows
+from ray_rlhf.models.recurrent.fused import check_fused_kernels
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +67,7 @@ class Backbone:
         self.vocabulary: int = getattr(text_config, "vocab_size", None) or len(base.tokenizer)
         rows = probe_rows(base.tokenizer, self.vocabulary, _PROBE_TOKENS)
         self.probe_text = torch.tensor(rows, device=model.device)
+        check_fused_kernels(model)
         with torch.no_grad():
             try:
                 self._probe()
@@ -75,7 +77,7 @@ class Backbone:
                 logger.info("the probe failed", exc_info=True)
                 raise self._refusal(f"it fails on a few tokens ({first_line(error)})") from None
             packing = probe_attention(model, self.run, self._blocks, self.probe_text, self.comparer)
-        self.layers, self._packing = packing.layers, packing
+        self.layers, self.mixers, self._packing = packing.layers, packing.mixers, packing
         if not packing.layers:
             slower = "runs without packed batches and the paged KV cache"
             self.fall_back("packing", f"{slower}, as {packing.cause}", packing.by_design)
@@ -86,6 +88,11 @@ class Backbone:
     def replays(self) -> bool:
         """Whether replaying the trunk's recorded output saves any work."""
         return self._live < self._cut
+
+    @property
+    def shares_prefixes(self) -> bool:
+        """Whether a packed batch can hold a prefix once for several sequences."""
+        return all(mixer.continues for mixer in self.mixers)
 
     @property
     def longest_packed(self) -> float:

@@ -29,7 +29,7 @@ from ray_rlhf.core.internals.torch import (
     tree_leaves,
 )
 from ray_rlhf.models.attention.flash import FlashKernel
-from ray_rlhf.models.attention.registry import Kernel
+from ray_rlhf.models.attention.registry import Kernel, Layer
 from ray_rlhf.models.backbone import Backbone
 from ray_rlhf.models.lora.layers import AdapterSwitch
 from ray_rlhf.models.matmul import FEW_ROWS
@@ -61,13 +61,24 @@ def why_not_compiled(spec: ModelSpec, role: str) -> str | None:
     return None
 
 
+def compilable_blocks(backbone: Backbone) -> dict[nn.Module, Layer]:
+    """The blocks in which only attention mixes tokens, each with its attention layer."""
+    recurrent = {mixer.block for mixer in backbone.mixers}
+    return {
+        block: layer
+        for block in decoder_blocks(backbone.model)
+        for module in block.modules()
+        if block not in recurrent and (layer := vars(module).get("probed_layer"))
+    }
+
+
 class BlockCompiler:
     """Within `compiled`, a pass over a packed row runs compiled blocks. `role` is for messages."""
 
     def __init__(self, backbone: Backbone, switch: AdapterSwitch, role: str) -> None:
         self.switch, self.role, self.failed = switch, role, False
         self.like = backbone.model.get_input_embeddings().weight.new_empty(0)
-        self.layers = dict(zip(decoder_blocks(backbone.model), backbone.layers, strict=False))
+        self.layers = compilable_blocks(backbone)
         self.calls: Counter[Hashable] = Counter()  # of each variant
         # On a CPU the sampler's block is tuned for decode steps, and a long prefill runs eagerly.
         self._most_tokens = FEW_ROWS if role == "sampler" and self.like.is_cpu else None

@@ -16,6 +16,8 @@ from ray_rlhf.models import rope
 from ray_rlhf.models.attention.packed_batch import PackedBatch
 from ray_rlhf.models.backbone import Backbone
 from ray_rlhf.models.batching import length_mask, pad
+from ray_rlhf.models.recurrent.mixers import Recurrence
+from ray_rlhf.models.recurrent.packed import SCAN_CHUNK
 from ray_rlhf.text.prefixes import Segment, extend, shared_prefixes
 
 
@@ -24,6 +26,7 @@ class ModelInputs(NamedTuple):
     indices: Tensor  # of the positions that predict the scored tokens, among all rows' positions
     lengths: Tensor  # broadcasts to the input ids: the length of each one's sequence
     trunk: Tensor | None  # the trunk's output for these inputs, if every sequence has its own
+    recurrence: Recurrence | None = None  # for a hybrid's packed row
 
 
 def build_inputs(backbone: Backbone, sequences: Sequence[Tokens], padded: bool) -> ModelInputs:
@@ -68,12 +71,17 @@ def _packed(
     device, limit = backbone.model.device, rope.short_limit(backbone.model)
     any_long = max(map(len, rows)) > limit  # longrope gives a prefix other keys in a long row
     prompts = [
-        tuple(row[:length]) if (len(row) > limit) == any_long else ()
+        tuple(row[:length]) if backbone.shares_prefixes and (len(row) > limit) == any_long else ()
         for row, length in zip(rows, prompt_lengths, strict=True)
     ]
     owners: dict[Segment, int] = {}  # the first row of each segment
     lasts = []
-    for number, shared in enumerate(shared_prefixes(prompts)):
+
+    def worthwhile(tokens: int, members: list[int]) -> bool:
+        """A mixer's scan takes at least a chunk's time for each segment."""
+        return not backbone.mixers or (tokens > 1 and tokens * len(members) >= SCAN_CHUNK)
+
+    for number, shared in enumerate(shared_prefixes(prompts, worthwhile)):
         last = extend(shared, tuple(rows[number]))
         assert last
         lasts.append(last)
@@ -91,7 +99,10 @@ def _packed(
     indices_on_device, lengths_on_device = (
         torch.from_numpy(array).to(device) for array in (indices, lengths)
     )
-    return ModelInputs(batch.inputs(), indices_on_device, lengths_on_device[None], trunk)
+    recurrence = batch.recurrence if backbone.mixers else None
+    return ModelInputs(
+        batch.inputs(), indices_on_device, lengths_on_device[None], trunk, recurrence
+    )
 
 
 def _encoded(backbone: Backbone, sequences: Sequence[Tokens]) -> tuple[Tensor, Tensor]:

@@ -16,7 +16,7 @@ from ray_rlhf.core.records import Outputs, Tokens
 from ray_rlhf.models import rope
 from ray_rlhf.models.adapter_model import CRITIC, POLICY, REFERENCE, TEACHER, AdapterModel
 from ray_rlhf.models.backbone import Backbone
-from ray_rlhf.models.compiling import BlockCompiler, why_not_compiled
+from ray_rlhf.models.compiling import BlockCompiler, compilable_blocks, why_not_compiled
 from ray_rlhf.models.inputs import build_inputs
 from ray_rlhf.models.loading.base import run_base
 from ray_rlhf.models.loading.classes import context_length
@@ -27,6 +27,7 @@ from ray_rlhf.models.logprobs import (
     token_statistics,
 )
 from ray_rlhf.models.matmul import prepack
+from ray_rlhf.models.recurrent.mixers import mixing
 from ray_rlhf.models.top_tokens import TopTokens
 
 
@@ -117,6 +118,8 @@ class Policy(AdapterModel):
             notices.post(f"The {role} is not compiled, as {cause}")
         elif not self.backbone.layers:
             notices.post(f"The {role} is not compiled, as the model cannot run on packed rows")
+        elif not compilable_blocks(self.backbone):
+            notices.post(f"The {role} is not compiled, as each of its blocks has a recurrent layer")
         else:
             return BlockCompiler(self.backbone, self.switch, role)
         return None
@@ -156,10 +159,11 @@ class Policy(AdapterModel):
         """[tokens, width]: the states that predict each scored token."""
         self.switch.active = role
         padded = bool(self.switch.dropout)
-        inputs, indices, lengths, trunk = build_inputs(self.backbone, sequences, padded)
+        inputs, indices, lengths, trunk, recurrence = build_inputs(self.backbone, sequences, padded)
         with (
             nullcontext() if trunk is None else self.backbone.replaying(trunk),
             rope.sequence_lengths(self.model, lengths),
+            mixing(self.backbone.mixers, recurrence),
             self._compiler.compiled() if self._compiler else nullcontext(),
             self.saving_activation_memory(self.spec.activations),
         ):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ray_rlhf.core import notices
 from ray_rlhf.core.errors import first_line
+from ray_rlhf.rollout.states import StateCache
 
 _CHECKED_TOKENS = 3
 _FEWEST_ROWS = 8
@@ -24,6 +25,7 @@ class StepInputs(NamedTuple):
     positions: Tensor
     adapters: Tensor  # slots
     lengths: Tensor  # that each token's sequence may reach, for longrope
+    states: Tensor  # the slots of a hybrid's recurrent states
 
 
 class StepOutputs(NamedTuple):
@@ -37,9 +39,10 @@ Step = Callable[[StepInputs, Tensor], StepOutputs]  # it also takes the block ta
 class DecodeGraphs:
     """Called like the `step` that it records. Pad the rows to `size_for` first."""
 
-    def __init__(self, step: Step, rows: int, pages: int, device: torch.device) -> None:
-        self.step, self.graphs = step, dict[int, _Graph]()
-        # A padding row is all zeros, and so writes to page 0.
+    def __init__(self, step: Step, rows: int, pages: int, states: StateCache) -> None:
+        self.step, self.states, device = step, states, states.device
+        self.graphs = dict[int, _Graph]()
+        # A padding row is all zeros, and so writes to page 0 and to slot 0.
         zeros = (torch.zeros(rows, dtype=torch.long, device=device) for _ in StepInputs._fields)
         self.inputs = StepInputs(*zeros)
         self.table = torch.zeros(rows, pages, dtype=torch.int32, device=device)
@@ -65,10 +68,12 @@ class DecodeGraphs:
         """The outputs are valid until the next call."""
         if not (graph := self.graphs.get(len(table))):
             return self.step(inputs, table)
+        if graph.replays >= _CHECKED_TOKENS:
+            return graph.replay(inputs, table)
+        # A repeated step writes the same keys and values again, but would advance a state twice.
+        restore = self.states.snapshot(inputs.states)
         outputs = graph.replay(inputs, table)
-        if graph.replays > _CHECKED_TOKENS:
-            return outputs
-        # A step may be repeated, since it writes the same slots of the cache again.
+        restore(None)
         plain = self.step(inputs, table)
         if not _agree(outputs, plain):
             self._give_up("a graph's result differs from the eager step's")

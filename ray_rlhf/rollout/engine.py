@@ -14,6 +14,7 @@ from ray_rlhf.rollout.pages import PageWork, PromptPage, Sequence
 from ray_rlhf.rollout.rows import Row, StopCriteria
 from ray_rlhf.rollout.scheduler import Scheduler
 from ray_rlhf.rollout.stacked_lora import StackedLora
+from ray_rlhf.rollout.states import StateCache
 from ray_rlhf.rollout.step_runner import StepRunner
 
 # Decode steps between two host syncs. A row that ends in between idles until the next.
@@ -45,9 +46,12 @@ class SamplingEngine:
         like = policy.model.get_input_embeddings().weight.new_empty(0)
         pages = pages_for(spec.cache_tokens) + _EXTRA_PAGES
         self.cache = KVCache(policy.backbone.layers, pages, like)
+        self.states = StateCache(policy.backbone.mixers, spec.rows, like.device)
         self.adapters = StackedLora(policy, spec.adapters, spec.rank)
         self.adapters.load(0, policy.adapters.get("policy", {}))
-        self.runner = StepRunner(policy, self.adapters, self.cache, spec.rows, spec.compile)
+        self.runner = StepRunner(
+            policy, self.adapters, self.cache, self.states, spec.rows, spec.compile
+        )
         self.decode_steps = 0
         self.clear()
 
@@ -76,7 +80,8 @@ class SamplingEngine:
             raise InputError(f"sample {row.index} names adapter {row.adapter}, which is not loaded")
         is_long = row.longest > rope.short_limit(self.policy.model)
         row.keeps_trunk &= self.policy.backbone.replays
-        self.scheduler.add(row, (row.adapter, self.adapters.versions[row.adapter], is_long))
+        whole = tuple(row.prompt) if self.states.slots else ()
+        self.scheduler.add(row, (row.adapter, self.adapters.versions[row.adapter], is_long, whole))
 
     @torch.no_grad()
     def step(self) -> list[Row]:
@@ -100,25 +105,33 @@ class SamplingEngine:
 
     def clear(self) -> None:
         """Remove every row."""
-        self.scheduler = Scheduler(self.cache.pages, self.spec.rows, self.spec.prefill_tokens)
+        spec = self.spec
+        self.scheduler = Scheduler(
+            self.cache.pages, spec.rows, spec.prefill_tokens, self.states.slots
+        )
 
     def _prepare_cache(self, work: PageWork) -> None:
         budget = self.spec.prefill_tokens
         prefills = work.prompts or work.responses
         record = bool(prefills) and any(row.keeps_trunk for row in self.scheduler.sequences)
         self.cache.erase(work.erase)
+        self.states.erase(work.erase_states)
         trunks = self.runner.prefill(work.prompts, budget, record)
         for span, trunk in zip(work.prompts, trunks, strict=False):
             pages = span.sequence.prompt_pages[span.start // PAGE_TOKENS :]
             for number, page in enumerate(pages, 1):
                 page.trunk, page.trunk_end = trunk, number * PAGE_TOKENS
         self.cache.copy(work.copy)
+        self.states.copy(work.copy_states)
         trunks = self.runner.prefill(work.responses, budget, record)
         for span, trunk in zip(work.responses, trunks, strict=False):
             _record(span.sequence, span.start, trunk)
 
     def _decode(self, sequences: list[Sequence], steps: int) -> None:
         record = any(sequence.row.keeps_trunk for sequence in sequences)
+        # A turn that ends between two syncs would leave a recurrent state that has read too far.
+        episodes = {own: own.cached for own in sequences if own.row.multi_turn and own.state}
+        restore = self.states.snapshot([own.state for own in episodes] if steps > 1 else [])
         decoded = self.runner.decode(sequences, steps, record)
         self.decode_steps += steps
         for number, sequence in enumerate(sequences):
@@ -130,6 +143,13 @@ class SamplingEngine:
             sequence.cached = sequence.position
             if row.keeps_trunk:
                 _record(sequence, start, decoded.trunk[number, : sequence.position - start])
+        early = []
+        for place, (sequence, start) in enumerate(episodes.items()):
+            if sequence.position < start + steps:  # its next prefill reads these steps again
+                sequence.cached = start
+                early.append(place)
+        if early:
+            restore(early)
 
 
 def _record(sequence: Sequence, start: int, trunk: Tensor) -> None:

@@ -1,4 +1,8 @@
-"""Which pages of the KV cache each row holds. Rows share the pages of a common prefix."""
+"""Which pages of the KV cache each row holds. Rows share the pages of a common prefix.
+
+A hybrid's row also holds a slot for its recurrent state. That state is known only at a prompt's
+end, so its rows share pages only if their whole prompts are the same.
+"""
 
 import heapq
 from collections.abc import Hashable, Iterator
@@ -22,6 +26,9 @@ class PromptPage:
     trunk: Tensor | None = None
     trunk_end: int = 0
     piece: Tensor | None = None
+    # Only of a hybrid's last page: the slot of the state after it, and the users that have a copy.
+    state: int = 0
+    started: int = 0
 
 
 @dataclass(eq=False)
@@ -38,6 +45,7 @@ class Sequence:
     table: list[int] = field(default_factory=list)  # the prompt's full pages, and then its own
     cached: int = 0  # tokens
     recorded: int = 0  # the position up to which the row has its trunk's output
+    state: int = 0  # the slot of a hybrid's recurrent state, after the `cached` tokens
 
     @property
     def position(self) -> int:
@@ -60,6 +68,7 @@ class Span(NamedTuple):
     table: list[int]
     start: int
     end: int
+    state: int = 0  # the slot that has the recurrent state before them, and gets the one after
 
 
 @dataclass
@@ -67,16 +76,20 @@ class PageWork:
     """What must be done to the cache before the next decode step, in this order."""
 
     erase: list[int] = field(default_factory=list)
+    erase_states: list[int] = field(default_factory=list)
     prompts: list[Span] = field(default_factory=list)
     copy: list[tuple[int, int]] = field(default_factory=list)
+    copy_states: list[tuple[int, int]] = field(default_factory=list)
     responses: list[Span] = field(default_factory=list)  # observations, and preempted rows' tokens
 
 
 class PageAllocator:
-    """Hands out the lowest free pages. Page 0 is kept for padding rows to write to."""
+    """Hands out the lowest free pages. Page 0 and slot 0 are kept for padding rows to write to."""
 
-    def __init__(self, pages: int) -> None:
-        self.pages, self.work = pages, PageWork()
+    def __init__(self, pages: int, states: int = 0) -> None:
+        self.pages, self.states, self.work = pages, states, PageWork()
+        self._free_states = list(range(1, states))
+        self._prompt_states: dict[int, list[PromptPage]] = {}  # by slot, the oldest first
         self._untouched = 1  # no page from here on has been used
         self._returned: list[int] = []
         self._prompts: dict[Hashable, PromptPage] = {}
@@ -84,6 +97,12 @@ class PageAllocator:
     @property
     def free(self) -> int:
         return self.pages - self._untouched + len(self._returned)
+
+    def has_states_for(self, sequence: Sequence, to_decode: bool) -> bool:
+        """Whether there are slots for its prompt's state, and with `to_decode` for its own."""
+        prompt = len(sequence.prompt_pages) < pages_for(sequence.shared_tokens)
+        lacking = prompt + (to_decode and not sequence.state) - len(self._free_states)
+        return not self.states or lacking <= 0 or lacking <= len(self._unwanted_states())
 
     def share_prompt(self, sequence: Sequence) -> None:
         """Give it the pages of its prompt that are in the cache already."""
@@ -106,7 +125,10 @@ class PageAllocator:
             self._hold(sequence, self._prompts[key])
         if start < sequence.shared_tokens:
             table = [page.number for page in sequence.prompt_pages]
-            self.work.prompts.append(Span(sequence, table, start, sequence.shared_tokens))
+            if state := self._take_state():
+                sequence.prompt_pages[-1].state = state
+                self._prompt_states[state] = sequence.prompt_pages
+            self.work.prompts.append(Span(sequence, table, start, sequence.shared_tokens, state))
 
     def grow(self, sequence: Sequence, tokens: int) -> None:
         """After `add_prompt`, give it pages for so many tokens in all."""
@@ -115,21 +137,27 @@ class PageAllocator:
             table += [*(page.number for page in sequence.prompt_pages[:full]), self._take()]
             self.work.copy += [(page.number, table[full]) for page in sequence.prompt_pages[full:]]
             sequence.cached = sequence.shared_tokens
+            self._start_state(sequence)
         while len(table) < pages_for(tokens):
             table.append(self._take())
         if sequence.cached < sequence.position:
-            self.work.responses.append(Span(sequence, table, sequence.cached, sequence.position))
+            span = Span(sequence, table, sequence.cached, sequence.position, sequence.state)
+            self.work.responses.append(span)
             sequence.cached = sequence.position
 
     def release(self, sequence: Sequence) -> None:
         for number in sequence.table[sequence.full_prompt_pages :]:
             heapq.heappush(self._returned, number)
+        if sequence.state:
+            heapq.heappush(self._free_states, sequence.state)
+            for page in sequence.prompt_pages[-1:]:
+                page.started -= 1
         for page in sequence.prompt_pages:
             page.users -= 1
             if not page.users:
-                del self._prompts[page.key]
+                self._forget(page)
                 heapq.heappush(self._returned, page.number)
-        sequence.prompt_pages, sequence.table, sequence.cached = [], [], 0
+        sequence.prompt_pages, sequence.table, sequence.cached, sequence.state = [], [], 0, 0
 
     def take_work(self) -> PageWork:
         work, self.work = self.work, PageWork()
@@ -145,6 +173,40 @@ class PageAllocator:
     def _hold(self, sequence: Sequence, page: PromptPage) -> None:
         page.users += 1
         sequence.prompt_pages.append(page)
+
+    def _forget(self, page: PromptPage) -> None:
+        """No more rows will share it."""
+        if self._prompts.get(page.key) is page:
+            del self._prompts[page.key]
+        if page.state:
+            del self._prompt_states[page.state]
+            heapq.heappush(self._free_states, page.state)
+            page.state = 0
+
+    def _start_state(self, sequence: Sequence) -> None:
+        sequence.state = self._take_state()
+        if sequence.state and sequence.prompt_pages:
+            last = sequence.prompt_pages[-1]
+            last.started += 1
+            self.work.copy_states.append((last.state, sequence.state))
+        elif sequence.state:
+            self.work.erase_states.append(sequence.state)
+
+    def _unwanted_states(self) -> list[list[PromptPage]]:
+        """The prompts whose rows so far all have their copies of its state."""
+        copied = {source for source, _ in self.work.copy_states}
+        return [
+            pages
+            for state, pages in self._prompt_states.items()
+            if pages[-1].started == pages[-1].users and state not in copied
+        ]
+
+    def _take_state(self) -> int:
+        """0 if the model has no states."""
+        if self.states and not self._free_states:
+            for page in self._unwanted_states()[0]:
+                self._forget(page)
+        return heapq.heappop(self._free_states) if self.states else 0
 
     def _take(self) -> int:
         assert self.free

@@ -24,9 +24,9 @@ class Scheduler:
     later. Between its turns an episode's row is paused: it has no slot, but keeps its pages.
     """
 
-    def __init__(self, pages: int, slots: int, budget: int) -> None:
-        """A prefill takes `budget` tokens."""
-        self.allocator, self.slots, self.budget = PageAllocator(pages), slots, budget
+    def __init__(self, pages: int, slots: int, budget: int, states: int = 0) -> None:
+        """A prefill takes `budget` tokens. A hybrid has slots for so many recurrent `states`."""
+        self.allocator, self.slots, self.budget = PageAllocator(pages, states), slots, budget
         self.sequences: dict[Row, Sequence] = {}  # by arrival
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
@@ -104,7 +104,8 @@ class Scheduler:
             self._share_prompt(sequence)
             pages = allocator.lacking(sequence)
             room -= pages * PAGE_TOKENS
-            if room < 0 or pages + spare > allocator.free:
+            fits = pages + spare <= allocator.free and allocator.has_states_for(sequence, False)
+            if room < 0 or not fits:
                 return
             allocator.add_prompt(sequence)
 
@@ -116,13 +117,17 @@ class Scheduler:
         return self.allocator.lacking(sequence, _tokens_after(sequence, sequence.row.room + 1)) > 0
 
     def _make_room(self, sequence: Sequence, pages: int) -> bool:
-        """Take pages from younger rows that are not running, until so many are free."""
-        if pages > self.allocator.free:
+        """Preempt younger rows that are not running, until so many pages and a state are free."""
+
+        def fits() -> bool:
+            return pages <= self.allocator.free and self.allocator.has_states_for(sequence, True)
+
+        if not fits():
             for other in sorted(self._idle_holders, key=_BY_ARRIVAL, reverse=True):
-                if pages <= self.allocator.free or other.arrival <= sequence.arrival:
+                if fits() or other.arrival <= sequence.arrival:
                     break
                 self._preempt(other)
-        return pages <= self.allocator.free
+        return fits()
 
     def _preempt(self, sequence: Sequence) -> None:
         sequence.row.preemptions += bool(sequence.table)

@@ -17,6 +17,8 @@ from ray_rlhf.core.errors import InputError
 from ray_rlhf.models.lora.layers import LoraLinear, LoraWeights, add_product
 from ray_rlhf.models.matmul import thin_matmul
 from ray_rlhf.models.policy import Policy
+from ray_rlhf.models.recurrent.mixers import mixing
+from ray_rlhf.models.recurrent.packed import PackedRecurrence, StateRun
 
 
 @dataclass
@@ -148,7 +150,10 @@ def _by_input(policy: Policy) -> list[dict[str, LoraLinear]]:
             hook = layer.register_forward_pre_hook(lambda own, args: calls.append((own, args[0])))
             hooks.enter_context(hook)
         ids = torch.ones(1, 1, dtype=torch.long, device=policy.model.device)
-        policy.backbone.run(input_ids=ids, use_cache=False)
+        # A packed row parts a mixer's first layers from any others that read the same tensor.
+        recurrence = PackedRecurrence([StateRun(1, None, 0)], ids.device)
+        with mixing(policy.backbone.mixers, recurrence):
+            policy.backbone.run(input_ids=ids, use_cache=False)
     counts, groups = Counter(layer for layer, _ in calls), dict[int, dict[str, LoraLinear]]()
     for layer, tensor in calls:
         if counts[layer] == 1:

@@ -12,6 +12,8 @@ from ray_rlhf.kernels import cpu_attention, paged_attention
 from ray_rlhf.models import rope
 from ray_rlhf.models.attention.registry import Attention, inputs_with_attention
 from ray_rlhf.models.policy import Policy
+from ray_rlhf.models.recurrent.mixers import Recurrence, mixing
+from ray_rlhf.models.recurrent.packed import PackedRecurrence, StateRun, token_by_token
 from ray_rlhf.rollout.cuda_graphs import DecodeGraphs, StepInputs, StepOutputs
 from ray_rlhf.rollout.kv_cache import KVCache
 from ray_rlhf.rollout.likeliest import LikeliestTokens
@@ -19,6 +21,7 @@ from ray_rlhf.rollout.paged_attention import SharedRunAttention, TableAttention
 from ray_rlhf.rollout.pages import Sequence, Span
 from ray_rlhf.rollout.prefill import PrefillAttention, prefill_batches
 from ray_rlhf.rollout.stacked_lora import StackedLora
+from ray_rlhf.rollout.states import StateCache
 from ray_rlhf.rollout.token_sampling import TokenSampler
 
 _MOST_FOR_CPU_KERNEL = 2**24  # multiplications for a layer's scores
@@ -41,15 +44,16 @@ class StepRunner:
         policy: Policy,
         adapters: StackedLora,
         cache: KVCache,
+        states: StateCache,
         rows: int,
         compiles: bool,
     ) -> None:
         self.policy, self.backbone, self.adapters = policy, policy.backbone, adapters
-        self.cache, self.device = cache, cache.like.device
+        self.cache, self.states, self.device = cache, states, cache.like.device
         self.compiler = policy.block_compiler("sampler") if compiles else None
         self.graphs: DecodeGraphs | None = None  # only the kernel's step has fixed shapes
         if all(paged_attention.serves(layer, cache.like) for layer in self.backbone.layers):
-            self.graphs = DecodeGraphs(self._table_step, rows, cache.pages, self.device)
+            self.graphs = DecodeGraphs(self._table_step, rows, cache.pages, states)
         self._has_cpu_kernel = cache.like.is_cpu and self._compile_for_cpu()
 
     def prefill(self, spans: list[Span], budget: int, record: bool) -> list[Tensor]:
@@ -58,8 +62,9 @@ class StepRunner:
         for batch in prefill_batches(spans, budget):
             columns = np.concatenate([_span_inputs(span) for span in batch], 1)
             inputs = StepInputs(*self._on_device(columns))
+            attention = PrefillAttention(self.cache, batch)
             with (
-                self._pass(inputs, PrefillAttention(self.cache, batch), True) as given,
+                self._pass(inputs, attention, self._prefill_recurrence(batch), True) as given,
                 self.backbone.recording(record) as recorded,
             ):
                 self.backbone.run(**given, use_cache=False)
@@ -84,16 +89,21 @@ class StepRunner:
             row.uniforms[len(row.logprobs) + own] for row, own in zip(rows, ahead.T, strict=True)
         ]
         uniforms = self._on_device(np.stack(draws, 1))
-        fixed = np.array([((row.ids or row.prompt)[-1], row.adapter, row.longest) for row in rows])
+        fixed = np.array(
+            [
+                ((row.ids or row.prompt)[-1], row.adapter, row.longest, sequence.state)
+                for row, sequence in zip(rows, sequences, strict=True)
+            ]
+        )
         padded = np.pad(np.concatenate([fixed.T, positions]), ((0, 0), (0, size - count)))
-        tokens, adapters, lengths, *positions_there = self._on_device(padded)
+        tokens, adapters, lengths, states, *positions_there = self._on_device(padded)
         tables = [sequence.table for sequence in sequences]
         by_table = self.graphs or self._suits_cpu_kernel(positions[0])
         table = self._block_table(tables, size) if by_table else None
         draw, results = TokenSampler([row.sampling for row in rows], self.device), []
         likeliest = LikeliestTokens(rows, self.device)
         for step in range(steps):
-            inputs = StepInputs(tokens, positions_there[step], adapters, lengths)
+            inputs = StepInputs(tokens, positions_there[step], adapters, lengths, states)
             if self.graphs and table is not None:
                 logits, trunk = self.graphs(inputs, table)
             elif table is not None:
@@ -116,6 +126,16 @@ class StepRunner:
             read[..., 4:6].contiguous().view(torch.int32)[..., 0].tolist(),
             read[..., 6:].view(trunk.dtype) if record else read[..., 6:],
         )
+
+    def _prefill_recurrence(self, spans: list[Span]) -> Recurrence | None:
+        if not self.backbone.mixers:
+            return None
+        runs = [
+            StateRun(span.end - span.start, span.state if span.start else None, span.state)
+            for span in spans
+        ]
+        runs = runs if self.backbone.shares_prefixes else token_by_token(runs)
+        return PackedRecurrence(runs, self.device, self.states, self.policy.switch)
 
     def _drop_compiler(self) -> None:
         """Graphs may hold the compiled blocks that a later check found wrong."""
@@ -153,25 +173,30 @@ class StepRunner:
         return self._step(inputs, TableAttention(self.cache, table, inputs.positions), False)
 
     def _step(self, inputs: StepInputs, attention: Attention, may_sync: bool) -> StepOutputs:
-        with self._pass(inputs, attention, may_sync) as given:
+        with self._pass(inputs, attention, self.states.step(inputs.states), may_sync) as given:
             logits, hidden, trunk = self.backbone.decode(**given)
         return StepOutputs(self.policy.guided(logits, hidden), trunk)
 
     @contextmanager
     def _pass(
-        self, inputs: StepInputs, attention: Attention, may_sync: bool
+        self,
+        inputs: StepInputs,
+        attention: Attention,
+        recurrence: Recurrence | None,
+        may_sync: bool,
     ) -> Iterator[dict[str, Any]]:
         """Gives the model's inputs. Prefills and decode steps are both one packed row."""
         with (
             self.adapters.in_use(inputs.adapters),
             rope.sequence_lengths(self.backbone.model, inputs.lengths[None]),
+            mixing(self.backbone.mixers, recurrence),
             self.compiler.compiled(rechecks=may_sync) if self.compiler else nullcontext(),
         ):
             yield inputs_with_attention(attention, inputs.tokens[None], inputs.positions[None])
 
 
 def _span_inputs(span: Span) -> np.ndarray:
-    """The fields of `StepInputs`, as [4, tokens]."""
+    """The fields of `StepInputs`, as [fields, tokens]."""
     row, positions = span.sequence.row, np.arange(span.start, span.end)
     ids = (row.prompt + row.ids)[span.start : span.end]
-    return np.stack(np.broadcast_arrays(ids, positions, row.adapter, row.longest))
+    return np.stack(np.broadcast_arrays(ids, positions, row.adapter, row.longest, span.state))

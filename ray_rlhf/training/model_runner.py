@@ -57,8 +57,9 @@ class ModelRunner:
         # Sorted, so that every pass over these rows has the same batches, and rounds alike.
         pieces, backbone = pieces_of(samples, sorted(rows)), self.model.backbone
         lengths = [len(piece.tokens.ids) for piece in pieces]
-        prompts = [piece.tokens.prompt for piece in pieces] if backbone.packs(max(lengths)) else ()
-        batches = self.micro_batches(range(len(pieces)), lengths, prompts)
+        prompts = [piece.tokens.prompt if backbone.shares_prefixes else () for piece in pieces]
+        packs = backbone.packs(max(lengths))
+        batches = self.micro_batches(range(len(pieces)), lengths, prompts if packs else ())
         if self.ranks.world_size > 1 and (backbone.replays or backbone.seq2seq):
             own = (pieces[index].row for batch in batches for index in batch.rows)
             fetch_trunks(self.ranks, samples, own)

@@ -1,15 +1,69 @@
 """transformers' private APIs."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 import transformers as hf
 from torch import Tensor, nn
 from transformers import core_model_loading, modeling_utils
+from transformers.cache_utils import LinearAttentionLayer
 from transformers.integrations import moe
 from transformers.utils import cached_file
 from transformers.utils.chat_template_utils import render_jinja_template
+
+StateKey = tuple[str, int]  # "conv" or "recurrent", and its number among the layer's
+
+
+class StateLayer(LinearAttentionLayer):
+    """A recurrent layer's cache that starts from `states`, and replaces them.
+
+    transformers' own copies into its tensors, which a backward pass could not follow.
+    """
+
+    def __init__(self, states: dict[StateKey, Tensor], count: int) -> None:
+        super().__init__(number_of_states=count)
+        for (kind, number), tensor in states.items():
+            getattr(self, f"{kind}_states")[number] = tensor
+            self.has_previous_state[number] = True
+
+    def update_conv_state(
+        self, conv_states: Tensor, state_idx: int = 0, conv_kernel_size: int | None = None, **_: Any
+    ) -> Tensor:
+        size, before = conv_kernel_size or conv_states.shape[-1], self.conv_states[state_idx]
+        if before is None:
+            whole = nn.functional.pad(conv_states, (max(size - conv_states.shape[-1], 0), 0))
+        else:
+            whole = torch.cat([before, conv_states], -1)
+        self.conv_states[state_idx], self.has_previous_state[state_idx] = whole[..., -size:], True
+        return whole
+
+    def update_recurrent_state(self, recurrent_states: Any, state_idx: int = 0, **_: Any) -> Tensor:
+        self.recurrent_states[state_idx] = recurrent_states
+        return recurrent_states
+
+
+def layer_states(layer: Any) -> dict[StateKey, Tensor]:
+    """The states that a recurrent layer's cache holds."""
+    return {
+        (kind, number): tensor
+        for kind in ("conv", "recurrent")
+        for number, tensor in getattr(layer, f"{kind}_states", {}).items()
+        if tensor is not None
+    }
+
+
+def plain_version(function: Any) -> Callable[..., Any] | None:
+    """transformers' PyTorch code, if it has put an installed package's kernel in its place."""
+    function = type(function).forward if isinstance(function, nn.Module) else function
+    if not (inspect.isfunction(function) and function.__closure__):
+        return None
+    known = inspect.getclosurevars(function).nonlocals
+    if "func" in known:  # the `kernels` package wraps it once more
+        return plain_version(known["func"])
+    return known["torch_function"] if known.get("is_new_implementation") else None
 
 
 def attention_implementation(config: hf.PretrainedConfig) -> str:

@@ -1,6 +1,7 @@
 """A packed batch: segments end to end in one row, with no padding and each shared prefix once."""
 
 from collections.abc import Hashable, Sequence
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -18,6 +19,7 @@ from ray_rlhf.models.attention.registry import (
     inputs_with_attention,
 )
 from ray_rlhf.models.attention.tiled import TiledKernel
+from ray_rlhf.models.recurrent.packed import PackedRecurrence, StateRun
 from ray_rlhf.text.prefixes import Segment
 
 
@@ -50,6 +52,18 @@ class PackedBatch:
         self.attend = PackedAttention(
             [TokenRun(len(own.ids), self.indices(own)) for own in segments]
         )
+
+    @cached_property
+    def recurrence(self) -> PackedRecurrence:
+        """For a hybrid's mixers. Each segment starts from its parent's last state."""
+        parents = {segment.parent for segment in self._starts}
+        states: dict[Segment | None, int] = {
+            segment: number for number, segment in enumerate(self._starts) if segment in parents
+        }
+        runs = [
+            StateRun(len(own.ids), states.get(own.parent), states.get(own)) for own in self._starts
+        ]
+        return PackedRecurrence(runs, self.ids.device)
 
     def inputs(self, attend: Attend | None = None) -> dict[str, Any]:
         return inputs_with_attention(attend or self.attend, self.ids, self.positions)

@@ -2,7 +2,8 @@
 
 Attention amplifies rounding, so it is compared apart from the rest of the model. Each layer's
 attention is compared on the same queries, keys and values. The rest is compared in a packed pass
-that is handed the plain pass's attention outputs.
+that is handed the plain pass's attention outputs. There a hybrid's rows are cut into pieces, so its
+mixers must go on from a state, by several tokens and by one.
 """
 
 import logging
@@ -10,6 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -25,12 +27,15 @@ from ray_rlhf.core.internals.transformers import (
 from ray_rlhf.models.attention.packed_batch import PackedBatch
 from ray_rlhf.models.attention.registry import IMPLEMENTATION, Layer
 from ray_rlhf.models.comparing import Comparer
+from ray_rlhf.models.recurrent.mixers import Mixer, find_mixers, mixing
+from ray_rlhf.models.recurrent.packed import PackedRecurrence, StateRun, token_by_token
 from ray_rlhf.text.prefixes import Segment
 
 logger = logging.getLogger(__name__)
 
 _RECORDING = "ray_rlhf_recording_sdpa"
 _WINDOW = 2  # a short sliding window, so that short rows reach past it
+_CUTS = (2, 3, 6)  # of a hybrid's rows
 
 Run = Callable[..., tuple[Tensor, Any]]
 
@@ -42,6 +47,7 @@ class Packing(NamedTuple):
     longest: float
     cause: str = ""  # why longer rows cannot be served
     by_design: bool = True  # the architecture needs that, so it is no fault of our kernels
+    mixers: Sequence[Mixer] = ()
 
 
 class _Unfit(Exception):
@@ -110,7 +116,8 @@ def probe_attention(
             if window:
                 text_config.sliding_window = _WINDOW
                 undo.callback(setattr, text_config, "sliding_window", window)
-            modules = _Probe(model, run, blocks, comparer).check(text[:, :chunk])
+            mixers = find_mixers(model, text[:1])
+            modules = _Probe(model, run, blocks, comparer, mixers).check(text[:, :chunk])
     except torch.OutOfMemoryError:
         raise
     except _Unfit as unfit:
@@ -128,7 +135,7 @@ def probe_attention(
         limits.append((chunk, "it attends in chunks of that length"))
     if window and not any(layer.window for layer in layers):
         limits.append((window, "its config has a sliding window that its masks do not show"))
-    return Packing(layers, *min(limits))
+    return Packing(layers, *min(limits), mixers=mixers)
 
 
 @dataclass(frozen=True)
@@ -137,6 +144,7 @@ class _Probe:
     run: Run
     blocks: Sequence[nn.Module]
     comparer: Comparer
+    mixers: Sequence[Mixer]
 
     def check(self, text: Tensor) -> list[Any]:
         """The attention modules, each with its `probed_layer`. Raises `_Unfit`."""
@@ -146,7 +154,10 @@ class _Probe:
         if not self.comparer.equal(packed, plain):
             self._check_rows_are_apart(text[[2, 1]], plain, packed)
         if fault := self.comparer.fault(packed, plain, lambda: self._plain_again(ids)):
-            raise _Unfit(f"it ignores the positions of packed rows: its states differ {fault}")
+            lost = "its recurrent state or " * bool(self.mixers)
+            raise _Unfit(
+                f"it ignores {lost}the positions of packed rows: its states differ {fault}"
+            )
         if fault := self._attention_fault(calls, ids, torch.float32):
             raise _Unfit(f"its attention is not a plain causal softmax: it differs {fault}")
         dtype = self.comparer.dtype
@@ -165,7 +176,7 @@ class _Probe:
         )
         # Other neighbours change a mixture's rounding in the plain pass too.
         if self.comparer.fault([found], [before], lambda: [before + own - own_before]):
-            raise _Unfit("a layer other than attention carries state from token to token")
+            raise _Unfit("a layer carries state from token to token outside its cache")
 
     def _attention_fault(self, calls: list[_Call], ids: Tensor, dtype: torch.dtype) -> str | None:
         comparer, batch = replace(self.comparer, dtype=dtype), self._batch(ids)
@@ -186,7 +197,8 @@ class _Probe:
         calls: list[_Call] = []
         set_attention_implementation(self.model.config, _RECORDING)
         hidden, _ = self.run(input_ids=ids, use_cache=False, calls=calls)
-        if not len(calls) == len({call.module for call in calls}) == len(self.blocks):
+        expected = max(len(calls), 1) if self.mixers else len(self.blocks)
+        if not len(calls) == len({call.module for call in calls}) == expected:
             raise _Unfit(
                 f"its {len(self.blocks)} blocks make {len(calls)} calls of transformers' attention "
                 "interface, and not one each"
@@ -215,11 +227,25 @@ class _Probe:
             return calls[layer.number].plain().flatten(0, 1)[None]
 
         set_attention_implementation(self.model.config, IMPLEMENTATION)
-        hidden, _ = self.run(**self._batch(ids).inputs(attend), use_cache=False, observe=observe)
+        with mixing(self.mixers, self._in_pieces(ids)):
+            hidden, _ = self.run(
+                **self._batch(ids).inputs(attend), use_cache=False, observe=observe
+            )
         return _states(seen, hidden, ids)
 
     def _batch(self, ids: Tensor) -> PackedBatch:
         return PackedBatch([Segment(None, tuple(row)) for row in ids.tolist()], self.model.device)
+
+    def _in_pieces(self, ids: Tensor) -> PackedRecurrence | None:
+        if not self.mixers:
+            return None
+        runs = [
+            StateRun(end - start, row if start else None, row)
+            for row in range(len(ids))
+            for start, end in pairwise([0, *_CUTS, ids.shape[1]])
+        ]
+        continues = all(mixer.continues for mixer in self.mixers)
+        return PackedRecurrence(runs if continues else token_by_token(runs), self.model.device)
 
 
 def _states(by_head: list[Tensor], hidden: Tensor, ids: Tensor) -> list[Tensor]:

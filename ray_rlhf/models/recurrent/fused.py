@@ -1,0 +1,77 @@
+"""The self-check of the fused kernels that transformers takes for a mixer, if they are installed.
+
+Each kind of call is first compared with transformers' PyTorch code, on the run's own tensors. If
+the kernel fails or differs, the user is told, and that code runs in its place.
+"""
+
+import sys
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ray_rlhf.core import notices
+from ray_rlhf.core.errors import first_line
+from ray_rlhf.core.internals.torch import saving_plainly, tree_leaves, tree_map_only
+from ray_rlhf.core.internals.transformers import plain_version
+
+_TOLERANCE = 0.05  # of the norm. The kernels multiply in 16 bits or TF32, whatever the dtype
+
+
+def check_fused_kernels(model: nn.Module) -> None:
+    """From now on, in this process."""
+    for module in {sys.modules[type(own).__module__] for own in model.modules()}:
+        for name, function in list(vars(module).items()):
+            if plain := plain_version(function):
+                setattr(module, name, _Checked(name, function, plain))
+
+
+class _Checked:
+    def __init__(self, name: str, fused: Callable[..., Any], plain: Callable[..., Any]) -> None:
+        self.name, self.fused, self.plain = name, fused, plain
+        self.chosen: dict[Hashable, Callable[..., Any]] = {}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        given = tree_leaves((args, kwargs))
+        tensors = [one for one in given if isinstance(one, Tensor)]
+        learns = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        kind = learns, *((tensor.device, tensor.dtype) for tensor in tensors)
+        if kind not in self.chosen:
+            cause = self._fault((args, kwargs), learns)
+            if cause and self.plain not in self.chosen.values():
+                notices.post(f"The fused {self.name} is not used, which costs only speed: {cause}")
+            self.chosen[kind] = self.plain if cause else self.fused
+        return self.chosen[kind](*args, **kwargs)
+
+    def _fault(self, arguments: Any, learns: bool) -> str | None:
+        with saving_plainly():
+            plain = list(_results(self.plain, arguments, learns))
+            try:
+                pairs = list(zip(_results(self.fused, arguments, learns), plain, strict=True))
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # compilers and drivers fail in many ways
+                return first_line(error)
+        if all((own - right).norm() <= _TOLERANCE * right.norm() for own, right in pairs):
+            return None
+        return "its result differs from plain torch's"
+
+
+def _results(function: Callable[..., Any], arguments: Any, learns: bool) -> Iterator[Tensor]:
+    """Its outputs, the arguments, which it may have changed in place, and their gradients."""
+
+    def copied(tensor: Tensor) -> Tensor:
+        return tensor.detach().clone().requires_grad_(learns and tensor.requires_grad)
+
+    args, kwargs = copies = tree_map_only(Tensor, copied, arguments)
+    outputs, inputs = (
+        [one for one in tree_leaves(tree) if isinstance(one, Tensor)]
+        for tree in (function(*args, **kwargs), copies)
+    )
+    gradients: Sequence[Tensor] = ()
+    if learns:
+        loss = torch.stack([output.float().square().sum() for output in outputs]).sum()
+        wanted = [tensor for tensor in inputs if tensor.requires_grad]
+        gradients = torch.autograd.grad(loss, wanted, materialize_grads=True)
+    return (tensor.detach().float() for tensor in (*outputs, *inputs, *gradients))
