@@ -24,6 +24,7 @@ from ray_rlhf.models.matmul import centre_head
 from ray_rlhf.models.modules import decoder_blocks
 from ray_rlhf.models.probe_text import probe_rows
 from ray_rlhf.models.recurrent.fused import check_fused_kernels
+from ray_rlhf.models.tracing import trace
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +55,9 @@ class Backbone:
         if not isinstance(self._head, nn.Module):
             raise self._refusal("it has no output head")
         self._blocks = list(decoder_blocks(model))
+        self.decoder_name = (trace(model).blocks or "").rpartition(".")[0]
+        self.decoder = model.get_submodule(self.decoder_name)
+        self.placeholder: int | None = getattr(model.config, "image_token_id", None)
         self._cut = 0 if unfrozen == -1 else len(self._blocks) - unfrozen
         # These hooks are permanent, because torch.compile cannot trace adding one.
         self._taps: dict[str, Tensor] | None = None

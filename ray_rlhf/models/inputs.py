@@ -4,6 +4,7 @@ Causal attention never looks to the right, so a decoder needs no mask for that p
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,8 @@ from ray_rlhf.models.backbone import Backbone
 from ray_rlhf.models.batching import length_mask, pad
 from ray_rlhf.models.recurrent.mixers import Recurrence
 from ray_rlhf.models.recurrent.packed import SCAN_CHUNK
+from ray_rlhf.models.vision.features import prefix_key
+from ray_rlhf.models.vision.layout import BatchImages, ImageLayout, Stretch
 from ray_rlhf.text.prefixes import Segment, extend, shared_prefixes
 
 
@@ -27,9 +30,15 @@ class ModelInputs(NamedTuple):
     lengths: Tensor  # broadcasts to the input ids: the length of each one's sequence
     trunk: Tensor | None  # the trunk's output for these inputs, if every sequence has its own
     recurrence: Recurrence | None = None  # for a hybrid's packed row
+    images: BatchImages | None = None
 
 
-def build_inputs(backbone: Backbone, sequences: Sequence[Tokens], padded: bool) -> ModelInputs:
+def build_inputs(
+    backbone: Backbone,
+    sequences: Sequence[Tokens],
+    layouts: Sequence[ImageLayout | None],
+    padded: bool,
+) -> ModelInputs:
     device, inputs, encoded = backbone.model.device, dict[str, Any](), None
     trunks = [
         sequence.trunk
@@ -49,30 +58,41 @@ def build_inputs(backbone: Backbone, sequences: Sequence[Tokens], padded: bool) 
             for sequence in sequences
         ]
         if not padded and backbone.packs(max(map(len, rows))):
-            return _packed(
-                backbone, rows, [sequence.spans[0][0] for sequence in sequences], scored, trunks
-            )
+            return _packed(backbone, rows, sequences, layouts, scored, trunks)
     ids = pad(rows)[0].to(device)
     inputs |= backbone.text_inputs(ids, encoded)
     indices = np.concatenate([row * ids.shape[1] + own for row, own in enumerate(scored)])
     lengths = torch.tensor([[len(row)] for row in rows], device=device)
     hidden = [torch.cat(one.between(0, ids.shape[1])) for one in trunks]
     trunk = pad_sequence(hidden, batch_first=True).to(device) if trunks else None
-    return ModelInputs(inputs, torch.from_numpy(indices).to(device), lengths, trunk)
+    stretches = [
+        Stretch(layout, 0, len(row), number * ids.shape[1])
+        for number, (row, layout) in enumerate(zip(rows, layouts, strict=True))
+    ]
+    if images := BatchImages.of(stretches, ids.shape, device):
+        inputs |= images.padded_inputs()
+    return ModelInputs(inputs, torch.from_numpy(indices).to(device), lengths, trunk, None, images)
 
 
 def _packed(
     backbone: Backbone,
     rows: list[list[int]],
-    prompt_lengths: list[int],
+    sequences: Sequence[Tokens],
+    layouts: Sequence[ImageLayout | None],
     scored: list[np.ndarray],
     trunks: list[TrunkOutput],
 ) -> ModelInputs:
     device, limit = backbone.model.device, rope.short_limit(backbone.model)
     any_long = max(map(len, rows)) > limit  # longrope gives a prefix other keys in a long row
+    keys = [
+        prefix_key(row, sequence.images, backbone.placeholder)
+        for row, sequence in zip(rows, sequences, strict=True)
+    ]
     prompts = [
-        tuple(row[:length]) if backbone.shares_prefixes and (len(row) > limit) == any_long else ()
-        for row, length in zip(rows, prompt_lengths, strict=True)
+        key[: one.spans[0][0]]
+        if backbone.shares_prefixes and (len(key) > limit) == any_long
+        else ()
+        for key, one in zip(keys, sequences, strict=True)
     ]
     owners: dict[Segment, int] = {}  # the first row of each segment
     lasts = []
@@ -82,12 +102,20 @@ def _packed(
         return not backbone.mixers or (tokens > 1 and tokens * len(members) >= SCAN_CHUNK)
 
     for number, shared in enumerate(shared_prefixes(prompts, worthwhile)):
-        last = extend(shared, tuple(rows[number]))
+        last = extend(shared, keys[number])
         assert last
         lasts.append(last)
         for segment in last.path:
             owners.setdefault(segment, number)
     batch = PackedBatch(list(owners), device)
+    starts = accumulate((len(one.ids) for one in owners), initial=0)
+    stretches = [
+        Stretch(layouts[row], one.start, one.end, at)
+        for (one, row), at in zip(owners.items(), starts, strict=False)
+    ]
+    if images := BatchImages.of(stretches, batch.ids.shape, device):
+        batch.ids.masked_fill_(batch.ids < 0, images.form.placeholder)
+        batch.attend = images.attention(batch.attend.runs)
     indices = np.concatenate(
         [batch.indices(one)[own] for one, own in zip(lasts, scored, strict=True)]
     )
@@ -101,7 +129,7 @@ def _packed(
     )
     recurrence = batch.recurrence if backbone.mixers else None
     return ModelInputs(
-        batch.inputs(), indices_on_device, lengths_on_device[None], trunk, recurrence
+        batch.inputs(), indices_on_device, lengths_on_device[None], trunk, recurrence, images
     )
 
 

@@ -19,7 +19,8 @@ from ray_rlhf.models.backbone import Backbone
 from ray_rlhf.models.compiling import BlockCompiler, compilable_blocks, why_not_compiled
 from ray_rlhf.models.inputs import build_inputs
 from ray_rlhf.models.loading.base import run_base
-from ray_rlhf.models.loading.classes import context_length
+from ray_rlhf.models.loading.cache import load_cached
+from ray_rlhf.models.loading.classes import context_length, placeholder_ids
 from ray_rlhf.models.logprobs import (
     CHUNK_ROWS,
     TokenStatistics,
@@ -29,6 +30,8 @@ from ray_rlhf.models.logprobs import (
 from ray_rlhf.models.matmul import prepack
 from ray_rlhf.models.recurrent.mixers import mixing
 from ray_rlhf.models.top_tokens import TopTokens
+from ray_rlhf.models.vision.features import FeatureCache
+from ray_rlhf.models.vision.layout import ImageLayout, showing
 
 
 class Policy(AdapterModel):
@@ -53,7 +56,10 @@ class Policy(AdapterModel):
             prepack(self.model.get_output_embeddings(), CHUNK_ROWS["cpu"])
         sampling = spec.sampling
         self.temperature = sampling.temperature
-        self.top = TopTokens(sampling.top_k, sampling.top_p) if sampling.restricts_tokens else None
+        placeholders = placeholder_ids(self.model.config)
+        self.banned = tuple(token for token in placeholders if token < self.base.embedded_tokens)
+        top = TopTokens(sampling.top_k, sampling.top_p, self.banned)
+        self.top = top if sampling.restricts_tokens or self.banned else None
         # The most tokens in a prompt and its response together, if there is such a limit.
         self.context = None if self.backbone.seq2seq else context_length(self.model.config)
 
@@ -64,6 +70,14 @@ class Policy(AdapterModel):
             self.spec.lengths, context_length(self.model.config), self.backbone.seq2seq
         )
 
+    @cached_property
+    def features(self) -> FeatureCache:
+        """Of images. A sweep's trials share them."""
+        base, decoder = self.spec.base, self.backbone.decoder_name
+        embeddings = self.model.get_input_embeddings().weight.data
+        key = base.model_dump(exclude={"num_layers_unfrozen"})
+        return load_cached("features", key, lambda: FeatureCache(base, decoder, embeddings))
+
     def forward(
         self,
         sequences: Sequence[Tokens],
@@ -73,7 +87,7 @@ class Policy(AdapterModel):
         entropy: bool = False,
         as_sampled: bool = False,
     ) -> Outputs:
-        """`as_sampled` renormalises the log-probs over the tokens that top-k and top-p kept."""
+        """`as_sampled` renormalises the log-probs over the tokens that the sampler could draw."""
         if teacher and not self.teacher_shares_trunk:
             sequences = [replace(sequence, trunk=None) for sequence in sequences]
         role = TEACHER if teacher else REFERENCE if reference else POLICY
@@ -107,9 +121,11 @@ class Policy(AdapterModel):
             yield logprobs
 
     def guided(self, logits: Tensor, hidden: Tensor) -> Tensor:
-        """The logits to sample from. Q heads add their advantages."""
+        """The logits to sample from. Q heads add their advantages, and no placeholder is drawn."""
         if self.q_heads and (weight := self.spec.parts.q_guidance):
-            return logits + weight * self.q_heads.advantages(hidden)
+            logits = logits + weight * self.q_heads.advantages(hidden)
+        for token in self.banned:
+            logits[:, token].fill_(torch.finfo(logits.dtype).min)
         return logits
 
     def block_compiler(self, role: str) -> BlockCompiler | None:
@@ -155,15 +171,25 @@ class Policy(AdapterModel):
         guides = self.q_heads.state_dict() if self.q_heads else {}
         return {**self.trainable["policy"], **self.trainable.get("tokens", {}), **guides}
 
+    def _layout(self, sequence: Tokens) -> ImageLayout | None:
+        if not sequence.images:
+            return None
+        known = sequence.trunk.images if sequence.trunk else ()
+        return self.features.layout(sequence.ids, sequence.images, sequence.spans[0][0], known)
+
     def _hidden(self, sequences: Sequence[Tokens], role: tuple[str, ...]) -> Tensor:
         """[tokens, width]: the states that predict each scored token."""
         self.switch.active = role
         padded = bool(self.switch.dropout)
-        inputs, indices, lengths, trunk, recurrence = build_inputs(self.backbone, sequences, padded)
+        layouts = [self._layout(sequence) for sequence in sequences]
+        inputs, indices, lengths, trunk, recurrence, images = build_inputs(
+            self.backbone, sequences, layouts, padded
+        )
         with (
             nullcontext() if trunk is None else self.backbone.replaying(trunk),
             rope.sequence_lengths(self.model, lengths),
             mixing(self.backbone.mixers, recurrence),
+            showing(images, self.backbone.decoder),
             self._compiler.compiled() if self._compiler else nullcontext(),
             self.saving_activation_memory(self.spec.activations),
         ):

@@ -13,13 +13,19 @@ class TopTokens(NamedTuple):
 
     top_k: int | None
     top_p: float | None
+    banned: tuple[int, ...] = ()  # an image's placeholder, and the like
 
     def mask(self, probs: Tensor, tokens: Tensor, kept: Tensor) -> Tensor:
         """probs [n, vocabulary] -> true at the sampled `tokens`, and at the `kept` likeliest.
 
         Both are [n, 1]. Where the sampler gave no count, `kept` is 0 and top-k and top-p decide.
+        It changes `probs`.
         """
-        if kept.all():
+        for token in self.banned:
+            probs[:, token].zero_()
+        if not self.top_k and self.top_p in (None, 1):
+            found = torch.ones_like(probs, dtype=torch.bool)
+        elif kept.all():
             spare = probs.shape[1] - kept.float() + 0.5
             found = probs >= _least_kept(probs, torch.ones_like(probs), spare)
         else:
@@ -27,6 +33,8 @@ class TopTokens(NamedTuple):
             if self.top_k:
                 probs = keep_top_k(probs, torch.full_like(like, self.top_k), self.top_k)
             found = keep_top_p(probs, torch.full_like(like, self.top_p or 1)) > 0
+        for token in self.banned:
+            found[:, token].zero_()
         return found.scatter_(1, tokens, True)
 
 

@@ -9,8 +9,9 @@ import torch
 from ray_rlhf.config.limits import USUAL_PROMPT, Limits
 from ray_rlhf.config.specs import SamplerSpec
 from ray_rlhf.core import hardware
-from ray_rlhf.core.records import Request
+from ray_rlhf.core.records import EncodedImage, Request
 from ray_rlhf.models.policy import Policy
+from ray_rlhf.models.vision.features import feature_bytes
 from ray_rlhf.rollout.kv_cache import PAGE_TOKENS, token_bytes
 from ray_rlhf.rollout.rows import Row
 from ray_rlhf.rollout.scheduler import READ_AHEAD
@@ -74,11 +75,11 @@ class TrunkBudget:
         self.spare, self.reserved, before = positions, dict[Row, int](), None
         for row in rows:
             response = min(row.limit, expected)
-            cost = response + (0 if row.prompt == before else len(row.prompt))
+            cost = response + (0 if (row.prompt, row.images) == before else len(row.prompt))
             if cost > self.spare:
                 break
-            self.spare, self.reserved[row], before = self.spare - cost, response, row.prompt
-            row.keeps_trunk = True
+            self.spare, self.reserved[row] = self.spare - cost, response
+            row.keeps_trunk, before = True, (row.prompt, row.images)
 
     def charge(self, finished: list[Row]) -> None:
         """Call after each step, before the finished rows' outputs are taken."""
@@ -91,6 +92,22 @@ class TrunkBudget:
         for row in finished:
             if row in self.reserved:
                 self.spare += self.reserved.pop(row) - len(row.ids)
+
+
+class FeatureBudget:
+    """Which images' features go to the learner, within so many bytes. It encodes the rest again."""
+
+    def __init__(self, spare: int) -> None:
+        self.spare, self.sent = spare, set[str]()
+
+    def take(self, row: Row) -> tuple[EncodedImage, ...]:
+        """From a finished row."""
+        images, row.layout = row.layout.images if row.layout else (), None
+        for image in images:
+            if image.key not in self.sent and feature_bytes(image) <= self.spare:
+                self.spare -= feature_bytes(image)
+                self.sent.add(image.key)
+        return tuple(image for image in images if image.key in self.sent)
 
 
 def _host_bytes() -> float:

@@ -26,6 +26,7 @@ class StepInputs(NamedTuple):
     adapters: Tensor  # slots
     lengths: Tensor  # that each token's sequence may reach, for longrope
     states: Tensor  # the slots of a hybrid's recurrent states
+    shifts: Tensor  # what a prompt's images add to the positions that the model is given
 
 
 class StepOutputs(NamedTuple):

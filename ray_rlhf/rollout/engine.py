@@ -9,6 +9,7 @@ from torch import Tensor
 from ray_rlhf.core.errors import InputError
 from ray_rlhf.models import rope
 from ray_rlhf.models.policy import Policy
+from ray_rlhf.models.vision.features import prefix_key
 from ray_rlhf.rollout.kv_cache import PAGE_TOKENS, KVCache, pages_for
 from ray_rlhf.rollout.pages import PageWork, PromptPage, Sequence
 from ray_rlhf.rollout.rows import Row, StopCriteria
@@ -78,10 +79,13 @@ class SamplingEngine:
             )
         if not 0 <= row.adapter < self.spec.adapters:
             raise InputError(f"sample {row.index} names adapter {row.adapter}, which is not loaded")
+        if row.images and row.prompt[-1] == self.policy.backbone.placeholder:
+            raise InputError(f"the prompt of sample {row.index} ends with an image; add some text")
         is_long = row.longest > rope.short_limit(self.policy.model)
         row.keeps_trunk &= self.policy.backbone.replays
-        whole = tuple(row.prompt) if self.states.slots else ()
-        self.scheduler.add(row, (row.adapter, self.adapters.versions[row.adapter], is_long, whole))
+        key = prefix_key(row.prompt, row.images, self.policy.backbone.placeholder)
+        version, whole = self.adapters.versions[row.adapter], key if self.states.slots else ()
+        self.scheduler.add(row, (row.adapter, version, is_long, whole), key)
 
     @torch.no_grad()
     def step(self) -> list[Row]:
@@ -114,6 +118,8 @@ class SamplingEngine:
         budget = self.spec.prefill_tokens
         prefills = work.prompts or work.responses
         record = bool(prefills) and any(row.keeps_trunk for row in self.scheduler.sequences)
+        for sequence in (*(span.sequence for span in work.prompts), *self.scheduler.running):
+            sequence.row.lay_out(self.policy.features)
         self.cache.erase(work.erase)
         self.states.erase(work.erase_states)
         trunks = self.runner.prefill(work.prompts, budget, record)

@@ -1,6 +1,7 @@
 """A batch that a model continues token by token, and the probe of what its own cache can do."""
 
 import logging
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from ray_rlhf.models.backbone import Backbone
 from ray_rlhf.models.batching import pad
+from ray_rlhf.models.vision.layout import BatchImages, ImageLayout, Stretch, showing
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +40,14 @@ class PaddedBatch:
 
     hidden: Tensor
 
-    def __init__(self, backbone: Backbone, prompts: list[list[int]], caching: Caching) -> None:
+    def __init__(
+        self,
+        backbone: Backbone,
+        prompts: list[list[int]],
+        caching: Caching,
+        layouts: Sequence[ImageLayout | None] = (),
+    ) -> None:
+        self._layouts = layouts or [None] * len(prompts)
         self.backbone, self._caching, device = backbone, caching, backbone.model.device
         self._cache: dict[str, Any] = {}  # by the name of the model's argument
         self._mask: Tensor  # of the tokens so far, or of the encoder's
@@ -73,6 +82,7 @@ class PaddedBatch:
         for cache in self._cache.values():
             cache.reorder_cache(torch.tensor(rows, device=self._mask.device))
         self._rows = [list(self._rows[row]) for row in rows]
+        self._layouts = [self._layouts[row] for row in rows]
         self._mask, self.hidden = self._mask[rows], self.hidden[rows]
         if self.encoded is not None:
             self.encoded = self.encoded[rows]
@@ -84,6 +94,16 @@ class PaddedBatch:
             self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
         self._run(torch.tensor(tokens, device=self._mask.device)[:, None])
 
+    def _stretches(self, width: int) -> list[Stretch]:
+        """Of a pass over the rows' last tokens. With a cache, the padding is on the left."""
+        found = []
+        for number, (row, layout) in enumerate(zip(self._rows, self._layouts, strict=True)):
+            padding = 0 if self._caching is Caching.NONE else max(width - len(row), 0)
+            found.append(
+                Stretch(layout, max(len(row) - width, 0), len(row), number * width + padding)
+            )
+        return found
+
     def _run(self, new: Tensor) -> None:
         backbone, cached = self.backbone, self._caching is not Caching.NONE
         ids = new if cached else pad(self._rows)[0].to(new.device)
@@ -94,7 +114,10 @@ class PaddedBatch:
             inputs["attention_mask"] = self._mask
             if "position_ids" in backbone.accepts:
                 inputs["position_ids"] = (self._mask.cumsum(1)[:, -ids.shape[1] :] - 1).clamp(min=0)
-        hidden, output = backbone.run(**inputs, use_cache=cached)
+        if images := BatchImages.of(self._stretches(ids.shape[1]), ids.shape, ids.device):
+            inputs |= images.padded_inputs()
+        with showing(images, backbone.decoder):
+            hidden, output = backbone.run(**inputs, use_cache=cached)
         if cached:  # the cache is whatever output the model also takes as an argument
             names = [name for name in output if name in backbone.accepts and name not in inputs]
             self._cache = {name: output[name] for name in self._cache or names[:1]}

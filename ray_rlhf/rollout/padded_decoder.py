@@ -64,13 +64,17 @@ class PaddedDecoder:
                     row.response_trunk.append(trunk[-1:].clone())
 
     def _prefill(self, rows: list[Row], recorded: list[Tensor]) -> PaddedBatch:
-        numbers: dict[tuple[int, ...], int] = {}
         seq2seq = self.backbone.seq2seq
-        inputs = [row.prompt if seq2seq else row.prompt + row.ids for row in rows]
-        sources = [numbers.setdefault(tuple(ids), len(numbers)) for ids in inputs]
-        state = PaddedBatch(
-            self.backbone, [list(one) for one in numbers], caching_of(self.backbone)
-        )
+        keys = [
+            (tuple(row.prompt if seq2seq else row.prompt + row.ids), row.images) for row in rows
+        ]
+        for row in rows:
+            row.lay_out(self.policy.features)
+        layouts = {key: row.layout for key, row in zip(keys, rows, strict=True)}
+        numbers = {key: number for number, key in enumerate(layouts)}
+        sources, prompts = [numbers[key] for key in keys], [list(ids) for ids, _ in layouts]
+        caching = caching_of(self.backbone)
+        state = PaddedBatch(self.backbone, prompts, caching, list(layouts.values()))
         trunks = state.by_row(recorded.pop()) if recorded else []
         state.select(sources)
         if seq2seq:  # the tokens so far go to the decoder, and the rows must have equally many

@@ -41,6 +41,7 @@ class Sequence:
     row: Row
     arrival: int
     root: Hashable  # all that its keys depend on beside its tokens, such as its adapter's version
+    prompt_key: tuple[int, ...]  # its prompt's ids, which tell its images apart too
     prompt_pages: list[PromptPage] = field(default_factory=list)
     table: list[int] = field(default_factory=list)  # the prompt's full pages, and then its own
     cached: int = 0  # tokens
@@ -167,7 +168,7 @@ class PageAllocator:
         """Each key is made once the sequence holds the page before it."""
         pages, end = sequence.prompt_pages, sequence.shared_tokens
         for start in range(len(pages) * PAGE_TOKENS, end, PAGE_TOKENS):
-            ids = sequence.row.prompt[start : min(start + PAGE_TOKENS, end)]
+            ids = sequence.prompt_key[start : min(start + PAGE_TOKENS, end)]
             yield pages[-1] if pages else sequence.root, *ids
 
     def _hold(self, sequence: Sequence, page: PromptPage) -> None:

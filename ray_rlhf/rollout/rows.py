@@ -11,6 +11,8 @@ from ray_rlhf.config.specs import SamplingParams
 from ray_rlhf.core.errors import RunError
 from ray_rlhf.core.images import Images
 from ray_rlhf.core.records import Response
+from ray_rlhf.models.vision.features import FeatureCache
+from ray_rlhf.models.vision.layout import ImageLayout
 from ray_rlhf.rollout.uniforms import Uniforms
 from ray_rlhf.text.detokenizer import Detokenizer
 from ray_rlhf.text.replies import opens_reasoning
@@ -39,6 +41,7 @@ class Row:
     sampling: SamplingParams = field(default_factory=SamplingParams)
     adapter: int = 0  # its slot in the engine
     images: Images = ()  # of the prompt
+    layout: ImageLayout | None = None  # of those, from its first prefill on
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     kept: list[int] = field(default_factory=list)  # as in `Response`
@@ -72,6 +75,11 @@ class Row:
     def longest(self) -> int:
         """The most tokens that the model may read."""
         return len(self.prompt) + self.limit - 1
+
+    def lay_out(self, features: FeatureCache) -> None:
+        """Encode its images, unless that is done."""
+        if self.images and not self.layout:
+            self.layout = features.layout(self.prompt, self.images, len(self.prompt))
 
     def begin_turn(self, observation: list[int], room: int) -> None:
         self.ids += observation

@@ -19,7 +19,7 @@ from ray_rlhf.models import rope
 from ray_rlhf.models.loading.classes import context_length
 from ray_rlhf.models.matmul import prepack
 from ray_rlhf.models.policy import Policy
-from ray_rlhf.rollout.budgets import CacheBudget, TrunkBudget
+from ray_rlhf.rollout.budgets import CacheBudget, FeatureBudget, TrunkBudget
 from ray_rlhf.rollout.engine import EngineSpec, SamplingEngine
 from ray_rlhf.rollout.episode_source import EpisodeSource
 from ray_rlhf.rollout.episodes import Episodes, with_episode
@@ -118,13 +118,17 @@ class NativeSampler:
         limits = self.limits.with_response(request.max_new_tokens)
         for index, (prompt, seed) in enumerate(zip(request.prompts, request.seeds, strict=True)):
             context, room = [] if self.backbone.seq2seq else prompt, limits.room(len(prompt))
-            rows.append(Row(index, prompt, context, Uniforms(seed), False, room, sampling))
+            images = request.images_of(index)
+            rows.append(
+                Row(index, prompt, context, Uniforms(seed), False, room, sampling, 0, images)
+            )
         worthwhile = self.backbone.replays or self.backbone.seq2seq
         positions = request.cache_bytes // self._position_bytes if worthwhile else 0
         trunks = TrunkBudget(rows, positions, limits.expected.response)
+        features = FeatureBudget(request.cache_bytes)
         for finished, steps in self._decode([row for row in rows if row.index in wanted]):
             trunks.charge(finished)
-            yield Finished({row.index: self._response(row) for row in finished}, steps)
+            yield Finished({row.index: self._response(row, features) for row in finished}, steps)
 
     def _episodes(self, request: Request, wanted: set[int]) -> Iterator[Finished]:
         assert self.episodes and request.tasks
@@ -134,6 +138,7 @@ class NativeSampler:
         spare = (
             request.cache_bytes // self._position_bytes if self.backbone.replays and paged else 0
         )
+        features = FeatureBudget(request.cache_bytes)
         group = max(Counter(request.tasks[index].group_seed for index in wanted).values())
         with self.episodes.start(request, wanted, keeps_trunk=lambda: spare > 0) as episodes:
             decoding = self._play(episodes, limit) if paged else episodes.turn_by_turn(self._decode)
@@ -142,7 +147,7 @@ class NativeSampler:
                 for row, episode in episodes.take_finished().items():
                     spare -= len(row.ids) + len(row.prompt) // group if row.keeps_trunk else 0
                     row.keeps_trunk &= spare >= 0
-                    responses[row.index] = with_episode(self._response(row), row, episode)
+                    responses[row.index] = with_episode(self._response(row, features), row, episode)
                 yield Finished(responses, steps)
 
     def _play(self, episodes: Episodes, longest: int) -> Iterator[int]:
@@ -227,11 +232,13 @@ class NativeSampler:
             f"once; {settings} would start so"
         )
 
-    def _response(self, row: Row) -> Response:
-        trunk = None
+    def _response(self, row: Row, features: FeatureBudget) -> Response:
+        images = features.take(row)
+        trunk = TrunkOutput((), None, None, images) if images else None
         if row.keeps_trunk:
             hidden = torch.cat(row.response_trunk).cpu() if row.response_trunk else None
-            trunk, row.response_trunk = TrunkOutput(row.prompt_trunk, hidden, row.encoded), []
+            trunk = TrunkOutput(row.prompt_trunk, hidden, row.encoded, images)
+            row.response_trunk = []
         return last_turn(row, self.stop_criteria).with_trunk(trunk)
 
     @property

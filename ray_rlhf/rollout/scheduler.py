@@ -38,10 +38,10 @@ class Scheduler:
     def can_decode(self) -> bool:
         return bool(self.running or (self.waiting and not self._stalled))
 
-    def add(self, row: Row, root: Hashable) -> None:
+    def add(self, row: Row, root: Hashable, prompt_key: tuple[int, ...]) -> None:
         """A new row, or a paused one that has its next turn to write."""
         if row not in self.sequences:
-            self.sequences[row] = Sequence(row, next(self._arrivals), root)
+            self.sequences[row] = Sequence(row, next(self._arrivals), root, prompt_key)
         insort(self.waiting, self.sequences[row], key=_BY_ARRIVAL)
         self._stalled = False
 

@@ -14,12 +14,13 @@ from ray_rlhf.models.attention.registry import Attention, inputs_with_attention
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.recurrent.mixers import Recurrence, mixing
 from ray_rlhf.models.recurrent.packed import PackedRecurrence, StateRun, token_by_token
+from ray_rlhf.models.vision.layout import showing
 from ray_rlhf.rollout.cuda_graphs import DecodeGraphs, StepInputs, StepOutputs
 from ray_rlhf.rollout.kv_cache import KVCache
 from ray_rlhf.rollout.likeliest import LikeliestTokens
 from ray_rlhf.rollout.paged_attention import SharedRunAttention, TableAttention
 from ray_rlhf.rollout.pages import Sequence, Span
-from ray_rlhf.rollout.prefill import PrefillAttention, prefill_batches
+from ray_rlhf.rollout.prefill import PrefillAttention, prefill_batches, prefill_images
 from ray_rlhf.rollout.stacked_lora import StackedLora
 from ray_rlhf.rollout.states import StateCache
 from ray_rlhf.rollout.token_sampling import TokenSampler
@@ -62,9 +63,11 @@ class StepRunner:
         for batch in prefill_batches(spans, budget):
             columns = np.concatenate([_span_inputs(span) for span in batch], 1)
             inputs = StepInputs(*self._on_device(columns))
-            attention = PrefillAttention(self.cache, batch)
+            images = prefill_images(batch, self.device)
+            attention = PrefillAttention(self.cache, batch, images)
             with (
                 self._pass(inputs, attention, self._prefill_recurrence(batch), True) as given,
+                showing(images, self.backbone.decoder),
                 self.backbone.recording(record) as recorded,
             ):
                 self.backbone.run(**given, use_cache=False)
@@ -89,21 +92,16 @@ class StepRunner:
             row.uniforms[len(row.logprobs) + own] for row, own in zip(rows, ahead.T, strict=True)
         ]
         uniforms = self._on_device(np.stack(draws, 1))
-        fixed = np.array(
-            [
-                ((row.ids or row.prompt)[-1], row.adapter, row.longest, sequence.state)
-                for row, sequence in zip(rows, sequences, strict=True)
-            ]
-        )
+        fixed = np.array([((own.row.ids or own.row.prompt)[-1], *_fixed(own)) for own in sequences])
         padded = np.pad(np.concatenate([fixed.T, positions]), ((0, 0), (0, size - count)))
-        tokens, adapters, lengths, states, *positions_there = self._on_device(padded)
+        tokens, adapters, lengths, states, shifts, *positions_there = self._on_device(padded)
         tables = [sequence.table for sequence in sequences]
         by_table = self.graphs or self._suits_cpu_kernel(positions[0])
         table = self._block_table(tables, size) if by_table else None
         draw, results = TokenSampler([row.sampling for row in rows], self.device), []
         likeliest = LikeliestTokens(rows, self.device)
         for step in range(steps):
-            inputs = StepInputs(tokens, positions_there[step], adapters, lengths, states)
+            inputs = StepInputs(tokens, positions_there[step], adapters, lengths, states, shifts)
             if self.graphs and table is not None:
                 logits, trunk = self.graphs(inputs, table)
             elif table is not None:
@@ -192,11 +190,18 @@ class StepRunner:
             mixing(self.backbone.mixers, recurrence),
             self.compiler.compiled(rechecks=may_sync) if self.compiler else nullcontext(),
         ):
-            yield inputs_with_attention(attention, inputs.tokens[None], inputs.positions[None])
+            positions = inputs.positions + inputs.shifts
+            yield inputs_with_attention(attention, inputs.tokens[None], positions[None])
 
 
 def _span_inputs(span: Span) -> np.ndarray:
     """The fields of `StepInputs`, as [fields, tokens]."""
     row, positions = span.sequence.row, np.arange(span.start, span.end)
     ids = (row.prompt + row.ids)[span.start : span.end]
-    return np.stack(np.broadcast_arrays(ids, positions, row.adapter, row.longest, span.state))
+    return np.stack(np.broadcast_arrays(ids, positions, *_fixed(span.sequence)))
+
+
+def _fixed(sequence: Sequence) -> tuple[int, int, int, int]:
+    """The fields of `StepInputs` that are the same for all its tokens."""
+    row = sequence.row
+    return row.adapter, row.longest, sequence.state, row.layout.shift if row.layout else 0

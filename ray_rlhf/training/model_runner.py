@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ray_rlhf.core.records import Sample, Tokens, TrunkOutput
 from ray_rlhf.models.batching import length_mask
+from ray_rlhf.models.vision.features import prefix_key
 from ray_rlhf.text.prefixes import Ids
 from ray_rlhf.training.collectives import SINGLE_RANK, MicroBatch, Ranks
 
@@ -57,10 +58,16 @@ class ModelRunner:
         # Sorted, so that every pass over these rows has the same batches, and rounds alike.
         pieces, backbone = pieces_of(samples, sorted(rows)), self.model.backbone
         lengths = [len(piece.tokens.ids) for piece in pieces]
-        prompts = [piece.tokens.prompt if backbone.shares_prefixes else () for piece in pieces]
+        prompts = [
+            prefix_key(own.prompt, own.images, backbone.placeholder)
+            if backbone.shares_prefixes
+            else ()
+            for *_, own in pieces
+        ]
         packs = backbone.packs(max(lengths))
         batches = self.micro_batches(range(len(pieces)), lengths, prompts if packs else ())
-        if self.ranks.world_size > 1 and (backbone.replays or backbone.seq2seq):
+        has_trunks = backbone.replays or backbone.seq2seq or any(own.images for *_, own in pieces)
+        if self.ranks.world_size > 1 and has_trunks:
             own = (pieces[index].row for batch in batches for index in batch.rows)
             fetch_trunks(self.ranks, samples, own)
             pieces = pieces_of(samples, dict.fromkeys(piece.row for piece in pieces))
@@ -152,8 +159,9 @@ def fetch_trunks(ranks: Ranks, samples: list[Sample], rows: Iterable[int]) -> No
     held = {
         row: sample.response.trunk for row, sample in enumerate(samples) if sample.response.trunk
     }
-    prompts = {tuple(samples[row].prompt.ids): trunk.prompt for row, trunk in held.items()}
-    wanted = {row: tuple(samples[row].prompt.ids) in prompts for row in rows if row not in held}
+    keys = [(tuple(sample.prompt.ids), sample.prompt.images) for sample in samples]
+    prompts = {keys[row]: trunk.prompt for row, trunk in held.items() if trunk.prompt}
+    wanted = {row: keys[row] in prompts for row in rows if row not in held}
     everyone = ranks.all_gather((wanted, list(held)))
     holders = {row: rank for rank, (_, own) in reversed(list(enumerate(everyone))) for row in own}
 
@@ -167,5 +175,5 @@ def fetch_trunks(ranks: Ranks, samples: list[Sample], rows: Iterable[int]) -> No
     for source in sorted({holders[row] for asked, _ in everyone for row in asked.keys() & holders}):
         outgoing = [outputs_for(asked) for asked, _ in everyone] if source == ranks.rank else None
         for row, trunk in ranks.scatter(outgoing, source).items():
-            prompt = prompts.setdefault(tuple(samples[row].prompt.ids), trunk.prompt)
+            prompt = prompts[keys[row]] = prompts.get(keys[row]) or trunk.prompt
             samples[row] = samples[row].with_trunk(replace(trunk, prompt=prompt))

@@ -1,6 +1,6 @@
 """A packed batch: segments end to end in one row, with no padding and each shared prefix once."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -24,19 +24,25 @@ from ray_rlhf.text.prefixes import Segment
 
 
 class PackedAttention(Attention):
-    """Causal attention for runs of tokens: FlashAttention where it serves, and else tiles."""
+    """Causal attention for runs of tokens: FlashAttention where it serves, and else tiles.
 
-    def __init__(self, runs: Sequence[TokenRun]) -> None:
-        self.runs = runs
+    `other_runs` are for the layers with a sliding window (True) or without, and need not be causal.
+    """
+
+    def __init__(
+        self, runs: Sequence[TokenRun], other_runs: Mapping[bool, Sequence[TokenRun]] | None = None
+    ) -> None:
+        self.runs, self.other_runs = runs, other_runs or {}
         self._kernels: dict[Hashable, Any] = {}
 
     def kernel(self, layer: Layer, like: Tensor) -> Kernel:
         kind = layer._replace(number=0), like.dtype
         if kind not in self._kernels:
-            if flash.serves(layer, like):
-                self._kernels[kind] = flash.FlashKernel.of(self.runs, layer.window, like.device)
+            runs = self.other_runs.get(bool(layer.window), self.runs)
+            if all(run.causal for run in runs) and flash.serves(layer, like):
+                self._kernels[kind] = flash.FlashKernel.of(runs, layer.window, like.device)
             else:
-                self._kernels[kind] = TiledKernel.of(self.runs, layer, like)
+                self._kernels[kind] = TiledKernel.of(runs, layer, like)
         return self._kernels[kind]
 
 

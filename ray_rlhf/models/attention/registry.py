@@ -34,6 +34,7 @@ class TokenRun(NamedTuple):
 
     queries: int
     keys: np.ndarray  # the indices of the sequence's keys so far; the run's own are the last
+    causal: bool = True  # if not, each of its tokens also sees the later ones
 
 
 # Queries, keys and values, each [1, heads, tokens, width], and the scale of the scores

@@ -51,13 +51,16 @@ def _tiles(runs: Sequence[TokenRun], layer: Layer, like: Tensor) -> Iterator[_Ti
     def in_reach(queries: int, keys: int) -> int:
         return min(keys, queries + reach - 1)
 
+    def is_alone(together: list[TokenRun]) -> bool:
+        return len(together) == 1 and together[0].causal
+
     group, start = layer.heads // layer.kv_heads, 0
     joined = list(_joined(runs))
-    if alone := [together[0] for together in joined if len(together) == 1]:
+    if alone := [together[0] for together in joined if is_alone(together)]:
         most = min(max(run.queries for run in alone), _LONGEST_TILE)
         band = bias(_band(most, in_reach(most, max(len(run.keys) for run in alone)), reach))
     for together in joined:
-        if len(together) == 1:
+        if is_alone(together):
             (run,) = together
             keys = torch.from_numpy(run.keys).to(like.device)
             for first in range(len(keys) - run.queries, len(keys), _LONGEST_TILE):
@@ -66,11 +69,15 @@ def _tiles(runs: Sequence[TokenRun], layer: Layer, like: Tensor) -> Iterator[_Ti
                 yield _Tile(slice(start, start + size), seen, band[-size * group :, -len(seen) :])
                 start += size
             continue
-        parts = [TokenRun(size, keys[-in_reach(size, len(keys)) :]) for size, keys in together]
+        parts = [
+            run._replace(keys=run.keys[-in_reach(run.queries, len(run.keys)) :]) for run in together
+        ]
         union = np.unique(np.concatenate([part.keys for part in parts]))
         rows = [np.zeros((part.queries, len(union)), dtype=bool) for part in parts]
         for own, part in zip(rows, parts, strict=True):
-            own[:, np.searchsorted(union, part.keys)] = _band(part.queries, len(part.keys), reach)
+            own[:, np.searchsorted(union, part.keys)] = _band(
+                part.queries, len(part.keys), reach, part.causal
+            )
         visible, keys = np.concatenate(rows), torch.from_numpy(union).to(like.device)
         yield _Tile(slice(start, start + len(visible)), keys, bias(visible))
         start += len(visible)
@@ -86,10 +93,10 @@ def _joined(runs: Sequence[TokenRun]) -> Iterator[list[TokenRun]]:
     yield together
 
 
-def _band(queries: int, keys: int, reach: int) -> np.ndarray:
+def _band(queries: int, keys: int, reach: int, causal: bool = True) -> np.ndarray:
     """[queries, keys]: what the last tokens of a sequence see."""
     own, others = np.arange(keys - queries, keys)[:, None], np.arange(keys)
-    return (others <= own) & (others > own - reach)
+    return ((others <= own) | (not causal)) & (others > own - reach)
 
 
 @torch.library.custom_op("ray_rlhf::tiled_attention", mutates_args=())

@@ -1,0 +1,1 @@
+"""Images: the frozen tower that encodes them, and giving its features to the decoder."""
