@@ -151,11 +151,15 @@ def plan(
     nodes: Annotated[
         int | None, typer.Option(min=1, help="Plan for this many such machines.")
     ] = None,
+    gpu_type: Annotated[
+        str | None,
+        typer.Option(help="Take memory and dtypes from a GPU's name, such as T4 or A100-80GB."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show each worker's node, GPU and estimated memory, without loading weights."""
     with _command("Planning the run"):
-        show_plan(_load(config, overrides, stage), gpus, memory, nodes, as_json)
+        show_plan(_load(config, overrides, stage), gpus, memory, nodes, as_json, gpu_type)
 
 
 @app.command()

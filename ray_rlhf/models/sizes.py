@@ -1,5 +1,6 @@
 """How much memory a model's parts take, from its skeleton."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from statistics import fmean
 
@@ -17,6 +18,7 @@ from ray_rlhf.models.modules import (
     unused_modules,
     widths,
 )
+from ray_rlhf.models.quantization.formats import stored_format
 
 _STATE_WIDTH = 128  # of a recurrent layer's state for each of its channels, if the config lacks it
 
@@ -24,25 +26,31 @@ _STATE_WIDTH = 128  # of a recurrent layer's state for each of its channels, if 
 class ModelSizes:
     """Amounts are in bytes, for values of `size` bytes, and widths are in values a token."""
 
-    def __init__(self, model: hf.PreTrainedModel) -> None:
-        self.model, self.text = model, model.config.get_text_config()
+    def __init__(self, model: hf.PreTrainedModel, frozen: bool = True) -> None:
+        """Unless its blocks stay `frozen`, a checkpoint that is stored quantised is unpacked."""
+        self.model, self.text, self.frozen = model, model.config.get_text_config(), frozen
+        self.stored = stored_format(model.config, model.name_or_path)
         unused = sum(map(count_parameters, unused_modules(model).values()))
         self.parameters = count_parameters(model) - unused
         self.linears = {name: layer.weight.numel() for name, layer in quantizable(model).items()}
         self.experts = {name: model.get_parameter(name).numel() for name in expert_weights(model)}
 
     def weights(self, settings: ModelSettings, size: int) -> float:
-        return _stored(self.parameters, sum(self._quantized(settings).values()), settings, size)
+        return _stored(self.parameters, self._quantized(settings).values(), size)
 
     def block_weights(self, settings: ModelSettings, size: int) -> float:
         """Those of all the decoder's blocks."""
         prefix, parameters = self._blocks
-        quantized = (n for name, n in self._quantized(settings).items() if name.startswith(prefix))
-        return _stored(parameters, sum(quantized), settings, size)
+        quantized = self._quantized(settings).items()
+        return _stored(parameters, [own for n, own in quantized if n.startswith(prefix)], size)
 
     def dequantized(self, settings: ModelSettings, size: int) -> int:
         """The largest matrix that is unpacked to compute with."""
-        return size * max(self._quantized(settings).values(), default=0)
+        return size * max((count for count, _ in self._quantized(settings).values()), default=0)
+
+    def keeps_codes(self, settings: ModelSettings) -> bool:
+        """Whether linear layers compute with the codes that the checkpoint stores."""
+        return self.frozen and self.stored is not None and self.stored.is_kept(settings)
 
     @cached_property
     def depth(self) -> int:
@@ -87,10 +95,17 @@ class ModelSizes:
 
         return sum(map(has, decoder_blocks(self.model)))
 
-    def _quantized(self, settings: ModelSettings) -> dict[str, int]:
-        if settings.quantization == "none":
-            return {}
-        return self.linears | self.experts if settings.quantize_experts else self.linears
+    def _quantized(self, settings: ModelSettings) -> dict[str, tuple[int, float]]:
+        """The weights of each matrix that is held quantised, and the bytes of a weight."""
+        found = {}
+        if settings.quantization != "none":
+            each = _weight_bytes(settings.quantization, settings.double_quantization)
+            matrices = self.linears | self.experts if settings.quantize_experts else self.linears
+            found = {name: (count, each) for name, count in matrices.items()}
+        if self.stored and self.keeps_codes(settings):
+            each, covers = _weight_bytes(self.stored.kind, self.stored.double), self.stored.covers
+            found |= {name: (count, each) for name, count in self.linears.items() if covers(name)}
+        return found
 
 
 def _kv_width(layer: hf.PretrainedConfig) -> int:
@@ -102,7 +117,10 @@ def _kv_width(layer: hf.PretrainedConfig) -> int:
     return (getattr(layer, "num_key_value_heads", None) or heads) * (key + value)
 
 
-def _stored(parameters: int, quantized: int, settings: ModelSettings, size: int) -> float:
-    scales = (8 + 32 / 256 if settings.double_quantization else 32) / 64
-    each = 1 if settings.quantization == "int8" else (4 + scales) / 8
-    return (parameters - quantized) * size + quantized * each
+def _weight_bytes(kind: str, double: bool) -> float:
+    scales = (8 + 32 / 256 if double else 32) / 64
+    return 1 if kind == "int8" else (4 + scales) / 8
+
+
+def _stored(parameters: int, quantized: Iterable[tuple[int, float]], size: int) -> float:
+    return parameters * size - sum(count * (size - each) for count, each in quantized)

@@ -9,6 +9,7 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.core.errors import InputError
 from ray_rlhf.data.tokenized import TokenizedData
 from ray_rlhf.rollout.kv_cache import PAGE_TOKENS, pages_for
+from ray_rlhf.text.prefixes import common_length
 
 _ROW_PAGES = 2  # beyond its tokens: a row's pages and its prompt's each end within a page
 _MOST_PROMPTS = 4096
@@ -17,15 +18,24 @@ _MOST_PROMPTS = 4096
 class CacheDemand:
     """The least and the most that a run's sampling can need, in training or in evaluation."""
 
-    def __init__(self, config: Config, data: TokenizedData, limits: Limits) -> None:
-        self.limits, self.longest_prompt = limits, data.longest_prompt
-        trained_on = (prompt.ids for prompt in data.train) if config.online else ()
-        held_out = [rows.prompts for rows in data.held_out.by_prefix().values()]
-        self.train_prompts = heapq.nlargest(_MOST_PROMPTS, trained_on, key=len)
+    def __init__(
+        self, config: Config, data: TokenizedData, limits: Limits, assumed: int | None = None
+    ) -> None:
+        """With `assumed`, every prompt has so many tokens, and starts unlike the others."""
+        self.limits, self.longest_prompt = limits, assumed or data.longest_prompt
+        trained_on = (prompt.ids for prompt in data.train) if config.online and not assumed else ()
+        prompts = heapq.nlargest(_MOST_PROMPTS, trained_on, key=len)
+        self.train_lengths = [assumed] if assumed and config.online else [*map(len, prompts)]
+        # The prefix that a step's longest prompts all share.
+        step = prompts[: config.prompts_per_step]
+        self.prefix = common_length(tuple(min(step)), tuple(max(step))) if step else 0
         # Each set is evaluated by itself.
         self.held_out_sets = [
-            sorted((len(prompt.ids) for prompt in prompts), reverse=True) for prompts in held_out
+            sorted((assumed or len(prompt.ids) for prompt in rows.prompts), reverse=True)
+            for rows in data.held_out.by_prefix().values()
         ]
+        if assumed and config.data.holds_out and not data.held_out:  # they were not read
+            self.held_out_sets = [[assumed] * (config.eval.max_rows or _MOST_PROMPTS)]
 
     def least(self) -> int:
         """With this many tokens, the longest row can be sampled alone."""
@@ -55,7 +65,7 @@ class CacheDemand:
         samplers = not_auto(config.rollout.workers) or not_auto(config.learner.workers)
         repeats, batch = config.eval.samples_per_prompt, config.train.batch_size
         batches = [(lengths, repeats, repeats * len(lengths)) for lengths in self.held_out_sets]
-        batches.append(([*map(len, self.train_prompts[:batch])], config.group_size, batch))
+        batches.append((self.train_lengths[:batch], config.group_size, batch))
         return [
             (lengths, group, math.ceil(samples / samplers))
             for lengths, group, samples in batches

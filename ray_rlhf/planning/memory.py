@@ -22,7 +22,6 @@ from ray_rlhf.planning.cache_size import CacheDemand
 from ray_rlhf.planning.plan import Plan
 from ray_rlhf.rewards.model import reward_skeleton
 from ray_rlhf.rewards.teacher import teacher_model
-from ray_rlhf.text.prefixes import common_length
 
 _OWN_GIB_CPU = 1.0  # libraries, and the allocator's free blocks
 _OWN_GIB_GPU = 0.5  # CUDA's context and workspaces
@@ -47,13 +46,13 @@ class Estimator:
     def __init__(self, plan: Plan) -> None:
         config, self.plan = plan.config, plan
         model = base_skeleton(config.model, config.classifies).model
-        self.sizes, self.text = ModelSizes(model), model.config.get_text_config()
-        self.demand = CacheDemand(config, plan.data, plan.limits)
+        self.sizes = ModelSizes(model, frozen=config.lora is not None)
+        self.text = model.config.get_text_config()
+        prompt = plan.assumed.prompt if plan.assumed else None
+        self.demand = CacheDemand(config, plan.data, plan.limits, prompt)
         self.limits = plan.limits.expected
         self.longest = longest_row(plan, self.limits)
-        # The longest prompts that a step may have, and the prefix that they all share.
-        prompts = self.demand.train_prompts[: config.prompts_per_step]
-        self.prefix = common_length(tuple(min(prompts)), tuple(max(prompts))) if prompts else 0
+        self.prefix = self.demand.prefix
         self._saved_by_dtype: dict[str, list[Saved]] = {}
         self.logit_row = 0 if config.classifies else 4 * _LOGIT_COPIES * self.text.vocab_size
         reward_models = [reward for reward in config.rewards if isinstance(reward, ModelReward)]
@@ -103,6 +102,10 @@ class Estimator:
         """The whole base, as the run stores it."""
         return self.sizes.weights(config.model, _value_bytes(config)) / 2**30
 
+    def may_quantize(self, config: Config) -> bool:
+        """Not a base that stays as it is stored, unless bitsandbytes passed over its experts."""
+        return not self.sizes.keeps_codes(config.model) or bool(self.sizes.experts)
+
     def has_paged_cache(self, config: Config) -> bool:
         """Whether the run samples from a cache of `rollout.kv_cache_tokens`."""
         native = "rollout" in config.roles and config.rollout.engine == "native"
@@ -142,8 +145,9 @@ class Estimator:
             held += rows * self.longest * self.sizes.kv_width * size
             return (held / rollout.vllm.tensor_parallel + _VLLM_GIB * 2**30) / (1 - HEADROOM)
         small = self.plan.base_size <= MOST_PREPACKED
-        prepacked = small and not rollout.gpus and config.model.quantization == "none"
-        working = self._decoding(config, size) + self.sizes.dequantized(config.model, size)
+        unpacked = self.sizes.dequantized(config.model, size)
+        prepacked = small and not rollout.gpus and not unpacked
+        working = self._decoding(config, size) + unpacked
         return held + base * prepacked + working + self._paged_cache(config, size)
 
     def _saved(self, config: Config) -> list[Saved]:
@@ -237,6 +241,11 @@ class Estimator:
 
 def longest_row(plan: Plan, limits: Limits) -> int:
     """The tokens of the longest training row, with a response at its limit if one is sampled."""
+    if plan.assumed and plan.config.online:
+        return limits.longest(plan.assumed.prompt)
+    if plan.assumed:
+        sequences = 2 if plan.config.algorithm.learns_from == "pairs" else 1
+        return sequences * min(sum(plan.assumed), plan.context)
     if not plan.data.train:  # a user's own loop brings its rows later
         return limits.longest(min(limits.prompt, USUAL_PROMPT)) or USUAL_PROMPT
     if plan.config.online:

@@ -31,10 +31,12 @@ class Advice(NamedTuple):
     gib: float  # on the fullest GPU, with them
 
 
-def advise(config: Config, peak: Peak, room: float, gpus: int, per_node: int) -> Advice:
+def advise(
+    config: Config, peak: Peak, room: float, gpus: int, per_node: int, may_quantize: bool
+) -> Advice:
     """The mildest changes that fit in `room` GiB or, if none do, those that come nearest."""
     tried = []
-    for changes in _candidates(config, gpus, per_node):
+    for changes in _candidates(config, gpus, per_node, may_quantize):
         if (gib := peak(changes)) is None:
             continue
         for change in _TUNING:
@@ -47,10 +49,10 @@ def advise(config: Config, peak: Peak, room: float, gpus: int, per_node: int) ->
     return _without_needless(min(tried, key=lambda advice: advice.gib), peak, room)
 
 
-def _candidates(config: Config, gpus: int, per_node: int) -> Iterator[Changes]:
+def _candidates(config: Config, gpus: int, per_node: int, may_quantize: bool) -> Iterator[Changes]:
     layouts = list(_layouts(config, gpus, per_node))
     for offload in ((), _OFFLOAD) if gpus else ((),):
-        for precision in _PRECISIONS:
+        for precision in _PRECISIONS if may_quantize else ((),):
             yield from ((*layout, *precision, *offload) for layout in layouts)
 
 

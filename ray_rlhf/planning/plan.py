@@ -1,5 +1,6 @@
 """Everything that can be checked and decided about a run before any weights are loaded."""
 
+import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -25,10 +26,12 @@ from ray_rlhf.models.experts import expert_weights, has_other_experts
 from ray_rlhf.models.loading.base import Base, base_skeleton
 from ray_rlhf.models.loading.classes import context_length
 from ray_rlhf.models.modules import UNLOADABLE, branch_blocks, decoder_blocks
+from ray_rlhf.models.quantization.formats import stored_format
 from ray_rlhf.models.quantization.weights import quantized_experts
 from ray_rlhf.planning.auto import resolve
 from ray_rlhf.planning.cache_size import check_cache_size
 from ray_rlhf.planning.compiling import repaying
+from ray_rlhf.planning.lengths import Lengths
 from ray_rlhf.planning.special_tokens import lacks_rows, special_tokens
 from ray_rlhf.planning.teacher import with_teacher_placed
 from ray_rlhf.rewards.gold import with_gold_checked
@@ -53,6 +56,8 @@ class Plan:
     notes: list[str]
     choices: dict[str, Any] = field(default_factory=dict)  # what each `auto` became
     measures_kl: bool = False  # at each step, even with no KL penalty; a sweep may rank by it
+    assumed: Lengths | None = None  # of every row, in place of the data's; only `plan` sets it
+    context: int = sys.maxsize  # the most tokens that the model takes in one sequence
 
     def resolved(self, hardware: Hardware, gpus: int) -> Self:
         config, choices = resolve(
@@ -125,6 +130,7 @@ def make_plan(
         notes.append("The teacher runs in the scorer" if config.scorer_has_teacher else shared)
     _check_critic_init(config)
     model = AdapterModel(base, adapter_spec(config), learning=True)
+    notes += _storage_notes(base, config)
     notes += [*_expert_notes(model, config), *peft_notes(model, config)]
     if data is None:
         data = tokenize_split(config, base, split, tokens_path)
@@ -147,7 +153,8 @@ def make_plan(
     width = trained * base.model.config.get_text_config().hidden_size
     blocks = 0 if base.model.config.is_encoder_decoder else len(decoder_blocks(base.model))
     sizes = model.base_size, trainable, width, blocks
-    return Plan(config, data, limits, *sizes, added, config.model.name, notes)
+    context = context_length(base.model.config) or sys.maxsize
+    return Plan(config, data, limits, *sizes, added, config.model.name, notes, context=context)
 
 
 def tokenize_split(config: Config, base: Base, split: Split, tokens_path: Path) -> TokenizedData:
@@ -165,6 +172,18 @@ def _check_critic_init(config: Config) -> None:
             f"{critic.init.setting}: {critic.init.name} holds a correction for quantisation, "
             "which would add to the policy's; train it with lora.init: default"
         )
+
+
+def _storage_notes(base: Base, config: Config) -> list[str]:
+    """Say what becomes of a checkpoint that is stored quantised."""
+    if not (stored := stored_format(base.model.config, config.model.name)):
+        return []
+    held = "are unpacked to model.dtype, and take as much memory as a plain checkpoint's"
+    if config.lora and stored.is_kept(config.model):
+        held = "stay so in its linear layers"
+    elif config.model.quantization != "none":
+        held = f"are unpacked, and quantised again to {config.model.quantization}"
+    return [f"The base's weights are stored in {stored.name}, and {held}"]
 
 
 def _expert_notes(model: AdapterModel, config: Config) -> list[str]:

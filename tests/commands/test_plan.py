@@ -6,6 +6,7 @@ import pytest
 import transformers as hf
 
 from tests import kit, tiny
+from tests.stored_quantized import declare
 
 
 def test_a_plan_needs_no_weights_and_writes_nothing(project, gpt2):
@@ -95,3 +96,64 @@ def test_the_advice_fits_when_it_is_followed(project, width, depth, gpus, memory
 def test_too_few_gpus_are_refused(project):
     refusal = kit.command("plan", "tiny.yaml", "learner.workers=2", "--gpus=1", status=2).stderr
     assert "learner 2 × 1), but this machine has 1 GPUs" in refusal
+
+
+def only_a_config(**quantization):
+    """Llama 2's 7B."""
+    hf.LlamaConfig().save_pretrained("bare")
+    if quantization:
+        declare("bare", **quantization)
+    return "model={name: bare}"
+
+
+def test_a_checkpoint_that_is_stored_quantised_counts_as_it_will_be_held(project):
+    def plan(*given, **stored):
+        return planned(only_a_config(**stored), *given, "--gpus=1", "--memory=4")
+
+    plain, nf4 = plan(), plan("model.quantization=nf4")
+    stored = plan(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    assert stored["peak_gb"] == nf4["peak_gb"] < 0.5 * plain["peak_gb"]
+    assert plan(quant_method="fp8")["peak_gb"] == plain["peak_gb"]
+    given = only_a_config(load_in_8bit=True), "--gpus=1", "--memory=1"
+    printed = kit.command("plan", "tiny.yaml", *given).stdout
+    assert "stored in int8" in printed and "not fit" in printed and "quantization=" not in printed
+
+
+@pytest.mark.parametrize("config", ["tiny.yaml", "offline.yaml"])
+def test_short_rows_no_rows_and_no_tokenizer_are_planned_from_the_limits(project, config):
+    def plan(*given):
+        own = "data.eval=null", "data.max_prompt_tokens=1500", "rollout.max_new_tokens=300"
+        own += "data.max_response_tokens=300", "model={name: bare}", "--gpus=1"
+        printed = " ".join(kit.command("plan", config, *own, *given).stdout.split())
+        assert "prompts of 1500 tokens (data.max_prompt_tokens), and responses of 300" in printed
+        return float(re.search(r"The most is ([\d.]+),", printed)[1]), printed
+
+    only_a_config()
+    bare, printed = plan()
+    assert "bare has no tokenizer files" in printed
+    assert "tokenizer" in kit.command("train", config, "model.name=bare", status=2).stderr
+    tiny.tokenizer().save_pretrained("bare")
+    short, printed = plan()
+    assert plan("data.train=null")[0] == short == bare
+    assert float(re.search(r"rows are shorter.* the most is ([\d.]+)", printed)[1]) < short
+    kit.write_lines(
+        project / "long.jsonl",
+        [{"prompt": f"{n:02}"[::-1] + "#" * 1498, "response": "#" * 299} for n in range(16)],
+    )
+    real, printed = plan("data.train=long.jsonl")
+    assert real == pytest.approx(short, rel=0.02) and "shorter" not in printed
+
+
+def test_without_limits_the_lengths_are_the_rows_or_usual_ones(project):
+    assert planned("data.train=null", "data.eval=null", only_a_config())["lengths"] == {
+        "prompt": 1024,
+        "response": 6,
+    }
+    assert "(the longest in the rows;" in " ".join(kit.command("plan", "tiny.yaml").stdout.split())
+
+
+def test_a_gpus_name_gives_its_memory_and_dtypes(project):
+    t4, h100 = (planned(only_a_config(), f"--gpu-type={name}") for name in ("Tesla T4", "h100"))
+    assert (t4["auto"]["model.dtype"], t4["fits"]) == ("float16", False)
+    assert (h100["auto"]["model.dtype"], h100["fits"]) == ("bfloat16", True)
+    assert "A100-80GB" in kit.command("plan", "tiny.yaml", "--gpu-type=K80", status=2).stderr

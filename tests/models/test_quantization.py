@@ -1,25 +1,15 @@
 import pytest
 import torch
-import transformers as hf
 
 from ray_rlhf.models.loading.base import load_base, merged_base
 from ray_rlhf.models.loading.pretrained import save_model
 from ray_rlhf.models.quantization import correction
-from ray_rlhf.models.quantization.weights import QuantizedWeight, bitsandbytes, dequantized
+from ray_rlhf.models.quantization.weights import QuantizedWeight
 from tests import kit, tiny
+from tests.stored_quantized import NF4_OPTIONS, by_bitsandbytes, unpacked
 
 NF4 = "model.quantization=nf4"
 SAMPLES = [kit.sample([5, 6, 7], [8, 9, 10]), kit.sample([20], [21, 22])]
-
-
-def by_transformers(name, double=False):
-    bitsandbytes()
-    scheme = hf.BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=double
-    )
-    return tiny.auto_class(hf.AutoConfig.from_pretrained(name)).from_pretrained(
-        name, quantization_config=scheme, device_map="cpu"
-    )
 
 
 @pytest.mark.parametrize("width", [32, 48, 96, 128])
@@ -37,22 +27,9 @@ def test_nf4_is_transformers_own(tmp_path, architecture, double):
     name = tiny.language_model(tmp_path, architecture)
     config = kit.settings(name, NF4, f"model.double_quantization={double}")
     found = kit.policy(config)(kit.tokens(SAMPLES)).logprobs
-    theirs = dequantized(by_transformers(name, double), torch.float32)
+    theirs = unpacked(by_bitsandbytes(name, **NF4_OPTIONS, bnb_4bit_use_double_quant=double))
     kit.assert_close(found, kit.plain_logprobs(theirs, SAMPLES))
     assert not torch.allclose(found, kit.plain_logprobs(tiny.plain(name), SAMPLES), atol=0.01)
-
-
-def test_a_checkpoint_that_is_stored_in_4_bits_loads(gpt2, tmp_path):
-    by_transformers(gpt2).save_pretrained(tmp_path)
-    tiny.tokenizer().save_pretrained(tmp_path)
-    expected = kit.policy(kit.settings(gpt2, NF4), learning=False)(kit.tokens(SAMPLES)).logprobs
-    for kind in ("none", "nf4"):
-        policy = kit.policy(
-            kit.settings(str(tmp_path), f"model.quantization={kind}"), learning=False
-        )
-        kit.assert_close(policy(kit.tokens(SAMPLES)).logprobs, expected)
-    other = load_base(kit.settings(str(tmp_path), "model.dtype=bfloat16").model).model
-    assert {parameter.dtype for parameter in other.parameters()} == {torch.bfloat16}
 
 
 @pytest.mark.parametrize("kind", ["nf4", "int8"])

@@ -1,15 +1,22 @@
 """The model that a run starts from: its base, with its vocabulary, and its starting adapter."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 import transformers as hf
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
 
 from ray_rlhf.config.model import ModelSettings
 from ray_rlhf.config.specs import ModelSpec
 from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.storage import local_path
 from ray_rlhf.core.waiting import waiting
 from ray_rlhf.models.loading.cache import load_cached
 from ray_rlhf.models.loading.classes import Kind
@@ -23,6 +30,9 @@ from ray_rlhf.models.lora.merging import merge_lora
 from ray_rlhf.models.modules import decoder_blocks, head_modules
 from ray_rlhf.models.quantization.weights import round_weights
 from ray_rlhf.text.tokenizer import end_tokens, extended_tokenizer, special_ids
+
+_TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "*.tiktoken", "tekken.json")
+_tokenizer_is_optional = ContextVar("tokenizer_is_optional", default=False)
 
 
 @dataclass
@@ -52,25 +62,30 @@ class Base:
 
 def run_base(spec: ModelSpec, learning: bool, cache_slot: str = "base") -> Base:
     """The base on this process's device. A sweep's trials load it only once."""
-    classifier = spec.parts.score_head
+    classifier, frozen = spec.parts.score_head, spec.lora is not None
     seed = spec.seed if learning and classifier else None
 
     def load() -> Base:
-        return load_base(spec.base, classifier, seed)
+        return load_base(spec.base, classifier, seed, frozen)
 
     if learning and spec.shards_blocks:  # a whole copy would undo the sharding
         load_cached(cache_slot, None, lambda: None)
         return _sharded_base(spec, seed) if spec.lora else load()
     return load_cached(
-        cache_slot, (_source(spec.base), classifier, seed), load
+        cache_slot, (_source(spec.base), classifier, seed, frozen), load
     ).copy_sharing_weights()
 
 
 @waiting("Loading the model")
-def load_base(settings: ModelSettings, classifier: bool = False, seed: int | None = None) -> Base:
-    """A language model, or a classifier with one output. A new head needs a `seed`."""
+def load_base(
+    settings: ModelSettings, classifier: bool = False, seed: int | None = None, frozen: bool = True
+) -> Base:
+    """A language model, or a classifier with one output. A new head needs a `seed`.
+
+    Unless its blocks stay `frozen`, a checkpoint that is stored quantised is unpacked.
+    """
     base = open_base(settings, classifier, seed, is_streamed(settings))
-    load_weights(base.model, settings)
+    load_weights(base.model, settings, frozen=frozen)
     return base
 
 
@@ -125,11 +140,27 @@ def _sharded_base(spec: ModelSpec, seed: int | None) -> Base:
 def base_skeleton(settings: ModelSettings, classifier: bool = False) -> Base:
     def load() -> Base:
         model = load_skeleton(settings, kind_of(classifier))
-        return _fitted(model, settings)
+        return _fitted(model, settings, bare)
 
-    key = _source(settings) | {"special_tokens": None}, classifier
+    bare = _tokenizer_is_optional.get() and lacks_tokenizer(settings)
+    key = _source(settings) | {"special_tokens": None}, classifier, bare
     base = load_cached("skeleton", key, load).copy_sharing_weights()
     return _with_rows_for_special_tokens(base, settings)
+
+
+@contextmanager
+def without_tokenizers() -> Iterator[None]:
+    """In the block, the skeleton of a folder that has no tokenizer gets an empty one."""
+    before = _tokenizer_is_optional.set(True)
+    try:
+        yield
+    finally:
+        _tokenizer_is_optional.reset(before)
+
+
+def lacks_tokenizer(settings: ModelSettings) -> bool:
+    folder = Path(local_path(settings.name))
+    return folder.is_dir() and not any(any(folder.glob(name)) for name in _TOKENIZER_FILES)
 
 
 def _source(settings: ModelSettings) -> dict[str, Any]:
@@ -140,12 +171,16 @@ def kind_of(classifier: bool) -> Kind:
     return "reward model" if classifier else "language model"
 
 
-def _fitted(model: hf.PreTrainedModel, settings: ModelSettings) -> Base:
-    tokenizer, added = extended_tokenizer(settings)
+def _fitted(model: hf.PreTrainedModel, settings: ModelSettings, bare: bool = False) -> Base:
+    tokenizer, added = (_empty_tokenizer(), range(0)) if bare else extended_tokenizer(settings)
     source = settings.adapter or published_start(settings.name, settings.revision)
     start = read_adapter(source, model, settings.adapter_revision) if source else StoredAdapter()
     fit_vocabulary(model, start, added)
     return Base(model, tokenizer, start, added)
+
+
+def _empty_tokenizer() -> hf.PreTrainedTokenizerBase:
+    return hf.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(BPE()))
 
 
 def _with_rows_for_special_tokens(base: Base, settings: ModelSettings) -> Base:

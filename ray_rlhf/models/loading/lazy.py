@@ -26,10 +26,11 @@ class LazyTensor(DispatchTensor):
 
     compute: Callable[[Pieces], Tensor]
     narrower: "LazyTensor | None"  # the same values in fewer bits
+    codes: Callable[[], Any] | None  # gives the checkpoint's own `QuantizedWeight`, to compute with
 
     def __new__(cls, like: Tensor, compute: Callable[[Pieces], Tensor]) -> Self:
         self = cls.without_data(like)
-        self.compute, self.narrower = compute, None
+        self.compute, self.narrower, self.codes = compute, None, None
         return self
 
     @classmethod
@@ -63,6 +64,8 @@ class LazyTensor(DispatchTensor):
             result.narrower = args[0]
         elif op is torch.ops.aten.detach.default:
             result.narrower = first.narrower
+        if op in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
+            result.codes = first.codes
         return result
 
 
@@ -71,6 +74,11 @@ def read(tensor: Tensor, pieces: Pieces | None = None) -> Tensor:
     if not isinstance(tensor, LazyTensor):
         return tensor
     return tensor.compute({} if pieces is None else pieces)
+
+
+def stored_codes(tensor: Tensor) -> Callable[[], Any] | None:
+    """What reads the codes that a matrix is stored in, if it is to stay in those."""
+    return tensor.codes if isinstance(tensor, LazyTensor) else None
 
 
 def transformed(tensor: Tensor, change: Callable[[Tensor], Tensor], dtype: torch.dtype) -> Tensor:

@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -26,10 +26,12 @@ from ray_rlhf.core.waiting import waiting
 from ray_rlhf.models import rope
 from ray_rlhf.models.loading.classes import Kind, config_and_class, download_status
 from ray_rlhf.models.loading.lazy import ChangedInPlace, LazyTensor, read
-from ray_rlhf.models.quantization.weights import bitsandbytes, dequantized
+from ray_rlhf.models.quantization.formats import forget_format, stored_format
+from ray_rlhf.models.quantization.unpacking import Unpacker
 from ray_rlhf.store.pretrained import loading
 
 _LARGEST_FILE = "50GB"  # as in transformers
+_INDEX = "model.safetensors.index.json"
 _building = threading.Lock()  # while it builds a model, transformers patches torch globally
 
 
@@ -47,19 +49,44 @@ class _LazyFile:
         return LazyTensor(mapped, partial(_read_stored, self.path, name))
 
 
+class _UnpackedFile(_LazyFile):
+    """A file of a checkpoint that is stored quantised, as it would be in a plain one."""
+
+    def __init__(self, unpacker: Callable[..., Unpacker], lazy: bool, path: str, **_: Any) -> None:
+        super().__init__(path)
+        paths, own = _paths_by_tensor(path), self.file.keys()
+        paths |= dict.fromkeys(own, path)
+        unpack = unpacker(paths, lambda name: _read_stored(paths[name], name, None))
+        self.lazy, self.matrices = lazy, dict[str, Tensor]()
+        used = set(filter(unpack.is_unused, own))
+        for name in own:
+            if found := unpack.plain(name, self.file.get_tensor(name)):
+                plain_name, self.matrices[plain_name], others = found
+                used.update([name, *others])
+        self.keys = lambda: [*self.matrices, *(name for name in own if name not in used)]
+
+    def get_slice(self, name: str) -> Tensor:
+        tensor = self.matrices[name] if name in self.matrices else super().get_slice(name)
+        return tensor if self.lazy else read(tensor)
+
+
 def load_frozen(
     settings: ModelSettings, kind: Kind, lazy: bool
 ) -> tuple[hf.PreTrainedModel, list[str]]:
     """A frozen model in eval mode, and the names of the tensors that its checkpoint lacked.
 
-    With `lazy`, its matrices are not read yet, unless the checkpoint is stored quantised.
+    With `lazy`, its matrices are not read yet. A checkpoint that is stored quantised gives a
+    plain model too.
     """
     name, dtype, trusted = settings.name, settings.dtype, settings.trust_remote_code
     config, auto_class = config_and_class(name, trusted, kind, settings.revision)
-    stored_as = getattr(config, "quantization_config", None) or {}
-    if stored_quantized := stored_as.get("quant_method") == "bitsandbytes":
-        bitsandbytes()
-    opening = opening_weights_with(_LazyFile) if lazy and not stored_as else nullcontext()
+    opening = opening_weights_with(_LazyFile) if lazy else nullcontext()
+    if stored := stored_format(config, name):
+        forget_format(config)
+        layers = load_skeleton(settings, kind).named_modules()
+        transposed = {path.split(".")[-1] for path, own in layers if isinstance(own, hf.Conv1D)}
+        how = stored, getattr(torch, dtype), stored.is_kept(settings), transposed
+        opening = opening_weights_with(partial(_UnpackedFile, partial(Unpacker, *how), lazy))
     try:
         shown = waiting("Opening the model's files", status=partial(download_status, name))
         with shown, loading("the model", name), _building, opening:
@@ -72,14 +99,9 @@ def load_frozen(
                 revision=settings.revision or "main",
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
-                device_map="cpu" if stored_quantized else None,
             )
     except ChangedInPlace:  # the model's own code edits its weights as it loads
         return load_frozen(settings, kind, lazy=False)
-    if stored_quantized:
-        model = dequantized(model, getattr(torch, dtype))
-        for parameter in model.parameters():
-            parameter.data = parameter.data.to(getattr(torch, dtype))
     _fuse_activations(model)
     rope.separate_rows(model)
     if hardware.device().type != "cpu":
@@ -93,6 +115,7 @@ def load_skeleton(settings: ModelSettings, kind: Kind) -> hf.PreTrainedModel:
     """A model's modules and shapes, without weights."""
     name, trusted = settings.name, settings.trust_remote_code
     config, auto_class = config_and_class(name, trusted, kind, settings.revision)
+    stored_format(config, name)  # which refuses one that cannot be read
     with loading(f"a {kind} from", name), _building, torch.device("meta"):
         return auto_class.from_config(config, trust_remote_code=trusted)
 
@@ -126,7 +149,7 @@ def save_model(
             file.writelines(safetensors_pieces({name: tensors[name] for name in names}, reader))
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
-        Path(folder, "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        Path(folder, _INDEX).write_text(json.dumps(index, indent=2))
 
 
 def _save_configs(model: hf.PreTrainedModel, folder: Path | str) -> None:
@@ -147,6 +170,15 @@ def refuse_incomplete(name: str, model: hf.PreTrainedModel, missing: list[str]) 
         raise InputError(
             f"{name} is not a complete {type(model).__name__}: it lacks {', '.join(missing[:3])}"
         )
+
+
+def _paths_by_tensor(path: str) -> dict[str, str]:
+    """The file of each tensor, if this file is one of a checkpoint's several."""
+    index = Path(path).with_name(_INDEX)
+    names = json.loads(index.read_bytes())["weight_map"] if index.exists() else {}
+    if Path(path).name not in names.values():
+        return {}
+    return {tensor: str(index.with_name(name)) for tensor, name in names.items()}
 
 
 def _read_stored(path: str, name: str, _: object) -> Tensor:

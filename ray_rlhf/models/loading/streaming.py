@@ -13,11 +13,13 @@ from ray_rlhf.config.model import ModelSettings
 from ray_rlhf.core import hardware, heap
 from ray_rlhf.core.errors import RunError
 from ray_rlhf.models.experts import as_layer, use_grouped_matmuls
-from ray_rlhf.models.loading.lazy import read, replace_tensors
+from ray_rlhf.models.loading.classes import read_config
+from ray_rlhf.models.loading.lazy import read, replace_tensors, stored_codes
 from ray_rlhf.models.loading.sharding import BlockShards
 from ray_rlhf.models.matmul import use_fast_matmuls
 from ray_rlhf.models.modules import is_linear, quantizable, unused_modules
 from ray_rlhf.models.quantization import weights as quantization
+from ray_rlhf.models.quantization.formats import stored_format
 from ray_rlhf.models.quantization.layers import install
 from ray_rlhf.models.quantization.weights import QuantizedWeight
 from ray_rlhf.models.tracing import trace
@@ -25,14 +27,24 @@ from ray_rlhf.models.tracing import trace
 
 def is_streamed(settings: ModelSettings) -> bool:
     """Otherwise the process computes with the whole checkpoint as it lies in the host's memory."""
-    return settings.quantization != "none" or hardware.device().type != "cpu"
+    if settings.quantization != "none" or hardware.device().type != "cpu":
+        return True
+    config = read_config(settings.name, settings.trust_remote_code, settings.revision)
+    return stored_format(config, settings.name) is not None
 
 
 def load_weights(
-    model: hf.PreTrainedModel, settings: ModelSettings, shards: BlockShards | None = None
+    model: hf.PreTrainedModel,
+    settings: ModelSettings,
+    shards: BlockShards | None = None,
+    frozen: bool = True,
 ) -> None:
-    """Quantise them as the settings say. With `shards`, read only this rank's matrices."""
-    quantized = [model.get_submodule(path) for path in _layers_to_quantize(model, settings)]
+    """Quantise them as the settings say. With `shards`, read only this rank's matrices.
+
+    A checkpoint's own codes are kept only if the blocks' weights stay `frozen`.
+    """
+    paths = _layers_to_quantize(model, settings, frozen)
+    quantized = [model.get_submodule(path) for path in paths]
     for module in set(unused_modules(model).values()) - {model.get_input_embeddings()}:
         replace_tensors(module, quantization.placeholder)
     sharded = _matrices_by_block(model, shards.blocks) if shards else {}
@@ -62,11 +74,17 @@ def enough_room(model: hf.PreTrainedModel) -> Iterator[None]:
         ) from None
 
 
-def _layers_to_quantize(model: hf.PreTrainedModel, settings: ModelSettings) -> list[str]:
+def _layers_to_quantize(
+    model: hf.PreTrainedModel, settings: ModelSettings, frozen: bool
+) -> list[str]:
     experts = quantization.quantized_experts(model, settings)
     for path in experts:
         as_layer(model, path)
-    return [*quantizable(model), *experts] if settings.quantization != "none" else []
+    if settings.quantization != "none":
+        return [*quantizable(model), *experts]
+    if not (frozen and any(map(stored_codes, model.parameters()))):
+        return []
+    return [path for path, layer in quantizable(model).items() if stored_codes(layer.weight)]
 
 
 def _matrices_by_block(
@@ -96,14 +114,17 @@ def _load_matrix(
     """It is quantised if there are `settings`, and sharded if it has a `block`."""
     stored: Tensor = getattr(module, name)
     elsewhere = shards is not None and block is not None and shards.next_owner != shards.rank
-    stored = (
-        torch.empty(stored.shape, dtype=stored.dtype, device="meta") if elsewhere else read(stored)
-    )
-    transposed = isinstance(module, hf.Conv1D)
-    matrix = (stored.T if transposed else stored).contiguous()
-    weight: Any = matrix.T if transposed else matrix
-    if settings:
-        weight = QuantizedWeight.of(matrix, settings, shapes_only=elsewhere)
+    weight: Any
+    if settings and (codes := stored_codes(stored)):
+        device = "meta" if elsewhere else hardware.device()
+        weight = codes().map(lambda part: part.to(device, copy=True))
+    else:
+        empty = torch.empty(stored.shape, dtype=stored.dtype, device="meta")
+        stored, transposed = empty if elsewhere else read(stored), isinstance(module, hf.Conv1D)
+        matrix = (stored.T if transposed else stored).contiguous()
+        weight = matrix.T if transposed else matrix
+        if settings:
+            weight = QuantizedWeight.of(matrix, settings, shapes_only=elsewhere)
     if shards and block is not None:
         weight = shards.add(block, weight)
     if settings:

@@ -27,13 +27,17 @@ def install(layer: Any, quantized: QuantizedWeight) -> None:
 
 def _linear(layer: Any, x: Tensor) -> Tensor:
     weight = layer.quantized
-    return _matmul(x, weight.codes, weight.scales, weight.shape, False, layer.bias, None)
+    return _matmul(
+        x, weight.codes, weight.scales, weight.shape, False, layer.bias, None, weight.fp4
+    )
 
 
 def _experts(layer: Any, x: Tensor, ends: Tensor) -> Tensor:
     weight = layer.quantized
     x = x.to(weight.dtype)
-    return _matmul(x, weight.codes, weight.scales, weight.shape, layer.transposed, None, ends)
+    return _matmul(
+        x, weight.codes, weight.scales, weight.shape, layer.transposed, None, ends, False
+    )
 
 
 def choose_and_multiply(
@@ -44,9 +48,10 @@ def choose_and_multiply(
     transposed: bool,
     bias: Tensor | None,
     ends: Tensor | None,
+    fp4: bool,
 ) -> Tensor:
     """The same product as `packed_matmul`. For many rows, and on a CPU, the matrix is unpacked."""
-    weight = QuantizedWeight(codes, tuple(scales), x.dtype, torch.Size(shape))
+    weight = QuantizedWeight(codes, tuple(scales), x.dtype, torch.Size(shape), fp4)
     if weight.has_library_kernel and not transposed:
         return weight.by_library_kernel(x, bias).contiguous()
     arguments = x, codes, scales, shape, transposed, bias, ends
@@ -66,7 +71,7 @@ _matmul.register_fake(kernel.product_like)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, codes, scales, ctx.shape, ctx.transposed, bias, ends = inputs
+    _, codes, scales, ctx.shape, ctx.transposed, bias, ends, ctx.fp4 = inputs
     ctx.trains_bias = bias is not None and bias.requires_grad
     ctx.save_for_backward(ends, codes, *scales)
 
@@ -74,9 +79,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
     """It multiplies by the codes again, so the full matrix is never saved."""
     ends, codes, *scales = ctx.saved_tensors
-    of_x = _matmul(upstream, codes, scales, ctx.shape, not ctx.transposed, None, ends)
+    of_x = _matmul(upstream, codes, scales, ctx.shape, not ctx.transposed, None, ends, ctx.fp4)
     of_bias = upstream.reshape(-1, upstream.shape[-1]).sum(0) if ctx.trains_bias else None
-    return of_x, None, [None] * len(scales), None, None, of_bias, None
+    return of_x, None, [None] * len(scales), None, None, of_bias, None, None
 
 
 _matmul.register_autograd(_backward, setup_context=_save)

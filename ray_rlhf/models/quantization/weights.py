@@ -1,4 +1,4 @@
-"""Frozen weights in NF4 or int8. All that is particular to bitsandbytes is in this file.
+"""Frozen weights in NF4 or int8. Every call of bitsandbytes is in this file.
 
 Its own layers are not used. On some CPUs one pass of a `Linear4bit` in `eval()` repacks its weight
 and spoils later gradients, and `Linear8bitLt` rounds its inputs by what else is in the batch.
@@ -20,7 +20,7 @@ from ray_rlhf.core import hardware
 from ray_rlhf.core.errors import InputError
 from ray_rlhf.kernels.packed_matmul import BLOCK, OUTER_BLOCK, Scales
 from ray_rlhf.models.experts import expert_matrices, expert_weights
-from ray_rlhf.models.loading.lazy import set_parameter, transformed
+from ray_rlhf.models.loading.lazy import set_parameter, stored_codes, transformed
 from ray_rlhf.models.modules import matrix_of, quantizable, set_matrix
 
 _MOST_VALUES = 2**31  # its CUDA kernels count in 32 bits
@@ -55,6 +55,7 @@ class QuantizedWeight:
     scales: tuple[Tensor, ...]  # the fields of `Scales` that this kind has
     dtype: torch.dtype
     shape: torch.Size
+    fp4: bool = False  # its 4-bit codes are FP4's, as a checkpoint may have them, and not NF4's
 
     @classmethod
     def of(cls, matrix: Tensor, settings: ModelSettings, shapes_only: bool = False) -> Self:
@@ -117,7 +118,7 @@ class QuantizedWeight:
             shape=torch.Size([rows, count // rows]),
             code=scales.levels,
             blocksize=BLOCK,
-            quant_type="nf4",
+            quant_type="fp4" if self.fp4 else "nf4",
             dtype=self.dtype,
             offset=scales.offset,
             state2=outer,
@@ -138,20 +139,6 @@ def quantized_experts(model: nn.Module, settings: ModelSettings) -> list[str]:
     return paths
 
 
-def dequantized(model: Any, dtype: torch.dtype) -> Any:
-    """A model that transformers loaded with bitsandbytes' layers, with plain ones instead."""
-    shapes = {}
-    for name, tensor in model.named_parameters():
-        if (state := getattr(tensor, "quant_state", None)) and state.shape[-1] % state.blocksize:
-            shapes[name] = state.shape
-            state.shape = torch.Size([1, math.prod(state.shape)])  # as in `_nf4_state`
-    model = model.dequantize(dtype)
-    for name, shape in shapes.items():
-        tensor = model.get_parameter(name)
-        tensor.data = tensor.data.reshape(shape)
-    return model
-
-
 def placeholder(like: Tensor) -> Tensor:
     """It takes no memory, and serves blocks that look up a weight's shape or dtype."""
     value = math.nan if like.is_floating_point() else 0
@@ -167,7 +154,7 @@ def round_weights(
         return transformed(matrix, lambda m: QuantizedWeight.of(m, settings).matrix(), matrix.dtype)
 
     for path, layer in quantizable(model).items() if settings.quantization != "none" else ():
-        if path not in apart_from:
+        if path not in apart_from and not stored_codes(layer.weight):
             set_matrix(layer, rounded(matrix_of(layer)))
     for path in quantized_experts(model, settings):
         set_parameter(model, path, rounded(model.get_parameter(path)))
