@@ -158,16 +158,16 @@ def _without_weights(ranks):
         return model, {"missing_keys": [], "mismatched_keys": []}
 
     def prefill_batches(spans, budget, real=step_runner.prefill_batches):
-        """A pass like an earlier one holds no more."""
-        for batch in real(spans, budget):
-            if (key := tuple((span.start, span.end) for span in batch)) not in seen:
-                seen.add(key)
-                yield batch
+        """Only the passes with the most tokens, keys and rows run, as the others hold no more."""
+        batches = list(real(spans, budget))
+        sizes = lambda span: span.end - span.start, lambda span: span.end, lambda _: 1
+        largest = (max(batches, key=lambda own: sum(map(size, own)), default=0) for size in sizes)
+        chosen = set(map(id, largest))
+        return (batch for batch in batches if id(batch) in chosen)
 
     def prefill(runner, spans, budget, record, real=step_runner.StepRunner.prefill):
         return real(runner, spans, budget, False)
 
-    seen = set()
     group = SimpleNamespace(is_initialized=lambda: True, get_rank=int, get_world_size=lambda: ranks)
     group.broadcast = group.all_reduce = lambda *_, **__: None
     replaced = {

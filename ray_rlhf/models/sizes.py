@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from functools import cached_property
 from statistics import fmean
+from typing import NamedTuple
 
 import transformers as hf
 from torch import nn
@@ -23,6 +24,12 @@ from ray_rlhf.models.quantization.formats import stored_format
 _STATE_WIDTH = 128  # of a recurrent layer's state for each of its channels, if the config lacks it
 
 
+class _Totals(NamedTuple):
+    weights: float
+    block_weights: float
+    dequantized: int
+
+
 class ModelSizes:
     """Amounts are in bytes, for values of `size` bytes, and widths are in values a token."""
 
@@ -34,19 +41,18 @@ class ModelSizes:
         self.parameters = count_parameters(model) - unused
         self.linears = {name: layer.weight.numel() for name, layer in quantizable(model).items()}
         self.experts = {name: model.get_parameter(name).numel() for name in expert_weights(model)}
+        self._known: dict[tuple[object, ...], _Totals] = {}
 
     def weights(self, settings: ModelSettings, size: int) -> float:
-        return _stored(self.parameters, self._quantized(settings).values(), size)
+        return self._totals(settings, size).weights
 
     def block_weights(self, settings: ModelSettings, size: int) -> float:
         """Those of all the decoder's blocks."""
-        prefix, parameters = self._blocks
-        quantized = self._quantized(settings).items()
-        return _stored(parameters, [own for n, own in quantized if n.startswith(prefix)], size)
+        return self._totals(settings, size).block_weights
 
     def dequantized(self, settings: ModelSettings, size: int) -> int:
         """The largest matrix that is unpacked to compute with."""
-        return size * max((count for count, _ in self._quantized(settings).values()), default=0)
+        return self._totals(settings, size).dequantized
 
     def keeps_codes(self, settings: ModelSettings) -> bool:
         """Whether linear layers compute with the codes that the checkpoint stores."""
@@ -94,6 +100,19 @@ class ModelSizes:
             return any(kind in type(module).__name__.lower() for module in own)
 
         return sum(map(has, decoder_blocks(self.model)))
+
+    def _totals(self, settings: ModelSettings, size: int) -> _Totals:
+        """They are remembered, since a search for settings asks thousands of times."""
+        key = settings.quantization, settings.double_quantization, settings.quantize_experts, size
+        if key not in self._known:
+            quantized, (prefix, parameters) = self._quantized(settings), self._blocks
+            in_blocks = [own for name, own in quantized.items() if name.startswith(prefix)]
+            self._known[key] = _Totals(
+                _stored(self.parameters, quantized.values(), size),
+                _stored(parameters, in_blocks, size),
+                size * max((count for count, _ in quantized.values()), default=0),
+            )
+        return self._known[key]
 
     def _quantized(self, settings: ModelSettings) -> dict[str, tuple[int, float]]:
         """The weights of each matrix that is held quantised, and the bytes of a weight."""

@@ -188,16 +188,16 @@ class Estimator:
             tokens = self.prefix + count * each
             keys = count * (prompt + response + prompt / group * (group > 1))
             found.append((tokens, keys if copies_keys else tokens))
-        return [found[-1], max(found, key=lambda pair: self._saved_bytes(config, *pair))]
+        total = self._saved_in_all(config)
+        return [found[-1], max(found, key=lambda pair: total.bytes_for(*pair))]
 
-    def _saved_bytes(self, config: Config, tokens: float, keys: float) -> float:
-        saved = self._saved(config)
-        return sum(tokens * block.token_bytes + keys * block.key_bytes for block in saved)
+    def _saved_in_all(self, config: Config) -> Saved:
+        return Saved(*map(sum, zip(Saved(0, 0, 0), *self._saved(config), strict=True)))
 
     def _activations(self, config: Config, tokens: float, keys: float, logits: float) -> float:
         """Of one micro-batch, at its peak: in the head, or in the top block's backward pass."""
         learner, size, saved = config.learner, _value_bytes(config), self._saved(config)
-        held = self._saved_bytes(config, tokens, keys)
+        held = self._saved_in_all(config).bytes_for(tokens, keys)
         block = tokens * _WORKING * self.sizes.block_width * size
         if saved and learner.activations != "keep":
             block += held / len(saved)  # it is recomputed or restored whole

@@ -98,9 +98,9 @@ def test_too_few_gpus_are_refused(project):
     assert "learner 2 × 1), but this machine has 1 GPUs" in refusal
 
 
-def only_a_config(**quantization):
-    """Llama 2's 7B."""
-    hf.LlamaConfig().save_pretrained("bare")
+def only_a_config(layers=8, **quantization):
+    """It has the widths of Llama 2's 7B."""
+    hf.LlamaConfig(num_hidden_layers=layers).save_pretrained("bare")
     if quantization:
         declare("bare", **quantization)
     return "model={name: bare}"
@@ -108,7 +108,7 @@ def only_a_config(**quantization):
 
 def test_a_checkpoint_that_is_stored_quantised_counts_as_it_will_be_held(project):
     def plan(*given, **stored):
-        return planned(only_a_config(**stored), *given, "--gpus=1", "--memory=4")
+        return planned(only_a_config(**stored), *given, "--gpus=1")
 
     plain, nf4 = plan(), plan("model.quantization=nf4")
     stored = plan(load_in_4bit=True, bnb_4bit_quant_type="nf4")
@@ -153,7 +153,7 @@ def test_without_limits_the_lengths_are_the_rows_or_usual_ones(project):
 
 
 def test_a_gpus_name_gives_its_memory_and_dtypes(project):
-    t4, h100 = (planned(only_a_config(), f"--gpu-type={name}") for name in ("Tesla T4", "h100"))
+    t4, h100 = (planned(only_a_config(40), f"--gpu-type={name}") for name in ("Tesla T4", "h100"))
     assert (t4["auto"]["model.dtype"], t4["fits"]) == ("float16", False)
     assert (h100["auto"]["model.dtype"], h100["fits"]) == ("bfloat16", True)
     assert "A100-80GB" in kit.command("plan", "tiny.yaml", "--gpu-type=K80", status=2).stderr

@@ -205,6 +205,7 @@ def test_a_run_that_takes_plans_advice_fits(project, model, gpus, gib, given, ad
     meta.write_model(model, num_hidden_layers=8 if gpus == 8 else 6)
     meta.write_prompts("long.jsonl", 8, 256)
     given = [*LARGE[1:3], f"model={{name: {model}}}", "train.batch_size=32", *given]
+    given += ["data.max_prompt_tokens=256"]
     asked = "plan", "tiny.yaml", *given, f"--gpus={gpus}", f"--memory={gib}", "--json"
     advice = json.loads(kit.command(*asked).stdout)["advice"]
     assert advised in " ".join(advice)
@@ -233,7 +234,8 @@ def test_plan_shows_what_auto_becomes_and_keeps_what_was_given(large):
         given = "tiny.yaml", *LARGE, *overrides, "--gpus=1", f"--memory={memory}"
         return kit.command("plan", *given).stdout
 
-    assert "chunk_size=256" in planned(140) and "activations=keep" in planned(140)
+    roomy = planned(140)
+    assert "chunk_size=256" in roomy and "activations=keep" in roomy
     small = planned(24, "model.quantization=nf4", "learner.micro_batch_tokens=2000")
     assert int(re.search(r"kv_cache_tokens=(\d+)", small)[1]) < 256 * 1024
     assert "micro_batch" not in small

@@ -33,6 +33,9 @@ class Saved(NamedTuple):
     token_values: float
     key_bytes: float  # 0 for a block that has no attention from transformers' registry
 
+    def bytes_for(self, tokens: float, keys: float) -> float:
+        return tokens * self.token_bytes + keys * self.key_bytes
+
 
 class _Counted(Exception):
     """Ends the pass once each kind of block has run."""
