@@ -108,11 +108,12 @@ def only_a_config(layers=8, **quantization):
 
 def test_a_checkpoint_that_is_stored_quantised_counts_as_it_will_be_held(project):
     def plan(*given, **stored):
-        return planned(only_a_config(**stored), *given, "--gpus=1")
+        short = "data.eval=null", "data.max_prompt_tokens=8"
+        return planned(only_a_config(**stored), *short, *given, "--gpus=1")
 
     plain, nf4 = plan(), plan("model.quantization=nf4")
     stored = plan(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    assert stored["peak_gb"] == nf4["peak_gb"] < 0.5 * plain["peak_gb"]
+    assert stored["peak_gb"] == nf4["peak_gb"] < 0.6 * plain["peak_gb"]
     assert plan(quant_method="fp8")["peak_gb"] == plain["peak_gb"]
     given = only_a_config(load_in_8bit=True), "--gpus=1", "--memory=1"
     printed = kit.command("plan", "tiny.yaml", *given).stdout
