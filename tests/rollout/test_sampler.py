@@ -80,7 +80,9 @@ def test_an_unfinished_row_holds_only_its_own_trunk_output(gpt2, monkeypatch):
     sampler, pieces = kit.sampler(kit.settings(gpt2, TOP)), []
     respond = sampler._response
     monkeypatch.setattr(
-        sampler, "_response", lambda row, _: pieces.extend(row.response_trunk) or respond(row)
+        sampler,
+        "_response",
+        lambda row, sent: pieces.extend(row.response_trunk) or respond(row, sent),
     )
     kit.draw(sampler, cache_bytes=4000)
     assert pieces and all(piece.untyped_storage().nbytes() == piece.nbytes for piece in pieces)
