@@ -105,15 +105,20 @@ def generate(
     overrides: Iterable[str] = (),
     *,
     step: Step = None,
+    images: Sequence[object] = (),
 ) -> list[str]:
     """A response to each prompt, from a run's result or its `step`.
 
     `run` may also be a config, a recipe, or a model's hub id or folder, which is used untrained.
+    Every prompt gets all the `images`: paths, bytes or PIL images.
     """
+    if not isinstance(images, list | tuple):
+        raise InputError(f"images should be a list, not a {type(images).__name__}")
     if is_data_frame(prompts):
         raise InputError("prompts should be one column of the DataFrame, as in frame['prompt']")
     with open_source(run, overrides, step) as opened:
-        samples, _ = generate_from(opened, [prompts] if isinstance(prompts, str) else [*prompts])
+        listed = [prompts] if isinstance(prompts, str) else [*prompts]
+        samples, _ = generate_from(opened, listed, images)
     return [sample.response.text for sample in samples]
 
 

@@ -158,8 +158,8 @@ class Trainer:
             own = self._own(samples)
             if not (config.has_training_reward or config.distills) or "scorer" not in config.roles:
                 raise InputError("the run has no rewards; give `rewards`, or use your own scores")
-            self._check_columns(frozenset(name for sample in own for name in sample.columns))
             plain = [sample._sample for sample in own]
+            self._check_columns(frozenset(name for x in plain for name in x.prompt.columns))
             scores = self._replay.attempt(lambda: self._run.rollouts.score(plain, self.step + 1))
         scored = Scored(plain, scores, group_size_of(own) or 1)
         for row, sample in enumerate(own):

@@ -270,6 +270,10 @@ def _strict(metrics: dict[str, float]) -> dict[str, float | None]:
 def generate(
     run: ModelArgument,
     prompts: Annotated[list[str], typer.Argument(help="Text, or a JSON list of messages.")],
+    image: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE", help="An image for each prompt. Repeat it for several."),
+    ] = None,
     temperature: Annotated[
         float | None, typer.Option(min=0, help="0 is greedy. By default, eval.temperature.")
     ] = None,
@@ -286,7 +290,7 @@ def generate(
         _command("Generating"),
         open_source(run, [*(changes or ()), *overrides], step, stage) as opened,
     ):
-        samples, notes = generate_from(opened, prompts)
+        samples, notes = generate_from(opened, prompts, image or ())
     _note([*notes, *notices.take()])
     for prompt, sample in zip(prompts, samples, strict=True):
         text, episode = sample.response.text, sample.response.episode

@@ -1,6 +1,7 @@
 """`data`: showing a run's rows as the model will see them."""
 
 import json
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -44,15 +45,19 @@ def show_data(config: Config, as_json: bool, rows: int | None) -> None:
             print(*data.describe(), *split.notes, sep="\n", file=sys.stderr)
             for about, tokens in _sequences(islice(data.train, rows)):
                 line = {"text": decode(tokens.ids), "input_ids": tokens.ids}
+                if tokens.images:
+                    about["images"] = [{"sha256": x.key, "size": x.size} for x in tokens.images]
                 print(json.dumps(line | {"loss_mask": tokens.mask} | about))
             return
         terminal = Terminal()
         for about, tokens in _sequences(islice(data.train, rows or _SHOWN)):
             labels = ", ".join(f"{key} {value}" for key, value in about.items())
+            labels += "".join(", an image of {}×{}".format(*x.size) for x in tokens.images)
             terminal.console.rule(Text(f"{labels}, {len(tokens.ids)} tokens"), align="left")
             marked, shown, ids = Text(), 0, tokens.ids
             for start, end in [*tokens.spans, (len(ids),) * 2]:
-                marked.append(printable(decode(ids[shown:start], ids[:shown])))
+                context = decode(ids[shown:start], ids[:shown])
+                marked.append(printable(_with_runs_counted(context) if tokens.images else context))
                 if end > start:
                     in_loss = printable(decode(ids[start:end], ids[:start]))
                     marked.append(f"⟦{in_loss}⟧", style="bold green")
@@ -62,10 +67,16 @@ def show_data(config: Config, as_json: bool, rows: int | None) -> None:
         terminal.say(*data.describe(), *split.notes, _legend(config))
 
 
+def _with_runs_counted(text: str) -> str:
+    """An image's placeholders would fill the screen."""
+    runs = re.compile(r"(<[^<>\s]+>)\1+")
+    return runs.sub(lambda run: f"{run[1]}×{len(run[0]) // len(run[1])}", text)
+
+
 def _sequences(rows: Iterable[Prompt | TrainingExample]) -> Iterator[tuple[dict[str, Any], Tokens]]:
     for number, row in enumerate(rows, 1):
         if isinstance(row, Prompt):
-            yield {"row": number}, Tokens(row.ids, [])
+            yield {"row": number}, Tokens(row.ids, [], images=row.images)
         elif len(row.sequences) == 2:
             for side, tokens in zip(("chosen", "rejected"), row.sequences, strict=True):
                 yield {"row": number, "side": side}, tokens

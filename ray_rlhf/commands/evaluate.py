@@ -104,7 +104,8 @@ def other_source(source: ConfigSource, against: str | int) -> tuple[ConfigSource
 def compare(own: Subject, other: Subject) -> Comparison:
     """Both are evaluated here, and must hold out the same rows. `other` is `scored_as` `own`."""
     rows = [
-        [(item.eval_set, item.columns or item.replies) for item in x.items] for x in (own, other)
+        [(item.eval_set, item.columns or item.replies, item.images) for item in x.items]
+        for x in (own, other)
     ]
     if ascii(rows[0]) != ascii(rows[1]):
         raise InputError("the two do not hold out the same rows; add data.eval=FILE")

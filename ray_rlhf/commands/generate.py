@@ -1,8 +1,10 @@
 """`generate`: sampling from a run or an untrained model, in this process."""
 
 import json
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
+from typing import Any
 
 from ray_rlhf.commands.local_run import on_this_machine
 from ray_rlhf.commands.model_source import as_at_step_0
@@ -24,10 +26,12 @@ from ray_rlhf.text.literals import parse_json
 from ray_rlhf.text.replies import turn_text
 
 
-def generate(source: Run | Config, prompts: list[str]) -> tuple[list[Sample], list[str]]:
-    """A sample for each prompt, and lines about any that were shortened."""
+def generate(
+    source: Run | Config, prompts: list[str], images: Sequence[Any] = ()
+) -> tuple[list[Sample], list[str]]:
+    """A sample for each prompt, and lines about any that were shortened. Each gets `images`."""
     run, config = _checked(source)
-    items = [_item(text, number, config) for number, text in enumerate(prompts, 1)]
+    items = [_item(text, number, config, images) for number, text in enumerate(prompts, 1)]
     import_libraries()
 
     from ray_rlhf.cluster.inline import InlineWorkers
@@ -40,8 +44,11 @@ def generate(source: Run | Config, prompts: list[str]) -> tuple[list[Sample], li
     from ray_rlhf.models.policy import Policy
     from ray_rlhf.planning.plan import encoder_of, with_headers, with_longest_prompt
     from ray_rlhf.planning.special_tokens import check_embedded
+    from ray_rlhf.text.processor import load_processor
 
     with on_this_machine(config) as config, waiting("Sampling the responses"):
+        if any(item.images for item in items):
+            load_processor(config.model)  # to refuse a model of text before its weights load
         if run:
             policy = restore_policy(replace(run, config=config), with_reference=False)
         else:
@@ -100,7 +107,7 @@ def transcript(sample: Sample) -> str:
     return "\n".join(lines)
 
 
-def _item(text: str, number: int, config: Config) -> Item:
+def _item(text: str, number: int, config: Config, images: Sequence[Any]) -> Item:
     """A prompt is a JSON list of messages, or an object with `messages` and perhaps `tools`.
 
     Any other fills the run's prompt template. If that has several columns, it is a JSON object.
@@ -110,6 +117,10 @@ def _item(text: str, number: int, config: Config) -> Item:
     origin, fields = f"prompt {number}", template_fields(settings.prompt_template or "{prompt}")
     plain = settings.model_copy(update={"format": "prompts", "columns": {}})
     row = {"prompt": text}
+
+    def source(values: dict[str, Any]) -> SourceRow:
+        return SourceRow(origin, values | {"images": list(images)} if images else values)
+
     with suppress(ValueError):
         check_structure(parse_json(text, origin), origin)
     with suppress(ValueError):
@@ -117,11 +128,11 @@ def _item(text: str, number: int, config: Config) -> Item:
             own = SourceRow(origin, given)
             if "messages" not in given:
                 blank = {"prompt": ""} if lacks_prompt(own, settings) else {}
-                return read_item(SourceRow(origin, given | blank), settings, "prompts")
+                return read_item(source(given | blank), settings, "prompts")
     with suppress(ValueError, TypeError, KeyError):
         row = (request := json.loads(text)) | {"prompt": request["messages"]}
     untemplated = plain.model_copy(update={"prompt_template": None})
-    if isinstance((item := read_item(SourceRow(origin, row), untemplated, "prompts")).prompt, list):
+    if isinstance((item := read_item(source(row), untemplated, "prompts")).prompt, list):
         return item
     values = {fields[0]: text}
     if len(fields) > 1:
@@ -130,4 +141,4 @@ def _item(text: str, number: int, config: Config) -> Item:
         except (TypeError, ValueError):
             example = json.dumps(dict.fromkeys(fields, "..."))
             raise InputError(f"{origin}: data.prompt_template needs one like {example}") from None
-    return read_item(SourceRow(origin, values), plain, "prompts")
+    return read_item(source(values), plain, "prompts")

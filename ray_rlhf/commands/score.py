@@ -27,6 +27,7 @@ from ray_rlhf.rewards.gold import with_gold_checked
 from ray_rlhf.rewards.outcomes import joined
 from ray_rlhf.rewards.scorer import Scorer, check_rewards
 from ray_rlhf.text.conversation import reasoning_and_answer
+from ray_rlhf.text.image_marks import images_in, readable
 
 _SHOWN = 3  # of the lowest rewards, and of the highest
 
@@ -103,7 +104,7 @@ def _item(source: Source, row: SourceRow) -> Item:
     item = read_item(row, settings, "responses")
     if not item.replies[0]:
         raise InputError(f"{row.origin}: there is no response to score")
-    return replace(item, columns=online.columns)
+    return replace(item, columns=online.columns, images=tuple(x.on_disk() for x in item.images))
 
 
 def _with_tokenizer(config: Config, stack: ExitStack) -> tuple[Config, Any]:
@@ -133,4 +134,6 @@ def _sample(item: Item, columns: dict[str, None], tokenizer: Any) -> Sample:
     continued = isinstance(item.prompt, str) and not (tokenizer and tokenizer.chat_template)
     content = as_messages(item.prompt) + earlier if earlier else item.prompt
     own = {name: item.columns.get(name) for name in columns}
-    return Sample(Prompt(content, [], own, continued), Response(ids, [], text, ended=True))
+    images = images_in(as_messages(content), item.images) if item.images else ()
+    prompt = Prompt(readable(content) if images else content, [], own, continued, images=images)
+    return Sample(prompt, Response(ids, [], text, ended=True))

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field
 from ray_rlhf.config.base import Count, Positive, Quantization, Settings, Text, Whole
 from ray_rlhf.config.marks import Effect, Mark
 from ray_rlhf.config.user_code import Arguments, CodePath, UserCode, import_callable
-from ray_rlhf.core.errors import RewardError
+from ray_rlhf.core.errors import InputError, RewardError
 
 # `reward/<id>` and `eval/<id>` share their prefixes with these metrics.
 RESERVED_IDS = frozenset(
@@ -66,6 +66,16 @@ class ModelReward(BaseReward):
     change the scores."""
     trust_remote_code: Annotated[bool, Mark.UNRECORDED] = False
     """Run the model repository's own code."""
+    ignore_images: bool = False
+    """A reward model reads only text, so a prompt with an [image](images.md#rewards) is refused.
+    true scores the text alone."""
+
+    def check_may_ignore_images(self) -> None:
+        if not self.ignore_images:
+            raise InputError(
+                f"the reward '{self.id}' is a model that reads only text, and would not see the "
+                "prompt's image; if the text is enough to score, set its ignore_images to true"
+            )
 
     @property
     def is_bounded(self) -> bool:
@@ -101,6 +111,8 @@ class ServedReward(BaseReward):
     [retries](troubleshooting.md#retries-and-outages)."""
     retries: Annotated[Whole | None, Mark.UNRECORDED] = None
     """The most retries of one request. null: until the `timeout`."""
+    ignore_images: bool = False
+    """true does not send the prompts' [images](images.md#rewards) to the server."""
 
     def seconds_for(self, samples: int) -> float:
         """Each answer renews the `timeout`, and its client gives up first, to name the cause."""

@@ -38,7 +38,7 @@ _LACKING = (
     "peft_trainable_token_indices lora_rank_pattern lora_alpha_pattern lisa_n_layers qat gptq "
     "embedding_lr embedding_lr_scale lr_groups cosine_min_lr_ratio cosine_constant_lr_ratio "
     "lr_quadratic_warmup jagged_restart_steps use_eaft use_onebitllms reinit_weights "
-    "dataset_exact_deduplication dataset_shard_num processor_type overrides_of_model_config "
+    "dataset_exact_deduplication dataset_shard_num overrides_of_model_config "
     "model_config min_sample_len trl.rollout_func trl.replay_buffer_size"
 )
 _SPEED_PLUGINS = re.compile(
@@ -144,8 +144,9 @@ def _defaults(draft: Draft) -> None:
 
 
 def _model(draft: Draft, trainer: str) -> None:
-    for key in ("model_type", "tokenizer_type"):  # told from the model
+    for key in ("model_type", "tokenizer_type", "processor_type"):  # told from the model
         draft.take(key)
+    draft.leave("image_size", "set the model's own option in model.processor")
     draft.lack(tokenizer_config=draft.peek("base_model"))
     draft.carry({"special_tokens.eos_token": "model.eos_token"})
     arguments.quantization(draft)

@@ -37,6 +37,7 @@ _LACKING = (
 # Our column for each of a data set's `columns`.
 _COLUMNS = {name: name for name in ("history", "system", "tools", "chosen", "rejected", "messages")}
 _COLUMNS |= {"prompt": "instruction", "query": "input", "response": "output", "kto_tag": "label"}
+_COLUMNS |= {"images": "images"}
 # The keys and roles of a conversation that we read, by the `tags` that name them.
 _TAGS = {
     "role_tag": ("role", "from"),
@@ -175,6 +176,8 @@ def _data(draft: Draft, stage: str) -> None:
     draft.take("eval_strategy")  # held-out data is always evaluated
     draft.lack("max_samples")
 
+    _images(draft)
+
     template = draft.take("template")
     if stage == "pt":
         draft.put("data.format", "raw_text")
@@ -192,6 +195,13 @@ def _data(draft: Draft, stage: str) -> None:
     if draft.flag("neat_packing"):
         draft.assume(packing=True)
     arguments.packing(draft)
+
+
+def _images(draft: Draft) -> None:
+    draft.lack("media_dir", freeze_vision_tower=True, freeze_multi_modal_projector=True)
+    draft.lack("freeze_language_model")
+    for key in ("image_max_pixels", "image_min_pixels"):
+        draft.leave(key, "set the model's own option in model.processor")
 
 
 def _listed(draft: Draft, key: str) -> list[str]:
@@ -232,7 +242,9 @@ def _source(draft: Draft, name: str, entry: Raw, folder: str, stage: str) -> Raw
     if stage == "pt":
         return sources.with_columns(source, {"text": theirs.get("prompt", "instruction")})
     for column in theirs.keys() - _COLUMNS.keys():
-        draft.to_fix(f"{name}: the column {theirs[column]} is not trained on; we read only text.")
+        draft.to_fix(
+            f"{name}: the column {theirs[column]} is not read; we take only text and images."
+        )
     ours = _COLUMNS
     if theirs.get("prompt") in ("input", "context"):  # as Alpaca's, it would be read twice
         ours = ours | {"prompt": "question", "response": "response"}

@@ -17,7 +17,6 @@ from urllib.parse import unquote
 
 import numpy as np
 import PIL.Image
-import PIL.ImageOps
 
 from ray_rlhf.core.errors import InputError, first_line
 from ray_rlhf.core.input_limits import IMAGE_PIXELS, IMAGE_SIZE
@@ -25,8 +24,16 @@ from ray_rlhf.core.input_limits import IMAGE_PIXELS, IMAGE_SIZE
 # Pillow reads more, and some of them by running other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 _DAMAGED = (OSError, ValueError, SyntaxError, EOFError, IndexError, TypeError, struct.error)
-_ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)  # EXIF's tag, and its quarter turns
-_THUMBNAIL_PIXELS = 256
+_ORIENTATION = 0x0112  # EXIF's tag. Pillow's own function for it fails on other tags' bad values.
+_UPRIGHT = {
+    2: PIL.Image.Transpose.FLIP_LEFT_RIGHT,
+    3: PIL.Image.Transpose.ROTATE_180,
+    4: PIL.Image.Transpose.FLIP_TOP_BOTTOM,
+    5: PIL.Image.Transpose.TRANSPOSE,
+    6: PIL.Image.Transpose.ROTATE_270,
+    7: PIL.Image.Transpose.TRANSVERSE,
+    8: PIL.Image.Transpose.ROTATE_90,
+}
 
 
 @dataclass(frozen=True)
@@ -56,7 +63,7 @@ class Image:
         IMAGE_PIXELS.check(picture.width * picture.height, what)
         with _decoding(what):
             upright, file = _as_rgb(picture), io.BytesIO()
-            upright.save(file, "PNG", compress_level=1, icc_profile=None)
+            upright.save(file, "PNG", compress_level=1)
         return cls(hashlib.sha256(file.getvalue()).hexdigest(), upright.size, file.getvalue())
 
     def read(self) -> bytes:
@@ -77,15 +84,20 @@ class Image:
 
     def data_url(self) -> str:
         """As a PNG of the pixels that `open` gives, so that every reader sees the same ones."""
-        return _data_url(self.open(), "PNG", compress_level=1, icc_profile=None)
+        return _data_url(self.open(), "PNG", compress_level=1)
 
-    def thumbnail(self) -> bytes:
-        """A small JPEG, without the file's metadata."""
-        picture, file = self.open(), io.BytesIO()
-        picture.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
-        picture.info.clear()
-        picture.save(file, "JPEG", quality=80)
-        return file.getvalue()
+    def preview(self, side: int, quality: int) -> str:
+        """A JPEG's data URL, with at most `side` pixels each way and none of the metadata."""
+        picture = _opened(self.read())
+        picture.draft(None, (side, side))  # a JPEG is then decoded at a lower resolution
+        picture = _as_rgb(picture)
+        picture.thumbnail((side, side))
+        return _data_url(picture, "JPEG", quality=quality)
+
+    @property
+    def file_size(self) -> int:
+        source = self.source
+        return len(source) if isinstance(source, bytes) else source.stat().st_size
 
     def on_disk(self) -> Self:
         """The same image, with its bytes in a temporary file that lasts as long as this process."""
@@ -152,7 +164,7 @@ def _checked_size(data: bytes, what: str) -> tuple[int, int]:
         picture = _opened(data)
         IMAGE_PIXELS.check(picture.width * picture.height, what)
         picture.load()
-        sideways = picture.getexif().get(_ORIENTATION) in _SIDEWAYS
+        sideways = picture.getexif().get(_ORIENTATION) in (5, 6, 7, 8)
     return (picture.height, picture.width) if sideways else picture.size
 
 
@@ -171,7 +183,9 @@ def _decoding(what: str) -> Iterator[None]:
 
 def _as_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
     """Transparent parts become white. Pillow alone would clip 16-bit grey to white."""
-    picture = PIL.ImageOps.exif_transpose(picture)
+    picture.load()
+    if (turn := _UPRIGHT.get(picture.getexif().get(_ORIENTATION, 1))) is not None:
+        picture = picture.transpose(turn)
     if picture.mode.startswith(("I", "F")):
         values = np.nan_to_num(np.asarray(picture, np.float32))
         tops = {"I": (255, 65535), "F": (1, 255, 65535)}.get(picture.mode, (65535,))
@@ -180,4 +194,6 @@ def _as_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
     if picture.has_transparency_data:
         white = PIL.Image.new("RGBA", picture.size, "white")
         picture = PIL.Image.alpha_composite(white, picture.convert("RGBA"))
-    return picture.convert("RGB")
+    picture = picture.convert("RGB")
+    picture.info = {}  # or a processor might turn it again
+    return picture

@@ -369,6 +369,7 @@ class LoggedSample:
     rewards: dict[str, float | None] = field(default_factory=dict)  # by id
     gold: str | None = None  # the row's gold answer
     failure: str | None = None  # why its episode or a reward failed
+    images: list[str] | None = None  # thumbnails of the prompt's first few, as data URLs
     # Only of an episode:
     messages: Messages | None = None  # from the prompt on
     response_mask: list[int] | None = None  # 1 at the tokens that the policy wrote

@@ -7,12 +7,16 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.images import Image
 from ray_rlhf.core.input_limits import ROW_TEXT, SCORE, OverLimit
 from ray_rlhf.core.records import Messages
 from ray_rlhf.data.files import SourceRow
+from ray_rlhf.data.image_cells import read_image
 from ray_rlhf.text import conversation
+from ray_rlhf.text.image_marks import mark
 from ray_rlhf.text.literals import read_literal
 
+EMPTY_PART = "\ue000image\ue000"  # stands for a content part whose image is in a column
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*(['"])(role|from|content|value)\1\s*:""")
 _THOUSANDS = re.compile(r"(?<=\d)(,(?=[\d,]+\.)|\.(?=[\d.]+,)|\s(?=\d{3}))")
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
@@ -24,6 +28,7 @@ class Cells:
     def __init__(self, row: SourceRow, renamed: dict[str, str]) -> None:
         self.row, self.size = row, 0
         self.read: set[str] = set()
+        self.images: dict[str, Image] = {}  # those read so far, by key
         self.values = row.values | {
             plain: value
             for name, value in row.values.items()
@@ -99,6 +104,14 @@ class Cells:
             self.refuse(f"'{name}' should be a list of messages, not {value!r:.80}")
         return self._normalized(value)
 
+    def image(self, value: Any, where: str = " in a message") -> str:
+        """Read an image, and return the mark for it."""
+        if value is None:
+            return EMPTY_PART
+        image = read_image(value, self.row.folder, f"{self.row.origin}: an image{where}")
+        self.images[image.key] = image
+        return mark(image)
+
     def template_arguments(self) -> dict[str, Any]:
         """The row's own arguments for the chat template, with its tool schemas as `tools`."""
         arguments: dict[str, Any] = {}
@@ -166,7 +179,7 @@ class Cells:
 
     def _normalized(self, given: list[Any]) -> Messages:
         try:
-            messages = conversation.normalize(given)
+            messages = conversation.normalize(given, self.image)
         except (conversation.Malformed, OverLimit) as error:
             self.refuse(str(error))
         for message in messages:

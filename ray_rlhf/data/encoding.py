@@ -10,10 +10,13 @@ import transformers as hf
 
 from ray_rlhf.config.data import DataSettings
 from ray_rlhf.core.errors import Dropped, InputError
+from ray_rlhf.core.images import Images
 from ray_rlhf.core.records import Messages, Tokens
 from ray_rlhf.data.items import Item, as_messages, with_system_prompt
+from ray_rlhf.data.placeholders import Placeholders
 from ray_rlhf.data.written_markup import WrittenMarkup
 from ray_rlhf.text.conversation import REASONING_KEYS, is_supervised
+from ray_rlhf.text.image_marks import MARKS, images_in
 from ray_rlhf.text.masks import HIDDEN_CALL, Masked, mask_answer, mask_conversation, with_one_prompt
 from ray_rlhf.text.template import ChatTemplate
 
@@ -32,9 +35,11 @@ class Encoder:
         seq2seq: bool = False,
         context: int | None = None,
         tools: list[dict[str, Any]] | None = None,
+        placeholders: Placeholders | None = None,
     ) -> None:
         """`context` is how many tokens the model holds, if it has a limit. `tools` are `env`'s."""
         self.tokenizer, self.settings, self.tools = tokenizer, settings, tools
+        self.placeholders = placeholders or Placeholders(tokenizer)
         self.seq2seq, self.context = seq2seq, context
         self.chat, self.template = bool(tokenizer.chat_template), ChatTemplate(tokenizer, settings)
         self.end: int = tokenizer.eos_token_id
@@ -48,6 +53,7 @@ class Encoder:
 
     def prompt(self, item: Item, may_prefill: bool = True) -> list[int]:
         """The ids to sample a response after. A last turn by the assistant is continued."""
+        item = self._escaped(item)
         if item.raw or not self.chat:
             return self._plain(item.prompt)
         if text := self.written.prompt(item.prompt):
@@ -55,7 +61,8 @@ class Encoder:
         turns = self.turns(item.prompt)
         prefills = may_prefill and turns[-1]["role"] == "assistant"
         options = {"add_generation_prompt": not prefills, "continue_final_message": prefills}
-        return self._bare(self.template.render(turns, **item.template_arguments | options))
+        text = self.template.render(turns, **item.template_arguments | options)
+        return self._bare(text, images_in(turns, item.images) if item.images else ())
 
     def with_tools(self, item: Item) -> Item:
         """The item with `env`'s tools, unless it has its own."""
@@ -85,6 +92,8 @@ class Encoder:
 
         `note` is told of anything that the template leaves out of a supervised turn.
         """
+        if item.images:
+            item, reply = self._escaped(item), self.placeholders.escaped(reply)
         response = reply[-1]["content"]
         if item.raw:
             return self._document(item, response)
@@ -136,6 +145,19 @@ class Encoder:
         ]
         return with_system_prompt(self.settings.system_prompt, bare)
 
+    def _escaped(self, item: Item) -> Item:
+        """The item, ready to render. Raises if the model cannot be shown its images."""
+        if not item.images:
+            return item
+        names = "prompt", "replies", "pair", "template_arguments"
+        parts = {name: self.placeholders.escaped(getattr(item, name)) for name in names}
+        if not self.chat:
+            raise InputError("an image needs a chat template; set model.chat_template")
+        for turn in as_messages(item.prompt):
+            if self.written.templated(MARKS.sub("", turn["content"])):
+                raise InputError("the prompt is templated already, but images need its messages")
+        return replace(item, **parts)
+
     def _document(self, item: Item, text: str) -> Tokens:
         ended = self.written.through_end(text) if item.ends else None
         text, ends = ended or text, item.ends and not ended
@@ -161,7 +183,7 @@ class Encoder:
 
     def _with_specials(self, text: str) -> list[int]:
         """With the tokenizer's own BOS and end tokens, unless the text came with them."""
-        ids = self.tokenizer.encode(text)
+        ids = self.placeholders.as_text(self.tokenizer.encode(text))
         if ids[:2] == [self.tokenizer.bos_token_id] * 2:
             del ids[0]
         if self.adds_end and ids[-2:] == [self.end] * 2:
@@ -201,7 +223,8 @@ class Encoder:
             masked = self._masked(item, reply)
         for omission in sorted(masked.omissions):
             note(omission)
-        return self._tokenized(masked)
+        turns = [*as_messages(item.prompt), *reply]
+        return self._tokenized(masked, images_in(turns, item.images) if item.images else ())
 
     def _masked(self, item: Item, reply: Messages) -> Masked:
         prompt = self.turns(item.prompt)
@@ -210,13 +233,15 @@ class Encoder:
         supervised = [*(index for index in earlier if is_supervised(turns[index])), len(turns) - 1]
         return mask_conversation(self.template, turns, supervised, item.template_arguments)
 
-    def _tokenized(self, masked: Masked) -> Tokens:
-        text, prompt = masked.text, masked.prompt
-        ids, offsets = self._with_offsets(text)
-        before = self._bare(prompt) if masked.spans[-1][0] == len(prompt) else []
+    def _tokenized(self, masked: Masked, images: Images = ()) -> Tokens:
+        text, prompt, encode = masked.text, masked.prompt, self.placeholders.encode
+        if images and any(self.placeholders.processor.marker in text[a:b] for a, b in masked.spans):
+            raise Dropped("the loss mask takes in an image")
+        ids, offsets = encode(text, images)
+        before = self._bare(prompt, images) if masked.spans[-1][0] == len(prompt) else []
         if before and text.startswith(prompt) and ids[: len(before)] != before:
             # A token straddles the join, which the sampler could never write.
-            (_, early), (after, late) = map(self._with_offsets, (prompt, text[len(prompt) :]))
+            (_, early), (after, late) = encode(prompt, images), encode(text[len(prompt) :])
             shifted = [(start + len(prompt), end + len(prompt)) for start, end in late]
             ids, offsets = before + after, early + shifted
         starts, ends = zip(*offsets, strict=True)
@@ -225,15 +250,8 @@ class Encoder:
         if not masked.ended or self.added.isdisjoint(ids[max(start, end - 3) : end]):
             ids = [*ids, self.end]  # the template gives its last turn no end token
             end = len(ids)
-        return Tokens(ids, [(a, b) for a, b in spans if a < b] + [(min(start, end - 1), end)])
-
-    def _with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        found = self.tokenizer(
-            text, add_special_tokens=False, return_offsets_mapping=True, return_attention_mask=False
-        )
-        if not found.get("offset_mapping"):
-            raise InputError("a loss mask needs character offsets, which this tokenizer lacks")
-        return found["input_ids"], found["offset_mapping"]
+        spans = [(a, b) for a, b in spans if a < b] + [(min(start, end - 1), end)]
+        return Tokens(ids, spans, images=images)
 
     def _closed(self, before: list[int], response: list[int], ends: bool = True) -> Tokens:
         ids = before + (response[:-1] if response[-1:] == [self.end] else response)
@@ -241,8 +259,10 @@ class Encoder:
             ids.append(self.end)
         return Tokens(ids, [(len(before), len(ids))])
 
-    def _bare(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False)
+    def _bare(self, text: str, images: Images = ()) -> list[int]:
+        if images:
+            return self.placeholders.encode(text, images)[0]
+        return self.placeholders.as_text(self.tokenizer.encode(text, add_special_tokens=False))
 
 
 def _only_text(reply: Messages) -> str:

@@ -5,13 +5,20 @@ from collections.abc import Callable, Sequence
 
 from ray_rlhf.config.limits import or_unlimited
 from ray_rlhf.config.settings import Config
-from ray_rlhf.core.errors import Dropped
+from ray_rlhf.core.errors import Dropped, InputError
 from ray_rlhf.core.records import Messages, Tokens
 from ray_rlhf.data.encoding import Encoder
 from ray_rlhf.data.items import Item, assistant_turn
 from ray_rlhf.data.plain_text import is_conversation
 from ray_rlhf.data.row_counts import RowCounts, TooLong
-from ray_rlhf.data.truncation import check_omissions, shorten, shorten_prompt, with_contents
+from ray_rlhf.data.truncation import (
+    FEWER_IMAGE_TOKENS,
+    IMAGES_TOO_LONG,
+    check_omissions,
+    shorten,
+    shorten_prompt,
+    with_contents,
+)
 from ray_rlhf.text.conversation import reasoning_and_answer
 from ray_rlhf.text.masks import HIDDEN_CALL
 
@@ -27,6 +34,8 @@ class ExampleEncoder:
         self.needs_text = config.algorithm.learns_from != "pairs"  # one of a pair may be empty
 
     def __call__(self, item: Item, counts: RowCounts) -> list[Tokens]:
+        if item.images and self.classifies:
+            raise InputError("the row has an image, but a reward model reads only text")
         item = self.encoder.with_bare_replies(self.encoder.with_tools(item))
         if not all(item.replies) or (self.needs_text and not _says_something(item.replies[0])):
             raise Dropped("there is no response")
@@ -55,8 +64,11 @@ class ExampleEncoder:
             return sequences
         reason, advice = self._why_too_long(item, prompt, longest - prompt)
         if not self.settings.truncates:
+            advice = FEWER_IMAGE_TOKENS if item.images else advice
             raise TooLong(reason, f"{advice}, or set data.truncate to left or right")
         fitted = self._fit(item, prompt_limit, response_limit)
+        if fitted is None and item.images:
+            raise TooLong(IMAGES_TOO_LONG, FEWER_IMAGE_TOKENS)
         if fitted is None:
             raise Dropped("the templates alone fill the limits on tokens")
         if _alike(fitted):
@@ -104,7 +116,9 @@ class ExampleEncoder:
         if not self.classifies:  # a response that was cut off did not end, so it has no end token
             tokens = self._encode(item, reply)
             spans = [(start, min(end, limit)) for start, end in tokens.spans if start < limit]
-            return Tokens(tokens.ids[:limit], spans)
+            if not self.encoder.placeholders.spelled.keys().isdisjoint(tokens.ids[limit - 1 :]):
+                return None  # a later turn has an image
+            return Tokens(tokens.ids[:limit], spans, images=tokens.images)
 
         def encode(last_first: Sequence[str]) -> Tokens:
             return self._encode(item, with_contents(reply, last_first[::-1]))

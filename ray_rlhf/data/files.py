@@ -30,6 +30,7 @@ class SourceRow:
     origin: str  # for messages: "prompts.jsonl, line 3"
     values: dict[str, Any]
     columnar: bool = False  # from Parquet or Arrow, where a missing key reads as null
+    folder: Path | None = None  # what its images' paths are relative to
 
 
 def file_type(path: Path) -> str:

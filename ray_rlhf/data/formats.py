@@ -12,6 +12,7 @@ from ray_rlhf.core.records import Messages
 from ray_rlhf.data import aliases
 from ray_rlhf.data.cells import Cells
 from ray_rlhf.data.files import SourceRow
+from ray_rlhf.data.image_layouts import with_images
 from ray_rlhf.data.items import Item, as_messages, assistant_turn, with_system_prompt
 from ray_rlhf.data.plain_text import implicit_prompt
 from ray_rlhf.text.conversation import has_partial_weight, is_supervised
@@ -22,7 +23,7 @@ _PROMPT = ("prompt", "question", "instruction")
 _PAIRS_PROMPT = (*_PROMPT, "input", "messages", "conversations")
 # Columns that are meant for the model to see. An online run names them if it cannot use them.
 _FOR_THE_MODEL = ("tools", "functions", "history", "documents")
-_MEDIA = ("image", "images", "videos", "audios")
+_MEDIA = ("videos", "audios")
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ def read_item(
     if cells.has("history"):
         item = _with_history(item, cells, supervised=learns_from in _ANY)
     _refuse_media(cells)
+    item = with_images(item, cells, settings.columns)
     arguments = cells.template_arguments()
     if learns_from == "prompts":  # the other columns are for the rewards
         unused = [
@@ -85,11 +87,11 @@ def column_names(settings: DataSettings) -> set[str]:
 
 
 def _refuse_media(cells: Cells) -> None:
-    """Without its image, a row would teach the model to answer what it cannot see."""
+    """Without its video, a row would teach the model to answer what it cannot see."""
     for name in _MEDIA:
         if cells.has(name) and name not in cells.read and not cells.is_empty(name):
             cells.refuse(
-                f"the row has '{name}', but only text can be trained on. If the model need not "
+                f"the row has '{name}', but only text and images are read. If the model need not "
                 f"see that column, rename it, as with data.columns={{file: {name}}}"
             )
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ray_rlhf.core.images import Images
 from ray_rlhf.core.records import Messages
 
 
@@ -30,6 +31,7 @@ class Item:
     dropped: str | None = None  # why the row is left out; it is counted when rows are tokenised
     advice: str = ""  # how to keep a row that is `dropped`
     pair: Sequence[Messages] = ()  # both replies, where a pair was made into two rows
+    images: Images = ()  # each that a mark in the prompt or the replies stands for, once
 
     @property
     def has_prompt(self) -> bool:
@@ -40,6 +42,7 @@ class Item:
         structured = any(
             len(reply) > 1 or len(turn) > 2 for reply in self.replies for turn in reply
         )
+        structured = structured or bool(self.images)
         return isinstance(self.prompt, list) or structured or "tools" in self.template_arguments
 
 

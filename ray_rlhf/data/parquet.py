@@ -56,7 +56,9 @@ def _batches(file: IO[bytes], metadata: Any, index: int, where: str) -> Iterator
         if is_flat and _dictionary_bytes(file, columns[number]) > ROW_SIZE.most:
             repeated.remove(number)
             batch_rows = 1
-    reader = pq.ParquetFile(file, metadata=metadata, read_dictionary=repeated)
+    reader = pq.ParquetFile(  # without a buffer of its own, it would read each column whole
+        file, metadata=metadata, read_dictionary=repeated, buffer_size=2**20, pre_buffer=False
+    )
     return reader.iter_batches(batch_rows, [index])
 
 

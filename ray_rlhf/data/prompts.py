@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ray_rlhf.config.limits import Limits
+from ray_rlhf.config.rewards import ModelReward
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.to_specs import length_spec
 from ray_rlhf.core.errors import InputError
@@ -10,9 +11,15 @@ from ray_rlhf.core.records import Chat, Prompt
 from ray_rlhf.data.cells import Cells
 from ray_rlhf.data.encoding import Encoder
 from ray_rlhf.data.files import SourceRow
-from ray_rlhf.data.items import Item
+from ray_rlhf.data.items import Item, as_messages
 from ray_rlhf.data.row_counts import RowCounts, TooLong
-from ray_rlhf.data.truncation import check_omissions, shorten_prompt
+from ray_rlhf.data.truncation import (
+    FEWER_IMAGE_TOKENS,
+    IMAGES_TOO_LONG,
+    check_omissions,
+    shorten_prompt,
+)
+from ray_rlhf.text.image_marks import images_in, readable
 
 
 class PromptEncoder:
@@ -23,12 +30,16 @@ class PromptEncoder:
         self.encoder, self.limit, self.episodic = encoder, limits.prompt, config.env is not None
         self.offers_tools = self.episodic and not config.has_agent
         self.cause, self.advice = _cause_of_limit(config, limits, encoder.seq2seq)
+        self.reward_models = [one for one in config.rewards if isinstance(one, ModelReward)]
 
     def __call__(self, item: Item, counts: RowCounts) -> Prompt:
         encoder = self.encoder
         if self.offers_tools:
             item = self._with_env_tools(item)
         ids, shown = encoder.prompt(item), item
+        images = images_in(as_messages(item.prompt), item.images) if item.images else ()
+        for reward in self.reward_models if images else ():
+            reward.check_may_ignore_images()
         omissions = [] if self.episodic else encoder.omissions(item, [])
         check_omissions(omissions, encoder)
         for omission in omissions:
@@ -36,21 +47,25 @@ class PromptEncoder:
         if len(ids) > self.limit:
             reason = f"the prompt is over {self.limit} tokens ({self.cause})"
             if not encoder.settings.truncates:
-                raise TooLong(reason, f"{self.advice}, or set data.truncate to left or right")
-            counts.shorten(item, reason)
+                advice = FEWER_IMAGE_TOKENS if images else self.advice
+                raise TooLong(reason, f"{advice}, or set data.truncate to left or right")
             cut = shorten_prompt(
                 item, encoder, lambda shorter: len(encoder.prompt(shorter)), self.limit
             )
+            if cut is None and images:
+                raise TooLong(IMAGES_TOO_LONG, FEWER_IMAGE_TOKENS)
             if cut is None:
                 raise InputError(
                     f"the templates and the system prompt alone fill the {self.limit} tokens that "
                     f"a prompt may have; {self.advice}"
                 )
+            counts.shorten(item, reason)
             ids, shown = encoder.prompt(cut), cut
         columns = {name: value for name, value in item.columns.items() if name != "prompt"}
         continued = not encoder.seq2seq and (item.raw or not encoder.chat)
         chat = Chat(encoder.turns(shown.prompt), item.template_arguments) if self.episodic else None
-        return Prompt(item.prompt, ids, columns, continued, chat)
+        content = readable(item.prompt) if images else item.prompt
+        return Prompt(content, ids, columns, continued, chat, images)
 
     def _with_env_tools(self, item: Item) -> Item:
         """Only `env`'s tools can be called. A row's `tools` may choose among them, by name."""

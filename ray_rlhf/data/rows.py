@@ -53,16 +53,20 @@ def read_rows(
     if files and (source.subset or source.data_dir or source.split):
         raise InputError(f"{source.path} names files, which have no subset, data_dir or split")
     names: dict[Path, str] = {}
-    if folder.is_dir() and not (readme.is_file() and b"\nconfigs:" in readme.read_bytes()):
+    described = readme.is_file() and b"\nconfigs:" in readme.read_bytes()
+    if folder.is_dir() and not (described or _is_saved(folder)):
         names = _data_files(folder / (source.data_dir or source.subset or ""))
         files = _of_split(_without_notes(names), source, splits)
     if not files:
         return _data_set(source, splits)
-    return Rows(
-        source.path,
-        lambda: (row for path in files for row in read_file(path, lines_are_prompts, columns)),
-        skipped=[names[path] for path in sorted(names.keys() - files)],
-    )
+
+    def read() -> Iterator[SourceRow]:
+        for path in files:
+            parent = path.parent
+            for row in read_file(path, lines_are_prompts, columns):
+                yield SourceRow(row.origin, row.values, row.columnar, parent)
+
+    return Rows(source.path, read, skipped=[names[path] for path in sorted(names.keys() - files)])
 
 
 def given_rows(data: InMemory, name: str) -> Rows:
@@ -70,6 +74,8 @@ def given_rows(data: InMemory, name: str) -> Rows:
     if isinstance(data, str | Mapping | Path):
         raise InputError(f"{name} should be a list of prompts or rows, not a {type(data).__name__}")
     columnar = hasattr(data, "features")  # a `datasets.Dataset`
+    if hasattr(data, "num_rows") and (table := _with_images_undecoded(data)) is not data:
+        return _table_rows(table, name, f"{name}, row")
     if is_data_frame(data):
         data, columnar = _frame_rows(data, name), True
     values = (dict(row) if isinstance(row, Mapping) else {"prompt": row} for row in data)
@@ -160,14 +166,18 @@ def _data_set(source: DataSource, splits: tuple[str, ...]) -> Rows:
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a usage report to a third host
     datasets.disable_progress_bars()
+    folder = Path(source.path)
     try:
-        table = datasets.load_dataset(
-            source.path,
-            source.subset,
-            data_dir=source.data_dir,
-            split=source.split,
-            revision=source.revision,
-        )
+        if _is_saved(folder):
+            table = _saved_data_set(source)
+        else:
+            table = datasets.load_dataset(
+                source.path,
+                source.subset,
+                data_dir=source.data_dir,
+                split=source.split,
+                revision=source.revision,
+            )
     except (OSError, ValueError, StopIteration, datasets.exceptions.DatasetsError) as error:
         where = "" if Path(source.path).exists() else " (no such file, so taken as a hub id)"
         cause = first_line(error.__cause__ or error)
@@ -180,7 +190,50 @@ def _data_set(source: DataSource, splits: tuple[str, ...]) -> Rows:
                 f"{source.path} has the splits {', '.join(table)}; name one as `split`"
             )
         split, table = usable[0], table[usable[0]]
-    where = f"{source.path}, {split} row"
+    where, local = f"{source.path}, {split} row", folder if folder.is_dir() else None
+    return _table_rows(_with_images_undecoded(table), source.path, where, local)
+
+
+def _is_saved(folder: Path) -> bool:
+    """Whether `save_to_disk` wrote it."""
+    is_split = (folder / "state.json").is_file() and any(folder.glob("*.arrow"))
+    return is_split or (folder / "dataset_dict.json").is_file()
+
+
+def _saved_data_set(source: DataSource) -> Any:
+    """Like `load_dataset`, it gives the split that the source names, or else all of them."""
+    import datasets
+
+    found = datasets.load_from_disk(source.path)
+    splits = found if isinstance(found, dict) else {source.split or "train": found}
+    if source.subset or source.data_dir:
+        raise ValueError("a saved data set has no subset or data_dir")
+    if source.split and source.split not in splits:
+        raise ValueError(f"its splits are {', '.join(splits)}")
+    return splits[source.split] if source.split else splits
+
+
+def _table_rows(table: Any, name: str, where: str, folder: Path | None = None) -> Rows:
     return Rows(
-        source.path, lambda: (SourceRow(f"{where} {n}", r, True) for n, r in enumerate(table, 1))
+        name, lambda: (SourceRow(f"{where} {n}", r, True, folder) for n, r in enumerate(table, 1))
     )
+
+
+def _with_images_undecoded(table: Any) -> Any:
+    """A view of a `datasets.Dataset` that gives its images' files. Decoding would fetch URLs."""
+    import datasets
+
+    def images_in(feature: Any) -> list[Any]:
+        if isinstance(feature, datasets.Image):
+            return [feature]
+        parts = feature.values() if isinstance(feature, dict) else feature
+        if not isinstance(feature, dict | list):
+            parts = [feature.feature] if hasattr(feature, "feature") else []
+        return [image for part in parts for image in images_in(part)]
+
+    if not images_in(getattr(table, "features", None)) or table.format["type"] == "custom":
+        return table
+    view = table.with_format(None)  # which has its own copy of the features
+    for feature in images_in(view.info.features):
+        feature.decode = False
+    return view

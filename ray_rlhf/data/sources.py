@@ -21,12 +21,15 @@ class Source:
     number: int = 0
     name: str | None = None  # replaces a row's own `data_source`
     default_name: str | None = None  # for a row that has none
+    spools_images: bool = True  # those given as bytes are moved out of memory
 
     def item(self, row: SourceRow, learns_from: str, allow_prompt_only: bool = False) -> Item:
         if learns_from == "labels":
             item = read_labelled(row, self.settings, allow_prompt_only)
         else:
             item = read_item(row, self.settings, learns_from, allow_prompt_only)
+        if item.images and self.spools_images:
+            item = replace(item, images=tuple(image.on_disk() for image in item.images))
         if self.default_name is None:
             return item
         name = self.name or item.columns.get("data_source") or self.default_name

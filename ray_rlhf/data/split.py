@@ -82,6 +82,7 @@ def split_rows(
         selected = _evaluated(config, len(held))
         for number, item in enumerate(part(True)):
             digest.update(ascii(item.columns or item.replies).encode())
+            digest.update("".join(image.key for image in item.images).encode())
             prompts.add(item)
             if number in selected:
                 evaluated.append(without_overlap(item, settings) if item.raw else item)
@@ -134,8 +135,10 @@ def training_prompts(config: Config, split: Split) -> HeldOutPrompts:
 
 
 def given_items(config: Config, rows: InMemory, name: str) -> Iterator[Item]:
-    """Rows from Python, read as the run's training rows are."""
-    return _items(config, [Source(given_rows(rows, name), config.data)])
+    """Rows from Python, read as the run's training rows are. Their files may then change."""
+    for item in _items(config, [Source(given_rows(rows, name), config.data, spools_images=False)]):
+        held = (replace(image, source=image.read()) for image in item.images)
+        yield replace(item, images=tuple(held))
 
 
 @waiting("Choosing the held-out rows")

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from ray_rlhf.config.settings import Config
 from ray_rlhf.core.errors import Dropped, InputError
+from ray_rlhf.core.images import Image, Images
 from ray_rlhf.core.records import Chat, Prompt, Tokens, TrainingExample
 from ray_rlhf.core.waiting import waiting
 from ray_rlhf.data.disk_dataset import DiskDataset
@@ -56,10 +57,34 @@ class TokenizedData:
     notes: list[str] = field(default_factory=list)
     longest_prompt: int = 0  # of those to sample from, in training or in evaluation
     other_columns: dict[int, Any] = field(default_factory=dict)  # by row, if JSON cannot hold them
+    has_images: bool = False  # whether a row to train on has one
 
     def describe(self) -> list[str]:
         counts = f"{len(self.train):,} rows to train on, {len(self.held_out):,} to evaluate on"
         return [counts, *self.notes, *self.counts.lines()]
+
+
+@dataclass
+class _StoredImages:
+    """An entry has its images' keys, so the data's fingerprint covers their bytes."""
+
+    by_key: dict[str, Image] = field(default_factory=dict)  # their bytes are on disk
+
+    def entry(self, images: Images) -> list[list[str]]:
+        """To add to a row's entry. It is empty for a row of text."""
+        self.by_key |= {image.key: image for image in images}
+        return [[image.key for image in images]] if images else []
+
+    def __call__(self, keys: Sequence[str] = ()) -> Images:
+        return tuple(self.by_key[key] for key in keys)
+
+    def example(self, number: int, entry: Any) -> TrainingExample:
+        sequences, reward = entry
+        tokens = [
+            Tokens(ids, [(start, end) for start, end in spans], images=self(*keys))
+            for ids, spans, *keys in sequences
+        ]
+        return TrainingExample(number, tokens, reward)
 
 
 @dataclass
@@ -69,21 +94,25 @@ class _StoredPrompts:
     all_columns: dict[str, None] = field(default_factory=dict)
     unwritable: dict[int, dict[str, Any]] = field(default_factory=dict)  # dates, bytes, objects
     longest: int = 0
+    images: _StoredImages = field(default_factory=_StoredImages)
 
     def entry(self, number: int, prompt: Prompt) -> Any:
         self.all_columns |= dict.fromkeys(prompt.columns)
         self.longest = max(self.longest, len(prompt.ids))
-        chat = [prompt.chat] if prompt.chat else []
+        more = (
+            [prompt.chat, *self.images.entry(prompt.images)] if prompt.chat or prompt.images else []
+        )
         with suppress(TypeError, ValueError):
             if json.loads(json.dumps(prompt.columns)) == prompt.columns:
-                return prompt.content, prompt.ids, prompt.columns, prompt.continued, *chat
+                return prompt.content, prompt.ids, prompt.columns, prompt.continued, *more
         self.unwritable[number] = prompt.columns
-        return prompt.content, prompt.ids, {}, prompt.continued, *chat
+        return prompt.content, prompt.ids, {}, prompt.continued, *more
 
     def __call__(self, number: int, entry: Any) -> Prompt:
-        content, ids, columns, continued, *chat = entry
+        content, ids, columns, continued, *more = entry
+        chat, *keys = more or [None]
         columns = self.all_columns | self.unwritable.get(number, columns)
-        return Prompt(content, ids, columns, continued, Chat(*chat[0]) if chat else None)
+        return Prompt(content, ids, columns, continued, chat and Chat(*chat), self.images(*keys))
 
 
 def tokenize_data(
@@ -112,10 +141,10 @@ def tokenize_data(
         else:
             examples = encoded(ExampleEncoder(config, encoder))
             entries = (
-                ([(tokens.ids, tokens.spans) for tokens in made], item.reward)
+                ([(x.ids, x.spans, *stored.images.entry(x.images)) for x in made], item.reward)
                 for item, made in examples
             )
-            dataset = DiskDataset(path, wait.counting(entries), _example)
+            dataset = DiskDataset(path, wait.counting(entries), stored.images.example)
     set_sizes, notes = _mixed_sets(config, sizes, counts)
     if config.algorithm.learns_from == "scores":
         rewards = [example.reward for example in dataset]
@@ -126,9 +155,10 @@ def tokenize_data(
     evaluated = tokenize_held_out(config, encoder, held_out, counts, stored.all_columns)
     columns = list(stored.all_columns)
     longest = max(stored.longest, evaluated.longest_prompt)
-    return TokenizedData(
-        dataset, evaluated, columns, counts, moments, set_sizes, notes, longest, stored.unwritable
-    )
+    if images := len(stored.images.by_key):
+        notes.append(f"Images in the rows to train on: {images:,} different")
+    more = set_sizes, notes, longest, stored.unwritable, bool(images)
+    return TokenizedData(dataset, evaluated, columns, counts, moments, *more)
 
 
 def tokenize_held_out(
@@ -221,9 +251,3 @@ def _encode_all(
             raise InputError(f"{item.origin}: {error}") from None
         else:
             yield item, made
-
-
-def _example(number: int, entry: Any) -> TrainingExample:
-    sequences, reward = entry
-    tokens = [Tokens(ids, [(start, end) for start, end in spans]) for ids, spans in sequences]
-    return TrainingExample(number, tokens, reward)

@@ -1,4 +1,4 @@
-"""Truncating to a number of tokens. Only the user's text is cut, and never a template's."""
+"""Truncating to a number of tokens. Only the user's text is cut: no template's, and no image."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Sequence
@@ -9,10 +9,13 @@ import transformers as hf
 from ray_rlhf.core.errors import Dropped
 from ray_rlhf.core.records import Messages
 from ray_rlhf.data.encoding import HIDDEN_TOOLS, Encoder
-from ray_rlhf.data.items import Item
+from ray_rlhf.data.items import Item, as_messages
 from ray_rlhf.text.detokenizer import Detokenizer
+from ray_rlhf.text.image_marks import MARKS
 from ray_rlhf.text.masks import HIDDEN_REASONING
 
+IMAGES_TOO_LONG = "the row's images do not fit the limits on tokens"
+FEWER_IMAGE_TOKENS = "allow more tokens, or give an image fewer with model.processor"
 Measure = Callable[[Item], int]
 
 
@@ -64,6 +67,8 @@ def shorten_prompt(item: Item, encoder: Encoder, measure: Measure, limit: int) -
         return None if cut is None else asking(cut)
     if isinstance(item.prompt, list):
         item = _latest_turns(item, item.prompt, measure, limit)
+    if item.images:
+        return _around_images(item, encoder, measure, limit, from_left)
     prompt = item.prompt
     turns = [] if isinstance(prompt, str) else [t for t in prompt if t["role"] != "system"]
     names = sorted(item.fields, key=lambda name: -len(item.fields[name]))
@@ -82,11 +87,38 @@ def shorten_prompt(item: Item, encoder: Encoder, measure: Measure, limit: int) -
     return None if cut is None else rebuilt(cut)
 
 
+def _around_images(
+    item: Item, encoder: Encoder, measure: Measure, limit: int, from_left: bool
+) -> Item | None:
+    """Cut the pieces of text between the images, from the first or from the last."""
+    turns = as_messages(item.prompt)
+    texts = [turn["content"] for turn in turns if turn["role"] != "system"]
+    order = slice(None, None, 1 if from_left else -1)
+
+    def rebuilt(pieces: Sequence[str]) -> Item:
+        following = iter(pieces[order])
+        contents = [
+            turn["content"]
+            if turn["role"] == "system"
+            else next(following)
+            + "".join(found[0] + next(following) for found in MARKS.finditer(turn["content"]))
+            for turn in turns
+        ]
+        return replace(item, prompt=with_contents(turns, contents))
+
+    pieces = [piece for text in texts for piece in MARKS.split(text)[::2]][order]
+    cut = shorten(encoder.tokenizer, pieces, lambda p: measure(rebuilt(p)), limit, from_left)
+    return None if cut is None else rebuilt(cut)
+
+
 def _latest_turns(item: Item, messages: Messages, measure: Measure, limit: int) -> Item:
     def from_turn(start: int) -> Item:
         system = [turn for turn in messages[:start] if turn["role"] == "system"]
         return replace(item, prompt=system + messages[start:])
 
     starts = [index for index, turn in enumerate(messages) if turn["role"] == "user"] or [0]
+    shown = [at for at, turn in enumerate(messages) if MARKS.search(turn["content"])]
+    if shown := [at for at in shown if messages[at]["role"] != "system"]:  # those must stay
+        starts = [start for start in starts if start <= shown[0]] or [0]
     fitting = bisect_left(starts, True, key=lambda start: measure(from_turn(start)) <= limit)
     return from_turn(starts[min(fitting, len(starts) - 1)])

@@ -11,6 +11,9 @@ from ray_rlhf.config.secrets import redacted_episode
 from ray_rlhf.config.settings import Config
 from ray_rlhf.core.records import EvalScores, LoggedSample, Metrics, Sample, Scores
 from ray_rlhf.data.items import as_messages
+from ray_rlhf.text.image_marks import readable
+
+_THUMBNAILS, _THUMBNAIL_SIDE, _THUMBNAIL_QUALITY = 4, 192, 70  # the first few of each prompt
 
 
 def step_metrics(samples: list[Sample], scores: Scores, group: int) -> Metrics:
@@ -107,6 +110,8 @@ def _logged(config: Config, sample: Sample, scores: Scores, row: int) -> LoggedS
         rewards={name: values[row] for name, values in scores.by_reward.items()},
         gold=_gold(config, prompt.columns),
         failure=scores.failures[row],
+        images=[x.preview(_THUMBNAIL_SIDE, _THUMBNAIL_QUALITY) for x in prompt.images[:_THUMBNAILS]]
+        or None,
     )
     if not (episode := response.episode):
         return logged
@@ -117,7 +122,7 @@ def _logged(config: Config, sample: Sample, scores: Scores, row: int) -> LoggedS
         failure=episode.failure.message if episode.failure else logged.failure,
         sequences=[
             {
-                "messages": sequence.messages,
+                "messages": readable(sequence.messages) if sequence.images else sequence.messages,
                 "prompt_ids": sequence.prompt_ids,
                 "response_ids": sequence.response_ids,
                 "response_mask": sequence.tokens.mask[len(sequence.prompt_ids) :],

@@ -79,10 +79,13 @@ def opened(
             from ray_rlhf.driver.resuming import find_start, inputs_of
             from ray_rlhf.planning.plan import make_plan
             from ray_rlhf.reporting.library_logs import LibraryLogs
+            from ray_rlhf.rewards.teacher import ImageReading
 
         tokens_path = stack.enter_context(temporary_file())
         with (logs := LibraryLogs()).capturing():
             plan = make_plan(with_template_date(config, stored), split, tokens_path)
+            if plan.data.has_images and plan.config.scorer_has_teacher:
+                ImageReading(plan.config).check(x for row in plan.data.train for x in row.images)
             inputs = inputs_of(plan, split)
             lock()
             folder.check(config)

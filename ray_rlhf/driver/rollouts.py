@@ -17,6 +17,7 @@ from ray_rlhf.core.errors import EpisodeError
 from ray_rlhf.core.records import Metrics, Prompt, Request, Response, Sample, Scores, Task
 from ray_rlhf.data.shuffling import Purpose
 from ray_rlhf.rewards.outcomes import joined
+from ray_rlhf.text.image_marks import readable
 from ray_rlhf.training.rank import LearnerRank
 
 _CAUSES_TOLD = 3  # of one batch's failures
@@ -182,6 +183,7 @@ def _generate(
         for sampler in range(min(count, len(chunks)))
     ]
     tasks = _tasks(prompts, seed) if config.env else None
+    has_images = any(prompt.images for prompt in draw.prompts)
     requests = [
         Request(
             prompts=[prompts[index].ids for index in share],
@@ -190,6 +192,7 @@ def _generate(
             cache_bytes=int(not_auto(config.rollout.cache_gb) * 2**30 * len(share) / total),
             tasks=tasks and [tasks[index] for index in share],
             max_new_tokens=draw.max_new_tokens,
+            images=[prompts[index].images for index in share] if has_images else None,
         )
         for share in shares
     ]
@@ -244,5 +247,7 @@ def _tasks(prompts: list[Prompt], seed: tuple[int, ...]) -> list[Task]:
 
 def _sample(prompt: Prompt, response: Response) -> Sample:
     if episode := response.episode:  # `reset` may have changed the prompt
-        prompt = replace(prompt, content=episode.prompt, ids=episode.prompt_ids)
+        images = episode.sequences[-1].images if episode.sequences else prompt.images
+        content = readable(episode.prompt) if images else episode.prompt
+        prompt = replace(prompt, content=content, ids=episode.prompt_ids, images=images)
     return Sample(prompt, response)

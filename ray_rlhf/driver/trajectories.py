@@ -84,7 +84,7 @@ class Trajectory:
             return deepcopy(response.episode.sequences)
         messages = as_messages(prompt.content) + self.messages
         parts = prompt.ids, response.ids, response.spans, response.logprobs, messages, response.kept
-        return [deepcopy(SampledSequence(*parts))]
+        return [deepcopy(SampledSequence(*parts, prompt.images))]
 
     @property
     def ended(self) -> bool:
@@ -93,8 +93,11 @@ class Trajectory:
 
     @property
     def columns(self) -> dict[str, Any]:
-        """Those of the prompt's row."""
-        return self._sample.prompt.columns
+        """Those of the prompt's row. If it has images, `images` holds them as PIL images."""
+        prompt = self._sample.prompt
+        if not prompt.images:
+            return prompt.columns
+        return prompt.columns | {"images": [image.open() for image in prompt.images]}
 
     @property
     def failure(self) -> str | None:
@@ -203,7 +206,7 @@ def as_sample(tokens: Tokens) -> Sample:
     start = tokens.spans[0][0]
     prompt, spans = tokens.ids[:start], [(a - start, b - start) for a, b in tokens.spans]
     response = Response(tokens.ids[start:], [], "", True, episode=Episode(prompt, "", spans))
-    return Sample(Prompt("", prompt), response)
+    return Sample(Prompt("", prompt, images=tokens.images), response)
 
 
 def _one_for_each(values: Any, count: int, name: str) -> list[Any]:

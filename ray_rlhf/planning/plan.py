@@ -17,6 +17,7 @@ from ray_rlhf.core.errors import InputError
 from ray_rlhf.core.hardware import Hardware
 from ray_rlhf.core.internals.peft import unloadable
 from ray_rlhf.data.encoding import Encoder
+from ray_rlhf.data.placeholders import Placeholders
 from ray_rlhf.data.split import Split
 from ray_rlhf.data.tokenized import TokenizedData, tokenize_data
 from ray_rlhf.envs.codec import EpisodeCodec
@@ -24,7 +25,7 @@ from ray_rlhf.envs.schemas import describe
 from ray_rlhf.models.adapter_model import AdapterModel
 from ray_rlhf.models.experts import expert_weights, has_other_experts
 from ray_rlhf.models.loading.base import Base, base_skeleton
-from ray_rlhf.models.loading.classes import context_length
+from ray_rlhf.models.loading.classes import context_length, placeholder_ids
 from ray_rlhf.models.modules import UNLOADABLE, branch_blocks, decoder_blocks
 from ray_rlhf.models.quantization.formats import stored_format
 from ray_rlhf.models.quantization.weights import quantized_experts
@@ -248,7 +249,8 @@ def encoder_of(base: Base, config: Config) -> Encoder:
     if context and config.classifies:  # an encoder may reserve some positions for padding
         context = min(context, base.tokenizer.model_max_length)
     tools = _checked_tools(base, config) if config.env else None
-    return Encoder(base.tokenizer, config.data, seq2seq, context, tools)
+    placeholders = Placeholders(base.tokenizer, config.model, placeholder_ids(base.model.config))
+    return Encoder(base.tokenizer, config.data, seq2seq, context, tools, placeholders)
 
 
 def _checked_tools(base: Base, config: Config) -> list[dict[str, Any]]:

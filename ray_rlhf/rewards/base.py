@@ -1,10 +1,15 @@
 """What a reward is given, and what it must provide."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from functools import cache
+from typing import Any, Protocol, TypeVar
 
+from ray_rlhf.core.images import Image, Images
 from ray_rlhf.core.records import Sample
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,15 @@ class Batch:
     def columns(self) -> dict[str, list[Any]]:
         names = self.samples[0].prompt.columns
         return {name: [sample.prompt.columns[name] for sample in self.samples] for name in names}
+
+    @property
+    def images(self) -> list[Images]:
+        return [sample.prompt.images for sample in self.samples]
+
+    def converted_images(self, convert: Callable[[Image], T]) -> list[list[T]]:
+        """Each sample's images. One that several samples have is converted once."""
+        once = cache(convert)
+        return [list(map(once, images)) for images in self.images]
 
 
 class Reward(Protocol):

@@ -28,7 +28,7 @@ class ChatApi:
         self.client = RewardClient(settings, url, headers, settings.concurrency, _raise_if_dropped)
         self.fields = settings.request | {"model": settings.model}
 
-    def complete(self, post: Post, messages: list[dict[str, str]]) -> str | Failed:
+    def complete(self, post: Post, messages: list[dict[str, Any]]) -> str | Failed:
         reply = self._ask(post, messages)
         if reply.status == 413 or (reply.status in (400, 429) and _TOO_LONG.search(reply.text)):
             return Failed("the sample is too long for the judge")
@@ -44,7 +44,7 @@ class ChatApi:
             )
         return _text(message.get("content"))
 
-    def _ask(self, post: Post, messages: list[dict[str, str]]) -> HttpReply:
+    def _ask(self, post: Post, messages: list[dict[str, Any]]) -> HttpReply:
         """Reasoning models refuse any temperature but their own."""
         fields = self.fields
         reply = post(fields | {"messages": messages})

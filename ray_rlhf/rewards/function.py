@@ -13,6 +13,7 @@ from ray_rlhf.config.rewards import FunctionReward
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.user_code import user_errors
 from ray_rlhf.core.errors import InputError, RewardError
+from ray_rlhf.core.images import Image
 from ray_rlhf.core.records import Messages, Sample
 from ray_rlhf.data.cells import Cells
 from ray_rlhf.data.files import SourceRow
@@ -40,6 +41,7 @@ _PER_SAMPLE: dict[str, Callable[[Sample], Any]] = {
     "completion_ids": lambda sample: list(sample.response.ids),
 }
 _OTHERS = ("response_messages", "tokenizer", "trainer_state", "log_metric", "log_extra")
+_IMAGES = ("images", "image")  # decoded only for a function that names one
 
 
 # verl's functions take one sample at a time under these names, or a batch under their plurals.
@@ -66,7 +68,7 @@ class Function:
     def check(settings: FunctionReward, config: Config, columns: Collection[str]) -> None:
         function, args = settings.find(), settings.args
         of_episodes = ["environments"] if config.env and config.env.path else []
-        offered = [*_PER_SAMPLE, *_OTHERS, *of_episodes, *columns]
+        offered = [*_PER_SAMPLE, *_OTHERS, *_IMAGES, *of_episodes, *columns]
         try:
             if inspect.isclass(function):
                 inspect.signature(function).bind(**args)
@@ -77,6 +79,7 @@ class Function:
             if (suffix := _verl_suffix(signature.parameters)) is not None:
                 gold = not {"ground_truth", "answer"}.isdisjoint(columns)
                 offered = [name + suffix for name in _VERL if gold or name != "ground_truth"]
+                offered += _IMAGES
             signature.bind(
                 **{name: None for name in offered if name in signature.parameters} | args
             )
@@ -102,6 +105,7 @@ class Function:
             "log_metric": lambda name, value: batch.measures[name].append(float(value)),
             "log_extra": lambda column, values: None,  # we have no table of completions
         }
+        offered |= self._images(batch)
         if self._wants("response_messages"):
             offered["response_messages"] = list(map(self._message, batch.samples))
         if self._wants("tokenizer"):
@@ -123,10 +127,15 @@ class Function:
             gold = row["ground_truth"] if "ground_truth" in row else row.get("answer")
             values = row.get("data_source"), sample.response.text, gold, row.get("extra_info") or {}
             rows.append(dict(zip(_VERL, values, strict=True)))
+        images = self._images(batch)
         if suffix:
-            results = self._call({name + suffix: [row[name] for row in rows] for name in _VERL})
+            columns = {name + suffix: [row[name] for row in rows] for name in _VERL}
+            results = self._call(columns | images)
         else:
-            results = [self._call(row) for row in rows]
+            results = [
+                self._call(row | {name: column[at] for name, column in images.items()})
+                for at, row in enumerate(rows)
+            ]
         for figures in (result for result in results if isinstance(result, Mapping)):
             for name, value in figures.items():
                 if name != "score" and isinstance(value, Real):
@@ -135,6 +144,17 @@ class Function:
             result.get("score", result) if isinstance(result, Mapping) else result
             for result in results
         ]
+
+    def _images(self, batch: Batch) -> dict[str, list[Any]]:
+        """PIL images: a list for each sample in `images`, and the first or None in `image`."""
+        if not (names := [name for name in _IMAGES if name in self.parameters]):
+            return {}
+        if not any(batch.images):  # a column of that name, such as a container's, stays itself
+            names = [name for name in names if not any(batch.columns.get(name, ()))]
+        pictures = batch.converted_images(Image.open)
+        found: dict[str, list[Any]] = {"images": pictures}
+        found["image"] = [own[0] if own else None for own in pictures]
+        return {name: found[name] for name in names}
 
     def _call(self, offered: dict[str, Any]) -> Any:
         wanted = {name: value for name, value in offered.items() if self._wants(name)}

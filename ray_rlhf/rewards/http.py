@@ -6,6 +6,7 @@ from typing import Any
 from ray_rlhf.config.rewards import HttpReward
 from ray_rlhf.config.settings import Config
 from ray_rlhf.core.errors import RewardError
+from ray_rlhf.core.images import Image
 from ray_rlhf.core.records import Failed
 from ray_rlhf.rewards.base import Batch
 from ray_rlhf.rewards.client import RewardClient
@@ -14,6 +15,7 @@ from ray_rlhf.rewards.client import RewardClient
 class Http:
     def __init__(self, settings: HttpReward, config: Config) -> None:
         self.client = RewardClient(settings, settings.url, settings.headers)
+        self.sends_images = not settings.ignore_images
 
     @staticmethod
     def check(settings: HttpReward, config: Config, columns: Collection[str]) -> None:
@@ -29,6 +31,8 @@ class Http:
             sample.response.episode for sample in batch.samples if sample.response.episode
         ]:
             body["messages"] = [episode.messages for episode in episodes]
+        if self.sends_images and any(batch.images):
+            body["images"] = batch.converted_images(Image.data_url)
         with self.client.posting() as post:
             self.client.check(reply := post(body))
         try:

@@ -73,6 +73,8 @@ class Classifier:
 
     def __call__(self, batch: Batch) -> list[float | Failed]:
         """A response that does not fit fails, since it could hide anything beyond a cut."""
+        if any(sample.prompt.images for sample in batch.samples):
+            self.settings.check_may_ignore_images()
         found = [self._ids(sample, batch) for sample in batch.samples]
         rows = [ids for ids in found if ids is not None]
         batch.measures["too_long"] += [float(ids is None) for ids in found]

@@ -1,5 +1,7 @@
 """Distillation's teacher: finding it, and running it in the scorer."""
 
+from collections.abc import Iterable
+from functools import cached_property
 from itertools import islice
 
 import torch
@@ -11,6 +13,7 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.config.to_specs import model_spec
 from ray_rlhf.core import hardware
 from ray_rlhf.core.errors import FLOAT16_ADVICE, InputError, RunError
+from ray_rlhf.core.images import Image
 from ray_rlhf.core.internals.transformers import has_file
 from ray_rlhf.core.records import Sample, Tokens
 from ray_rlhf.core.storage import local_path
@@ -20,6 +23,7 @@ from ray_rlhf.models.policy import Policy
 from ray_rlhf.store.bases import check_result_base
 from ray_rlhf.store.finished import is_run, open_run, quantized_run
 from ray_rlhf.store.pretrained import adapter_folder, loading
+from ray_rlhf.text.processor import Processor, load_processor
 
 
 class Teacher:
@@ -33,15 +37,21 @@ class Teacher:
         self.policy = Policy(model_spec(own), learning=False, cache_slot="teacher")
         self.budget = not_auto(config.learner.micro_batch_tokens)
         self.last_id = len(self.policy.model.get_input_embeddings().weight) - 1
+        self.reading = ImageReading(config)
 
     @torch.no_grad()
     def __call__(self, samples: list[Sample]) -> list[list[float]]:
         # Models of one family pad their embeddings to different sizes, with ids that are no tokens.
         sequences = [
-            Tokens([min(token, self.last_id) for token in sequence.ids], sequence.spans)
+            Tokens(
+                [min(token, self.last_id) for token in sequence.ids],
+                sequence.spans,
+                images=sequence.images,
+            )
             for sample in samples
             for sequence in sample.sequences
         ]
+        self.reading.check(image for sequence in sequences for image in sequence.images)
         rows, lengths = range(len(sequences)), [len(sequence.ids) for sequence in sequences]
         batches = padded_micro_batches(rows, lengths, self.budget)
         if self.policy.backbone.packs(max(lengths)):
@@ -62,6 +72,25 @@ class Teacher:
             found |= {row: part.tolist() for row, part in zip(batch, parts, strict=True)}
         in_order = (logprob for row in rows for logprob in found[row])
         return [list(islice(in_order, sample.response.length)) for sample in samples]
+
+
+class ImageReading:
+    """The teacher gets the student's ids, so its processor must give an image the same tokens."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    @cached_property
+    def processors(self) -> list[Processor]:
+        return [load_processor(model) for model in (self.config.model, teacher_model(self.config))]
+
+    def check(self, images: Iterable[Image]) -> None:
+        for image in images:
+            try:
+                if len({processor.expansion(image) for processor in self.processors}) > 1:
+                    raise InputError("it gives an image other tokens than the student does")
+            except InputError as error:
+                raise InputError(f"algorithm.teacher cannot read the images: {error}") from None
 
 
 def teacher_model(config: Config) -> ModelSettings:
@@ -86,6 +115,7 @@ def teacher_model(config: Config) -> ModelSettings:
         "trust_remote_code": settings.teacher_trust_remote_code
         or (config.model.trust_remote_code and same),
         "revision": model.revision or (config.model.revision if same else None),
+        "processor": config.model.processor,
     }
     return model.model_copy(update=own)
 

@@ -140,6 +140,9 @@ def quantized_run(name: str | None) -> Run | None:
 
 def starting_model(model: ModelSettings) -> ModelSettings:
     """Resolve a run given as `name` or `adapter` into a base model and, with LoRA, an adapter."""
+    runs = [name for name in (model.adapter, model.name) if name and is_run(name)]
+    if runs and not model.processor:  # images are read as the run learned to read them
+        model = model.model_copy(update={"processor": find_run(runs[0]).config.model.processor})
     if owner := quantized_run(model.adapter):
         model = model.model_copy(update={"adapter": owner.location})
     if model.adapter and is_run(model.adapter):

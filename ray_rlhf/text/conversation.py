@@ -127,7 +127,9 @@ def _message(given: Any, read_image: ImageReader | None) -> dict[str, Any]:
     content = message.pop("content", message.pop("value", "" if silent else None))
     _refuse_media(message)
     if isinstance(content, list):
-        if ROLES.get(str(role).lower()) in ("assistant", _CALL) and any(map(_is_image, content)):
+        if ROLES.get(str(role).lower()) in ("assistant", _CALL) and any(
+            map(is_image_part, content)
+        ):
             raise Malformed("an assistant's message holds an image, but a model writes only text")
         content, reasoning, more = _parts(content, read_image)
         message |= {"reasoning_content": reasoning} if reasoning else {}
@@ -150,7 +152,7 @@ def _parts(parts: list[Any], read_image: ImageReader | None) -> tuple[str | None
     """The text, reasoning and tool calls of a list of content parts. No text if one is unknown."""
     text, reasoning, calls = "", "", []
     for part in parts:
-        if read_image and _is_image(part):
+        if read_image and is_image_part(part):
             text += read_image(_held_image(part))
             continue
         if isinstance(part, dict):
@@ -169,7 +171,7 @@ def _parts(parts: list[Any], read_image: ImageReader | None) -> tuple[str | None
     return text, reasoning, calls
 
 
-def _is_image(part: Any) -> bool:
+def is_image_part(part: Any) -> bool:
     if not isinstance(part, dict):
         return False
     return part["type"] in _IMAGE_PARTS if part.get("type") else part.get("image") is not None

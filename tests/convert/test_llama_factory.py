@@ -31,7 +31,8 @@ DATA_SETS = {
     },
     "inputs": {"file_name": "inputs.jsonl", "columns": {"prompt": "input", "response": "target"}},
     "text": {"hf_hub_url": "org/text", "columns": {"prompt": "body"}},
-    "pictures": {"hf_hub_url": "org/pictures", "columns": {"images": "image"}},
+    "pictures": {"hf_hub_url": "org/pictures", "columns": {"images": "picture"}},
+    "films": {"hf_hub_url": "org/films", "columns": {"videos": "film"}},
     "bots": {"hf_hub_url": "org/bots", "tags": {"role_tag": "role", "assistant_tag": "bot"}},
     "script": {"script_url": "loader"},
 }
@@ -72,6 +73,7 @@ def test_a_prompt_in_the_column_input_is_read_once(data, gpt2):
     ("extra", "wanted"),
     [
         ("", {"algorithm.name": "sft", "data.train.subset": "en", "data.train.split": "train"}),
+        ("dataset: pictures", {"data.train.0.columns.images": "picture"}),
         ("stage: rm", {"algorithm.name": "reward_model", "algorithm.center_coef": 0}),
         ("stage: kto\nkto_rejected_weight: 2", {"algorithm.undesirable_weight": 2}),
         ("stage: dpo\npref_loss: orpo", {"algorithm.name": "dpo", "algorithm.loss": "orpo"}),
@@ -123,7 +125,8 @@ def test_another_algorithm_is_refused(extra, message):
     ("extra", "note"),
     [
         ("dataset: hub,unheard", "has no unheard"),
-        ("dataset: pictures", "the column image"),
+        ("dataset: films", "the column film"),
+        ("freeze_vision_tower: false", "freeze_vision_tower"),
         ("dataset: bots", "assistant_tag: bot"),
         ("dataset: script", "download it"),
         ("max_samples: 10", "max_samples: 10"),

@@ -162,7 +162,7 @@ def test_a_pair_without_spaces_has_its_shared_start_as_the_prompt(
         {"messages": [{"role": "user", "content": "q", "images": ["a.png"]}]},
     ],
 )
-def test_a_row_with_an_image_is_refused(build, method, row):
+def test_an_image_that_cannot_be_read_is_never_left_out(build, method, row):
     with pytest.raises(InputError, match=r"row 1: .*image"):
         build([row], method)
 
