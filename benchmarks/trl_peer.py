@@ -6,6 +6,7 @@ scores with a tiny model that costs next to nothing. Its PPO always has a separa
 trains the same top blocks as the policy.
 """
 
+import io
 import json
 import sys
 import tempfile
@@ -15,6 +16,7 @@ import datasets
 import peft
 import torch
 import transformers as hf
+from PIL import Image
 
 import ray_rlhf
 from ray_rlhf.config.user_code import import_callable
@@ -54,10 +56,13 @@ class Peer:
     def __init__(self, config, scratch):
         self.config, self.dtype = config, getattr(torch, config.model.dtype)
         self.rows = [row.values for row in read_rows(config.data.train, ("train",))]
-        self.policy = hf.AutoModelForCausalLM.from_pretrained(config.model.name, dtype=self.dtype)
+        self.sees = "image" in self.rows[0]
+        kind = hf.AutoModelForImageTextToText if self.sees else hf.AutoModelForCausalLM
+        self.policy = kind.from_pretrained(config.model.name, dtype=self.dtype)
         self.tokenizer = hf.AutoTokenizer.from_pretrained(config.model.name, padding_side="left")
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
-        depth, unfrozen = self.policy.config.num_hidden_layers, config.model.num_layers_unfrozen
+        depth = self.policy.config.get_text_config().num_hidden_layers
+        unfrozen = config.model.num_layers_unfrozen
         self.top = list(range(0 if unfrozen == -1 else depth - unfrozen, depth))
         gpt2 = self.policy.config.model_type == "gpt2"
         self.lora = peft.LoraConfig(
@@ -68,6 +73,11 @@ class Peer:
             fan_in_fan_out=gpt2,
             layers_to_transform=self.top if gpt2 else None,
         )
+        if self.sees:  # the tower stays frozen, as ours does
+            self.lora.target_modules = r".*text_model\..*_proj"
+            self.tokenizer = hf.AutoProcessor.from_pretrained(
+                config.model.name, padding_side="left", **config.model.processor
+            )
         self.arguments = {
             "output_dir": scratch,
             "seed": config.seed,
@@ -125,6 +135,13 @@ class Peer:
             before = [{"role": "system", "content": system}] if system else []
             rows = [
                 row | {"prompt": [*before, {"role": "user", "content": row["question"]}]}
+                for row in rows
+            ]
+        if self.sees:
+            rows = [
+                row
+                | {"prompt": [{"role": "user", "content": row["prompt"]}]}
+                | {"image": Image.open(io.BytesIO(row["image"]["bytes"])).convert("RGB")}
                 for row in rows
             ]
         longest, episodes = config.rollout.max_new_tokens, {}

@@ -114,10 +114,12 @@ class ModelRank:
 
     @contextmanager
     def _at_temperature(self, temperature: float) -> Iterator[None]:
-        """Greedy log-probs, at a temperature of 0, are those of the whole distribution."""
+        """Greedy log-probs, at a temperature of 0, are those with no top-k or top-p."""
         policy = self.runner.model
         usual = policy.temperature, policy.top
-        policy.temperature, policy.top = (temperature, policy.top) if temperature else (1.0, None)
+        policy.temperature = temperature or 1.0
+        if not temperature and policy.top:
+            policy.top = policy.top._replace(top_k=None, top_p=None)
         try:
             yield
         finally:
