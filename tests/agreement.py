@@ -5,6 +5,7 @@ from contextlib import closing
 import torch
 
 from ray_rlhf.models.loading.base import merged_base
+from ray_rlhf.models.loading.classes import placeholder_ids
 from ray_rlhf.models.loading.pretrained import save_model
 from ray_rlhf.models.loading.saving import save_result
 from tests import kit, tiny
@@ -31,11 +32,11 @@ def check_training(name, folder, *overrides):
         save_model(merged_base(config.model).model, name)
     with torch.no_grad():
         plain = _plain_logprobs(tiny.plain(name, folder), samples)
-        reference = policy(kit.tokens(samples), reference=True).logprobs
+        reference = policy(kit.tokens(samples), reference=True, as_sampled=True).logprobs
         assert (plain - reference).abs().max() > 1e-3, "the adapter changes nothing"
         for role, found in (
             ("sampler", kit.sampled_logprobs(samples)),
-            ("learner", policy(kit.tokens(samples)).logprobs),
+            ("learner", policy(kit.tokens(samples), as_sampled=True).logprobs),
         ):
             gap = (found - plain).abs().max()
             assert gap <= 1e-4, f"the {role} differs from PEFT by {gap:.2g}"
@@ -62,7 +63,16 @@ def check_commands(name, folder):
 
 @torch.no_grad()
 def _plain_logprobs(model, samples):
-    with model.register_forward_pre_hook(_without_cache, with_kwargs=True):
+    """Among the tokens that a policy may sample."""
+
+    def ban(_, args, output):
+        for token in placeholder_ids(model.config):
+            output.logits[..., token : token + 1] = -torch.inf
+
+    with (
+        model.register_forward_pre_hook(_without_cache, with_kwargs=True),
+        model.register_forward_hook(ban),
+    ):
         return kit.plain_logprobs(model, samples)
 
 

@@ -41,12 +41,14 @@ def kto_loss(log_ratios: Tensor, good: Tensor, baseline: float, settings: KTOSet
 def mismatched(sequences: list[Tokens], context: int | None) -> list[Tokens]:
     """Each prompt, with the response of the nearest earlier row that has another prompt."""
     prompts = [sequence.ids[: sequence.spans[0][0]] for sequence in sequences]
+    keys = [(prompt, own.images) for prompt, own in zip(prompts, sequences, strict=True)]
     made = []
     for row, prompt in enumerate(prompts):
         earlier = range(row - 1, row - len(prompts), -1)
-        other = next((at for at in earlier if prompts[at] != prompt), row - 1)
+        other = next((at for at in earlier if keys[at] != keys[row]), row - 1)
         ids = (prompt + sequences[other].ids[len(prompts[other]) :])[:context]
         shift = len(prompt) - len(prompts[other])
         spans = [(start + shift, end + shift) for start, end in sequences[other].spans]
-        made.append(Tokens(ids, [(a, min(b, len(ids))) for a, b in spans if a < len(ids)]))
+        spans = [(start, min(end, len(ids))) for start, end in spans if start < len(ids)]
+        made.append(Tokens(ids, spans, images=sequences[row].images))
     return made

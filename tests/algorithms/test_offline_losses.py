@@ -63,6 +63,9 @@ def test_ktos_baseline_pairs_a_prompt_with_another_prompts_response_within_the_c
     ]
     found = [(one.ids, one.scored) for one in mismatched(rows, context=4)]
     assert found == [([1, 2, 9, 9], [9, 9]), ([1, 2, 9, 9], [9, 9]), ([3, 8], [8])]
+    pictured = [Tokens([1, 2, 7 + n], [(2, 3)], images=(name,)) for n, name in enumerate("aab")]
+    found = [(one.images, one.scored) for one in mismatched(pictured, context=4)]
+    assert found == [(("a",), [9]), (("a",), [9]), (("b",), [8])]
 
 
 def test_ilql_by_hand_on_responses_of_two_tokens_and_one():

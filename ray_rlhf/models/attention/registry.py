@@ -77,7 +77,7 @@ def _attention(
     if attend is None:
         return sdpa_attention_forward(module, *tensors, **options)
     layer: Any = module.probed_layer
-    return attend(layer, query, key, value, scale), None
+    return attend(layer, query, key, value, scale).contiguous(), None  # some models view it
 
 
 hf.AttentionInterface.register(IMPLEMENTATION, _attention)
