@@ -16,6 +16,7 @@ CASES = [  # the recipe, its model's shapes, and the number and GB of its GPUs
     ("grpo_70b", "70B", 8, 80),
     ("grpo_32b", "32B", 8, 80),
     ("grpo_30b_moe", "30B-A3B", 1, 24),
+    ("grpo_qwen3_5", "Qwen3.5-4B", 1, 24),
 ]
 
 

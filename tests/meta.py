@@ -16,6 +16,7 @@ from ray_rlhf.commands.doctor.speed import SHAPES
 from ray_rlhf.core.hardware import Hardware
 from ray_rlhf.data.split import split_rows
 from ray_rlhf.models.loading import sharding
+from ray_rlhf.models.recurrent import mixers
 from ray_rlhf.planning.plan import make_plan
 from ray_rlhf.planning.sizing import fit_to_hardware
 from ray_rlhf.rollout import cuda_graphs, step_runner
@@ -60,6 +61,10 @@ MODELS = {  # Qwen3-0.6B, -4B and -8B, Qwen2.5-7B and -32B, Llama-3.3-70B and Qw
         dict(hidden_size=2048, moe_intermediate_size=768, num_hidden_layers=48, head_dim=128)
         | dict(num_attention_heads=32, num_key_value_heads=4, vocab_size=151936)
         | dict(num_experts=128, num_experts_per_tok=8),
+    ),
+    "Qwen3.5-4B": (  # without its tower; the other sizes are transformers' defaults
+        "qwen3_5_text",
+        dict(hidden_size=2560, intermediate_size=9216, tie_word_embeddings=True),
     ),
 }
 
@@ -176,6 +181,7 @@ def _without_weights(ranks):
         (step_runner.StepRunner, "prefill"): prefill,
         (cuda_graphs, "_CHECKED_TOKENS"): 1,  # the later checks hold no more
         (cuda_graphs, "_FEWEST_ROWS"): 2**20,  # the smaller graphs fit in the largest one's memory
+        (mixers, "_reads_its_state"): lambda *_: True,  # meta has no values to tell by
         (sharding, "dist"): group,
         (sharding.BlockShards, "on_any_rank"): lambda _, flags: flags,  # meta has no values
     }

@@ -110,7 +110,8 @@ class RolloutSettings(RoleSettings):
     """How many steps the sampler's weights lag behind, so that sampling overlaps with learning."""
     chunk_size: Annotated[Count | Auto, Mark.UNRECORDED] = "auto"
     """The most rows that a sampler decodes at once, and the samples that are scored together. auto:
-    64 on a CPU, and up to 256 on a GPU. Lower it to give several scorers a share."""
+    64 on a CPU, and up to 256 on a GPU, as far as a [hybrid's states](memory.md#hybrids-and-images)
+    fit. Lower it to give several scorers a share."""
     compile: Annotated[bool | Auto, Mark.UNRECORDED] = "auto"
     """`torch.compile` for the sampler's blocks. auto: where the run is long enough to repay it. A
     GPU also decodes in CUDA graphs, unless this is false."""

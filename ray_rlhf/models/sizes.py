@@ -37,8 +37,8 @@ class ModelSizes:
         """Unless its blocks stay `frozen`, a checkpoint that is stored quantised is unpacked."""
         self.model, self.text, self.frozen = model, model.config.get_text_config(), frozen
         self.stored = stored_format(model.config, model.name_or_path)
-        unused = sum(map(count_parameters, unused_modules(model).values()))
-        self.parameters = count_parameters(model) - unused
+        self.tower_parameters = sum(map(count_parameters, unused_modules(model).values()))
+        self.parameters = count_parameters(model) - self.tower_parameters
         self.linears = {name: layer.weight.numel() for name, layer in quantizable(model).items()}
         self.experts = {name: model.get_parameter(name).numel() for name in expert_weights(model)}
         self._known: dict[tuple[object, ...], _Totals] = {}
@@ -78,14 +78,14 @@ class ModelSizes:
     def kv_width(self) -> int:
         """The keys and values of all the attention layers."""
         each = fmean(map(_kv_width, layer_configs(self.model.config)))
-        return round(self._blocks_with("attention") * each)
+        return round(_blocks_with(self.model, "attention") * each)
 
     @cached_property
     def row_state(self) -> int:
-        """What recurrent layers hold for a row, in float32. Each has a convolution in front."""
+        """A guess at what recurrent layers hold for a row in float32, if it cannot be counted."""
         names = "state_size", "mamba_d_state", "ssm_state_size", "linear_key_head_dim"
         state = next(filter(None, (getattr(self.text, n, None) for n in names)), _STATE_WIDTH)
-        return self._blocks_with("conv1d") * 2 * self.text.hidden_size * state * 4
+        return recurrent_blocks(self.model) * 2 * self.text.hidden_size * state * 4
 
     @cached_property
     def _blocks(self) -> tuple[str, int]:
@@ -93,13 +93,6 @@ class ModelSizes:
         blocks = decoder_blocks(self.model)
         name = next(name for name, module in self.model.named_modules() if module is blocks)
         return f"{name}.", count_parameters(blocks)
-
-    def _blocks_with(self, kind: str) -> int:
-        def has(block: nn.Module) -> bool:
-            own = (module for module in block.modules() if not isinstance(module, hf.Conv1D))
-            return any(kind in type(module).__name__.lower() for module in own)
-
-        return sum(map(has, decoder_blocks(self.model)))
 
     def _totals(self, settings: ModelSettings, size: int) -> _Totals:
         """They are remembered, since a search for settings asks thousands of times."""
@@ -125,6 +118,19 @@ class ModelSizes:
             each, covers = _weight_bytes(self.stored.kind, self.stored.double), self.stored.covers
             found |= {name: (count, each) for name, count in self.linears.items() if covers(name)}
         return found
+
+
+def recurrent_blocks(model: hf.PreTrainedModel) -> int:
+    """A recurrent layer has a convolution in front."""
+    return _blocks_with(model, "conv1d")
+
+
+def _blocks_with(model: hf.PreTrainedModel, kind: str) -> int:
+    def has(block: nn.Module) -> bool:
+        own = (module for module in block.modules() if not isinstance(module, hf.Conv1D))
+        return any(kind in type(module).__name__.lower() for module in own)
+
+    return sum(map(has, decoder_blocks(model)))
 
 
 def _kv_width(layer: hf.PretrainedConfig) -> int:

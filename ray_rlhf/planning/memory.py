@@ -2,7 +2,8 @@
 
 import copy
 import math
-from typing import Self
+from itertools import chain
+from typing import NamedTuple, Self
 
 import torch
 
@@ -11,17 +12,28 @@ from ray_rlhf.config.limits import USUAL_PROMPT, Limits
 from ray_rlhf.config.rewards import ModelReward
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.vllm import HEADROOM, vllm_shares_gpus
+from ray_rlhf.core.records import Prompt, TrainingExample
 from ray_rlhf.models.activations.compression import LEVELS
-from ray_rlhf.models.activations.counting import Saved, count_saved
+from ray_rlhf.models.activations.counting import (
+    HybridCache,
+    Saved,
+    count_hybrid_cache,
+    count_saved,
+)
 from ray_rlhf.models.batching import KEYS_PER_TOKEN
 from ray_rlhf.models.loading.base import base_skeleton
+from ray_rlhf.models.loading.classes import placeholder_ids
 from ray_rlhf.models.logprobs import CHUNK_ROWS
 from ray_rlhf.models.matmul import MOST_PREPACKED
+from ray_rlhf.models.recurrent.packed import SCAN_CHUNK
 from ray_rlhf.models.sizes import ModelSizes
+from ray_rlhf.models.vision.features import CACHE_BYTES
 from ray_rlhf.planning.cache_size import CacheDemand
 from ray_rlhf.planning.plan import Plan
+from ray_rlhf.planning.special_tokens import rows_of
 from ray_rlhf.rewards.model import reward_skeleton
 from ray_rlhf.rewards.teacher import teacher_model
+from ray_rlhf.rollout.states import slots_for
 
 _OWN_GIB_CPU = 1.0  # libraries, and the allocator's free blocks
 _OWN_GIB_GPU = 0.5  # CUDA's context and workspaces
@@ -36,8 +48,17 @@ _WORKING = 0.7  # those that it holds while it runs, forwards or backwards
 _OUTSIDE_BLOCKS = 16  # bytes a hidden value, for the last norm, the head's input and its gradient
 _RESPONSE_STEPS = 32  # the lengths of responses among which to look for the fullest micro-batch
 _SENSITIVE_SHARE = 1 / 3  # of the saved activations; a fixed level stores these at 8 bits
+_UNEVEN_RUNS = 1.15  # a scan pads sequences of similar lengths to the longest of them
+_SCAN_WORKING = 0.7  # of what a scan saves; it holds so much during a prefill
+_STEP_STATES = 3  # copies of one layer's states that a decode step holds
 # The entry of an estimate for what learner and vLLM need in turns, and so only once on a GPU.
 IN_TURNS = "in turns"
+
+
+class _MicroBatch(NamedTuple):
+    tokens: float
+    keys: float
+    padding: float  # the tokens that a hybrid's scans add
 
 
 class Estimator:
@@ -52,8 +73,14 @@ class Estimator:
         self.demand = CacheDemand(config, plan.data, plan.limits, prompt)
         self.limits = plan.limits.expected
         self.longest = longest_row(plan, self.limits)
-        self.prefix = self.demand.prefix
         self._saved_by_dtype: dict[str, list[Saved]] = {}
+        self._hybrid_by_dtype: dict[str, HybridCache | None] = {}
+        rows = chain(plan.data.train, rows_of(plan.data.held_out))
+        self.has_images = bool(placeholder_ids(model.config)) and (
+            not plan.data.train or any(map(_has_images, rows))  # rows that come later may have some
+        )
+        # Different images have the same tokens.
+        self.prefix = 0 if self.has_images else self.demand.prefix
         self.logit_row = 0 if config.classifies else 4 * _LOGIT_COPIES * self.text.vocab_size
         reward_models = [reward for reward in config.rewards if isinstance(reward, ModelReward)]
         self.scorer_models = [
@@ -68,17 +95,20 @@ class Estimator:
         size, sizes = _value_bytes(config), self.sizes
         chunk = CHUNK_ROWS["cuda" if config.learner.gpus else "cpu"]
         passes = self._micro_batches(config)
-        logits = min(chunk, max(tokens for tokens, _ in passes)) * self.logit_row * _HEAD_COPIES
-        working = max(self._activations(config, tokens, keys, logits) for tokens, keys in passes)
+        logits = min(chunk, max(own.tokens for own in passes)) * self.logit_row * _HEAD_COPIES
+        working = max(self._activations(config, own, logits) for own in passes)
         if "rollout" in config.roles and not config.rollout.workers:
-            working = max(working, self._decoding(config, size)) + self._paged_cache(config, size)
+            working = max(working, self._decoding(config, size)) + self._caches(config, size)
         working += sizes.dequantized(config.model, size)
+        native = config.rollout.engine == "native"
+        encodes = not (config.online and native and config.rollout.workers)
+        images = self._images(config, size, config.learner.gpus, encodes)
         # Without LoRA, the base and the trained copies are whole until DeepSpeed shards them.
         whole = sizes.weights(config.model, size) + 4 * self.plan.trainable_size
         loading = 0 if config.lora else whole
         scoring = sum(model.weights(settings, size) for model, settings in self.scorer_models)
         found = {
-            "learner": max(self._learner_weights(config, size) + working, loading),
+            "learner": max(self._learner_weights(config, size) + images + working, loading),
             "rollout": self._sampler(config, size),
             "scorer": scoring + config.scorer_has_teacher * logits,
         }
@@ -105,6 +135,14 @@ class Estimator:
     def may_quantize(self, config: Config) -> bool:
         """Not a base that stays as it is stored, unless bitsandbytes passed over its experts."""
         return not self.sizes.keeps_codes(config.model) or bool(self.sizes.experts)
+
+    def state_slots(self, config: Config) -> int:
+        """Those for a hybrid's rows. On a CPU, a slot takes no memory until it is used."""
+        if not (self.has_paged_cache(config) and self._hybrid(config)):
+            return 0
+        on_gpu = config.rollout.gpus if config.rollout.workers else config.learner.gpus
+        rows = not_auto(config.rollout.chunk_size) if on_gpu else self.demand.rows(config)
+        return slots_for(rows)
 
     def has_paged_cache(self, config: Config) -> bool:
         """Whether the run samples from a cache of `rollout.kv_cache_tokens`."""
@@ -142,13 +180,36 @@ class Estimator:
         held = base + 2 * self.plan.trainable_size * size
         if rollout.starts_vllm:
             rows = min(not_auto(rollout.chunk_size), _VLLM_ROWS)
-            held += rows * self.longest * self.sizes.kv_width * size
+            held += rows * self._row_bytes(config, self.longest, size)
+            held += self._images(config, size, rollout.gpus, encodes=True)
             return (held / rollout.vllm.tensor_parallel + _VLLM_GIB * 2**30) / (1 - HEADROOM)
         small = self.plan.base_size <= MOST_PREPACKED
         unpacked = self.sizes.dequantized(config.model, size)
         prepacked = small and not rollout.gpus and not unpacked
         working = self._decoding(config, size) + unpacked
-        return held + base * prepacked + working + self._paged_cache(config, size)
+        held += self._images(config, size, rollout.gpus, encodes=True)
+        return held + base * prepacked + working + self._caches(config, size)
+
+    def _images(self, config: Config, size: int, gpus: object, encodes: bool) -> float:
+        """The tower, in a process that `encodes` images, and their features in a CPU's memory."""
+        if not self.has_images:
+            return 0
+        features = len(self.plan.data.train) * self.longest * self.text.hidden_size * size
+        cached = 0 if gpus else min(features or CACHE_BYTES, CACHE_BYTES)
+        return cached + (self.sizes.tower_parameters * size if encodes else 0)
+
+    def _hybrid(self, config: Config) -> HybridCache | None:
+        if (dtype := config.model.dtype) not in self._hybrid_by_dtype:
+            model, recurs = self.sizes.model, self.sizes.row_state
+            counted = count_hybrid_cache(model, getattr(torch, dtype)) if recurs else None
+            self._hybrid_by_dtype[dtype] = counted
+        return self._hybrid_by_dtype[dtype]
+
+    def _row_bytes(self, config: Config, tokens: float, size: int) -> float:
+        """The keys and values of a row of this length, and its recurrent states."""
+        if hybrid := self._hybrid(config):
+            return tokens * hybrid.token_bytes + sum(hybrid.states)
+        return tokens * self.sizes.kv_width * size + self.sizes.row_state
 
     def _saved(self, config: Config) -> list[Saved]:
         """What each trained block saves."""
@@ -156,30 +217,36 @@ class Estimator:
         if dtype not in self._saved_by_dtype:
             size, values = _value_bytes(config), _SAVED * sizes.block_width
             guess = Saved(values * size, values, sizes.kv_width / sizes.depth * size)
-            counted = count_saved(sizes.model, config.lora, unfrozen, getattr(torch, dtype))
+            mixers = hybrid.mixers if (hybrid := self._hybrid(config)) else ()
+            counted = count_saved(sizes.model, config.lora, unfrozen, getattr(torch, dtype), mixers)
             blocks = sizes.depth if unfrozen == -1 else unfrozen
             self._saved_by_dtype[dtype] = counted or [guess] * blocks
         return self._saved_by_dtype[dtype]
 
     def _packs(self, config: Config) -> bool:
         """Whether the model is likely to pass the probe, which needs its weights."""
+        if hybrid := self._hybrid(config):
+            return bool(hybrid.token_bytes)
         if self.sizes.model.config.is_encoder_decoder or self.sizes.row_state:
             return False
         return all(block.key_bytes for block in self._saved(config))
 
-    def _micro_batches(self, config: Config) -> list[tuple[float, float]]:
-        """The tokens and the keys of the fullest micro-batches that a rank may get.
+    def _micro_batches(self, config: Config) -> list[_MicroBatch]:
+        """The fullest micro-batches that a rank may get.
 
         Shorter responses let more rows in, and FlashAttention copies a shared prompt for each.
         """
         budget = max(not_auto(config.learner.micro_batch_tokens), self.longest)
         rows = math.ceil(config.train.batch_size / not_auto(config.learner.workers))
         unshared = min(budget, rows * self.longest)
+        # Sequences of any lengths end, on average, in the middle of a scan's chunk.
+        padding = (_UNEVEN_RUNS - 1) * unshared + rows * SCAN_CHUNK / 2
+        apart = _MicroBatch(unshared, unshared, padding)
         if not (config.online and self._packs(config)) or config.env:
-            return [(unshared, unshared)]
+            return [apart]
         copies_keys = bool(config.learner.gpus) and config.model.dtype != "float32"
         group, most = min(config.group_size, rows), self.limits.response
-        prompt, found = self.longest - most, list[tuple[float, float]]()
+        prompt, found = self.longest - most, list[_MicroBatch]()
         for step in range(1, _RESPONSE_STEPS + 1):
             response = most * step / _RESPONSE_STEPS
             each = (prompt - self.prefix) / group + response
@@ -187,20 +254,25 @@ class Estimator:
             count = min(count, KEYS_PER_TOKEN * budget / (prompt + response))
             tokens = self.prefix + count * each
             keys = count * (prompt + response + prompt / group * (group > 1))
-            found.append((tokens, keys if copies_keys else tokens))
+            padding = count * (_padding(prompt) / group + _padding(response))
+            found.append(_MicroBatch(tokens, keys if copies_keys else tokens, padding))
+        if self._hybrid(config):  # whose layers may be unable to go on from a shared prompt
+            found.insert(
+                0, apart._replace(padding=unshared / self.longest * _padding(self.longest))
+            )
         total = self._saved_in_all(config)
-        return [found[-1], max(found, key=lambda pair: total.bytes_for(*pair))]
+        return [found[-1], max(found, key=lambda own: total.bytes_for(*own))]
 
     def _saved_in_all(self, config: Config) -> Saved:
-        return Saved(*map(sum, zip(Saved(0, 0, 0), *self._saved(config), strict=True)))
+        return Saved(*map(sum, zip(Saved(0, 0, 0, 0), *self._saved(config), strict=True)))
 
-    def _activations(self, config: Config, tokens: float, keys: float, logits: float) -> float:
+    def _activations(self, config: Config, batch: _MicroBatch, logits: float) -> float:
         """Of one micro-batch, at its peak: in the head, or in the top block's backward pass."""
         learner, size, saved = config.learner, _value_bytes(config), self._saved(config)
-        held = self._saved_in_all(config).bytes_for(tokens, keys)
+        (tokens, keys, _), held = batch, self._saved_in_all(config).bytes_for(*batch)
         block = tokens * _WORKING * self.sizes.block_width * size
-        if saved and learner.activations != "keep":
-            block += held / len(saved)  # it is recomputed or restored whole
+        if saved and learner.activations != "keep":  # a block is recomputed or restored whole
+            block += max(own.bytes_for(*batch) for own in set(saved))
         if learner.activations == "recompute":
             held = len(saved) * tokens * self.text.hidden_size * size
         else:
@@ -217,8 +289,8 @@ class Estimator:
             held *= 2
         return held + tokens * _OUTSIDE_BLOCKS * self.text.hidden_size + max(block, logits)
 
-    def _paged_cache(self, config: Config, size: int) -> float:
-        """It is kept, also while a colocated learner trains."""
+    def _caches(self, config: Config, size: int) -> float:
+        """The pages and the recurrent states. They stay while a colocated learner trains."""
         if not self.has_paged_cache(config):
             return 0
         tokens = config.rollout.kv_cache_tokens
@@ -226,16 +298,24 @@ class Estimator:
             tokens = self.cache_needed(config)
         elif self.limits.open_ended:  # it grows only as far as the rows need
             tokens = min(tokens, self.cache_needed(config))
-        return tokens * self.sizes.kv_width * size
+        state = self._row_bytes(config, 0, size)
+        return self._row_bytes(config, tokens, size) - state + self.state_slots(config) * state
 
     def _decoding(self, config: Config, size: int) -> float:
         """What sampling frees again: logits, a prefill, and the padded decoder's own cache."""
-        demand, sizes, rows = self.demand, self.sizes, self.demand.rows(config)
+        demand, rows = self.demand, self.demand.rows(config)
         prefilled = min(not_auto(config.learner.micro_batch_tokens), rows * demand.longest_prompt)
-        held = rows * self.logit_row + prefilled * _WORKING * sizes.block_width * size
+        scan = _SCAN_WORKING * max((block.scan_bytes for block in self._saved(config)), default=0)
+        held = rows * self.logit_row + prefilled * max(
+            _WORKING * self.sizes.block_width * size, scan
+        )
         if not self._packs(config):
-            longest = self.limits.longest(demand.longest_prompt)
-            held += rows * (longest * sizes.kv_width * size + sizes.row_state)
+            held += rows * self._row_bytes(config, self.limits.longest(demand.longest_prompt), size)
+        elif hybrid := self._hybrid(config):
+            held += rows * _STEP_STATES * max(hybrid.states)
+            # A GPU copies the rows' states to check its graphs, and to wind back an episode.
+            copies = (1 + bool(config.env)) if config.learner.gpus else 0
+            held += rows * copies * sum(hybrid.states)
         return held
 
 
@@ -251,6 +331,15 @@ def longest_row(plan: Plan, limits: Limits) -> int:
     if plan.config.online:
         return limits.longest(max(len(prompt.ids) for prompt in plan.data.train))
     return max(sum(len(sequence.ids) for sequence in row.sequences) for row in plan.data.train)
+
+
+def _has_images(row: Prompt | TrainingExample) -> bool:
+    return any(own.images for own in ([row] if isinstance(row, Prompt) else row.sequences))
+
+
+def _padding(tokens: float) -> float:
+    """What a scan adds to a sequence, as it works through whole chunks."""
+    return _UNEVEN_RUNS * math.ceil(tokens / SCAN_CHUNK) * SCAN_CHUNK - tokens
 
 
 def _value_bytes(config: Config) -> int:

@@ -29,6 +29,7 @@ from ray_rlhf.models.loading.classes import context_length, placeholder_ids
 from ray_rlhf.models.modules import UNLOADABLE, branch_blocks, decoder_blocks
 from ray_rlhf.models.quantization.formats import stored_format
 from ray_rlhf.models.quantization.weights import quantized_experts
+from ray_rlhf.models.sizes import recurrent_blocks
 from ray_rlhf.planning.auto import resolve
 from ray_rlhf.planning.cache_size import check_cache_size
 from ray_rlhf.planning.compiling import repaying
@@ -51,7 +52,8 @@ class Plan:
     base_size: int
     trainable_size: int
     trained_width: int  # the hidden size times the number of blocks that train
-    blocks: int  # that torch.compile could fuse, so none in a seq2seq model
+    fusable_width: int  # the same for the blocks that torch.compile could fuse
+    blocks: int  # that it could fuse: none in a seq2seq model, and none with a recurrent layer
     added_tokens: list[str]
     base_name: str  # the base model as the user named it, since a worker may load a copy
     notes: list[str]
@@ -70,7 +72,7 @@ class Plan:
             trained_width=self.trained_width,
         )
         if self.blocks and self.data.train:
-            sizes = self.limits.expected.response, self.blocks, self.trained_width
+            sizes = self.limits.expected.response, self.blocks, self.fusable_width
             compiled = repaying(config, self.data, *sizes, hardware.cuda)
             config, choices = with_values(config, compiled), choices | compiled
         return replace(self, config=config, choices=choices)
@@ -152,8 +154,9 @@ def make_plan(
     added = base.tokenizer.convert_ids_to_tokens(list(base.added))
     trained = len(branch_blocks(base.model, config.model.num_layers_unfrozen))
     width = trained * base.model.config.get_text_config().hidden_size
-    blocks = 0 if base.model.config.is_encoder_decoder else len(decoder_blocks(base.model))
-    sizes = model.base_size, trainable, width, blocks
+    depth = len(decoder_blocks(base.model))
+    blocks = 0 if base.model.config.is_encoder_decoder else depth - recurrent_blocks(base.model)
+    sizes = model.base_size, trainable, width, width * blocks // depth, blocks
     context = context_length(base.model.config) or sys.maxsize
     return Plan(config, data, limits, *sizes, added, config.model.name, notes, context=context)
 

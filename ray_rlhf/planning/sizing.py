@@ -50,6 +50,8 @@ def fit_to_hardware(
             option[_CACHE] = _cache_tokens(
                 with_values(config, option), estimate, placements, usable
             )
+    if plan.data.train or plan.assumed:  # of equally fast ones, that with the fewest idle states
+        options.sort(key=lambda option: estimate.state_slots(with_values(config, option)))
     options.sort(key=lambda option: _cost(with_values(config, option), option, estimate))
     needs = [fullest(estimate(with_values(config, own)), placements)[0] for own in options]
     room = usable if min(needs) <= usable else 1.02 * min(needs)

@@ -1,8 +1,9 @@
-"""Counting what a model's blocks save for the backward pass, by running them on the meta device."""
+"""Counting what a model's blocks save and cache, by running them on the meta device."""
 
 import logging
-from collections.abc import Hashable
-from contextlib import ExitStack, suppress
+import sys
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
 from typing import Any, NamedTuple
 
@@ -14,16 +15,20 @@ from ray_rlhf.config.model import LoraSettings
 from ray_rlhf.core.errors import first_line
 from ray_rlhf.core.internals.transformers import (
     attention_implementation,
+    plain_version,
     set_attention_implementation,
 )
-from ray_rlhf.models.experts import expert_weights
+from ray_rlhf.models.experts import expert_weights, use_grouped_matmuls
 from ray_rlhf.models.lora.layers import AdapterSwitch, add_lora, init_lora
 from ray_rlhf.models.modules import branch_blocks, target_layers
+from ray_rlhf.models.recurrent import fused
+from ray_rlhf.models.recurrent.mixers import find_mixers, state_bytes
 
 logger = logging.getLogger(__name__)
 
 _IMPLEMENTATION = "ray_rlhf_counting"
 _TOKENS = 64  # and twice as many; the difference leaves out what does not grow with the tokens
+_STATE_TOKENS = 8
 
 
 class Saved(NamedTuple):
@@ -32,9 +37,18 @@ class Saved(NamedTuple):
     token_bytes: float
     token_values: float
     key_bytes: float  # 0 for a block that has no attention from transformers' registry
+    scan_bytes: float = 0  # the part of `token_bytes` that a recurrent layer saves
 
-    def bytes_for(self, tokens: float, keys: float) -> float:
-        return tokens * self.token_bytes + keys * self.key_bytes
+    def bytes_for(self, tokens: float, keys: float, padding: float) -> float:
+        return tokens * self.token_bytes + keys * self.key_bytes + padding * self.scan_bytes
+
+
+class HybridCache(NamedTuple):
+    """What a sampler holds for a model with recurrent layers."""
+
+    token_bytes: float  # the keys and values of its attention layers
+    states: list[int]  # the bytes of each recurrent layer's, for one row
+    mixers: list[str]  # the names of those layers
 
 
 class _Counted(Exception):
@@ -62,34 +76,75 @@ def _attention(
 hf.AttentionInterface.register(_IMPLEMENTATION, _attention)
 
 
+def count_hybrid_cache(skeleton: hf.PreTrainedModel, dtype: torch.dtype) -> HybridCache | None:
+    """None if the model's cache has no recurrent layer, or its code needs real values to run."""
+    with _counting(skeleton, "the recurrent states"), torch.no_grad():
+        twin = _twin(skeleton, dtype)
+        if mixers := find_mixers(twin, torch.ones(1, _STATE_TOKENS, dtype=torch.long)):
+            names = {module: name for name, module in twin.named_modules()}
+            return HybridCache(
+                sum(getattr(module, "key_bytes", 0) for module in names),
+                [state_bytes([mixer]) for mixer in mixers],
+                [names[mixer.module] for mixer in mixers],
+            )
+    return None
+
+
 def count_saved(
-    skeleton: hf.PreTrainedModel, lora: LoraSettings | None, unfrozen: int, dtype: torch.dtype
+    skeleton: hf.PreTrainedModel,
+    lora: LoraSettings | None,
+    unfrozen: int,
+    dtype: torch.dtype,
+    mixers: Sequence[str] = (),
 ) -> list[Saved] | None:
     """For each trained block. None if the model's code needs real values to run."""
-    try:
-        with torch.device("meta"), torch.enable_grad():
-            twin = _trainable_twin(skeleton, lora, unfrozen, dtype)
-            blocks = list(branch_blocks(twin, unfrozen).values())
-            short, long = (_count(twin, blocks, tokens) for tokens in (_TOKENS, 2 * _TOKENS))
+    with _counting(skeleton, "the activations"), torch.enable_grad():
+        twin = _trainable_twin(skeleton, lora, unfrozen, dtype)
+        blocks = list(branch_blocks(twin, unfrozen).values())
+        scans = [twin.get_submodule(name) for name in mixers]
+        short, long = (_count(twin, blocks, scans, tokens) for tokens in (_TOKENS, 2 * _TOKENS))
         return [
             Saved(
-                (long[kind][0] - short[kind][0]) / _TOKENS,
-                (long[kind][1] - short[kind][1]) / _TOKENS,
-                long[kind][2],
-            )
+                *((b - a) / _TOKENS for a, b in zip(short[kind], long[kind], strict=True))
+            )._replace(key_bytes=long[kind].key_bytes)
             for kind in map(_kind, blocks)
         ]
-    except Exception as error:  # a model's own code fails in many ways
-        logger.info("the activations cannot be counted: %s", first_line(error))
-        return None
+    return None
+
+
+@contextmanager
+def _counting(skeleton: hf.PreTrainedModel, what: str) -> Iterator[None]:
+    """On the meta device, and with transformers' own scans, which fused ones fall back to."""
+    with ExitStack() as undo:
+        for module in {sys.modules[type(own).__module__] for own in skeleton.modules()}:
+            for name, function in list(vars(module).items()):
+                # One that a process has begun to check keeps its `plain` version beside it.
+                if plain := plain_version(function) or _checked_version(function):
+                    setattr(module, name, plain)
+                    undo.callback(setattr, module, name, function)
+        try:
+            with torch.device("meta"):
+                yield
+        except Exception as error:  # a model's own code fails in many ways
+            logger.info("%s cannot be counted: %s", what, first_line(error))
+
+
+def _checked_version(function: Any) -> Any:
+    return getattr(function, "plain", None) if type(function).__module__ == fused.__name__ else None
+
+
+def _twin(skeleton: hf.PreTrainedModel, dtype: torch.dtype) -> hf.PreTrainedModel:
+    twin = deepcopy(skeleton).to("meta", dtype).eval().requires_grad_(False)
+    if attention_implementation(twin.config.get_text_config()) == "sdpa":
+        set_attention_implementation(twin.config, _IMPLEMENTATION)
+    use_grouped_matmuls(twin)  # transformers' own run on the meta device only in bfloat16
+    return twin
 
 
 def _trainable_twin(
     skeleton: hf.PreTrainedModel, lora: LoraSettings | None, unfrozen: int, dtype: torch.dtype
 ) -> hf.PreTrainedModel:
-    twin = deepcopy(skeleton).to("meta", dtype).eval().requires_grad_(False)
-    if attention_implementation(twin.config) == "sdpa":
-        set_attention_implementation(twin.config, _IMPLEMENTATION)
+    twin = _twin(skeleton, dtype)
     branch = branch_blocks(twin, unfrozen)
     if not lora:
         for block in branch.values():
@@ -113,21 +168,26 @@ def _kind(block: nn.Module) -> Hashable:
 
 
 def _count(
-    twin: hf.PreTrainedModel, blocks: list[nn.Module], tokens: int
-) -> dict[Hashable, tuple[float, float, float]]:
-    """For each kind of block: the bytes and the values that it saves, and the bytes of a key."""
+    twin: hf.PreTrainedModel, blocks: list[nn.Module], mixers: list[nn.Module], tokens: int
+) -> dict[Hashable, Saved]:
+    """What each kind of block saves for all the tokens, and the bytes of one key."""
     examples = {_kind(block): block for block in reversed(blocks)}
-    found: dict[Hashable, tuple[float, float, float]] = {}
+    found: dict[Hashable, Saved] = {}
+    marks: list[int] = []  # the bytes that the block has saved before and after its mixer
     saved: dict[torch.UntypedStorage, int] = {}  # and the size of its values
 
     def pack(tensor: Tensor) -> None:
         saved[tensor.untyped_storage()] = tensor.itemsize
 
+    def mark(*_: Any) -> None:
+        marks.append(sum(storage.nbytes() for storage in saved))
+
     def leave(block: nn.Module, *_: Any) -> None:
-        found[_kind(block)] = (
+        found[_kind(block)] = Saved(
             sum(storage.nbytes() for storage in saved),
             sum(storage.nbytes() / itemsize for storage, itemsize in saved.items()),
             sum(getattr(module, "key_bytes", 0) for module in block.modules()),
+            sum(marks[1::2]) - sum(marks[::2]),
         )
         if len(found) == len(examples):
             raise _Counted
@@ -135,6 +195,7 @@ def _count(
     def enter(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """Its input needs a gradient, as in every trained block but the lowest."""
         saved.clear()
+        marks.clear()
         return (args[0].detach().requires_grad_(), *args[1:]) if args else args
 
     ids = torch.ones(1, tokens, dtype=torch.long)
@@ -143,6 +204,9 @@ def _count(
         for block in examples.values():
             hooks.enter_context(block.register_forward_pre_hook(enter))
             hooks.enter_context(block.register_forward_hook(leave))
+        for mixer in mixers:
+            hooks.enter_context(mixer.register_forward_pre_hook(mark))
+            hooks.enter_context(mixer.register_forward_hook(mark))
         hooks.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, lambda _: ids))
         twin(input_ids=ids, **inputs, **{"use_cache": False} if twin.can_generate() else {})
     return found
