@@ -55,19 +55,20 @@ def test_a_hybrids_estimate_covers_its_scans_of_short_responses(project):
 
 def test_the_tower_counts_only_where_images_are_encoded(project):
     name = tiny_vision.vision_model(project / "sees", "llava")
-    kit.write_lines(project / "apart.jsonl", [{"prompt": text} for text in "abcd"])
-    given = [f"model.name={name}", "data.train=apart.jsonl", "rollout.workers=1"]
-    text = meta.planned("tiny.yaml", given, 2, 80)
+    text = meta.planned("tiny.yaml", [f"model.name={name}", "rollout.workers=1"], 2, 80)
     held_out = text.data.held_out
     prompts = [replace(prompt, images=(tiny_vision.image(0),)) for prompt in held_out.prompts]
     images = replace(text, data=replace(text.data, held_out=replace(held_out, prompts=prompts)))
     own = base_skeleton(text.config.model).model.model
     parts = *own.vision_tower.parameters(), *own.multi_modal_projector.parameters()
     tower = 4 * sum(map(torch.numel, parts))
+    estimates = Estimator(text), Estimator(images)
+    assert estimates[0].prefix > estimates[1].prefix == 0  # different images share no tokens
+    estimates[0].prefix = 0
 
     def more(**changes):
         config = with_values(text.config, {f"rollout.{key}": x for key, x in changes.items()})
-        before, after = (Estimator(plan)(config) for plan in (text, images))
+        before, after = (estimate(config) for estimate in estimates)
         return [(after[role] - before[role]) * 2**30 / tower for role in ("learner", "rollout")]
 
     assert more() == pytest.approx([0, 1], abs=0.01)

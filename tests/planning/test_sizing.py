@@ -83,7 +83,7 @@ def scheduled(plan, lengths):
         for index, length in enumerate(lengths)
     ]
     for row in rows:
-        scheduler.add(row, root=None)
+        scheduler.add(row, None, tuple(row.prompt))
     while scheduler.can_decode:
         scheduler.schedule(steps=12)
         history.append((len(scheduler.running), len(scheduler.waiting), scheduler.allocator.free))
