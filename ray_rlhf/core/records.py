@@ -73,6 +73,16 @@ class Request:
         return self.images[index] if self.images else ()
 
 
+class DecoderForm(NamedTuple):
+    """How a model shows any image to its decoder."""
+
+    placeholder: int
+    masks: tuple[str, ...]  # the decoder's arguments that are true at the placeholders
+    types: tuple[str, ...]  # the model's own such arguments, from which it builds its masks
+    # The layers where an image's tokens see its later ones: those with a window (True), or without.
+    sees_ahead: frozenset[bool]
+
+
 @dataclass(frozen=True, eq=False)
 class EncodedImage:
     """What a model's decoder is given for one image, at its placeholder tokens."""
@@ -83,6 +93,12 @@ class EncodedImage:
     # [axes, placeholders + 1]: how far each one's position is from where plain text would be, and
     # then how far that shifts all later tokens. None if the model counts positions as for text.
     offsets: Tensor | None
+    form: DecoderForm
+
+    @property
+    def nbytes(self) -> int:
+        extras = (tensor for tensors in self.extras.values() for tensor in tensors)
+        return sum(tensor.nbytes for tensor in (self.features, *extras))
 
 
 @dataclass(frozen=True)

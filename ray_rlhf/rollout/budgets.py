@@ -11,7 +11,6 @@ from ray_rlhf.config.specs import SamplerSpec
 from ray_rlhf.core import hardware
 from ray_rlhf.core.records import EncodedImage, Request
 from ray_rlhf.models.policy import Policy
-from ray_rlhf.models.vision.features import feature_bytes
 from ray_rlhf.rollout.kv_cache import PAGE_TOKENS, token_bytes
 from ray_rlhf.rollout.rows import Row
 from ray_rlhf.rollout.scheduler import READ_AHEAD
@@ -104,8 +103,8 @@ class FeatureBudget:
         """From a finished row."""
         images, row.layout = row.layout.images if row.layout else (), None
         for image in images:
-            if image.key not in self.sent and feature_bytes(image) <= self.spare:
-                self.spare -= feature_bytes(image)
+            if image.key not in self.sent and image.nbytes <= self.spare:
+                self.spare -= image.nbytes
                 self.sent.add(image.key)
         return tuple(image for image in images if image.key in self.sent)
 

@@ -3,13 +3,13 @@
 import threading
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 from torch import Tensor
 
 from ray_rlhf.config.model import ModelSettings
 from ray_rlhf.core.images import Image, Images
-from ray_rlhf.models.vision.layout import Features, ImageLayout
+from ray_rlhf.core.records import EncodedImage
+from ray_rlhf.models.vision.layout import ImageLayout
 from ray_rlhf.models.vision.tower import Tower
 
 CACHE_BYTES = 2**30  # of features, in the host's memory
@@ -26,17 +26,12 @@ def prefix_key(ids: Sequence[int], images: Images, placeholder: int | None) -> t
     return (*ids[:at], -1 - number % (2**61 - 1), *ids[at + 1 :])
 
 
-def feature_bytes(image: Any) -> int:
-    extras = (tensor for tensors in image.extras.values() for tensor in tensors)
-    return sum(tensor.nbytes for tensor in (image.features, *extras))
-
-
 class FeatureCache:
     """The tower is loaded for the first image whose features nobody brought."""
 
     def __init__(self, settings: ModelSettings, decoder: str, embeddings: Tensor) -> None:
         self._source = settings, decoder, embeddings
-        self._features: dict[str, Features] = {}  # the least recently used first
+        self._features: dict[str, EncodedImage] = {}  # the least recently used first
         self._bytes, self._lock = 0, threading.Lock()
 
     @cached_property
@@ -44,7 +39,11 @@ class FeatureCache:
         return Tower(*self._source)
 
     def layout(
-        self, ids: Sequence[int], images: Images, prompt_length: int, known: Sequence[Any] = ()
+        self,
+        ids: Sequence[int],
+        images: Images,
+        prompt_length: int,
+        known: Sequence[EncodedImage] = (),
     ) -> ImageLayout | None:
         """`known` are features that a sampler has sent."""
         if not images:
@@ -54,11 +53,11 @@ class FeatureCache:
             features = [self._of(image, brought.get(image.key)) for image in images]
         return ImageLayout(ids, features, prompt_length)
 
-    def _of(self, image: Image, brought: Features | None) -> Features:
+    def _of(self, image: Image, brought: EncodedImage | None) -> EncodedImage:
         if not (found := self._features.pop(image.key, None)):
             found = brought or self._tower.encode(image)
-            self._bytes += feature_bytes(found)
+            self._bytes += found.nbytes
         while self._bytes > CACHE_BYTES and self._features:
-            self._bytes -= feature_bytes(self._features.pop(next(iter(self._features))))
+            self._bytes -= self._features.pop(next(iter(self._features))).nbytes
         self._features[image.key] = found
         return found

@@ -6,7 +6,6 @@ the images' features, and the positions by those that the model gives each seque
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -21,25 +20,12 @@ from ray_rlhf.models.attention.packed_batch import PackedAttention
 from ray_rlhf.models.attention.registry import TokenRun
 
 
-class DecoderForm(NamedTuple):
-    """How a model shows any image to its decoder."""
-
-    placeholder: int
-    masks: tuple[str, ...]  # the decoder's arguments that are true at the placeholders
-    types: tuple[str, ...]  # the model's own such arguments, from which it builds its masks
-    # The layers where an image's tokens see its later ones: those with a window (True), or without.
-    sees_ahead: frozenset[bool]
-
-
-@dataclass(frozen=True, eq=False)
-class Features(EncodedImage):
-    form: DecoderForm
-
-
 class ImageLayout:
     """Of one sequence. A placeholder after `prompt_length` that no image is left for is text."""
 
-    def __init__(self, ids: Sequence[int], images: Sequence[Features], prompt_length: int) -> None:
+    def __init__(
+        self, ids: Sequence[int], images: Sequence[EncodedImage], prompt_length: int
+    ) -> None:
         self.images, self.form = tuple(images), images[0].form
         places = np.flatnonzero(np.array(ids) == self.form.placeholder)
         self._firsts = np.cumsum([0, *(len(image.features) for image in images)])
@@ -72,7 +58,7 @@ class ImageLayout:
                 found = found + offsets * (indices >= own[0])
         return found
 
-    def parts(self, start: int, end: int) -> Iterator[tuple[Features, slice, np.ndarray]]:
+    def parts(self, start: int, end: int) -> Iterator[tuple[EncodedImage, slice, np.ndarray]]:
         """For each image among these tokens: which of its features, and where they go."""
         for image, (first, last) in zip(self.images, pairwise(self._firsts), strict=True):
             own = self.places[first:last]

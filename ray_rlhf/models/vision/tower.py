@@ -17,6 +17,7 @@ from ray_rlhf.core import hardware
 from ray_rlhf.core.errors import InputError
 from ray_rlhf.core.images import Image
 from ray_rlhf.core.internals.torch import tree_leaves
+from ray_rlhf.core.records import DecoderForm, EncodedImage
 from ray_rlhf.models.loading.lazy import read, replace_tensors
 from ray_rlhf.models.loading.pretrained import load_frozen
 from ray_rlhf.models.loading.streaming import enough_room
@@ -24,8 +25,6 @@ from ray_rlhf.models.matmul import use_fast_matmuls
 from ray_rlhf.models.quantization.weights import placeholder
 from ray_rlhf.models.vision.layout import (
     BatchImages,
-    DecoderForm,
-    Features,
     ImageLayout,
     Stretch,
     showing,
@@ -65,7 +64,7 @@ class Tower:
         self._probe()
 
     @torch.no_grad()
-    def encode(self, image: Image) -> Features:
+    def encode(self, image: Image) -> EncodedImage:
         inputs = self._inputs("a {} b", [image])
         given = self._given_to_decoder(inputs)
         marked = inputs["input_ids"] == self.model.config.image_token_id
@@ -88,7 +87,9 @@ class Tower:
             _names_of(marked, inputs),
             frozenset(own for own, mask in _masks(given).items() if mask.triu(1).any()),
         )
-        return Features(image.key, given["inputs_embeds"][0, places].cpu(), extras, offsets, form)
+        return EncodedImage(
+            image.key, given["inputs_embeds"][0, places].cpu(), extras, offsets, form
+        )
 
     def _inputs(self, text: str, images: list[Image]) -> dict[str, Tensor]:
         found = self.processor.inputs(text.replace("{}", self.processor.marker), images)
