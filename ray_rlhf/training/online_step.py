@@ -155,7 +155,11 @@ class OnlineStep:
             self.ranks.all_reduce(experience.logprobs)
             if self.policy.top:
                 self.ranks.all_reduce(self.log_mass)
-        return self.ranks.sum_metrics(loss.metrics)
+        metrics = self.ranks.sum_metrics(loss.metrics)
+        if "policy/importance" in metrics:  # a skipped row has no weights
+            computed = sum(samples[row].response.length for row in minibatch.rows)
+            metrics["policy/importance"] *= minibatch.tokens / computed
+        return metrics
 
     def compute_metrics(self, updates: list[Metrics | None]) -> Metrics:
         """Also adapts the KL coefficient for the next step."""

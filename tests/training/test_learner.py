@@ -237,6 +237,12 @@ def test_samples_drawn_in_16_bits_get_importance_weights(learner, gpt2, dtype):
     assert ("policy/importance" in steps(one, 1)[0]) == (dtype == "bfloat16")
 
 
+def test_the_mean_importance_weight_leaves_out_rows_that_are_skipped(learner, gpt2):
+    one = learner(gpt2, *GRPO, "algorithm.kl_coef=0", "algorithm.importance=truncate")
+    metrics = one.learn(kit.draw(kit.sampler(one.config), one.policy, PROMPTS), [0.0] * 7 + [1.0])
+    assert metrics["policy/importance"] == pytest.approx(1, abs=1e-4)
+
+
 def test_a_step_may_have_its_own_group_size(learner, gpt2):
     grpo, samples = "algorithm.name=grpo", [*UNEVEN, *UNEVEN[::-1]] * 2
     usual, other = (learner(gpt2, grpo, f"rollout.samples_per_prompt={n}") for n in (2, 4))
