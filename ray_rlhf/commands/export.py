@@ -86,7 +86,7 @@ def _write(
     from ray_rlhf.exporting.adapter import save_adapter
     from ray_rlhf.exporting.modelfile import MODELFILE, write_modelfile
     from ray_rlhf.exporting.template_defaults import write_defaults
-    from ray_rlhf.exporting.usage import usage_example
+    from ray_rlhf.exporting.usage import image_example, usage_example
     from ray_rlhf.models.loading.base_files import save_like_base
 
     model, tokenizer, base_name = base.model, base.tokenizer, public_name(run.model.name)
@@ -101,8 +101,9 @@ def _write(
     write_defaults(tokenizer, run.config.data, folder)
     if not (adapter or seq2seq or run.config.classifies):
         write_modelfile(run.config, tokenizer, model.generation_config.eos_token_id, folder)
-    usage = usage_example(run, base, repository or ".", base_name if adapter else None)
-    card = model_card(run, seq2seq, usage, adapter, (folder / MODELFILE).exists())
+    where = repository or ".", base_name if adapter else None
+    usage, with_image = usage_example(run, base, *where), image_example(run, base, *where)
+    card = model_card(run, seq2seq, usage, adapter, (folder / MODELFILE).exists(), with_image)
     (folder / "README.md").write_text(card, encoding="utf-8")
 
 

@@ -33,7 +33,7 @@ from ray_rlhf.store.hub import is_hub_id
 from ray_rlhf.text.tokenizer import end_tokens, load_tokenizer
 
 _OPEN_CONTEXT = 8192  # tokens, for a model that names no limit
-_BASE_SETTINGS = "name", "revision", "dtype", "quantization"
+_BASE_SETTINGS = "name", "revision", "dtype", "quantization", "processor"
 _QUANTIZATION_SETTINGS = "double_quantization", "quantize_experts"
 
 
@@ -67,7 +67,9 @@ def load_served(sources: dict[str, Source]) -> tuple[dict[str, ServedModel], Ser
 
 
 def _plain(config: Config, runs: list[Run]) -> Config:
-    """Beside runs, a plain model takes their dtype."""
+    """Beside runs, a plain model takes their dtype and their processor's options."""
+    if runs and not config.model.processor:
+        config = with_values(config, {"model.processor": runs[0].config.model.processor})
     if runs and config.model.dtype == "auto":
         config = with_values(config, {"model.dtype": runs[0].config.model.dtype})
     return with_headers(as_at_step_0(config), conversational=True)
@@ -112,7 +114,7 @@ def _why_alone(config: Config, base: Base) -> str:
 
 
 def _base_of(config: Config) -> dict[str, Any]:
-    """The settings that decide the frozen weights."""
+    """The settings that decide the frozen weights, and the pixels that they are given."""
     model = config.model
     more = _QUANTIZATION_SETTINGS if model.quantization != "none" else ()
     settings = {key: getattr(model, key) for key in (*_BASE_SETTINGS, *more)}
@@ -137,7 +139,9 @@ def _engine_spec(policy: Policy, config: Config, context: int) -> EngineSpec:
 
 def _served(policy: Policy, config: Config, slot: int, cache_tokens: int) -> ServedModel:
     tokenizer = load_tokenizer(config.model)
-    codec = EpisodeCodec(config.env, config.data, tokenizer, end_tokens(tokenizer, policy.model))
+    ends = end_tokens(tokenizer, policy.model)
+    codec = EpisodeCodec(config.env, config.data, tokenizer, ends, config.model)
+    _ = codec.processor  # now, so that no request waits for it
     context = _context(policy, config)
     setting = "" if context == context_length(policy.model.config) else "rollout.context_tokens"
     if policy.backbone.layers and cache_tokens < context:

@@ -3,16 +3,22 @@
 import re
 import secrets
 from collections.abc import Collection
+from functools import cached_property
 from typing import Any
 
 import transformers as hf
 
 from ray_rlhf.config.data import DataSettings
 from ray_rlhf.config.env import EnvSettings
+from ray_rlhf.config.model import ModelSettings
 from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.images import Images
 from ray_rlhf.core.records import Messages, Response
+from ray_rlhf.core.redaction import replaced
 from ray_rlhf.envs.replies import ReplyParser, result_message, stand_in, written_call
 from ray_rlhf.text.chat import common_prefix
+from ray_rlhf.text.image_marks import readable
+from ray_rlhf.text.processor import Processor, load_processor
 from ray_rlhf.text.replies import Call, Reply, Schemas, split_reasoning
 from ray_rlhf.text.template import ChatTemplate
 
@@ -29,7 +35,10 @@ class EpisodeCodec:
         data: DataSettings,
         tokenizer: hf.PreTrainedTokenizerBase,
         end_tokens: Collection[int],
+        model: ModelSettings | None = None,
     ) -> None:
+        """`model` is needed only for prompts with images."""
+        self.model = model
         self.tokenizer, self.template = tokenizer, ChatTemplate(tokenizer, data)
         self.parser = ReplyParser(env, data, tokenizer)
         self.end_tokens, self.detokenizer = end_tokens, self.parser.detokenizer
@@ -43,6 +52,15 @@ class EpisodeCodec:
         self.reserved_text = _any_of(self.reserved.values())
         self.nonce = f"Q{secrets.token_hex(8)}"  # no observation can have this
 
+    @cached_property
+    def processor(self) -> Processor | str:
+        """Or else why the model takes no images, in words that a client may be shown."""
+        assert self.model
+        try:
+            return load_processor(self.model)
+        except InputError as error:
+            return str(error).replace(self.model.name, "this model")
+
     def parse(
         self, turn: Response, before: list[int], tools: Schemas
     ) -> tuple[dict[str, Any], list[Call]]:
@@ -53,9 +71,20 @@ class EpisodeCodec:
             reply = Reply(*split_reasoning(turn), [])
         return reply.message, reply.calls
 
-    def prompt(self, messages: Messages, arguments: dict[str, Any]) -> list[int]:
+    def prompt(
+        self, messages: Messages, arguments: dict[str, Any], images: Images = ()
+    ) -> list[int]:
         """The observations among the messages have been through `escape`."""
-        return self._encode(self.template.render(messages, **arguments, add_generation_prompt=True))
+        if not images:
+            text = self.template.render(messages, **arguments, add_generation_prompt=True)
+            return self._encode(text)
+        if isinstance(processor := self.processor, str):
+            raise InputError(processor)
+        # Only the template may write these, and not even the policy's own earlier turns.
+        spelled = processor.marker, str(processor.own.image_token)
+        messages, arguments = replaced([messages, arguments], {t: self.escape(t) for t in spelled})
+        text = self.template.render(messages, **arguments, add_generation_prompt=True)
+        return self._encode(processor.expanded(text, images))
 
     def observation(
         self, history: Messages, last_token: int, observed: Messages, arguments: dict[str, Any]
@@ -71,7 +100,7 @@ class EpisodeCodec:
         if results and anchor not in before:  # the template does not show calls
             turn = stand_in(anchor, [])
             before = self.template.render([*history, turn], **arguments)
-        shown = [message | {"content": self.escape(message["content"])} for message in observed]
+        shown = [turn | {"content": self.escape(turn["content"])} for turn in readable(observed)]
         after = self.template.render(
             [*history, turn, *shown], **arguments, add_generation_prompt=True
         )

@@ -14,8 +14,10 @@ from ray_rlhf.core.records import Episode, Failure, Messages, Response, Task
 from ray_rlhf.data.items import with_system_prompt
 from ray_rlhf.envs.codec import EpisodeCodec
 from ray_rlhf.envs.forms import Observation, Step
+from ray_rlhf.envs.images import with_images
 from ray_rlhf.envs.pool import CallFailed, EnvProcess, WorkerPool
 from ray_rlhf.envs.replies import result_message
+from ray_rlhf.text.image_marks import WRITTEN, readable
 from ray_rlhf.text.replies import Call
 
 
@@ -81,15 +83,15 @@ class EpisodeRunner:
         return record
 
     def _reset(self) -> Play:
-        prompt, record = self.task.prompt, self.record
-        row = prompt.columns | {"prompt": prompt.content}
+        prompt, record, opening = self.task.prompt, self.record, readable(self.opening)
+        row = prompt.columns | {"prompt": readable(prompt.content)}
         seen, self.takes_text = yield self._call(
-            "reset", "reset", row, self.opening, self.task.group_seed
+            "reset", "reset", row, opening, self.task.group_seed
         )
         record.reward = 0.0 if self.takes_text else None
         if not seen and not prompt.text.strip():
             raise CallFailed("raised", "a row has no prompt, and `reset` returned none")
-        if not seen or seen == self.opening:
+        if not seen or seen == opening:
             return
         if isinstance(seen, str):
             seen = self._cut_prompt({"content": seen})["content"]
@@ -99,10 +101,11 @@ class EpisodeRunner:
             content = prompt.content
             record.prompt = content + seen if isinstance(content, str) else _appended(content, seen)
         else:
-            record.prompt = [
-                message if message in self.opening else self._cut_prompt(message)
-                for message in seen
-            ]
+            seen = [own if own in opening else self._cut_prompt(own) for own in seen]
+            try:
+                record.prompt = with_images(seen, prompt.images)
+            except InputError as error:
+                raise CallFailed("raised", f"after `reset` {error}") from None
             shown = with_system_prompt(self.spec.data.system_prompt, record.prompt)
             escaped = [
                 message
@@ -110,7 +113,8 @@ class EpisodeRunner:
                 else message | {"content": self.codec.escape(message["content"])}
                 for message in shown
             ]
-        self.opening, record.prompt_ids = shown, self.codec.prompt(escaped, self.arguments)
+        self.opening = shown
+        record.prompt_ids = self.codec.prompt(escaped, self.arguments, prompt.images)
         if len(record.prompt_ids) >= self.limit:
             cause = f"after `reset` a prompt fills all {self.limit} tokens (env.max_tokens)"
             raise CallFailed("unusable", cause)
@@ -191,7 +195,13 @@ class EpisodeRunner:
         room = max(self.limit - self.spec.turn_tokens, self.limit // 2)
         room = min(room, self.longest_prompt) - len(self.task.prompt.ids)
         what = "Prompts from `reset`", "data.max_prompt_tokens"
-        return self._shortened(message, max(room, self.longest_observation), *what)
+        # The text around an image is cut, and never the image.
+        texts = (
+            message["content"].split(WRITTEN) if self.task.prompt.images else [message["content"]]
+        )
+        share = max(room, self.longest_observation) // max(len(list(filter(None, texts))), 1)
+        kept = (self._shortened({"content": text}, share, *what)["content"] for text in texts)
+        return message | {"content": WRITTEN.join(kept)}
 
     def _shortened(
         self, message: dict[str, Any], limit: int, what: str, key: str

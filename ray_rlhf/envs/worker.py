@@ -18,10 +18,12 @@ from ray_rlhf.config.sandbox import SandboxSettings
 from ray_rlhf.config.secrets import expanded
 from ray_rlhf.config.user_code import user_traceback
 from ray_rlhf.core import notices
+from ray_rlhf.core.images import Images
 from ray_rlhf.core.records import Messages
 from ray_rlhf.core.redaction import scrub, without_declared
 from ray_rlhf.envs import forms
 from ray_rlhf.envs.agent import Access, Agent, read_result
+from ray_rlhf.envs.images import for_agent
 from ray_rlhf.envs.mcp import ServerFailed, client_of
 from ray_rlhf.envs.python_tool import PythonTool
 from ray_rlhf.envs.snapshots import snapshot
@@ -122,9 +124,13 @@ class Runtime:
             self._run(own.close)
         return found
 
-    def play(self, row: dict[str, Any], access: Access, seed: tuple[int, ...]) -> Any:
+    def play(
+        self, row: dict[str, Any], images: Images, access: Access, seed: tuple[int, ...]
+    ) -> Any:
         """The agent's result."""
         assert self.agent
+        if images:
+            row = row | {name: for_agent(row[name], images) for name in ("prompt", "messages")}
         episode = self.agent.prepare(row, access)
         _seed(seed)
         return without_declared(read_result(self._run(episode)))

@@ -30,14 +30,23 @@ def public_name(base: str) -> str:
     return Path(base.partition("?")[0]).name if Path(base).is_absolute() or is_uri(base) else base
 
 
-def model_card(run: Run, seq2seq: bool, usage: str, adapter: bool, has_modelfile: bool) -> str:
-    """`usage` is a Python program. With `adapter`, the export leaves the base out."""
+def model_card(
+    run: Run,
+    seq2seq: bool,
+    usage: str,
+    adapter: bool,
+    has_modelfile: bool,
+    image_usage: str | None = None,
+) -> str:
+    """The usages are Python programs. With `adapter`, the export leaves the base out."""
     config, base, licence = run.config, run.config.model.name, _licence(run)
     about = licence | {
         "library_name": "peft" if adapter else "transformers",
         "tags": ["ray-rlhf", config.algorithm.name],
     }
-    if not seq2seq:
+    if image_usage:
+        about["pipeline_tag"] = "image-text-to-text"
+    elif not seq2seq:
         about["pipeline_tag"] = "text-classification" if config.classifies else "text-generation"
     if public_name(base) == base:
         about["base_model"] = base
@@ -67,6 +76,8 @@ def model_card(run: Run, seq2seq: bool, usage: str, adapter: bool, has_modelfile
             "the adapter may do much worse."
         )
     paragraphs += [*_figures(run, journal), "## Usage", _block(usage, "python")]
+    if image_usage:
+        paragraphs += ["Then, with an image:", _block(image_usage, "python")]
     if has_modelfile:
         commands = "ollama create my-model -f Modelfile\nollama run my-model"
         paragraphs += ["With Ollama, in the model's folder:", _block(commands, "sh")]

@@ -1,9 +1,11 @@
-"""The program in a model card, which loads the export and uses it once."""
+"""The programs in a model card, which load the export and use it once."""
 
+from ray_rlhf.core.errors import InputError
 from ray_rlhf.models.loading.base import Base, kind_of
 from ray_rlhf.models.loading.classes import config_and_class
 from ray_rlhf.store.finished import Run
 from ray_rlhf.store.hub import is_hub_id
+from ray_rlhf.text.processor import load_processor
 
 
 def usage_example(run: Run, base: Base, location: str, adapter_of: str | None) -> str:
@@ -25,18 +27,41 @@ def usage_example(run: Run, base: Base, location: str, adapter_of: str | None) -
         lines.append(f'inputs = tokenizer("{text}", return_tensors="pt").to(model.device)')
     if run.config.classifies:
         return "\n".join([*lines, "print(model(**inputs).logits.item())"])
+    return "\n".join([*lines, *_generating(run, base, adapter_of)])
 
+
+def image_example(run: Run, base: Base, location: str, adapter_of: str | None) -> str | None:
+    """It goes on from `usage_example`. None if the model takes only text."""
+    if run.config.classifies or not base.tokenizer.chat_template:
+        return None
+    try:
+        load_processor(run.model)
+    except InputError:
+        return None
+    trust = ", trust_remote_code=True" if run.model.trust_remote_code else ""
+    lines = [
+        "# Pillow resizes the image, as in training.",
+        f'processor = transformers.AutoProcessor.from_pretrained({location!r}, backend="pil"{trust})',
+        'parts = [{"type": "image", "path": "photo.jpg"}, {"type": "text", "text": "Your prompt"}]',
+        "inputs = processor.apply_chat_template(",
+        '    [{"role": "user", "content": parts}],',
+        '    add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt",',
+        ").to(model.device, model.dtype)",
+    ]
+    return "\n".join([*lines, *_generating(run, base, adapter_of)])
+
+
+def _generating(run: Run, base: Base, adapter_of: str | None) -> list[str]:
     options = "max_new_tokens=64"
     if adapter_of:  # the base's generation config may lack an end token that the run trained
         options += f", eos_token_id={base.model.generation_config.eos_token_id}"
     if stop := run.config.rollout.stop:
         options += f", stop_strings={stop!r}, tokenizer=tokenizer"
     response = "0" if base.model.config.is_encoder_decoder else "0, inputs.input_ids.shape[1] :"
-    lines += [
+    return [
         f"output = model.generate(**inputs, {options})",
         f"print(tokenizer.decode(output[{response}], skip_special_tokens=True))",
     ]
-    return "\n".join(lines)
 
 
 def _loading(run: Run, base: Base, location: str, adapter_of: str | None) -> list[str]:

@@ -1,7 +1,8 @@
 """An agent's calls as sequences of tokens: which call continues which, and what is trained.
 
 A call that extends an earlier one and its reply goes on from the ids that were sampled. Any other
-is rendered afresh. Calls are compared by their messages, as a parsed reply has lost its tokens.
+is rendered afresh, and so is one that adds an image. Calls are compared by their messages, as a
+parsed reply has lost its tokens. An image's mark in a message has the hash of its file.
 """
 
 from collections.abc import Callable
@@ -11,11 +12,13 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from ray_rlhf.core.errors import InputError
+from ray_rlhf.core.images import Images
 from ray_rlhf.core.records import Messages, SampledSequence, Span
 from ray_rlhf.rollout.rows import Row, StopCriteria, last_turn
 from ray_rlhf.serving.calls import ApiError, Completion, ModelCall
 from ray_rlhf.serving.codec import CallCodec, too_long
 from ray_rlhf.text.conversation import REASONING_KEYS
+from ray_rlhf.text.image_marks import readable
 
 
 @dataclass(eq=False)
@@ -42,13 +45,13 @@ class OpenTurn(NamedTuple):
 
 
 class AgentSequences:
-    """One episode's. `new_row` makes a row from a prompt and the sequence's number."""
+    """One episode's. `new_row` makes a row from a prompt, its images and the sequence's number."""
 
     def __init__(
         self,
         codec: CallCodec,
         stop_criteria: StopCriteria,
-        new_row: Callable[[list[int], int], Row],
+        new_row: Callable[[list[int], Images, int], Row],
         turn_tokens: int,
         limit: int,
     ) -> None:
@@ -65,7 +68,7 @@ class AgentSequences:
         sequence, appended = self._extended(call)
         if not sequence:
             prompt = appended or self.codec.prompt(call, self.limit, "env.max_tokens")
-            sequence, appended = _Sequence(self.new_row(prompt, self._started)), []
+            sequence, appended = _Sequence(self.new_row(prompt, call.images, self._started)), []
             self._started, self._run_stop = self._started + 1, sequence.row.sampling.stop
         row = sequence.row
         before = replace(row, ids=row.ids[:], logprobs=row.logprobs[:], kept=row.kept[:])
@@ -84,7 +87,8 @@ class AgentSequences:
         asked = self._messages(call)
         sequence.spans.append((row.turn_start, len(row.ids)))
         sequence.messages = [*asked, completion.message]
-        self.transcript += [*(_added(asked) if self.transcript else ()), completion.message]
+        added = readable(_added(asked)) if self.transcript else []
+        self.transcript += [*added, completion.message]
         self.answered = [*(other for other in self.answered if other is not sequence), sequence]
         # The agent never sees its stop string, so in use no later prompt would have it.
         is_cut = written.raw_text != last_turn(row, self.stop_criteria).raw_text
@@ -100,7 +104,13 @@ class AgentSequences:
     def records(self) -> list[SampledSequence]:
         return [
             SampledSequence(
-                row.prompt, row.ids, sequence.spans, row.logprobs, sequence.messages, row.kept
+                row.prompt,
+                row.ids,
+                sequence.spans,
+                row.logprobs,
+                readable(sequence.messages),
+                row.kept,
+                row.images,
             )
             for sequence in self.answered
             if (row := sequence.row)
@@ -122,6 +132,7 @@ class AgentSequences:
             exchange
             for exchange in self._exchanges
             if (exchange.compared, exchange.arguments) == (compared, call.arguments)
+            and exchange.sequence.row.images == call.images
         ]
         if not matches or known == len(messages):
             return None, []

@@ -159,6 +159,7 @@ class AgentEpisodes(Episodes):
                 "the agent",
                 "play",
                 task.prompt.columns | given,
+                task.prompt.images,
                 Access(self.base_url, session.key, MODEL),
                 task.group_seed,
                 seconds_left=partial(session.seconds_left, self.settings.timeout),
@@ -195,7 +196,8 @@ class AgentEpisodes(Episodes):
         if sequences.answered:
             self._finish(sequences.answered[-1].row, episode)
             return
-        row = sequences.new_row(episode.prompt_ids, 0)  # the learner needs a token from each sample
+        # The learner needs a token from each sample.
+        row = sequences.new_row(episode.prompt_ids, session.task.prompt.images, 0)
         row.begin_turn([], 1)
         self.placeholders[row] = episode
         self.ready.append(row)

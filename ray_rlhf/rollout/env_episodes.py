@@ -8,6 +8,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
+from ray_rlhf.core.images import Images
 from ray_rlhf.core.records import Response, Task
 from ray_rlhf.envs.episode import EpisodeRunner, Play, Turn
 from ray_rlhf.envs.pool import CallFailed, EnvProcess, WorkerPool
@@ -31,11 +32,11 @@ class EnvEpisodes(Episodes):
         tasks: dict[int, Task],
         pool: WorkerPool,
         new_runner: Callable[[EnvProcess | None, Task], EpisodeRunner],
-        new_row: Callable[[int, list[int]], Row],
+        new_row: Callable[[int, list[int], Images], Row],
         read_turn: Callable[[Row], Response],
     ) -> None:
         super().__init__()
-        self.pool = pool
+        self.tasks, self.pool = tasks, pool
         self.new_runner = new_runner
         self.new_row = new_row
         self.read_turn = read_turn
@@ -96,7 +97,7 @@ class EnvEpisodes(Episodes):
         if not isinstance(wanted, Turn):
             self._wait_for(episode, wanted)
             return
-        first = episode.row is None
-        episode.row = episode.row or self.new_row(episode.index, wanted.ids)
+        first, images = episode.row is None, self.tasks[episode.index].prompt.images
+        episode.row = episode.row or self.new_row(episode.index, wanted.ids, images)
         episode.row.begin_turn([] if first else wanted.ids, wanted.room)
         self.ready.append(episode.row)

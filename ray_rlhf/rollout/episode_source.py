@@ -8,6 +8,7 @@ from functools import partial
 from ray_rlhf.config.limits import Limits
 from ray_rlhf.config.secrets import expanded
 from ray_rlhf.config.specs import SamplerSpec
+from ray_rlhf.core.images import Images
 from ray_rlhf.core.records import Request, Task
 from ray_rlhf.envs.codec import EpisodeCodec
 from ray_rlhf.envs.episode import EpisodeRunner
@@ -29,7 +30,7 @@ class EpisodeSource:
         self.spec, self.sampling = spec.episodes, spec.sampling
         self.pool, self.stop_criteria, self.limits = pool, stop_criteria, limits
         tokenizer, ends = stop_criteria.detokenizer.tokenizer, stop_criteria.end_tokens
-        self.codec = EpisodeCodec(self.spec.env, self.spec.data, tokenizer, ends)
+        self.codec = EpisodeCodec(self.spec.env, self.spec.data, tokenizer, ends, spec.model.base)
         self.calls = CallCodec(self.codec, self.spec.data)
         pool.ensure_started()
         self.backend, self.endpoint = AgentBackend(), None
@@ -58,10 +59,12 @@ class EpisodeSource:
         limits = self.limits.with_response(request.max_new_tokens)
         spec = replace(self.spec, turn_tokens=request.max_new_tokens or self.spec.turn_tokens)
 
-        def new_row(index: int, prompt: list[int], sequence: int = 0) -> Row:
+        def new_row(index: int, prompt: list[int], images: Images, sequence: int = 0) -> Row:
             seed = request.seeds[index]
             uniforms = Uniforms((*seed, sequence) if sequence else seed)
-            return Row(index, prompt, prompt, uniforms, keeps_trunk(), 0, sampling, multi_turn=True)
+            row = Row(index, prompt, prompt, uniforms, keeps_trunk(), 0, sampling, images=images)
+            row.multi_turn = True
+            return row
 
         def new_runner(worker: EnvProcess | None, task: Task) -> EpisodeRunner:
             limit = limits.longest(len(task.prompt.ids))

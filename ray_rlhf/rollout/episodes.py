@@ -74,7 +74,8 @@ class Episodes(ABC):
             turns = {}
             for row in self.poll(idle=True):
                 ids, uniforms = row.prompt + row.ids, row.uniforms.after(len(row.logprobs))
-                turns[Row(row.index, ids, ids, uniforms, False, row.room, row.sampling)] = row
+                turn = Row(row.index, ids, ids, uniforms, False, row.room, row.sampling)
+                turn.images, turns[turn] = row.images, row
             for finished, steps in decode(list(turns)):
                 for turn in finished:
                     row = turns[turn]

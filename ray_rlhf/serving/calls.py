@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
+from ray_rlhf.core.images import Images
 from ray_rlhf.core.records import Messages
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -35,6 +36,7 @@ class ModelCall:
     seed: tuple[int, ...] | None = None  # not negative
     logprobs: int | None = None  # with each token's, those of so many of the likeliest tokens
     stream: bool = False
+    images: Images = ()  # one for each mark in the messages, in order
 
 
 class TokenLogprob(NamedTuple):

@@ -11,6 +11,7 @@ from ray_rlhf.envs.codec import EpisodeCodec
 from ray_rlhf.serving.calls import ApiError, Completion, FinishReason, ModelCall, TokenLogprob
 
 _LONGEST_TOKEN = 256  # in characters; a prompt that cannot fit even so is not tokenised
+_NO_IMAGES = "images_not_supported"
 
 
 class CallCodec:
@@ -67,6 +68,8 @@ class CallCodec:
         codec = self.codec
         if not codec.tokenizer.chat_template:
             raise ApiError("This model has no chat template; use /v1/completions.", param="model")
+        if call.images and isinstance(refusal := codec.processor, str):
+            raise ApiError(f"The request has an image, but {refusal}.", 400, _NO_IMAGES, "messages")
         messages = [
             message | {"content": codec.escape(message["content"])}
             if message["role"] in ("user", "tool")
@@ -74,7 +77,7 @@ class CallCodec:
             for message in self.messages(call)
         ]
         try:
-            ids = codec.prompt(messages, call.arguments)
+            ids = codec.prompt(messages, call.arguments, call.images)
         except InputError as error:
             raise ApiError(f"On these messages, {error}", param="messages") from None
         names = [tool["function"]["name"] for tool in call.arguments.get("tools", ())]

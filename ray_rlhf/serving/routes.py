@@ -1,8 +1,10 @@
 """The endpoint's paths, and the checks that a request passes before its body is parsed."""
 
+import asyncio
 import ipaddress
 import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 from fastapi import FastAPI, Request, Response
@@ -24,6 +26,8 @@ Handler = Callable[[Request], Awaitable[Response]]
 def build_app(backend: Backend, mailbox: Mailbox, loopback_name: str | None) -> FastAPI:
     """`loopback_name` is the host that the server was given, if that is on loopback."""
     history, started = History(), int(time.time())
+    # Decoding a photo would stall every other request. One thread bounds the memory that it takes.
+    decoder = ThreadPoolExecutor(1, "endpoint-images")
 
     def admit(request: Request) -> tuple[str | None, list[str]]:
         """The request's key, and the models that it may use."""
@@ -49,7 +53,13 @@ def build_app(backend: Backend, mailbox: Mailbox, loopback_name: str | None) -> 
     def api(read: Callable[[Fields, str | None], Exchange]) -> Handler:
         async def handle(request: Request) -> Response:
             key, _ = admit(request)
-            return Relay(read(read_body(await _body(request)), key), backend, key, mailbox)
+            body = await _body(request)
+            if b"base64," in body:
+                reading = decoder.submit(lambda: read(read_body(body), key))
+                exchange = await asyncio.wrap_future(reading)
+            else:
+                exchange = read(read_body(body), key)
+            return Relay(exchange, backend, key, mailbox)
 
         return handle
 

@@ -158,7 +158,7 @@ def scripted_sequences():
     criteria = StopCriteria([tiny.END], Detokenizer(tokenizer))
     codec = CallCodec(kit.episode_codec(config, tokenizer, [tiny.END]), config.data)
 
-    def new_row(prompt, number):
+    def new_row(prompt, images, number):
         return Row(0, prompt, prompt, Uniforms(number), False, 0, multi_turn=True)
 
     return AgentSequences(codec, criteria, new_row, 40, 10_000), criteria, tokenizer

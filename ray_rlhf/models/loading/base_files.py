@@ -4,20 +4,26 @@ transformers renames and moves the keys of a config that it saves, such as `rope
 programs, and its own earlier releases, then silently use their defaults.
 """
 
+import json
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import transformers as hf
 
 from ray_rlhf.config.model import ModelSettings
+from ray_rlhf.core.errors import InputError
 from ray_rlhf.models.loading.classes import read_config
 from ray_rlhf.models.loading.pretrained import save_model
 from ray_rlhf.store.model_files import LICENCE_FILES, PROCESSOR_FILES, ModelFiles, editing
+from ray_rlhf.text.processor import load_processor
 from ray_rlhf.text.tokenizer_files import save_tokenizer
 
 _DTYPES = ("torch_dtype", "dtype")  # every release reads the first
 _GENERATION = "generation_config.json"
+_PROCESSOR, _IMAGE_PROCESSOR = "processor_config.json", "preprocessor_config.json"
+_CLASS_KEYS = ("image_processor_type", "processor_class", "auto_map")
 
 
 def save_like_base(
@@ -30,7 +36,8 @@ def save_like_base(
     """Write the weights, and the base's other files with only the changes that the run made."""
     save_model(model, folder, leave_out)
     files = ModelFiles(base.name, base.revision)
-    files.copy([*PROCESSOR_FILES, *LICENCE_FILES], folder)
+    files.copy(LICENCE_FILES, folder)
+    save_processor(base, folder)
     save_tokenizer(tokenizer, base, folder)
 
     original = read_config(base.name, base.trust_remote_code, base.revision)
@@ -45,6 +52,23 @@ def save_like_base(
         files.copy([_GENERATION], folder)
         with editing(folder / _GENERATION) as stored:
             _set_tokens(stored, model.generation_config)
+
+
+def save_processor(base: ModelSettings, folder: Path) -> None:
+    """The base's files for its processor, with `model.processor` applied. Call it before
+    `save_tokenizer`, which edits their chat template.
+    """
+    ModelFiles(base.name, base.revision).copy(PROCESSOR_FILES, folder)
+    if not base.processor:
+        return
+    with suppress(InputError):  # a model that takes no images has trained without the options
+        options = json.loads(load_processor(base).image_processor.to_json_string())
+        # Each file may hold them, and releases differ in which one they read.
+        with editing(folder / _PROCESSOR) as whole, editing(folder / _IMAGE_PROCESSOR) as own:
+            for stored in filter(None, (own, whole.get("image_processor"))):
+                classes = {key: stored[key] for key in _CLASS_KEYS if key in stored}
+                stored.clear()  # an old key, such as `max_pixels`, would override a new `size`
+                stored |= options | classes
 
 
 def _apply_changes(

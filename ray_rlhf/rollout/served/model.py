@@ -45,6 +45,7 @@ class ServedModel:
             most=most,
             sampling=self._sampling(call),
             adapter=self.adapter,
+            images=call.images,
             top_logprobs=call.logprobs,
             stop_criteria=StopCriteria(codec.end_tokens, codec.detokenizer),
         )

@@ -11,7 +11,7 @@ from ray_rlhf.config.vllm import vllm_refusal
 from ray_rlhf.core.records import Weights
 from ray_rlhf.models.adapter_model import POLICY, AdapterModel
 from ray_rlhf.models.loading.base import base_skeleton
-from ray_rlhf.models.loading.classes import context_length, layer_configs
+from ray_rlhf.models.loading.classes import context_length, layer_configs, placeholder_ids
 from ray_rlhf.models.lora.files import write_adapter
 
 _MAX_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank may be
@@ -36,6 +36,8 @@ class ServedAdapter:
         self.max_rank = next(most for most in _MAX_RANKS if most >= rank)
         self.limits = Limits.of(lengths, context_length(self.base.model.config))
         self.max_tokens = self.limits.longest_in(lengths)  # of a prompt with its response
+        placeholders = placeholder_ids(self.base.model.config)
+        self.banned = [token for token in placeholders if token < self.base.embedded_tokens]
 
     def write(self, weights: Weights, folder: Path) -> None:
         """`model.adapter` and this version of the policy's own, with their ranks concatenated."""

@@ -9,9 +9,11 @@ from typing import Any
 from ray_rlhf.core.errors import RunError
 from ray_rlhf.core.http_client import HttpClient, HttpReply, Unusable
 from ray_rlhf.core.retrying import Outage, Service, raise_if_passing
+from ray_rlhf.rollout.vllm.images import ImagePrompt
 
 OUTAGE_SECONDS = 600  # enough for a full queue to move, or for an owner to start a server again
 LOAD_ADAPTER = "/v1/load_lora_adapter"
+_GENERATE = "/inference/v1/generate"  # the only route that takes token ids together with images
 _CHECK_SECONDS = 5.0  # between checks of its health, while an answer is awaited
 _SILENT_SECONDS = 120  # a server that does not answer that check for so long counts as dead
 _POST_SECONDS = 3600.0  # to load an adapter, to sleep or to wake
@@ -27,6 +29,10 @@ class Refused(RunError):
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
         self.status = status
+
+
+class ImagesRefused(Refused):
+    """The server takes no images with token ids, or gives them other tokens than we do."""
 
 
 class Client:
@@ -64,20 +70,46 @@ class Client:
         return self.health() == 200
 
     def complete(
-        self, seconds: float = _POST_SECONDS, /, **options: Any
+        self, seconds: float = _POST_SECONDS, /, images: ImagePrompt | None = None, **options: Any
     ) -> tuple[list[int], list[float]]:
         """The sampled ids and their log-probs. No default of the server's changes the sampling."""
         neutral = dict(min_p=0, repetition_penalty=1, presence_penalty=0, frequency_penalty=0)
-        body = neutral | {"logprobs": 0, "return_token_ids": True} | options
-        answer = self.post("/v1/completions", body, seconds)
+        options = neutral | {"logprobs": 0} | options
         try:
-            (choice,) = answer["choices"]
-            ids, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
-            if len(ids) == len(logprobs) and choice.get("finish_reason") != "abort":
-                return ids, logprobs
+            if images:
+                (choice,) = self._generate(images, options, seconds)["choices"]
+                logprobs = [token["logprob"] for token in choice["logprobs"]["content"]]
+            else:
+                body = options | {"return_token_ids": True}
+                (choice,) = self.post("/v1/completions", body, seconds)["choices"]
+                logprobs = choice["logprobs"]["token_logprobs"]
+            if len(choice["token_ids"]) == len(logprobs) and choice.get("finish_reason") != "abort":
+                return choice["token_ids"], logprobs
         except (KeyError, TypeError, ValueError):
             raise Refused(f"vLLM at {self.url} returns no token ids with log-probs") from None
         raise ServerDown("it dropped a request")
+
+    def _generate(self, images: ImagePrompt, options: dict[str, Any], seconds: float) -> Any:
+        ours, model = options.pop("prompt"), options.pop("model")
+        body = {
+            "model": model,
+            "token_ids": images.ids,
+            "content_parts": [{"type": "image_url", "url": url} for url in images.urls],
+            "sampling_params": options,
+            "return_token_ids": True,
+        }
+        try:
+            answer = self.post(_GENERATE, body, seconds)
+        except Refused as error:
+            if error.status in (400, 403):
+                raise ImagesRefused(str(error)) from None
+            raise
+        if (theirs := answer["prompt_token_ids"]) != ours:
+            raise ImagesRefused(
+                f"vLLM at {self.url} gives a prompt with images other tokens than the run does "
+                f"({len(theirs)} against {len(ours)})"
+            )
+        return answer
 
     def _service(self) -> Service:
         return Service(f"vLLM at {self.url}", OUTAGE_SECONDS)

@@ -1,6 +1,7 @@
 """A vLLM server that the user runs."""
 
 import os
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from ray_rlhf.core.errors import InputError, RunError
 from ray_rlhf.core.retrying import Outage, Service
 from ray_rlhf.rollout.vllm.adapter import ServedAdapter
 from ray_rlhf.rollout.vllm.client import OUTAGE_SECONDS, Client, Refused, ServerDown
+from ray_rlhf.rollout.vllm.images import server_flags
 from ray_rlhf.rollout.vllm.server import Server
 
 
@@ -23,6 +25,8 @@ class JoinedServer(Server):
             f"The server needs --enable-lora --max-lora-rank {adapter.max_rank}, "
             "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and the run's folder at the same path"
         )
+        flags = shlex.join(server_flags(adapter.spec.base))
+        self.image_advice = f"For images the server needs {flags}, and no --language-model-only"
 
     def bring_up(self) -> None:
         try:

@@ -21,6 +21,7 @@ from ray_rlhf.core.errors import InputError
 from ray_rlhf.core.storage import local_path
 from ray_rlhf.models.loading.classes import read_config
 from ray_rlhf.rollout.vllm.adapter import ServedAdapter
+from ray_rlhf.rollout.vllm.images import server_flags
 from ray_rlhf.store.pretrained import loading
 
 # Those that would give it our packages, or the learner's process group.
@@ -46,7 +47,9 @@ def find_command(command: str) -> list[str]:
     return [str(Path(found).absolute()), *words]
 
 
-def command_line(spec: SamplerSpec, adapter: ServedAdapter, port: int) -> list[str]:
+def command_line(
+    spec: SamplerSpec, adapter: ServedAdapter, port: int, images: bool = False
+) -> list[str]:
     """The user's `args` come last, and so override ours."""
     assert spec.vllm
     vllm, model = spec.vllm, spec.model.base
@@ -66,7 +69,9 @@ def command_line(spec: SamplerSpec, adapter: ServedAdapter, port: int) -> list[s
     if model.trust_remote_code:
         flags.append("--trust-remote-code")
     stored = read_config(model.name, model.trust_remote_code, model.revision)
-    if stored.get_text_config() is not stored:
+    if images:
+        flags += [*server_flags(model), "--limit-mm-per-prompt", '{"video": 0, "audio": 0}']
+    elif stored.get_text_config() is not stored:
         flags.append("--language-model-only")
     if on_gpus := bool(vllm.gpus and hardware.gpu_count()):
         if model.dtype == "float32":

@@ -13,6 +13,7 @@ import transformers as hf
 
 from ray_rlhf.config.specs import SamplerSpec
 from ray_rlhf.core.errors import RunError
+from ray_rlhf.core.images import Images
 from ray_rlhf.core.records import Finished, Request, Response, Weights
 from ray_rlhf.core.storage import local_path
 from ray_rlhf.envs.pool import WorkerPool
@@ -22,6 +23,7 @@ from ray_rlhf.rollout.rows import Row, StopCriteria, last_turn
 from ray_rlhf.rollout.uniforms import Uniforms
 from ray_rlhf.rollout.vllm.adapter import ServedAdapter
 from ray_rlhf.rollout.vllm.client import ServerDown
+from ray_rlhf.rollout.vllm.images import ImagePrompt, ImagePrompts
 from ray_rlhf.rollout.vllm.joined import JoinedServer
 from ray_rlhf.rollout.vllm.server import Server
 from ray_rlhf.rollout.vllm.started import StartedServer
@@ -29,6 +31,7 @@ from ray_rlhf.text.detokenizer import Detokenizer
 from ray_rlhf.text.tokenizer import end_tokens
 
 StartTurn = Callable[[Row], Future[Response]]
+_BANNED = -100  # the lowest bias of a logit that vLLM takes
 
 
 class VllmSampler:
@@ -42,7 +45,7 @@ class VllmSampler:
             if pool:
                 stack.callback(pool.close)
             self.adapter = ServedAdapter(spec.model, spec.model.lengths, self.vllm.tensor_parallel)
-            self.stop_criteria = self._stop_criteria()
+            self.stop_criteria, self.images = self._stop_criteria(), ImagePrompts(spec.model.base)
             limits = self.adapter.limits
             self.episodes = pool and EpisodeSource(spec, pool, self.stop_criteria, limits)
             if self.episodes:
@@ -60,6 +63,8 @@ class VllmSampler:
         tokens = limits.longest(max(map(len, request.prompts), default=0))
         for server in self.servers if tokens > self.adapter.max_tokens else ():
             server.make_room(tokens)
+        for server in self.servers if self._may_have_images(request) else ():
+            server.accept_images()
         with ExitStack() as stack:
             prefix = f".adapter-{self.weights.version}-"
             folder = Path(stack.enter_context(TemporaryDirectory(prefix=prefix, dir=self.folder)))
@@ -80,6 +85,12 @@ class VllmSampler:
     def close(self) -> None:
         self.cleanup.close()
 
+    def _may_have_images(self, request: Request) -> bool:
+        """An agent may send one in any call."""
+        if self.episodes and self.episodes.endpoint and self.adapter.banned:
+            return not isinstance(self.episodes.codec.processor, str)
+        return any(request.images or ()) or any(task.prompt.images for task in request.tasks or ())
+
     def _servers(self, log: Path | None, stack: ExitStack) -> list[Server]:
         vllm = self.vllm
         if urls := vllm.server.urls:
@@ -91,7 +102,8 @@ class VllmSampler:
         )
         stack.callback(server.close)
         # On a shared GPU it starts with the first request, to size itself by what the others left.
-        if vllm.gpus in (0, 1) and not vllm.shares_gpus:
+        # So does a multimodal model's, as that request tells whether it needs its vision tower.
+        if vllm.gpus in (0, 1) and not (vllm.shares_gpus or self.adapter.banned):
             with suppress(ServerDown):  # that request finds it dead, and starts it again
                 server.bring_up()
         return [server]
@@ -110,9 +122,8 @@ class VllmSampler:
         limits, indices = self.adapter.limits.with_response(request.max_new_tokens), {}
         sampling = replace(self.spec.sampling, temperature=request.temperature)
         for index, (prompt, seed) in enumerate(zip(request.prompts, request.seeds, strict=True)):
-            row = Row(
-                index, prompt, prompt, Uniforms(seed), False, limits.room(len(prompt)), sampling
-            )
+            room, images = limits.room(len(prompt)), request.images_of(index)
+            row = Row(index, prompt, prompt, Uniforms(seed), False, room, sampling, images=images)
             indices[start_turn(row)] = index
         for turn in as_completed(indices):
             yield indices[turn], turn.result()
@@ -126,14 +137,22 @@ class VllmSampler:
 
     def _turn_starter(self, threads: ThreadPoolExecutor) -> StartTurn:
         """A group's rows, and an episode's turns, go to the server that has their prompt cached."""
-        servers = defaultdict[tuple[int, ...], Server](cycle(self.servers).__next__)
-        return lambda row: threads.submit(self._write_turn, servers[tuple(row.prompt)], row)
+        servers = defaultdict[tuple[tuple[int, ...], Images], Server](cycle(self.servers).__next__)
 
-    def _write_turn(self, server: Server, row: Row) -> Response:
+        def start_turn(row: Row) -> Future[Response]:
+            images = self.images(row.prompt, row.images) if row.images else None
+            server = servers[tuple(row.prompt), row.images]
+            return threads.submit(self._write_turn, server, row, images)
+
+        return start_turn
+
+    def _write_turn(self, server: Server, row: Row, images: ImagePrompt | None) -> Response:
         """Our own criteria end the turn: vLLM is asked to go on, or its surplus is dropped."""
         while row.room:
             ids, logprobs = server.complete(
                 prompt=row.prompt + row.ids,
+                images=images and images._replace(ids=images.ids + row.ids),
+                logit_bias=dict.fromkeys(map(str, self.adapter.banned), _BANNED) or None,
                 max_tokens=row.room,
                 seed=int(row.uniforms[len(row.logprobs)] * 2**53),
                 temperature=row.sampling.temperature,

@@ -12,7 +12,7 @@ from typing import Any
 from ray_rlhf.config.specs import ServerSpec
 from ray_rlhf.core import notices
 from ray_rlhf.core.errors import RunError
-from ray_rlhf.rollout.vllm.client import LOAD_ADAPTER, Client, Refused, ServerDown
+from ray_rlhf.rollout.vllm.client import LOAD_ADAPTER, Client, ImagesRefused, Refused, ServerDown
 
 
 class Server(ABC):
@@ -20,6 +20,7 @@ class Server(ABC):
 
     client: Client
     load_advice: str  # for when it refuses an adapter
+    image_advice: str
     max_stop_strings: int | None = None
 
     def __init__(self, spec: ServerSpec) -> None:
@@ -50,6 +51,8 @@ class Server(ABC):
                 name, deaths = self._load(), self.deaths
             try:
                 return self._complete_in_time(model=name, **options)
+            except ImagesRefused as error:
+                raise RunError(f"{error}. {self.image_advice}") from None
             except (ServerDown, Refused) as error:
                 if isinstance(error, Refused) and error.status != 404:  # 404: it has restarted
                     raise
@@ -64,6 +67,9 @@ class Server(ABC):
     @abstractmethod
     def make_room(self, tokens: int) -> None:
         """Called before a request whose samples may have more `tokens` than the run's own."""
+
+    def accept_images(self) -> None:  # noqa: B027
+        """Called before a request that may have images."""
 
     def rest(self) -> None:  # noqa: B027
         """Called when a request is done."""

@@ -42,6 +42,8 @@ class StartedServer(Server):
         self.sampler_spec, self.sleeps = spec, spec.vllm.shares_gpus
         self.served, self.log, self.scratch = adapter, log, scratch
         self.load_advice = f"See {log}. vLLM may not adapt all of lora.targets in this model"
+        self.image_advice = f"See {log}, or set rollout.engine=native"
+        self.takes_images = False  # until then it loads no vision tower
         self.process: psutil.Popen | None = None
         self.asleep, self.has_started, self.log_start = False, False, 0
 
@@ -57,6 +59,11 @@ class StartedServer(Server):
         served = self.served
         served.max_tokens = max(tokens, min(2 * served.max_tokens, served.limits.total))
         self.stop()
+
+    def accept_images(self) -> None:
+        if not self.takes_images:
+            self.takes_images = True
+            self.stop()
 
     def rest(self) -> None:
         """Level 1 moves the weights to host memory and drops the KV cache."""
@@ -92,7 +99,7 @@ class StartedServer(Server):
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         url, key = f"http://127.0.0.1:{port}", secrets.token_hex(16)
-        command = launch.command_line(self.sampler_spec, self.served, port)
+        command = launch.command_line(self.sampler_spec, self.served, port, self.takes_images)
         with self.log.open("a", encoding="utf-8") as log:
             print(shlex.join(command), file=log, flush=True)
             self.log_start = log.tell()

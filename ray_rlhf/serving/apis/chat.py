@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ray_rlhf.serving.apis import parameters
 from ray_rlhf.serving.apis.exchange import ChoicesExchange, Json, arguments_text, logprob_entries
 from ray_rlhf.serving.apis.fields import Fields
+from ray_rlhf.serving.apis.images import RequestImages
 from ray_rlhf.serving.apis.messages import read_messages
 from ray_rlhf.serving.calls import Delta, TokenLogprob
 
@@ -26,10 +27,12 @@ class ChatExchange(ChoicesExchange):
         if likeliest and not logprobs:
             raise body.invalid("top_logprobs", "needs 'logprobs' to be true")
         effort = parameters.read_reasoning_effort(body, "reasoning_effort")
+        messages = read_messages(body, images := RequestImages())
         calls = parameters.read_calls(
             body,
-            [read_messages(body)],
+            [messages],
             n,
+            images=images.shown_in(messages),
             arguments=parameters.read_template_arguments(body, effort),
             max_tokens=min(filter(None, limits), default=None),
             logprobs=likeliest if logprobs else None,

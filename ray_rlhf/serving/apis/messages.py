@@ -8,6 +8,7 @@ from typing import Any
 
 from ray_rlhf.core.records import Messages
 from ray_rlhf.serving.apis.fields import Fields, read_json
+from ray_rlhf.serving.apis.images import IMAGE_PARTS, RequestImages
 
 _ROLES = ("system", "developer", "user", "assistant")
 _TEXT_PARTS = ("text", "input_text", "output_text")
@@ -32,7 +33,7 @@ _INERT = frozenset(
 _TURN = re.compile(r"x|(?=[rmc])r*+(?:m(?:r(?!r*+m))?)?c*+")
 
 
-def read_messages(body: Fields) -> Messages:
+def read_messages(body: Fields, images: RequestImages) -> Messages:
     """The `messages` of Chat Completions."""
     messages: Messages = []
     names: dict[str, str] = {}
@@ -47,7 +48,7 @@ def read_messages(body: Fields) -> Messages:
             content = _text(given, "content") if "content" in given.left else ""
             message = _assistant(content, reasoning[0] or reasoning[1], calls)
         else:
-            message = _plain(role, given)
+            message = _plain(role, given, images)
         given.finish(_INERT, {"refusal": ""})
         messages.append(message | {"name": name} if name and role != "tool" else message)
     if not messages:
@@ -55,7 +56,7 @@ def read_messages(body: Fields) -> Messages:
     return messages
 
 
-def read_input(body: Fields, earlier: Messages) -> Messages:
+def read_input(body: Fields, earlier: Messages, images: RequestImages) -> Messages:
     """The `input` of Responses. Its results may answer calls in the `earlier` messages."""
     if isinstance(body.left.get("input"), str):
         return [{"role": "user", "content": body.required("input", str)}]
@@ -64,7 +65,7 @@ def read_input(body: Fields, earlier: Messages) -> Messages:
         for message in earlier
         for call in message.get("tool_calls", ())
     }
-    items = [_item(item, names) for item in body.each("input")]
+    items = [_item(item, names, images) for item in body.each("input")]
     messages = []
     for turn in _TURN.finditer("".join(kind for kind, _ in items)):
         parts: dict[str, list[Any]] = {kind: [] for kind in "xrmc"}
@@ -74,7 +75,7 @@ def read_input(body: Fields, earlier: Messages) -> Messages:
     return messages
 
 
-def _item(item: Fields, names: dict[str, str]) -> tuple[str, Any]:
+def _item(item: Fields, names: dict[str, str], images: RequestImages) -> tuple[str, Any]:
     """The item's letter in `_TURN`, and its value."""
     value: Any
     match item.one_of("type", _ITEMS, "message"):
@@ -89,13 +90,14 @@ def _item(item: Fields, names: dict[str, str]) -> tuple[str, Any]:
         case _ if (role := item.one_of("role", _ROLES)) == "assistant":
             kind, value = "m", _text(item, "content")
         case _:
-            kind, value = "x", _plain(role, item)
+            kind, value = "x", _plain(role, item, images)
     item.finish(_INERT)
     return kind, value
 
 
-def _plain(role: str, given: Fields) -> dict[str, Any]:
-    return {"role": "system" if role == "developer" else role, "content": _text(given, "content")}
+def _plain(role: str, given: Fields, images: RequestImages) -> dict[str, Any]:
+    content = _text(given, "content", images)
+    return {"role": "system" if role == "developer" else role, "content": content}
 
 
 def _assistant(content: str, reasoning: str | None, calls: list[Any]) -> dict[str, Any]:
@@ -138,16 +140,22 @@ def _result(given: Fields, id_key: str, text_key: str, names: dict[str, str]) ->
     return {"role": "tool", "name": names[call_id], "tool_call_id": call_id, "content": text}
 
 
-def _text(given: Fields, name: str) -> str:
+def _text(given: Fields, name: str, images: RequestImages | None = None) -> str:
+    """With `images`, it may have images too, and each becomes a mark in the text."""
     if isinstance(given.left.get(name), list):
-        return _parts(given, name, _TEXT_PARTS)
+        return _parts(given, name, _TEXT_PARTS, images)
     return given.required(name, str, list)
 
 
-def _parts(given: Fields, name: str, kinds: tuple[str, ...]) -> str:
+def _parts(
+    given: Fields, name: str, kinds: tuple[str, ...], images: RequestImages | None = None
+) -> str:
     texts = []
     for part in given.each(name):
-        part.one_of("type", kinds)
-        texts.append(part.required("text", str))
+        kind = part.one_of("type", (*kinds, *IMAGE_PARTS) if images else kinds)
+        if images and kind in IMAGE_PARTS:
+            texts.append(images.read(part))
+        else:
+            texts.append(part.required("text", str))
         part.finish(_INERT)
     return "".join(texts)

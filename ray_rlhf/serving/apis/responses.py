@@ -15,6 +15,7 @@ from ray_rlhf.serving.apis.exchange import (
 )
 from ray_rlhf.serving.apis.fields import Fields
 from ray_rlhf.serving.apis.history import History
+from ray_rlhf.serving.apis.images import RequestImages
 from ray_rlhf.serving.apis.messages import read_input
 from ray_rlhf.serving.calls import ApiError, Completion, Delta, TokenLogprob
 
@@ -51,8 +52,8 @@ class ResponsesExchange(Exchange):
         self._history, self._key = history, key
         self._store = body.optional("store", bool) is not False
         previous = body.optional("previous_response_id", str)
-        earlier = [] if previous is None else history.messages(key, previous)
-        self._conversation = earlier + read_input(body, earlier)
+        earlier, shown = ([], ()) if previous is None else history.conversation(key, previous)
+        self._conversation = earlier + read_input(body, earlier, images := RequestImages(shown))
         instructions = body.optional("instructions", str)
         system = [{"role": "system", "content": instructions}] if instructions else []
         if not system and not self._conversation:
@@ -63,6 +64,7 @@ class ResponsesExchange(Exchange):
             body,
             [system + self._conversation],
             1,
+            images=images.shown_in(system + self._conversation),
             arguments=parameters.read_template_arguments(body, effort),
             max_tokens=body.integer("max_output_tokens", 1),
             logprobs=_read_logprobs(body),
@@ -84,7 +86,7 @@ class ResponsesExchange(Exchange):
         super().complete(index, completion)
         if self._store:
             messages = [*self._conversation, self.completions[0].message]
-            self._history.add(self._key, f"resp_{self.id}", messages)
+            self._history.add(self._key, f"resp_{self.id}", messages, self.calls[0].images)
 
     def body(self) -> Json:
         if reasoning := self.completions[0].message.get("reasoning_content"):
