@@ -38,10 +38,12 @@ def image_example(run: Run, base: Base, location: str, adapter_of: str | None) -
         load_processor(run.model)
     except InputError:
         return None
-    trust = ", trust_remote_code=True" if run.model.trust_remote_code else ""
+    arguments = f'{location!r}, backend="pil"'
+    if run.model.trust_remote_code:
+        arguments += ", trust_remote_code=True"
     lines = [
         "# Pillow resizes the image, as in training.",
-        f'processor = transformers.AutoProcessor.from_pretrained({location!r}, backend="pil"{trust})',
+        f"processor = transformers.AutoProcessor.from_pretrained({arguments})",
         'parts = [{"type": "image", "path": "photo.jpg"}, {"type": "text", "text": "Your prompt"}]',
         "inputs = processor.apply_chat_template(",
         '    [{"role": "user", "content": parts}],',

@@ -102,6 +102,17 @@ def relaying(messages):
     return ask(messages).content
 
 
+def looking(messages, other):
+    """It goes on twice from its first reply, then adds an image, and then swaps the first one."""
+    first = [*messages, ask(messages).model_dump(exclude_none=True), user("go on")]
+    longer = [*first, ask(first), user([other, {"type": "text", "text": "and this <image>"}])]
+    longest = [*longer, ask(longer), user("so")]
+    ask(longest)
+    ask(first)
+    parts = [other if part["type"] == "image_url" else part for part in messages[0]["content"]]
+    return ask([user(parts), *first[1:]]).content
+
+
 def telling(question, key="none"):
     ask([user(f"{question} {key}")])
     return key[::-1]

@@ -107,6 +107,16 @@ class Vowels:
         return (reply, reward, done, False, {}) if self.form == "five" else (reply, reward, done)
 
 
+class Rewording(Vowels):
+    def __init__(self, text):
+        super().__init__(turns=2)
+        self.text = text
+
+    def reset(self, prompt):
+        self.turn = 0
+        return [{"role": "user", "content": self.text.format(prompt)}]
+
+
 class Sky:
     """In SkyRL's form."""
 

@@ -1,0 +1,109 @@
+"""Episodes whose prompts have images, against plain transformers."""
+
+import json
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from ray_rlhf.cluster.inline import InlineWorkers
+from ray_rlhf.core.errors import EpisodeError
+from ray_rlhf.data.items import Item
+from ray_rlhf.data.prompts import PromptEncoder
+from ray_rlhf.data.row_counts import RowCounts
+from ray_rlhf.driver.rollouts import Draw, Rollouts, check_episodes
+from ray_rlhf.models.loading.saving import save_result
+from ray_rlhf.planning.plan import encoder_of
+from ray_rlhf.text.image_marks import mark
+from tests import kit, plain_images, tiny, tiny_vision
+from tests.envs.test_agents import plain_logprobs
+from tests.shrinking import shrunk_model
+from tests.tiny_vision import image
+
+A, B, OTHER = image(0), image(1), image(2)
+ITEMS = [Item("", f"what is {mark(own)} this", images=(own,)) for own in (A, B)]
+
+
+def play(name, *overrides, items=ITEMS, padded=False):
+    """One batch of samples, and the policy. Its adapter is saved as `adapter`."""
+    given = "cluster.inline=true", "model.num_layers_unfrozen=2", "rollout.max_new_tokens=4"
+    config = kit.settings(name, *given, "algorithm.name=grpo", *overrides)
+    kit.disturb(policy := kit.policy(config))
+    save_result(policy, Path("adapter"))
+    if padded:
+        policy.backbone.longest_packed = 1
+    encode = PromptEncoder(config, encoder_of(policy.base, config))
+    draw = Draw([encode(item, RowCounts()) for item in items], 2, 0, 1, (0,), 1.0)
+    with closing(InlineWorkers.of_model(config, policy)) as workers:
+        samples = Rollouts(config, workers).sample(draw).samples
+    check_episodes(samples)
+    assert not any(sample.response.failed for sample in samples)
+    return samples, policy
+
+
+def assert_agreement(name, samples, policy):
+    sequences = [sequence for sample in samples for sequence in sample.sequences]
+    expected = plain_images.logprobs(*tiny_vision.plain(name, "adapter"), sequences)
+    kit.assert_close(kit.sampled_logprobs(samples), expected)
+    kit.assert_close(policy(sequences, as_sampled=True).logprobs, expected)
+
+
+def prompt_ids(name, text, images):
+    processor = tiny_vision.plain_processor(name)
+    before, after = ({"type": "text", "text": piece} for piece in text.split("<image>"))
+    turn = {"role": "user", "content": [before, {"type": "image"}, after]}
+    rendered = processor.apply_chat_template([turn], add_generation_prompt=True)
+    return tiny_vision.plain_inputs(processor, rendered, images)["input_ids"][0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("architecture", "reset", "shown", "padded"),
+    [
+        ("qwen3_5", None, "what is <image> this number", False),
+        ("gemma3", "now {}", "now what is <image> this", True),
+        ("llava", "a new task", "<image>a new task", False),
+    ],
+)
+def test_an_environment_keeps_the_rows_images(project, architecture, reset, shown, padded):
+    name = tiny_vision.vision_model(project / "model", architecture)
+    env = {"path": "user_code.py:Rewording", "args": {"text": reset}}
+    env = json.dumps(env if reset else {"path": "user_code.py:Vowels"})
+    samples, policy = play(name, f"env={env}", padded=padded)
+    for sample, own in zip(samples, (A, A, B, B), strict=True):
+        assert sample.prompt.text.startswith(shown) and len(sample.response.spans) > 1
+        assert sample.prompt.ids == prompt_ids(name, sample.prompt.text, [own])
+        assert sample.tokens.images == (own,) and sample.response.fast_path != padded
+    assert_agreement(name, samples, policy)
+
+
+def test_a_reset_that_miscounts_the_images_ends_the_run(project):
+    name = tiny_vision.vision_model(project / "model", "llava")
+    with pytest.raises(EpisodeError, match="says <image> 2 times for 1 images"):
+        play(name, "env={path: 'user_code.py:Rewording', args: {text: '{} <image>'}}")
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_5", "idefics3"])
+def test_an_agents_call_extends_another_only_with_the_same_images(project, architecture):
+    name = tiny_vision.vision_model(project / "model", architecture)
+    env = {"agent": "agents.py:looking", "args": {"other": plain_images.part(OTHER)}}
+    samples, policy = play(name, f"env={json.dumps(env)}")
+    for sample, own in zip(samples, (A, A, B, B), strict=True):
+        found = [(sequence.images, len(sequence.spans)) for sequence in sample.sequences]
+        assert found == [((own,), 2), ((own, OTHER), 2), ((own,), 1), ((OTHER,), 1)]
+        first, _, branch, _ = sample.sequences
+        assert list(first.prompt) == prompt_ids(name, "what is <image> this", [own])
+        assert list(branch.prompt) == first.ids[: first.spans[1][0]]
+        assert "\\ue000" not in json.dumps(sample.response.episode.messages)
+    assert_agreement(name, samples, policy)
+
+
+def test_a_hybrids_agent_agrees_with_peft(project):
+    name = shrunk_model(project / "model", "qwen3_5")
+    tiny.tokenizer(chat_template=tiny.CHAT).save_pretrained(name)
+    samples, policy = play(name, "env.agent=agents.py:compacting", items=[Item("", "what")])
+    assert policy.backbone.mixers and all(sample.response.fast_path for sample in samples)
+    sequences = [sequence for sample in samples for sequence in sample.sequences]
+    assert [len(sequence.spans) for sequence in sequences] == [2] * 4
+    expected = plain_logprobs(tiny.plain(name, "adapter"), samples)
+    kit.assert_close(kit.sampled_logprobs(samples), expected)
+    kit.assert_close(policy(sequences).logprobs, expected)
