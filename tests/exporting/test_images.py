@@ -12,8 +12,8 @@ from ray_rlhf.config.model import ModelSettings
 from ray_rlhf.models.loading.base_files import save_processor
 from ray_rlhf.serving.calls import ModelCall
 from ray_rlhf.text.image_marks import mark
-from ray_rlhf.text.tokenizer_files import save_tokenizer
 from ray_rlhf.text.processor import load_processor
+from ray_rlhf.text.tokenizer_files import save_tokenizer
 from tests import kit, tiny_vision
 from tests.serving import served
 from tests.tiny_vision import image

@@ -33,7 +33,9 @@ def draw(sampler, config, rows=ROWS):
     ids = [processor.ids("what" + " <image> is" * len(own), own) for own in rows]
     request = kit.request(sampler, ids, images=rows if any(rows) else None)
     (finished,) = in_chunks(sampler, request, len(rows))
-    return [Sample(Prompt("", ids[n], images=rows[n]), finished.responses[n]) for n in range(len(rows))]
+    return [
+        Sample(Prompt("", ids[n], images=rows[n]), finished.responses[n]) for n in range(len(rows))
+    ]
 
 
 def test_a_started_server_gets_its_tower_with_the_first_image(name):

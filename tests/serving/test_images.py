@@ -111,7 +111,9 @@ def test_a_response_is_continued_with_its_images(client, name):
         shown = {"type": "input_image", "image_url": data_url(own.read()), "detail": "auto"}
         content = [shown, ASK | {"type": "input_text"}]
         more |= dict(temperature=0, max_output_tokens=TOKENS, top_logprobs=1)
-        return client.responses.create(model="m", input=[dict(role="user", content=content)], **more)
+        return client.responses.create(
+            model="m", input=[dict(role="user", content=content)], **more
+        )
 
     first = respond(A)
     (output,) = respond(B, previous_response_id=first.id).output
@@ -211,7 +213,9 @@ def test_several_adapters_on_a_hybrid_agree_with_peft(project):
     base = shrunk_model(project / "base", "qwen3_5")
     for run, rank in ("a", 2), ("b", 4):
         own = [f"model.name={base}", f"output_dir={run}", f"lora.rank={rank}", "data.eval=null"]
-        ray_rlhf.train("offline.yaml", [*own, "train.steps=1", f"model.num_layers_unfrozen={rank - 1}"])
+        ray_rlhf.train(
+            "offline.yaml", [*own, "train.steps=1", f"model.num_layers_unfrozen={rank - 1}"]
+        )
     backend, prompt = served.load("a", "b", base), tuple(range(5, 45))
     assert backend.batch.paged and backend.batch.backbone.mixers
     calls = [ModelCall(own, prompt, {}, TOKENS, 0, logprobs=0) for own in backend.names]
