@@ -38,12 +38,14 @@ def image_example(run: Run, base: Base, location: str, adapter_of: str | None) -
         load_processor(run.model)
     except InputError:
         return None
-    arguments = f'{location!r}, backend="pil"'
+    arguments = repr(location)
     if run.model.trust_remote_code:
         arguments += ", trust_remote_code=True"
     lines = [
-        "# Pillow resizes the image, as in training.",
         f"processor = transformers.AutoProcessor.from_pretrained({arguments})",
+        "processor.image_processor = transformers.AutoImageProcessor.from_pretrained(",
+        f'    {arguments}, backend="pil"  # Pillow resized the images in training',
+        ")",
         'parts = [{"type": "image", "path": "photo.jpg"}, {"type": "text", "text": "Your prompt"}]',
         "inputs = processor.apply_chat_template(",
         '    [{"role": "user", "content": parts}],',

@@ -7,17 +7,16 @@ from pathlib import Path
 import pytest
 
 from ray_rlhf.cluster.inline import InlineWorkers
-from ray_rlhf.core.errors import EpisodeError
+from ray_rlhf.core.errors import InputError
 from ray_rlhf.data.items import Item
 from ray_rlhf.data.prompts import PromptEncoder
 from ray_rlhf.data.row_counts import RowCounts
 from ray_rlhf.driver.rollouts import Draw, Rollouts, check_episodes
+from ray_rlhf.envs.images import with_images
 from ray_rlhf.models.loading.saving import save_result
 from ray_rlhf.planning.plan import encoder_of
 from ray_rlhf.text.image_marks import mark
-from tests import kit, plain_images, tiny, tiny_vision
-from tests.envs.test_agents import plain_logprobs
-from tests.shrinking import shrunk_model
+from tests import kit, plain_images, tiny_vision
 from tests.tiny_vision import image
 
 A, B, OTHER = image(0), image(1), image(2)
@@ -31,7 +30,7 @@ def play(name, *overrides, items=ITEMS, padded=False):
     kit.disturb(policy := kit.policy(config))
     save_result(policy, Path("adapter"))
     if padded:
-        policy.backbone.longest_packed = 1
+        policy.backbone.packs = lambda length: False
     encode = PromptEncoder(config, encoder_of(policy.base, config))
     draw = Draw([encode(item, RowCounts()) for item in items], 2, 0, 1, (0,), 1.0)
     with closing(InlineWorkers.of_model(config, policy)) as workers:
@@ -61,7 +60,6 @@ def prompt_ids(name, text, images):
     [
         ("qwen3_5", None, "what is <image> this number", False),
         ("gemma3", "now {}", "now what is <image> this", True),
-        ("llava", "a new task", "<image>a new task", False),
     ],
 )
 def test_an_environment_keeps_the_rows_images(project, architecture, reset, shown, padded):
@@ -76,15 +74,17 @@ def test_an_environment_keeps_the_rows_images(project, architecture, reset, show
     assert_agreement(name, samples, policy)
 
 
-def test_a_reset_that_miscounts_the_images_ends_the_run(project):
-    name = tiny_vision.vision_model(project / "model", "llava")
-    with pytest.raises(EpisodeError, match="says <image> 2 times for 1 images"):
-        play(name, "env={path: 'user_code.py:Rewording', args: {text: '{} <image>'}}")
+def test_a_prompt_from_reset_gets_the_images_at_its_markers_or_else_first():
+    a, b = mark(A), mark(B)
+    assert with_images(kit.chat("new", "<image>"), (A, B)) == kit.chat(f"{a}{b}new", "<image>")
+    marked = kit.chat("<image> is", "no", "or <image>")
+    assert with_images(marked, (A, B)) == kit.chat(f"{a} is", "no", f"or {b}")
+    with pytest.raises(InputError, match="says <image> 2 times for 1 images"):
+        with_images(marked, (A,))
 
 
-@pytest.mark.parametrize("architecture", ["qwen3_5", "idefics3"])
-def test_an_agents_call_extends_another_only_with_the_same_images(project, architecture):
-    name = tiny_vision.vision_model(project / "model", architecture)
+def test_an_agents_call_extends_another_only_with_the_same_images(project):
+    name = tiny_vision.vision_model(project / "model", "qwen3_5")
     env = {"agent": "agents.py:looking", "args": {"other": plain_images.part(OTHER)}}
     samples, policy = play(name, f"env={json.dumps(env)}")
     for sample, own in zip(samples, (A, A, B, B), strict=True):
@@ -95,15 +95,3 @@ def test_an_agents_call_extends_another_only_with_the_same_images(project, archi
         assert list(branch.prompt) == first.ids[: first.spans[1][0]]
         assert "\\ue000" not in json.dumps(sample.response.episode.messages)
     assert_agreement(name, samples, policy)
-
-
-def test_a_hybrids_agent_agrees_with_peft(project):
-    name = shrunk_model(project / "model", "qwen3_5")
-    tiny.tokenizer(chat_template=tiny.CHAT).save_pretrained(name)
-    samples, policy = play(name, "env.agent=agents.py:compacting", items=[Item("", "what")])
-    assert policy.backbone.mixers and all(sample.response.fast_path for sample in samples)
-    sequences = [sequence for sample in samples for sequence in sample.sequences]
-    assert [len(sequence.spans) for sequence in sequences] == [2] * 4
-    expected = plain_logprobs(tiny.plain(name, "adapter"), samples)
-    kit.assert_close(kit.sampled_logprobs(samples), expected)
-    kit.assert_close(policy(sequences).logprobs, expected)

@@ -77,5 +77,6 @@ class ImagePrompts:
 
 def server_flags(model: ModelSettings) -> list[str]:
     """With them, a server takes images with token ids, and resizes them as we do."""
-    options: dict[str, Any] = {"backend": "pil", **model.processor}
+    # This chooses Pillow. `backend: pil` would reach a video processor too, which refuses it.
+    options: dict[str, Any] = {"use_fast": False, **model.processor}
     return ["--enable-scale-out", "--mm-processor-kwargs", json.dumps(options)]
