@@ -23,7 +23,7 @@ A, B, OTHER = image(0), image(1), image(2)
 ITEMS = [Item("", f"what is {mark(own)} this", images=(own,)) for own in (A, B)]
 
 
-def play(name, *overrides, items=ITEMS, padded=False):
+def play(name, *overrides, group=2, padded=False):
     """One batch of samples, and the policy. Its adapter is saved as `adapter`."""
     given = "cluster.inline=true", "model.num_layers_unfrozen=2", "rollout.max_new_tokens=4"
     config = kit.settings(name, *given, "algorithm.name=grpo", *overrides)
@@ -32,7 +32,7 @@ def play(name, *overrides, items=ITEMS, padded=False):
     if padded:
         policy.backbone.packs = lambda length: False
     encode = PromptEncoder(config, encoder_of(policy.base, config))
-    draw = Draw([encode(item, RowCounts()) for item in items], 2, 0, 1, (0,), 1.0)
+    draw = Draw([encode(item, RowCounts()) for item in ITEMS], group, 0, 1, (0,), 1.0)
     with closing(InlineWorkers.of_model(config, policy)) as workers:
         samples = Rollouts(config, workers).sample(draw).samples
     check_episodes(samples)
@@ -86,8 +86,8 @@ def test_a_prompt_from_reset_gets_the_images_at_its_markers_or_else_first():
 def test_an_agents_call_extends_another_only_with_the_same_images(project):
     name = tiny_vision.vision_model(project / "model", "qwen3_5")
     env = {"agent": "agents.py:looking", "args": {"other": plain_images.part(OTHER)}}
-    samples, policy = play(name, f"env={json.dumps(env)}")
-    for sample, own in zip(samples, (A, A, B, B), strict=True):
+    samples, policy = play(name, f"env={json.dumps(env)}", group=1)
+    for sample, own in zip(samples, (A, B), strict=True):
         found = [(sequence.images, len(sequence.spans)) for sequence in sample.sequences]
         assert found == [((own,), 2), ((own, OTHER), 2), ((own,), 1), ((OTHER,), 1)]
         first, _, branch, _ = sample.sequences

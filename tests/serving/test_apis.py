@@ -149,7 +149,7 @@ REFUSED = {
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
         (said(role="robot"), "messages[0].role"),
         (said(audio={"id": "a"}), "messages[0].audio"),
-        (said(role="user", content=[{"type": "image_url"}]), "messages[0].content[0].type"),
+        (said(role="user", content=[{"type": "input_audio"}]), "messages[0].content[0].type"),
         (said(role="tool", tool_call_id="c", content="2"), "messages[0].tool_call_id"),
         *(
             (called(text), "messages[0].tool_calls[0].function.arguments")
@@ -177,7 +177,7 @@ REFUSED = {
         ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].type"),
         (
-            {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
+            {"input": [{"role": "user", "content": [{"type": "input_file"}]}]},
             "input[0].content[0].type",
         ),
     ],

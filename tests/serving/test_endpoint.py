@@ -60,7 +60,7 @@ def test_an_oversized_body_is_refused_with_or_without_a_length(server):
     chunks = (b" " * 100_000 for _ in range(REQUEST_SIZE.most // 100_000 + 1))
     assert server.refusal("responses", chunks)[0] == 413
     assert server.refusal("completions", {"prompt": [0] * REQUEST_MARKS.most})[0] == 413
-    with pytest.raises(openai.APIStatusError, match="8,000,000 bytes") as caught:
+    with pytest.raises(openai.APIStatusError, match="64,000,000 bytes") as caught:
         server.client.responses.create(model="org/run", input="x" * REQUEST_SIZE.most)
     assert caught.value.status_code == 413
     assert server.client.responses.create(model="org/run", input="Hi").output_text == "Hello"
