@@ -20,6 +20,7 @@ from tests import kit, plain_images, tiny_vision
 from tests.tiny_vision import image
 
 A, B, OTHER = image(0), image(1), image(2)
+MILD = {"initializer_range": 0.1}  # at 0.2, the rounding of plain float32 alone nears 1e-4
 ITEMS = [Item("", f"what is {mark(own)} this", images=(own,)) for own in (A, B)]
 
 
@@ -63,7 +64,7 @@ def prompt_ids(name, text, images):
     ],
 )
 def test_an_environment_keeps_the_rows_images(project, architecture, reset, shown, padded):
-    name = tiny_vision.vision_model(project / "model", architecture)
+    name = tiny_vision.vision_model(project / "model", architecture, **MILD)
     env = {"path": "user_code.py:Rewording", "args": {"text": reset}}
     env = json.dumps(env if reset else {"path": "user_code.py:Vowels"})
     samples, policy = play(name, f"env={env}", padded=padded)
@@ -84,7 +85,7 @@ def test_a_prompt_from_reset_gets_the_images_at_its_markers_or_else_first():
 
 
 def test_an_agents_call_extends_another_only_with_the_same_images(project):
-    name = tiny_vision.vision_model(project / "model", "qwen3_5")
+    name = tiny_vision.vision_model(project / "model", "qwen3_5", **MILD)
     env = {"agent": "agents.py:looking", "args": {"other": plain_images.part(OTHER)}}
     samples, policy = play(name, f"env={json.dumps(env)}", group=1)
     for sample, own in zip(samples, (A, B), strict=True):

@@ -52,7 +52,8 @@ def client_of(backend):
 
 @pytest.fixture(scope="module")
 def name(tmp_path_factory):
-    return tiny_vision.vision_model(tmp_path_factory.mktemp("served") / "m", "qwen3_5")
+    folder = tmp_path_factory.mktemp("served") / "m"
+    return tiny_vision.vision_model(folder, "qwen3_5", initializer_range=0.1)
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,7 @@ import os
 import shlex
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from ray_rlhf.config.specs import ServerSpec
 from ray_rlhf.core.errors import InputError, RunError
@@ -82,7 +83,7 @@ class JoinedServer(Server):
             )
         if self.spec.needs_processed_logprobs:
             # Of the only token that may be drawn, a processed log-prob is 0.
-            probe = dict(prompt=[0], max_tokens=1, temperature=1, top_k=1)
+            probe: dict[str, Any] = dict(prompt=[0], max_tokens=1, temperature=1, top_k=1)
             if self.client.complete(model=bases[0]["id"], **probe)[1] != [0]:
                 return (
                     "needs --logprobs-mode processed_logprobs for top_k, top_p or a temperature "
