@@ -69,7 +69,8 @@ def main():
             "data": {"train": str(rows), "eval": None},
             "rewards": [{"type": "function", "path": "reward.py:length"}],
             "rollout": {"samples_per_prompt": GROUP, "max_new_tokens": LONGEST_RESPONSE},
-            "train": {"steps": args.steps, "batch_size": PROMPTS * GROUP, "log_samples": 32},
+            "train": {"steps": args.steps, "batch_size": PROMPTS * GROUP, "log_samples": 32}
+            | {"learning_rate": 1e-9},  # or learning would change the lengths
             "output_dir": str(folder / "run"),
         }
         (folder / "run.yaml").write_text(json.dumps(settings))

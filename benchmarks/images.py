@@ -29,7 +29,7 @@ def main():
         print(f"the whole command: {minutes:.1f} minutes", flush=True)
     if args.trl_dtypes:
         seconds, dtype, _ = their_fastest(
-            [RECIPE, "train.steps=3", *args.overrides], args.trl_dtypes
+            [RECIPE, "train.steps=2", *args.overrides], args.trl_dtypes
         )
         print(f"TRL's step: {seconds:.1f} s in {dtype}")
 

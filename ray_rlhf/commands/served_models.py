@@ -21,7 +21,7 @@ from ray_rlhf.models.loading.classes import context_length
 from ray_rlhf.models.matmul import prepack
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.planning.plan import with_headers
-from ray_rlhf.rollout.budgets import CacheBudget
+from ray_rlhf.rollout.budgets import CacheBudget, fitting_rows
 from ray_rlhf.rollout.engine import EngineSpec
 from ray_rlhf.rollout.served.batch import ServedBatch
 from ray_rlhf.rollout.served.model import ServedModel
@@ -134,7 +134,7 @@ def _engine_spec(policy: Policy, config: Config, context: int) -> EngineSpec:
     spec, limits = sampler_spec(config), Limits(context, context, context, open_ended=True)
     tokens = CacheBudget(spec, policy, limits).most
     prefill = spec.model.micro_batch_tokens
-    return EngineSpec(spec.rows, tokens, prefill, spec.compile, spec.cuda_graphs)
+    return EngineSpec(fitting_rows(spec, policy), tokens, prefill, spec.compile, spec.cuda_graphs)
 
 
 def _served(policy: Policy, config: Config, slot: int, cache_tokens: int) -> ServedModel:

@@ -292,7 +292,11 @@ class Sample:
     def tokens(self) -> Tokens:
         ids, before = self.prompt.ids + self.response.ids, len(self.prompt.ids)
         spans = [(before + start, before + end) for start, end in self.response.spans]
-        return Tokens(ids, spans, self.response.trunk, self.response.kept, self.prompt.images)
+        episode = self.response.episode  # an agent's last call need not have its row's images
+        images = (
+            episode.sequences[-1].images if episode and episode.sequences else self.prompt.images
+        )
+        return Tokens(ids, spans, self.response.trunk, self.response.kept, images)
 
     @property
     def sequences(self) -> list[Tokens]:

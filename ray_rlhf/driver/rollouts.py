@@ -247,7 +247,6 @@ def _tasks(prompts: list[Prompt], seed: tuple[int, ...]) -> list[Task]:
 
 def _sample(prompt: Prompt, response: Response) -> Sample:
     if episode := response.episode:  # `reset` may have changed the prompt
-        images = episode.sequences[-1].images if episode.sequences else prompt.images
-        content = readable(episode.prompt) if images else episode.prompt
-        prompt = replace(prompt, content=content, ids=episode.prompt_ids, images=images)
+        content = readable(episode.prompt) if prompt.images else episode.prompt
+        prompt = replace(prompt, content=content, ids=episode.prompt_ids)
     return Sample(prompt, response)

@@ -11,12 +11,24 @@ from ray_rlhf.config.specs import SamplerSpec
 from ray_rlhf.core import hardware
 from ray_rlhf.core.records import EncodedImage, Request
 from ray_rlhf.models.policy import Policy
+from ray_rlhf.models.recurrent.mixers import state_bytes
 from ray_rlhf.rollout.kv_cache import PAGE_TOKENS, token_bytes
 from ray_rlhf.rollout.rows import Row
 from ray_rlhf.rollout.scheduler import READ_AHEAD
+from ray_rlhf.rollout.states import slots_for
 
 _CACHE_SHARE = 0.5  # of a GPU's free memory or of the host's, under `rollout.kv_cache_tokens: auto`
+_STATE_SHARE = 0.2  # of a GPU's free memory
 _ROW_SLACK = 2 * PAGE_TOKENS  # a row's pages and its prompt's each end within a page
+
+
+def fitting_rows(spec: SamplerSpec, policy: Policy) -> int:
+    """A hybrid's states take a GPU's memory at once. Only a training run has planned for them."""
+    each = state_bytes(policy.backbone.mixers)
+    if not each or spec.cache_tokens is not None or policy.model.device.type != "cuda":
+        return spec.rows
+    slots = _STATE_SHARE * torch.cuda.mem_get_info()[0] / each
+    return max((rows for rows in range(1, spec.rows + 1) if slots_for(rows) <= slots), default=1)
 
 
 class CacheBudget:

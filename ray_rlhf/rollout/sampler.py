@@ -19,7 +19,7 @@ from ray_rlhf.models import rope
 from ray_rlhf.models.loading.classes import context_length
 from ray_rlhf.models.matmul import prepack
 from ray_rlhf.models.policy import Policy
-from ray_rlhf.rollout.budgets import CacheBudget, FeatureBudget, TrunkBudget
+from ray_rlhf.rollout.budgets import CacheBudget, FeatureBudget, TrunkBudget, fitting_rows
 from ray_rlhf.rollout.engine import EngineSpec, SamplingEngine
 from ray_rlhf.rollout.episode_source import EpisodeSource
 from ray_rlhf.rollout.episodes import Episodes, with_episode
@@ -50,7 +50,7 @@ class NativeSampler:
         self.limits = Limits.of(spec.model.lengths, context, self.backbone.seq2seq)
         self.cache_budget = CacheBudget(spec, self.policy, self.limits)
         self.engine_spec = EngineSpec(
-            spec.rows,
+            fitting_rows(spec, self.policy),
             self.cache_budget.first,
             spec.model.micro_batch_tokens,
             spec.compile,

@@ -159,7 +159,7 @@ def fetch_trunks(ranks: Ranks, samples: list[Sample], rows: Iterable[int]) -> No
     held = {
         row: sample.response.trunk for row, sample in enumerate(samples) if sample.response.trunk
     }
-    keys = [(tuple(sample.prompt.ids), sample.prompt.images) for sample in samples]
+    keys = [(tuple(sample.prompt.ids), sample.tokens.images) for sample in samples]
     prompts = {keys[row]: trunk.prompt for row, trunk in held.items() if trunk.prompt}
     wanted = {row: keys[row] in prompts for row in rows if row not in held}
     everyone = ranks.all_gather((wanted, list(held)))

@@ -91,6 +91,7 @@ def test_an_agents_call_extends_another_only_with_the_same_images(project):
     for sample, own in zip(samples, (A, B), strict=True):
         found = [(sequence.images, len(sequence.spans)) for sequence in sample.sequences]
         assert found == [((own,), 2), ((own, OTHER), 2), ((own,), 1), ((OTHER,), 1)]
+        assert sample.prompt.images == (own,)
         first, _, branch, _ = sample.sequences
         assert list(first.prompt) == prompt_ids(name, "what is <image> this", [own])
         assert list(branch.prompt) == first.ids[: first.spans[1][0]]

@@ -11,6 +11,7 @@ from transformers.integrations import use_kernel_func_from_hub_with_fallback
 
 from ray_rlhf.core import notices
 from ray_rlhf.core.records import Tokens
+from ray_rlhf.models.recurrent.mixers import state_bytes
 from ray_rlhf.rollout.states import slots_for
 from tests import kit, tiny
 from tests.agreement import check_training
@@ -145,6 +146,14 @@ def test_an_episodes_state_carries_over_to_its_next_turn(hybrid, architecture, d
         assert cuda.replays and not notices.take()
     else:  # each token is read once, and a prompt once for both its rows
         assert sum(read[:-1]) == 2 * 3 + sum(len(row.ids) for row in rows)
+
+
+def test_an_unplanned_sampler_has_only_the_rows_whose_states_fit(hybrid):
+    config = kit.settings(hybrid("qwen3_5"), "rollout.chunk_size=256")
+    with simulated_cuda(claims_gib=2**-8):
+        sampler = kit.sampler(config)
+    states = sampler.engine.states.slots * state_bytes(sampler.backbone.mixers)
+    assert 0.1 * 2**22 < states < 0.2 * 2**22
 
 
 @pytest.mark.parametrize("error", [0.0, 0.5])
