@@ -23,6 +23,7 @@ from ray_rlhf.config.user_code import import_callable
 from ray_rlhf.data.rows import read_rows
 
 MICRO_BATCHES = 4
+LLAMA_LAYERS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
 RESPONSE_TEMPLATE = {  # for configs/envs/tools.jinja
     "defaults": {"role": "assistant"},
     "start_anchor": "<|im_start|>assistant\n",
@@ -69,9 +70,9 @@ class Peer:
             task_type="CAUSAL_LM",
             r=config.lora.rank,
             lora_alpha=config.lora.alpha,
-            target_modules=["c_attn", "c_proj", "c_fc"] if gpt2 else "all-linear",
+            target_modules=["c_attn", "c_proj", "c_fc"] if gpt2 else LLAMA_LAYERS,
             fan_in_fan_out=gpt2,
-            layers_to_transform=self.top if gpt2 else None,
+            layers_to_transform=self.top if gpt2 or unfrozen != -1 else None,
         )
         if self.sees:  # the tower stays frozen, as ours does
             self.lora.target_modules = r".*text_model\..*_proj"

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
     from ray_rlhf.cluster.workers import Workers
     from ray_rlhf.config.settings import Config
+    from ray_rlhf.core.hardware import Hardware
     from ray_rlhf.core.records import Snapshot
     from ray_rlhf.planning.plan import Plan
 
@@ -31,6 +32,10 @@ class Observer(Protocol):
 
 class Executor(Protocol):
     """Starts a run's workers somewhere."""
+
+    # What the latest `resolve` chose for.
+    hardware: Hardware
+    gpus: int
 
     def resolve(self, plan: Plan, check: Callable[[], None]) -> Plan:
         """Choose every `auto` for this hardware. Raises if the run cannot fit.

@@ -43,7 +43,7 @@ class RoleActor:
     def __init__(self, environment: WorkerEnvironment, role: str, shares: list[Any]) -> None:
         self.environment, self.role, self.shares = environment, role, shares
         self.number = 0
-        self.worker: Any = None
+        self.workers: dict[int, Any] = {}  # the run's own under 0, and a scorer for each trial
 
     def load(self, run: Assignment) -> int:
         if not self.number:  # Ray warns of an actor's handle among a constructor's arguments
@@ -52,9 +52,10 @@ class RoleActor:
             start_heartbeat(run.services, self.environment.name, also=forward)
         if run.number < self.number:
             raise RunError("a run that has ended asked for more samples")
-        if run.number > self.number or self.worker is None:
+        if run.number > self.number:
             self.close()
             self.number = run.number
+        if run.trial not in self.workers:
             asking = [share.gpu_ids.options(max_task_retries=-1).remote() for share in self.shares]
             self.environment.apply(run.logs, [gpu for ids in ray.get(asking) for gpu in ids])
             user_modules.import_from(ray.get(run.code))
@@ -64,27 +65,30 @@ class RoleActor:
                 log = run.logs / f"{self.environment.name.replace('rollout', 'vllm')}.log"
                 config = input_files.localize(config, run.services)
                 given = (sampler_spec(config), log) if self.role == "rollout" else (config,)
-                self.worker = kind(*given)
+                self.workers[run.trial] = kind(*given)
         return os.getpid()
 
     def close(self) -> None:
-        worker, self.worker = self.worker, None
-        if worker and self.role == "rollout":
+        workers, self.workers = self.workers, {}
+        for worker in workers.values() if self.role == "rollout" else ():
             worker.close()
+
+    def remove_trial(self, trial: int) -> None:
+        self.workers.pop(trial, None)
 
     def sample(
         self, run: Assignment, weights: Weights, request: Request, size: int
     ) -> Iterator[Any]:
         """Yield each chunk's trunk outputs, which the driver only passes on, and then the chunk."""
         self.load(run)
-        self.worker.load(weights)
-        for chunk in in_chunks(self.worker, request, size):
+        self.workers[0].load(weights)
+        for chunk in in_chunks(self.workers[0], request, size):
             forward_notices(self.services)
             yield [response.trunk for response in chunk.responses.values()]
             yield chunk.without_trunks()
 
     def score(self, run: Assignment, *arguments: Any) -> Scores:
         self.load(run)
-        scores = self.worker.score(*arguments)
+        scores = self.workers[run.trial].score(*arguments)
         forward_notices(self.services)
         return scores

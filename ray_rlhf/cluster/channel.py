@@ -21,6 +21,7 @@ class RankCall(NamedTuple):
     number: int
     method: Callable[..., Any]  # takes the rank, and then the arguments
     arguments: tuple[Any, ...]
+    trial: int = 0  # as in `Assignment`
 
 
 class RankReply(NamedTuple):

@@ -62,6 +62,14 @@ class InlineWorkers(Workers):
         if "rollout" in self.config.roles:
             _ = self.scorer, self.ranks_sample or self.sampler
 
+    def add_trial(self, number: int, plan: Plan, start: Snapshot | None) -> Workers:
+        assert isinstance(self.rank, LearnerRank)
+        heap.release_unused()
+        scorer = Scorer(plan.config)
+        rank = build_rank(plan.config, plan.learner_options, start, in_batch=True)
+        self.rank.add_trial(number, rank)
+        return _InlineTrial(plan.config, rank, scorer, partial(self.rank.remove_trial, number))
+
     def close(self, clean: bool = True) -> None:
         if "sampler" in vars(self):
             self.sampler.close()
@@ -76,7 +84,7 @@ class InlineWorkers(Workers):
     def _serve(self, method: Callable[..., Any], arguments: tuple[Any, ...]) -> Iterator[Any]:
         return self.rank.serve(method, arguments)
 
-    def _export_weights(self, version: int) -> Weights:
+    def _export_weights(self, version: Any) -> Weights:
         return self.call(type(self.rank).weights, version)
 
     def _start_samplers(
@@ -86,19 +94,31 @@ class InlineWorkers(Workers):
         return [in_chunks(self.sampler, request, size) for request in requests]
 
 
+class _InlineTrial(InlineWorkers):
+    def __init__(
+        self, config: Config, rank: LearnerRank, scorer: Scorer, remove: Callable[[], None]
+    ) -> None:
+        super().__init__(config, rank, None)
+        self.scorer, self.remove = scorer, remove
+
+    def close(self, clean: bool = True) -> None:
+        self.remove()
+
+
 class InlineExecutor:
     def resolve(self, plan: Plan, check: Callable[[], None]) -> Plan:
         found = hardware.probe()
         if found.threads < torch.get_num_threads():  # torch ignores a container's quota
             torch.set_num_threads(found.threads)
-        return fit_to_hardware(plan, found, gpus=int(found.cuda))
+        self.hardware, self.gpus = found, int(found.cuda)
+        return fit_to_hardware(plan, found, self.gpus)
 
     def start(
         self, plan: Plan, start: Snapshot | None, logs: Path, observer: Observer
     ) -> InlineWorkers:
         heap.release_unused()
         config = plan.config
-        rank = build_rank(config, plan.measures_kl, plan.data.reward_moments, start)
+        rank = build_rank(config, plan.learner_options, start)
         sampler = partial(build_sampler, sampler_spec(config), logs / "vllm.log")
         workers = InlineWorkers(config, rank, sampler if sampler_count(config) else None)
         with ExitStack() as undo:

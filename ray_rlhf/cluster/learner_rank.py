@@ -60,15 +60,22 @@ class RankServer:
         services = self.services
         self.ranks = self.ranks or join_ranks(services, self.number, len(self.environments))
         user_modules.import_from(ray.get(run.code))
-        config, input_files, (measures_kl, moments), start, tensors = ray.get(run.settings)
+        config, input_files, options, start, tensors = ray.get(run.settings)
         config = input_files.localize(config, services)
         with TemporaryDirectory(prefix="ray-rlhf-") as scratch, gc_paused():
             start = start and replace(start, tensors=tensors.localize(services, Path(scratch)))
-            self.rank = build_rank(config, measures_kl, moments, start, self.ranks, ray.get)
+            rank = build_rank(config, options, start, self.ranks, ray.get, bool(run.trial))
+        if run.trial:
+            self.rank.add_trial(run.trial, rank)
+        else:
+            self.rank = rank
 
-    def close(self) -> None:
-        rank, self.rank = self.rank, None
-        rank.close()
+    def close(self, trial: int) -> None:
+        if trial:
+            self.rank.remove_trial(trial)
+        else:
+            rank, self.rank = self.rank, None
+            rank.close()
         self.ranks.all_gather(None)  # the driver hears of it once every rank is done
 
     def answer(self, call: RankCall) -> None:
@@ -80,7 +87,7 @@ class RankServer:
                 if isinstance(value, FilePiece) and len(value.data) == PIECE_BYTES:
                     self.services.call(Channel.wait_until_received)  # or the pieces would pile up
         except Exception as raised:
-            if not (self.rank and self.rank.sound):
+            if not self._survives(call):
                 raise
             error = self.reported(raised)
         forward_notices(self.services)
@@ -91,17 +98,25 @@ class RankServer:
             return error
         return RunError(f"learner-{self.number} failed:\n{traceback.format_exc().rstrip()}")
 
+    def _survives(self, call: RankCall) -> bool:
+        """A trial's fault harms no other, unless some rank may be waiting for a collective."""
+        if call.trial and len(self.environments) == 1:
+            return True
+        rank = self.rank and (self.rank.trials.get(call.trial) if call.trial else self.rank)
+        return bool(rank and rank.sound)
+
     def _values(self, call: RankCall) -> Iterator[Any]:
         if call.method in (RankServer.open, RankServer.close):
             return iter([call.method(self, *call.arguments)])
-        return self.rank.serve(call.method, call.arguments)
+        rank = self.rank.trials[call.trial] if call.trial else self.rank
+        return rank.serve(call.method, call.arguments)
 
     def _send(self, event: RankReply | CallEnded) -> None:
         if not self.number:
             self.services.call(Channel.send, event)
 
 
-def stored_weights(rank: Any, version: int) -> list[ray.ObjectRef]:
+def stored_weights(rank: Any, version: Any) -> list[ray.ObjectRef]:
     """A call that puts the weights in the object store, from where the samplers take them."""
     weights = rank.weights(version)
     return [ray.put(weights)] if rank.ranks.is_main else []

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
+from dataclasses import replace
 from functools import cached_property
 from itertools import count, islice
 from pathlib import Path
@@ -32,8 +33,11 @@ _GRACE_SECONDS = 10
 class RayWorkers(Workers):
     """Rewards that are Python objects run here in the driver, unless it `sends_rewards`."""
 
-    def __init__(self, group: WorkerGroup, config: Config, sends_rewards: bool) -> None:
+    def __init__(
+        self, group: WorkerGroup, config: Config, sends_rewards: bool, trial: int = 0
+    ) -> None:
         super().__init__(group.ranks, sampler_count(config))
+        self.sends_rewards, self.trial = sends_rewards, trial
         self.group, self.config, self.restarts = group, config, config.cluster.max_restarts
         self.own_rewards = [
             reward
@@ -46,6 +50,29 @@ class RayWorkers(Workers):
         self.cancelled = False
 
     def start(self, plan: Plan, start: Snapshot | None, logs: Path, observer: Observer) -> None:
+        self.runs = self.group.start(plan.config, self._settings(plan, start), logs, observer)
+        self._wait_for_actors("scorer", "rollout")
+        list(self.group.replies())
+        self.group.scheduling.close()
+
+    def add_trial(self, number: int, plan: Plan, start: Snapshot | None) -> Workers:
+        own = RayWorkers(self.group, plan.config, self.sends_rewards, number)
+        own.runs = {
+            role: replace(self.runs[role], settings=ray.put(settings), trial=number)
+            for role, settings in own._settings(plan, start).items()
+            if role != "rollout"
+        }
+        own._wait_for_actors("scorer")
+        own.call(RankServer.open, own.runs["learner"])
+        return own
+
+    def _wait_for_actors(self, *roles: str) -> None:
+        _ = self.own_scorer
+        for role in roles:
+            for index in range(len(self.group.actors[role])):
+                self._wait_until_ready(role, index, self._load(role, index))
+
+    def _settings(self, plan: Plan, start: Snapshot | None) -> dict[str, Any]:
         """Code that is held in memory, and what it imports, goes only to the role that calls it."""
         config = plan.config
         bare = Config.model_validate(config.model_dump())
@@ -53,20 +80,12 @@ class RayWorkers(Workers):
         learner = bare if sampler_count(config) else with_env
         learner = learner.model_copy(update={"algorithm": config.algorithm})
         scorer = with_env.model_copy(update={"rewards": self.sent_rewards})
-        options = plan.measures_kl, plan.data.reward_moments
-        tensors = start and DriverFile.of(start.tensors)
-        settings = {
+        options, tensors = plan.learner_options, start and DriverFile.of(start.tensors)
+        return {
             "learner": (learner, InputFiles.of(config, "learner"), options, start, tensors),
             "rollout": (with_env, InputFiles.of(config, "rollout")),
             "scorer": (scorer, InputFiles.of(scorer, "scorer")),
         }
-        self.runs = self.group.start(config, settings, logs, observer)
-        _ = self.own_scorer
-        for role in ("scorer", "rollout"):
-            for index in range(len(self.group.actors[role])):
-                self._wait_until_ready(role, index, self._load(role, index))
-        list(self.group.replies())
-        self.group.scheduling.close()
 
     @cached_property
     def own_scorer(self) -> Scorer:
@@ -82,8 +101,10 @@ class RayWorkers(Workers):
 
     def close(self, clean: bool = True) -> None:
         if clean and self.sound and not self.group.busy:
-            self.call(RankServer.close)
-            self.group.idle = True
+            self.call(RankServer.close, self.trial)
+            self.group.idle = not self.trial
+            for actor in self.group.actors["scorer"] if self.trial else ():
+                actor.remove_trial.remote(self.trial)
 
     def start_scoring(
         self, chunk: list[Sample], number: int, step: int, evaluating: bool
@@ -100,10 +121,10 @@ class RayWorkers(Workers):
         return wait
 
     def _serve(self, method: Callable[..., Any], arguments: tuple[Any, ...]) -> Iterator[Any]:
-        self.group.post(method, arguments)
+        self.group.post(method, arguments, self.trial)
         return self.group.replies()
 
-    def _export_weights(self, version: int) -> Any:
+    def _export_weights(self, version: Any) -> Any:
         return self.call(stored_weights, version)[0]
 
     def _start_samplers(

@@ -26,6 +26,7 @@ class Assignment:
     services: Any
     code: Any  # an object ref of the snapshot of the user's modules
     settings: Any  # an object ref, so that a process which only passes it on need not unpickle it
+    trial: int = 0  # its number in the batch that the run hosts; 0 for the run itself
 
 
 @dataclass(frozen=True)

@@ -98,12 +98,12 @@ class WorkerGroup:
                 actor.load.remote(assignments[role])
         return assignments
 
-    def post(self, method: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    def post(self, method: Callable[..., Any], arguments: tuple[Any, ...], trial: int = 0) -> None:
         """Give the ranks a call. Any replies to an earlier one are no longer wanted."""
         self.check()
         self.calls, self.busy = self.calls + 1, True
         stored = [
-            ray.put(RankCall(self.calls, method, arguments))
+            ray.put(RankCall(self.calls, method, arguments, trial))
         ]  # which the service only passes on
         self.services.submit(Channel.post, stored, self.ranks)
 

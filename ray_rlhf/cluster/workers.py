@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from itertools import count
+from time import perf_counter
 from typing import Any, Concatenate, ParamSpec, TypeVar
 from weakref import WeakSet
 
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.to_specs import learner_spec, sampler_spec
-from ray_rlhf.core.records import Finished, Held, Request, Sample, Scores, Snapshot, Weights
+from ray_rlhf.core.records import Finished, Held, Request, Sample, Scores, Snapshot, Trials, Weights
+from ray_rlhf.planning.plan import Plan
 from ray_rlhf.rollout.sampler import NativeSampler
 from ray_rlhf.training.collectives import SINGLE_RANK, Ranks
 from ray_rlhf.training.rank import LearnerRank, Trunks, reporting_out_of_memory
@@ -45,6 +47,17 @@ class Workers(ABC):
     def close(self, clean: bool = True) -> None:
         """End the run. If it ends `clean`, the processes can serve another."""
 
+    def add_trial(self, number: int, plan: Plan, start: Snapshot | None) -> "Workers":
+        """Load another learner and scorer in the same processes, on the same frozen weights.
+
+        The workers returned do not sample. Closing them leaves these as they were.
+        """
+        raise NotImplementedError
+
+    def clock(self) -> float:
+        """Seconds, by which the run's steps are timed."""
+        return perf_counter()
+
     def cancel(self) -> bool:
         """Make other threads' waits raise. Returns false if they cannot be interrupted."""
         return False
@@ -62,7 +75,7 @@ class Workers(ABC):
         """As `call`, for a method that yields."""
         return self._serve(method, args)
 
-    def weights(self, version: int) -> Any:
+    def weights(self, version: int | Trials) -> Any:
         """What `start_sampling` needs to sample from this version. Only one thread may call it."""
         return version if self.ranks_sample else self._export_weights(version)
 
@@ -78,7 +91,7 @@ class Workers(ABC):
     def _serve(self, method: Callable[..., Any], arguments: tuple[Any, ...]) -> Iterator[Any]: ...
 
     @abstractmethod
-    def _export_weights(self, version: int) -> Weights | Any: ...
+    def _export_weights(self, version: Any) -> Weights | Any: ...
 
     @abstractmethod
     def _start_samplers(
@@ -86,7 +99,7 @@ class Workers(ABC):
     ) -> list[Iterator[Finished]]: ...
 
     def _sample_in_ranks(
-        self, version: int, requests: list[Request], size: int
+        self, version: int | Trials, requests: list[Request], size: int
     ) -> Iterator[Finished]:
         live, held, first = [other.key for other in self._held], Held(next(_keys)), 0
         self._held.add(held)
@@ -97,22 +110,22 @@ class Workers(ABC):
 
 def build_rank(
     config: Config,
-    measures_kl: bool,
-    reward_moments: tuple[float, float],
+    options: tuple[Any, ...],
     start: Snapshot | None,
     ranks: Ranks = SINGLE_RANK,
     fetch: Callable[[Any], Trunks] | None = None,
+    in_batch: bool = False,
 ) -> LearnerRank:
-    """Load the learner, and its sampler if it has one."""
+    """Load the learner, with the plan's `learner_options`. A batch's trial has no sampler."""
     from ray_rlhf.training.learner import Learner  # DeepSpeed is slow to load
 
     with reporting_out_of_memory():
-        spec = learner_spec(config, measures_kl, reward_moments)
+        spec = learner_spec(config, *options)
         learner = Learner(spec, ranks, State.of(start) if start else None)
         rank = LearnerRank(
             learner, lambda: NativeSampler(sampler_spec(config), learner.policy), fetch
         )
-        if "rollout" in config.roles and not config.rollout.workers:
+        if "rollout" in config.roles and not (config.rollout.workers or in_batch):
             _ = rank.sampler
     return rank
 

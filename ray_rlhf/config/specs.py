@@ -47,6 +47,8 @@ class ModelSpec(AdapterSpec):
     compile: bool  # the learner's passes
     shards_blocks: bool  # among the learner's ranks
     offloads_blocks: bool  # to CPU memory
+    cache_bytes: int = 0  # for what the frozen base computes on an offline method's rows
+    cached_depths: tuple[int, ...] = ()  # of other trials, whose trunks are cached in the same pass
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ The config's `auto` settings must be resolved for `model_spec`, `learner_spec` a
 """
 
 import math
+from dataclasses import replace
 
 from ray_rlhf.config.algorithms import OnlineSettings
 from ray_rlhf.config.base import not_auto
@@ -61,11 +62,15 @@ def length_spec(config: Config) -> LengthSpec:
 
 
 def learner_spec(
-    config: Config, measures_kl: bool = False, reward_moments: tuple[float, float] = (0.0, 1.0)
+    config: Config,
+    measures_kl: bool = False,
+    reward_moments: tuple[float, float] = (0.0, 1.0),
+    depths: tuple[int, ...] = (),
 ) -> LearnerSpec:
     """With `measures_kl`, the reference runs at each online step even if there is no KL penalty.
 
     `reward_moments` are the mean and the standard deviation of an offline run's rewards.
+    `depths` are the values of `model.num_layers_unfrozen` in its sweep.
     """
     algorithm, online = config.algorithm, None
     if isinstance(algorithm, OnlineSettings):
@@ -80,7 +85,9 @@ def learner_spec(
             sampler_rounds_differently=config.sampler_rounds_differently,
             sampled_by_vllm=config.rollout.engine == "vllm",
         )
-    return LearnerSpec(model_spec(config), _optimizer(config), algorithm, online, reward_moments)
+    cache_gb = 0 if online or config.learner.cache_gb == "auto" else config.learner.cache_gb
+    model = replace(model_spec(config), cache_bytes=int(cache_gb * 2**30), cached_depths=depths)
+    return LearnerSpec(model, _optimizer(config), algorithm, online, reward_moments)
 
 
 def sampler_spec(config: Config) -> SamplerSpec:

@@ -165,6 +165,9 @@ class LearnerSettings(RoleSettings):
     """The level of `activations: compress`."""
     compile: bool | Auto = "auto"
     """`torch.compile` for the learner's blocks. auto: where the run is long enough to repay it."""
+    cache_gb: Annotated[NonNegative | Auto, Mark.UNRECORDED] = "auto"
+    """GiB of each rank's host memory in which an offline method [keeps](memory.md#the-frozen-cache)
+    the trunk's output and the reference's log-probs. auto: up to 8 if rows come again, else 0."""
 
     @property
     def has_own_gpu(self) -> bool:

@@ -34,6 +34,13 @@ class OutOfMemory(WorkerLost):
     """The learner ran out of GPU memory. The run may go on with settings that need less."""
 
 
+class NeighbourFailed(WorkerLost):
+    """Another trial of the batch took the workers down. That is not held against this one."""
+
+    def __init__(self) -> None:
+        super().__init__("the workers that it shares with other trials have to start again")
+
+
 def first_line(error: BaseException) -> str:
     """The first line of a library's error, to quote in one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

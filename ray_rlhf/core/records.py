@@ -49,6 +49,27 @@ class Weights:
     payload: bytes
 
 
+class Trials(NamedTuple):
+    """Stands for a version of the weights: the latest of each of these trials of a batch."""
+
+    numbers: tuple[int, ...]  # by slot
+    slots: int  # the most that the batch has at once
+
+
+class TrialAdapter(NamedTuple):
+    payload: bytes  # as in `Weights`
+    scale: float
+    depth: int  # its `num_layers_unfrozen`
+
+
+@dataclass(frozen=True)
+class TrialWeights:
+    """What a sampler gets in place of `Weights`, to sample for several trials at once."""
+
+    adapters: list[TrialAdapter]  # by slot
+    slots: int
+
+
 class Task(NamedTuple):
     """What one episode starts from."""
 
@@ -68,6 +89,8 @@ class Request:
     tasks: list[Task] | None = None  # one for each prompt, if the responses are episodes
     max_new_tokens: int | None = None  # of a response or a turn, in place of the run's limit
     images: list[Images] | None = None  # one entry for each prompt, if any has an image
+    # With `TrialWeights`: each prompt's slot, and its own temperature.
+    trials: list[tuple[int, float]] | None = None
 
     def images_of(self, index: int) -> Images:
         return self.images[index] if self.images else ()

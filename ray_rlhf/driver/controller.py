@@ -4,18 +4,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import call
 from time import perf_counter
 from typing import Any, Concatenate, ParamSpec
 
 from ray_rlhf.cluster import Executor
 from ray_rlhf.cluster.workers import Workers
 from ray_rlhf.core import notices
-from ray_rlhf.core.errors import OutOfMemory, RunError, WorkerLost
+from ray_rlhf.core.errors import NeighbourFailed, OutOfMemory, RunError, WorkerLost
 from ray_rlhf.core.records import FilePiece, Metrics, StepResult, TrainingExample
 from ray_rlhf.core.waiting import waiting
 from ray_rlhf.data.shuffling import Purpose, mixed_rows_at, rows_at
 from ray_rlhf.driver.best import criterion_of
-from ray_rlhf.driver.evaluation import evaluate
+from ray_rlhf.driver.evaluation import Evaluation, evaluate
 from ray_rlhf.driver.inputs import check_models_unchanged
 from ray_rlhf.driver.interrupts import Interrupts
 from ray_rlhf.driver.rollouts import Rollouts, ScoredBatch
@@ -48,6 +49,8 @@ class Controller:
     interrupts: Interrupts
     told: set[str] = field(default_factory=set)  # the notices that the user has seen
     listeners: list[StepListener] = field(default_factory=list)  # each gets every recorded step
+    # Given how to evaluate step 0, it returns the result. A sweep's trials share theirs.
+    untrained: Callable[[Callable[[], Evaluation]], Evaluation] = call
 
     def __post_init__(self) -> None:
         self.config, self.criterion = self.plan.config, criterion_of(self.plan)
@@ -116,7 +119,7 @@ class Controller:
                 f"with {change}"
             )
             return
-        self.restarts += 1
+        self.restarts += not isinstance(error, NeighbourFailed)
         if self.restarts > (most := self.config.cluster.max_restarts):
             raise RunError(
                 f"{error}, and cluster.max_restarts ({most}) is used up with no new checkpoint; "
@@ -159,7 +162,8 @@ class Controller:
     def evaluated(self, result: StepResult) -> StepResult:
         """The latest step's result, with its evaluation on the held-out data."""
         with waiting("Evaluating"):
-            metrics, scores, samples = evaluate(self.rollouts, self.plan.data.held_out, self.step)
+            compute = partial(evaluate, self.rollouts, self.plan.data.held_out, self.step)
+            metrics, scores, samples = compute() if self.step else self.untrained(compute)
         metrics = result.metrics | metrics
         return replace(result, metrics=metrics, eval_samples=samples, eval_scores=scores)
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from time import perf_counter
 
 from ray_rlhf.config.algorithms import OnlineSettings
 from ray_rlhf.config.base import not_auto
@@ -114,11 +113,12 @@ class Loop:
         if not self._stopped and (unevaluated := self._unevaluated()):
             self._report(unevaluated, evaluate=True)
         while not (run.step == last or self._stopped or self._paused):
-            step, began = run.step + 1, perf_counter()
+            step, began = run.step + 1, run.workers.clock()
             with waiting(f"Step {step}") as wait:
                 wait.delay = _SLOW_STEP_SECONDS
                 metrics, samples = steps.take(step)
-            result = StepResult(step, metrics | {"time/step": perf_counter() - began}, samples, [])
+            metrics["time/step"] = run.workers.clock() - began
+            result = StepResult(step, metrics, samples, [])
             self._report(result, evaluate=self.evaluates and self.config.evaluates_after(step))
             if every and step % every == 0:
                 run.save()

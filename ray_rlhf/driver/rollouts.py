@@ -119,7 +119,7 @@ class Rollouts:
         return weights
 
     def _sample(self, draw: Draw, weights: Any, scored: bool) -> Sampled:
-        began, samples, steps = perf_counter(), list[Sample](), 0
+        began, samples, steps = self.workers.clock(), list[Sample](), 0
         scoring: list[Callable[[], Scores]] = []
         total = len(draw.prompts) * draw.group_size
         for finished, taken in _generate(self.config, self.workers, weights, draw):
@@ -128,7 +128,8 @@ class Rollouts:
                 self._start_scoring(scoring, samples, total, draw.step, draw.evaluating)
         if self.config.env and self.config.env.path and not draw.evaluating:
             _check_groups(samples, draw.group_size)
-        seconds, tokens = perf_counter() - began, sum(sample.response.length for sample in samples)
+        seconds = self.workers.clock() - began
+        tokens = sum(sample.response.length for sample in samples)
         timings = {
             "time/rollout": seconds,
             "rollout/tokens_per_second": tokens / seconds,

@@ -6,8 +6,8 @@ part is skipped by replacing its `forward` for one call.
 
 import inspect
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -58,11 +58,12 @@ class Backbone:
         self.decoder_name = (trace(model).blocks or "").rpartition(".")[0]
         self.decoder = model.get_submodule(self.decoder_name)
         self.placeholder: int | None = getattr(model.config, "image_token_id", None)
-        self._cut = 0 if unfrozen == -1 else len(self._blocks) - unfrozen
+        self._cut = self._cut_of(unfrozen)
         # These hooks are permanent, because torch.compile cannot trace adding one.
-        self._taps: dict[str, Tensor] | None = None
+        self._taps: dict[Any, Tensor] | None = None
         self._head.register_forward_pre_hook(self._tap_hidden)
-        self._blocks[self._cut - 1].register_forward_hook(self._tap_trunk)
+        self._trunk_hooks: dict[int, Any] = {}
+        self._tap_trunks([self._cut])
         shards = base.shards
         self.comparer = Comparer(
             model.dtype, (lambda flag: shards.on_any_rank([flag])[0]) if shards else bool
@@ -101,6 +102,49 @@ class Backbone:
     @property
     def longest_packed(self) -> float:
         return self._packing.longest
+
+    def cut_for(self, depths: Iterable[int]) -> None:
+        """Serve adapters with these numbers of unfrozen blocks, in place of the one it began with.
+
+        The trunk is then the smallest of theirs, and its output has all of theirs side by side.
+        """
+        cuts = sorted({self._cut_of(depth) for depth in depths} - {0}) or [0]
+        self._cut = cuts[0]
+        self._tap_trunks(cuts)
+        inputs = self._probe_inputs(self.probe_text[:2])
+        with torch.no_grad(), self.block_outputs() as outputs:
+            whole, _ = self.run(**inputs)
+            trunks = [outputs[cuts[0] - 1]] if outputs.keys() >= {cut - 1 for cut in cuts} else []
+            self._probe_replay(self.probe_text[:2], trunks, whole)
+
+    def trunk_part(self, depth: int) -> int | None:
+        """Which of the outputs that lie side by side is this depth's, if it leaves a trunk."""
+        cut = self._cut_of(depth)
+        return list(self._trunk_hooks).index(cut) if cut else None
+
+    def part_of(self, trunks: Tensor, part: int) -> Tensor:
+        return trunks.chunk(len(self._trunk_hooks), -1)[part]
+
+    def trunk_outputs(self, depths: Sequence[int], **inputs: Any) -> dict[int, Tensor]:
+        """By depth, for those that leave a trunk. No block above the largest runs."""
+        cuts = {
+            depth: cut for depth in depths if (cut := self._cut_of(depth)) - 1 in self._compared
+        }
+        found: dict[int, Tensor] = {}
+
+        def keep(depth: int, _: nn.Module, args: Any, output: Any) -> None:
+            found[depth] = self._hidden_states(output)
+
+        with ExitStack() as stack:
+            for depth, cut in cuts.items():
+                stack.enter_context(
+                    self._blocks[cut - 1].register_forward_hook(partial(keep, depth))
+                )
+            stack.enter_context(
+                self._skipping(self._blocks[max(cuts.values()) :], self._extras or ())
+            )
+            self.run(**inputs, use_cache=False)
+        return found
 
     def packs(self, length: int) -> bool:
         """Whether rows of up to this length can run with our own attention."""
@@ -148,7 +192,8 @@ class Backbone:
             logits = self.model(**inputs, use_cache=False).logits
         finally:
             self._taps = None
-        return logits.flatten(0, 1), taps["hidden"].flatten(0, 1), taps["trunk"].flatten(0, 1)
+        trunk = _side_by_side([taps[cut] for cut in self._trunk_hooks])
+        return logits.flatten(0, 1), taps["hidden"].flatten(0, 1), trunk.flatten(0, 1)
 
     def encode(self, ids: Tensor, mask: Tensor) -> Tensor:
         output = self.model.get_encoder()(input_ids=ids, attention_mask=mask)
@@ -173,11 +218,17 @@ class Backbone:
     def recording(self, wanted: bool = True) -> Iterator[list[Tensor]]:
         """Record the trunk's output of each call, if it is `wanted`."""
         record: list[Tensor] = []
+        parts: list[Tensor] = []
 
         def keep(_: nn.Module, args: Any, output: Any) -> None:
-            record.append(self._hidden_states(output))
+            parts.append(self._hidden_states(output))
+            if len(parts) == len(self._trunk_hooks):
+                record.append(_side_by_side(parts))
+                parts.clear()
 
-        with self._blocks[self._cut - 1].register_forward_hook(keep) if wanted else nullcontext():
+        with ExitStack() as hooks:
+            for cut in self._trunk_hooks if wanted else ():
+                hooks.enter_context(self._blocks[cut - 1].register_forward_hook(keep))
             yield record
 
     @contextmanager
@@ -240,9 +291,20 @@ class Backbone:
         if self._taps is not None:
             self._taps["hidden"] = args[0]
 
-    def _tap_trunk(self, _: nn.Module, args: Any, output: Any) -> None:
+    def _cut_of(self, unfrozen: int) -> int:
+        return 0 if unfrozen == -1 else len(self._blocks) - unfrozen
+
+    def _tap_trunks(self, cuts: list[int]) -> None:
+        for hook in self._trunk_hooks.values():
+            hook.remove()
+        self._trunk_hooks = {
+            cut: self._blocks[cut - 1].register_forward_hook(partial(self._tap_trunk, cut))
+            for cut in cuts
+        }
+
+    def _tap_trunk(self, cut: int, _: nn.Module, args: Any, output: Any) -> None:
         if self._taps is not None:
-            self._taps["trunk"] = self._hidden_states(output)
+            self._taps[cut] = self._hidden_states(output)
 
     def _own_logits(self, hidden: Tensor, skip_blocks: bool = True) -> Tensor:
         """Logits from the model's own forward, for models that cap, scale or shift them."""
@@ -363,3 +425,7 @@ class Backbone:
             weight = self._head.weight
             if hidden.dtype == weight.dtype and weight.dtype.itemsize == 2:
                 centre_head(self._head)
+
+
+def _side_by_side(outputs: list[Tensor]) -> Tensor:
+    return torch.cat(outputs, -1) if outputs[1:] else outputs[0]

@@ -4,7 +4,7 @@ Causal attention never looks to the right, so a decoder needs no mask for that p
 """
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,7 +38,9 @@ def build_inputs(
     sequences: Sequence[Tokens],
     layouts: Sequence[ImageLayout | None],
     padded: bool,
+    every_token: bool = False,
 ) -> ModelInputs:
+    """With `every_token`, the indices are of all that a causal model reads."""
     device, inputs, encoded = backbone.model.device, dict[str, Any](), None
     trunks = [
         sequence.trunk
@@ -54,8 +56,10 @@ def build_inputs(
     else:
         rows = [sequence.ids[: sequence.spans[-1][1] - 1] for sequence in sequences]
         scored = [
-            np.concatenate([np.arange(*span) - 1 for span in sequence.spans])
-            for sequence in sequences
+            np.arange(len(row))
+            if every_token
+            else np.concatenate([np.arange(*span) - 1 for span in sequence.spans])
+            for row, sequence in zip(rows, sequences, strict=True)
         ]
         if not padded and backbone.packs(max(map(len, rows))):
             return _packed(backbone, rows, sequences, layouts, scored, trunks)
@@ -63,8 +67,8 @@ def build_inputs(
     inputs |= backbone.text_inputs(ids, encoded)
     indices = np.concatenate([row * ids.shape[1] + own for row, own in enumerate(scored)])
     lengths = torch.tensor([[len(row)] for row in rows], device=device)
-    hidden = [torch.cat(one.between(0, ids.shape[1])) for one in trunks]
-    trunk = pad_sequence(hidden, batch_first=True).to(device) if trunks else None
+    hidden = [_joined(one.between(0, ids.shape[1]), device) for one in trunks]
+    trunk = pad_sequence(hidden, batch_first=True) if trunks else None
     stretches = [
         Stretch(layout, 0, len(row), number * ids.shape[1])
         for number, (row, layout) in enumerate(zip(rows, layouts, strict=True))
@@ -123,7 +127,7 @@ def _packed(
     trunk = None
     if trunks:
         pieces = [trunks[row].between(one.start, one.end) for one, row in owners.items()]
-        trunk = torch.cat([piece for some in pieces for piece in some])[None].to(device)
+        trunk = _joined([piece for some in pieces for piece in some], device)[None]
     indices_on_device, lengths_on_device = (
         torch.from_numpy(array).to(device) for array in (indices, lengths)
     )
@@ -131,6 +135,13 @@ def _packed(
     return ModelInputs(
         batch.inputs(), indices_on_device, lengths_on_device[None], trunk, recurrence, images
     )
+
+
+def _joined(pieces: list[Tensor], device: torch.device) -> Tensor:
+    """Most are on the host, and are moved together."""
+    alike = groupby(pieces, lambda piece: piece.is_cpu)
+    parts = [torch.cat(list(some)).to(device) for _, some in alike]
+    return torch.cat(parts) if parts[1:] else parts[0]
 
 
 def _encoded(backbone: Backbone, sequences: Sequence[Tokens]) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -17,6 +18,7 @@ from ray_rlhf.models import rope
 from ray_rlhf.models.adapter_model import CRITIC, POLICY, REFERENCE, TEACHER, AdapterModel
 from ray_rlhf.models.backbone import Backbone
 from ray_rlhf.models.compiling import BlockCompiler, compilable_blocks, why_not_compiled
+from ray_rlhf.models.frozen_cache import FrozenCache
 from ray_rlhf.models.inputs import build_inputs
 from ray_rlhf.models.loading.base import run_base
 from ray_rlhf.models.loading.cache import load_cached
@@ -78,6 +80,20 @@ class Policy(AdapterModel):
         key = base.model_dump(exclude={"num_layers_unfrozen"})
         return load_cached("features", key, lambda: FeatureCache(base, decoder, embeddings))
 
+    @cached_property
+    def frozen_cache(self) -> FrozenCache | None:
+        """A sweep's trials share it, if their references are the same.
+
+        Under ZeRO-3 there is none, since every rank must run the same passes.
+        """
+        spec = self.spec
+        if not spec.cache_bytes or spec.shards_blocks or self.added_rows or self.backbone.seq2seq:
+            return None
+        own_start = "initial" in self.adapters or spec.parts.continues_adapter
+        base = spec.base.model_dump(exclude=set() if own_start else {"num_layers_unfrozen"})
+        key = base, own_start and (spec.lora, spec.parts), spec.cache_bytes
+        return load_cached("frozen", key, lambda: FrozenCache(spec.cache_bytes))
+
     def forward(
         self,
         sequences: Sequence[Tokens],
@@ -115,10 +131,33 @@ class Policy(AdapterModel):
     @contextmanager
     def after_reference(self, sequences: Sequence[Tokens]) -> Iterator[Tensor]:
         """The reference's log-probs. Within the block, the same sequences skip the trunk."""
-        with self.backbone.recording(self.backbone.replays) as trunk, torch.no_grad():
+        cache = self.frozen_cache
+        known = [cache and cache.get(REFERENCE, [sequence]) for sequence in sequences]
+        if all(known):
+            yield torch.cat([own[0] for own in known if own]).to(self.model.device)
+            return
+        records = self.backbone.replays and not all(sequence.trunk for sequence in sequences)
+        with self.backbone.recording(records) as trunk, torch.no_grad():
             logprobs = self.forward(sequences, reference=True).logprobs
+        parts = logprobs.split([len(sequence.scored) for sequence in sequences])
+        if cache:
+            for sequence, own in zip(sequences, parts, strict=True):
+                cache.put(REFERENCE, [sequence], [own])
         with self.backbone.replaying(trunk[0]) if trunk else nullcontext():
             yield logprobs
+
+    @torch.no_grad()
+    def trunk_outputs(
+        self, sequences: Sequence[Tokens], depths: Sequence[int]
+    ) -> dict[int, Sequence[Tensor]]:
+        """For each number of unfrozen blocks that leaves a trunk, its output for each sequence."""
+        with self._pass(sequences, REFERENCE, every_token=True) as (inputs, indices):
+            outputs = self.backbone.trunk_outputs(depths, **inputs)
+        lengths = [sequence.spans[-1][1] - 1 for sequence in sequences]
+        return {
+            depth: output.flatten(0, 1).index_select(0, indices).split(lengths)
+            for depth, output in outputs.items()
+        }
 
     def guided(self, logits: Tensor, hidden: Tensor) -> Tensor:
         """The logits to sample from. Q heads add their advantages, and no placeholder is drawn."""
@@ -179,20 +218,29 @@ class Policy(AdapterModel):
 
     def _hidden(self, sequences: Sequence[Tokens], role: tuple[str, ...]) -> Tensor:
         """[tokens, width]: the states that predict each scored token."""
+        with (
+            self._pass(sequences, role) as (inputs, indices),
+            self._compiler.compiled() if self._compiler else nullcontext(),
+            self.saving_activation_memory(self.spec.activations),
+        ):
+            hidden, _ = self.backbone.run(**inputs, use_cache=False)
+        return hidden.flatten(0, 1).index_select(0, indices)
+
+    @contextmanager
+    def _pass(
+        self, sequences: Sequence[Tokens], role: tuple[str, ...], every_token: bool = False
+    ) -> Iterator[tuple[dict[str, Any], Tensor]]:
+        """Gives the model's inputs, and the indices of the wanted positions among all of them."""
         self.switch.active = role
-        padded = bool(self.switch.dropout)
-        layouts = [self._layout(sequence) for sequence in sequences]
+        padded, layouts = bool(self.switch.dropout), list(map(self._layout, sequences))
         inputs, indices, lengths, trunk, recurrence, images = build_inputs(
-            self.backbone, sequences, layouts, padded
+            self.backbone, sequences, layouts, padded, every_token
         )
         with (
             nullcontext() if trunk is None else self.backbone.replaying(trunk),
             rope.sequence_lengths(self.model, lengths),
             mixing(self.backbone.mixers, recurrence),
             showing(images, self.backbone.decoder),
-            self._compiler.compiled() if self._compiler else nullcontext(),
-            self.saving_activation_memory(self.spec.activations),
         ):
-            hidden, _ = self.backbone.run(**inputs, use_cache=False)
+            yield inputs, indices
         self.switch.active = POLICY
-        return hidden.flatten(0, 1).index_select(0, indices)

@@ -6,10 +6,11 @@ from typing import Any
 from ray_rlhf.config.algorithms import OnlineSettings
 from ray_rlhf.config.base import only_auto, with_values
 from ray_rlhf.config.settings import Config
-from ray_rlhf.core.hardware import Hardware
+from ray_rlhf.core.hardware import Hardware, memory_gb
 from ray_rlhf.planning.allocation import allocate
 
 _ONLINE_RATE, _HIGHEST_RATE = 3.0, 3e-3
+_CACHE_SHARE, _MOST_CACHE_GB = 1 / 8, 8.0  # of the host's memory, for all ranks; and for each
 # These suit one machine and one length of run, so `eval` and `generate` must not inherit them.
 _STORED_AS_AUTO = ("rollout.kv_cache_tokens", "rollout.compile", "learner.compile")
 
@@ -22,6 +23,7 @@ def resolve(
     native_bfloat16: bool,
     gpus: int,
     trained_width: int = 1,
+    in_sweep: bool = False,
 ) -> tuple[Config, dict[str, Any]]:
     """The config with no `auto` left, and the choices to show the user, by dotted name.
 
@@ -44,6 +46,11 @@ def resolve(
     if isinstance(algorithm, OnlineSettings):
         choices["algorithm.epochs"] = algorithm.auto_epochs
         choices["algorithm.minibatch_size"] = math.ceil(batch / algorithm.auto_minibatches)
+    steps = choices["train.steps"] if config.train.steps == "auto" else config.train.steps
+    repeats = in_sweep or steps > math.ceil(rows / max(config.rows_per_step(rows), 1))
+    if repeats and rows and not (config.online or config.classifies):
+        share = _CACHE_SHARE * memory_gb(on_gpu=False) / max(gpus, 1)
+        choices["learner.cache_gb"] = round(min(share, _MOST_CACHE_GB), 1)
     choices = only_auto(config, choices)
     unused = () if "rollout" in config.roles else ("rollout.", "scorer.", "eval.")
     shown = {dotted: value for dotted, value in choices.items() if not dotted.startswith(unused)}

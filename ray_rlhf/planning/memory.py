@@ -124,6 +124,12 @@ class Estimator:
         full.limits, full.longest = self.plan.limits, longest_row(self.plan, self.plan.limits)
         return full
 
+    def for_plan(self, plan: Plan) -> Self:
+        """For a plan with the same model, data and trained blocks."""
+        other = copy.copy(self)
+        other.plan = plan
+        return other
+
     def cache_needed(self, config: Config) -> int:
         """The tokens with which no row waits for pages."""
         return self.demand.worst_case(config, self.limits)

@@ -59,8 +59,14 @@ class Plan:
     notes: list[str]
     choices: dict[str, Any] = field(default_factory=dict)  # what each `auto` became
     measures_kl: bool = False  # at each step, even with no KL penalty; a sweep may rank by it
+    depths: tuple[int, ...] | None = None  # in a sweep, its trials' `model.num_layers_unfrozen`
     assumed: Lengths | None = None  # of every row, in place of the data's; only `plan` sets it
     context: int = sys.maxsize  # the most tokens that the model takes in one sequence
+
+    @property
+    def learner_options(self) -> tuple[Any, ...]:
+        """What `learner_spec` takes after the config."""
+        return self.measures_kl, self.data.reward_moments, self.depths or ()
 
     def resolved(self, hardware: Hardware, gpus: int) -> Self:
         config, choices = resolve(
@@ -70,6 +76,7 @@ class Plan:
             native_bfloat16=hardware.native_bfloat16,
             gpus=gpus,
             trained_width=self.trained_width,
+            in_sweep=self.depths is not None,
         )
         if self.blocks and self.data.train:
             sizes = self.limits.expected.response, self.blocks, self.fusable_width

@@ -10,13 +10,14 @@ from typing import Any
 from ray_rlhf.config.base import not_auto, with_values
 from ray_rlhf.config.settings import Config
 from ray_rlhf.core.errors import RunError
-from ray_rlhf.core.hardware import Hardware
+from ray_rlhf.core.hardware import Hardware, memory_gb
 from ray_rlhf.planning.memory import IN_TURNS, Estimator, longest_row
 from ray_rlhf.planning.placement import Node, Placement, find_placements
 from ray_rlhf.planning.plan import Plan
 from ray_rlhf.rollout.kv_cache import PAGE_TOKENS
 
 _USABLE = 0.9  # of a GPU; the rest is for fragmentation, and for errors of the estimate
+_USABLE_OF_HOST = 0.6  # the driver, Ray and other programs need some too
 _FEWEST_TOKENS = 512
 _CACHE = "rollout.kv_cache_tokens"
 # Guesses at the share that a choice adds to a step's time. They only rank the choices.
@@ -37,9 +38,7 @@ def fit_to_hardware(
     config = resolved.config
     if not (hardware.gpu_gb and config.learner.gpus):
         return resolved
-    placements = find_placements(config, [Node("", math.inf, gpus)])
-    if placements is None or config.cluster.inline:
-        placements = [Placement(role, 0, 1.0, Node("", math.inf, 1), 0) for role in config.roles]
+    placements = _placements(config, gpus)
     names = [name for name in _COSTS if name in resolved.choices]
     estimate = estimate or Estimator(resolved)
     values = product(*(_COSTS[name] for name in names))
@@ -65,6 +64,22 @@ def fit_to_hardware(
         option[_CACHE] = max(option[_CACHE], spare)
     config, choices = with_values(config, option), resolved.choices | option
     return replace(resolved, config=config, choices=choices, notes=notes)
+
+
+def fits_in_memory(config: Config, estimate: Estimator, hardware: Hardware, gpus: int) -> bool:
+    """In its GPUs', or without them in this machine's. `config` is resolved."""
+    if hardware.gpu_gb and config.learner.gpus:
+        return fullest(estimate(config), _placements(config, gpus))[0] <= _USABLE * hardware.gpu_gb
+    sizes = estimate(config)
+    needed = sum(sizes[name] * not_auto(role.workers) for name, role in config.roles.items())
+    return needed <= _USABLE_OF_HOST * memory_gb(on_gpu=False)
+
+
+def _placements(config: Config, gpus: int) -> list[Placement]:
+    placements = find_placements(config, [Node("", math.inf, gpus)])
+    if placements is None or config.cluster.inline:
+        return [Placement(role, 0, 1.0, Node("", math.inf, 1), 0) for role in config.roles]
+    return placements
 
 
 def _cache_tokens(

@@ -86,11 +86,13 @@ class TrunkBudget:
         self.spare, self.reserved, before = positions, dict[Row, int](), None
         for row in rows:
             response = min(row.limit, expected)
-            cost = response + (0 if (row.prompt, row.images) == before else len(row.prompt))
+            cost = response + (
+                0 if (row.prompt, row.images, row.adapter) == before else len(row.prompt)
+            )
             if cost > self.spare:
                 break
             self.spare, self.reserved[row] = self.spare - cost, response
-            row.keeps_trunk, before = True, (row.prompt, row.images)
+            row.keeps_trunk, before = True, (row.prompt, row.images, row.adapter)
 
     def charge(self, finished: list[Row]) -> None:
         """Call after each step, before the finished rows' outputs are taken."""

@@ -11,7 +11,8 @@ from ray_rlhf.models import rope
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.vision.features import prefix_key
 from ray_rlhf.rollout.kv_cache import PAGE_TOKENS, KVCache, pages_for
-from ray_rlhf.rollout.pages import PageWork, PromptPage, Sequence
+from ray_rlhf.rollout.pages import PageWork, PromptPage, Sequence, Span
+from ray_rlhf.rollout.prefill import first_twins
 from ray_rlhf.rollout.rows import Row, StopCriteria
 from ray_rlhf.rollout.scheduler import Scheduler
 from ray_rlhf.rollout.stacked_lora import StackedLora
@@ -32,6 +33,7 @@ class EngineSpec:
     cuda_graphs: bool = True  # on a GPU
     adapters: int = 1  # how many a batch can mix
     rank: int = 0  # the highest of theirs, if it is above the policy's
+    shares_trunk: bool = False  # no adapter whose rows have a `trunk_part` reaches into the trunk
 
 
 class SamplingEngine:
@@ -82,7 +84,7 @@ class SamplingEngine:
         if row.images and row.prompt[-1] == self.policy.backbone.placeholder:
             raise InputError(f"the prompt of sample {row.index} ends with an image; add some text")
         is_long = row.longest > rope.short_limit(self.policy.model)
-        row.keeps_trunk &= self.policy.backbone.replays
+        row.keeps_trunk &= self.policy.backbone.replays and row.trunk_part is not None
         key = prefix_key(row.prompt, row.images, self.policy.backbone.placeholder)
         version, whole = self.adapters.versions[row.adapter], key if self.states.slots else ()
         self.scheduler.add(row, (row.adapter, version, is_long, whole), key)
@@ -122,16 +124,39 @@ class SamplingEngine:
             sequence.row.lay_out(self.policy.features)
         self.cache.erase(work.erase)
         self.states.erase(work.erase_states)
-        trunks = self.runner.prefill(work.prompts, budget, record)
-        for span, trunk in zip(work.prompts, trunks, strict=False):
+        for span, trunk in zip(
+            work.prompts, self._prefill_prompts(work.prompts, record), strict=False
+        ):
             pages = span.sequence.prompt_pages[span.start // PAGE_TOKENS :]
+            own = self._own_part(span.sequence, trunk).contiguous()
             for number, page in enumerate(pages, 1):
-                page.trunk, page.trunk_end = trunk, number * PAGE_TOKENS
+                page.trunk, page.trunk_end = own, number * PAGE_TOKENS
         self.cache.copy(work.copy)
         self.states.copy(work.copy_states)
         trunks = self.runner.prefill(work.responses, budget, record)
         for span, trunk in zip(work.responses, trunks, strict=False):
-            _record(span.sequence, span.start, trunk)
+            _record(span.sequence, span.start, self._own_part(span.sequence, trunk))
+
+    def _prefill_prompts(self, spans: list[Span], record: bool) -> list[Tensor]:
+        """If adapters differ only above the trunk, their prompt goes through the trunk once."""
+        budget, backbone = self.spec.prefill_tokens, self.policy.backbone
+        twins = first_twins(spans) if self.spec.shares_trunk and backbone.replays else {}
+        trunks: list[Tensor] = []
+        for follows, some in groupby(range(len(spans)), twins.__contains__):
+            numbers, known = list(some), None
+            if follows:
+                pairs = [(spans[twins[number]], spans[number]) for number in numbers]
+                self.cache.copy(
+                    [pair for a, b in pairs for pair in zip(a.pages, b.pages, strict=True)]
+                )
+                self.states.copy([(first.state, own.state) for first, own in pairs if own.state])
+                known = [backbone.part_of(trunks[twins[number]], 0) for number in numbers]
+            own = [spans[number] for number in numbers]
+            trunks += self.runner.prefill(own, budget, record or bool(twins), known)
+        return trunks
+
+    def _own_part(self, sequence: Sequence, trunks: Tensor) -> Tensor:
+        return self.policy.backbone.part_of(trunks, sequence.row.trunk_part or 0)
 
     def _decode(self, sequences: list[Sequence], steps: int) -> None:
         record = any(sequence.row.keeps_trunk for sequence in sequences)
@@ -148,7 +173,8 @@ class SamplingEngine:
                     self.stop_criteria.append(row, token, logprob, kept)
             sequence.cached = sequence.position
             if row.keeps_trunk:
-                _record(sequence, start, decoded.trunk[number, : sequence.position - start])
+                trunks = decoded.trunk[number, : sequence.position - start]
+                _record(sequence, start, self._own_part(sequence, trunks))
         early = []
         for place, (sequence, start) in enumerate(episodes.items()):
             if sequence.position < start + steps:  # its next prefill reads these steps again

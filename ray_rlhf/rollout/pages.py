@@ -71,6 +71,11 @@ class Span(NamedTuple):
     end: int
     state: int = 0  # the slot that has the recurrent state before them, and gets the one after
 
+    @property
+    def pages(self) -> list[int]:
+        """Those that hold its tokens."""
+        return self.table[self.start // PAGE_TOKENS : pages_for(self.end)]
+
 
 @dataclass
 class PageWork:

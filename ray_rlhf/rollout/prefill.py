@@ -1,6 +1,6 @@
 """Prefill: computing the keys and values of prompts or observations, in packed batches."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from itertools import accumulate
 
 import numpy as np
@@ -33,6 +33,19 @@ def prefill_batches(spans: list[Span], budget: int) -> Iterator[list[Span]]:
             tokens, keys, span = tokens + end - span.start, keys + end, span._replace(start=end)
     if batch:
         yield batch
+
+
+def first_twins(spans: list[Span]) -> dict[int, int]:
+    """For each span whose tokens an earlier one has under another adapter, that one's number."""
+    firsts, twins = dict[Hashable, int](), dict[int, int]()
+    for number, span in enumerate(spans):
+        own = span.sequence
+        if own.row.trunk_part is not None:
+            first = firsts.setdefault(
+                (own.prompt_key[: span.end], span.start, own.row.longest), number
+            )
+            twins |= {number: first} if first < number else {}
+    return twins
 
 
 def prefill_images(spans: list[Span], device: torch.device) -> BatchImages | None:

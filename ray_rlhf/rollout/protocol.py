@@ -1,14 +1,14 @@
 """What the training loop needs of a sampler, whichever engine is behind it."""
 
 from collections.abc import Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
 from ray_rlhf.core.records import Finished, Request, Response, Weights
 
 
 class Sampler(Protocol):
-    def load(self, weights: Weights) -> None:
-        """Sample with this version of the adapter from now on."""
+    def load(self, weights: Weights | Any) -> None:
+        """Sample with this version of the adapter from now on. Ours also takes `TrialWeights`."""
 
     def generate(self, request: Request) -> Iterator[Finished]:
         """One response to each prompt, reported as rows finish."""

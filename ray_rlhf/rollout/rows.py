@@ -52,6 +52,7 @@ class Row:
     multi_turn: bool = False
     turn_start: int = 0
     # The trunk's output, in pieces of [positions, width].
+    trunk_part: int | None = 0  # of the backbone's; None if its adapter leaves no trunk
     prompt_trunk: tuple[Tensor, ...] = ()
     response_trunk: list[Tensor] = field(default_factory=list)
     encoded: Tensor | None = None

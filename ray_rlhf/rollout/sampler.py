@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import groupby, zip_longest
 
 import torch
 
@@ -13,7 +14,7 @@ from ray_rlhf.config.limits import Limits
 from ray_rlhf.config.specs import SamplerSpec
 from ray_rlhf.core import notices
 from ray_rlhf.core.errors import RunError
-from ray_rlhf.core.records import Finished, Request, Response, TrunkOutput, Weights
+from ray_rlhf.core.records import Finished, Request, Response, TrialWeights, TrunkOutput, Weights
 from ray_rlhf.envs.pool import WorkerPool
 from ray_rlhf.models import rope
 from ray_rlhf.models.loading.classes import context_length
@@ -25,6 +26,7 @@ from ray_rlhf.rollout.episode_source import EpisodeSource
 from ray_rlhf.rollout.episodes import Episodes, with_episode
 from ray_rlhf.rollout.padded_decoder import PaddedDecoder
 from ray_rlhf.rollout.rows import Row, StopCriteria, last_turn
+from ray_rlhf.rollout.trial_adapters import Adapter, put_in_policy, read_adapter
 from ray_rlhf.rollout.uniforms import Uniforms
 from ray_rlhf.text.detokenizer import Detokenizer
 from ray_rlhf.text.tokenizer import end_tokens
@@ -44,6 +46,8 @@ class NativeSampler:
         ends = end_tokens(tokenizer, self.policy.model)
         self.stop_criteria = StopCriteria(ends, Detokenizer(tokenizer))
         self.version: int | None = None
+        self._trials: list[tuple[Adapter, int]] = []  # by slot: each one's adapter and depth
+        self._depths = set[int]()  # that the backbone is cut for
         if policy is None:
             prepack(self.policy.model, spec.rows)
         context = context_length(self.policy.model.config)
@@ -77,8 +81,10 @@ class NativeSampler:
             self._engine = engine
         return self._engine
 
-    def load(self, weights: Weights) -> None:
-        if weights.version != self.version:
+    def load(self, weights: Weights | TrialWeights) -> None:
+        if isinstance(weights, TrialWeights):
+            self._load_trials(weights)
+        elif weights.version != self.version:
             layers = len(self.policy.trainable["policy"])
             self.policy.import_weights(weights.payload)
             self.version = weights.version
@@ -113,6 +119,16 @@ class NativeSampler:
         if self.episodes:
             self.episodes.close()
 
+    def _load_trials(self, weights: TrialWeights) -> None:
+        self._trials = [(read_adapter(own), own.depth) for own in weights.adapters]
+        depths = {depth for _, depth in self._trials}
+        if not (depths <= self._depths and weights.slots == self.engine_spec.adapters):
+            self._depths = depths
+            self.engine_spec = replace(self.engine_spec, adapters=weights.slots, shares_trunk=True)
+            self.release()
+            if self.backbone.layers:
+                self.backbone.cut_for(depths)
+
     def _turns(self, request: Request, wanted: set[int]) -> Iterator[Finished]:
         rows, sampling = list[Row](), replace(self.spec.sampling, temperature=request.temperature)
         limits = self.limits.with_response(request.max_new_tokens)
@@ -122,9 +138,15 @@ class NativeSampler:
             rows.append(
                 Row(index, prompt, context, Uniforms(seed), False, room, sampling, 0, images)
             )
+        for row, (slot, temperature) in zip(rows, request.trials or (), strict=False):
+            row.adapter, row.sampling = slot, replace(sampling, temperature=temperature)
+            depth = self._trials[slot][1]
+            row.trunk_part = self.backbone.trunk_part(depth) if self.backbone.layers else None
         worthwhile = self.backbone.replays or self.backbone.seq2seq
         positions = request.cache_bytes // self._position_bytes if worthwhile else 0
-        trunks = TrunkBudget(rows, positions, limits.expected.response)
+        trunks = TrunkBudget(
+            [row for row in rows if row.trunk_part is not None], positions, limits.expected.response
+        )
         features = FeatureBudget(request.cache_bytes)
         for finished, steps in self._decode([row for row in rows if row.index in wanted]):
             trunks.charge(finished)
@@ -183,9 +205,14 @@ class NativeSampler:
     def _finish(self, rows: list[Row], longest: int) -> Iterator[tuple[list[Row], int]]:
         """Yield the rows as they finish, and the steps taken meanwhile."""
         if not self.backbone.packs(longest):
-            yield from PaddedDecoder(self.policy, self.stop_criteria).decode(
-                rows, self.engine_spec.rows
-            )
+            decoder = PaddedDecoder(self.policy, self.stop_criteria)
+            for slot, some in groupby(rows, lambda row: row.adapter):
+                own = list(some)
+                if self._trials:
+                    put_in_policy(self._trials[slot][0], self.policy)
+                    for row in own:
+                        row.keeps_trunk = False
+                yield from decoder.decode(own, self.engine_spec.rows)
             return
         engine = self._prepared_engine(longest)
         for row in rows:
@@ -195,12 +222,14 @@ class NativeSampler:
             yield engine.step(), engine.decode_steps - before
 
     def _prepared_engine(self, longest: int) -> SamplingEngine:
-        """With no rows, and with the policy's adapter as it is now."""
+        """With no rows, and with the trials' adapters, or else the policy's as it is now."""
         self._longest = max(self._longest, longest)
         if self.engine_spec.cache_tokens < longest <= (self.spec.cache_tokens or math.inf):
             self._resize_cache(longest)
         self.engine.clear()
-        self.engine.adapters.load(0, self.policy.adapters.get("policy", {}))
+        adapters = [own for own, _ in self._trials] or [self.policy.adapters.get("policy", {})]
+        for slot, adapter in zip_longest(range(self.engine_spec.adapters), adapters):
+            self.engine.adapters.load(slot, adapter or {})
         return self.engine
 
     def _resize_cache(self, tokens: int) -> None:

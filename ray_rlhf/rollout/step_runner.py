@@ -1,7 +1,7 @@
 """The engine's work on the device: prefills, and decode steps with their tokens' draws."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,15 +57,25 @@ class StepRunner:
             self.graphs = DecodeGraphs(self._table_step, rows, cache.pages, states)
         self._has_cpu_kernel = cache.like.is_cpu and self._compile_for_cpu()
 
-    def prefill(self, spans: list[Span], budget: int, record: bool) -> list[Tensor]:
-        """With `record`, returns the trunk's output for each span, on the host."""
-        trunks = []
+    def prefill(
+        self, spans: list[Span], budget: int, record: bool, known: list[Tensor] | None = None
+    ) -> list[Tensor]:
+        """With `record`, returns the trunk's output for each span, on the host.
+
+        If that is `known`, and the cache has what the trunk would store, the trunk is skipped.
+        """
+        trunks, left = [], torch.cat(known) if known else None
         for batch in prefill_batches(spans, budget):
             columns = np.concatenate([_span_inputs(span) for span in batch], 1)
             inputs = StepInputs(*self._on_device(columns))
             images = prefill_images(batch, self.device)
             attention = PrefillAttention(self.cache, batch, images)
+            skipping: AbstractContextManager[None] = nullcontext()
+            if left is not None:
+                own, left = left[: columns.shape[1]], left[columns.shape[1] :]
+                skipping = self.backbone.replaying(own[None].to(self.device))
             with (
+                skipping,
                 self._pass(inputs, attention, self._prefill_recurrence(batch), True) as given,
                 showing(images, self.backbone.decoder),
                 self.backbone.recording(record) as recorded,

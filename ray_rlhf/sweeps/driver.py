@@ -55,6 +55,7 @@ def run_sweep(sweep: Sweep, data: InMemory | None, eval_data: InMemory | None) -
         if has_begun := any_trained(folder.read()[1]):
             planner.commits = folder.commits() or stored_commits(planner.earlier)
         planned = check_space(settings.space, planner.plan)
+        planner.corners = [point.plan for point in planned]
         objective = Objective.of(settings, planned[0].plan.config)
         for point in planned:
             check_objective(objective, point.plan)

@@ -48,6 +48,7 @@ class Planner:
         self.commits: Commits = {}
         self.taken: Taken = {}
         self.earlier: Raw = {}  # the settings of an earlier trial, for their date
+        self.corners: list[Plan] = []  # together, they have every value of the space
         self.lock = threading.Lock()
 
     def config(

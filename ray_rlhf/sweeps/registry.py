@@ -2,6 +2,7 @@
 
 import threading
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from ray_rlhf.config.fields import flatten
@@ -61,16 +62,22 @@ class TrialRegistry:
         """The number of trials that no runner has taken."""
         return len(self.waiting) + max(self.sweep.settings.count - len(self.trials), 0)
 
-    def next_trial(self) -> Trial | None:
+    def next_trial(
+        self, fits: Callable[[Trial], bool] = lambda trial: True, most_waiting: int = 1
+    ) -> Trial | None:
+        """The first that `fits`. New ones are proposed until `most_waiting` do not."""
         from ray_rlhf.sweeps.search import suggest
 
         with self.lock:
-            if self.remaining and not self.waiting:
+            while not (trial := next(filter(fits, self.waiting), None)):
+                if len(self.waiting) >= min(most_waiting, self.remaining):
+                    return None
                 values = suggest(self.sweep.settings, self.objective, self.trials, self.seed)
                 self.trials.append(Trial(len(self.trials) + 1, values))
                 self.waiting.append(self.trials[-1])
                 self.write()
-            return self.waiting.popleft() if self.waiting else None
+            self.waiting.remove(trial)
+            return trial
 
     def start(self, trial: Trial, plan: Plan) -> None:
         """Record what a resolved plan makes of `auto`, and what it is evaluated on."""

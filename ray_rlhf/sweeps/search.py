@@ -21,7 +21,7 @@ from ray_rlhf.sweeps.settings import SweepSettings
 from ray_rlhf.sweeps.space import Range
 from ray_rlhf.sweeps.trial import Trial
 
-_RANDOM_AT_FIRST = 5  # Optuna's default of 10 would be most of a sweep on few GPUs
+RANDOM_AT_FIRST = 5  # Optuna's default of 10 would be most of a sweep on few GPUs
 _STOP_LEVEL = 0.005  # the chance that noise alone stops a trial at one rung
 _REPEATS = 8  # after this many repeats of earlier points, choose at random
 
@@ -96,7 +96,7 @@ def _by_optuna(
 ) -> Iterator[Values]:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     sampler = optuna.samplers.TPESampler(
-        seed=int(random.integers(2**32)), n_startup_trials=_RANDOM_AT_FIRST
+        seed=int(random.integers(2**32)), n_startup_trials=RANDOM_AT_FIRST
     )
     domains = {f"axis {at}": _domain(span) for at, span in enumerate(space.values())}
     search = OptunaSearch(

@@ -56,8 +56,11 @@ class SweepSettings(Settings):
     """A trial whose `eval/kl` ends above it cannot win. From `min_steps` on, ASHA stops one that is
     above."""
     max_concurrent: Count | Auto = "auto"
-    """The most trials at once. auto: as many as the cluster has room for; one on a private Ray
-    without GPUs."""
+    """The most groups of workers, each with a trial or a batch of them. auto: as many as the
+    cluster has room for; one on a private Ray without GPUs."""
+    batch_trials: Count | Auto = "auto"
+    """How many trials [share](sweeps.md#trials-in-one-batch) one group of workers and sample in one
+    batch; 1 runs them in turn. auto: as many as its memory holds, up to 8."""
     space: dict[str, Range]
     """Dotted settings, each with a `choice`, or `[low, high]` under `uniform`, `loguniform` or
     `randint`. `randint` leaves `high` out."""
@@ -86,7 +89,12 @@ class SweepSettings(Settings):
     def count(self) -> int:
         """The number of trials. A point is never tried twice, as it would give the same result."""
         asked = math.inf if self.search == "grid" else self.trials or _DEFAULT_TRIALS
-        return int(min(math.prod(span.size for span in self.space.values()), asked))
+        return int(min(self.points, asked))
+
+    @property
+    def points(self) -> float:
+        """Of the space."""
+        return math.prod(span.size for span in self.space.values())
 
 
 SweepSource = SweepSettings | Mapping[str, Any] | str | os.PathLike[str]

@@ -13,6 +13,8 @@ from ray_rlhf.algorithms.offline import OfflineAlgorithm, scored_lengths
 from ray_rlhf.core.records import EvalScores, Metrics, TrainingExample
 from ray_rlhf.core.standard_errors import clustered_stderr, scores_by_row
 from ray_rlhf.data.shuffling import Purpose
+from ray_rlhf.models.policy import Policy
+from ray_rlhf.training.cached_trunks import with_trunks
 from ray_rlhf.training.model_runner import ModelRunner
 
 
@@ -80,6 +82,7 @@ def _losses(
     with algorithm.batch(examples, runner):
         for rows, weight in runner.micro_batches(range(len(examples)), padded):
             own = [examples[row] for row in rows]
+            own = with_trunks(runner.model, own) if isinstance(runner.model, Policy) else own
             with _dropout(runner.model, own, training_step) if training_step else nullcontext():
                 returned = algorithm.loss(own)
             count = sum(_terms(algorithm, own))

@@ -32,6 +32,9 @@ from ray_rlhf.core.records import (
     Sample,
     Scores,
     TrainingExample,
+    TrialAdapter,
+    Trials,
+    TrialWeights,
     TrunkOutput,
     Weighted,
     Weights,
@@ -144,18 +147,34 @@ class LearnerRank(ModelRank):
         self.learner, self.engine = learner, learner.engine
         self._build_sampler, self._fetch = build_sampler, fetch
         self._held: dict[int, Trunks] = {}  # of what this rank sampled, by the key of its `Held`
+        self.trials: dict[int, LearnerRank] = {}  # of the batch that it is the host of, by number
 
     @cached_property
     def sampler(self) -> Sampler:
         return self._build_sampler()
 
+    def add_trial(self, number: int, trial: LearnerRank) -> None:
+        self.trials[number], trial._held = trial, self._held
+
+    def remove_trial(self, number: int) -> None:
+        self.trials.pop(number).close()
+
     def close(self) -> None:
+        for number in list(self.trials):
+            self.remove_trial(number)
         if "sampler" in vars(self):
             self.sampler.close()
         self.engine.close()
 
-    def weights(self, version: int) -> Weights:
-        return self.learner.weights(version)
+    def weights(self, version: int | Trials) -> Any:
+        if not isinstance(version, Trials):
+            return self.learner.weights(version)
+        adapters = []
+        for learner in (self.trials[number].learner for number in version.numbers):
+            spec, payload = learner.spec.model, learner.weights().payload
+            assert spec.lora
+            adapters.append(TrialAdapter(payload, spec.lora.scale, spec.base.num_layers_unfrozen))
+        return TrialWeights(adapters, version.slots)
 
     def learn(
         self, samples: list[Sample], scores: Scores, version: int, group_size: int
@@ -183,14 +202,20 @@ class LearnerRank(ModelRank):
         }
 
     def sample(
-        self, version: int, requests: list[Request], size: int, key: int, live: Collection[int]
+        self,
+        version: int | Trials,
+        requests: list[Request],
+        size: int,
+        key: int,
+        live: Collection[int],
     ) -> Iterator[Finished]:
         """Each rank samples its own request. The chunks come from the ranks in turn.
 
         The trunk outputs stay here under `key`, for as long as later calls list that as `live`.
         """
         ranks, held = self.ranks, list[TrunkOutput | None]()
-        self._held = {other: trunks for other, trunks in self._held.items() if other in live}
+        for other in self._held.keys() - set(live):
+            del self._held[other]
         self._held[key] = held
         chunks = self._sample(version, requests[ranks.rank : ranks.rank + 1], size)
         if ranks.world_size > 1 or version != self.learner.step:
@@ -239,9 +264,13 @@ class LearnerRank(ModelRank):
                 loss += share.item()
         return self.ranks.sum_metrics({"loss": loss})["loss"] if part.loss is None else part.loss
 
-    def _sample(self, version: int, requests: list[Request], size: int) -> Iterator[Finished]:
+    def _sample(
+        self, version: int | Trials, requests: list[Request], size: int
+    ) -> Iterator[Finished]:
         with closing(ExitStack()) as stack:  # the latest weights return even after an error
-            if version != self.learner.step:
+            if isinstance(version, Trials):
+                self.sampler.load(self.weights(version))
+            elif version != self.learner.step:
                 stack.enter_context(self.engine.using(self.learner.weights(version)))
             for request in requests:
                 yield from in_chunks(self.sampler, request, size)

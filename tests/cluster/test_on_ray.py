@@ -253,6 +253,34 @@ def test_a_sweep_with_room_for_one_trial_keeps_its_workers_and_gives_all_back(pr
     kit.assert_same_run(folder / "trials/003", alone, within=2e-5)
 
 
+@pytest.mark.parametrize("layout", [{"learner.workers": 2, "rollout.workers": 0}, {}])
+def test_a_batch_of_trials_outlives_one_that_fails(project, rig, layout):
+    """With two ranks, the failure takes the workers down, and the others go back to a checkpoint."""
+    add_node(rig, cpus=3)
+    Path("faulty.py").write_text(
+        "import ray_rlhf\n"
+        "class Faulty(ray_rlhf.Algorithm):\n"
+        "    def advantages(self, experience):\n"
+        "        assert self.settings.kl_coef != 0.2, 'mine'\n"
+        "        return experience.scores - 3\n"
+        "    def loss(self, outputs, targets):\n"
+        "        return -targets.advantages * outputs.logprobs\n"
+    )
+    settings = {"algorithm": {"name": "custom", "path": "faulty.py:Faulty"}, **layout}
+    settings |= {"cluster.max_restarts": 0, "train.steps": 2, "train.adam_epsilon": 1e-4}
+    space = {"model.num_layers_unfrozen": [1, 2], "algorithm.kl_coef": [0.1, 0.2]}
+    sweep = {"base": "tiny.yaml", "settings": settings, "search": "grid", "scheduler": "none"}
+    sweep["space"] = {name: {"choice": values} for name, values in space.items()}
+    folder = ray_rlhf.sweep(sweep | {"batch_trials": 4})
+    rows = kit.csv_rows(folder / "trials.csv")
+    assert [row["status"] for row in rows] == ["finished", "failed"] * 2 and "mine" in rows[1][
+        "cause"
+    ]
+    inline = ["output_dir=alone", "cluster.inline=true", "learner.workers=1"]
+    alone = ray_rlhf.train(folder / "trials/003/config.yaml", inline)
+    kit.assert_same_run(folder / "trials/003", alone, within=2e-5)
+
+
 def test_a_job_resumes_from_s3_and_can_be_stopped(project, rig, s3, monkeypatch):
     """Where the system allows it, the node cannot see the folder that holds the user's files."""
     hide = [*UNSHARE, "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', project]

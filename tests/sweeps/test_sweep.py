@@ -48,7 +48,9 @@ def alone(trial):
     ],
 )
 def test_a_warm_trial_equals_train(project, base, settings, space):
-    folder = ray_rlhf.sweep(grid(space, base, settings=settings | {"train.steps": 2}))
+    folder = ray_rlhf.sweep(
+        grid(space, base, settings=settings | {"train.steps": 2}, batch_trials=1)
+    )
     assert {row["status"] for row in rows(folder)} == {"finished"}
     for trial in sorted(folder.glob("trials/*"))[1:]:
         kit.assert_same_run(trial, alone(trial))
