@@ -1,12 +1,15 @@
-"""How many cores this process may use."""
+"""How many cores and how much memory this process may use."""
 
 import math
 import os
 from contextlib import suppress
 from pathlib import Path
 
+from psutil import virtual_memory
+
 # The files of a quota and its period, in cgroups v2 and v1.
 _QUOTAS = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
+_MEMORY_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")
 
 
 def core_count(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
@@ -18,4 +21,13 @@ def core_count(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
             quota, period = (int(n) for name in names for n in (cgroup / name).read_text().split())
             if quota > 0:
                 limits.append(math.ceil(quota / period))
+    return min(limits)
+
+
+def memory_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The machine's, or a container's limit."""
+    limits = [virtual_memory().total]
+    for name in _MEMORY_LIMITS:
+        with suppress(OSError, ValueError):  # with no limit, v2 says "max"
+            limits.append(int((cgroup / name).read_text()))
     return min(limits)

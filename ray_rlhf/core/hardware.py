@@ -2,13 +2,12 @@
 
 import resource
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from psutil import virtual_memory
 
-from ray_rlhf.core.cores import core_count
+from ray_rlhf.core.cores import core_count, memory_bytes
 from ray_rlhf.core.internals.torch import cpu_supports
 
 
@@ -18,6 +17,7 @@ class Hardware:
     native_bfloat16: bool
     threads: int
     gpu_gb: float | None = None  # the memory of one GPU, if it is known
+    host_gb: float = field(default_factory=lambda: memory_gb(on_gpu=False))
 
     @property
     def fastest_dtype(self) -> str:
@@ -46,6 +46,7 @@ def weakest(machines: list[Hardware]) -> Hardware:
         native_bfloat16=all(machine.native_bfloat16 for machine in machines),
         threads=min(machine.threads for machine in machines),
         gpu_gb=min((machine.gpu_gb for machine in machines if machine.gpu_gb), default=None),
+        host_gb=min(machine.host_gb for machine in machines),
     )
 
 
@@ -65,7 +66,7 @@ def device() -> torch.device:
 
 
 def memory_gb(on_gpu: bool) -> float:
-    total = torch.cuda.get_device_properties(0).total_memory if on_gpu else virtual_memory().total
+    total = torch.cuda.get_device_properties(0).total_memory if on_gpu else memory_bytes()
     return total / 2**30
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from ray_rlhf.config.algorithms import OnlineSettings
 from ray_rlhf.config.base import only_auto, with_values
 from ray_rlhf.config.settings import Config
-from ray_rlhf.core.hardware import Hardware, memory_gb
+from ray_rlhf.core.hardware import Hardware
 from ray_rlhf.planning.allocation import allocate
 
 _ONLINE_RATE, _HIGHEST_RATE = 3.0, 3e-3
@@ -23,6 +23,7 @@ def resolve(
     native_bfloat16: bool,
     gpus: int,
     trained_width: int = 1,
+    host_gb: float = 0.0,
     in_sweep: bool = False,
 ) -> tuple[Config, dict[str, Any]]:
     """The config with no `auto` left, and the choices to show the user, by dotted name.
@@ -49,7 +50,7 @@ def resolve(
     steps = choices["train.steps"] if config.train.steps == "auto" else config.train.steps
     repeats = in_sweep or steps > math.ceil(rows / max(config.rows_per_step(rows), 1))
     if repeats and rows and not (config.online or config.classifies):
-        share = _CACHE_SHARE * memory_gb(on_gpu=False) / max(gpus, 1)
+        share = _CACHE_SHARE * host_gb / max(gpus, 1)
         choices["learner.cache_gb"] = round(min(share, _MOST_CACHE_GB), 1)
     choices = only_auto(config, choices)
     unused = () if "rollout" in config.roles else ("rollout.", "scorer.", "eval.")

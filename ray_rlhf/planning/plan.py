@@ -76,6 +76,7 @@ class Plan:
             native_bfloat16=hardware.native_bfloat16,
             gpus=gpus,
             trained_width=self.trained_width,
+            host_gb=hardware.host_gb,
             in_sweep=self.depths is not None,
         )
         if self.blocks and self.data.train:

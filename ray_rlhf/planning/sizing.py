@@ -10,7 +10,7 @@ from typing import Any
 from ray_rlhf.config.base import not_auto, with_values
 from ray_rlhf.config.settings import Config
 from ray_rlhf.core.errors import RunError
-from ray_rlhf.core.hardware import Hardware, memory_gb
+from ray_rlhf.core.hardware import Hardware
 from ray_rlhf.planning.memory import IN_TURNS, Estimator, longest_row
 from ray_rlhf.planning.placement import Node, Placement, find_placements
 from ray_rlhf.planning.plan import Plan
@@ -67,12 +67,12 @@ def fit_to_hardware(
 
 
 def fits_in_memory(config: Config, estimate: Estimator, hardware: Hardware, gpus: int) -> bool:
-    """In its GPUs', or without them in this machine's. `config` is resolved."""
+    """In its GPUs', or without them in one machine's. `config` is resolved."""
     if hardware.gpu_gb and config.learner.gpus:
         return fullest(estimate(config), _placements(config, gpus))[0] <= _USABLE * hardware.gpu_gb
     sizes = estimate(config)
     needed = sum(sizes[name] * not_auto(role.workers) for name, role in config.roles.items())
-    return needed <= _USABLE_OF_HOST * memory_gb(on_gpu=False)
+    return needed <= _USABLE_OF_HOST * hardware.host_gb
 
 
 def _placements(config: Config, gpus: int) -> list[Placement]:

@@ -255,7 +255,7 @@ def test_a_sweep_with_room_for_one_trial_keeps_its_workers_and_gives_all_back(pr
 
 @pytest.mark.parametrize("layout", [{"learner.workers": 2, "rollout.workers": 0}, {}])
 def test_a_batch_of_trials_outlives_one_that_fails(project, rig, layout):
-    """With two ranks, the failure takes the workers down, and the others go back to a checkpoint."""
+    """With two ranks, the failure takes the workers down, and the others start again."""
     add_node(rig, cpus=3)
     Path("faulty.py").write_text(
         "import ray_rlhf\n"

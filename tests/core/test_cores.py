@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from ray_rlhf.core.cores import core_count
+from ray_rlhf.core.cores import core_count, memory_bytes
 
 
 @pytest.mark.parametrize(
@@ -22,3 +22,10 @@ def test_a_pods_quota_limits_its_cores(tmp_path, monkeypatch, files, cores):
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     assert core_count(tmp_path) == cores
+
+
+def test_a_pods_limit_is_its_memory(tmp_path):
+    (tmp_path / "memory.max").write_text("max\n")
+    assert memory_bytes(tmp_path) > 2**20
+    (tmp_path / "memory.max").write_text("1048576\n")
+    assert memory_bytes(tmp_path) == 2**20

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import ray_rlhf
+from ray_rlhf.core import hardware
 from ray_rlhf.models.backbone import Backbone
-from ray_rlhf.planning import sizing
 from ray_rlhf.rollout.step_runner import StepRunner
 from ray_rlhf.training.learner import Learner
 from tests import kit, tiny
@@ -103,7 +103,7 @@ def test_trials_that_cannot_share_a_batch_get_their_own(project):
 
 
 def test_auto_follows_memory(project, monkeypatch, capsys):
-    monkeypatch.setattr(sizing, "memory_gb", lambda on_gpu: 1.0)
+    monkeypatch.setattr(hardware, "memory_gb", lambda on_gpu: 1.0)
     folder = ray_rlhf.sweep(grid({"lora.rank": [1, 2]}, settings={"train.steps": 1}))
     assert "in one batch" not in capsys.readouterr().out
     assert total(folder, "rollout/decode_steps") == 2 * 6
