@@ -34,6 +34,8 @@ from ray_rlhf.models.backbone import Backbone
 from ray_rlhf.models.lora.layers import AdapterSwitch
 from ray_rlhf.models.matmul import FEW_ROWS
 from ray_rlhf.models.modules import decoder_blocks
+from ray_rlhf.models.recurrent.mixers import mixing_within
+from ray_rlhf.models.recurrent.step import StepRecurrence, steps_as_a_whole
 
 logger = logging.getLogger(__name__)
 
@@ -79,22 +81,26 @@ class BlockCompiler:
         self.switch, self.role, self.failed = switch, role, False
         self.like = backbone.model.get_input_embeddings().weight.new_empty(0)
         self.layers = compilable_blocks(backbone)
+        blocks = decoder_blocks(backbone.model)
+        mixers = (steps_as_a_whole(block, backbone.mixers) for block in blocks)
+        self._mixers = {mixer.block: mixer for mixer in mixers if mixer}  # only in a decode step
         self.calls: Counter[Hashable] = Counter()  # of each variant
         # On a CPU the sampler's block is tuned for decode steps, and a long prefill runs eagerly.
         self._most_tokens = FEW_ROWS if role == "sampler" and self.like.is_cpu else None
-        self._kinds = {block: _kind(block) for block in self.layers}
+        self._kinds = {block: _kind(block) for block in blocks}
         self._trained: dict[nn.Module, list[Tensor]] = {
             block: [tensor for tensor in block.parameters() if tensor.requires_grad]
-            for block in self.layers
+            for block in blocks
         }
         self._forward = torch.compile(_forward, fullgraph=True, options=_OPTIONS)
 
     @contextmanager
-    def compiled(self, rechecks: bool = True) -> Iterator[None]:
+    def compiled(self, rechecks: bool = True, step: StepRecurrence | None = None) -> Iterator[None]:
         """For one pass. A check reads from the device, so a CUDA graph cannot have `rechecks`."""
-        blocks = [block for block in self.layers if "forward" not in vars(block)]  # not skipped
+        known = [*self.layers, *(self._mixers if step else ())]
+        blocks = [block for block in known if "forward" not in vars(block)]  # not skipped
         for block in blocks:
-            vars(block)["forward"] = partial(self._run, block, rechecks, [])
+            vars(block)["forward"] = partial(self._run, block, rechecks, step, [])
         try:
             yield
         finally:
@@ -105,6 +111,7 @@ class BlockCompiler:
         self,
         block: nn.Module,
         rechecks: bool,
+        step: StepRecurrence | None,
         chosen: list[Forward],
         hidden_states: Tensor,
         *args: Any,
@@ -114,8 +121,13 @@ class BlockCompiler:
         if chosen:
             return chosen[0](hidden_states)
 
+        mixer = self._mixers.get(block)
+
         def eager(hidden: Tensor) -> Any:
-            return _forward(block, hidden, args, kwargs)
+            if not (mixer and step):
+                return _forward(block, hidden, args, kwargs)
+            with mixing_within([mixer], step):
+                return _forward(block, hidden, args, kwargs)
 
         chosen.append(eager)
         tokens = hidden_states.shape[1]  # torch.compile would make another variant for just 1
@@ -128,13 +140,20 @@ class BlockCompiler:
         learns = torch.is_grad_enabled() and bool(
             hidden_states.requires_grad or self._trained[block]
         )
-        compiled = self._bind(block, learns, args, kwargs)
+        compiled: Forward
+        if mixer and step:
+            forward = partial(self._step, block, (None,) * len(args))
+            compiled = partial(step.whole_block, mixer, forward, kwargs=kwargs)
+        else:
+            compiled = self._bind(block, learns, args, kwargs)
         variant = self._kinds[block], learns, self.switch.active
         try:
             with _lock, allowing_compilations(_MOST_VARIANTS):
                 if self._is_due(variant, rechecks):
                     began = perf_counter()
-                    _check(compiled, eager, hidden_states, self._trained[block] if learns else None)
+                    trained = self._trained[block] if learns else None
+                    own, plain = _repeatable([compiled, eager], step if mixer else None)
+                    _check(own, plain, hidden_states, trained)
                     logger.info("a compiled block was checked in %.1f s", perf_counter() - began)
                 output = compiled(hidden_states)
         except torch.OutOfMemoryError:
@@ -156,6 +175,19 @@ class BlockCompiler:
         self.calls[variant] += 1
         return self.calls[variant] in _CHECKED_CALLS
 
+    def _step(
+        self,
+        block: nn.Module,
+        args: tuple[None, ...],
+        hidden: Tensor,
+        kwargs: dict[str, Any],
+        state: list[Tensor],
+    ) -> Any:
+        for tensor in hidden, *state, self.switch.slots:
+            assert tensor is not None
+            mark_dynamic(tensor, 0, _USUAL_ROWS, self._most_tokens)
+        return self._forward(block, hidden, args, kwargs)
+
     def _bind(
         self, block: nn.Module, learns: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Forward:
@@ -176,6 +208,21 @@ class BlockCompiler:
 
 def _forward(block: Any, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return type(block).forward(block, hidden, *args, **kwargs)
+
+
+def _repeatable(forwards: list[Forward], step: StepRecurrence | None) -> list[Forward]:
+    """Each call of these leaves the step's recurrent states as it found them."""
+    if not step:
+        return forwards
+    restore = step.states.snapshot(step.slots)
+
+    def call(forward: Forward, hidden: Tensor) -> Any:
+        try:
+            return forward(hidden)
+        finally:
+            restore(None)
+
+    return [partial(call, forward) for forward in forwards]
 
 
 def _kind(block: nn.Module) -> int:

@@ -52,8 +52,8 @@ class Plan:
     base_size: int
     trainable_size: int
     trained_width: int  # the hidden size times the number of blocks that train
-    fusable_width: int  # the same for the blocks that torch.compile could fuse
-    blocks: int  # that it could fuse: none in a seq2seq model, and none with a recurrent layer
+    fusable_width: int  # the same for the blocks that torch.compile could fuse in the learner
+    blocks: int  # that it could fuse in a decode step, so none in a seq2seq model
     added_tokens: list[str]
     base_name: str  # the base model as the user named it, since a worker may load a copy
     notes: list[str]
@@ -163,8 +163,14 @@ def make_plan(
     trained = len(branch_blocks(base.model, config.model.num_layers_unfrozen))
     width = trained * base.model.config.get_text_config().hidden_size
     depth = len(decoder_blocks(base.model))
-    blocks = 0 if base.model.config.is_encoder_decoder else depth - recurrent_blocks(base.model)
-    sizes = model.base_size, trainable, width, width * blocks // depth, blocks
+    blocks = 0 if base.model.config.is_encoder_decoder else depth
+    sizes = (
+        model.base_size,
+        trainable,
+        width,
+        width * (depth - recurrent_blocks(base.model)) // depth,
+        blocks,
+    )
     context = context_length(base.model.config) or sys.maxsize
     return Plan(config, data, limits, *sizes, added, config.model.name, notes, context=context)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ray_rlhf.models.recurrent.mixers import Mixer, Recurrence, State
+from ray_rlhf.models.recurrent.mixers import Mixer, State
 
 
 def slots_for(rows: int) -> int:
@@ -39,16 +39,6 @@ class StateCache:
         slots = self._index(numbers)
         for key, store in self._stores[mixer].items():
             store.index_copy_(0, slots, state[key].to(store.dtype))
-
-    def step(self, slots: Tensor) -> Recurrence:
-        """For a packed row that has one new token of each of these rows. It never syncs."""
-
-        def mix(mixer: Mixer, hidden: Tensor) -> Tensor:
-            output, state = mixer(hidden.transpose(0, 1), self.read(mixer, slots))
-            self.write(mixer, slots, state)
-            return output.transpose(0, 1)
-
-        return mix
 
     def erase(self, slots: Sequence[int]) -> None:
         """For a row that has read no token yet."""

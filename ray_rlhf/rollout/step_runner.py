@@ -14,6 +14,7 @@ from ray_rlhf.models.attention.registry import Attention, inputs_with_attention
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.models.recurrent.mixers import Recurrence, mixing
 from ray_rlhf.models.recurrent.packed import PackedRecurrence, StateRun, token_by_token
+from ray_rlhf.models.recurrent.step import StepRecurrence
 from ray_rlhf.models.vision.layout import showing
 from ray_rlhf.rollout.cuda_graphs import DecodeGraphs, StepInputs, StepOutputs
 from ray_rlhf.rollout.kv_cache import KVCache
@@ -181,7 +182,9 @@ class StepRunner:
         return self._step(inputs, TableAttention(self.cache, table, inputs.positions), False)
 
     def _step(self, inputs: StepInputs, attention: Attention, may_sync: bool) -> StepOutputs:
-        with self._pass(inputs, attention, self.states.step(inputs.states), may_sync) as given:
+        with self._pass(
+            inputs, attention, StepRecurrence(self.states, inputs.states), may_sync
+        ) as given:
             logits, hidden, trunk = self.backbone.decode(**given)
         return StepOutputs(self.policy.guided(logits, hidden), trunk)
 
@@ -194,11 +197,12 @@ class StepRunner:
         may_sync: bool,
     ) -> Iterator[dict[str, Any]]:
         """Gives the model's inputs. Prefills and decode steps are both one packed row."""
+        step = recurrence if isinstance(recurrence, StepRecurrence) else None
         with (
             self.adapters.in_use(inputs.adapters),
             rope.sequence_lengths(self.backbone.model, inputs.lengths[None]),
+            self.compiler.compiled(may_sync, step) if self.compiler else nullcontext(),
             mixing(self.backbone.mixers, recurrence),
-            self.compiler.compiled(rechecks=may_sync) if self.compiler else nullcontext(),
         ):
             positions = inputs.positions + inputs.shifts
             yield inputs_with_attention(attention, inputs.tokens[None], positions[None])

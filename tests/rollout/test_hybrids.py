@@ -119,14 +119,14 @@ def test_the_gradient_flows_through_a_shared_prompts_state(hybrid, architecture,
     [*((one, nullcontext) for one in [*HYBRIDS, "jamba"]), ("qwen3_5", simulated_cuda)],
 )
 def test_an_episodes_state_carries_over_to_its_next_turn(hybrid, architecture, device):
-    """On a GPU the turns end between two syncs, and the steps are a CUDA graph's."""
+    """On a GPU the turns end between two syncs, and a CUDA graph holds the compiled blocks."""
     name, read = hybrid(architecture), []
     rows = [replace(new_row(n, [5, 6, 7, 8 + n // 2], 0), multi_turn=True) for n in range(4)]
     spans = {row: [] for row in rows}
     notices.take()
     with device() as cuda:
         policy = kit.policy(kit.settings(name), learning=False)
-        engine = engine_of(policy, rows=4)
+        engine = engine_of(policy, rows=4, compile=bool(cuda))
         assert engine.capture_graphs() == bool(cuda)
         embeddings = policy.model.get_input_embeddings()
         embeddings.register_forward_pre_hook(lambda _, args: read.append(args[0].numel()))
@@ -143,7 +143,7 @@ def test_an_episodes_state_carries_over_to_its_next_turn(hybrid, architecture, d
     kit.assert_close(torch.tensor([one for row in rows for one in row.logprobs]), expected)
     kit.assert_close(learned, expected)
     if cuda:
-        assert cuda.replays and not notices.take()
+        assert cuda.replays and cuda.compilations == 2 and not notices.take()
     else:  # each token is read once, and a prompt once for both its rows
         assert sum(read[:-1]) == 2 * 3 + sum(len(row.ids) for row in rows)
 

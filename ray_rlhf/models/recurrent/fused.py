@@ -27,6 +27,11 @@ def check_fused_kernels(model: nn.Module) -> None:
                 setattr(module, name, _Checked(name, function, plain))
 
 
+def has_fused_kernels(module: nn.Module) -> bool:
+    functions = vars(sys.modules[type(module).__module__]).values()
+    return any(isinstance(function, _Checked) for function in functions)
+
+
 class _Checked:
     def __init__(self, name: str, fused: Callable[..., Any], plain: Callable[..., Any]) -> None:
         self.name, self.fused, self.plain = name, fused, plain

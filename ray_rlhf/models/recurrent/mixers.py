@@ -5,7 +5,7 @@ interface with states of ours.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -32,6 +32,7 @@ class Mixer:
     first_layers: tuple[str, ...]
     last_layer: str | None
     continues: bool = True  # from a state by several tokens at once, and not only by one
+    block_argument: str | None = None  # under which its block takes the cache
 
     def __call__(
         self, hidden: Tensor, state: State, stand_ins: dict[str, Any] | None = None
@@ -42,10 +43,14 @@ class Mixer:
         """
         module = object.__new__(type(self.module))
         vars(module).update(vars(self.module), **stand_ins or {})
-        layer = StateLayer(state, 1 + max(number for _, number in self.like))
-        cache = hf.Cache(layers=[layer] * self.layers)
+        cache = self.cache_of(state)
         output = type(module).forward(module, hidden, **{self.cache_argument: cache})
-        return output, layer_states(layer)
+        return output, layer_states(cache.layers[0])
+
+    def cache_of(self, state: State) -> hf.Cache:
+        """It has the same layer under every number."""
+        layer = StateLayer(state, 1 + max(number for _, number in self.like))
+        return hf.Cache(layers=[layer] * self.layers)
 
 
 # How a pass runs a mixer: [1, tokens, width] -> the same.
@@ -56,18 +61,23 @@ Recurrence = Callable[[Mixer, Tensor], Tensor]
 def mixing(mixers: Sequence[Mixer], recurrence: Recurrence | None) -> Iterator[None]:
     """In the context, the mixers run by `recurrence`, also when their block is recomputed later."""
 
-    def mix(mixer: Mixer, *args: Any, **kwargs: Any) -> Tensor:
-        assert recurrence
-        return recurrence(mixer, _input(args, kwargs))
-
     def run_block(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        own = {mixer.module: partial(mix, mixer) for mixer in mixers if mixer.block is block}
-        with _replacing(own):
+        assert recurrence
+        with mixing_within([mixer for mixer in mixers if mixer.block is block], recurrence):
             return type(block).forward(block, *args, **kwargs)
 
     blocks = {mixer.block for mixer in mixers if recurrence and "forward" not in vars(mixer.block)}
     with _replacing({block: partial(run_block, block) for block in blocks}):
         yield
+
+
+def mixing_within(mixers: Sequence[Mixer], recurrence: Recurrence) -> AbstractContextManager[None]:
+    """The same, around one call of their block."""
+
+    def mix(mixer: Mixer, *args: Any, **kwargs: Any) -> Tensor:
+        return recurrence(mixer, _input(args, kwargs))
+
+    return _replacing({mixer.module: partial(mix, mixer) for mixer in mixers})
 
 
 @contextmanager
@@ -101,6 +111,11 @@ def find_mixers(model: hf.PreTrainedModel, ids: Tensor) -> list[Mixer]:
         call = _Call(*seen)
         calls.setdefault(module, []).append(call)
         for argument, cache in call.kwargs.items():
+            if module is block and isinstance(cache, hf.Cache):
+                mixers[:] = [
+                    replace(one, block_argument=argument) if one.block is block else one
+                    for one in mixers
+                ]
             states = {
                 (number, key): tensor
                 for number, layer in enumerate(cache.layers if isinstance(cache, hf.Cache) else ())
