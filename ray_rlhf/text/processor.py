@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
+from importlib import import_module
+from pkgutil import iter_modules
 from typing import TYPE_CHECKING, Any
 
 import PIL.Image
@@ -105,8 +107,7 @@ def load_processor(settings: ModelSettings) -> Processor:
             raise InputError(f"{settings.name} takes only text, and no images")
         if type(config) not in hf.PROCESSOR_MAPPING:
             raise InputError(f"transformers has no processor for the images of {settings.name}")
-        # Pillow's resizing, so that pixels are the same with and without torchvision.
-        images = hf.AutoImageProcessor.from_pretrained(source, backend="pil", **trusting)
+        images = _pillow_image_processor(config, source, **trusting)
         kind = hf.PROCESSOR_MAPPING[type(config)]
         stored, _ = kind.get_processor_dict(source, revision=revision)
         kind = getattr(hf, stored.get("processor_class", ""), kind)
@@ -127,6 +128,21 @@ def with_only(kind: Any, parts: dict[str, Any], stored: dict[str, Any]) -> hf.Pr
     accepted = inspect.signature(kind.__init__).parameters
     options = {name: value for name, value in stored.items() if name in accepted}
     return lenient(**options | dict.fromkeys(kind.get_attributes()) | parts)
+
+
+def _pillow_image_processor(config: hf.PretrainedConfig, source: str, **options: Any) -> Any:
+    """With Pillow's resizing, so that pixels are the same with and without torchvision.
+
+    Without torchvision, transformers 5.17 hides the classes of any file that mentions it, such as
+    `AutoImageProcessor` and SmolVLM's. So they are taken from their own modules.
+    """
+    package = import_module(type(config).__module__.rpartition(".")[0])
+    for found in iter_modules(package.__path__):
+        if found.name.startswith("image_processing_pil_"):
+            module = import_module(f"{package.__name__}.{found.name}")
+            vars(package).update({name: getattr(module, name) for name in module.__all__})
+    auto = import_module("transformers.models.auto.image_processing_auto").AutoImageProcessor
+    return auto.from_pretrained(source, backend="pil", **options)
 
 
 def _with_options(images: Any, options: dict[str, Any]) -> Any:
