@@ -53,9 +53,9 @@ def with_images(item: Item, cells: Cells, renamed: dict[str, str]) -> Item:
 
 
 def _marks(cells: Cells, name: str) -> list[str]:
-    if not cells.has(name) or cells.is_empty(name):
-        return []
     value = cells.get(name)
+    if value is None or cells.is_empty(name):
+        return []
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         cells.values[name] = re.sub(r"""(['"])\s+(?=\1)""", r"\1, ", value)  # NumPy omits commas
         value = cells.structure(name)

@@ -9,7 +9,10 @@ import datasets
 import pandas as pd
 import pytest
 
+from ray_rlhf.config.data import DataSettings
 from ray_rlhf.core.errors import InputError
+from ray_rlhf.data.files import SourceRow
+from ray_rlhf.data.formats import read_item
 from ray_rlhf.data.split import split_rows
 from ray_rlhf.driver.inputs import data_fingerprints
 from ray_rlhf.models.loading.base import base_skeleton
@@ -223,3 +226,9 @@ def test_a_row_is_known_by_its_images_bytes(read, folder, method):
     assert before == data_fingerprints(read(folder, method), read.split)
     (folder / PATHS[0]).write_bytes(image(2).read())
     assert before != data_fingerprints(read(folder, method), read.split)
+
+
+@pytest.mark.parametrize("empty", [None, "", []])
+def test_a_text_rows_empty_cell_does_not_make_the_image_column_unused(empty):
+    row = SourceRow("row 1", {"prompt": "a", "response": "b", "image": empty, "note": "c"})
+    assert read_item(row, DataSettings(), "responses").unused == ["note"]
