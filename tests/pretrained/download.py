@@ -18,6 +18,7 @@ NO_HUB = 3  # the exit status
 # By name, since a mirror may not list a repository's files.
 _NEEDED = "config.json", "tokenizer_config.json", "model.safetensors"
 _OPTIONAL = "tokenizer.json", "vocab.txt", "generation_config.json"
+_OPTIONAL += "preprocessor_config.json", "processor_config.json", "chat_template.json"
 
 
 def download(name):
