@@ -39,8 +39,11 @@ def kto_loss(log_ratios: Tensor, good: Tensor, baseline: float, settings: KTOSet
 
 
 def mismatched(sequences: list[Tokens], context: int | None) -> list[Tokens]:
-    """Each prompt, with the response of the nearest earlier row that has another prompt."""
-    prompts = [sequence.ids[: sequence.spans[0][0]] for sequence in sequences]
+    """Each prompt, with the response of the nearest earlier row that has another prompt.
+
+    With images, the prompt is all before the last turn, so that they stay with their placeholders.
+    """
+    prompts = [own.ids[: own.spans[-1 if own.images else 0][0]] for own in sequences]
     keys = [(prompt, own.images) for prompt, own in zip(prompts, sequences, strict=True)]
     made = []
     for row, prompt in enumerate(prompts):
@@ -49,6 +52,8 @@ def mismatched(sequences: list[Tokens], context: int | None) -> list[Tokens]:
         ids = (prompt + sequences[other].ids[len(prompts[other]) :])[:context]
         shift = len(prompt) - len(prompts[other])
         spans = [(start + shift, end + shift) for start, end in sequences[other].spans]
-        spans = [(start, min(end, len(ids))) for start, end in spans if start < len(ids)]
+        spans = [
+            (start, min(end, len(ids))) for start, end in spans if len(prompt) <= start < len(ids)
+        ]
         made.append(Tokens(ids, spans, images=sequences[row].images))
     return made

@@ -186,7 +186,9 @@ class BlockCompiler:
         for tensor in hidden, *state, self.switch.slots:
             assert tensor is not None
             mark_dynamic(tensor, 0, _USUAL_ROWS, self._most_tokens)
-        return self._forward(block, hidden, args, kwargs)
+        # Choosing NNPACK for a convolution would tie the compiled block to some numbers of rows.
+        with torch.backends.nnpack.flags(enabled=False):
+            return self._forward(block, hidden, args, kwargs)
 
     def _bind(
         self, block: nn.Module, learns: bool, args: tuple[Any, ...], kwargs: dict[str, Any]

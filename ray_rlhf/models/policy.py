@@ -32,8 +32,9 @@ from ray_rlhf.models.logprobs import (
 from ray_rlhf.models.matmul import prepack
 from ray_rlhf.models.recurrent.mixers import mixing
 from ray_rlhf.models.top_tokens import TopTokens
-from ray_rlhf.models.vision.features import FeatureCache
+from ray_rlhf.models.vision.features import FeatureCache, prefix_key
 from ray_rlhf.models.vision.layout import ImageLayout, showing
+from ray_rlhf.text.prefixes import Ids
 
 
 class Policy(AdapterModel):
@@ -158,6 +159,12 @@ class Policy(AdapterModel):
             depth: output.flatten(0, 1).index_select(0, indices).split(lengths)
             for depth, output in outputs.items()
         }
+
+    def shared_prefix(self, sequence: Tokens) -> Ids:
+        """What it may have in common with others in a packed batch."""
+        if not self.backbone.shares_prefixes:
+            return ()
+        return prefix_key(sequence.prompt, sequence.images, self.backbone.placeholder)
 
     def guided(self, logits: Tensor, hidden: Tensor) -> Tensor:
         """The logits to sample from. Q heads add their advantages, and no placeholder is drawn."""

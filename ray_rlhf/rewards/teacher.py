@@ -55,7 +55,7 @@ class Teacher:
         rows, lengths = range(len(sequences)), [len(sequence.ids) for sequence in sequences]
         batches = padded_micro_batches(rows, lengths, self.budget)
         if self.policy.backbone.packs(max(lengths)):
-            prompts = [sequence.prompt for sequence in sequences]
+            prompts = [self.policy.shared_prefix(sequence) for sequence in sequences]
             batches = packed_micro_batches(rows, lengths, self.budget, prompts)
         found: dict[int, list[float]] = {}
         for batch in batches:

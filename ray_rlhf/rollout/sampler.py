@@ -94,6 +94,8 @@ class NativeSampler:
     @torch.no_grad()
     def generate(self, request: Request) -> Iterator[Finished]:
         """If the GPU runs out of memory, the unfinished rows start again, fewer at a time."""
+        if any(request.images or ()):  # their features get the other half
+            request = replace(request, cache_bytes=request.cache_bytes // 2)
         left, lengths = set(range(len(request.prompts))), list[int]()
         self._resize_cache(self.cache_budget.size_for(request, self.engine_spec.cache_tokens))
         while left:

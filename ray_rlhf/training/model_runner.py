@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ray_rlhf.core.records import Sample, Tokens, TrunkOutput
 from ray_rlhf.models.batching import length_mask
-from ray_rlhf.models.vision.features import prefix_key
 from ray_rlhf.text.prefixes import Ids
 from ray_rlhf.training.collectives import SINGLE_RANK, MicroBatch, Ranks
 
@@ -58,12 +57,7 @@ class ModelRunner:
         # Sorted, so that every pass over these rows has the same batches, and rounds alike.
         pieces, backbone = pieces_of(samples, sorted(rows)), self.model.backbone
         lengths = [len(piece.tokens.ids) for piece in pieces]
-        prompts = [
-            prefix_key(own.prompt, own.images, backbone.placeholder)
-            if backbone.shares_prefixes
-            else ()
-            for *_, own in pieces
-        ]
+        prompts = [self.model.shared_prefix(piece.tokens) for piece in pieces]
         packs = backbone.packs(max(lengths))
         batches = self.micro_batches(range(len(pieces)), lengths, prompts if packs else ())
         has_trunks = backbone.replays or backbone.seq2seq or any(own.images for *_, own in pieces)

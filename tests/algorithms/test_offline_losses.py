@@ -66,6 +66,9 @@ def test_ktos_baseline_pairs_a_prompt_with_another_prompts_response_within_the_c
     pictured = [Tokens([1, 2, 7 + n], [(2, 3)], images=(name,)) for n, name in enumerate("aab")]
     found = [(one.images, one.scored) for one in mismatched(pictured, context=4)]
     assert found == [(("a",), [9]), (("a",), [9]), (("b",), [8])]
+    later = [Tokens([1, 7, 2, 8], [(1, 2), (3, 4)], images=("a",)), Tokens([3, 9], [(1, 2)])]
+    found = [(one.ids, one.scored, one.images) for one in mismatched(later, context=4)]
+    assert found == [([1, 7, 2, 9], [9], ("a",)), ([3, 8], [8], ())]
 
 
 def test_ilql_by_hand_on_responses_of_two_tokens_and_one():

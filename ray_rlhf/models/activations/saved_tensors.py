@@ -66,6 +66,8 @@ def intercepting(
 
 def _kind(module: nn.Module) -> str | None:
     name = type(module).__name__.lower()
+    if any(isinstance(child, nn.Conv1d) for child in module.children()):  # a recurrent layer
+        name = "attention"
     kinds = (kind for kind in ("norm", "attention") if kind in name)
     return "adapter" if isinstance(module, LoraLinear) else next(kinds, None)
 
