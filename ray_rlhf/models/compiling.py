@@ -43,6 +43,7 @@ Forward = Callable[[Tensor], Any]  # a block with all its arguments but the hidd
 
 # The compiler plans for this size whatever it meets first, so a resumed run rounds as before.
 _USUAL_TOKENS, _USUAL_ROWS = 1000, 30
+_CONVOLUTION_ROWS = 16  # torch may compile anew on each side of this, and must plan for that side
 _MOST_VARIANTS = 256  # in a process; each trial of a sweep may add a few
 _CHECKED_CALLS = frozenset(8**power for power in range(12))
 # With more threads, Inductor would start a pool of processes in every worker.
@@ -183,12 +184,11 @@ class BlockCompiler:
         kwargs: dict[str, Any],
         state: list[Tensor],
     ) -> Any:
+        usual = _USUAL_ROWS if len(hidden) >= _CONVOLUTION_ROWS else _CONVOLUTION_ROWS // 2
         for tensor in hidden, *state, self.switch.slots:
             assert tensor is not None
-            mark_dynamic(tensor, 0, _USUAL_ROWS, self._most_tokens)
-        # Choosing NNPACK for a convolution would tie the compiled block to some numbers of rows.
-        with torch.backends.nnpack.flags(enabled=False):
-            return self._forward(block, hidden, args, kwargs)
+            mark_dynamic(tensor, 0, usual, self._most_tokens)
+        return self._forward(block, hidden, args, kwargs)
 
     def _bind(
         self, block: nn.Module, learns: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
