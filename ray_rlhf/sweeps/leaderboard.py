@@ -12,6 +12,7 @@ from rich.text import Text
 
 from ray_rlhf.config.secrets import redacted
 from ray_rlhf.reporting.terminal import printable
+from ray_rlhf.sweeps.confounding import confounded
 from ray_rlhf.sweeps.noise import TrialReading, p_value
 from ray_rlhf.sweeps.objective import Objective
 from ray_rlhf.sweeps.trial import NO_READING, Reading, Trial
@@ -118,7 +119,7 @@ class Leaderboard:
         return f"{self.status(trial)} at step {trial.steps}: {result}"
 
     def verdict(self) -> list[str]:
-        """Lines that name the best trial, which must exist, and the trials that tie with it."""
+        """Lines that name the best trial, which must exist, and say what is left in doubt."""
         metric, (best, *others) = self.objective.metric, self.objective.ranked(self.trials)
         lines = [f"The best is trial {best.name}: {metric} {_figure(best.last)}"]
         lines.append(f"  with {settings_of(best)}")
@@ -141,7 +142,17 @@ class Leaderboard:
             lines.append(f"No sole winner. Within noise of it, and perhaps as good: {tied}")
         if baseline and (p_value(last, TrialReading(best, baseline), sign) or 0) >= shared:
             lines.append(f"It is not clearly better than the untrained model: {_figure(baseline)}")
-        return lines
+        return lines + self._confounding()
+
+    def _confounding(self) -> list[str]:
+        """A stopped trial counts too, since it shows that its settings were behind."""
+        ended = [trial for trial in self.trials if trial.status in ("finished", "stopped")]
+        columns = {key: [trial.values.get(key) for trial in ended] for key in self.searched}
+        return [
+            f"These trials cannot tell apart the effects of {', '.join(others)} and {last}, "
+            "which changed together"
+            for *others, last in confounded(columns)
+        ]
 
 
 def shown_values(trial: Trial) -> dict[str, Any]:

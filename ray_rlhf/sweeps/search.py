@@ -15,6 +15,7 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search.optuna import OptunaSearch
 
+from ray_rlhf.sweeps.design import Values, balanced
 from ray_rlhf.sweeps.noise import TrialReading, p_value
 from ray_rlhf.sweeps.objective import Objective
 from ray_rlhf.sweeps.settings import SweepSettings
@@ -23,9 +24,7 @@ from ray_rlhf.sweeps.trial import Trial
 
 RANDOM_AT_FIRST = 5  # Optuna's default of 10 would be most of a sweep on few GPUs
 _STOP_LEVEL = 0.005  # the chance that noise alone stops a trial at one rung
-_REPEATS = 8  # after this many repeats of earlier points, choose at random
-
-Values = dict[str, Any]
+_REPEATS = 8  # after this many repeats of earlier points, take a balanced draw
 
 
 def suggest(
@@ -33,12 +32,18 @@ def suggest(
 ) -> Values:
     """A point that no trial has had. The caller makes sure that one exists."""
     space, random = settings.space, np.random.default_rng((seed, len(trials)))
-    points: Iterator[Values] = _at_random(space, random)
+    # A sweep that was forced to resume may have trials from another space.
+    inside = [trial for trial in trials if _lies_in(space, trial.values)]
+    to_come = settings.count - len(trials)
+    if settings.search == "optuna":
+        to_come = min(to_come, RANDOM_AT_FIRST - len(inside))
+    total = len(inside) + max(to_come, 1)
+    points: Iterator[Values] = balanced(space, [trial.values for trial in inside], total, random)
     if settings.search == "grid":
         grid = product(*(span.values or () for span in space.values()))
         points = (dict(zip(space, point, strict=True)) for point in grid)
-    if settings.search == "optuna":
-        points = chain(_by_optuna(space, objective, trials, random), points)
+    if settings.search == "optuna" and len(inside) >= RANDOM_AT_FIRST and objective.ranked(inside):
+        points = chain(_by_optuna(space, objective, inside, random), points)
     tried = [trial.values for trial in trials]
     return next(point for point in points if point not in tried)
 
@@ -85,10 +90,8 @@ def _is_behind(objective: Objective, own: Trial, others: list[Trial]) -> bool:
     return any(p is None or p < _STOP_LEVEL / len(rivals) for p in chances)
 
 
-def _at_random(space: dict[str, Range], random: np.random.Generator) -> Iterator[Values]:
-    while True:
-        drawn = (_domain(span).sample(random_state=random) for span in space.values())
-        yield _values(space, list(drawn))
+def _lies_in(space: dict[str, Range], point: Values) -> bool:
+    return all(dotted in point and span.holds(point[dotted]) for dotted, span in space.items())
 
 
 def _by_optuna(
@@ -102,14 +105,18 @@ def _by_optuna(
     search = OptunaSearch(
         OptunaSearch.convert_search_space(domains), "score", "max", sampler=sampler
     )
-    for trial in (trial for trial in trials if trial.status != "running"):
+    for trial in trials:
         point = [
             span.choice.index(trial.values[dotted]) if span.choice else trial.values[dotted]
             for dotted, span in space.items()
         ]
         # Optuna ranks pruned trials below the rest: by how far they got, and then by score.
         scores = [score for score in map(objective.score, trial.readings) if score is not None]
-        complete = bool(objective.ranked([trial]))
+        # A running trial counts with its latest score. Until it has one it is pruned, which steers
+        # the next proposals away from it.
+        complete = (
+            trial.status in ("finished", "running") and objective.score(trial.last) is not None
+        )
         search.add_evaluated_point(
             dict(zip(domains, point, strict=True)),
             scores[-1] if complete else None,

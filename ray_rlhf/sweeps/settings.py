@@ -42,8 +42,9 @@ class SweepSettings(Settings):
     trials: Count | None = None
     """The number of trials. null: 12. A grid runs all its points."""
     search: Literal["optuna", "random", "grid"] = "optuna"
-    """The search algorithm. Optuna's first five trials are random. Each is seeded by `eval.seed`,
-    and never tries a point twice."""
+    """The search algorithm. Random draws, which include Optuna's first five, are
+    [balanced](sweeps.md#the-first-draws). Each algorithm is seeded by `eval.seed`, and never tries
+    a point twice."""
     scheduler: Literal["asha", "none"] | None = "asha"
     """The scheduler. ASHA stops weak trials early, but never on a difference within noise."""
     min_steps: Count | Auto = "auto"

@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field, JsonValue, model_validator
 
 from ray_rlhf.config.base import Settings
+
+if TYPE_CHECKING:
+    from numpy.random import Generator
 
 _End = Annotated[int, Field(gt=-(2**62), lt=2**62)]
 _INSIDE = 1 / math.pi  # how far into a range to test; a round number would pass as an integer
@@ -64,3 +67,38 @@ class Range(Settings):
         if ends := self.uniform or self.loguniform:
             return [*ends, ends[0] + _INSIDE * (ends[1] - ends[0])]
         return self.choice or []
+
+    def holds(self, value: Any) -> bool:
+        if self.randint:
+            return type(value) is int and value in range(*self.randint)
+        if ends := self.uniform or self.loguniform:
+            return type(value) in (int, float) and ends[0] <= value <= ends[1]
+        return value in (self.choice or ())
+
+    def stratum(self, value: Any, strata: int) -> int:
+        """Which of so many equal parts the value lies in. A choice has a part for each value."""
+        if self.choice:
+            return self.choice.index(value)
+        if self.randint:
+            return ((value - self.randint[0] + 1) * strata - 1) // int(self.size)
+        low, high = self._scaled_ends
+        share = ((math.log(value) if self.loguniform else value) - low) / (high - low)
+        return min(int(share * strata), strata - 1)
+
+    def draw(self, stratum: int, strata: int, random: "Generator") -> Any:
+        """A random value from that part."""
+        if self.choice:
+            return self.choice[stratum]
+        if self.randint:
+            start, end = (part * int(self.size) // strata for part in (stratum, stratum + 1))
+            return self.randint[0] + int(random.integers(start, end))
+        low, high = self._scaled_ends
+        scaled = low + (high - low) * (stratum + random.random()) / strata
+        return math.exp(scaled) if self.loguniform else scaled
+
+    @property
+    def _scaled_ends(self) -> tuple[float, float]:
+        if self.loguniform:
+            return math.log(self.loguniform[0]), math.log(self.loguniform[1])
+        assert self.uniform
+        return self.uniform

@@ -1,6 +1,8 @@
 import csv
 import io
+import re
 
+import pytest
 from rich.console import Console
 
 from ray_rlhf.sweeps.leaderboard import Leaderboard
@@ -56,3 +58,35 @@ def test_a_narrow_table_folds_no_number():
     console.print(Leaderboard(Objective("eval/reward", 1, 8), list(values), [trial]).table(80))
     row = " ".join(console.file.getvalue().splitlines()[-1].split())
     assert row == "001 16 32 -1 0.000803 0.985 ± 0.011 17.60 24 over max_kl"
+
+
+@pytest.mark.parametrize(
+    ("columns", "named"),
+    [
+        ({"a": [1, 1, 4, 4], "b": ["x", "y", "x", "y"], "c": [2, -1, -1, 2]}, []),
+        ({"a": [1, 1, 4, 4], "b": ["x", "y", "x", "y"], "c": [8, 8, 2, 2]}, ["a and c"]),
+        ({"a": [1, 4], "b": [["q"], None], "c": [0.1, 0.2], "d": [3, 3]}, ["a, b and c"]),
+        ({"a": [1, 2, 3, 1, 2, 3], "b": [5, 9, 1, 5, 9, 1]}, ["a and b"]),
+        ({"a": [1, 2, 4, -1], "b": [1e-5, 1e-4, 1e-3, 1.0]}, ["a and b"]),
+        ({"a": [0.1, 0.2, 0.3, 0.4], "b": [1e-4, 1.0, 1e-5, 1e-3]}, []),
+        ({"a": [1], "b": [2]}, []),
+    ],
+)
+def test_the_verdict_names_the_settings_that_changed_together(columns, named):
+    trials = [
+        Trial(n, dict(zip(columns, row, strict=True)), "finished", [Reading(1, n, 0.01, 0)])
+        for n, row in enumerate(zip(*columns.values(), strict=True))
+    ]
+    lines = Leaderboard(Objective("eval/reward", 1, None), list(columns), trials).verdict()[2:]
+    assert [re.search("effects of (.*), which", line)[1] for line in lines] == named
+
+
+@pytest.mark.parametrize(("status", "lines"), [("stopped", 2), ("failed", 3), ("running", 3)])
+def test_a_trial_without_a_result_separates_no_settings(status, lines):
+    rows = [(1, 1, "finished"), (2, 2, "finished"), (1, 2, status)]
+    trials = [
+        Trial(n, {"a": a, "b": b}, state, [Reading(1, n, 0.01, 0)])
+        for n, (a, b, state) in enumerate(rows)
+    ]
+    board = Leaderboard(Objective("eval/reward", 1, None), ["a", "b"], trials)
+    assert len(board.verdict()) == lines

@@ -58,3 +58,18 @@ def test_asha_keeps_the_top_third_of_those_that_can_win_at_each_rung(step, value
     others.append(Trial(8, {}, readings=[Reading(2, 99, 0, 1), Reading(4, 99, 0, 6)]))
     own = Trial(9, {}, readings=[Reading(2, 9, 0, 1)] * (step > 2) + [Reading(step, value, 0, kl)])
     assert should_stop(settings, OBJECTIVE, [*others, own], own, first=2) == stops
+
+
+def test_optuna_follows_the_scores_of_running_trials_and_spreads_its_proposals():
+    settings = SweepSettings(base="none", space={"x": {"uniform": [0, 1]}}, trials=20)
+    proposals = []
+    for seed in range(6):
+        trials = [
+            Trial(n, {"x": x}, "running" if n else "finished", [Reading(1, x, 0, 0)])
+            for n, x in enumerate([0.1, 0.3, 0.5, 0.7, 0.9])
+        ]
+        for number in range(5, 8):
+            trials.append(Trial(number, suggest(settings, OBJECTIVE, trials, seed)))
+        proposals.append(sorted(trial.values["x"] for trial in trials[5:]))
+    assert fmean(map(fmean, proposals)) > 0.7
+    assert fmean(high - low for low, _, high in proposals) > 0.05
