@@ -44,6 +44,7 @@ def cluster_given(address: str | None) -> bool:
 def ray_session(address: str | None, cpus: int, gpus: int) -> Iterator[bool]:
     """Use the running Ray, join a cluster, or start a private Ray. Yields whether it is private."""
     if _running():
+        _check_outside_trial()
         yield False
     elif address := _address(address):
         with _joined(address):
@@ -60,6 +61,16 @@ def is_private_ray_in_use() -> bool:
 
 def _running() -> bool:
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
+def _check_outside_trial() -> None:
+    """Ray would put our workers in the caller's placement group, which has no room for them."""
+    context = sys.modules["ray"].get_runtime_context()
+    if context.get_placement_group_id() and context.should_capture_child_tasks_in_placement_group:
+        raise InputError(
+            "a run cannot start workers from inside a placement group, such as a Ray Tune trial's; "
+            "set cluster.inline=true, so that it uses what the group has reserved"
+        )
 
 
 def _address(given: str | None) -> str | None:

@@ -14,10 +14,13 @@ from pathlib import Path
 import psutil
 import pytest
 import ray
+from ray import tune
 from ray.core.generated.autoscaler_pb2 import ClusterConfig
 from ray.job_submission import JobSubmissionClient
 
 import ray_rlhf
+from examples import tune_tuner
+from ray_rlhf.cluster.session import ray_session
 from ray_rlhf.core.internals.ray import free_resources, is_restarting, ping, reload_auth_token
 from tests import kit
 from tests.cluster.rig import RAY, ROOT, Rig, until
@@ -279,6 +282,35 @@ def test_a_batch_of_trials_outlives_one_that_fails(project, rig, layout):
     inline = ["output_dir=alone", "cluster.inline=true", "learner.workers=1"]
     alone = ray_rlhf.train(folder / "trials/003/config.yaml", inline)
     kit.assert_same_run(folder / "trials/003", alone, within=2e-5)
+
+
+def test_a_trial_that_the_users_own_tuner_stops_is_a_run_and_leaves_no_process(project, rig):
+    add_node(rig, cpus=1)  # so the trials take turns
+    with Path("mine.py").open("a") as file:
+        file.write(f"import os\nos.makedirs(f'{project}/{{os.getpid()}}.pid', exist_ok=True)")
+    space = {"train.learning_rate": tune.grid_search([1e-2, 1e-9])}
+    given = ["train.steps=8", "eval.every=4"]
+    good, weak = (
+        one.metrics for one in tune_tuner.main("tiny.yaml", *given, space=space, samples=1)
+    )
+    assert (good["step"], weak["step"]) == (8, 4) and good["eval/reward"] > weak["eval/reward"]
+    trials = [int(file.stem) for file in project.glob("*.pid")]
+    assert len(trials) == 2
+    until(lambda: not any(map(psutil.pid_exists, trials)), seconds=30)
+
+    run = Path(weak["run"])
+    assert run.parent == project / "runs/tiny"
+    assert ray_rlhf.evaluate(run)["eval/reward"] == pytest.approx(weak["eval/reward"])
+    ray_rlhf.train(run / "config.yaml", ["train.steps=8"])
+    assert [one["step"] for one in kit.json_lines(run / "metrics.jsonl")] == [*range(1, 9)]
+
+    def with_workers(config):
+        with ray_session(None, cpus=1, gpus=0):
+            pass
+
+    stored = tune.RunConfig(storage_path=str(project))
+    (result,) = tune.Tuner(with_workers, run_config=stored).fit()
+    assert "set cluster.inline=true" in str(result.error)
 
 
 def test_a_job_resumes_from_s3_and_can_be_stopped(project, rig, s3, monkeypatch):
