@@ -10,6 +10,7 @@ from ray_rlhf.commands.export import export as export_run
 from ray_rlhf.commands.generate import generate as generate_from
 from ray_rlhf.commands.model_source import open_source
 from ray_rlhf.commands.pipeline import train_stages
+from ray_rlhf.commands.response_file import ResponseFile
 from ray_rlhf.commands.train import train_one
 from ray_rlhf.config.arguments import GivenRewards, with_arguments, with_callbacks
 from ray_rlhf.config.loading import ConfigSource, load_config, read_raw, with_algorithm
@@ -85,18 +86,21 @@ def evaluate(
     data: InMemory | None = None,
     eval_data: InMemory | None = None,
     algorithm: type | None = None,
+    output: Path | str | None = None,
 ) -> dict[str, float]:
     """The held-out metrics of a run, or of a config's model or a plain model, untrained.
 
     `step` is the number of a stored step, or "best". By default it is the run's result. The other
     arguments are as for `train`. A run does not store them, so pass again what it was given.
+    `output` names a JSON Lines file for every response and its scores.
     """
     data, eval_data = (
         list(rows) if isinstance(rows, Iterator) else rows for rows in (data, eval_data)
     )
     given = Given(rewards, data, eval_data, algorithm)
+    file = None if output is None else ResponseFile(output)
     with open_subject(source, overrides, step, given=given) as subject:
-        return measure(subject).metrics
+        return measure(subject, file).metrics
 
 
 def generate(

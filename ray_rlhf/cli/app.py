@@ -33,6 +33,7 @@ from ray_rlhf.commands.model_source import open_source
 from ray_rlhf.commands.plan import show_plan
 from ray_rlhf.commands.recipes import copy_recipe, recipe_lines
 from ray_rlhf.commands.report import write_report
+from ray_rlhf.commands.response_file import ResponseFile
 from ray_rlhf.commands.score import show_scores
 from ray_rlhf.commands.serve import KEY_VARIABLE
 from ray_rlhf.commands.serve import serve as serve_models
@@ -228,15 +229,22 @@ def evaluate(
         typer.Option(help="Compare with this: another step of the run, a run, or a config."),
     ] = None,
     stage: Stage = None,
+    output: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Write every response with its scores, as JSON Lines."),
+    ] = None,
 ) -> None:
     """Score a run's result, or an untrained model, on held-out data."""
-    with _command("Evaluating"), open_subject(run, overrides or (), step, stage) as subject:
-        if against is None:
-            _show_metrics(measure(subject), as_json)
-            return
-        source, other_step = other_source(run, against)
-        with open_subject(source, overrides or (), other_step, scored_as=subject.config) as other:
-            _show_comparison(compare(subject, other), as_json)
+    changes = overrides or ()
+    with _command("Evaluating"):
+        file = None if output is None else ResponseFile(output)
+        with open_subject(run, changes, step, stage) as subject:
+            if against is None:
+                _show_metrics(measure(subject, file), as_json)
+                return
+            source, other_step = other_source(run, against)
+            with open_subject(source, changes, other_step, scored_as=subject.config) as other:
+                _show_comparison(compare(subject, other, file), as_json)
 
 
 def _show_metrics(measured: Measured, as_json: bool) -> None:

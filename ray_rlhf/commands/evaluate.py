@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ray_rlhf.commands.local_run import on_this_machine
 from ray_rlhf.commands.model_source import as_at_step_0, names_config, open_source
+from ray_rlhf.commands.response_file import ResponseFile
 from ray_rlhf.config.algorithms import ILQLSettings, SFTSettings
 from ray_rlhf.config.arguments import GivenRewards, with_arguments
 from ray_rlhf.config.base import not_auto, with_values
@@ -18,7 +19,7 @@ from ray_rlhf.config.to_specs import model_spec
 from ray_rlhf.core import notices
 from ray_rlhf.core.errors import InputError
 from ray_rlhf.core.importing import import_libraries
-from ray_rlhf.core.records import EvalScores, Metrics
+from ray_rlhf.core.records import EvalScores, LoggedSample, Metrics
 from ray_rlhf.core.standard_errors import paired_difference
 from ray_rlhf.core.waiting import waiting
 from ray_rlhf.data.items import Item
@@ -66,6 +67,7 @@ class Measured(NamedTuple):
     scores: EvalScores
     notes: list[str]  # which rows they come from
     too_long: list[int]  # the positions of the rows that were left out for their length
+    samples: list[LoggedSample]  # all of them, if they are to be written
 
 
 class Comparison(NamedTuple):
@@ -101,7 +103,7 @@ def other_source(source: ConfigSource, against: str | int) -> tuple[ConfigSource
     return str(against), None
 
 
-def compare(own: Subject, other: Subject) -> Comparison:
+def compare(own: Subject, other: Subject, file: ResponseFile | None = None) -> Comparison:
     """Both are evaluated here, and must hold out the same rows. `other` is `scored_as` `own`."""
     rows = [
         [(item.eval_set, item.columns or item.replies, item.images) for item in x.items]
@@ -114,7 +116,7 @@ def compare(own: Subject, other: Subject) -> Comparison:
         items=[theirs if theirs.dropped == _TRAINED_ON else x for x, theirs in pairs]
     )
     other = other._replace(items=[x if x.dropped == _TRAINED_ON else theirs for x, theirs in pairs])
-    first, second = measure(own), measure(other)
+    first, second = _measured(own, bool(file)), _measured(other, bool(file))
     if not (names := [name for name in first.scores if name in second.scores]):
         raise InputError("the two have no reward or loss in common to compare")
     uneven = any(len(first.scores[name]) != len(second.scores[name]) for name in names)
@@ -123,6 +125,8 @@ def compare(own: Subject, other: Subject) -> Comparison:
     differences = {
         name: paired_difference(first.scores[name], second.scores[name]) for name in names
     }
+    if file:
+        file.write({"this": first.samples, "against": second.samples})
     return Comparison(first, second, differences)
 
 
@@ -264,13 +268,21 @@ def _has_reference(config: Config) -> bool:
     return not (config.classifies or isinstance(config.algorithm, SFTSettings | ILQLSettings))
 
 
-def measure(subject: Subject) -> Measured:
+def measure(subject: Subject, file: ResponseFile | None = None) -> Measured:
+    measured = _measured(subject, bool(file))
+    if file:
+        file.write({None: measured.samples})
+    return measured
+
+
+def _measured(subject: Subject, every_sample: bool) -> Measured:
     with on_this_machine(subject.config) as config:
-        return _measure(config, subject.items, subject.run and replace(subject.run, config=config))
+        run = subject.run and replace(subject.run, config=config)
+        return _measure(config, subject.items, run, every_sample)
 
 
 @waiting("Running the held-out rows")
-def _measure(config: Config, items: list[Item], run: Run | None) -> Measured:
+def _measure(config: Config, items: list[Item], run: Run | None, every_sample: bool) -> Measured:
     from ray_rlhf import algorithms
     from ray_rlhf.cluster.inline import InlineWorkers
     from ray_rlhf.commands.restoring import restore_policy, trained_config
@@ -306,6 +318,8 @@ def _measure(config: Config, items: list[Item], run: Run | None) -> Measured:
     offline = None if config.online else algorithms.build_offline(config.algorithm, model, model)
     version = not_auto(config.train.steps) if run else 0
     with closing(InlineWorkers.of_model(config, model, offline)) as workers:
-        metrics, scores, _ = evaluate(Rollouts(config, workers), held_out, version)
+        rollouts = Rollouts(config, workers)
+        metrics, scores, samples = evaluate(rollouts, held_out, version, every_sample)
     too_long = [number for number, item in enumerate(items) if item.origin in counts.too_long]
-    return Measured(metrics, scores, [f"{len(held_out):,} rows", *counts.lines()], too_long)
+    notes = [f"{len(held_out):,} rows", *counts.lines()]
+    return Measured(metrics, scores, notes, too_long, samples if every_sample else [])

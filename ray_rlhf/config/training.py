@@ -36,7 +36,10 @@ class TrainSettings(Settings):
     max_grad_norm: NonNegative | None = 1.0
     """The gradient norm to clip to. null or 0: no clipping."""
     log_samples: Annotated[Whole, Mark.UNRECORDED] = 8
-    """Samples written for each step and each evaluation."""
+    """Samples written for each step and each evaluation. An evaluation also writes as many of each
+    held-out set's worst rows."""
+    print_samples: Annotated[Whole, Mark.UNRECORDED] = 0
+    """How many of each step's logged samples to print in the terminal."""
     checkpoint_every: Annotated[Whole, Mark.UNRECORDED] = 10
     """Steps between checkpoints. The last step is always saved, and with 0 no other is."""
     keep_checkpoints: Annotated[Count, Mark.UNRECORDED] = 2
@@ -60,6 +63,12 @@ class TrainSettings(Settings):
     def _one_length(self) -> Self:
         if self.epochs and self.steps != "auto":
             raise ValueError("give steps or epochs, not both")
+        return self
+
+    @model_validator(mode="after")
+    def _prints_logged_samples(self) -> Self:
+        if self.print_samples > self.log_samples:
+            raise ValueError(f"print_samples cannot be more than log_samples ({self.log_samples})")
         return self
 
 

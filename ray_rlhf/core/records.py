@@ -413,6 +413,12 @@ class LoggedSample:
     gold: str | None = None  # the row's gold answer
     failure: str | None = None  # why its episode or a reward failed
     images: list[str] | None = None  # thumbnails of the prompt's first few, as data URLs
+    columns: dict[str, Any] | None = None  # the row's other columns
+    # Only of a held-out row:
+    eval_set: str | None = None  # its name in `data.eval_sets`
+    row: int | None = None  # its position among the set's evaluated rows, from 0
+    loss: float | None = None  # where there is no reward
+    worst: int | None = None  # its place among the set's worst rows, from 1, if it is logged as one
     # Only of an episode:
     messages: Messages | None = None  # from the prompt on
     response_mask: list[int] | None = None  # 1 at the tokens that the policy wrote

@@ -1,19 +1,24 @@
 """Metrics of scored samples, and the choice of which samples to log."""
 
+import json
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import islice
 from statistics import fmean, stdev
 from typing import Any
 
 from ray_rlhf.config.rewards import MathReward
 from ray_rlhf.config.secrets import redacted_episode
 from ray_rlhf.config.settings import Config
-from ray_rlhf.core.records import EvalScores, LoggedSample, Metrics, Sample, Scores
-from ray_rlhf.data.items import as_messages
+from ray_rlhf.core.images import Images
+from ray_rlhf.core.records import EvalScores, LoggedSample, Metrics, Prompt, Sample, Scores
+from ray_rlhf.core.redaction import scrub
+from ray_rlhf.data.items import as_messages, assistant_turn
 from ray_rlhf.text.image_marks import readable
 
 _THUMBNAILS, _THUMBNAIL_SIDE, _THUMBNAIL_QUALITY = 4, 192, 70  # the first few of each prompt
+_COLUMNS, _CELL_CHARACTERS = 32, 500  # the most of a row that a run logs
 
 
 def step_metrics(samples: list[Sample], scores: Scores, group: int) -> Metrics:
@@ -82,9 +87,55 @@ def _by_group(
 
 def samples_to_log(config: Config, samples: list[Sample], scores: Scores) -> list[LoggedSample]:
     """At most `train.log_samples`, spread evenly so that they show different prompts."""
-    count = min(config.train.log_samples, len(samples))
-    rows = [index * len(samples) // count for index in range(count)]
-    return [_logged(config, samples[row], scores, row) for row in rows]
+    return [logged(config, samples[row], scores, row) for row in spread(config, len(samples))]
+
+
+def spread(config: Config, size: int) -> list[int]:
+    """The positions of the samples to log."""
+    count = min(config.train.log_samples, size)
+    return [index * size // count for index in range(count)]
+
+
+def worst(badness: Sequence[float | None], group: int, count: int) -> list[int]:
+    """The groups with the highest means, from the worst on, as the position of each one's worst."""
+    means = {n: x for n, x in enumerate(_by_group(fmean, badness, group)) if x is not None}
+    known = {at: value for at, value in enumerate(badness) if value is not None}
+    return [
+        max(filter(known.__contains__, range(n * group, (n + 1) * group)), key=known.__getitem__)
+        for n in sorted(means, key=lambda n: -means[n])[:count]
+    ]
+
+
+def thumbnails(images: Images) -> list[str] | None:
+    return [x.preview(_THUMBNAIL_SIDE, _THUMBNAIL_QUALITY) for x in images[:_THUMBNAILS]] or None
+
+
+def _columns(prompt: Prompt, whole: bool) -> dict[str, Any] | None:
+    """As JSON can hold them, and without one that only repeats the prompt."""
+    cells = ((str(name), _plain(value)) for name, value in prompt.columns.items())
+    own = ((name, scrub(cell)) for name, cell in cells if cell not in (None, prompt.content))
+    if not whole:
+        own = ((name, _shortened(cell)) for name, cell in islice(own, _COLUMNS))
+    return dict(own) or None
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy's arrays and numbers
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {str(key): _plain(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    if isinstance(value, bytes | bytearray):
+        return f"{len(value):,} bytes"
+    return value if isinstance(value, str | int | float | None) else str(value)
+
+
+def _shortened(cell: Any) -> Any:
+    text = cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)
+    return cell if len(text) <= _CELL_CHARACTERS else f"{text[:_CELL_CHARACTERS]} …"
 
 
 def _math_reward(config: Config) -> MathReward | None:
@@ -98,9 +149,12 @@ def _gold(config: Config, columns: dict[str, Any]) -> str | None:
     return next((str(cell) for cell in cells if cell is not None), None)
 
 
-def _logged(config: Config, sample: Sample, scores: Scores, row: int) -> LoggedSample:
+def logged(
+    config: Config, sample: Sample, scores: Scores, row: int, whole: bool = False
+) -> LoggedSample:
+    """A `whole` one has its columns in full, and a chat's messages even if it is no episode."""
     prompt, response = sample.prompt, sample.response
-    logged = LoggedSample(
+    line = LoggedSample(
         prompt=prompt.text,
         response=response.text,
         prompt_ids=prompt.ids,
@@ -110,16 +164,18 @@ def _logged(config: Config, sample: Sample, scores: Scores, row: int) -> LoggedS
         rewards={name: values[row] for name, values in scores.by_reward.items()},
         gold=_gold(config, prompt.columns),
         failure=scores.failures[row],
-        images=[x.preview(_THUMBNAIL_SIDE, _THUMBNAIL_QUALITY) for x in prompt.images[:_THUMBNAILS]]
-        or None,
+        images=thumbnails(prompt.images),
+        columns=_columns(prompt, whole),
     )
     if not (episode := response.episode):
-        return logged
-    logged = replace(
-        logged,
+        if whole and isinstance(prompt.content, list):
+            return replace(line, messages=prompt.content + assistant_turn(response.text))
+        return line
+    line = replace(
+        line,
         messages=as_messages(prompt.content) + episode.messages,
         response_mask=sample.tokens.mask[len(prompt.ids) :],
-        failure=episode.failure.message if episode.failure else logged.failure,
+        failure=episode.failure.message if episode.failure else line.failure,
         sequences=[
             {
                 "messages": readable(sequence.messages) if sequence.images else sequence.messages,
@@ -131,7 +187,7 @@ def _logged(config: Config, sample: Sample, scores: Scores, row: int) -> LoggedS
         ]
         or None,
     )
-    return redacted_episode(config, logged)
+    return redacted_episode(config, line)
 
 
 def _episode_metrics(prefix: str, samples: list[Sample]) -> Metrics:

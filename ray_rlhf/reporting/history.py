@@ -4,11 +4,14 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from ray_rlhf.config.loading import load_config
 from ray_rlhf.config.paths import expanded
+from ray_rlhf.config.secrets import redacted_settings
 from ray_rlhf.config.settings import Config
 from ray_rlhf.core.records import LoggedSample, Metrics
 from ray_rlhf.core.storage import Remote, is_uri
@@ -33,22 +36,39 @@ class History:
         samples: dict[int, list[LoggedSample]],
     ) -> None:
         self.name, self.config, self.samples = name, config, samples
-        self.last_step = 0
+        self.worst: dict[int, list[LoggedSample]] = {}  # of the last evaluation, by its step
+        self.last: tuple[int, Metrics] | None = None
         self.warnings: list[RunWarning] = []
         self.held_out: list[str] = []  # a line for the first evaluation, and one for the last
         self._curves: dict[tuple[str, str], _Curve] = defaultdict(_Curve)
-        monitor = WarningMonitor(config)
-        judges = [str(reward.id) for reward in config.rewards if reward.eval_only]
+        self._monitor = WarningMonitor(config)
+        self.extend(steps)
+
+    @property
+    def last_step(self) -> int:
+        return self.last[0] if self.last else 0
+
+    @property
+    def metric_names(self) -> list[str]:
+        return [y for (x, y), curve in self._curves.items() if x == "step" and curve.sums]
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """By dotted name, and without secrets."""
+        return redacted_settings(self.config)
+
+    def extend(self, steps: Iterable[tuple[int, Metrics]]) -> None:
+        judges = [str(reward.id) for reward in self.config.rewards if reward.eval_only]
         for step, metrics in steps:
-            self.last_step = step
-            self.warnings += monitor.check(step, metrics)
+            self.last = step, metrics
+            self.warnings += self._monitor.check(step, metrics)
             if figures := evaluation(metrics, judges):
                 self.held_out[1:] = [f"step {step}: {figures}"]
             self._add_points(step, metrics)
 
-    def curve(self, x: str, y: str) -> list[list[float]]:
+    def curve(self, x: str, y: str, most: int = _POINTS) -> list[list[float]]:
         """The xs and the ys, or nothing if the run lacks these metrics. `x` may be `step`."""
-        return self._curves[x, y].columns()
+        return self._curves[x, y].columns(most) if (x, y) in self._curves else []
 
     def _add_points(self, step: int, metrics: Metrics) -> None:
         for name, value in metrics.items():
@@ -72,31 +92,48 @@ class _Curve:
             last[:] = last[0] + 1, last[1] + x, last[2] + y
             return
         if len(self.sums) == _POINTS:
-            pairs = zip(self.sums[::2], self.sums[1::2], strict=True)
-            self.sums = [[a + b for a, b in zip(*pair, strict=True)] for pair in pairs]
-            self.width *= 2
+            self.sums, self.width = _merged(self.sums, 2), 2 * self.width
         self.sums.append([1, x, y])
 
-    def columns(self) -> list[list[float]]:
-        means = ((x / count, y / count) for count, x, y in self.sums)
+    def columns(self, most: int) -> list[list[float]]:
+        width = math.ceil(len(self.sums) / most)
+        sums = _merged(self.sums, width) if width > 1 else self.sums
+        means = ((x / count, y / count) for count, x, y in sums)
         return [[float(f"{mean:.6g}") for mean in column] for column in zip(*means, strict=True)]
 
 
-def read_histories(name: str, path: Path) -> list[History]:
-    """The run in this folder, or a sweep's trials, or a pipeline's stages."""
-    histories = []
-    for run in _runs_in(path):
-        config, records = load_config(run / "config.yaml"), journal.Journal(run)
-        label = name if run == path else f"{name}/{run.name}"
-        histories.append(
-            History(label, config, records.each_step(), records.first_and_last_samples())
-        )
-    return histories
+def _merged(sums: list[list[float]], width: int) -> list[list[float]]:
+    groups = (sums[at : at + width] for at in range(0, len(sums), width))
+    return [list(map(sum, zip(*group, strict=True))) for group in groups]
+
+
+class Histories:
+    """Reads runs, and on later calls only the steps that they have taken since."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, tuple[bytes, History]] = {}  # by name, with its config.yaml
+
+    def read(self, name: str, path: Path) -> list[History]:
+        """The run in this folder, or a sweep's trials, or a pipeline's stages."""
+        return [self._of(name if x == path else f"{name}/{x.name}", x) for x in _runs_in(path)]
+
+    def _of(self, name: str, folder: Path) -> History:
+        settings, records = (folder / "config.yaml").read_bytes(), journal.Journal(folder)
+        earlier, history = self._known.get(name, (None, None))
+        if history is None or earlier != settings:
+            history = History(name, load_config(folder / "config.yaml"), (), {})
+        steps = records.each_step(history.last_step)
+        if history.last and next(steps, None) != history.last:  # the run has gone back
+            history, steps = History(name, history.config, (), {}), records.each_step()
+        history.extend(steps)
+        history.samples, history.worst = records.first_and_last_samples(), records.worst_samples()
+        self._known[name] = settings, history
+        return history
 
 
 @contextmanager
 def local_records(uri: str, *also: str) -> Iterator[Path]:
-    """A local folder with the files that `read_histories` needs, and those named in `also`."""
+    """A local folder with the files that `Histories` needs, and those named in `also`."""
     if not is_uri(uri):
         yield Path(expanded(uri)).resolve()
         return

@@ -1,17 +1,21 @@
 """A report's plots, as Plotly's JSON."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from html import escape
-from typing import Any
+from typing import Any, NamedTuple
 
 from ray_rlhf.config.env import ENV_REWARD
 from ray_rlhf.reporting.history import TRUNCATED, History
 
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#8c6d31")
-_DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#222222", "#8c6d31")
+GREY = "#c3c8ce"  # of the runs for which no colour is left
+_GREY_POINTS = 60
+_AXIS = {"automargin": True, "zeroline": False, "ticklabelstandoff": 4}
+_MOST_OWN = 60  # plots of the user's metrics
 _CURVES = (  # a title, the metric on the x axis, and those on the y axis
-    ("Reward", "step", ("reward/mean", "eval/reward")),
+    ("Reward", "step", ("eval/reward", "reward/mean")),
     ("KL from the reference", "step", ("kl/mean", "eval/kl")),
     ("Reverse KL from the teacher, for a token", "step", ("teacher_kl", "eval/teacher_kl")),
     ("Reward against KL", "kl/mean", ("reward/mean",)),
@@ -45,49 +49,117 @@ _CURVES = (  # a title, the metric on the x axis, and those on the y axis
     ),
     ("Seconds by phase", "step", ("time/step", "time/rollout", "time/reward", "time/learn")),
 )
-_MOST_NAMED = 12  # curves in a legend
+_UNPLOTTED = re.compile(  # the other built-in metrics, without any `eval/` or `reward/`
+    r"(time|rollout|memory|updates|learn|dynamic|episode|response|prompt)/.*|pass@.*|.*stderr"
+    r"|policy/(importance|logprob_gap|stale_gap)|kl/coef|learning_rate|loss_scale|tokens"
+    r"|std|missing|failed"
+)
+_PHASES = ("time/rollout", "time/reward", "time/learn")  # several runs compare only `time/step`
+
+
+class Line(NamedTuple):
+    """How a run is drawn."""
+
+    run: History
+    label: str
+    colour: str
+
+
+class Key(NamedTuple):
+    """An entry of a legend. Legends are HTML below their plots, so they can cover nothing."""
+
+    label: str
+    colour: str
 
 
 @dataclass
 class Plot:
     title: str
     axis: dict[str, Any]
+    metric: str = ""  # if all its traces show the same one, each of another run
     traces: list[dict[str, Any]] = field(default_factory=list)
+    legend: list[Key] = field(default_factory=list)
 
     @property
     def figure(self) -> dict[str, Any]:
         style = {
-            "xaxis": self.axis | {"automargin": True},
-            "yaxis": {"automargin": True},
-            "margin": {"t": 10, "r": 10, "b": 40, "l": 40},
-            "legend": {"orientation": "h", "y": 1, "yanchor": "bottom"},
-            "showlegend": len(self.traces) <= _MOST_NAMED,
+            "xaxis": self.axis | _AXIS,
+            "yaxis": _AXIS | {"exponentformat": "power"},
+            "margin": {"t": 8, "r": 10, "b": 36, "l": 40},
+            "showlegend": False,
+            "hovermode": "closest",
             "hoverlabel": {"namelength": -1},
         }
         return {"data": self.traces, "layout": style}
 
 
-def run_plots(runs: list[History]) -> Iterator[Plot]:
-    """With one run, each metric has a colour. With several, each run does, and a metric a dash."""
-    each = dict.fromkeys(name for run in runs for name in _several_rewards(run))
+def run_plots(lines: list[Line]) -> Iterator[Plot]:
+    each = dict.fromkeys(name for line in lines for name in _several_rewards(line.run))
     for title, x, names in (*_CURVES, ("Each reward", "step", each)):
-        plot = Plot(title, {"title": {"text": x}})
-        for number, run in enumerate(runs):
-            curves = {name: xy for name in _in_each_set(run, names) if (xy := run.curve(x, name))}
-            for kind, (name, (xs, ys)) in enumerate(curves.items()):
-                colour = COLOURS[(number if runs[1:] else kind) % len(COLOURS)]
-                line = "lines+markers" if name.startswith("eval/") or len(xs) == 1 else "lines"
-                plot.traces.append(
-                    {
-                        "x": xs,
-                        "y": ys,
-                        "name": escape_label(f"{run.name}: {name}" if runs[1:] else name),
-                        "mode": line if x == "step" else "markers",
-                        "line": {"color": colour, "dash": _DASHES[kind % 6 if runs[1:] else 0]},
-                    }
-                )
-        if plot.traces:
-            yield plot
+        yield from _plots(title, x, names, lines)
+
+
+def own_plots(lines: list[Line]) -> Iterator[Plot]:
+    """Of what rewards and algorithms log. A metric's held-out values go with it."""
+    groups: dict[str, dict[str, None]] = {}
+    for line in lines:
+        for bare, name in _own_metrics(line.run):
+            groups.setdefault(bare, {})[name] = None
+    for title, names in list(groups.items())[:_MOST_OWN]:
+        yield from _plots(title, "step", names, lines)
+
+
+def _own_metrics(run: History) -> Iterator[tuple[str, str]]:
+    """Each one's name without `eval/` or `reward/`, and with it."""
+    plotted = {name for _, _, names in _CURVES for name in names}
+    plotted |= {ENV_REWARD, *(str(reward.id) for reward in run.config.rewards)}
+    sets = "".join(f"eval/{re.escape(name)}/|" for name in run.config.data.eval_sets)
+    rewards = tuple(f"{reward.id}/" for reward in run.config.rewards)
+    for name in run.metric_names:
+        bare = re.sub(f"^({sets}eval/|reward/)", "", name)
+        is_built_in = not plotted.isdisjoint({name, bare, f"eval/{bare}"})
+        if bare.startswith(rewards) or not (is_built_in or _UNPLOTTED.fullmatch(bare)):
+            yield bare, name
+
+
+def _plots(title: str, x: str, names: Iterable[str], lines: list[Line]) -> Iterator[Plot]:
+    """One run's metrics share a plot. Several runs share a plot for each metric."""
+    axis: dict[str, Any] = {"title": {"text": x, "standoff": 4}}
+    if x == "step" and max((line.run.last_step for line in lines), default=0) < 6:
+        axis["dtick"] = 1
+    metrics = dict.fromkeys(name for line in lines for name in _in_each_set(line.run, names))
+    if len(lines) == 1:
+        plot = Plot(title, axis)
+        for name in metrics:
+            key = Key(name, COLOURS[len(plot.traces) % len(COLOURS)])
+            if trace := _trace(lines[0].run, x, name, key):
+                plot.traces.append(trace)
+                plot.legend.append(key)
+        yield from [plot] if plot.traces else []
+        return
+    for name in (name for name in metrics if name not in _PHASES):
+        plot = Plot(title, axis, name)
+        for number, (run, label, colour) in enumerate(lines):
+            if trace := _trace(run, x, name, key := Key(label, colour)):
+                plot.traces.insert(0, trace | {"meta": number})  # the first is drawn on top
+                plot.legend += [] if colour == GREY else [key]
+        yield from [plot] if plot.traces else []
+
+
+def _trace(run: History, x: str, y: str, key: Key) -> dict[str, Any] | None:
+    is_grey = key.colour == GREY
+    if not (points := run.curve(x, y, _GREY_POINTS) if is_grey else run.curve(x, y)):
+        return None
+    xs, ys = points
+    is_marked = len(xs) == 1 or (y.startswith("eval/") and len(xs) <= 40 and not is_grey)
+    return {
+        "x": xs,
+        "y": ys,
+        "name": escape_label(key.label),
+        "mode": "markers" if x != "step" else "lines+markers" if is_marked else "lines",
+        "line": {"color": key.colour, "width": 1 if is_grey else 1.75},
+        "marker": {"size": 4 if is_grey else 5},
+    }
 
 
 def _in_each_set(run: History, names: Iterable[str]) -> Iterator[str]:

@@ -11,9 +11,10 @@ from rich.table import Table
 from rich.text import Text
 
 from ray_rlhf.core.records import LoggedSample, Metrics, StepResult
+from ray_rlhf.core.redaction import scrub
 from ray_rlhf.reporting.terminal import Terminal, printable
 
-_SHOWN = 6
+_SHOWN, _CHARACTERS = 6, 240
 
 
 @contextmanager
@@ -45,8 +46,9 @@ def progress_display(
         for name, prefix in {"held out": "eval/", **{n: f"eval/{n}/" for n in sets}}.items():
             if figures := evaluation(metrics, judges, prefix):
                 terminal.say(f"{name} at step {step}: {figures}")
-        if result.eval_samples and (compared or not step):  # a resumed run has no "before"
-            compared[1:] = [result.eval_samples]
+        samples = [sample for sample in result.eval_samples if not sample.worst]
+        if samples and (compared or not step):  # a resumed run has no "before"
+            compared[1:] = [samples]
 
     with Progress(*columns, console=terminal.console, disable=not live, transient=True) as bar:
         task = bar.add_task("loading the models", total=steps)
@@ -67,6 +69,18 @@ def evaluation(metrics: Metrics, judges: Iterable[str], prefix: str = "eval/") -
     if (kl := metrics.get(f"{prefix}kl")) is not None:
         figures.append(f"KL {kl:z.2f}")
     return "  ".join(figures)
+
+
+def sample_lines(result: StepResult, count: int) -> Iterator[str]:
+    """Some of the step's samples, or else of its evaluation's. An offline step samples none."""
+    held_out = [sample for sample in result.eval_samples if not sample.worst]
+    for sample in (result.samples or held_out)[:count]:
+        kind = "sample" if result.samples else "held-out sample"
+        reward = "" if sample.reward is None else f", reward {sample.reward:z.3g}"
+        prompt = _one_line(sample.prompt)
+        prompt = prompt if len(prompt) <= _CHARACTERS else f"…{prompt[1 - _CHARACTERS :]}"
+        response = _cut(_one_line(sample.response), 4 * _CHARACTERS)
+        yield printable(f"{kind} at step {result.step}{reward}\n  > {prompt}\n  < {response}")
 
 
 def _status(step: int, steps: int, metrics: Metrics, seconds_a_step: float) -> str:
@@ -97,6 +111,12 @@ def _comparison(before: list[LoggedSample], after: list[LoggedSample]) -> Table:
 
 def _cell(text: str) -> Text:
     """A table cell: the text on one line, cut to a readable length."""
-    text = " ".join(text.split())
-    text = text if len(text) <= 240 else f"{text[:239]}…"
-    return Text(printable(text))
+    return Text(printable(_cut(_one_line(text), _CHARACTERS)))
+
+
+def _one_line(text: str) -> str:
+    return " ".join(scrub(text).split())  # a secret that has been cut would not be found
+
+
+def _cut(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most - 1]}…"

@@ -16,20 +16,28 @@ from typing import Any
 
 from ray_rlhf.core.records import EvalScores, LoggedSample, Metrics, StepResult, is_evaluated
 
-FILES = ("metrics.jsonl", "samples.jsonl", "eval_samples.jsonl", "eval_scores.jsonl")
+FILES = (
+    "metrics.jsonl",
+    "samples.jsonl",
+    "eval_samples.jsonl",
+    "eval_scores.jsonl",
+    "worst_samples.jsonl",
+)
 _BLOCK_BYTES = 2**13
 
 
 class Journal:
     def __init__(self, folder: Path) -> None:
         self.paths = [folder / name for name in FILES]
-        self.metrics, self.samples, self.eval_samples, self.scores = self.paths
+        self.metrics, self.samples, self.eval_samples, self.scores, self.worst = self.paths
 
     def record(self, result: StepResult) -> None:
         _append(self.metrics, result.step, [result.metrics])
-        _append(self.samples, result.step, map(_line, result.samples))
-        if result.eval_samples:
-            _append(self.eval_samples, result.step, map(_line, result.eval_samples))
+        _append(self.samples, result.step, map(sample_line, result.samples))
+        if spread := [sample for sample in result.eval_samples if not sample.worst]:
+            _append(self.eval_samples, result.step, map(sample_line, spread))
+        if worst := [sample for sample in result.eval_samples if sample.worst]:
+            _append(self.worst, result.step, map(sample_line, worst))
         if result.eval_scores:
             _append(self.scores, result.step, [{"scores": result.eval_scores}])
 
@@ -61,13 +69,12 @@ class Journal:
         if first is None or last is None:
             return {}
         ends = {first: _leading(_rows(path), first), last: _rows_at(path, last)}
-        found: dict[int, list[LoggedSample]] = {}
-        for step, rows in ends.items():
-            for row in rows:
-                with suppress(TypeError):
-                    sample = LoggedSample(**row)
-                    found.setdefault(step, []).append(sample)
-        return found
+        return {step: samples for step, rows in ends.items() if (samples := _samples(rows))}
+
+    def worst_samples(self) -> dict[int, list[LoggedSample]]:
+        """The worst held-out rows of the last evaluation, by its step. Older runs have none."""
+        last = _last_step(self.worst)
+        return {} if last is None else {last: _samples(_rows_at(self.worst, last))}
 
     def flush(self) -> None:
         """Call before saving a checkpoint, so that it never gets to the disk before its steps."""
@@ -82,11 +89,19 @@ class Journal:
                 os.truncate(path, size)
 
 
-def _line(sample: LoggedSample) -> dict[str, Any]:
+def sample_line(sample: LoggedSample) -> dict[str, Any]:
     """A single-turn sample's line has none of an episode's keys."""
     return {
         key: value for key, value in asdict(sample).items() if value is not None or key == "reward"
     }
+
+
+def _samples(rows: list[dict[str, Any]]) -> list[LoggedSample]:
+    samples = []
+    for row in rows:
+        with suppress(TypeError):  # a damaged line
+            samples.append(LoggedSample(**row))
+    return samples
 
 
 def _rows(path: Path, start: int = 0) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -147,9 +162,12 @@ def _parsed(line: bytes) -> tuple[int, dict[str, Any]] | None:
 
 def _append(path: Path, step: int, rows: Iterable[dict[str, Any]]) -> None:
     with path.open("a", encoding="utf-8") as file:
-        for row in rows:
-            strict = {  # JSON has no NaN
-                key: None if isinstance(value, float) and not math.isfinite(value) else value
-                for key, value in row.items()
-            }
-            file.write(json.dumps({"step": step} | strict) + "\n")
+        file.writelines(json_line({"step": step} | row) for row in rows)
+
+
+def json_line(row: dict[str, Any]) -> str:
+    strict = {  # JSON has no NaN
+        key: None if isinstance(value, float) and not math.isfinite(value) else value
+        for key, value in row.items()
+    }
+    return json.dumps(strict) + "\n"

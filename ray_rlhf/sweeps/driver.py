@@ -2,6 +2,7 @@
 
 import shutil
 from contextlib import ExitStack
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -14,16 +15,19 @@ from ray_rlhf.core.storage import join_path
 from ray_rlhf.data.rows import InMemory
 from ray_rlhf.driver.checks import check_own_gpus
 from ray_rlhf.models.loading import cache
+from ray_rlhf.reporting.live import reporting
 from ray_rlhf.reporting.terminal import Terminal
 from ray_rlhf.store.files import stored_settings
 from ray_rlhf.store.inheriting import inherit, inherited_note
+from ray_rlhf.store.output import REPORT
 from ray_rlhf.store.revision import stored_commits
 from ray_rlhf.store.user_code import code_frozen
 from ray_rlhf.sweeps.checks import check_objective, check_one_reward, check_space, fairness_notes
 from ray_rlhf.sweeps.folder import BEST, TABLE, SweepFolder
+from ray_rlhf.sweeps.leaderboard import Leaderboard
 from ray_rlhf.sweeps.objective import Objective
 from ray_rlhf.sweeps.planner import Planner
-from ray_rlhf.sweeps.report import render_report
+from ray_rlhf.sweeps.report import live_report
 from ray_rlhf.sweeps.settings import Sweep
 from ray_rlhf.sweeps.trial import any_trained
 
@@ -67,6 +71,12 @@ def run_sweep(sweep: Sweep, data: InMemory | None, eval_data: InMemory | None) -
             *planned[0].notes,
             *fairness_notes(settings, objective),
         )
+
+        def snapshot() -> Leaderboard:
+            with registry.lock:
+                return deepcopy(registry.leaderboard)
+
+        stack.enter_context(reporting(folder, live_report(folder, snapshot), say))
         if registry.remaining:
             folder.logs.mkdir(exist_ok=True)
             library_logs.write_to(folder.logs / "driver.log")
@@ -79,9 +89,9 @@ def run_sweep(sweep: Sweep, data: InMemory | None, eval_data: InMemory | None) -
             if (console := terminal.console).is_terminal:
                 table = lambda: registry.leaderboard.table(console.width, console.height // 2)  # noqa: E731
                 stack.enter_context(Live(console=console, get_renderable=table, transient=True))
+            say(f"The report is {join_path(folder.uri, REPORT)}")
             run_trials(executors, planner, registry, say, library_logs)
         registry.write()
-        folder.save_report(lambda: render_report({folder.name: folder.uri}), say)
 
     terminal.console.print(registry.leaderboard.table(terminal.console.width))
     if not objective.ranked(registry.trials):

@@ -1,4 +1,5 @@
 import json
+import math
 import shutil
 from statistics import fmean, stdev
 
@@ -74,7 +75,8 @@ def test_pass_at_k_and_named_sets_are_over_prompts_and_need_no_training(project)
     kit.write_lines(project / "two.jsonl", kit.EVAL_ROWS[:2])
     given = ["rewards.0.path=mine.py:rare", "eval.samples_per_prompt=4", "cluster.inline=true"]
     given += ["data.eval_sets.small=two.jsonl", "train.log_samples=16", "train.steps=1"]
-    printed = kit.command("train", "tiny.yaml", *given).stdout
+    printed = kit.command("train", "tiny.yaml", *given, "train.print_samples=2").stdout
+    assert printed.count("\nsample at step 1, reward") == 2
     assert "small at step 1: reward" in printed and "pass@k" in printed
     first = kit.json_lines(project / "runs/tiny/metrics.jsonl")[0]
     rewards = [line["reward"] for line in kit.json_lines(project / "runs/tiny/eval_samples.jsonl")]
@@ -159,3 +161,53 @@ def test_evaluate_takes_what_train_was_given_in_memory(project, split):
     mixed = [*kit.PROMPTS, "a new one"]  # all but the last were, or may have been, trained on
     with pytest.raises(ray_rlhf.InputError, match="trained on its prompt"):
         ray_rlhf.evaluate(run, rewards=length, data=rows["data"], eval_data=mixed)
+
+
+def test_the_output_has_every_response_of_every_set_and_of_both_sides(project):
+    rows = [{"prompt": kit.chat(x), "notes": x * 600, "odd": [math.nan]} for x in kit.EVAL_PROMPTS]
+    given = ["eval.samples_per_prompt=3", "data.eval_sets.small=two.jsonl", "data.eval=all.jsonl"]
+    kit.write_lines(project / "all.jsonl", rows)
+    kit.write_lines(project / "two.jsonl", rows[2:])
+    run = ray_rlhf.train("tiny.yaml", [*given, "cluster.inline=true", "train.steps=1"])
+    options = "--against", "tiny.yaml", "--json", "--output", "out/all.jsonl"
+    metrics = json.loads(kit.command("eval", run, *given, *options).stdout)
+    lines = kit.json_lines(project / "out/all.jsonl")
+    places = [
+        (name, row, n)
+        for name, size in ((None, 4), ("small", 2))
+        for row in range(size)
+        for n in range(3)
+    ]
+    assert [(x["eval_set"], x["row"], x["sample"]) for x in lines] == 2 * places
+    assert [x["model"] for x in lines] == 18 * ["this"] + 18 * ["against"]
+    assert fmean(x["reward"] for x in lines[:12]) == pytest.approx(
+        metrics["metrics"]["eval/reward"]
+    )
+    small = fmean(x["rewards"]["vowels"] for x in lines[30:])
+    assert small == pytest.approx(metrics["against"]["eval/small/reward"])
+    assert all(x["reward"] == sum(map(x["response"].count, "aeiou")) for x in lines)
+    assert lines[0]["columns"] == {"notes": rows[0]["notes"], "odd": [None]}
+    assert lines[0]["messages"] == kit.chat(kit.EVAL_PROMPTS[0], lines[0]["response"])
+
+    ray_rlhf.evaluate(run, output="out/all.jsonl")
+    alone = kit.json_lines(project / "out/all.jsonl")
+    assert [line | {"model": "this"} for line in alone] == lines[:18]
+
+
+def test_with_no_reward_the_output_and_the_worst_rows_have_each_rows_loss_for_a_token(project):
+    rows = [{"prompt": "when", "response": " good" * n} for n in (1, 9, 3)]
+    kit.write_lines(project / "eval_rows.jsonl", rows)
+    run = ray_rlhf.train("offline.yaml", ["train.log_samples=2"])
+    loss = ray_rlhf.evaluate(run, output="rows.out")["eval/loss"]
+    lines = kit.json_lines(project / "rows.out")
+    assert [{key: line[key] for key in ("prompt", "response")} for line in lines] == rows
+    losses = [line["loss"] for line in lines]
+    assert fmean(losses, [len(line["response_ids"]) for line in lines]) == pytest.approx(loss)
+    worst = [sample.loss for sample in Journal(run).worst_samples()[3]]
+    assert worst == pytest.approx(sorted(losses, reverse=True)[:2], abs=1e-4)
+
+
+@pytest.mark.parametrize("output", ["eval_rows.jsonl", ".", "tiny.yaml/x.jsonl", "s3://b/x.jsonl"])
+def test_an_output_that_would_lose_something_is_refused_at_once(project, output):
+    assert output in kit.command("eval", "absent", "--output", output, status=2).stderr
+    assert kit.json_lines(project / "eval_rows.jsonl") == kit.EVAL_ROWS

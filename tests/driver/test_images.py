@@ -60,6 +60,10 @@ def test_a_run_logs_thumbnails_and_notices_a_changed_image():
     (thumbnail,) = logged[0]["images"]
     assert Image.from_data_url(thumbnail).size == (15, 192)
     assert f'<img src="{thumbnail}"' in (run / "report.html").read_text()
+    ray_rlhf.evaluate(run, output=run / "all.jsonl")
+    assert [x.get("images") for x in kit.json_lines(run / "all.jsonl")] == [
+        x.get("images") for x in logged
+    ]
 
     greedy = ["eval.temperature=0", "rollout.max_new_tokens=12"]
     first, other = (ray_rlhf.generate(run, "what", greedy, images=[picture(n)]) for n in (0, 1))

@@ -261,7 +261,9 @@ def test_a_pipeline_teaches_calls_and_each_command_shows_the_episodes(project):
     assert won["rewards"] == {"env": 1.0, "reached": 10.0} and won["response"] == "<b>done"
     assert won["messages"][:2] == [asked, calling] and won["messages"][2]["content"] == "3"
     assert len(won["response_mask"]) == len(won["response_ids"]) > sum(won["response_mask"])
-    assert json.loads(kit.command("eval", run, "--json").stdout)["eval/reward"] == 5.5
+    printed = kit.command("eval", run, "--json", "--output", "episodes.jsonl").stdout
+    assert json.loads(printed)["eval/reward"] == 5.5
+    assert kit.json_lines(project / "episodes.jsonl")[0]["messages"] == won["messages"]
     shown = kit.command("generate", run, '{"prompt": "go", "goal": 3}').stdout
     assert '[assistant] add({"a": 1, "b": 2})\n[add] 3\n[assistant] <b>done' in shown
     assert '"name": "add"' in kit.command("data", "agent.yaml", "--stage", "grpo").stdout

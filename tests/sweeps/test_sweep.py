@@ -161,7 +161,7 @@ def test_a_sweep_ranks_by_a_named_held_out_set(project, base, metric, error, cho
     last = kit.json_lines(folder / "trials" / best["trial"] / "metrics.jsonl")[-1]
     assert float(best["train.learning_rate"]) == rate
     assert float(best["stderr"]) == last[f"eval/b/{error}"] and best["baseline"]
-    assert f"001: {metric}" in (folder / "report.html").read_text()
+    assert f"<small>{metric}</small>" in (folder / "report.html").read_text()
     kit.write_lines(project / "fewer.jsonl", kit.EVAL_ROWS[1:])
     with pytest.raises(ray_rlhf.InputError, match=r"data\.eval_sets\.b has other content"):
         ray_rlhf.sweep(sweep, ["data.eval_sets.b=fewer.jsonl"])
