@@ -18,7 +18,7 @@ _MOST_SETTINGS, _VALUE_CHARACTERS, _MOST_PROMPTS = 4, 24, 16
 def lines_of(runs: list[History], sweeps: list[dict[str, Settings]]) -> list[Line]:
     """Each run, named by the settings in which it differs. Only the first few have colours.
 
-    Each sweep has its trials' searched settings by their runs' names, from the best trial on.
+    Each sweep has its trials' searched settings by their runs' names, the foremost first.
     """
     by_name = {run.name: run for run in runs}
     others = {run.name: run.settings for run in runs if not any(run.name in x for x in sweeps)}
@@ -28,7 +28,7 @@ def lines_of(runs: list[History], sweeps: list[dict[str, Settings]]) -> list[Lin
             folder = "" if others or sweeps[1:] else name.rpartition("/")[0] + "/"
             labels[name] = label.removeprefix(folder)
     ranked = [name for name in chain(others, *zip_longest(*sweeps)) if name in by_name]
-    # Colours go by name, so that they stay when a live sweep's trials change places.
+    # Colours go by name, so that they stay when these runs change places among themselves.
     colours = dict(zip(sorted(ranked[: len(COLOURS)]), COLOURS, strict=False))
     return [Line(by_name[name], labels[name], colours.get(name, GREY)) for name in ranked]
 

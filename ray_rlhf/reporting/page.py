@@ -22,7 +22,7 @@ _PLOTLY = b"<script data-plotly></script>"
 class SweepSection(NamedTuple):
     leaderboard: Any
     plots: list[Plot]
-    trials: dict[str, dict[str, Any]]  # each one's searched settings, by run name, the best first
+    trials: dict[str, dict[str, Any]]  # each one's searched settings, by run name, in order
 
 
 def page(

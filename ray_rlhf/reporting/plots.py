@@ -13,9 +13,10 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#2
 GREY = "#c3c8ce"  # of the runs for which no colour is left
 _GREY_POINTS = 60
 _AXIS = {"automargin": True, "zeroline": False, "ticklabelstandoff": 4}
+_MOST_LABELS = 4  # with more runs, only the list above all the plots has their settings
 _MOST_OWN = 60  # plots of the user's metrics
 _CURVES = (  # a title, the metric on the x axis, and those on the y axis
-    ("Reward", "step", ("eval/reward", "reward/mean")),
+    ("Reward", "step", ("reward/mean", "eval/reward")),
     ("KL from the reference", "step", ("kl/mean", "eval/kl")),
     ("Reverse KL from the teacher, for a token", "step", ("teacher_kl", "eval/teacher_kl")),
     ("Reward against KL", "kl/mean", ("reward/mean",)),
@@ -127,22 +128,24 @@ def _plots(title: str, x: str, names: Iterable[str], lines: list[Line]) -> Itera
     axis: dict[str, Any] = {"title": {"text": x, "standoff": 4}}
     if x == "step" and max((line.run.last_step for line in lines), default=0) < 6:
         axis["dtick"] = 1
-    metrics = dict.fromkeys(name for line in lines for name in _in_each_set(line.run, names))
+    found = dict.fromkeys(name for line in lines for name in _in_each_set(line.run, names))
+    metrics = sorted(found, key=lambda name: not name.startswith("eval/"))  # held-out ones first
     if len(lines) == 1:
         plot = Plot(title, axis)
         for name in metrics:
             key = Key(name, COLOURS[len(plot.traces) % len(COLOURS)])
             if trace := _trace(lines[0].run, x, name, key):
-                plot.traces.append(trace)
+                plot.traces.insert(0, trace)  # the first is drawn on top
                 plot.legend.append(key)
         yield from [plot] if plot.traces else []
         return
     for name in (name for name in metrics if name not in _PHASES):
         plot = Plot(title, axis, name)
         for number, (run, label, colour) in enumerate(lines):
-            if trace := _trace(run, x, name, key := Key(label, colour)):
-                plot.traces.insert(0, trace | {"meta": number})  # the first is drawn on top
-                plot.legend += [] if colour == GREY else [key]
+            if trace := _trace(run, x, name, Key(label, colour)):
+                plot.traces.insert(0, trace | {"meta": number})
+                shown = run.name.rpartition("/")[2] if lines[_MOST_LABELS:] else label
+                plot.legend += [] if colour == GREY else [Key(shown, colour)]
         yield from [plot] if plot.traces else []
 
 

@@ -53,7 +53,9 @@ def live_report(folder: SweepFolder, leaderboard: Callable[[], Leaderboard]) -> 
 
 
 def _section(name: str, leaderboard: Leaderboard, runs: list[History]) -> SweepSection:
-    trials = {f"{name}/{trial.name}": shown_values(trial) for trial in leaderboard.ordered()}
+    ordered = leaderboard.ordered()
+    ordered[1:] = sorted(ordered[1:], key=lambda trial: trial.status != "running")
+    trials = {f"{name}/{trial.name}": shown_values(trial) for trial in ordered}
     return SweepSection(leaderboard, list(sweep_plots(name, leaderboard, runs)), trials)
 
 

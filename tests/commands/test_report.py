@@ -10,8 +10,8 @@ import pytest
 import ray_rlhf
 from ray_rlhf.reporting import live
 from ray_rlhf.reporting.history import Histories
-from ray_rlhf.reporting.page import page as render
 from ray_rlhf.store.journal import Journal
+from ray_rlhf.sweeps.report import render_report
 from tests import kit
 
 HOSTILE = "</script><img src=x onerror=\"console.error('ran')\"><b>&amp; {{ 7 * 7 }} <!--"
@@ -19,7 +19,7 @@ CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 OFFLINE = ["unshare", "--net", "--map-root-user"]
 FLAGS = "headless disable-gpu disable-quic no-first-run disable-background-networking"
 FLAGS += " disable-component-update disable-sync enable-logging=stderr dump-dom"
-FLAGS += " window-size=1400,9000"  # only the plots on the screen are drawn
+FLAGS += " window-size=1400,5500"  # only the plots on the screen are drawn
 
 
 def train(*overrides):
@@ -44,7 +44,9 @@ def test_with_no_network_the_plots_draw_and_users_text_stays_text(project, tmp_p
         kit.write_lines(project / name, [{"prompt": prompt, "answer": f"4{HOSTILE}", HOSTILE: 1}])
     runs = train("output_dir=<b>one"), train("output_dir=two", "lora.rank=2")
     sweep = {"base": "offline.yaml", "trials": 2, "space": {"lora.rank": {"choice": [1, 2]}}}
-    kit.command("report", *runs, ray_rlhf.sweep(sweep))
+    folders = {folder.name: str(folder) for folder in (*runs, ray_rlhf.sweep(sweep))}
+    killed = live.Status("running", time.time() - 200, 10)
+    (project / "report.html").write_bytes(render_report(folders, killed))
     shown, console = in_a_browser(project / "report.html", tmp_path / "profile")
 
     assert console == []
@@ -65,13 +67,7 @@ def test_with_no_network_the_plots_draw_and_users_text_stays_text(project, tmp_p
     assert re.findall(r'class="answer" data-run="([^"]*)"', html.unescape(shown)) == [
         *("<b>one", "two")
     ]
-
-    status = live.Status("running", time.time() - 200, 10)
-    (project / "killed.html").write_bytes(
-        render("two", Histories().read("two", runs[1]), {}, status)
-    )
-    shown, console = in_a_browser(project / "killed.html", tmp_path / "profile")
-    assert console == [] and '<span id="silent">' in shown and '<span id="alive" hidden' in shown
+    assert '<span id="silent">' in shown and '<span id="alive" hidden' in shown
 
 
 WATCHER = """
@@ -175,8 +171,10 @@ def test_the_worst_rows_are_of_all_that_were_evaluated_with_the_users_columns_an
     ],
 )
 def test_folders_of_earlier_formats_give_a_report(project, stored):
-    kit.command("report", kit.FORMAT_1.parents[1] / stored, "--out", "old.html")
-    assert re.search("<figcaption>|<td>001</td>", (project / "old.html").read_text())
+    folder = kit.FORMAT_1.parents[1] / stored
+    kit.command("report", folder, kit.FORMAT_1 / "run", "--out", "old.html")
+    page = (project / "old.html").read_text()
+    assert "<figcaption>" in page and ("001</td>" in page) == ("sweep" in stored)
 
 
 def test_a_live_run_with_a_torn_line_and_ten_thousand_steps(project):
