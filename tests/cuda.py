@@ -55,7 +55,10 @@ class Device:
         self.thread = _OfThread()
         self.generators = weakref.WeakSet()
         # Given what makes a traced graph runnable, it returns a back end for torch.compile.
-        self.backend = lambda runnable: aot_autograd(fw_compiler=runnable)
+        self.backend = lambda runnable: aot_autograd(
+            fw_compiler=runnable,
+            keep_inference_input_mutations=True,  # as Inductor does
+        )
 
     def tag(self, tensor):
         storage = tensor.untyped_storage()

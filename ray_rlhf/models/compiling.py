@@ -43,7 +43,7 @@ Forward = Callable[[Tensor], Any]  # a block with all its arguments but the hidd
 
 # The compiler plans for this size whatever it meets first, so a resumed run rounds as before.
 _USUAL_TOKENS, _USUAL_ROWS = 1000, 30
-_CONVOLUTION_ROWS = 16  # torch may compile anew on each side of this, and must plan for that side
+_CONVOLUTION_ROWS = 16  # in float32, torch compiles a convolution anew on each side of this
 _MOST_VARIANTS = 256  # in a process; each trial of a sweep may add a few
 _CHECKED_CALLS = frozenset(8**power for power in range(12))
 # With more threads, Inductor would start a pool of processes in every worker.
@@ -184,10 +184,14 @@ class BlockCompiler:
         kwargs: dict[str, Any],
         state: list[Tensor],
     ) -> Any:
-        usual = _USUAL_ROWS if len(hidden) >= _CONVOLUTION_ROWS else _CONVOLUTION_ROWS // 2
+        usual, least, most = _USUAL_ROWS, 2, self._most_tokens
+        if hidden.dtype == torch.float32 and len(hidden) < _CONVOLUTION_ROWS:
+            usual, most = _CONVOLUTION_ROWS // 2, _CONVOLUTION_ROWS - 1
+        elif hidden.dtype == torch.float32:
+            least = _CONVOLUTION_ROWS
         for tensor in hidden, *state, self.switch.slots:
             assert tensor is not None
-            mark_dynamic(tensor, 0, usual, self._most_tokens)
+            mark_dynamic(tensor, 0, usual, most, least)
         return self._forward(block, hidden, args, kwargs)
 
     def _bind(
@@ -213,13 +217,14 @@ def _forward(block: Any, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str
 
 
 def _repeatable(forwards: list[Forward], step: StepRecurrence | None) -> list[Forward]:
-    """Each call of these leaves the step's recurrent states as it found them."""
+    """Each takes two steps, so that its new recurrent state counts, and then puts the old back."""
     if not step:
         return forwards
     restore = step.states.snapshot(step.slots)
 
     def call(forward: Forward, hidden: Tensor) -> Any:
         try:
+            forward(hidden)
             return forward(hidden)
         finally:
             restore(None)

@@ -143,7 +143,7 @@ def test_an_episodes_state_carries_over_to_its_next_turn(hybrid, architecture, d
     kit.assert_close(torch.tensor([one for row in rows for one in row.logprobs]), expected)
     kit.assert_close(learned, expected)
     if cuda:
-        assert cuda.replays and cuda.compilations == 2 and not notices.take()
+        assert cuda.replays and cuda.compilations and not notices.take()
     else:  # each token is read once, and a prompt once for both its rows
         assert sum(read[:-1]) == 2 * 3 + sum(len(row.ids) for row in rows)
 

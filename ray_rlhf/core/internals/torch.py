@@ -66,9 +66,11 @@ def softmax_backward(upstream: Tensor, weights: Tensor) -> Tensor:
     return torch.ops.aten._softmax_backward_data(upstream, weights, -1, weights.dtype)
 
 
-def mark_dynamic(tensor: Tensor, axis: int, usual: int, most: int | None = None) -> None:
+def mark_dynamic(
+    tensor: Tensor, axis: int, usual: int, most: int | None = None, least: int = 2
+) -> None:
     """Have torch.compile serve any size of this axis up to `most`, and tune for the `usual` one."""
-    bounds = {"min": 2, "max": most} if most else {}
+    bounds = {"min": least, "max": most} if most else {}
     torch._dynamo.mark_dynamic(tensor, axis, hint_override=usual, **bounds)
 
 
