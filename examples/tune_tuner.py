@@ -12,7 +12,6 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 
 import ray_rlhf
-from ray_rlhf.cluster.session import ray_session
 
 SPACE = {"lora.rank": tune.choice([1, 4, 16]), "train.learning_rate": tune.loguniform(1e-4, 5e-3)}
 
@@ -62,7 +61,7 @@ def main(config, *overrides, space=SPACE, samples=6):
         ),
     )
     # Like `ray.init`, but a Ray that it has to start stays on loopback and reports to nobody.
-    with ray_session(base.cluster.address, os.cpu_count(), gpus):
+    with ray_rlhf.ray_session(base.cluster.address, os.cpu_count(), gpus):
         results = tuner.fit()
     print(f"The best run is {results.get_best_result().metrics['run']}")
     return results

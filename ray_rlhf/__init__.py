@@ -39,12 +39,14 @@ from ray_rlhf.sweeps.settings import SweepSettings
 if TYPE_CHECKING:
     from ray_rlhf.algorithms.base import Algorithm, Experience, Loss, Targets
     from ray_rlhf.algorithms.offline import OfflineAlgorithm
+    from ray_rlhf.cluster.session import ray_session
     from ray_rlhf.driver.trajectories import Trajectory
     from ray_rlhf.trainer import Trainer
 
 # These need torch, which is slow to load, so each is imported when it is first used.
 _LAZY = dict.fromkeys(("Algorithm", "Experience", "Loss", "Targets"), "ray_rlhf.algorithms.base")
 _LAZY["OfflineAlgorithm"] = "ray_rlhf.algorithms.offline"
+_LAZY["ray_session"] = "ray_rlhf.cluster.session"
 _LAZY |= {"Trainer": "ray_rlhf.trainer", "Trajectory": "ray_rlhf.driver.trajectories"}
 
 __all__ = [
@@ -102,6 +104,7 @@ __all__ = [
     "export",
     "generate",
     "load_config",
+    "ray_session",
     "sweep",
     "train",
 ]

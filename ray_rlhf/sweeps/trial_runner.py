@@ -236,7 +236,7 @@ class TrialRunner:
 
 
 def _most_at_once(settings: SweepSettings) -> int:
-    """Optuna learns only from trials that have ended, unless it is going to try every point."""
+    """Optuna needs earlier trials' scores, unless it is going to try every point."""
     if settings.search != "optuna" or settings.count == settings.points:
         return MOST_TRIALS
     return min(max(RANDOM_AT_FIRST, settings.count // 3), MOST_TRIALS)
