@@ -5,10 +5,25 @@ log-probs. Later epochs read them, and so do a sweep's later trials on the same 
 import hashlib
 from array import array
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from ray_rlhf.core.records import Tokens
+from ray_rlhf.core.records import Tokens, TrunkOutput
+
+
+@dataclass(frozen=True)
+class CachedTrunk(TrunkOutput):
+    """It knows its sequence, since a user's algorithm may make other sequences from that one."""
+
+    source: Tokens = field(kw_only=True)
+
+
+def without_stale_trunk(sequence: Tokens) -> Tokens:
+    if not isinstance(sequence.trunk, CachedTrunk):
+        return sequence
+    bare = replace(sequence, trunk=None)
+    return sequence if bare == sequence.trunk.source else bare
 
 
 class FrozenCache:

@@ -18,7 +18,7 @@ from ray_rlhf.models import rope
 from ray_rlhf.models.adapter_model import CRITIC, POLICY, REFERENCE, TEACHER, AdapterModel
 from ray_rlhf.models.backbone import Backbone
 from ray_rlhf.models.compiling import BlockCompiler, compilable_blocks, why_not_compiled
-from ray_rlhf.models.frozen_cache import FrozenCache
+from ray_rlhf.models.frozen_cache import FrozenCache, without_stale_trunk
 from ray_rlhf.models.inputs import build_inputs
 from ray_rlhf.models.loading.base import run_base
 from ray_rlhf.models.loading.cache import load_cached
@@ -238,7 +238,7 @@ class Policy(AdapterModel):
         self, sequences: Sequence[Tokens], role: tuple[str, ...], every_token: bool = False
     ) -> Iterator[tuple[dict[str, Any], Tensor]]:
         """Gives the model's inputs, and the indices of the wanted positions among all of them."""
-        self.switch.active = role
+        self.switch.active, sequences = role, list(map(without_stale_trunk, sequences))
         padded, layouts = bool(self.switch.dropout), list(map(self._layout, sequences))
         inputs, indices, lengths, trunk, recurrence, images = build_inputs(
             self.backbone, sequences, layouts, padded, every_token

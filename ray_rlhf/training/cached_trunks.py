@@ -6,7 +6,9 @@ from itertools import islice
 
 from torch import Tensor
 
-from ray_rlhf.core.records import Tokens, TrainingExample, TrunkOutput
+from ray_rlhf.core.records import Tokens, TrainingExample
+from ray_rlhf.models import rope
+from ray_rlhf.models.frozen_cache import CachedTrunk
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.text.prefixes import common_length
 
@@ -28,21 +30,28 @@ def with_trunks(policy: Policy, examples: list[TrainingExample]) -> list[Trainin
         for own, outputs in policy.trunk_outputs(sequences, depths).items() if rows else ():
             left = iter(outputs)
             for row in rows:
-                pieces = _pieces(examples[row].sequences, left)
+                pieces = _pieces(examples[row].sequences, left, rope.short_limit(policy.model))
                 cache.put(own, examples[row].sequences, pieces)
                 found[row] = pieces if own == depth else found[row]
     return [_with_pieces(*pair) for pair in zip(examples, found, strict=True)]
 
 
-def _pieces(sequences: list[Tokens], outputs: Iterator[Tensor]) -> list[Tensor]:
-    """What the sequences have in common, and then the rest of each."""
+def _pieces(sequences: list[Tokens], outputs: Iterator[Tensor], short: float) -> list[Tensor]:
+    """What the sequences have in common, and then the rest of each.
+
+    Under longrope, one of over `short` tokens has nothing in common with a shorter one.
+    """
     own = list(islice(outputs, len(sequences)))
     shared = min(*map(len, own), common_length(sequences[0].prompt, sequences[-1].prompt))
+    if len({len(output) > short for output in own}) > 1:
+        shared = 0
     return [own[0][:shared], *(output[shared:] for output in own)]
 
 
 def _with_pieces(example: TrainingExample, pieces: list[Tensor] | None) -> TrainingExample:
     assert pieces
     pairs = zip(example.sequences, pieces[1:], strict=True)
-    sequences = [replace(own, trunk=TrunkOutput((pieces[0],), rest, None)) for own, rest in pairs]
+    sequences = [
+        replace(own, trunk=CachedTrunk((pieces[0],), rest, None, source=own)) for own, rest in pairs
+    ]
     return replace(example, sequences=sequences)
