@@ -22,6 +22,7 @@ SHORT = {"data.eval": None, "train.steps": 1, "train.batch_size": 8}
 def grid(out, base, space, **more):
     choices = {dotted: {"choice": values} for dotted, values in space.items()}
     settings = {"base": str(base), "search": "grid", "scheduler": "none", "space": choices}
+    settings["batch_trials"] = 1  # so that the trials end one by one
     path = out / "sweep.yaml"
     path.write_text(yaml.safe_dump(settings | {"output_dir": str(out / "sweep")} | more))
     return path

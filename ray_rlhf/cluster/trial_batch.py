@@ -17,7 +17,7 @@ from greenlet import getcurrent, greenlet
 
 from ray_rlhf.cluster import Executor, Observer
 from ray_rlhf.cluster.workers import Workers
-from ray_rlhf.core.errors import NeighbourFailed, RunError, WorkerLost
+from ray_rlhf.core.errors import NeighbourFailed, RunError, WorkerLost, first_line
 from ray_rlhf.core.records import Finished, Request, Response, Sample, Scores, Snapshot, Trials
 from ray_rlhf.planning.batching import BatchPlan
 from ray_rlhf.planning.plan import Plan
@@ -79,12 +79,16 @@ class TrialBatch:
     def resolve(self, plan: Plan, check: Callable[[], None]) -> Plan:
         return self.plan.of_trial(plan)
 
-    def start(self, plan: Plan, start: Snapshot | None, logs: Path, observer: Observer) -> Workers:
+    def start_host(self) -> Workers:
+        """The workers that the trials share, which are started unless they are up."""
         if not (self.host and self.host.sound):
             self._stop_host(clean=False)
             self.host = self.executor.start(self.plan.host, None, self.logs, self.observer)
-        number = next(self._numbers)
-        return TrialWorkers(self, self.host, number, self.host.add_trial(number, plan, start))
+        return self.host
+
+    def start(self, plan: Plan, start: Snapshot | None, logs: Path, observer: Observer) -> Workers:
+        host, number = self.start_host(), next(self._numbers)
+        return TrialWorkers(self, host, number, host.add_trial(number, plan, start))
 
     def release(self, last: bool = False) -> None:
         """The workers are the other executor's."""
@@ -112,9 +116,12 @@ class TrialBatch:
                 ask.answer = sampled
         except Exception as error:
             for ask in asks:
-                ask.answer = error
-                if asks[1:] and not isinstance(error, WorkerLost):
+                if not asks[1:] or isinstance(error, WorkerLost):
+                    ask.answer = error
+                elif ask.trial.sound:
                     self._answer([ask])
+                else:  # this counts as a restart, or the same fault could come for ever
+                    ask.answer = WorkerLost(f"its batch failed to sample ({first_line(error)})")
 
     def _sample_together(self, asks: list[_Ask]) -> list[_Sampled]:
         assert self.host
@@ -167,7 +174,7 @@ class TrialWorkers(Workers):
     def start_scoring(
         self, chunk: list[Sample], number: int, step: int, evaluating: bool
     ) -> Callable[[], Scores]:
-        return self.own.start_scoring(chunk, number, step, evaluating)
+        return self._own_if_sound().start_scoring(chunk, number, step, evaluating)
 
     def close(self, clean: bool = True) -> None:
         """Even after an error of its own, the workers are fit for the other trials."""
@@ -175,9 +182,13 @@ class TrialWorkers(Workers):
             self.own.close()
 
     def _serve(self, method: Callable[..., Any], arguments: tuple[Any, ...]) -> Iterator[Any]:
+        return self._own_if_sound().stream(method, *arguments)
+
+    def _own_if_sound(self) -> Workers:
+        """Workers that another trial took down would raise that trial's error."""
         if not self.sound:
             raise NeighbourFailed
-        return self.own.stream(method, *arguments)
+        return self.own
 
     def _export_weights(self, version: int) -> None:
         """The host takes the latest, since a trial with stale samples is never in a batch."""

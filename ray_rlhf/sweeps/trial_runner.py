@@ -6,19 +6,22 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from ray_rlhf.cluster import Executor
 from ray_rlhf.cluster.trial_batch import TrialBatch
-from ray_rlhf.core.errors import ClusterBusy, RunError
+from ray_rlhf.core.errors import ClusterBusy, RunError, first_line
 from ray_rlhf.core.records import StepResult, is_evaluated
 from ray_rlhf.core.redaction import scrub
+from ray_rlhf.core.waiting import waiting
 from ray_rlhf.driver.evaluation import Evaluation
 from ray_rlhf.driver.interrupts import Interrupts
 from ray_rlhf.driver.loop import Loop
 from ray_rlhf.driver.opening import OpenRun
 from ray_rlhf.driver.resuming import StartPoint, find_start
 from ray_rlhf.driver.running import running
-from ray_rlhf.planning.batching import MOST_TRIALS, plan_batch, why_in_turn
+from ray_rlhf.models.loading.classes import download_status
+from ray_rlhf.planning.batching import MOST_TRIALS, BatchPlan, plan_batch, why_in_turn
 from ray_rlhf.reporting.library_logs import LibraryLogs
 from ray_rlhf.store.folder import RunFolder
 from ray_rlhf.store.record import Record
@@ -103,7 +106,7 @@ class TrialRunner:
             raise KeyboardInterrupt
 
     def _batch_for(self, trial: Trial) -> TrialBatch | None:
-        """None if the trial is to run by itself, which also reports any fault of its settings."""
+        """With its workers up. None if the trial is to run by itself, which reports its faults."""
         settings, executor = self.registry.sweep.settings, self.executor
         asked = settings.batch_trials
         most = min(_most_at_once(settings) if asked == "auto" else asked, self.share)
@@ -123,7 +126,23 @@ class TrialRunner:
             raise
         except RunError:
             return None
-        return TrialBatch(executor, batch, self.registry.folder.logs, self) if batch else None
+        return self._started(batch, trial) if batch else None
+
+    def _started(self, plan: BatchPlan, first: Trial) -> TrialBatch | None:
+        """The workers have the first trial's settings, whose fault must not fail the others."""
+        batch = TrialBatch(self.executor, plan, self.registry.folder.logs, self)
+        downloaded = partial(download_status, plan.host.config.model.name)
+        try:
+            with waiting("Starting the workers, and loading the models", status=downloaded):
+                batch.start_host()
+        except ClusterBusy:
+            self.registry.waiting.append(first)
+            raise
+        except Exception as error:  # the user's own classes are built there
+            cause = scrub(first_line(error))
+            self.say(f"trial {first.name}: runs by itself, as its batch did not start ({cause})")
+            return None
+        return batch
 
     def _run_batch(self, batch: TrialBatch, first: Trial) -> None:
         given, size = [first], batch.plan.size
@@ -174,7 +193,7 @@ class TrialRunner:
             if trial.last.value is None:
                 raise RunError(f"its {self.registry.objective.metric} is missing, or not finite")
             trial.status = "stopped" if trial.stop_at else "finished"
-        except ClusterBusy:
+        except (ClusterBusy, KeyboardInterrupt):  # a busy cluster interrupts a batch's others
             self.registry.waiting.append(trial)
             raise
         except Exception as error:  # running out of memory takes many forms

@@ -3,15 +3,19 @@
 import os
 import signal
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 import ray_rlhf
+from ray_rlhf.cluster.inline import InlineExecutor, InlineWorkers
 from ray_rlhf.core import hardware
+from ray_rlhf.core.errors import ClusterBusy, RunError, WorkerLost
 from ray_rlhf.models.backbone import Backbone
 from ray_rlhf.rollout.step_runner import StepRunner
+from ray_rlhf.sweeps import trial_runner
 from ray_rlhf.training.learner import Learner
 from tests import kit, tiny
 from tests.cuda import simulated_cuda
@@ -28,7 +32,8 @@ def trials(folder):
 
 
 def total(folder, name):
-    lines = (line for one in trials(folder) for line in kit.json_lines(one / "metrics.jsonl"))
+    files = folder.glob("trials/*/metrics.jsonl")
+    lines = (line for file in files for line in kit.json_lines(file))
     return sum(line.get(name, 0) for line in lines)
 
 
@@ -128,6 +133,89 @@ def test_a_trial_that_diverges_raises_or_runs_out_of_memory_fails_alone(project,
     kit.assert_same_run(trials(folder)[4], Path(alone(trials(folder)[4])), within=ROUNDING)
 
 
+@pytest.fixture
+def hosts(monkeypatch):
+    """The workers that have been started."""
+    started, usual = [], InlineExecutor.start
+
+    def start(*arguments):
+        started.append(usual(*arguments))
+        return started[-1]
+
+    monkeypatch.setattr(InlineExecutor, "start", start)
+    return started
+
+
+def test_a_first_trial_that_cannot_be_loaded_fails_alone(project, monkeypatch):
+    usual = Learner.__init__
+
+    def build(learner, spec, *arguments):
+        1 / spec.algorithm.kl_coef
+        usual(learner, spec, *arguments)
+
+    monkeypatch.setattr(Learner, "__init__", build)
+    space = {"algorithm.kl_coef": [0, 0.1, 0.2]}
+    folder = ray_rlhf.sweep(grid(space, settings={"train.steps": 1}))
+    assert statuses(folder) == ["failed", "finished", "finished"]
+    assert total(folder, "rollout/decode_steps") == 6
+
+
+def test_a_trial_does_not_score_on_workers_that_another_took_down(project, monkeypatch, hosts):
+    learn, score = Learner.learn, InlineWorkers.start_scoring
+
+    def learning(learner, *arguments):
+        if learner.spec.model.lora.rank == 1:
+            hosts[-1].rank.sound = False
+            raise RunError("the first trial's")
+        return learn(learner, *arguments)
+
+    def scoring(*arguments):
+        if not hosts[-1].sound:  # as Ray's workers do
+            raise RunError("the first trial's")
+        return score(*arguments)
+
+    monkeypatch.setattr(Learner, "learn", learning)
+    monkeypatch.setattr(InlineWorkers, "start_scoring", scoring)
+    folder = ray_rlhf.sweep(grid({"lora.rank": [1, 2]}, settings={"train.steps": 1}))
+    assert statuses(folder) == ["failed", "finished"]
+
+
+def test_a_batch_that_always_takes_its_workers_down_ends(project, monkeypatch, hosts):
+    def weights(workers, version):
+        assert len(hosts) < 4
+        workers.rank.sound = False
+        raise RunError("it is stuck")
+
+    monkeypatch.setattr(InlineWorkers, "weights", weights)
+    settings = {"data.eval": None, "cluster.max_restarts": 1}
+    with pytest.raises(RunError):
+        ray_rlhf.sweep(grid({"lora.rank": [1, 2]}, settings=settings, metric="loss"))
+    assert len(hosts) == 2
+    assert all("it is stuck" in row["cause"] for row in rows(Path("runs/sweep")))
+
+
+def test_a_batch_that_loses_its_room_leaves_all_its_trials_to_others(project, monkeypatch):
+    run = trial_runner.TrialRunner.run
+
+    def busy(*arguments):
+        raise ClusterBusy("there is no room")
+
+    def run_twice(runner):
+        with monkeypatch.context() as patch:
+
+            def lose(learner, *arguments):
+                patch.setattr(InlineWorkers, "add_trial", busy)
+                raise WorkerLost("a node was lost")
+
+            patch.setattr(Learner, "learn", lose)
+            assert isinstance(run(runner), ClusterBusy)
+        return run(runner)
+
+    monkeypatch.setattr(trial_runner.TrialRunner, "run", run_twice)
+    folder = ray_rlhf.sweep(grid({"lora.rank": [1, 2]}, settings={"train.steps": 1}))
+    assert statuses(folder) == ["finished"] * 2
+
+
 def test_an_interrupted_batch_saves_every_trial_and_goes_on(project):
     def interrupting(responses, trainer_state):
         if trainer_state.global_step == 1 and not Path("done").exists():
@@ -178,3 +266,32 @@ def test_offline_trials_and_epochs_share_the_trunk_and_the_reference(project, pa
     kit.assert_same_run(last, uncached, within=ROUNDING)
     small = ray_rlhf.train(last / "config.yaml", ["learner.cache_gb=2e-6", "output_dir=small"])
     kit.assert_same_run(last, small, within=ROUNDING)
+
+
+def assert_the_cache_changes_nothing(*overrides, **more):
+    overrides = [*overrides, "train.steps=2", "train.adam_epsilon=1e-4", "data.eval=null"]
+    cached, uncached = (
+        ray_rlhf.train(
+            "offline.yaml", [*overrides, f"learner.cache_gb={gb}", f"output_dir=runs/{gb}"], **more
+        )
+        for gb in (1, 0)
+    )
+    kit.assert_same_run(cached, uncached, within=ROUNDING)
+
+
+class Masking(ray_rlhf.OfflineAlgorithm):
+    def loss(self, examples):
+        masked = [replace(own.sequences[0], ids=[1, *own.sequences[0].ids[1:]]) for own in examples]
+        return -self.forward(masked).logprobs
+
+
+def test_a_sequence_that_an_algorithm_changes_does_not_keep_its_cached_trunk(project):
+    assert_the_cache_changes_nothing(algorithm=Masking)
+
+
+def test_under_longrope_a_short_response_does_not_get_a_long_ones_trunk(project):
+    rope = dict(rope_type="longrope", short_factor=[1.0] * 4, long_factor=[2.0, 4.0, 8.0, 16.0])
+    context = dict(original_max_position_embeddings=24, max_position_embeddings=96)
+    model = tiny.language_model(project / "own", "phi3", rope_parameters=rope, **context)
+    kit.write_lines(project / "rows.jsonl", [row | {"chosen": " the" * 30} for row in kit.ROWS])
+    assert_the_cache_changes_nothing(f"model.name={model}", "algorithm.name=dpo")
