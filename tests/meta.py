@@ -170,7 +170,7 @@ def _without_weights(ranks):
         chosen = set(map(id, largest))
         return (batch for batch in batches if id(batch) in chosen)
 
-    def prefill(runner, spans, budget, record, real=step_runner.StepRunner.prefill):
+    def prefill(runner, spans, budget, record, known=None, real=step_runner.StepRunner.prefill):
         return real(runner, spans, budget, False)
 
     group = SimpleNamespace(is_initialized=lambda: True, get_rank=int, get_world_size=lambda: ranks)
