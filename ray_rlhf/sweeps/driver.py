@@ -85,7 +85,8 @@ def run_sweep(sweep: Sweep, data: InMemory | None, eval_data: InMemory | None) -
             if asked != "auto":
                 most, without_gpus = min(most, asked), asked
             executors = stack.enter_context(open_executors(configs, say, most, True, without_gpus))
-            say(f"{registry.remaining} trials to run, {len(executors)} at a time, in {folder.uri}")
+            groups = f"{len(executors)} group{'s' * bool(executors[1:])} of workers"
+            say(f"{registry.remaining} trials to run on {groups}, in {folder.uri}")
             if (console := terminal.console).is_terminal:
                 table = lambda: registry.leaderboard.table(console.width, console.height // 2)  # noqa: E731
                 stack.enter_context(Live(console=console, get_renderable=table, transient=True))

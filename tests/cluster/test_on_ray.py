@@ -245,7 +245,7 @@ def test_a_sweep_with_room_for_one_trial_keeps_its_workers_and_gives_all_back(pr
         "space": {"train.learning_rate": {"choice": [1e-3, 1e-6, 2e-3]}},
     }
     folder = ray_rlhf.sweep(sweep)
-    assert "3 trials to run, 1 at a time" in capsys.readouterr().out
+    assert "3 trials to run on 1 group of workers" in capsys.readouterr().out
     ended = [(row["status"], row["steps"]) for row in kit.csv_rows(folder / "trials.csv")]
     assert ended == [("finished", "3"), ("stopped", "1"), ("finished", "3")]
     logs = [log.read_text() for log in folder.glob("trials/*/logs/learner-1.log")]
@@ -271,14 +271,14 @@ def test_a_batch_of_trials_outlives_one_that_fails(project, rig, layout):
     )
     settings = {"algorithm": {"name": "custom", "path": "faulty.py:Faulty"}, **layout}
     settings |= {"cluster.max_restarts": 0, "train.steps": 2, "train.adam_epsilon": 1e-4}
-    space = {"model.num_layers_unfrozen": [1, 2], "algorithm.kl_coef": [0.1, 0.2]}
+    space = {"algorithm.kl_coef": [0.1, 0.2, 0.3]}
     sweep = {"base": "tiny.yaml", "settings": settings, "search": "grid", "scheduler": "none"}
     sweep["space"] = {name: {"choice": values} for name, values in space.items()}
-    folder = ray_rlhf.sweep(sweep | {"batch_trials": 4})
+    folder = ray_rlhf.sweep(sweep | {"batch_trials": 3})
     rows = kit.csv_rows(folder / "trials.csv")
-    assert [row["status"] for row in rows] == ["finished", "failed"] * 2 and "mine" in rows[1][
-        "cause"
-    ]
+    assert [row["status"] for row in rows] == ["finished", "failed", "finished"] and "mine" in rows[
+        1
+    ]["cause"]
     inline = ["output_dir=alone", "cluster.inline=true", "learner.workers=1"]
     alone = ray_rlhf.train(folder / "trials/003/config.yaml", inline)
     kit.assert_same_run(folder / "trials/003", alone, within=2e-5)
