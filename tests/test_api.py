@@ -68,7 +68,7 @@ def test_the_runs_folder(project, gpt2, capsys):
 def test_the_saved_config_repeats_the_run_and_another_seed_does_not(project):
     run = train()
     left = re.findall(r"(\w+): auto", (run / "config.yaml").read_text())
-    for_the_machine = {"compile", "kv_cache_tokens"}
+    for_the_machine = {"compile", "kv_cache_tokens", "cache_gb"}
     limits = {"max_prompt_tokens", "max_response_tokens", "truncate", "context_tokens"}
     assert set(left) == {"format", "importance", "keep_best"} | for_the_machine | limits
     again = train("output_dir=again", config=run / "config.yaml")

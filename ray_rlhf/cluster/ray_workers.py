@@ -50,8 +50,10 @@ class RayWorkers(Workers):
         self.cancelled = False
 
     def start(self, plan: Plan, start: Snapshot | None, logs: Path, observer: Observer) -> None:
-        self.runs = self.group.start(plan.config, self._settings(plan, start), logs, observer)
-        self._wait_for_actors("scorer", "rollout")
+        self.runs = self.group.start(
+            plan.config, self.settings_by_role(plan, start), logs, observer
+        )
+        self.wait_for_actors("scorer", "rollout")
         list(self.group.replies())
         self.group.scheduling.close()
 
@@ -59,20 +61,20 @@ class RayWorkers(Workers):
         own = RayWorkers(self.group, plan.config, self.sends_rewards, number)
         own.runs = {
             role: replace(self.runs[role], settings=ray.put(settings), trial=number)
-            for role, settings in own._settings(plan, start).items()
+            for role, settings in own.settings_by_role(plan, start).items()
             if role != "rollout"
         }
-        own._wait_for_actors("scorer")
+        own.wait_for_actors("scorer")
         own.call(RankServer.open, own.runs["learner"])
         return own
 
-    def _wait_for_actors(self, *roles: str) -> None:
+    def wait_for_actors(self, *roles: str) -> None:
         _ = self.own_scorer
         for role in roles:
             for index in range(len(self.group.actors[role])):
                 self._wait_until_ready(role, index, self._load(role, index))
 
-    def _settings(self, plan: Plan, start: Snapshot | None) -> dict[str, Any]:
+    def settings_by_role(self, plan: Plan, start: Snapshot | None) -> dict[str, Any]:
         """Code that is held in memory, and what it imports, goes only to the role that calls it."""
         config = plan.config
         bare = Config.model_validate(config.model_dump())

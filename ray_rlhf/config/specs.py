@@ -48,6 +48,7 @@ class ModelSpec(AdapterSpec):
     shards_blocks: bool  # among the learner's ranks
     offloads_blocks: bool  # to CPU memory
     cache_bytes: int = 0  # for what the frozen base computes on an offline method's rows
+    first_epoch: int = 0  # the steps until rows come again; 0 in a sweep, where they all do
     cached_depths: tuple[int, ...] = ()  # of other trials, whose trunks are cached in the same pass
 
 

@@ -66,11 +66,13 @@ def learner_spec(
     measures_kl: bool = False,
     reward_moments: tuple[float, float] = (0.0, 1.0),
     depths: tuple[int, ...] = (),
+    first_epoch: int = 0,
 ) -> LearnerSpec:
     """With `measures_kl`, the reference runs at each online step even if there is no KL penalty.
 
     `reward_moments` are the mean and the standard deviation of an offline run's rewards.
-    `depths` are the values of `model.num_layers_unfrozen` in its sweep.
+    `depths` are the values of `model.num_layers_unfrozen` in its sweep, and `first_epoch` is
+    as in `ModelSpec`.
     """
     algorithm, online = config.algorithm, None
     if isinstance(algorithm, OnlineSettings):
@@ -86,7 +88,12 @@ def learner_spec(
             sampled_by_vllm=config.rollout.engine == "vllm",
         )
     cache_gb = 0 if online or config.learner.cache_gb == "auto" else config.learner.cache_gb
-    model = replace(model_spec(config), cache_bytes=int(cache_gb * 2**30), cached_depths=depths)
+    model = replace(
+        model_spec(config),
+        cache_bytes=int(cache_gb * 2**30),
+        cached_depths=depths,
+        first_epoch=first_epoch,
+    )
     return LearnerSpec(model, _optimizer(config), algorithm, online, reward_moments)
 
 

@@ -4,7 +4,7 @@ Causal attention never looks to the right, so a decoder needs no mask for that p
 """
 
 from collections.abc import Sequence
-from itertools import accumulate, groupby
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,8 +67,8 @@ def build_inputs(
     inputs |= backbone.text_inputs(ids, encoded)
     indices = np.concatenate([row * ids.shape[1] + own for row, own in enumerate(scored)])
     lengths = torch.tensor([[len(row)] for row in rows], device=device)
-    hidden = [_joined(one.between(0, ids.shape[1]), device) for one in trunks]
-    trunk = pad_sequence(hidden, batch_first=True) if trunks else None
+    hidden = [torch.cat(one.between(0, ids.shape[1])) for one in trunks]
+    trunk = pad_sequence(hidden, batch_first=True).to(device) if trunks else None
     stretches = [
         Stretch(layout, 0, len(row), number * ids.shape[1])
         for number, (row, layout) in enumerate(zip(rows, layouts, strict=True))
@@ -127,7 +127,7 @@ def _packed(
     trunk = None
     if trunks:
         pieces = [trunks[row].between(one.start, one.end) for one, row in owners.items()]
-        trunk = _joined([piece for some in pieces for piece in some], device)[None]
+        trunk = torch.cat([piece for some in pieces for piece in some])[None].to(device)
     indices_on_device, lengths_on_device = (
         torch.from_numpy(array).to(device) for array in (indices, lengths)
     )
@@ -135,13 +135,6 @@ def _packed(
     return ModelInputs(
         batch.inputs(), indices_on_device, lengths_on_device[None], trunk, recurrence, images
     )
-
-
-def _joined(pieces: list[Tensor], device: torch.device) -> Tensor:
-    """Most are on the host, and are moved together."""
-    alike = groupby(pieces, lambda piece: piece.is_cpu)
-    parts = [torch.cat(list(some)).to(device) for _, some in alike]
-    return torch.cat(parts) if parts[1:] else parts[0]
 
 
 def _encoded(backbone: Backbone, sequences: Sequence[Tokens]) -> tuple[Tensor, Tensor]:

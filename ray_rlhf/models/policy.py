@@ -132,7 +132,7 @@ class Policy(AdapterModel):
     @contextmanager
     def after_reference(self, sequences: Sequence[Tokens]) -> Iterator[Tensor]:
         """The reference's log-probs. Within the block, the same sequences skip the trunk."""
-        cache = self.frozen_cache
+        cache = self.frozen_cache if self.spec.cached_depths else None  # only for a sweep's trials
         known = [cache and cache.get(REFERENCE, [sequence]) for sequence in sequences]
         if all(known):
             yield torch.cat([own[0] for own in known if own]).to(self.model.device)
@@ -156,7 +156,7 @@ class Policy(AdapterModel):
             outputs = self.backbone.trunk_outputs(depths, **inputs)
         lengths = [sequence.spans[-1][1] - 1 for sequence in sequences]
         return {
-            depth: output.flatten(0, 1).index_select(0, indices).split(lengths)
+            depth: output.flatten(0, 1).index_select(0, indices).cpu().split(lengths)
             for depth, output in outputs.items()
         }
 

@@ -1,5 +1,6 @@
 """Everything that can be checked and decided about a run before any weights are loaded."""
 
+import math
 import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -66,7 +67,9 @@ class Plan:
     @property
     def learner_options(self) -> tuple[Any, ...]:
         """What `learner_spec` takes after the config."""
-        return self.measures_kl, self.data.reward_moments, self.depths or ()
+        rows = 0 if self.depths else len(self.data.train)
+        first_epoch = rows and math.ceil(rows / self.config.rows_per_step(rows))
+        return self.measures_kl, self.data.reward_moments, self.depths or (), first_epoch
 
     def resolved(self, hardware: Hardware, gpus: int) -> Self:
         config, choices = resolve(

@@ -13,19 +13,24 @@ from ray_rlhf.models.policy import Policy
 from ray_rlhf.text.prefixes import common_length
 
 
-def with_trunks(policy: Policy, examples: list[TrainingExample]) -> list[TrainingExample]:
+def with_trunks(
+    policy: Policy, examples: list[TrainingExample], step: int | None
+) -> list[TrainingExample]:
     """For one micro-batch. The outputs at a sweep's other depths are kept in the same pass.
 
     On a CPU each example is computed by itself. Its result then does not depend on its first batch,
-    so a resumed run repeats an unbroken one bit for bit.
+    so a resumed run repeats an unbroken one bit for bit. That starts after the first epoch, so an
+    extended run equals a longer one too. An evaluation has no `step`.
     """
     cache, depth = policy.frozen_cache, policy.spec.base.num_layers_unfrozen
-    if not (cache and policy.backbone.replays):
+    on_cpu, first_epoch = policy.model.device.type == "cpu", policy.spec.first_epoch
+    waits = on_cpu and first_epoch and (step or 0) <= first_epoch
+    if waits or not (cache and policy.backbone.replays):
         return examples
     found = [cache.get(depth, example.sequences) for example in examples]
     missing = [row for row, pieces in enumerate(found) if pieces is None]
     depths = [depth] if cache.is_full else list({depth, *policy.spec.cached_depths})
-    for rows in [[row] for row in missing] if policy.model.device.type == "cpu" else [missing]:
+    for rows in [[row] for row in missing] if on_cpu else [missing]:
         sequences = [sequence for row in rows for sequence in examples[row].sequences]
         for own, outputs in policy.trunk_outputs(sequences, depths).items() if rows else ():
             left = iter(outputs)

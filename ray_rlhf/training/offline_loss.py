@@ -82,7 +82,8 @@ def _losses(
     with algorithm.batch(examples, runner):
         for rows, weight in runner.micro_batches(range(len(examples)), padded):
             own = [examples[row] for row in rows]
-            own = with_trunks(runner.model, own) if isinstance(runner.model, Policy) else own
+            if isinstance(runner.model, Policy):
+                own = with_trunks(runner.model, own, training_step)
             with _dropout(runner.model, own, training_step) if training_step else nullcontext():
                 returned = algorithm.loss(own)
             count = sum(_terms(algorithm, own))

@@ -146,7 +146,7 @@ class LearnerRank(ModelRank):
         super().__init__(learner.runner, offline)
         self.learner, self.engine = learner, learner.engine
         self._build_sampler, self._fetch = build_sampler, fetch
-        self._held: dict[int, Trunks] = {}  # of what this rank sampled, by the key of its `Held`
+        self.held: dict[int, Trunks] = {}  # of what this rank sampled, by the key of its `Held`
         self.trials: dict[int, LearnerRank] = {}  # of the batch that it is the host of, by number
 
     @cached_property
@@ -154,7 +154,7 @@ class LearnerRank(ModelRank):
         return self._build_sampler()
 
     def add_trial(self, number: int, trial: LearnerRank) -> None:
-        self.trials[number], trial._held = trial, self._held
+        self.trials[number], trial.held = trial, self.held
 
     def remove_trial(self, number: int) -> None:
         self.trials.pop(number).close()
@@ -214,9 +214,9 @@ class LearnerRank(ModelRank):
         The trunk outputs stay here under `key`, for as long as later calls list that as `live`.
         """
         ranks, held = self.ranks, list[TrunkOutput | None]()
-        for other in self._held.keys() - set(live):
-            del self._held[other]
-        self._held[key] = held
+        for other in self.held.keys() - set(live):
+            del self.held[other]
+        self.held[key] = held
         chunks = self._sample(version, requests[ranks.rank : ranks.rank + 1], size)
         if ranks.world_size > 1 or version != self.learner.step:
             with self._raising_together():
@@ -290,7 +290,7 @@ class LearnerRank(ModelRank):
 
     def _trunks_in(self, holder: Any) -> Trunks:
         if isinstance(holder, Held):
-            return self._held.get(holder.key, [])
+            return self.held.get(holder.key, [])
         return self._fetch(holder) if self._fetch and self.ranks.is_main else []
 
     def _survives(self, method: Callable[..., Any]) -> bool:

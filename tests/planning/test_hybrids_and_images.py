@@ -36,7 +36,9 @@ def test_auto_decodes_as_many_rows_as_have_room_for_their_states(project):
     def rows(gib, samples):
         given = ["model={name: Qwen3.5-4B}", ROWS, f"train.batch_size={samples}"]
         plan = meta.planned("tiny.yaml", [*given, "rollout.workers=1"], 2, gib)
-        assert plan.blocks == 2  # the others are never compiled
+        assert (
+            plan.fusable_width == plan.trained_width // 4
+        )  # the learner compiles no recurrent block
         return plan.config.rollout.chunk_size
 
     # A row's states take 12 MiB.
