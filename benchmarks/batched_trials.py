@@ -59,12 +59,10 @@ def trl(folder, problems, args):
     (path := folder / "trl.yaml").write_text(
         json.dumps(grpo_settings(folder, problems, args.steps))
     )
-    seconds = []
     for point in product(*SPACE.values()):
         own = [f"{dotted}={value}" for dotted, value in zip(SPACE, point, strict=True)]
         steps = theirs([str(path), f"model.dtype={args.trl_dtype}", *own])
-        seconds.append(sum(step["time/step"] for step in steps))
-    print(f"TRL's steps: {sum(seconds):.0f} s;", *(f"{own:.0f}" for own in seconds), flush=True)
+        print("TRL with", *own, "took", *(f"{step['time/step']:.1f}" for step in steps), flush=True)
 
 
 def dpo(folder, problems, args):
