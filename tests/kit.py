@@ -39,6 +39,7 @@ EVAL_ROWS = [row | {"prompt": prompt} for row, prompt in zip(ROWS, EVAL_PROMPTS,
 # With this reward, most groups are tied.
 DAPO = ["rewards.0.path=mine.py:rare", "algorithm.dynamic_sampling=true", "algorithm.kl_coef=0"]
 DAPO += ["algorithm.overlong_tokens=2", "algorithm.minibatch_size=8", "train.adam_epsilon=1e-6"]
+CACHED = 1e-6  # an offline trial's trunk comes from the frozen cache, and rounds differently
 PROMPT_IDS = [[5, 6, 7, 8, 9, 10, 11], [20], [30, 31, 32], [30, 31, 32], [40, 41, 42, 43, 44]]
 
 

@@ -150,7 +150,7 @@ def test_a_sweep_over_starts_and_quantisations_equals_train(project):
     folder = ray_rlhf.sweep(sweep | {"space": {k: {"choice": v} for k, v in space.items()}})
     for trial in sorted(folder.glob("trials/*"))[3:]:
         alone = ray_rlhf.train(trial / "config.yaml", [f"output_dir=alone/{trial.name}"])
-        kit.assert_same_run(trial, alone)
+        kit.assert_same_run(trial, alone, within=kit.CACHED)
 
 
 @pytest.mark.parametrize(

@@ -123,6 +123,16 @@ def test_a_size_that_is_marked_dynamic_compiles_once():
     assert len(graphs) == 1
 
 
+def test_an_axis_that_is_marked_again_loses_its_earlier_bounds():
+    """A hybrid's blocks mark the rows' adapter slots in two ways."""
+    graphs, x = [], torch.ones(2)
+    double = torch.compile(lambda x: 2 * x, backend=lambda graph, _: graphs.append(graph) or graph)
+    for most in range(3, 100):
+        torch_internals.mark_dynamic(x, 0, usual=2, most=most)
+    torch_internals.mark_dynamic(x, 0, usual=1000)
+    assert double(x).tolist() == [2, 2] and len(graphs) == 1
+
+
 def test_a_tensors_key_changes_when_it_is_written_to():
     x = torch.zeros(4)
     key = torch_internals.data_key(x)

@@ -18,7 +18,6 @@ from ray_rlhf.sweeps.settings import load_sweep
 from tests import kit
 
 RATES = {"train.learning_rate": [0.01, 1e-6, 0.02]}
-CACHED = 1e-6  # an offline trial's trunk comes from the frozen cache, and rounds differently
 
 
 def grid(space, base="tiny.yaml", **more):
@@ -54,14 +53,14 @@ def test_a_warm_trial_equals_train(project, base, settings, space):
     )
     assert {row["status"] for row in rows(folder)} == {"finished"}
     for trial in sorted(folder.glob("trials/*"))[1:]:
-        kit.assert_same_run(trial, alone(trial), within=CACHED * (base == "offline.yaml"))
+        kit.assert_same_run(trial, alone(trial), within=kit.CACHED * (base == "offline.yaml"))
 
 
 def test_a_continued_adapter_starts_afresh_in_each_trial(project):
     settings = {"model.adapter": str(ray_rlhf.train("offline.yaml"))}
     settings |= {"algorithm.continue_adapter": True}
     folder = ray_rlhf.sweep(grid(RATES, "offline.yaml", settings=settings))
-    kit.assert_same_run(folder / "trials/003", alone(folder / "trials/003"), within=CACHED)
+    kit.assert_same_run(folder / "trials/003", alone(folder / "trials/003"), within=kit.CACHED)
 
 
 def test_models_and_data_load_once(project, monkeypatch):
@@ -197,7 +196,7 @@ def test_a_stopped_trial_is_a_run_that_train_can_complete(project):
     ended = [(row["status"], row["steps"]) for row in rows(folder)]
     assert ended == [("finished", "3"), ("stopped", "2"), ("finished", "3")]
     kit.command("generate", trial := folder / "trials/002", "the")
-    kit.assert_same_run(ray_rlhf.train(trial / "config.yaml"), alone(trial), within=CACHED)
+    kit.assert_same_run(ray_rlhf.train(trial / "config.yaml"), alone(trial), within=kit.CACHED)
 
 
 def test_faults_are_recorded_and_the_sweep_goes_on(project):
