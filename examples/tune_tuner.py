@@ -20,7 +20,7 @@ class Trial(tune.Trainable):
     """A class, because Tune waits for its `cleanup`. A function that it stops is killed at once."""
 
     def setup(self, config, base, folder):
-        own = {"cluster.inline": True, "output_dir": f"{folder}/{self.trial_id}"}
+        own = {"output_dir": f"{folder}/{self.trial_id}"}
         overrides = [f"{key}={value}" for key, value in (config | own).items()]
         self.trainer = ray_rlhf.Trainer(base, overrides)
 

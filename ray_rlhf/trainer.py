@@ -26,7 +26,8 @@ from ray_rlhf.data.rows import InMemory, listed_rows
 from ray_rlhf.driver.checks import check_own_gpus
 from ray_rlhf.driver.given_rows import RowEncoder
 from ray_rlhf.driver.interrupts import Interrupts
-from ray_rlhf.driver.metrics import samples_to_log, step_metrics
+from ray_rlhf.driver.logged_samples import samples_to_log
+from ray_rlhf.driver.metrics import step_metrics
 from ray_rlhf.driver.opening import opened
 from ray_rlhf.driver.replay import Replay
 from ray_rlhf.driver.rollouts import Draw, ScoredBatch

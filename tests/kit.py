@@ -70,7 +70,8 @@ def sampler(config, policy=None):
 def learner(config, start=None, measures_kl=False):
     from ray_rlhf.training.learner import Learner  # DeepSpeed is slow to import
 
-    return Learner(to_specs.learner_spec(config, measures_kl), start=start)
+    options = to_specs.LearnerOptions(measures_kl)
+    return Learner(to_specs.learner_spec(config, options), start=start)
 
 
 def served_adapter(config):

@@ -44,7 +44,11 @@ def cluster_given(address: str | None) -> bool:
 def ray_session(address: str | None, cpus: int, gpus: int) -> Iterator[bool]:
     """Use the running Ray, join a cluster, or start a private Ray. Yields whether it is private."""
     if _running():
-        _check_outside_trial()
+        if _in_placement_group():
+            raise InputError(
+                "workers cannot start from inside a placement group, such as a Ray Tune trial's; "
+                "set cluster.inline=true, which uses what the group has reserved"
+            )
         yield False
     elif address := _address(address):
         with _joined(address):
@@ -54,23 +58,26 @@ def ray_session(address: str | None, cpus: int, gpus: int) -> Iterator[bool]:
             yield True
 
 
-def is_private_ray_in_use() -> bool:
-    """Whether a run in this process has started a Ray, which has room only for that run."""
-    return _private_in_use.locked()
+def why_inline() -> str | None:
+    """Why this process's Ray has no room for a run's workers, if it has none."""
+    if _private_in_use.locked():
+        return "an open Trainer has this process's Ray"
+    if _in_placement_group():
+        return "it is in a placement group, such as a Ray Tune trial's"
+    return None
 
 
 def _running() -> bool:
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 
-def _check_outside_trial() -> None:
-    """Ray would put our workers in the caller's placement group, which has no room for them."""
+def _in_placement_group() -> bool:
+    """Ray would put our workers in the caller's group, which has room only for the caller."""
+    if not _running():
+        return False
     context = sys.modules["ray"].get_runtime_context()
-    if context.get_placement_group_id() and context.should_capture_child_tasks_in_placement_group:
-        raise InputError(
-            "a run cannot start workers from inside a placement group, such as a Ray Tune trial's; "
-            "set cluster.inline=true, so that it uses what the group has reserved"
-        )
+    captures = context.should_capture_child_tasks_in_placement_group
+    return bool(context.get_placement_group_id() and captures)
 
 
 def _address(given: str | None) -> str | None:

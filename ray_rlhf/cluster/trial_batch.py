@@ -176,6 +176,9 @@ class TrialWorkers(Workers):
     ) -> Callable[[], Scores]:
         return self._own_if_sound().start_scoring(chunk, number, step, evaluating)
 
+    def add_trial(self, number: int, plan: Plan, start: Snapshot | None) -> Workers:
+        return self.host.add_trial(number, plan, start)
+
     def close(self, clean: bool = True) -> None:
         """Even after an error of its own, the workers are fit for the other trials."""
         if self.batch.host is self.host and self.host.sound:

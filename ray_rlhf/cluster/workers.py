@@ -8,7 +8,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from weakref import WeakSet
 
 from ray_rlhf.config.settings import Config
-from ray_rlhf.config.to_specs import learner_spec, sampler_spec
+from ray_rlhf.config.to_specs import LearnerOptions, learner_spec, sampler_spec
 from ray_rlhf.core.records import Finished, Held, Request, Sample, Scores, Snapshot, Trials, Weights
 from ray_rlhf.planning.plan import Plan
 from ray_rlhf.rollout.sampler import NativeSampler
@@ -47,12 +47,12 @@ class Workers(ABC):
     def close(self, clean: bool = True) -> None:
         """End the run. If it ends `clean`, the processes can serve another."""
 
+    @abstractmethod
     def add_trial(self, number: int, plan: Plan, start: Snapshot | None) -> "Workers":
         """Load another learner and scorer in the same processes, on the same frozen weights.
 
         The workers returned do not sample. Closing them leaves these as they were.
         """
-        raise NotImplementedError
 
     def clock(self) -> float:
         """Seconds, by which the run's steps are timed."""
@@ -110,18 +110,17 @@ class Workers(ABC):
 
 def build_rank(
     config: Config,
-    options: tuple[Any, ...],
+    options: LearnerOptions,
     start: Snapshot | None,
     ranks: Ranks = SINGLE_RANK,
     fetch: Callable[[Any], Trunks] | None = None,
     in_batch: bool = False,
 ) -> LearnerRank:
-    """Load the learner, with the plan's `learner_options`. A batch's trial has no sampler."""
+    """Load the learner. A batch's trial has no sampler."""
     from ray_rlhf.training.learner import Learner  # DeepSpeed is slow to load
 
     with reporting_out_of_memory():
-        spec = learner_spec(config, *options)
-        learner = Learner(spec, ranks, State.of(start) if start else None)
+        learner = Learner(learner_spec(config, options), ranks, State.of(start) if start else None)
         rank = LearnerRank(
             learner, lambda: NativeSampler(sampler_spec(config), learner.policy), fetch
         )

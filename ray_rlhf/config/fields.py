@@ -1,7 +1,7 @@
 """Looking up a setting by its dotted name: its types, and the annotations of `marks.py`."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from types import UnionType
 from typing import Annotated, Any, NamedTuple, Union, get_args, get_origin
@@ -63,6 +63,12 @@ def flatten(node: Any, prefix: str = "") -> dict[str, Any]:
         return {prefix[:-1]: node}
     items = node.items() if isinstance(node, dict) else enumerate(node)
     return {k: v for key, value in items for k, v in flatten(value, f"{prefix}{key}.").items()}
+
+
+def settings_but(config: Config, names: Iterable[str]) -> dict[str, Any]:
+    """By their dotted names, without these settings and sections."""
+    prefixes, settings = tuple(f"{name}." for name in names), config.model_dump(mode="json")
+    return {k: value for k, value in flatten(settings).items() if not f"{k}.".startswith(prefixes)}
 
 
 def _walk(annotation: Any, keys: list[str]) -> Iterator[tuple[int, Any]]:

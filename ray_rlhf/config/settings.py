@@ -1,5 +1,6 @@
 """The settings of a run, and the rules that hold between its sections."""
 
+import math
 from typing import Annotated, Any, Self
 
 from pydantic import Field, field_serializer, field_validator, model_validator
@@ -149,6 +150,9 @@ class Config(Settings):
     def rows_per_step(self, rows: int) -> int:
         """Online, a prompt may repeat within a step. Offline, an example never does."""
         return self.prompts_per_step if self.online else min(self.train.batch_size, rows or 1)
+
+    def steps_per_epoch(self, rows: int) -> int:
+        return rows and math.ceil(rows / self.rows_per_step(rows))
 
     @field_validator("algorithm", mode="before")
     @classmethod

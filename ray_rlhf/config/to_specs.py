@@ -4,7 +4,7 @@ The config's `auto` settings must be resolved for `model_spec`, `learner_spec` a
 """
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ray_rlhf.config.algorithms import OnlineSettings
 from ray_rlhf.config.base import not_auto
@@ -61,19 +61,18 @@ def length_spec(config: Config) -> LengthSpec:
     )
 
 
-def learner_spec(
-    config: Config,
-    measures_kl: bool = False,
-    reward_moments: tuple[float, float] = (0.0, 1.0),
-    depths: tuple[int, ...] = (),
-    first_epoch: int = 0,
-) -> LearnerSpec:
-    """With `measures_kl`, the reference runs at each online step even if there is no KL penalty.
+@dataclass(frozen=True)
+class LearnerOptions:
+    """What a learner needs that no setting says: its data and its sweep decide these."""
 
-    `reward_moments` are the mean and the standard deviation of an offline run's rewards.
-    `depths` are the values of `model.num_layers_unfrozen` in its sweep, and `first_epoch` is
-    as in `ModelSpec`.
-    """
+    measures_kl: bool = False  # the reference runs at each online step, even with no KL penalty
+    reward_moments: tuple[float, float] = (0.0, 1.0)  # an offline run's mean and deviation
+    depths: tuple[int, ...] = ()  # the values of `model.num_layers_unfrozen` in its sweep
+    first_epoch: int = 0  # as in `ModelSpec`
+
+
+def learner_spec(config: Config, options: LearnerOptions | None = None) -> LearnerSpec:
+    options = options or LearnerOptions()
     algorithm, online = config.algorithm, None
     if isinstance(algorithm, OnlineSettings):
         online = OnlineSpec(
@@ -83,7 +82,7 @@ def learner_spec(
             group_size=config.group_size,
             max_staleness=config.rollout.max_staleness,
             has_teacher=config.distills,
-            measures_kl=measures_kl,
+            measures_kl=options.measures_kl,
             sampler_rounds_differently=config.sampler_rounds_differently,
             sampled_by_vllm=config.rollout.engine == "vllm",
         )
@@ -91,10 +90,10 @@ def learner_spec(
     model = replace(
         model_spec(config),
         cache_bytes=int(cache_gb * 2**30),
-        cached_depths=depths,
-        first_epoch=first_epoch,
+        cached_depths=options.depths,
+        first_epoch=options.first_epoch,
     )
-    return LearnerSpec(model, _optimizer(config), algorithm, online, reward_moments)
+    return LearnerSpec(model, _optimizer(config), algorithm, online, options.reward_moments)
 
 
 def sampler_spec(config: Config) -> SamplerSpec:

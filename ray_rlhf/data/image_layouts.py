@@ -4,11 +4,12 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from ray_rlhf.core.errors import InputError
 from ray_rlhf.core.records import Messages
 from ray_rlhf.data.cells import EMPTY_PART, Cells
 from ray_rlhf.data.image_cells import without_image_data
 from ray_rlhf.data.items import Item, as_messages
-from ray_rlhf.text.image_marks import WRITTEN
+from ray_rlhf.text.image_marks import WRITTEN, count_places, with_marks
 
 _COLUMNS = ("images", "image")
 
@@ -28,7 +29,7 @@ def with_images(item: Item, cells: Cells, renamed: dict[str, str]) -> Item:
     marks = next(filter(None, (_marks(cells, name) for name in names)), [])
     prompt = as_messages(item.prompt)
     sides = [prompt + reply for reply in item.replies] or [prompt]
-    has_parts = any(_count(side, EMPTY_PART) for side in sides)
+    has_parts = any(count_places(side, EMPTY_PART) for side in sides)
     if not (marks or has_parts or in_parts):
         if names and _lacks_its_image(prompt):
             cells.refuse(f"the text has {WRITTEN}, but '{names[0]}' has no image")
@@ -36,7 +37,12 @@ def with_images(item: Item, cells: Cells, renamed: dict[str, str]) -> Item:
     if item.raw:
         cells.refuse("a row of plain 'text' cannot have an image; give a prompt and a completion")
     if has_parts or list(cells.images) != in_parts:  # or else the column repeats what parts hold
-        sides = [_placed(side, marks, cells, has_parts) for side in sides]
+        try:
+            sides = [
+                with_marks(side, marks, EMPTY_PART if has_parts else WRITTEN) for side in sides
+            ]
+        except InputError as error:
+            cells.refuse(str(error))
     prompt = sides[0][: len(prompt)]
     read = {str(name).strip().lower() for name in cells.read}
     return replace(
@@ -69,31 +75,7 @@ def _is_null(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
-def _count(turns: Messages, place: str) -> int:
-    return sum(turn["content"].count(place) for turn in turns if turn["role"] != "assistant")
-
-
 def _lacks_its_image(prompt: Messages) -> bool:
     """In a row without images `<image>` is text, unless it stands where a marker would."""
     asked = (turn["content"].strip() for turn in prompt if turn["role"] == "user")
     return any(text.startswith(WRITTEN) or text.endswith(WRITTEN) for text in asked)
-
-
-def _placed(turns: Messages, marks: list[str], cells: Cells, has_parts: bool) -> Messages:
-    place = EMPTY_PART if has_parts else WRITTEN
-    if not (count := _count(turns, place)):
-        first = next((at for at, turn in enumerate(turns) if turn["role"] == "user"), None)
-        if first is None:
-            cells.refuse("the row has an image, but no turn of the user's to show it in")
-        opened = turns[first] | {"content": "".join(marks) + turns[first]["content"]}
-        return [*turns[:first], opened, *turns[first + 1 :]]
-    if count != len(marks):
-        places = "parts of the type 'image'" if has_parts else f"{WRITTEN} markers"
-        cells.refuse(f"the number of images, {len(marks)}, is not that of the {places}, {count}")
-    following = iter(marks)
-    return [
-        turn
-        if turn["role"] == "assistant"
-        else turn | {"content": re.sub(place, lambda _: next(following), turn["content"])}
-        for turn in turns
-    ]

@@ -13,7 +13,8 @@ from ray_rlhf.data.shuffling import Purpose
 from ray_rlhf.driver.callbacks import Callbacks
 from ray_rlhf.driver.controller import Controller
 from ray_rlhf.driver.dynamic_sampling import with_useful_groups
-from ray_rlhf.driver.metrics import samples_to_log, step_metrics
+from ray_rlhf.driver.logged_samples import samples_to_log
+from ray_rlhf.driver.metrics import step_metrics
 from ray_rlhf.driver.resuming import evaluations_since_best
 from ray_rlhf.driver.rollouts import Draw, ScoredBatch
 from ray_rlhf.driver.score_watch import ScoreWatch

@@ -1,24 +1,14 @@
-"""Metrics of scored samples, and the choice of which samples to log."""
+"""Metrics of scored samples, and of an offline algorithm's held-out rows."""
 
-import json
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
-from itertools import islice
 from statistics import fmean, stdev
-from typing import Any
 
 from ray_rlhf.config.rewards import MathReward
-from ray_rlhf.config.secrets import redacted_episode
 from ray_rlhf.config.settings import Config
-from ray_rlhf.core.images import Images
-from ray_rlhf.core.records import EvalScores, LoggedSample, Metrics, Prompt, Sample, Scores
-from ray_rlhf.core.redaction import scrub
-from ray_rlhf.data.items import as_messages, assistant_turn
-from ray_rlhf.text.image_marks import readable
-
-_THUMBNAILS, _THUMBNAIL_SIDE, _THUMBNAIL_QUALITY = 4, 192, 70  # the first few of each prompt
-_COLUMNS, _CELL_CHARACTERS = 32, 500  # the most of a row that a run logs
+from ray_rlhf.core.records import EvalScores, Metrics, Sample, Scores
+from ray_rlhf.core.standard_errors import clustered_stderr, scores_by_row
+from ray_rlhf.training.offline_loss import ExampleSums
 
 
 def step_metrics(samples: list[Sample], scores: Scores, group: int) -> Metrics:
@@ -52,9 +42,9 @@ def eval_metrics(
     if config.has_training_reward or not config.distills:
         named = {"reward": scores.total} | named
         metrics = {"missing": scores.total.count(None), "failed": _failed(scores)}
-    if maths := _math_reward(config):
+    if maths := math_reward(config):
         named["accuracy"] = scores.by_reward[str(maths.id)]
-    by_prompt = {name: _by_group(fmean, values, size) for name, values in named.items()}
+    by_prompt = {name: by_group(fmean, values, size) for name, values in named.items()}
     if size > 1 and scores.by_reward:
         by_prompt |= _passes(config, scores)
     for name, values in by_prompt.items():
@@ -65,6 +55,10 @@ def eval_metrics(
     return metrics | _episode_metrics("episode", samples), by_prompt
 
 
+def math_reward(config: Config) -> MathReward | None:
+    return next((reward for reward in config.rewards if isinstance(reward, MathReward)), None)
+
+
 def _passes(config: Config, scores: Scores) -> EvalScores:
     """A sample passes with 1 from the first `math` or `code` reward, or else from their sum."""
     checks = [str(reward.id) for reward in config.rewards if reward.type in ("math", "code")]
@@ -73,11 +67,11 @@ def _passes(config: Config, scores: Scores) -> EvalScores:
         config.eval.samples_per_prompt,
     )
     passed = [None if value is None else float(value >= 1) for value in values]
-    any_of = _by_group(max, passed, size)
-    return {"pass@1": _by_group(fmean, passed, size), f"pass@{size}": any_of, "pass@k": any_of}
+    any_of = by_group(max, passed, size)
+    return {"pass@1": by_group(fmean, passed, size), f"pass@{size}": any_of, "pass@k": any_of}
 
 
-def _by_group(
+def by_group(
     reduce: Callable[[list[float]], float], values: Sequence[float | None], size: int
 ) -> list[float | None]:
     groups = (values[at : at + size] for at in range(0, len(values), size))
@@ -85,109 +79,16 @@ def _by_group(
     return [reduce(group) if group else None for group in known]
 
 
-def samples_to_log(config: Config, samples: list[Sample], scores: Scores) -> list[LoggedSample]:
-    """At most `train.log_samples`, spread evenly so that they show different prompts."""
-    return [logged(config, samples[row], scores, row) for row in spread(config, len(samples))]
-
-
-def spread(config: Config, size: int) -> list[int]:
-    """The positions of the samples to log."""
-    count = min(config.train.log_samples, size)
-    return [index * size // count for index in range(count)]
-
-
-def worst(badness: Sequence[float | None], group: int, count: int) -> list[int]:
-    """The groups with the highest means, from the worst on, as the position of each one's worst."""
-    means = {n: x for n, x in enumerate(_by_group(fmean, badness, group)) if x is not None}
-    known = {at: value for at, value in enumerate(badness) if value is not None}
-    return [
-        max(filter(known.__contains__, range(n * group, (n + 1) * group)), key=known.__getitem__)
-        for n in sorted(means, key=lambda n: -means[n])[:count]
-    ]
-
-
-def thumbnails(images: Images) -> list[str] | None:
-    return [x.preview(_THUMBNAIL_SIDE, _THUMBNAIL_QUALITY) for x in images[:_THUMBNAILS]] or None
-
-
-def _columns(prompt: Prompt, whole: bool) -> dict[str, Any] | None:
-    """As JSON can hold them, and without one that only repeats the prompt."""
-    cells = ((str(name), _plain(value)) for name, value in prompt.columns.items())
-    own = ((name, scrub(cell)) for name, cell in cells if cell not in (None, prompt.content))
-    if not whole:
-        own = ((name, _shortened(cell)) for name, cell in islice(own, _COLUMNS))
-    return dict(own) or None
-
-
-def _plain(value: Any) -> Any:
-    if hasattr(value, "tolist"):  # NumPy's arrays and numbers
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {str(key): _plain(part) for key, part in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    if isinstance(value, bytes | bytearray):
-        return f"{len(value):,} bytes"
-    return value if isinstance(value, str | int | float | None) else str(value)
-
-
-def _shortened(cell: Any) -> Any:
-    text = cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)
-    return cell if len(text) <= _CELL_CHARACTERS else f"{text[:_CELL_CHARACTERS]} …"
-
-
-def _math_reward(config: Config) -> MathReward | None:
-    return next((reward for reward in config.rewards if isinstance(reward, MathReward)), None)
-
-
-def _gold(config: Config, columns: dict[str, Any]) -> str | None:
-    """From the `math` reward's column, or else from those that verl's rewards read."""
-    maths = _math_reward(config)
-    cells = map(columns.get, [maths.column] if maths else ["ground_truth", "answer"])
-    return next((str(cell) for cell in cells if cell is not None), None)
-
-
-def logged(
-    config: Config, sample: Sample, scores: Scores, row: int, whole: bool = False
-) -> LoggedSample:
-    """A `whole` one has its columns in full, and a chat's messages even if it is no episode."""
-    prompt, response = sample.prompt, sample.response
-    line = LoggedSample(
-        prompt=prompt.text,
-        response=response.text,
-        prompt_ids=prompt.ids,
-        response_ids=response.ids,
-        logprob=sum(response.logprobs),
-        reward=scores.total[row],
-        rewards={name: values[row] for name, values in scores.by_reward.items()},
-        gold=_gold(config, prompt.columns),
-        failure=scores.failures[row],
-        images=thumbnails(prompt.images),
-        columns=_columns(prompt, whole),
-    )
-    if not (episode := response.episode):
-        if whole and isinstance(prompt.content, list):
-            return replace(line, messages=prompt.content + assistant_turn(response.text))
-        return line
-    line = replace(
-        line,
-        messages=as_messages(prompt.content) + episode.messages,
-        response_mask=sample.tokens.mask[len(prompt.ids) :],
-        failure=episode.failure.message if episode.failure else line.failure,
-        sequences=[
-            {
-                "messages": readable(sequence.messages) if sequence.images else sequence.messages,
-                "prompt_ids": sequence.prompt_ids,
-                "response_ids": sequence.response_ids,
-                "response_mask": sequence.tokens.mask[len(sequence.prompt_ids) :],
-            }
-            for sequence in episode.sequences
-        ]
-        or None,
-    )
-    return redacted_episode(config, line)
+def loss_metrics(rows: Sequence[ExampleSums]) -> tuple[Metrics, EvalScores]:
+    """An offline algorithm's held-out means with their standard errors, and each row's values."""
+    names = dict.fromkeys(name for row in rows for name in row.sums)
+    clusters = {name: [(row.sums.get(name, 0.0), row.terms) for row in rows] for name in names}
+    terms = sum(row.terms for row in rows)
+    means = {name: sum(total for total, _ in own) / terms for name, own in clusters.items()}
+    means["loss_stderr"] = clustered_stderr(clusters["loss"])
+    if (accuracy := means.get("accuracy")) is not None:
+        means["accuracy_stderr"] = math.sqrt(max(accuracy * (1 - accuracy), 0) / len(rows))
+    return means, {name: scores_by_row(own) for name, own in clusters.items()}
 
 
 def _episode_metrics(prefix: str, samples: list[Sample]) -> Metrics:

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
-from ray_rlhf.cluster.session import is_private_ray_in_use
+from ray_rlhf.cluster.session import why_inline
 from ray_rlhf.config.base import with_values
 from ray_rlhf.config.settings import Config
 from ray_rlhf.core.importing import gc_paused, import_libraries
@@ -67,9 +67,9 @@ def opened(
         own = commits | stored_commits(stored)
         evaluates = eval_data is not None or config.data.holds_out
         config, notes = check_config(with_steps_pinned(config), evaluates, own, open_ended)
-        if is_private_ray_in_use() and not config.cluster.inline:
+        if not config.cluster.inline and (cause := why_inline()):
             config = with_values(config, {"cluster.inline": True})
-            notes.append("This run is inline, as an open Trainer has this process's Ray")
+            notes.append(f"This run is inline, as {cause}")
         commits |= {name: commit for name, commit in own.items() if name not in commits}
         folder.check(config)
         split = split_rows(config, data, eval_data, required=not open_ended)

@@ -10,7 +10,7 @@ import PIL.Image
 from ray_rlhf.core.errors import InputError
 from ray_rlhf.core.images import Image, Images
 from ray_rlhf.core.records import Messages
-from ray_rlhf.text.image_marks import MARKS, WRITTEN, mark, readable
+from ray_rlhf.text.image_marks import MARKS, mark, readable, with_marks
 
 
 def for_agent(content: str | Messages, images: Images) -> Any:
@@ -38,21 +38,7 @@ def for_agent(content: str | Messages, images: Images) -> Any:
 
 def with_images(messages: Messages, images: Images) -> Messages:
     """Put the images where the messages say `<image>`, or else before the first user's text."""
-    if not images:
-        return messages
-    messages, marks = readable(messages), list(map(mark, images))
-    asked = [message for message in messages if message["role"] != "assistant"]
-    written = sum(message["content"].count(WRITTEN) for message in asked)
-    user = next((message for message in messages if message["role"] == "user"), None)
-    if user and not written:
-        user["content"] = "".join(marks) + user["content"]
-        return messages
-    if written != len(images):
-        raise InputError(f"a prompt says {WRITTEN} {written} times for {len(images)} images")
-    for message in asked:
-        first, *rest = message["content"].split(WRITTEN)
-        message["content"] = first + "".join(marks.pop(0) + after for after in rest)
-    return messages
+    return with_marks(readable(messages), list(map(mark, images))) if images else messages
 
 
 def _data_url(image: Image) -> str:

@@ -20,7 +20,7 @@ from ray_rlhf.models.backbone import Backbone
 from ray_rlhf.models.compiling import BlockCompiler, compilable_blocks, why_not_compiled
 from ray_rlhf.models.frozen_cache import FrozenCache, without_stale_trunk
 from ray_rlhf.models.inputs import build_inputs
-from ray_rlhf.models.loading.base import run_base
+from ray_rlhf.models.loading.base import base_key, run_base
 from ray_rlhf.models.loading.cache import load_cached
 from ray_rlhf.models.loading.classes import context_length, placeholder_ids
 from ray_rlhf.models.logprobs import (
@@ -78,8 +78,9 @@ class Policy(AdapterModel):
         """Of images. A sweep's trials share them."""
         base, decoder = self.spec.base, self.backbone.decoder_name
         embeddings = self.model.get_input_embeddings().weight.data
-        key = base.model_dump(exclude={"num_layers_unfrozen"})
-        return load_cached("features", key, lambda: FeatureCache(base, decoder, embeddings))
+        return load_cached(
+            "features", base_key(base), lambda: FeatureCache(base, decoder, embeddings)
+        )
 
     @cached_property
     def frozen_cache(self) -> FrozenCache | None:
@@ -91,8 +92,8 @@ class Policy(AdapterModel):
         if not spec.cache_bytes or spec.shards_blocks or self.added_rows or self.backbone.seq2seq:
             return None
         own_start = "initial" in self.adapters or spec.parts.continues_adapter
-        base = spec.base.model_dump(exclude=set() if own_start else {"num_layers_unfrozen"})
-        key = base, own_start and (spec.lora, spec.parts), spec.cache_bytes
+        start = own_start and (spec.base.num_layers_unfrozen, spec.lora, spec.parts)
+        key = base_key(spec.base), start, spec.cache_bytes
         return load_cached("frozen", key, lambda: FrozenCache(spec.cache_bytes))
 
     def forward(
@@ -140,8 +141,8 @@ class Policy(AdapterModel):
         records = self.backbone.replays and not all(sequence.trunk for sequence in sequences)
         with self.backbone.recording(records) as trunk, torch.no_grad():
             logprobs = self.forward(sequences, reference=True).logprobs
-        parts = logprobs.split([len(sequence.scored) for sequence in sequences])
         if cache:
+            parts = logprobs.split([len(sequence.scored) for sequence in sequences])
             for sequence, own in zip(sequences, parts, strict=True):
                 cache.put(REFERENCE, [sequence], [own])
         with self.backbone.replaying(trunk[0]) if trunk else nullcontext():

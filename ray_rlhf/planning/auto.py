@@ -48,7 +48,7 @@ def resolve(
         choices["algorithm.epochs"] = algorithm.auto_epochs
         choices["algorithm.minibatch_size"] = math.ceil(batch / algorithm.auto_minibatches)
     steps = choices["train.steps"] if config.train.steps == "auto" else config.train.steps
-    repeats = in_sweep or steps > math.ceil(rows / max(config.rows_per_step(rows), 1))
+    repeats = in_sweep or steps > config.steps_per_epoch(rows)
     if repeats and rows and not (config.online or config.classifies):
         share = _CACHE_SHARE * host_gb / max(gpus, 1)
         choices["learner.cache_gb"] = round(min(share, _MOST_CACHE_GB), 1)

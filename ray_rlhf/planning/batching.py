@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ray_rlhf.config.base import not_auto, only_auto, with_values
-from ray_rlhf.config.fields import flatten
+from ray_rlhf.config.fields import flatten, settings_but
 from ray_rlhf.config.settings import Config
 from ray_rlhf.core.hardware import Hardware
 from ray_rlhf.planning.memory import Estimator
@@ -100,9 +100,7 @@ def plan_batch(
 
 
 def _shared(plan: Plan, hardware: Hardware, gpus: int) -> dict[str, Any]:
-    settings = flatten(plan.resolved(hardware, gpus).config.model_dump(mode="json"))
-    free = tuple(f"{name}." for name in _FREE)
-    kept = {name: value for name, value in settings.items() if not f"{name}.".startswith(free)}
+    kept = settings_but(plan.resolved(hardware, gpus).config, _FREE)
     return kept | {"limits": plan.limits, "longest prompt": plan.data.longest_prompt}
 
 

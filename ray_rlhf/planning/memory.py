@@ -2,7 +2,6 @@
 
 import copy
 import math
-from itertools import chain
 from typing import NamedTuple, Self
 
 import torch
@@ -75,9 +74,10 @@ class Estimator:
         self.longest = longest_row(plan, self.limits)
         self._saved_by_dtype: dict[str, list[Saved]] = {}
         self._hybrid_by_dtype: dict[str, HybridCache | None] = {}
-        rows = chain(plan.data.train, rows_of(plan.data.held_out))
         self.has_images = bool(placeholder_ids(model.config)) and (
-            not plan.data.train or any(map(_has_images, rows))  # rows that come later may have some
+            not plan.data.train  # rows that come later may have some
+            or plan.data.has_images
+            or any(map(_has_images, rows_of(plan.data.held_out)))
         )
         # Different images have the same tokens.
         self.prefix = 0 if self.has_images else self.demand.prefix

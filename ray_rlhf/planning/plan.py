@@ -1,6 +1,5 @@
 """Everything that can be checked and decided about a run before any weights are loaded."""
 
-import math
 import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,7 +12,7 @@ from ray_rlhf.config.base import with_values
 from ray_rlhf.config.limits import NO_SAMPLES, Limits
 from ray_rlhf.config.model import Headers
 from ray_rlhf.config.settings import Config
-from ray_rlhf.config.to_specs import adapter_spec, length_spec
+from ray_rlhf.config.to_specs import LearnerOptions, adapter_spec, length_spec
 from ray_rlhf.core.errors import InputError
 from ray_rlhf.core.hardware import Hardware
 from ray_rlhf.core.internals.peft import unloadable
@@ -65,11 +64,10 @@ class Plan:
     context: int = sys.maxsize  # the most tokens that the model takes in one sequence
 
     @property
-    def learner_options(self) -> tuple[Any, ...]:
-        """What `learner_spec` takes after the config."""
-        rows = 0 if self.depths else len(self.data.train)
-        first_epoch = rows and math.ceil(rows / self.config.rows_per_step(rows))
-        return self.measures_kl, self.data.reward_moments, self.depths or (), first_epoch
+    def learner_options(self) -> LearnerOptions:
+        first_epoch = 0 if self.depths else self.config.steps_per_epoch(len(self.data.train))
+        moments = self.data.reward_moments
+        return LearnerOptions(self.measures_kl, moments, self.depths or (), first_epoch)
 
     def resolved(self, hardware: Hardware, gpus: int) -> Self:
         config, choices = resolve(

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 
-from ray_rlhf.config.fields import flatten
+from ray_rlhf.config.fields import settings_but
 from ray_rlhf.config.settings import Config
 from ray_rlhf.driver.evaluation import Evaluation
 
@@ -30,6 +30,4 @@ def _key(config: Config) -> str:
         ignored += _OF_THE_ADAPTER
     if config.online and not config.distills and config.algorithm.name != "custom":
         ignored += "algorithm", "seed", "rollout.samples_per_prompt", "rollout.temperature"
-    settings, prefixes = flatten(config.model_dump(mode="json")), tuple(f"{n}." for n in ignored)
-    kept = {name: value for name, value in settings.items() if not f"{name}.".startswith(prefixes)}
-    return json.dumps([kept, config.eval_seed, config.train.log_samples])
+    return json.dumps([settings_but(config, ignored), config.eval_seed, config.train.log_samples])

@@ -6,7 +6,7 @@ travel beside the messages.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ray_rlhf.core.errors import InputError
@@ -28,6 +28,32 @@ def images_in(messages: Messages, known: Iterable[Image]) -> Images:
     if not by_key.keys() >= set(keys):
         raise InputError("a message refers to an image that was not given")
     return tuple(by_key[key] for key in keys)
+
+
+def count_places(turns: Messages, place: str = WRITTEN) -> int:
+    return sum(turn["content"].count(place) for turn in turns if turn["role"] != "assistant")
+
+
+def with_marks(turns: Messages, marks: Sequence[str], place: str = WRITTEN) -> Messages:
+    """Put the marks where the turns say `place`, or else before the first user's text."""
+    if not (count := count_places(turns, place)):
+        first = next((at for at, turn in enumerate(turns) if turn["role"] == "user"), None)
+        if first is None:
+            raise InputError("there is an image, but no turn of the user's to show it in")
+        opened = turns[first] | {"content": "".join(marks) + turns[first]["content"]}
+        return [*turns[:first], opened, *turns[first + 1 :]]
+    if count != len(marks):
+        places = f"{WRITTEN} markers" if place == WRITTEN else "parts of the type 'image'"
+        raise InputError(
+            f"the number of images, {len(marks)}, is not that of the {places}, {count}"
+        )
+    following = iter(marks)
+    return [
+        turn
+        if turn["role"] == "assistant"
+        else turn | {"content": re.sub(place, lambda _: next(following), turn["content"])}
+        for turn in turns
+    ]
 
 
 def readable(content: str | Messages) -> Any:

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from ray_rlhf.algorithms.custom import checked_loss
 from ray_rlhf.algorithms.offline import OfflineAlgorithm, scored_lengths
-from ray_rlhf.core.records import EvalScores, Metrics, TrainingExample
-from ray_rlhf.core.standard_errors import clustered_stderr, scores_by_row
+from ray_rlhf.core.records import Metrics, TrainingExample
 from ray_rlhf.data.shuffling import Purpose
 from ray_rlhf.models.policy import Policy
 from ray_rlhf.training.cached_trunks import with_trunks
@@ -21,6 +20,11 @@ from ray_rlhf.training.model_runner import ModelRunner
 class Training(NamedTuple):
     step: int
     backward: Callable[[Tensor], None]
+
+
+class ExampleSums(NamedTuple):
+    sums: Metrics  # of the loss, and of each of its metrics
+    terms: int  # the values in each sum: the example's scored tokens, or 1
 
 
 def mean_loss(
@@ -42,25 +46,17 @@ def mean_loss(
     return {name: value / size for name, value in runner.ranks.sum_metrics(sums).items()}
 
 
-def held_out_loss(
+def held_out_sums(
     algorithm: OfflineAlgorithm, runner: ModelRunner, examples: list[TrainingExample]
-) -> tuple[Metrics, EvalScores]:
-    """The same means with no dropout, the loss's standard error, and each example's values."""
-    terms, own = _terms(algorithm, examples), dict[tuple[str, int], float]()
+) -> list[ExampleSums]:
+    """Each example's part of the same loss and metrics, with no dropout."""
+    terms, own = _terms(algorithm, examples), defaultdict[int, Metrics](dict)
     for rows, weight, named in _losses(algorithm, runner, examples):
         for name, values in named.items() if weight else ():
-            parts = zip(rows, values.split([terms[row] for row in rows]), strict=True)
-            own |= {(name, row): float(part.sum()) for row, part in parts}
-    sums = {key: total for theirs in runner.ranks.all_gather(own) for key, total in theirs.items()}
-    clusters = {
-        name: [(sums.get((name, row), 0.0), count) for row, count in enumerate(terms)]
-        for name in dict.fromkeys(name for name, _ in sums)
-    }
-    means = {
-        name: sum(total for total, _ in cluster) / sum(terms) for name, cluster in clusters.items()
-    }
-    means["loss_stderr"] = clustered_stderr(clusters["loss"])
-    return means, {name: scores_by_row(cluster) for name, cluster in clusters.items()}
+            for row, part in zip(rows, values.split([terms[row] for row in rows]), strict=True):
+                own[row][name] = float(part.sum())
+    sums = {row: named for theirs in runner.ranks.all_gather(own) for row, named in theirs.items()}
+    return [ExampleSums(sums[row], count) for row, count in enumerate(terms)]
 
 
 def _terms(algorithm: OfflineAlgorithm, examples: list[TrainingExample]) -> list[int]:

@@ -23,7 +23,6 @@ from ray_rlhf.core.errors import OutOfMemory, RunError
 from ray_rlhf.core.records import (
     PIECE_BYTES,
     CheckpointCounters,
-    EvalScores,
     FilePiece,
     Finished,
     Held,
@@ -42,7 +41,7 @@ from ray_rlhf.core.records import (
 from ray_rlhf.models.loading.saving import save_result
 from ray_rlhf.rollout.protocol import Sampler, in_chunks
 from ray_rlhf.training.model_runner import ModelRunner
-from ray_rlhf.training.offline_loss import held_out_loss
+from ray_rlhf.training.offline_loss import ExampleSums, held_out_sums
 from ray_rlhf.training.sampler_check import check_vllm_gap, logprob_gap
 
 if TYPE_CHECKING:  # it imports DeepSpeed, which the driver does not need
@@ -99,10 +98,10 @@ class ModelRank:
             return kl, []
         return kl, (logprobs - runner.teacher_logprobs(samples, teacher)).sum(1).tolist()
 
-    def held_out_loss(self, examples: list[TrainingExample]) -> tuple[Metrics, EvalScores]:
+    def held_out_sums(self, examples: list[TrainingExample]) -> list[ExampleSums]:
         assert self.offline
         with torch.no_grad():
-            return held_out_loss(self.offline, self.runner, examples)
+            return held_out_sums(self.offline, self.runner, examples)
 
     def check_sampler(self, samples: list[Sample], temperature: float) -> None:
         """Raise if vLLM did not sample these from the policy."""

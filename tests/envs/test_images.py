@@ -80,7 +80,7 @@ def test_a_prompt_from_reset_gets_the_images_at_its_markers_or_else_first():
     assert with_images(kit.chat("new", "<image>"), (A, B)) == kit.chat(f"{a}{b}new", "<image>")
     marked = kit.chat("<image> is", "no", "or <image>")
     assert with_images(marked, (A, B)) == kit.chat(f"{a} is", "no", f"or {b}")
-    with pytest.raises(InputError, match="says <image> 2 times for 1 images"):
+    with pytest.raises(InputError, match="images, 1, is not that of the <image> markers, 2"):
         with_images(marked, (A,))
 
 

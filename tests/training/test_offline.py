@@ -7,8 +7,9 @@ import transformers as hf
 from safetensors.torch import load_file
 
 from ray_rlhf.core.records import Tokens, TrainingExample
+from ray_rlhf.driver.metrics import loss_metrics
 from ray_rlhf.models.loading.saving import save_result
-from ray_rlhf.training.offline_loss import held_out_loss
+from ray_rlhf.training.offline_loss import held_out_sums
 from tests import kit, tiny
 
 TOP = "model.num_layers_unfrozen=2"
@@ -57,7 +58,7 @@ def test_the_standard_error_of_a_loss_counts_rows(learner, gpt2):
     by_row = [plain_sum(tiny.plain(gpt2), example.sequences[0]) / 2 for example in examples]
     with torch.no_grad():
         sft = learner(gpt2, "sft")
-        means, scores = held_out_loss(sft.algorithm, sft.runner, examples)
+        means, scores = loss_metrics(held_out_sums(sft.algorithm, sft.runner, examples))
     assert scores["loss"] == pytest.approx(by_row, abs=1e-4)
     assert means["loss_stderr"] == pytest.approx(pstdev(map(float, by_row)) / 6**0.5, rel=1e-3)
 

@@ -72,7 +72,7 @@ def mark_dynamic(
     """Have torch.compile serve any size of this axis up to `most`, and tune for the `usual` one."""
     bounds = {"min": least, "max": most} if most else {}
     # torch would keep an axis's earlier bounds too, and take any one of them.
-    earlier = getattr(tensor, "_dynamo_dynamic_range", set())
+    earlier: set[Any] = getattr(tensor, "_dynamo_dynamic_range", set())
     earlier -= {marked for marked in earlier if marked.dim == axis}
     torch._dynamo.mark_dynamic(tensor, axis, hint_override=usual, **bounds)
 

@@ -1,7 +1,6 @@
 """Counting what a model's blocks save and cache, by running them on the meta device."""
 
 import logging
-import sys
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
@@ -15,13 +14,12 @@ from ray_rlhf.config.model import LoraSettings
 from ray_rlhf.core.errors import first_line
 from ray_rlhf.core.internals.transformers import (
     attention_implementation,
-    plain_version,
     set_attention_implementation,
 )
 from ray_rlhf.models.experts import expert_weights, use_grouped_matmuls
 from ray_rlhf.models.lora.layers import AdapterSwitch, add_lora, init_lora
 from ray_rlhf.models.modules import branch_blocks, target_layers
-from ray_rlhf.models.recurrent import fused
+from ray_rlhf.models.recurrent.fused import without_fused_kernels
 from ray_rlhf.models.recurrent.mixers import find_mixers, state_bytes
 
 logger = logging.getLogger(__name__)
@@ -115,22 +113,11 @@ def count_saved(
 @contextmanager
 def _counting(skeleton: hf.PreTrainedModel, what: str) -> Iterator[None]:
     """On the meta device, and with transformers' own scans, which fused ones fall back to."""
-    with ExitStack() as undo:
-        for module in {sys.modules[type(own).__module__] for own in skeleton.modules()}:
-            for name, function in list(vars(module).items()):
-                # One that a process has begun to check keeps its `plain` version beside it.
-                if plain := plain_version(function) or _checked_version(function):
-                    setattr(module, name, plain)
-                    undo.callback(setattr, module, name, function)
-        try:
-            with torch.device("meta"):
-                yield
-        except Exception as error:  # a model's own code fails in many ways
-            logger.info("%s cannot be counted: %s", what, first_line(error))
-
-
-def _checked_version(function: Any) -> Any:
-    return getattr(function, "plain", None) if type(function).__module__ == fused.__name__ else None
+    try:
+        with without_fused_kernels(skeleton), torch.device("meta"):
+            yield
+    except Exception as error:  # a model's own code fails in many ways
+        logger.info("%s cannot be counted: %s", what, first_line(error))
 
 
 def _twin(skeleton: hf.PreTrainedModel, dtype: torch.dtype) -> hf.PreTrainedModel:

@@ -72,7 +72,7 @@ def run_base(spec: ModelSpec, learning: bool, cache_slot: str = "base") -> Base:
         load_cached(cache_slot, None, lambda: None)
         return _sharded_base(spec, seed) if spec.lora else load()
     return load_cached(
-        cache_slot, (_source(spec.base), classifier, seed, frozen), load
+        cache_slot, (base_key(spec.base), classifier, seed, frozen), load
     ).copy_sharing_weights()
 
 
@@ -143,7 +143,7 @@ def base_skeleton(settings: ModelSettings, classifier: bool = False) -> Base:
         return _fitted(model, settings, bare)
 
     bare = _tokenizer_is_optional.get() and lacks_tokenizer(settings)
-    key = _source(settings) | {"special_tokens": None}, classifier, bare
+    key = base_key(settings) | {"special_tokens": None}, classifier, bare
     base = load_cached("skeleton", key, load).copy_sharing_weights()
     return _with_rows_for_special_tokens(base, settings)
 
@@ -163,7 +163,8 @@ def lacks_tokenizer(settings: ModelSettings) -> bool:
     return folder.is_dir() and not any(any(folder.glob(name)) for name in _TOKENIZER_FILES)
 
 
-def _source(settings: ModelSettings) -> dict[str, Any]:
+def base_key(settings: ModelSettings) -> dict[str, Any]:
+    """Equal for settings that give the same frozen weights."""
     return settings.model_dump(exclude={"num_layers_unfrozen"})
 
 

@@ -6,6 +6,8 @@ the kernel fails or differs, the user is told, and that code runs in its place.
 
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -21,15 +23,32 @@ _TOLERANCE = 0.05  # of the norm. The kernels multiply in 16 bits or TF32, whate
 
 def check_fused_kernels(model: nn.Module) -> None:
     """From now on, in this process."""
-    for module in {sys.modules[type(own).__module__] for own in model.modules()}:
-        for name, function in list(vars(module).items()):
-            if plain := plain_version(function):
-                setattr(module, name, _Checked(name, function, plain))
+    for module, name, function in _model_functions(model):
+        if plain := plain_version(function):
+            setattr(module, name, _Checked(name, function, plain))
+
+
+@contextmanager
+def without_fused_kernels(model: nn.Module) -> Iterator[None]:
+    """In the block, the model runs transformers' PyTorch code in their place."""
+    with ExitStack() as undo:
+        for module, name, function in _model_functions(model):
+            plain = function.plain if isinstance(function, _Checked) else plain_version(function)
+            if plain:
+                setattr(module, name, plain)
+                undo.callback(setattr, module, name, function)
+        yield
 
 
 def has_fused_kernels(module: nn.Module) -> bool:
     functions = vars(sys.modules[type(module).__module__]).values()
     return any(isinstance(function, _Checked) for function in functions)
+
+
+def _model_functions(model: nn.Module) -> list[tuple[ModuleType, str, Any]]:
+    """Every name in the Python modules that define the model's layers."""
+    modules = {sys.modules[type(own).__module__] for own in model.modules()}
+    return [(module, name, value) for module in modules for name, value in vars(module).items()]
 
 
 class _Checked:
