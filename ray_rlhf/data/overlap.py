@@ -17,27 +17,24 @@ from ray_rlhf.text.conversation import is_supervised
 class PromptKeys:
     """A hash of what a row asks: its prompt as messages, and its tools.
 
-    Where the prompt does not tell problems apart, the other columns count too. That is so with an
-    environment, for an empty prompt, and for one that all rows of a data set have. Raw text is
-    known by its text, and a templated conversation by all that comes before its last answer.
+    Where the prompt does not tell problems apart, the other columns count too. That is so for an
+    empty prompt, and for one that is only an instruction. Raw text is known by its text, and a
+    templated conversation by all that comes before its last answer.
     """
 
     def __init__(self, config: Config, training_sets: Iterable[Iterable[Item]]) -> None:
-        self.system, self.has_environment = config.data.system_prompt, config.has_environment
-        self.constant = {self._constant_prompt(items) for items in training_sets}
+        self.system = config.data.system_prompt
+        find = self._few_prompts if config.has_environment else self._constant_prompt
+        self.instructions = {key for items in training_sets for key in find(items)}
 
     def __call__(self, item: Item) -> list[bytes]:
         """The keys of the earlier prompts that a conversation trains on, and last the row's own."""
         *earlier, own = self._prompts(item)
         if item.raw:
-            return [_digest(item.replies[0][0]["content"].strip()) if own in self.constant else own]
-        if self.has_environment or not item.has_prompt or own in self.constant:
-            columns = {
-                str(name).strip().lower(): str(value)
-                for name, value in item.columns.items()
-                if value is not None and name not in ("prompt", "data_source")
-            }
-            return [_digest([own.hex(), columns])]
+            text = item.replies[0][0]["content"].strip()
+            return [_digest(text) if own in self.instructions else own]
+        if not item.has_prompt or own in self.instructions:
+            return [_with_columns(own, item)]
         return [*earlier, own]
 
     def _prompts(self, item: Item) -> Iterator[bytes]:
@@ -53,14 +50,27 @@ class PromptKeys:
             key = _digest([key.hex(), turn["role"], turn["content"].strip(), repr(calls)])
         yield key
 
-    def _constant_prompt(self, items: Iterable[Item]) -> bytes | None:
+    def _constant_prompt(self, items: Iterable[Item]) -> list[bytes]:
+        """The prompt that all of a data set's rows have, if there is one."""
         seen: Counter[bytes] = Counter()
         for item in items:
             *_, own = self._prompts(item)
             seen[own] += 1
             if len(seen) > 1:
-                return None
-        return next((key for key, count in seen.items() if count > 1), None)
+                return []
+        return [key for key, count in seen.items() if count > 1]
+
+    def _few_prompts(self, items: Iterable[Item]) -> set[bytes]:
+        """A data set's prompts, if they are too few to be its problems.
+
+        An environment may make each problem from another column, such as a seed.
+        """
+        prompts, rows = set(), set()
+        for item in items:
+            *_, own = self._prompts(item)
+            prompts.add(own)
+            rows.add(_with_columns(own, item))
+        return prompts if len(prompts) == 1 or len(rows) > 2 * len(prompts) else set()
 
 
 class HeldOutPrompts:
@@ -108,6 +118,15 @@ def held_out_rows(keys: list[list[bytes]], fraction: float, seed: int) -> set[in
             held.add(group)
     held = held or {min(order, key=sizes.__getitem__)}
     return {number for number, group in enumerate(groups) if group in held}
+
+
+def _with_columns(prompt: bytes, item: Item) -> bytes:
+    columns = {
+        str(name).strip().lower(): str(value)
+        for name, value in item.columns.items()
+        if value is not None and name not in ("prompt", "data_source")
+    }
+    return _digest([prompt.hex(), columns])
 
 
 def _digest(value: Any) -> bytes:

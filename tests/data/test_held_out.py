@@ -122,6 +122,15 @@ def test_where_the_prompt_says_nothing_the_other_columns_tell_rows_apart(method,
     assert column(sides(rows[:6], method, rows[5:], env=env)[2], "response") == ["r5"]
 
 
+@pytest.mark.parametrize("env", [ENV, {"agent": "mine.py:solve"}])
+def test_with_an_environment_one_question_under_two_ids_is_on_one_side(env):
+    rows = [{"question": f"q{n // 2}", "id": n} for n in range(20)]
+    train, held_out, _ = sides(rows, "grpo", env=env, eval_fraction=0.3)
+    assert len(held_out) == 6
+    assert set(column(train, "question")).isdisjoint(column(held_out, "question"))
+    assert column(sides(rows[:19], "grpo", rows[19:], env=env)[2], "id") == [18]
+
+
 def test_raw_text_is_held_out_by_its_chunks_with_no_character_in_both():
     book = "".join(map(chr, range(0x4E00, 0x4E00 + 300)))
     chunking = {"chunk_chars": 20, "chunk_overlap": 5, "eval_fraction": 0.3}
