@@ -21,8 +21,10 @@ class Batch:
 
     @property
     def columns(self) -> dict[str, list[Any]]:
-        names = self.samples[0].prompt.columns
-        return {name: [sample.prompt.columns[name] for sample in self.samples] for name in names}
+        """A `Trainer` may score samples of rows that have different columns."""
+        rows = [sample.prompt.columns for sample in self.samples]
+        names = dict.fromkeys(name for row in rows for name in row)
+        return {name: [row.get(name) for row in rows] for name in names}
 
     @property
     def images(self) -> list[Images]:

@@ -20,7 +20,11 @@ from ray_rlhf.rewards.code_tests import ProgramRun, Tests, read_tests
 from ray_rlhf.rewards.deadline import map_in_threads
 from ray_rlhf.text.replies import split_reasoning
 
-_FENCED = re.compile(r"^[ \t]*```[ \t]*(\w*)[^\n]*\n(.*?)(?:```|\Z)", re.DOTALL | re.MULTILINE)
+# In the middle of a line, only a fence that says Python opens a block.
+_FENCED = re.compile(
+    r"(?:^[ \t]*```[ \t]*|```(?=(?i:py)\w*[ \t]*\n))(\w*+)[^\n]*\n(.*?)(?:```|\Z)",
+    re.DOTALL | re.MULTILINE,
+)
 _HARNESS = [
     f"ray_rlhf.rewards.code_harness.{name}"
     for name in ("values", "proxies", "codec", "surroundings", "bridge", "runners", "tester")
@@ -90,7 +94,9 @@ class Code:
     def _jobs(self, sample: Sample) -> list[tuple[str, Tests, ProgramRun | None]]:
         """One sandbox for all of the Python tests, and one for each run on an input."""
         columns, settings = sample.prompt.columns, self.settings
-        tests = read_tests(columns[settings.column], columns.get("entry_point"), settings.isolated)
+        tests = read_tests(
+            columns.get(settings.column), columns.get("entry_point"), settings.isolated
+        )
         if not tests:
             return []
         solution = solution_of(sample)
@@ -152,17 +158,20 @@ def _score(parts: list[Verdicts]) -> float | Failed | None:
 
 def solution_of(sample: Sample) -> str:
     """The last fenced block that defines something, since examples of its use often follow."""
-    answer = split_reasoning(sample.response)[1]
+    prompt, answer = sample.prompt, split_reasoning(sample.response)[1]
+    if prompt.continued and prompt.text.count("```") % 2:  # it may have opened the block
+        joined = prompt.text[prompt.text.rindex("```") :] + answer
+        answer = joined if re.match(r"```\w*[ \t]*\n", joined) else answer
     blocks = [
         textwrap.dedent(code)
         for language, code in _FENCED.findall(answer)
         if language.lower() in ("", "py", "python", "python3")
     ]
     if blocks:
-        defining = [code for code in blocks if re.search(r"^(def|class) ", code, re.MULTILINE)]
+        defining = [code for code in blocks if re.search(r"(?m)^(async def|def|class) ", code)]
         return (defining or blocks)[-1]
-    completes_a_function = sample.prompt.continued and re.match(r"\n*(  |\t)", answer)
-    return sample.prompt.text + answer if completes_a_function else answer.strip()
+    completes_a_function = prompt.continued and re.match(r"\n*(  |\t)", answer)
+    return prompt.text + answer if completes_a_function else answer.strip()
 
 
 def _lines(text: str) -> list[str]:

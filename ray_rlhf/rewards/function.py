@@ -40,6 +40,7 @@ _PER_SAMPLE: dict[str, Callable[[Sample], Any]] = {
     "raw_responses": lambda sample: sample.response.raw_text,
     "completion_ids": lambda sample: list(sample.response.ids),
 }
+_RESPONSES = frozenset(["responses", "completions", "outputs"])  # ours, TRL's and trlx's name
 _OTHERS = ("response_messages", "tokenizer", "trainer_state", "log_metric", "log_extra")
 _IMAGES = ("images", "image")  # decoded only for a function that names one
 
@@ -93,10 +94,13 @@ class Function:
         if (suffix := _verl_suffix(self.parameters)) is not None:
             return self._call_as_verl(batch, suffix)
         offered: dict[str, Any] = batch.columns
+        # A function that has the responses under one name means the data's column by another.
+        has_responses = any(name in self.parameters for name in _RESPONSES - offered.keys())
+        of_data = offered.keys() & {*_RESPONSES, "samples"} if has_responses else set()
         offered |= {
             name: [read(sample) for sample in batch.samples]
             for name, read in _PER_SAMPLE.items()
-            if self._wants(name)
+            if self._wants(name) and name not in of_data
         }
         offered |= {
             "trainer_state": SimpleNamespace(

@@ -16,14 +16,14 @@ from ray_rlhf.text.literals import read_literal
 NUMBER = r"-?\$?(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)(?:/\d+)?"
 _SCIENTIFIC = re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d{1,3}")
 STATES_ANSWER = re.compile(r"\\boxed|answer(?: is|\W*:)", re.IGNORECASE)
-_POWERS = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
-_SCALE = re.compile(rf"(?<=\d)[\s\\,]*\\text\w*\{{\s*({'|'.join(_POWERS)})[^{{}}]*\}}")
-_PROSE = re.compile(r"(?<![\\\w{])[^\W\d]{2,}[,.:]? [^\W\d]{2,}\b")
+POWERS = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_SCALE = re.compile(rf"(?<=\d)[\s\\,]*\\text\w*\{{\s*({'|'.join(POWERS)})[^{{}}]*\}}")
+PROSE = re.compile(r"(?<![\\\w{])[^\W\d]{2,}[,.:]? [^\W\d]{2,}\b")
 
 
 def respelled(text: str) -> str:
     """Math-Verify would miss a Unicode minus sign, and drop `\\text{ million}` as a unit."""
-    text = _SCALE.sub(lambda found: rf" \times 10^{{{_POWERS[found[1]]}}}", text)
+    text = _SCALE.sub(lambda found: rf" \times 10^{{{POWERS[found[1]]}}}", text)
     return text.replace("\N{MINUS SIGN}", "-")
 
 
@@ -44,7 +44,7 @@ def gold_answers(cell: Any) -> list[str]:
         return [text.replace("$", "")]
     if STATES_ANSWER.search(text):
         return [text]
-    if re.search(r"\d", text) and _PROSE.search(re.sub(r"\\text\w*\{[^{}]*\}", "", text)):
+    if re.search(r"\d", text) and PROSE.search(re.sub(r"\\text\w*\{[^{}]*\}", "", text)):
         raise Dropped(
             "looks like a whole solution (give only the final answer, or mark it with \\boxed{} "
             "or ####)"

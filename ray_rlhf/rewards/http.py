@@ -1,5 +1,6 @@
 """A reward behind a URL: POST {prompts, responses, columns}, and read {rewards}."""
 
+import json
 from collections.abc import Collection
 from typing import Any
 
@@ -22,10 +23,12 @@ class Http:
         """The server is first asked when there are samples, so it may start beside the run."""
 
     def __call__(self, batch: Batch) -> Any:
+        # A DataFrame's empty cells are NaN, which JSON lacks.
+        columns = json.loads(json.dumps(batch.columns, default=str), parse_constant=lambda _: None)
         body: dict[str, Any] = {
             "prompts": [sample.prompt.content for sample in batch.samples],
             "responses": [sample.response.text for sample in batch.samples],
-            "columns": batch.columns,
+            "columns": columns,
         }
         if episodes := [
             sample.response.episode for sample in batch.samples if sample.response.episode

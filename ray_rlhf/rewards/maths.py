@@ -1,7 +1,7 @@
 """1 for a final answer that equals the row's gold answer, else 0.
 
-Math-Verify finds and compares the answers. This adds what it lacks: GSM8K's `####`, and leaving the
-reasoning out. It also respells three forms that Math-Verify would misread.
+Math-Verify finds and compares the answers. This adds what it lacks: GSM8K's `####`, `<answer>`
+tags, and leaving the reasoning out. It also respells three forms that Math-Verify would misread.
 """
 
 import re
@@ -16,11 +16,15 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.core.errors import InputError
 from ray_rlhf.rewards.base import Batch
 from ray_rlhf.rewards.deadline import RewardTimeout, on_main_thread, within
-from ray_rlhf.rewards.gold import NUMBER, STATES_ANSWER, gold_answers, respelled
+from ray_rlhf.rewards.gold import NUMBER, POWERS, PROSE, STATES_ANSWER, gold_answers, respelled
 from ray_rlhf.text.replies import split_reasoning
 
-_MARKED = re.compile(r"####[ \t*]*\n?(.*)")
-_HEADING = re.compile(r"(\d+[.):][ *]+)?[^\W\d]{2,}(?!.*\\boxed)")  # as in "#### 1. Add the eggs"
+_MARKED = re.compile(r"(?<!#)####(?!#)[ \t*]*\n?(.*)")
+# As in "#### Final answer", "#### ✅ A first count" and "#### (a) \(x\)-intercepts".
+_HEADING = re.compile(r"[^\w\\$]*+(?:(?:\d+|[a-zA-Z])[.):][ *].*|[^\W\d] )?[^\W\d]{2}")
+_BARE_NUMBER = re.compile(rf"\\?({NUMBER})[.%*]*")
+# What follows the number is a unit or a remark, unless it goes on as in "2 x + 1".
+_NUMBER_AND_WORDS = re.compile(rf"{_BARE_NUMBER.pattern}(?:\s+(?!\w\s*[-+*=])([^\W\d]+).*)?")
 # Math-Verify reads LaTeX only between delimiters, and would take the 2 of "Answer: 2\sqrt{3}".
 _BARE_LATEX = re.compile(
     r"(?im)(answer(?: is:?|:) *)(-?[\d.]+ ?\\(?!boxed)[a-z]+[^\s$]*?)(?=\.?\s*$)"
@@ -62,12 +66,19 @@ class Maths:
 def final_answer(text: str, strict: bool) -> str:
     """The part of a response in which Math-Verify should look for the answer."""
     text = _BARE_LATEX.sub(r"\1$\2$", respelled(text))
+    before, closed, _ = text.rpartition("</answer>")
+    if closed and "<answer>" in before and (tagged := before.rpartition("<answer>")[2].strip()):
+        if not ("\n" in tagged or "####" in tagged or PROSE.search(tagged)):
+            return _stated(tagged)
+        text, strict = tagged, False
     # The first mark counts, because models run on into questions of their own.
-    for marked in _MARKED.findall(text):
-        if marked.strip() and not _HEADING.match(marked.strip()):
-            number = re.match(rf"\s*\\?({NUMBER})[.%*]*(\s+[^\W\d].*|\s*)$", marked)
-            latex = "$" in marked or "\\boxed" in marked
-            return number[1].replace("$", "") if number else marked if latex else f"${marked}$"
+    last_box = text.rfind("\\boxed")
+    for mark in _MARKED.finditer(text):
+        marked = mark[1].strip()
+        if _BARE_NUMBER.fullmatch(marked) or "\\boxed" in marked:
+            return _stated(marked)
+        if marked and last_box < mark.end() and not _HEADING.match(marked):
+            return _stated(marked)
     if not strict or "\\boxed" in text:
         return text
     # Only the sentence that states the answer, or Math-Verify would take any later number.
@@ -75,6 +86,14 @@ def final_answer(text: str, strict: bool) -> str:
         return ""
     rest = _REST_OF_SENTENCE.match(text, markers[-1].end())
     return markers[-1][0] + (rest[0] if rest else "")
+
+
+def _stated(answer: str) -> str:
+    """A line that is only the answer, as Math-Verify can read it."""
+    if number := _NUMBER_AND_WORDS.fullmatch(answer):
+        digits, power = number[1].replace("$", ""), POWERS.get((number[2] or "").lower())
+        return rf"${digits} \times 10^{{{power}}}$" if power else digits
+    return answer if "$" in answer or "\\boxed" in answer else f"${answer}$"
 
 
 def _parse(text: str) -> list[Any]:

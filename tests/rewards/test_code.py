@@ -8,6 +8,7 @@ import pytest
 import ray_rlhf
 from ray_rlhf.core.errors import RewardError
 from ray_rlhf.core.records import Failed
+from ray_rlhf.rewards.code import solution_of
 from ray_rlhf.rewards.code_tests import read_tests
 from tests import kit
 from tests.rewards.code_kit import ASSERTS, HALF, RIGHT, needs_bubblewrap, scores
@@ -54,6 +55,22 @@ def test_the_solution_is_found_in_a_chatty_answer_and_an_early_exit_fails():
     exits = [HALF + "exit(0)", HALF + "import os; os._exit(0)"]
     assert scores(chatty, f"<think>{draft}</think>{RIGHT}", *exits, tests=ASSERTS) == [1, 1, 0, 0]
     assert scores(RIGHT, tests=None) == [None]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "response"),
+    [
+        ("Write f.", "Here it is: ```python\n{}```\nDone."),
+        ("Write f.", "<answer>```python\n{}```</answer>"),
+        ("Write f.", "In a ```python block:\n```\n{}```\nUse it:\n```\nf()\n```"),
+        ("Write f.\n```python\n", "{}```\nThat is all."),
+        ("Write f.\n```python", "\n{}```"),
+        ("Write f in a ```python block.\n", "```python\n{}```"),
+    ],
+)
+@pytest.mark.parametrize("code", ["def f():\n    pass\n", "async def f():\n    pass\n"])
+def test_a_block_is_found_wherever_its_fence_opens(prompt, response, code):
+    assert solution_of(kit.sample(prompt=prompt, text=response.format(code))) == code
 
 
 @needs_bubblewrap

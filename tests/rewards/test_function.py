@@ -31,6 +31,20 @@ def test_our_style_takes_what_it_names():
     assert score(FunctionReward.of(reward, args={"bonus": 1})).total == [4, 11]
 
 
+def test_a_column_keeps_its_name_if_the_function_has_the_responses_under_another(gpt2):
+    given = dict(model=gpt2, samples=[kit.sample(text="ab", outputs="abc")])
+    assert score(lambda responses, outputs: [len(outputs[0])], **given).total == [3]
+    assert score(lambda completions, **row: [len(row["outputs"][0])], **given).total == [3]
+    assert score(lambda samples, outputs: [len(outputs[0])], **given).total == [2]
+
+
+def test_a_column_that_only_some_samples_have_is_none_in_the_others():
+    def reward(responses, level=None):
+        return level
+
+    assert score(reward, samples=[kit.sample(), *SAMPLES]).total == [None, 1, 5]
+
+
 def test_trlx_style(gpt2):
     def reward(samples, prompts, outputs, tokenizer, **metadata):
         assert (samples, prompts, outputs) == (["a bb", "c d"], ["a", "c"], [" bb", " d"])

@@ -1,6 +1,7 @@
 import gzip
 import threading
 from itertools import repeat
+from math import nan
 
 import pytest
 
@@ -38,7 +39,7 @@ def server():
 def score(server, *replies, **options):
     server.replies = list(replies)
     reward = {"type": "http", "url": server.url, **options}
-    samples = [kit.sample(prompt="é", text="a", n=1), kit.sample(prompt="b", text="c", n=2)]
+    samples = [kit.sample(prompt="é", text="a", n=1), kit.sample(prompt="b", text="c", n=nan)]
     return Scorer(kit.settings(rewards=[reward])).score(samples, 1, False).total
 
 
@@ -52,7 +53,7 @@ def test_the_exchange_outlasts_an_outage(server, tmp_path, monkeypatch):
     assert server.asked.json == {
         "prompts": ["é", "b"],
         "responses": ["a", "c"],
-        "columns": {"n": [1, 2]},
+        "columns": {"n": [1, None]},
     }
 
 

@@ -60,10 +60,38 @@ def outcome(response, gold, **options):
         (r"\boxed{1200}", "1.2E+03", "right"),
         (r"\boxed{5}", r"Adding them, we get $\boxed{5}$ in all 3 cases", "right"),
         ("1", math.nan, None),
+        ("#### 5 million", 5, "wrong"),
+        ("#### 5 million dollars", 5_000_000, "right"),
+        ("#### 5 m", 5, "right"),
+        ("#### 2 x + 1", 2, "wrong"),
+        ("#### 2 x + 1", "1+2x", "right"),
+        (r"#### \frac{1}{2}", 0.5, "right"),
+        (r"#### Result: \boxed{4}", 4, "right"),
+        ("9 eggs twice. <answer>18</answer>", 18, "right"),
+        ("9 eggs twice. <answer>18</answer>", 9, "wrong"),
+        (r"<answer>\frac{1}{2}</answer> of 3", 0.5, "right"),
+        ("<answer>\nOf 9, she makes $18.\n</answer>", 18, "right"),
+        ("In <answer></answer> tags: <answer> 18 eggs </answer>", 18, "right"),
     ],
 )
 def test_answers(response, gold, expected):
     assert outcome(response, gold) == expected
+
+
+@pytest.mark.parametrize("ending", [r"\boxed{14}", "The answer is 14.", "#### 14"])
+@pytest.mark.parametrize(
+    "heading",
+    [
+        "##### 1",
+        "#### (a) Count the eggs",
+        "#### ✅ Final Answer",
+        "#### I. Setup",
+        r"#### 1. \(x\)-intercepts",
+        "#### **1. A first count**",
+    ],
+)
+def test_a_heading_is_no_answer(heading, ending):
+    assert outcome(f"{heading}\nWe add them.\n{ending}", 14) == "right"
 
 
 def test_strict_takes_only_a_marked_answer():
