@@ -99,8 +99,8 @@ class Trainer:
         self._check_open()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, *raised: Any) -> None:
+        self._close(*raised)
 
     @property
     def step(self) -> int:
@@ -269,17 +269,23 @@ class Trainer:
 
     def close(self) -> None:
         """Write a checkpoint, the result and the report, and end the workers."""
+        self._close(None, None, None)
+
+    def _close(self, *raised: Any) -> None:
+        """The report and the trackers learn of an error that ended the user's block."""
         if self._closed:
             return
         self._closed, run = True, self._run
         atexit.unregister(self.close)
-        with self._opened.logs.capturing(), self._stack, user_modules.frozen(self._code):
+        with self._opened.logs.capturing(), self._stack:
             if self._parts:
                 run.say(
                     "The last calls of forward_backward are not used, as no optim_step followed"
                 )
             if self.step:
-                self._write_result()
+                with user_modules.frozen(self._code):
+                    self._write_result()
+            self._stack.__exit__(*raised)
 
     def _write_result(self) -> None:
         run, config = self._run, self._config

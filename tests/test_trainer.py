@@ -12,6 +12,7 @@ import ray_rlhf
 from examples import curriculum, expert_iteration, grpo_by_hand
 from ray_rlhf import InputError, Trainer
 from ray_rlhf.core.errors import WorkerLost
+from ray_rlhf.reporting.live import stored_status
 from ray_rlhf.training.learner import Learner
 from tests import kit, tiny
 
@@ -270,3 +271,13 @@ def test_a_sample_tells_of_its_rewards_failure(project):
         trainer.score(samples)
         assert "it refused" in samples[0].failure and samples[1].failure is None
         assert trainer.learn(samples, [5, 0])["reward/failed"] == 1
+
+
+def test_an_error_in_the_users_loop_saves_its_steps_and_is_reported(project):
+    with pytest.raises(ValueError, match="mine"), Trainer("tiny.yaml", INLINE) as trainer:
+        take_steps(trainer, 1)
+        raise ValueError("mine")
+    status = stored_status(trainer.output_dir / "report.html")
+    assert status.state == "failed" and "mine" in status.cause and adapter(trainer.output_dir)
+    with Trainer("tiny.yaml", INLINE) as trainer:
+        assert trainer.step == 1

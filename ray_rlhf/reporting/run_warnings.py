@@ -38,13 +38,14 @@ class WarningMonitor:
         self.rules = list(rules) if config.online else []
 
     def check(self, step: int, metrics: Metrics) -> list[RunWarning]:
-        if step <= self.step:  # a step that is repeated after a restart
+        """A step may come again after a restart, or with the evaluation that it lacked."""
+        evaluated = "eval/length" in metrics or "eval/reward" in metrics
+        if (step, evaluated) <= (self.step, self.evaluated):
             return []
-        self.step = step
-        if step:
+        if step and step > self.step:
             self.first = [*self.first, metrics][:_WINDOW]
             self.latest.append(metrics)
-        self.evaluated = "eval/length" in metrics or "eval/reward" in metrics
+        self.step, self.evaluated = step, evaluated
         if self.evaluated:
             self._keep_evaluation(metrics)
         raised = {rule: text for rule in self.rules if step and (text := rule())}

@@ -5,6 +5,7 @@ import re
 import pytest
 
 import ray_rlhf
+from ray_rlhf.reporting.run_warnings import WarningMonitor
 from ray_rlhf.rollout.rows import StopCriteria
 from tests import kit, tiny
 
@@ -81,3 +82,12 @@ def test_continuations_that_learn_not_to_end_and_a_resume_does_not_repeat_it(tmp
     once(warnings(capsys, *own, "train.steps=16"), "are cut off", "algorithm.missing_eos_penalty")
     ray_rlhf.train("tiny.yaml", [*own, "cluster.inline=true", "train.steps=17"])
     assert "are cut off" not in capsys.readouterr().out
+
+
+def test_an_evaluation_that_comes_after_its_step_counts_once():
+    """As from a `Trainer`."""
+    monitor, step = WarningMonitor(kit.settings()), {"response/length": 8.0}
+    evaluated = step | {"eval/reward": 1.0, "eval/kl": 99.0}
+    given = [monitor.check(1, metrics) for metrics in (step, evaluated, evaluated)]
+    assert list(map(len, given)) == [0, 1, 0] and "KL is running away" in given[1][0].text
+    assert len(monitor.latest) == len(monitor.evaluations) == 1
