@@ -11,14 +11,18 @@ from ray_rlhf.core.errors import InputError
 from ray_rlhf.core.storage import Remote, is_uri
 
 
-def stored_settings(uri: str) -> dict[str, Any]:
-    """The groups of the config.yaml of the run at `uri`, unchecked; empty if there is none."""
+def stored_config(uri: str) -> dict[str, Any]:
+    """The config.yaml of the run at `uri`, unchecked; empty if there is none."""
     with suppress(OSError, ValueError, InputError), TemporaryDirectory() as copy:
         if is_uri(uri):
             Remote(uri).download("config.yaml", Path(copy))
-        settings = read_raw(Path(copy if is_uri(uri) else uri, "config.yaml").absolute())
-        return {name: group for name, group in settings.items() if isinstance(group, dict | list)}
+        return read_raw(Path(copy if is_uri(uri) else uri, "config.yaml").absolute())
     return {}
+
+
+def stored_settings(uri: str) -> dict[str, Any]:
+    """Only its groups of settings."""
+    return {name: own for name, own in stored_config(uri).items() if isinstance(own, dict | list)}
 
 
 def write_into(uri: str, name: str, content: bytes) -> None:

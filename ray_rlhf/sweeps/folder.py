@@ -7,7 +7,7 @@ from typing import Any
 from ray_rlhf.config import migrations
 from ray_rlhf.config.documents import to_yaml
 from ray_rlhf.config.secrets import has_secrets
-from ray_rlhf.config.settings import Config
+from ray_rlhf.config.syntax import Raw
 from ray_rlhf.core.errors import InputError, first_line
 from ray_rlhf.core.storage import join_path
 from ray_rlhf.store.files import write_atomically
@@ -78,7 +78,7 @@ class SweepFolder(OutputFolder):
         objective: Objective,
         trials: list[Trial],
         table: str,
-        best: Config | None,
+        best: Raw | None,
         private: bool,
     ) -> None:
         """`private` says that the sweep's settings or its space hold a secret."""
@@ -96,9 +96,8 @@ class SweepFolder(OutputFolder):
             write_atomically(self.path / RECORDS, json.dumps(stored).encode(), private=private)
             write_atomically(self.path / TABLE, table.encode())
             if best:
-                settings = best.model_dump(exclude={"output_dir"})
-                text = to_yaml(settings)
-                write_atomically(self.path / BEST, text.encode(), private=has_secrets(settings))
+                text = to_yaml(best)
+                write_atomically(self.path / BEST, text.encode(), private=has_secrets(best))
             else:
                 (self.path / BEST).unlink(missing_ok=True)
             self._upload()

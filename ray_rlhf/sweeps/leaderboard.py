@@ -5,7 +5,7 @@ import io
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from rich.table import Table
 from rich.text import Text
@@ -34,6 +34,12 @@ class Leaderboard:
     objective: Objective
     searched: list[str]
     trials: list[Trial]
+
+    @classmethod
+    def of(cls, objective: Objective, trials: list[Trial], space: Iterable[str] = ()) -> Self:
+        """After a forced change of the space, a trial may lack a setting that others have."""
+        earlier = (dotted for trial in trials for dotted in trial.values)
+        return cls(objective, list(dict.fromkeys([*space, *earlier])), trials)
 
     def table(self, width: int, most: int | None = None) -> Table:
         """With `most`, only so many trials, running ones first. A narrow table omits the costs."""
@@ -64,7 +70,7 @@ class Leaderboard:
         metric, values = self.objective.metric, [shown_values(trial) for trial in shown]
         columns = [Column("trial", [trial.name for trial in shown])]
         for dotted in self.searched:
-            columns.append(Column(dotted, [short(searched[dotted]) for searched in values], True))
+            columns.append(Column(dotted, [short(own.get(dotted, "")) for own in values], True))
         for dotted in self.differing_auto():
             cells = [short(_auto(trial, dotted)) for trial in shown]
             columns.append(Column(f"{dotted} (auto)", cells, True))
@@ -101,7 +107,8 @@ class Leaderboard:
         rows.writerow(_cells([*heads, "baseline", "baseline_stderr", *(f"auto:{k}" for k in auto)]))
         for trial in self.trials:
             values, baseline = shown_values(trial), trial.details.baseline or NO_READING
-            cells = [trial.name, self.status(trial), *(_spelt(values[k]) for k in self.searched)]
+            cells: list[Any] = [trial.name, self.status(trial)]
+            cells += (_spelt(values.get(dotted, "")) for dotted in self.searched)
             cells += [*trial.last[1:], trial.trainable, trial.steps, round(trial.seconds, 1)]
             cells += [trial.cause, baseline.value, baseline.stderr]
             rows.writerow(_cells([*cells, *(_spelt(_auto(trial, dotted)) for dotted in auto)]))

@@ -77,14 +77,14 @@ def check_can_resume(
     folder: SweepFolder, objective: Objective, config: Config, found: list[Change]
 ) -> None:
     """Not even by force are trials ranked together that were scored in different ways."""
+
+    def rescores(name: str) -> bool:
+        return bool(_SCORING.fullmatch(name)) and changes_scores(name, objective.metric, config)
+
     rescoring = [
         change
         for change in found
-        if change.name == "metric"
-        or (
-            _SCORING.fullmatch(change.name)
-            and changes_scores(change.name, objective.metric, config)
-        )
+        if change.name == "metric" or rescores(change.name.removeprefix("space."))
     ]
     if rescoring or config.train.resume != "force":
         ways = "Undo that, choose another output_dir, or add train.resume=force"

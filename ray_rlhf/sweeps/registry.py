@@ -8,8 +8,10 @@ from typing import Any
 from ray_rlhf.config.fields import flatten
 from ray_rlhf.config.secrets import has_secrets
 from ray_rlhf.config.settings import Config
+from ray_rlhf.config.syntax import Raw
 from ray_rlhf.core.records import EvalScores, Metrics, StepResult
 from ray_rlhf.planning.plan import Plan
+from ray_rlhf.store.files import stored_config
 from ray_rlhf.store.revision import Commits
 from ray_rlhf.store.user_code import value_fingerprint
 from ray_rlhf.sweeps.folder import SweepFolder
@@ -48,19 +50,21 @@ class TrialRegistry:
         if found := sweep_changes(folder, sweep, objective, planned):
             if any_trained(self.trials):
                 check_can_resume(folder, objective, config, found)
+                for trial in self.trials:
+                    trial.details.predates_change = True
             else:
                 self.trials.clear()
         self.resumed = len(self.trials)
         self.waiting = deque(
             trial for trial in self.trials if trial.status in ("running", "failed")
         )
-        self.leaderboard = Leaderboard(objective, list(sweep.settings.space), self.trials)
+        self.leaderboard = Leaderboard.of(objective, self.trials, sweep.settings.space)
         self.lock = threading.RLock()
 
     @property
     def remaining(self) -> int:
         """The number of trials that no runner has taken."""
-        return len(self.waiting) + max(self.sweep.settings.count - len(self.trials), 0)
+        return len(self.waiting) + self.sweep.settings.to_come([t.values for t in self.trials])
 
     def next_trial(
         self, fits: Callable[[Trial], bool] = lambda trial: True, most_waiting: int = 1
@@ -117,10 +121,19 @@ class TrialRegistry:
     def write(self) -> None:
         with self.lock:
             ranked = self.objective.ranked(self.trials)
-            best = self.sweep.config(ranked[0].values) if ranked else None
+            best = self._settings_of(ranked[0]) if ranked else None
             table = self.leaderboard.spreadsheet()
             shared = self.basis, self.commits, self.objective
             self.folder.write(*shared, self.trials, table, best, self.private)
+
+    def _settings_of(self, trial: Trial) -> Raw:
+        """For another run. The force that resumed the sweep is not for that one."""
+        stored = trial.details.predates_change and stored_config(self.folder.trial_uri(trial))
+        settings = stored or self.sweep.config(trial.values).model_dump()
+        settings.pop("output_dir", None)
+        if settings["train"].get("resume") == "force":
+            del settings["train"]["resume"]
+        return settings
 
 
 def _auto_values(asked: Config, resolved: Config) -> dict[str, Any]:

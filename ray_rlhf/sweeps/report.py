@@ -32,8 +32,7 @@ def render_report(uris: dict[str, str], status: Status | None = None) -> bytes:
             own = Histories().read(name, path)
             if (path / RECORDS).is_file():
                 objective, trials = SweepFolder(str(path)).results()
-                board = Leaderboard(objective, list(trials[0].values) if trials else [], trials)
-                sweeps[name] = _section(name, board, own)
+                sweeps[name] = _section(name, Leaderboard.of(objective, trials), own)
             elif not own:
                 raise InputError(f"there is no run, pipeline or sweep at {name}")
         runs += own

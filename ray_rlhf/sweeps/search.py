@@ -32,9 +32,9 @@ def suggest(
 ) -> Values:
     """A point that no trial has had. The caller makes sure that one exists."""
     space, random = settings.space, np.random.default_rng((seed, len(trials)))
-    # A sweep that was forced to resume may have trials from another space.
-    inside = [trial for trial in trials if _lies_in(space, trial.values)]
-    to_come = settings.count - len(trials)
+    tried = [trial.values for trial in trials]
+    inside = [trial for trial in trials if settings.holds(trial.values)]
+    to_come = settings.to_come(tried)
     if settings.search == "optuna":
         to_come = min(to_come, RANDOM_AT_FIRST - len(inside))
     total = len(inside) + max(to_come, 1)
@@ -44,7 +44,6 @@ def suggest(
         points = (dict(zip(space, point, strict=True)) for point in grid)
     if settings.search == "optuna" and len(inside) >= RANDOM_AT_FIRST and objective.ranked(inside):
         points = chain(_by_optuna(space, objective, inside, random), points)
-    tried = [trial.values for trial in trials]
     return next(point for point in points if point not in tried)
 
 
@@ -88,10 +87,6 @@ def _is_behind(objective: Objective, own: Trial, others: list[Trial]) -> bool:
     ]
     chances = (p_value(rival, TrialReading(own, own.last), objective.sign) for rival in rivals)
     return any(p is None or p < _STOP_LEVEL / len(rivals) for p in chances)
-
-
-def _lies_in(space: dict[str, Range], point: Values) -> bool:
-    return all(dotted in point and span.holds(point[dotted]) for dotted, span in space.items())
 
 
 def _by_optuna(

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -89,8 +89,17 @@ class SweepSettings(Settings):
     @property
     def count(self) -> int:
         """The number of trials. A point is never tried twice, as it would give the same result."""
+        return self.to_come([])
+
+    def to_come(self, tried: Sequence[Mapping[str, Any]]) -> int:
+        """How many trials follow those with these values."""
         asked = math.inf if self.search == "grid" else self.trials or _DEFAULT_TRIALS
-        return int(min(self.points, asked))
+        return max(int(min(self.points - sum(map(self.holds, tried)), asked - len(tried))), 0)
+
+    def holds(self, point: Mapping[str, Any]) -> bool:
+        """A sweep that was forced to resume may have trials from another space."""
+        spans = self.space
+        return point.keys() == spans.keys() and all(spans[key].holds(point[key]) for key in spans)
 
     @property
     def points(self) -> float:

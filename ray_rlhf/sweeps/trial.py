@@ -24,6 +24,7 @@ class Details:
     baseline: Reading | None = None  # before training
     scores: dict[int, list[float | None]] = field(default_factory=dict)  # by step, for each prompt
     held_out: str = ""  # a fingerprint of those prompts and of the evaluation's seed
+    predates_change: bool = False  # the sweep has since been forced on with other settings
 
 
 @dataclass

@@ -362,3 +362,26 @@ def test_a_run_reports_every_metric_that_a_sweep_accepts(project, method):
     config = ray_rlhf.load_config(run / "config.yaml")
     accepted = rankable(make_plan(config, split_rows(config), project / "tokens"))
     assert set(accepted) <= kit.json_lines(run / "metrics.jsonl")[-1].keys()
+
+
+def test_a_forced_sweep_runs_its_new_space_and_gives_the_winners_own_settings(project):
+    def forced(space, *overrides):
+        sweep = grid(space, "offline.yaml", settings={"train.steps": 1})
+        return ray_rlhf.sweep(sweep, ["train.resume=force", *overrides])
+
+    forced({"lora.rank": [1, 2]})
+    folder = forced({"lora.rank": [2, 3]})
+    assert [row["lora.rank"] for row in rows(folder)] == ["1", "2", "3"]
+    for _ in range(2):
+        forced({"lora.alpha": [24]}, "train.learning_rate=1e-7")
+        best = ray_rlhf.load_config(folder / "best.yaml")
+        assert (best.train.learning_rate, best.lora.alpha, best.train.resume) == (0.01, 12, True)
+    found = [(row["lora.rank"], row["lora.alpha"]) for row in rows(folder)]
+    assert found == [("1", ""), ("2", ""), ("3", ""), ("", "24")]
+    kit.command("report", folder)
+
+
+def test_not_even_force_adds_a_rewards_weight_to_the_space(project):
+    ray_rlhf.sweep(grid({"lora.rank": [1]}), ["train.steps=1"])
+    with pytest.raises(ray_rlhf.InputError, match="would not compare"):
+        ray_rlhf.sweep(grid({"rewards.0.weight": [1, 2]}), ["train.steps=1", "train.resume=force"])
