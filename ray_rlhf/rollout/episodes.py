@@ -81,6 +81,7 @@ class Episodes(ABC):
                     row = turns[turn]
                     row.ids += turn.ids
                     row.logprobs += turn.logprobs
+                    row.kept += turn.kept
                     row.ended = turn.ended
                     row.padded |= turn.padded
                     row.preemptions += turn.preemptions

@@ -40,9 +40,9 @@ class ModelCall:
 
 
 class TokenLogprob(NamedTuple):
-    text: str
+    data: bytes  # UTF-8, of which a token may hold only part of a character
     logprob: float
-    likeliest: tuple[tuple[str, float], ...] = ()
+    likeliest: tuple[tuple[bytes, float], ...] = ()
 
 
 class Delta(NamedTuple):

@@ -59,9 +59,9 @@ class CallCodec:
     def logprobs(
         self, before: list[int], ids: list[int], values: Sequence[float]
     ) -> list[TokenLogprob]:
-        decode = self.codec.detokenizer.decode
+        spell = self.codec.detokenizer.token_bytes
         pairs = zip([before[-1], *ids], ids, values, strict=False)
-        return [TokenLogprob(decode([token], [last]), value) for last, token, value in pairs]
+        return [TokenLogprob(spell(token, [last]), value) for last, token, value in pairs]
 
     def _rendered(self, call: ModelCall) -> list[int]:
         """The text of a user or a tool never becomes a special token."""

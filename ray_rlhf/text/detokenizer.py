@@ -5,8 +5,10 @@ from functools import cached_property, lru_cache
 from itertools import groupby
 
 import transformers as hf
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 CONTEXT_TOKENS = 4  # of those before a text, as many as decide how it begins
+_BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}
 
 
 class Detokenizer:
@@ -29,6 +31,16 @@ class Detokenizer:
             for tokens in (start, start + self.whole_characters(ids))
         )
         return joined[len(before) :]
+
+    def token_bytes(self, token: int, context: Sequence[int] = ()) -> bytes:
+        """What one token adds to its context. That may be only part of a character."""
+        if token in self._byte_of_token:
+            return bytes([self._byte_of_token[token]])
+        if self._is_byte_level and token not in self._added:
+            name = self.tokenizer.convert_ids_to_tokens(token) or ""
+            if _BYTE_OF_LETTER.keys() >= set(name):
+                return bytes(_BYTE_OF_LETTER[letter] for letter in name)
+        return self.decode([token], context).encode()
 
     def stopped(self, ids: list[int], start: int, context: list[int], stop: Sequence[str]) -> bool:
         """Whether the last of `ids[start:]` completes a stop string. It reads only a few tokens."""
@@ -65,6 +77,15 @@ class Detokenizer:
     def special_texts(self) -> dict[int, str]:
         added = self.tokenizer.added_tokens_decoder
         return {number: token.content for number, token in added.items() if token.special}
+
+    @cached_property
+    def _added(self) -> set[int]:
+        return set(self.tokenizer.added_tokens_decoder)
+
+    @cached_property
+    def _is_byte_level(self) -> bool:
+        """Whether its tokens' names have a letter for each byte, as GPT-2's do."""
+        return bool(self.tokenizer.convert_tokens_to_string(["Ã©"]) == "é")
 
 
 @lru_cache(maxsize=4)

@@ -282,3 +282,10 @@ def test_a_pipeline_teaches_calls_and_each_command_shows_the_episodes(project):
 def test_a_model_that_cannot_have_these_episodes_is_refused(project, t5, overrides, message):
     with pytest.raises(ray_rlhf.InputError, match=message):
         ray_rlhf.train("tiny.yaml", [one.replace("T5", t5) for one in overrides])
+
+
+def test_turns_that_are_sampled_apart_keep_how_many_tokens_top_p_left(project):
+    name = tiny.language_model(project / "model", "bloom")
+    tiny.chat_tokenizer().save_pretrained(name)
+    _, samples = episodes(name, "rollout.top_p=0.9", group=1)
+    assert all(len(one.response.kept) == len(one.response.logprobs) > 0 for one in samples)

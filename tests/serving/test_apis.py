@@ -25,8 +25,8 @@ TOOLS = {
     RESPONSES: [{"type": "function", "strict": True} | FUNCTION],
 }
 TOKENS = [
-    TokenLogprob("Hé", -0.5, (("Hé", -0.5), ("No", -math.inf))),
-    TokenLogprob("llo", -1.5, (("y", -0.25),)),
+    TokenLogprob("Hé".encode(), -0.5, (("Hé".encode(), -0.5), (b"No", -math.inf))),
+    TokenLogprob(b"llo", -1.5, ((b"y", -0.25),)),
 ]
 CALLS = [("add", {"a": 1}), ("add", {"a": 1})]
 

@@ -106,10 +106,10 @@ def test_the_logprobs_are_the_plain_models(backend, folder, monkeypatch, steps_p
     found = [[value for _, value in token.likeliest] for token in done.logprobs]
     kit.assert_close(right.topk(20).values, found)
     first = done.logprobs[0]
-    assert [text for text, _ in first.likeliest] == tokenizer.batch_decode(
+    assert [data.decode(errors="replace") for data, _ in first.likeliest] == tokenizer.batch_decode(
         right[0].topk(20).indices[:, None]
     )
-    assert first.text == tokenizer.decode(row.ids[:1])
+    assert first.data.decode(errors="replace") == tokenizer.decode(row.ids[:1])
     streamed = [token for delta in events[:-1] for token in delta.logprobs]
     assert streamed and streamed == done.logprobs[: len(streamed)]
 

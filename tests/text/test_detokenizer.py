@@ -1,6 +1,7 @@
 """Tokens become the text that their bytes spell, however a tokenizer spells them."""
 
 import random
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -52,6 +53,13 @@ def test_a_response_is_its_bytes_text_up_to_the_first_stop_string(tokenizer):
         response = written(tokenizer, prompt, spelled(tokenizer, data), (stop,))
         assert response.text == before.decode(errors="replace")
         assert (len(response.ids), response.ended) == (len(before + found), bool(found))
+
+
+def test_the_bytes_of_each_token_join_to_the_text(tokenizer):
+    ids = [*spelled(tokenizer, "aé日 a".encode()), tiny.END]
+    spell = Detokenizer(tokenizer).token_bytes
+    joined = b"".join(spell(token, [last]) for last, token in pairwise(ids))
+    assert joined.decode() == "é日 a" + tokenizer.decode([tiny.END])
 
 
 def test_a_stop_string_with_a_special_token_leaves_nothing_behind(tokenizer):

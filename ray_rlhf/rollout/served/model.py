@@ -90,11 +90,10 @@ class ServedCall:
 
     def _more_logprobs(self) -> list[TokenLogprob]:
         row, start = self.row, len(self.logprobs)
-        decode = self.codec.codec.detokenizer.decode
+        spell = self.codec.codec.detokenizer.token_bytes
         for at, found in enumerate(row.likeliest[start : len(row.ids)], start):
             before = [row.ids[at - 1]] if at else row.context[-1:]
-            texts = [decode([token], before) for token in found.ids]
-            likeliest = tuple(zip(texts, found.logprobs, strict=True))
-            text = decode([row.ids[at]], before)
-            self.logprobs.append(TokenLogprob(text, found.logprob, likeliest))
+            others = [spell(token, before) for token in found.ids]
+            likeliest = tuple(zip(others, found.logprobs, strict=True))
+            self.logprobs.append(TokenLogprob(spell(row.ids[at], before), found.logprob, likeliest))
         return self.logprobs[start:]

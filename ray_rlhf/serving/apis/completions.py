@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ray_rlhf.serving.apis import parameters
-from ray_rlhf.serving.apis.exchange import ChoicesExchange, Json, finite
+from ray_rlhf.serving.apis.exchange import ChoicesExchange, Json, finite, token_text
 from ray_rlhf.serving.apis.fields import Fields
 from ray_rlhf.serving.calls import Delta, TokenLogprob
 
@@ -53,11 +53,11 @@ class CompletionsExchange(ChoicesExchange):
         offsets, likeliest = [], []
         for token in tokens:
             offsets.append(self._offsets[index])
-            self._offsets[index] += len(token.text)
-            pairs = (*token.likeliest, (token.text, token.logprob))  # with the sampled one
-            likeliest.append({text: finite(logprob) for text, logprob in pairs})
+            self._offsets[index] += len(token_text(token.data))
+            pairs = (*token.likeliest, (token.data, token.logprob))  # with the sampled one
+            likeliest.append({token_text(data): finite(logprob) for data, logprob in pairs})
         return {
-            "tokens": [token.text for token in tokens],
+            "tokens": [token_text(token.data) for token in tokens],
             "token_logprobs": [finite(token.logprob) for token in tokens],
             "top_logprobs": likeliest,
             "text_offset": offsets,

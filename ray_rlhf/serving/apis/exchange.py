@@ -156,12 +156,16 @@ def finite(logprob: float) -> float:
     return float(logprob) if logprob > _IMPOSSIBLE else _IMPOSSIBLE
 
 
+def token_text(data: bytes) -> str:
+    return data.decode(errors="replace")
+
+
 def logprob_entries(tokens: list[TokenLogprob]) -> list[Json]:
-    def entry(text: str, logprob: float) -> Json:
-        return {"token": text, "logprob": finite(logprob), "bytes": list(text.encode())}
+    def entry(data: bytes, logprob: float) -> Json:
+        return {"token": token_text(data), "logprob": finite(logprob), "bytes": list(data)}
 
     return [
-        entry(token.text, token.logprob)
+        entry(token.data, token.logprob)
         | {"top_logprobs": [entry(*other) for other in token.likeliest]}
         for token in tokens
     ]
