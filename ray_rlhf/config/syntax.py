@@ -1,5 +1,7 @@
 """Reading settings, from YAML and from `dotted.key=value` overrides, into plain dictionaries."""
 
+from copy import deepcopy
+from functools import lru_cache
 from pathlib import Path
 from types import NoneType
 from typing import Any
@@ -56,6 +58,12 @@ def read_yaml(path: Path) -> Raw:
 
 def read_settings(content: bytes, origin: object) -> Raw:
     """The file of a run, a pipeline or a sweep."""
+    return deepcopy(_parsed(content, str(origin)))
+
+
+@lru_cache(maxsize=8)
+def _parsed(content: bytes, origin: str) -> Raw:
+    """Parsing is slow, and opening a run reads its config.yaml several times."""
     reader = _StoredReader if migrations.is_yaml_1_1(content) else _SettingsReader
     return reader(origin).settings(content)
 

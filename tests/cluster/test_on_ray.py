@@ -31,7 +31,7 @@ KILLING = """
 import os, re, signal
 from pathlib import Path
 HERE = Path(__file__).parent
-VICTIMS = {1: "rollout-1", 2: "rollout-0", 3: "scorer-0", 4: "scorer-0", 5: "learner-1"}
+VICTIMS = {1: "rollout-1", 2: "scorer-0", 3: "learner-1"}
 def vowels(responses, trainer_state):
     from letters import VOWELS
     logs, step = HERE / "runs/tiny/logs", trainer_state.global_step
@@ -99,13 +99,14 @@ def test_rays_private_state_shows_an_actor_that_cannot_restart(rig):
 
 
 def test_workers_land_as_planned_and_their_deaths_change_nothing(project, rig, capsys):
+    """benchmarks/chaos.py kills and freezes every role."""
     add_node(rig, cpus=3, gpus=2)
     add_node(rig, cpus=3, gpus=1)
-    logs, frozen = project / "runs/tiny/logs", ["rollout-0", "scorer-0"]
+    logs = project / "runs/tiny/logs"
     Path("letters.py").write_text("VOWELS = 'aeiou'")
     Path("killing.py").write_text(KILLING)
-    maths = ["algorithm={name: ppo, epochs: 1}", "rollout.max_staleness=1", "train.steps=7"]
-    maths += ["train.learning_rate=1e-3", "train.checkpoint_every=3", "cluster.stall_seconds=10"]
+    maths = ["algorithm={name: ppo, epochs: 1}", "rollout.max_staleness=1", "train.steps=5"]
+    maths += ["train.learning_rate=1e-3", "train.checkpoint_every=2", "cluster.stall_seconds=10"]
     workers = ["learner.workers=2", "learner.zero_stage=3", "rollout.workers=2"]
     planned = kit.command("plan", "tiny.yaml", *maths, *workers).stdout
     inline = ray_rlhf.train("tiny.yaml", [*maths, "output_dir=inline", "cluster.inline=true"])
@@ -113,9 +114,8 @@ def test_workers_land_as_planned_and_their_deaths_change_nothing(project, rig, c
 
     kit.assert_same_run(run, inline, within=2e-5)
     printed = capsys.readouterr().out
-    assert "rollout-1 died" in printed and "scorer-0 died" in printed
-    assert all(f"{one} has been frozen for 10 s" in printed for one in frozen)
-    assert "Going back to step 3, as a learner rank died" in printed
+    assert "rollout-1 died" in printed and "scorer-0 has been frozen for 10 s" in printed
+    assert "Going back to step 2, as a learner rank died" in printed
     placements = re.findall(r"(\w+-\d) +127.0.0.1 \((\w+)\) +(\w+)", planned)
     assert [gpu for *_, gpu in placements] == ["0", "1", "0", "0", "CPU"]
     for worker, node, gpu in placements:
