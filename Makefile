@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 VLLM := 0.32.0
 VLLM_DEVICE ?= $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo gpu || echo cpu)
 
-.PHONY: install demo test lint docs benchmark vllm
+.PHONY: install demo test test-long lint docs benchmark vllm
 
 install: .venv/installed
 
@@ -18,7 +19,10 @@ demo: install
 	$(BIN)/ray-rlhf train demo
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m 'not long'
+
+test-long: install
+	$(PYTEST) -m long
 
 lint: install
 	$(BIN)/ruff check .

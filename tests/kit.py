@@ -43,6 +43,11 @@ CACHED = 1e-6  # an offline trial's trunk comes from the frozen cache, and round
 PROMPT_IDS = [[5, 6, 7, 8, 9, 10, 11], [20], [30, 31, 32], [30, 31, 32], [40, 41, 42, 43, 44]]
 
 
+def long(*values):
+    """A case that only `make test-long` runs."""
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
 def settings(model="none", *overrides, trained_width=1, **sections):
     """Resolved settings for float32 on a CPU."""
     base = {

@@ -24,7 +24,9 @@ def train(*overrides, config="tiny.yaml", **given):
         ("gpt2", ["algorithm.name=ppo", "train.learning_rate=0.003"]),
         ("gpt2", ["lora=null"]),
         ("gpt2", ["model.dtype=bfloat16"]),
-        ("t5", ["algorithm.name=ppo", "algorithm.critic=separate", "train.learning_rate=0.003"]),
+        kit.long(
+            "t5", ["algorithm.name=ppo", "algorithm.critic=separate", "train.learning_rate=0.003"]
+        ),
     ],
 )
 def test_the_reward_rises(request, project, model, overrides):

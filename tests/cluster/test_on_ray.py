@@ -127,7 +127,8 @@ def test_workers_land_as_planned_and_their_deaths_change_nothing(project, rig, c
         assert bool(landed[-1][1]) == (gpu != "CPU")
 
 
-def test_a_trainer_on_two_ranks_runs_closures_here_and_outlives_a_rank(project, rig, capsys):
+@pytest.mark.parametrize("dies", [False, kit.long(True)])
+def test_a_trainer_on_two_ranks_runs_closures_here_and_outlives_a_rank(project, rig, capsys, dies):
     add_node(rig, cpus=4)
     seen = []
 
@@ -143,7 +144,7 @@ def test_a_trainer_on_two_ranks_runs_closures_here_and_outlives_a_rank(project, 
             samples = trainer.sample(trainer.batch())
             scores = trainer.score(samples)
             assert seen[-16:] == [sample.text for sample in samples]
-            if step == 3:
+            if dies and step == 3:
                 log = (trainer.output_dir / "logs/learner-1.log").read_text()
                 # As when memory runs out, Ray Train's own actors die too.
                 own = ("ray::TrainController", "ray::PlacementGroupCleaner")
@@ -154,7 +155,7 @@ def test_a_trainer_on_two_ranks_runs_closures_here_and_outlives_a_rank(project, 
                     actor.kill()
                 os.kill(int(re.findall(r"process (\d+)", log)[-1]), signal.SIGKILL)
             trainer.learn(samples, scores)
-    assert "Taking steps 3 to 3 again" in capsys.readouterr().out
+    assert ("Taking steps 3 to 3 again" in capsys.readouterr().out) == dies
     inline = [*given, "train.steps=4", "output_dir=inline", "cluster.inline=true"]
     expected = ray_rlhf.train("tiny.yaml", inline, rewards=rewards)
     kit.assert_same_run(trainer.output_dir, expected, within=2e-5)
@@ -173,6 +174,7 @@ def test_by_default_each_gpu_of_unequal_nodes_has_one_rank_that_also_samples(pro
     kit.assert_same_run(run, inline, within=2e-5)
 
 
+@pytest.mark.long
 def test_vllm_spans_the_learners_gpu_and_sleeps_while_it_learns(project, rig, gpt2):
     add_node(rig, cpus=3, gpus=2)
     given = ["rollout.vllm.tensor_parallel=2", "rollout.max_staleness=1", "data.eval=null"]
@@ -200,6 +202,7 @@ def test_episodes_on_a_node_that_lacks_the_users_code_equal_those_inline(project
     kit.assert_same_run(ray_rlhf.train("tiny.yaml", given), inline, within=1e-4)
 
 
+@pytest.mark.long
 def test_a_run_waits_for_a_cluster_to_grow_and_outlives_a_node(project, rig, capsys):
     def report(**autoscaler):
         config = ClusterConfig(**autoscaler).SerializeToString()
@@ -230,6 +233,7 @@ def test_a_run_waits_for_a_cluster_to_grow_and_outlives_a_node(project, rig, cap
     kit.assert_same_run(run, inline, within=1e-4)
 
 
+@pytest.mark.long
 def test_a_sweep_with_room_for_one_trial_keeps_its_workers_and_gives_all_back(project, rig, capsys):
     """The fixture checks the last."""
     add_node(rig, cpus=3)
@@ -256,7 +260,7 @@ def test_a_sweep_with_room_for_one_trial_keeps_its_workers_and_gives_all_back(pr
     kit.assert_same_run(folder / "trials/003", alone, within=2e-5)
 
 
-@pytest.mark.parametrize("layout", [{"learner.workers": 2, "rollout.workers": 0}, {}])
+@pytest.mark.parametrize("layout", [kit.long({"learner.workers": 2, "rollout.workers": 0}), {}])
 def test_a_batch_of_trials_outlives_one_that_fails(project, rig, layout):
     """With two ranks, the failure takes the workers down, and the others start again."""
     add_node(rig, cpus=3)

@@ -109,6 +109,7 @@ def test_a_finished_run_is_quiet_keeps_to_loopback_and_leaves_no_process(project
     assert not (home / "ray_bootstrap_config.yaml").exists() and not (home / "ray_results").exists()
 
 
+@pytest.mark.long
 def test_a_rewards_fault_shows_its_traceback_and_leaves_no_process(project):
     ending = watch([*TRAIN, "rewards.0.path=mine.py:broken", "rollout.workers=0"])
     assert (ending.status, ending.left_running) == (1, []), ending.output
@@ -133,6 +134,7 @@ def test_only_a_first_interrupt_is_deferred(presses):
     assert finished == (presses == 1)
 
 
+@pytest.mark.long
 def test_ctrl_c_saves_a_resumed_run(project):
     """benchmarks/chaos.py kills the driver outright."""
     settings = ["rollout.workers=0", "rollout.max_staleness=1", "train.checkpoint_every=3"]

@@ -39,6 +39,7 @@ def test_on_a_device_a_wrong_sampler_fails_its_checks_and_no_others(monkeypatch)
     assert [line.split()[0] for line in lines[1:5]] == ["FAILED", "ok", "ok", "ok"], lines
 
 
+@pytest.mark.long
 def test_on_a_device_float16_and_the_compiled_blocks_are_checked(monkeypatch):
     def some(*arguments, every=checks.for_this_device):
         return {name: one for name, one in every(*arguments).items() if name.endswith(wanted)}

@@ -77,8 +77,10 @@ def test_a_plan_for_several_nodes(project):
     [
         (4096, 32, 1, 24, ["rollout.workers=1"]),
         (4096, 32, 1, 8, ["rollout.chunk_size=256", "learner.micro_batch_tokens=8192"]),
-        (5120, 64, 2, 40, ["rollout.workers=4"]),
-        (8192, 80, 8, 80, ["learner.workers=4", "rollout.workers=4", "learner.zero_stage=3"]),
+        kit.long(5120, 64, 2, 40, ["rollout.workers=4"]),
+        kit.long(
+            8192, 80, 8, 80, ["learner.workers=4", "rollout.workers=4", "learner.zero_stage=3"]
+        ),
         (8192, 80, 1, 48, ["learner.zero_stage=3"]),
     ],
 )

@@ -40,7 +40,7 @@ def large(project):
     meta.write_prompts("long.jsonl", 256, 1024)
 
 
-@pytest.mark.parametrize(("gb", "quantization"), [(24, "nf4"), (80, "none")])
+@pytest.mark.parametrize(("gb", "quantization"), [kit.long(24, "nf4"), (80, "none")])
 def test_auto_fits_one_gpu_and_the_estimates_are_near(large, gb, quantization):
     gib = gb * 1e9 / 2**30
     plan = meta.planned("tiny.yaml", [*LARGE, f"model.quantization={quantization}"], 1, gib)
@@ -53,7 +53,7 @@ def test_auto_fits_one_gpu_and_the_estimates_are_near(large, gb, quantization):
 @pytest.mark.parametrize(
     ("model", "prompt", "responses", "given"),
     [
-        ("4B", 512, [512], ["algorithm.name=ppo", "rollout.samples_per_prompt=1"]),
+        kit.long("4B", 512, [512], ["algorithm.name=ppo", "rollout.samples_per_prompt=1"]),
         # The fullest micro-batch has short responses, each with a copy of its prompt's keys.
         ("0.6B", 1024, [256, 40], ["rollout.samples_per_prompt=8"]),
     ],
@@ -195,7 +195,7 @@ def test_a_run_stores_compile_only_if_the_user_set_it(given):
     ("model", "gpus", "gib", "given", "advised"),
     [
         ("7B", 1, 7, ["rollout.workers=1"], "rollout.workers=0"),
-        ("32B", 4, 9, ["rollout.workers=4"], "model.quantization=nf4"),
+        kit.long("32B", 4, 9, ["rollout.workers=4"], "model.quantization=nf4"),
         ("70B", 8, 16, ["learner={workers: 4, zero_stage: 3}", "rollout.workers=4"], "engine=vllm"),
         ("30B-A3B", 1, 7, ["lora.expert_rank=2"], "model.quantization=nf4"),
     ],

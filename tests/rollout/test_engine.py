@@ -113,7 +113,7 @@ class StopAtLengths(NamedTuple):
         row.ended = len(row.ids) == self.lengths[row.index]
 
 
-@pytest.mark.parametrize("device", [nullcontext, simulated_cuda])
+@pytest.mark.parametrize("device", [nullcontext, kit.long(simulated_cuda)])
 def test_a_batch_of_four_adapters_gives_each_row_what_it_gets_alone(tmp_path, device):
     name, prompts = tiny.language_model(tmp_path, "llama"), kit.sharing_prompts(3)[::2]
     shapes = [(4, 3), (16, 1), (2, 2), (8, 3)]  # rank and depth

@@ -39,6 +39,7 @@ def test_a_run_resumes_from_s3_alone_and_serves_as_a_run(project, s3, monkeypatc
     assert len(kit.json_lines(project / "again/previous/2/metrics.jsonl")) == 5
 
 
+@pytest.mark.long
 def test_a_pipelines_stages_find_each_other_in_s3(project, s3):
     stages = """stages:
       sft: {lora: null}

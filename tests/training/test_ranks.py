@@ -70,6 +70,7 @@ CASES = {
         for name in ("reward_model", "dpo", "kto", "ilql")
     },
 }
+LONG = {"gspo", "sapo", "custom", "orpo", "nf4", "sharded without lora", "kto", "ilql"}
 # At the first loss scale, the gradient of so few tokens overflows.
 FLOAT16 = [*SHARED, "model.dtype=float16", "train.steps=1", "train.batch_size=4", "data.eval=null"]
 FLOAT16 += ["algorithm.scale_advantages=false", "rewards.0.weight=100"]  # so that it overflows
@@ -90,11 +91,13 @@ def on_ranks(count, jobs):
 
 
 @pytest.fixture(scope="module")
-def three_ranks(tmp_path_factory, gpt2):
+def three_ranks(request, tmp_path_factory, gpt2):
     """A project where each case has had step 1 in one process, and steps 2 and 3 on three ranks.
 
-    The ranks are slow to start, so the same three run all the cases.
+    The ranks are slow to start, so the same three run all the selected cases.
     """
+    tests = [test for test in request.session.items if "three_ranks" in test.fixturenames]
+    names = [test.callspec.params["name"] for test in tests if hasattr(test, "callspec")]
     project = kit.write_project(tmp_path_factory.mktemp("ranks"), gpt2)
     with chdir(project):
         for architecture in ("gemma2", "t5", "mixtral"):
@@ -102,7 +105,8 @@ def three_ranks(tmp_path_factory, gpt2):
         tiny.peft_adapter(project / "teacher", gpt2)
         Path("own.py").write_text(kit.documented_code("extending"))
         jobs = []
-        for name, (config, maths, workers) in CASES.items():
+        for name in dict.fromkeys([*names, "stage 3"]):
+            config, maths, workers = CASES[name]
             own = [*SHARED, *maths, f"output_dir=ranks/{name}"]
             ray_rlhf.train(config, [*own, "train.steps=1"])
             jobs.append((config, [*own, *workers, "train.steps=3"]))
@@ -115,7 +119,7 @@ def three_ranks(tmp_path_factory, gpt2):
     return project
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [kit.long(name) if name in LONG else name for name in CASES])
 def test_three_ranks_continue_a_run_and_hand_it_back(three_ranks, monkeypatch, name):
     monkeypatch.chdir(three_ranks)
     config, maths, _ = CASES[name]
