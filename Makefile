@@ -10,7 +10,7 @@ install: .venv/installed
 
 # torch goes first, so that a build which is already there (CPU only, or another CUDA) is kept.
 .venv/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+	[ -x $(BIN)/pip ] || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt torch
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
