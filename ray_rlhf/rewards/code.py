@@ -22,7 +22,7 @@ from ray_rlhf.text.replies import split_reasoning
 
 # In the middle of a line, only a fence that says Python opens a block.
 _FENCED = re.compile(
-    r"(?:^[ \t]*```[ \t]*|```(?=(?i:py)\w*[ \t]*\n))(\w*+)[^\n]*\n(.*?)(?:```|\Z)",
+    r"(?:^[ \t]*```[ \t]*|```(?=(?i:py)\w*[ \t]*\n(?!```)))(\w*+)[^\n]*\n(.*?)(?:```|\Z)",
     re.DOTALL | re.MULTILINE,
 )
 _HARNESS = [
@@ -159,7 +159,9 @@ def _score(parts: list[Verdicts]) -> float | Failed | None:
 def solution_of(sample: Sample) -> str:
     """The last fenced block that defines something, since examples of its use often follow."""
     prompt, answer = sample.prompt, split_reasoning(sample.response)[1]
-    if prompt.continued and prompt.text.count("```") % 2:  # it may have opened the block
+    start, _, rest = answer.partition("```")
+    opens_its_own = not start.strip() or rest[:1].isalpha()
+    if prompt.continued and prompt.text.count("```") % 2 and not opens_its_own:
         joined = prompt.text[prompt.text.rindex("```") :] + answer
         answer = joined if re.match(r"```\w*[ \t]*\n", joined) else answer
     blocks = [
@@ -168,8 +170,10 @@ def solution_of(sample: Sample) -> str:
         if language.lower() in ("", "py", "python", "python3")
     ]
     if blocks:
-        defining = [code for code in blocks if re.search(r"(?m)^(async def|def|class) ", code)]
-        return (defining or blocks)[-1]
+        for definition in "(def|class) ", "async def ":  # an example may have an `async def main`
+            if defining := [code for code in blocks if re.search(f"(?m)^{definition}", code)]:
+                return defining[-1]
+        return blocks[-1]
     completes_a_function = prompt.continued and re.match(r"\n*(  |\t)", answer)
     return prompt.text + answer if completes_a_function else answer.strip()
 

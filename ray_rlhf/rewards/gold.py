@@ -18,7 +18,7 @@ _SCIENTIFIC = re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d{1,3}")
 STATES_ANSWER = re.compile(r"\\boxed|answer(?: is|\W*:)", re.IGNORECASE)
 POWERS = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _SCALE = re.compile(rf"(?<=\d)[\s\\,]*\\text\w*\{{\s*({'|'.join(POWERS)})[^{{}}]*\}}")
-PROSE = re.compile(r"(?<![\\\w{])[^\W\d]{2,}[,.:]? [^\W\d]{2,}\b")
+_PROSE = re.compile(r"(?<![\\\w{])[^\W\d]{2,}[,.:]? [^\W\d]{2,}\b")
 
 
 def respelled(text: str) -> str:
@@ -44,7 +44,7 @@ def gold_answers(cell: Any) -> list[str]:
         return [text.replace("$", "")]
     if STATES_ANSWER.search(text):
         return [text]
-    if re.search(r"\d", text) and PROSE.search(re.sub(r"\\text\w*\{[^{}]*\}", "", text)):
+    if re.search(r"\d", text) and _PROSE.search(re.sub(r"\\text\w*\{[^{}]*\}", "", text)):
         raise Dropped(
             "looks like a whole solution (give only the final answer, or mark it with \\boxed{} "
             "or ####)"

@@ -16,15 +16,16 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.core.errors import InputError
 from ray_rlhf.rewards.base import Batch
 from ray_rlhf.rewards.deadline import RewardTimeout, on_main_thread, within
-from ray_rlhf.rewards.gold import NUMBER, POWERS, PROSE, STATES_ANSWER, gold_answers, respelled
+from ray_rlhf.rewards.gold import NUMBER, POWERS, STATES_ANSWER, gold_answers, respelled
 from ray_rlhf.text.replies import split_reasoning
 
 _MARKED = re.compile(r"(?<!#)####(?!#)[ \t*]*\n?(.*)")
 # As in "#### Final answer", "#### ✅ A first count" and "#### (a) \(x\)-intercepts".
 _HEADING = re.compile(r"[^\w\\$]*+(?:(?:\d+|[a-zA-Z])[.):][ *].*|[^\W\d] )?[^\W\d]{2}")
-_BARE_NUMBER = re.compile(rf"\\?({NUMBER})[.%*]*")
 # What follows the number is a unit or a remark, unless it goes on as in "2 x + 1".
-_NUMBER_AND_WORDS = re.compile(rf"{_BARE_NUMBER.pattern}(?:\s+(?!\w\s*[-+*=])([^\W\d]+).*)?")
+_NUMBER_AND_WORDS = re.compile(rf"\\?({NUMBER})[.%*]*(?:\s+(?!\w\s*[-+*=])([^\W\d]+).*)?")
+_NUMBER_AND_UNIT = re.compile(rf"{NUMBER}[^\d=]*")
+_WORD = re.compile(r"(?<![\\\w{])[^\W\d]{2}")
 # Math-Verify reads LaTeX only between delimiters, and would take the 2 of "Answer: 2\sqrt{3}".
 _BARE_LATEX = re.compile(
     r"(?im)(answer(?: is:?|:) *)(-?[\d.]+ ?\\(?!boxed)[a-z]+[^\s$]*?)(?=\.?\s*$)"
@@ -66,19 +67,17 @@ class Maths:
 def final_answer(text: str, strict: bool) -> str:
     """The part of a response in which Math-Verify should look for the answer."""
     text = _BARE_LATEX.sub(r"\1$\2$", respelled(text))
-    before, closed, _ = text.rpartition("</answer>")
-    if closed and "<answer>" in before and (tagged := before.rpartition("<answer>")[2].strip()):
-        if not ("\n" in tagged or "####" in tagged or PROSE.search(tagged)):
-            return _stated(tagged)
-        text, strict = tagged, False
     # The first mark counts, because models run on into questions of their own.
-    last_box = text.rfind("\\boxed")
-    for mark in _MARKED.finditer(text):
-        marked = mark[1].strip()
-        if _BARE_NUMBER.fullmatch(marked) or "\\boxed" in marked:
+    for line in _MARKED.findall(text):
+        marked = line.partition("</answer>")[0].strip()
+        if marked and ("\\boxed" in marked or not _HEADING.match(marked)):
             return _stated(marked)
-        if marked and last_box < mark.end() and not _HEADING.match(marked):
-            return _stated(marked)
+    if tagged := _tagged(text):
+        if _NUMBER_AND_UNIT.fullmatch(tagged):
+            return _stated(tagged)
+        if not _WORD.search(tagged):
+            return _as_latex(tagged)
+        text = tagged
     if not strict or "\\boxed" in text:
         return text
     # Only the sentence that states the answer, or Math-Verify would take any later number.
@@ -88,11 +87,22 @@ def final_answer(text: str, strict: bool) -> str:
     return markers[-1][0] + (rest[0] if rest else "")
 
 
+def _tagged(text: str) -> str:
+    """What the last `<answer>` tags hold, unless the text goes on to state another answer."""
+    before, _, after = text.rpartition("</answer>")
+    _, opened, tagged = before.rpartition("<answer>")
+    return tagged.strip(" \t\n*") if opened and not STATES_ANSWER.search(after) else ""
+
+
 def _stated(answer: str) -> str:
     """A line that is only the answer, as Math-Verify can read it."""
     if number := _NUMBER_AND_WORDS.fullmatch(answer):
         digits, power = number[1].replace("$", ""), POWERS.get((number[2] or "").lower())
         return rf"${digits} \times 10^{{{power}}}$" if power else digits
+    return _as_latex(answer)
+
+
+def _as_latex(answer: str) -> str:
     return answer if "$" in answer or "\\boxed" in answer else f"${answer}$"
 
 

@@ -65,12 +65,20 @@ def test_the_solution_is_found_in_a_chatty_answer_and_an_early_exit_fails():
         ("Write f.", "In a ```python block:\n```\n{}```\nUse it:\n```\nf()\n```"),
         ("Write f.\n```python\n", "{}```\nThat is all."),
         ("Write f.\n```python", "\n{}```"),
+        ("Write f.\n```python\n", "```python\n{}```"),
+        ("Write f.\n```python\n", "Sure:\n```python\n{}```"),
+        ("Write f.", "I start with ```python\n```python\n{}```"),
         ("Write f in a ```python block.\n", "```python\n{}```"),
     ],
 )
 @pytest.mark.parametrize("code", ["def f():\n    pass\n", "async def f():\n    pass\n"])
 def test_a_block_is_found_wherever_its_fence_opens(prompt, response, code):
     assert solution_of(kit.sample(prompt=prompt, text=response.format(code))) == code
+
+
+def test_an_example_with_an_async_main_is_not_the_solution():
+    response = f"```python\n{RIGHT}```\n```python\nasync def main():\n    double(1)\n```"
+    assert solution_of(kit.sample(text=response)) == RIGHT
 
 
 @needs_bubblewrap
