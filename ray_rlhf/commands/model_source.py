@@ -11,12 +11,12 @@ from ray_rlhf.config.paths import HUB_ID, expanded, resolve_output_dir, split_st
 from ray_rlhf.config.settings import Config
 from ray_rlhf.config.stages import load_one
 from ray_rlhf.core.errors import InputError
-from ray_rlhf.core.storage import local_path, parent
+from ray_rlhf.core.storage import local_path
 from ray_rlhf.driver.checks import with_inputs_pinned
 from ray_rlhf.driver.stored_steps import Step, open_step, with_steps_pinned
 from ray_rlhf.store.best import BEST
 from ray_rlhf.store.files import stored_settings
-from ray_rlhf.store.finished import Run, is_run
+from ray_rlhf.store.finished import Run, is_in_run
 from ray_rlhf.store.inheriting import with_template_date
 from ray_rlhf.store.revision import stored_commits
 
@@ -60,6 +60,6 @@ def _names_model(name: str) -> bool:
     """`runs/typo` has the form of a hub id, but is taken as a run if there is a folder `runs`."""
     if HUB_ID.fullmatch(name) and not Path(name).exists():
         return not Path(name.partition("/")[0]).is_dir()
-    if split_step(name)[1] or (Path(name).name == BEST and is_run(parent(name))):
+    if split_step(name)[1] or (Path(name).name == BEST and is_in_run(name)):
         return False
     return Path(local_path(expanded(name)), "config.json").is_file()

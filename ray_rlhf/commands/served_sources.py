@@ -11,7 +11,7 @@ from ray_rlhf.config.settings import Config
 from ray_rlhf.core.errors import InputError
 from ray_rlhf.core.storage import is_uri, join_path, local_path
 from ray_rlhf.store.best import BEST
-from ray_rlhf.store.finished import RESULT_MARKERS, Run, find_run, is_run
+from ray_rlhf.store.finished import RESULT_MARKERS, Run, find_run, is_in_run, is_run
 from ray_rlhf.store.hub import is_hub_id
 from ray_rlhf.sweeps.folder import RECORDS, SweepFolder
 
@@ -61,7 +61,7 @@ def _parts(name: str) -> tuple[str, ...]:
         parts = list(filter(None, name.partition("?")[0].split("/")))
     else:
         path = Path(expanded(name)).resolve()
-        if path.name == BEST and is_run(str(path.parent)):
+        if path.name == BEST and is_in_run(str(path)):
             path, step = path.parent, BEST
         parts = list(path.parts)
     return *parts[:-1], f"{parts[-1]}@{step}" if step else parts[-1]

@@ -24,7 +24,14 @@ from ray_rlhf.store.bases import check_base
 from ray_rlhf.store.best import BEST, read_best
 from ray_rlhf.store.checkpoints import MANIFEST, Checkpoints
 from ray_rlhf.store.files import write_into
-from ray_rlhf.store.finished import RESULT_MARKERS, STEP_RECORD, Run, find_run, is_run, open_run
+from ray_rlhf.store.finished import (
+    RESULT_MARKERS,
+    STEP_RECORD,
+    Run,
+    find_run,
+    is_in_run,
+    open_run,
+)
 from ray_rlhf.store.journal import Journal
 from ray_rlhf.store.output import REPORT
 from ray_rlhf.store.parts import download_whole
@@ -69,7 +76,7 @@ def pin_steps(raw: Raw, skip: Collection[str] = ()) -> bool:
 
 def _run_and_step(name: str) -> tuple[str, str | None]:
     """A run's best/ stands for that step, which then comes with the run's settings."""
-    if join_path(parent(name), BEST) == name.rstrip("/") and is_run(parent(name)):
+    if join_path(parent(name), BEST) == name.rstrip("/") and is_in_run(name):
         return parent(name), BEST
     return split_step(name)
 

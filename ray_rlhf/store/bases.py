@@ -14,7 +14,7 @@ from ray_rlhf.core.fingerprint import fingerprint, weights_fingerprint
 from ray_rlhf.core.storage import SUBFOLDERS, is_uri, local_path, parent
 from ray_rlhf.core.waiting import waiting
 from ray_rlhf.store.checkpoints import Checkpoints
-from ray_rlhf.store.finished import Run, find_run, is_run
+from ray_rlhf.store.finished import Run, find_run, is_in_run, is_run
 from ray_rlhf.store.hub import commit_of, downloaded, is_hub_id
 from ray_rlhf.store.record import CONTENT, Record
 
@@ -161,10 +161,10 @@ def _check(dotted: str, adapter: str, bases: list[TrainedOn], *models: ModelSett
 
 def _run_of(name: str) -> Run | None:
     """The run that `name` is, or whose result it is."""
-    in_run = not is_hub_id(name) and name.partition("?")[0].endswith(
+    is_result = not is_hub_id(name) and name.partition("?")[0].endswith(
         ("/adapter", "/model", "/base")
     )
-    uri = parent(name) if in_run and not is_run(name) else name
+    uri = parent(name) if is_result and is_in_run(name) and not is_run(name) else name
     return find_run(uri) if is_run(uri) else None
 
 

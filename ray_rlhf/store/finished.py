@@ -7,7 +7,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from ray_rlhf.config.algorithms import ILQLSettings
-from ray_rlhf.config.loading import load_config
+from ray_rlhf.config.loading import STORED_HEADER, load_config
 from ray_rlhf.config.model import ModelSettings
 from ray_rlhf.config.paths import expanded
 from ray_rlhf.config.settings import Config
@@ -82,6 +82,12 @@ def is_run(name: str) -> bool:
     return [(folder / file).is_file() for file in files] == [True, False, False]
 
 
+def is_in_run(name: str) -> bool:
+    """Whether a run's folder holds this. A project may have a config.yaml and a model/ too."""
+    settings = Path(local_path(parent(name)), "config.yaml")
+    return is_run(parent(name)) and settings.read_bytes().startswith(STORED_HEADER.encode())
+
+
 def has_result(config: Config) -> bool:
     result = Path(local_path(config.output_dir), config.result_name)
     return (result / RESULT_MARKERS[result.name]).exists()
@@ -131,7 +137,7 @@ def quantized_run(name: str | None) -> Run | None:
     """The run on a quantised base that `name` is, or whose `adapter/` it is, if there is one."""
     if not name:
         return None
-    uri = parent(name) if join_path(parent(name), "adapter") == name else name
+    uri = parent(name) if join_path(parent(name), "adapter") == name and is_in_run(name) else name
     if not is_run(uri):
         return None
     quantization = load_config(Path(local_path(uri), "config.yaml")).model.quantization
@@ -150,7 +156,7 @@ def starting_model(model: ModelSettings) -> ModelSettings:
         if not run.config.lora:
             return model.model_copy(update={"name": run.result_uri, "adapter": None})
         base = run.model.name
-        if (Path(base).is_absolute() or is_uri(base)) and is_run(parent(base)):
+        if (Path(base).is_absolute() or is_uri(base)) and is_in_run(base):
             return model.model_copy(update={"name": base})  # another run's whole model
     if not is_run(model.name):
         return model

@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 import torch
 import transformers as hf
+import yaml
 from safetensors.torch import load_file
 
 import ray_rlhf
@@ -198,6 +199,17 @@ def test_a_checkpoint_that_the_run_deletes_meanwhile_is_exported_or_refused(proj
     assert (ray_rlhf.export(run, "out", step=1) / "model.safetensors").read_bytes() == expected
     monkeypatch.setattr(steps, "_write_checkpoint", deleting_first(steps._write_checkpoint, 2))
     assert "replaced its step '2'" in kit.command("export", run, "out", "--step=2", status=2).stderr
+
+
+@pytest.mark.parametrize("name", ["model", "base", "best"])
+def test_a_project_with_a_config_yaml_and_a_model_is_no_run(project, gpt2, name):
+    shutil.copytree(gpt2, name)
+    settings = yaml.safe_load((project / "offline.yaml").read_text())
+    settings["model"]["name"] = str(project / name)
+    (project / "config.yaml").write_text(yaml.safe_dump(settings))
+    run = ray_rlhf.train("config.yaml", ["train.steps=1"])
+    assert (ray_rlhf.export(run, "out") / "model.safetensors").exists()
+    assert len(ray_rlhf.generate(project / name, ["the"])) == 1
 
 
 def test_export_loads_no_trainer_and_no_tracker(project):
