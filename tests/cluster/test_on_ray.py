@@ -98,6 +98,7 @@ def test_rays_private_state_shows_an_actor_that_cannot_restart(rig):
     ray.kill(actor)
 
 
+@pytest.mark.long
 def test_workers_land_as_planned_and_their_deaths_change_nothing(project, rig, capsys):
     """benchmarks/chaos.py kills and freezes every role."""
     add_node(rig, cpus=3, gpus=2)
@@ -127,8 +128,7 @@ def test_workers_land_as_planned_and_their_deaths_change_nothing(project, rig, c
         assert bool(landed[-1][1]) == (gpu != "CPU")
 
 
-@pytest.mark.parametrize("dies", [False, kit.long(True)])
-def test_a_trainer_on_two_ranks_runs_closures_here_and_outlives_a_rank(project, rig, capsys, dies):
+def test_a_trainer_on_two_ranks_runs_closures_here_and_outlives_a_rank(project, rig, capsys):
     add_node(rig, cpus=4)
     seen = []
 
@@ -144,7 +144,7 @@ def test_a_trainer_on_two_ranks_runs_closures_here_and_outlives_a_rank(project, 
             samples = trainer.sample(trainer.batch())
             scores = trainer.score(samples)
             assert seen[-16:] == [sample.text for sample in samples]
-            if dies and step == 3:
+            if step == 3:
                 log = (trainer.output_dir / "logs/learner-1.log").read_text()
                 # As when memory runs out, Ray Train's own actors die too.
                 own = ("ray::TrainController", "ray::PlacementGroupCleaner")
@@ -155,7 +155,7 @@ def test_a_trainer_on_two_ranks_runs_closures_here_and_outlives_a_rank(project, 
                     actor.kill()
                 os.kill(int(re.findall(r"process (\d+)", log)[-1]), signal.SIGKILL)
             trainer.learn(samples, scores)
-    assert ("Taking steps 3 to 3 again" in capsys.readouterr().out) == dies
+    assert "Taking steps 3 to 3 again" in capsys.readouterr().out
     inline = [*given, "train.steps=4", "output_dir=inline", "cluster.inline=true"]
     expected = ray_rlhf.train("tiny.yaml", inline, rewards=rewards)
     kit.assert_same_run(trainer.output_dir, expected, within=2e-5)
@@ -190,6 +190,7 @@ def test_vllm_spans_the_learners_gpu_and_sleeps_while_it_learns(project, rig, gp
     assert not psutil.pid_exists(start["pids"][0])
 
 
+@pytest.mark.long
 def test_episodes_on_a_node_that_lacks_the_users_code_equal_those_inline(project, rig):
     hide = [*UNSHARE, "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', project / "code"]
     (project / "code").mkdir()

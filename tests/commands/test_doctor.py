@@ -17,6 +17,7 @@ def _quickly(monkeypatch):
     monkeypatch.setattr(checks, "_PROMPTS", [[*range(10, 40)], [5, 6], [7]])
 
 
+@pytest.mark.long
 def test_every_check_passes_here():
     found = json.loads(kit.command("doctor", "--json").stdout)
     assert len(found["checks"]) > 10 and all(check["ok"] is True for check in found["checks"])

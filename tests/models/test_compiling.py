@@ -115,6 +115,7 @@ def test_a_faulty_compiler_costs_only_speed(tmp_path, compiled_by, backend, caus
     kit.assert_close(found, gradients(kit.policy(eager), samples), within=0)
 
 
+@pytest.mark.long
 def test_a_run_that_inductor_compiles_resumes_bit_for_bit(project, capsys):
     own = ["cluster.inline=true", "model.num_layers_unfrozen=-1", "train.schedule=constant"]
     own += ["train.learning_rate=1e-3", "train.warmup_steps=0"]
