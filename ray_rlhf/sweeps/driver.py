@@ -9,7 +9,7 @@ from typing import Any
 from rich.live import Live
 
 from ray_rlhf.config.settings import Config
-from ray_rlhf.core.errors import RunError
+from ray_rlhf.core.errors import InputError, RunError
 from ray_rlhf.core.importing import import_libraries
 from ray_rlhf.core.storage import join_path
 from ray_rlhf.data.rows import InMemory
@@ -57,6 +57,11 @@ def run_sweep(sweep: Sweep, data: InMemory | None, eval_data: InMemory | None) -
         planner = Planner(sweep, data, eval_data, folder.tokens_path)
         planner.earlier = stored_settings(planner.first_trial)
         if has_begun := any_trained(folder.read()[1]):
+            if not first.train.resume:
+                raise InputError(
+                    f"train.resume=false: {folder.uri} holds a sweep's results. To start again, "
+                    "choose another output_dir; to continue it, set train.resume=true"
+                )
             planner.commits = folder.commits() or stored_commits(planner.earlier)
         planned = check_space(settings.space, planner.plan)
         planner.corners = [point.plan for point in planned]

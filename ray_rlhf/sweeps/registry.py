@@ -127,12 +127,11 @@ class TrialRegistry:
             self.folder.write(*shared, self.trials, table, best, self.private)
 
     def _settings_of(self, trial: Trial) -> Raw:
-        """For another run. The force that resumed the sweep is not for that one."""
+        """For another run. The sweep's `train.resume` is not for that one."""
         stored = trial.details.predates_change and stored_config(self.folder.trial_uri(trial))
         settings = stored or self.sweep.config(trial.values).model_dump()
         settings.pop("output_dir", None)
-        if settings["train"].get("resume") == "force":
-            del settings["train"]["resume"]
+        settings["train"]["resume"] = True
         return settings
 
 

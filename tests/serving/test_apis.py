@@ -264,6 +264,13 @@ def test_completions_logprobs_whole_and_streamed(server, deltas):
         assert [x for piece in pieces for x in piece["choices"][0]["logprobs"][name]] == values
 
 
+def test_the_tokens_of_one_character_share_its_offset(server):
+    pieces = b"a\xf0\x9f", b"\x99", b"\x82", b"b"
+    tokens = [TokenLogprob(data, -1.0, ()) for data in pieces]
+    server.script = lambda call: [reply("a\N{SLIGHTLY SMILING FACE}b", logprobs=tokens)]
+    assert server.post(TEXT)[1]["choices"][0]["logprobs"]["text_offset"] == [0, 1, 1, 2]
+
+
 def test_chat_has_openais_shapes(server):
     whole = reply("Héllo", "Hm", CALLS, logprobs=TOKENS)
     server.script = lambda call: [Delta("H", "", TOKENS[:1]), Delta("m", "Hé", []), whole]

@@ -381,6 +381,16 @@ def test_a_forced_sweep_runs_its_new_space_and_gives_the_winners_own_settings(pr
     kit.command("report", folder)
 
 
+def test_a_sweep_asked_to_start_again_does_not_pass_off_its_old_results(project):
+    given = grid({"lora.rank": [1]}), ["train.steps=1", "train.resume=false"]
+    folder = ray_rlhf.sweep(*given)
+    assert ray_rlhf.load_config(folder / "best.yaml").train.resume is True
+    before = (folder / "sweep.json").read_bytes()
+    with pytest.raises(ray_rlhf.InputError, match="To start again, choose another output_dir"):
+        ray_rlhf.sweep(*given)
+    assert (folder / "sweep.json").read_bytes() == before
+
+
 def test_not_even_force_adds_a_rewards_weight_to_the_space(project):
     ray_rlhf.sweep(grid({"lora.rank": [1]}), ["train.steps=1"])
     with pytest.raises(ray_rlhf.InputError, match="would not compare"):

@@ -1,5 +1,6 @@
 """/v1/completions"""
 
+from codecs import getincrementaldecoder
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,6 +25,8 @@ class CompletionsExchange(ChoicesExchange):
         super().__init__(calls, n)
         self.include_usage = parameters.read_include_usage(body)
         self._offsets = [0] * len(calls)  # where each choice's next token starts in its text
+        # A character's bytes may be spread over several tokens.
+        self._decoders = [getincrementaldecoder("utf-8")(errors="replace") for _ in calls]
         body.finish(
             parameters.INERT, parameters.NEUTRAL | {"best_of": n, "echo": False, "suffix": ""}
         )
@@ -53,7 +56,7 @@ class CompletionsExchange(ChoicesExchange):
         offsets, likeliest = [], []
         for token in tokens:
             offsets.append(self._offsets[index])
-            self._offsets[index] += len(token_text(token.data))
+            self._offsets[index] += len(self._decoders[index].decode(token.data))
             pairs = (*token.likeliest, (token.data, token.logprob))  # with the sampled one
             likeliest.append({token_text(data): finite(logprob) for data, logprob in pairs})
         return {
