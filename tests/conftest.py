@@ -31,8 +31,9 @@ from tests import kit, tiny
 
 
 def pytest_collection_modifyitems(items):
-    """The files that start other processes go first, so that the quick ones fill their waits."""
+    """The files that are long or often wait go first, so that the quick ones fill the gaps."""
     slow = ("test_on_ray.py", "test_session.py", "test_ranks.py", "test_sizing.py")
+    slow += ("test_outages.py", "test_cuda.py", "test_sweep.py", "test_batches.py")
     items.sort(key=lambda item: item.path.name not in slow)
 
 
@@ -46,6 +47,12 @@ def _quick_collections():
 def pytest_sessionfinish():
     """Triton's bindings would report every frozen object of theirs as a leak at exit."""
     gc.unfreeze()
+
+
+@pytest.fixture(autouse=True)
+def _no_waiting_for_the_disk(monkeypatch):
+    """Only a power cut would show the difference."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 @pytest.fixture(autouse=True)

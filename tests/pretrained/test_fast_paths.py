@@ -99,7 +99,11 @@ def test_a_trained_models_rounding_does_not_hide_a_fault(pretrained, monkeypatch
 
 @pytest.mark.parametrize(
     ("name", "dtype", "failed"),
-    [(SMOLLM, "auto", []), (DECODERS[0], "float32", []), (PYTHIA, "bfloat16", ["precision"])],
+    [
+        (SMOLLM, "auto", []),
+        kit.long(DECODERS[0], "float32", []),
+        (PYTHIA, "bfloat16", ["precision"]),
+    ],
 )
 def test_doctor_tells_rounding_from_a_fault(pretrained, name, dtype, failed):
     arguments = pretrained(name), "--dtype", dtype, "--json"

@@ -1,3 +1,4 @@
+import pytest
 import torch
 import transformers as hf
 
@@ -7,6 +8,7 @@ from tests import kit, tiny_vision
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
+@pytest.mark.long
 def test_smolvlms_logprobs_equal_plain_transformers_for_one_text_and_two_images(
     pretrained, tmp_path
 ):
