@@ -1,5 +1,6 @@
 """The backend of `serve`, on plain tiny models: one that is paged, and two that are padded."""
 
+import _thread
 import random
 import threading
 from dataclasses import replace
@@ -82,6 +83,17 @@ def test_calls_that_come_and_go_get_what_each_would_get_alone(backend):
     assert sum(map(len, live)) > 2 * len(live)
     served.answers(backend, call())
     assert is_empty(backend) and not any(cancelled)
+
+
+def test_an_idle_backend_notices_a_signal_that_does_not_wake_it(backend):
+    rescue = threading.Timer(30, served.submit, [backend, call()])
+    rescue.start()
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.1, _thread.interrupt_main).start()
+        while True:
+            backend.step()
+    assert not rescue.finished.is_set()
+    rescue.cancel()
 
 
 @pytest.mark.parametrize("steps_per_sync", [1, 5])
@@ -205,6 +217,7 @@ def test_keys_names_and_the_queue_are_checked_at_once(monkeypatch):
 
 def test_an_idle_backend_waits_and_every_call_gives_its_place_back(llama, monkeypatch):
     monkeypatch.setattr(backends, "MOST_CALLS", 3)
+    monkeypatch.setattr(backends, "_IDLE_SECONDS", 60)
     backend = served.load(llama, overrides=FLOAT32)
     (thread := threading.Thread(target=backend.step, daemon=True)).start()
     thread.join(0.2)

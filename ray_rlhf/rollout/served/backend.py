@@ -14,6 +14,8 @@ from ray_rlhf.rollout.served.model import ServedCall, ServedModel
 from ray_rlhf.serving.calls import ApiError, Completion, Deliver, ModelCall, wrong_key
 
 MOST_CALLS = 1024  # that wait or run
+# A signal that comes just before a wait, or to another thread, is handled only when the wait ends.
+_IDLE_SECONDS = 0.2
 
 
 @dataclass(eq=False)
@@ -56,10 +58,10 @@ class ServedBackend:
         return partial(self._cancel, ticket)
 
     def step(self) -> None:
-        """Take in what has come, and decode up to the next host sync. With no rows, it waits."""
-        if not self._tickets:
-            self._take(self._inbox.get())
+        """Take in what has come, and decode up to the next host sync. If idle, wait a moment."""
         with suppress(Empty):
+            if not self._tickets:
+                self._take(self._inbox.get(timeout=_IDLE_SECONDS))
             for _ in range(MOST_CALLS):  # even a flood of refused calls leaves time to decode
                 self._take(self._inbox.get_nowait())
         for row in self.batch.step():
