@@ -101,8 +101,8 @@ def test_a_trained_models_rounding_does_not_hide_a_fault(pretrained, monkeypatch
     ("name", "dtype", "failed"),
     [
         (SMOLLM, "auto", []),
-        kit.long(DECODERS[0], "float32", []),
-        (PYTHIA, "bfloat16", ["precision"]),
+        (DECODERS[0], "float32", []),
+        kit.long(PYTHIA, "bfloat16", ["precision"]),
     ],
 )
 def test_doctor_tells_rounding_from_a_fault(pretrained, name, dtype, failed):

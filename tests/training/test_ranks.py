@@ -71,6 +71,7 @@ CASES = {
     },
 }
 LONG = {"gspo", "sapo", "custom", "orpo", "nf4", "sharded without lora", "kto", "ilql"}
+LONG |= {"dapo", "reward_model"}
 # At the first loss scale, the gradient of so few tokens overflows.
 FLOAT16 = [*SHARED, "model.dtype=float16", "train.steps=1", "train.batch_size=4", "data.eval=null"]
 FLOAT16 += ["algorithm.scale_advantages=false", "rewards.0.weight=100"]  # so that it overflows
