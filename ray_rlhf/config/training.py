@@ -52,7 +52,8 @@ class TrainSettings(Settings):
     """Stop after this many evaluations in a row without a new best. null: never."""
     resume: Annotated[bool | Literal["force"], Mark.UNRECORDED] = True
     """Resume from the folder's checkpoint. false moves the earlier run to `previous/` and starts at
-    step 0. `force` accepts changes that would be refused, and records them in the run."""
+    step 0. `force` accepts changes that would be refused, and records them in the run. A
+    sweep that has results refuses false."""
 
     @property
     def depends_on_steps(self) -> bool:

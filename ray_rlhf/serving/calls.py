@@ -43,6 +43,7 @@ class TokenLogprob(NamedTuple):
     data: bytes  # UTF-8, of which a token may hold only part of a character
     logprob: float
     likeliest: tuple[tuple[bytes, float], ...] = ()
+    special: bool = False  # a special token, which a completion's text leaves out
 
 
 class Delta(NamedTuple):

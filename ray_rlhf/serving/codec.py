@@ -59,9 +59,11 @@ class CallCodec:
     def logprobs(
         self, before: list[int], ids: list[int], values: Sequence[float]
     ) -> list[TokenLogprob]:
-        spell = self.codec.detokenizer.token_bytes
-        pairs = zip([before[-1], *ids], ids, values, strict=False)
-        return [TokenLogprob(spell(token, [last]), value) for last, token, value in pairs]
+        spell, special = self.codec.detokenizer.token_bytes, self.codec.detokenizer.special_texts
+        return [
+            TokenLogprob(spell(token, [last]), value, special=token in special)
+            for last, token, value in zip([before[-1], *ids], ids, values, strict=False)
+        ]
 
     def _rendered(self, call: ModelCall) -> list[int]:
         """The text of a user or a tool never becomes a special token."""

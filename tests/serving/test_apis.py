@@ -264,11 +264,19 @@ def test_completions_logprobs_whole_and_streamed(server, deltas):
         assert [x for piece in pieces for x in piece["choices"][0]["logprobs"][name]] == values
 
 
-def test_the_tokens_of_one_character_share_its_offset(server):
-    pieces = b"a\xf0\x9f", b"\x99", b"\x82", b"b"
-    tokens = [TokenLogprob(data, -1.0, ()) for data in pieces]
-    server.script = lambda call: [reply("a\N{SLIGHTLY SMILING FACE}b", logprobs=tokens)]
-    assert server.post(TEXT)[1]["choices"][0]["logprobs"]["text_offset"] == [0, 1, 1, 2]
+@pytest.mark.parametrize(
+    ("pieces", "offsets"),
+    [
+        ([b"a\xf0\x9f", b"\x99", b"\x82", b"b"], [0, 1, 1, 2]),
+        ([b"\xf0\x9f", b"a", b"b"], [0, 1, 2]),
+        ([b"a", b"<pad>", b"b"], [0, 1, 1]),
+    ],
+)
+def test_a_tokens_offset_is_the_character_in_which_it_starts(server, pieces, offsets):
+    tokens = [TokenLogprob(data, -1.0, special=data == b"<pad>") for data in pieces]
+    text = b"".join(pieces).replace(b"<pad>", b"").decode(errors="replace")
+    server.script = lambda call: [reply(text, logprobs=tokens)]
+    assert server.post(TEXT)[1]["choices"][0]["logprobs"]["text_offset"] == offsets
 
 
 def test_chat_has_openais_shapes(server):

@@ -90,10 +90,12 @@ class ServedCall:
 
     def _more_logprobs(self) -> list[TokenLogprob]:
         row, start = self.row, len(self.logprobs)
-        spell = self.codec.codec.detokenizer.token_bytes
+        detokenizer = self.codec.codec.detokenizer
+        spell = detokenizer.token_bytes
         for at, found in enumerate(row.likeliest[start : len(row.ids)], start):
             before = [row.ids[at - 1]] if at else row.context[-1:]
             others = [spell(token, before) for token in found.ids]
             likeliest = tuple(zip(others, found.logprobs, strict=True))
-            self.logprobs.append(TokenLogprob(spell(row.ids[at], before), found.logprob, likeliest))
+            data, special = spell(row.ids[at], before), row.ids[at] in detokenizer.special_texts
+            self.logprobs.append(TokenLogprob(data, found.logprob, likeliest, special))
         return self.logprobs[start:]

@@ -24,7 +24,7 @@ class CompletionsExchange(ChoicesExchange):
         )
         super().__init__(calls, n)
         self.include_usage = parameters.read_include_usage(body)
-        self._offsets = [0] * len(calls)  # where each choice's next token starts in its text
+        self._characters = [0] * len(calls)  # the finished ones in each choice's text
         # A character's bytes may be spread over several tokens.
         self._decoders = [getincrementaldecoder("utf-8")(errors="replace") for _ in calls]
         body.finish(
@@ -55,8 +55,7 @@ class CompletionsExchange(ChoicesExchange):
     def _logprobs(self, index: int, tokens: list[TokenLogprob]) -> Json:
         offsets, likeliest = [], []
         for token in tokens:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += len(self._decoders[index].decode(token.data))
+            offsets.append(self._advance(index, b"" if token.special else token.data))
             pairs = (*token.likeliest, (token.data, token.logprob))  # with the sampled one
             likeliest.append({token_text(data): finite(logprob) for data, logprob in pairs})
         return {
@@ -65,6 +64,13 @@ class CompletionsExchange(ChoicesExchange):
             "top_logprobs": likeliest,
             "text_offset": offsets,
         }
+
+    def _advance(self, index: int, data: bytes) -> int:
+        """Add a token's bytes to a choice's text. Returns the character in which they start."""
+        decoder, whole = self._decoders[index], self._characters[index]
+        unfinished, _ = decoder.getstate()
+        self._characters[index] += len(decoder.decode(data))
+        return whole + len(token_text(unfinished + data[:1])[:-1])
 
 
 def _prompts(body: Fields) -> list[str | tuple[int, ...]]:
