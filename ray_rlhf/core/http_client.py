@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import requests
+from pydantic_core import from_json
 from requests.adapters import HTTPAdapter
 
 from ray_rlhf.core.errors import first_line
@@ -74,7 +75,9 @@ class HttpClient:
                 content += piece
                 REPLY_SIZE.check(len(content), "its reply")
         text = content.decode("utf-8-sig", errors="replace")
-        return HttpReply(response.status_code, response.headers, text, _parsed(text))
+        if (value := _parsed(text)) is None and _is_cut_off(response, text):
+            raise Outage("its reply was cut off")
+        return HttpReply(response.status_code, response.headers, text, value)
 
 
 def _drop_body_of_redirect(response: requests.Response, **_: Any) -> None:
@@ -92,6 +95,20 @@ def _parsed(text: str) -> Any:
         raise NESTING.error("its reply") from None
     check_structure(value, "its reply")
     return value
+
+
+def _is_cut_off(response: requests.Response, text: str) -> bool:
+    """A reply without a length ends with its connection, so only its JSON shows an early end.
+
+    A server that dies within its headers also gives such a reply.
+    """
+    has_length = "Content-Length" in response.headers or response.raw.chunked
+    if response.status_code == 200 and not has_length:
+        try:
+            from_json(text)
+        except ValueError as error:
+            return str(error).startswith("EOF")
+    return False
 
 
 def _classified(error: Exception) -> Exception:
