@@ -17,7 +17,7 @@ from ray_rlhf.models.loading.base import Base
 from ray_rlhf.models.matmul import centre_head
 from ray_rlhf.models.parts import ModelParts
 from ray_rlhf.models.probe_text import probe_rows
-from ray_rlhf.models.recurrent.fused import check_fused_kernels
+from ray_rlhf.models.recurrent.fused import choose_kernels
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class Backbone(ModelParts):
         self.vocabulary: int = getattr(text_config, "vocab_size", None) or len(base.tokenizer)
         rows = probe_rows(base.tokenizer, self.vocabulary, _PROBE_TOKENS)
         self.probe_text = torch.tensor(rows, device=model.device)
-        check_fused_kernels(model)
+        choose_kernels(model)
         with torch.no_grad():
             try:
                 self._probe()

@@ -170,8 +170,9 @@ def test_a_fused_kernel_is_used_only_if_it_agrees_with_torch(hybrid, monkeypatch
     ):
         calls.append(value.requires_grad)
         value = value + error * (value - value.detach())
-        options = initial_state, output_final_state, use_qk_l2norm_in_kernel
-        return plain(query, key, value, g, beta, 64, *options)
+        options = dict(initial_state=initial_state, output_final_state=output_final_state)
+        options["use_qk_l2norm_in_kernel"] = use_qk_l2norm_in_kernel
+        return plain(query, key, value, g, beta, **options)
 
     def gradient():
         policy = kit.policy(kit.settings(hybrid("qwen3_5")))

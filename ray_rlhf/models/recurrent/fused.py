@@ -1,12 +1,15 @@
-"""The self-check of the fused kernels that transformers takes for a mixer, if they are installed.
+"""The kernels that a mixer runs in place of transformers' PyTorch code.
 
-Each kind of call is first compared with transformers' PyTorch code, on the run's own tensors. If
-the kernel fails or differs, the user is told, and that code runs in its place.
+transformers takes fused ones if they are installed. Each kind of call is then first compared with
+its own code, on the run's tensors. If the kernel fails or differs, the user is told, and that code
+runs in its place. Where none is installed, our passes on a CPU use `kernels.cpu_recurrence`.
 """
 
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -17,15 +20,34 @@ from ray_rlhf.core import notices
 from ray_rlhf.core.errors import first_line
 from ray_rlhf.core.internals.torch import saving_plainly, tree_leaves, tree_map_only
 from ray_rlhf.core.internals.transformers import plain_version
+from ray_rlhf.kernels import cpu_recurrence
 
 _TOLERANCE = 0.05  # of the norm. The kernels multiply in 16 bits or TF32, whatever the dtype
+_FOR_A_CPU: dict[str, Callable[..., Any]] = {
+    "torch_chunk_gated_delta_rule": cpu_recurrence.gated_delta_rule,
+    "torch_recurrent_gated_delta_rule": cpu_recurrence.gated_delta_rule,
+    "causal_conv1d_update": cpu_recurrence.causal_conv1d_update,
+}
+_is_our_pass = ContextVar("is_our_pass", default=False)
 
 
-def check_fused_kernels(model: nn.Module) -> None:
+def choose_kernels(model: nn.Module) -> None:
     """From now on, in this process."""
     for module, name, function in _model_functions(model):
         if plain := plain_version(function):
             setattr(module, name, _Checked(name, function, plain))
+        elif name in _FOR_A_CPU and not isinstance(function, _Checked | partial):
+            setattr(module, name, partial(_ours_on_a_cpu, _FOR_A_CPU[name], function))
+
+
+@contextmanager
+def with_cpu_kernels() -> Iterator[None]:
+    """Outside the block a model runs transformers' own code, which the probe compares ours with."""
+    token = _is_our_pass.set(True)
+    try:
+        yield
+    finally:
+        _is_our_pass.reset(token)
 
 
 @contextmanager
@@ -43,6 +65,13 @@ def without_fused_kernels(model: nn.Module) -> Iterator[None]:
 def has_fused_kernels(module: nn.Module) -> bool:
     functions = vars(sys.modules[type(module).__module__]).values()
     return any(isinstance(function, _Checked) for function in functions)
+
+
+def _ours_on_a_cpu(
+    ours: Callable[..., Any], usual: Callable[..., Any], first: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    takes_ours = not torch.compiler.is_compiling() and _is_our_pass.get() and first.is_cpu
+    return (ours if takes_ours else usual)(first, *args, **kwargs)
 
 
 def _model_functions(model: nn.Module) -> list[tuple[ModuleType, str, Any]]:

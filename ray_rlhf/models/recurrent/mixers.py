@@ -17,6 +17,7 @@ from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from ray_rlhf.core.internals.transformers import StateKey, StateLayer, layer_states
 from ray_rlhf.models.modules import decoder_blocks
+from ray_rlhf.models.recurrent.fused import with_cpu_kernels
 
 State = dict[StateKey, Tensor]  # each [rows, ...]
 
@@ -44,7 +45,8 @@ class Mixer:
         module = object.__new__(type(self.module))
         vars(module).update(vars(self.module), **stand_ins or {})
         cache = self.cache_of(state)
-        output = type(module).forward(module, hidden, **{self.cache_argument: cache})
+        with with_cpu_kernels():
+            output = type(module).forward(module, hidden, **{self.cache_argument: cache})
         return output, layer_states(cache.layers[0])
 
     def cache_of(self, state: State) -> hf.Cache:
