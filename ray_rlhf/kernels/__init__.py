@@ -1,4 +1,4 @@
-"""GPU kernels in Triton, each behind a torch operator that is plain torch on other devices.
+"""Kernels. Those for a GPU are in Triton, each behind an operator that is plain torch elsewhere.
 
 Only the modules named `triton_*` import Triton, and they are imported at the first launch.
 """

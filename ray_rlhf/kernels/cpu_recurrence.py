@@ -3,6 +3,7 @@
 They take the arguments of transformers' PyTorch functions, and are faster than those on a CPU.
 """
 
+from functools import reduce
 from typing import Any
 
 import torch
@@ -84,9 +85,16 @@ def causal_conv1d_update(
     activation: str | None = None,
 ) -> Tensor:
     """[rows, channels, tokens] go on from the last inputs, in `conv_state`, and replace them."""
-    seen = torch.cat([conv_state, hidden_states], -1)
-    conv_state.copy_(seen[..., -conv_state.shape[-1] :])
-    windows = seen.unfold(-1, weight.shape[-1], 1)[:, :, -hidden_states.shape[-1] :]
-    summed = (windows.float() * weight[:, None]).sum(-1)
+    width, tokens = weight.shape[-1], hidden_states.shape[-1]
+    if tokens == 1 and conv_state.shape[-1] == width:
+        # Shifting the whole state at once is much faster than shifting each channel's few values.
+        conv_state.copy_(conv_state.roll(-1))
+        conv_state[..., -1:] = hidden_states
+        windows = conv_state[:, :, None]
+    else:
+        seen = torch.cat([conv_state, hidden_states], -1)
+        conv_state.copy_(seen[..., -conv_state.shape[-1] :])
+        windows = seen.unfold(-1, width, 1)[:, :, -tokens:]
+    summed = reduce(torch.add, (windows.float() * weight[:, None]).unbind(-1))
     output = (summed if bias is None else summed + bias[:, None]).to(weight.dtype)
     return (ACT2FN[activation](output) if activation else output).to(hidden_states.dtype)
