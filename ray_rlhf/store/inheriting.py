@@ -59,6 +59,8 @@ def _is_overruled(name: str, now: dict[str, Any], stored: Record) -> bool:
     """Whether the setting has to follow another. A commit follows its hub id, when it is pinned."""
     if name == "algorithm.minibatch_size":
         return bool(stored.get("train.batch_size") != now["train.batch_size"])
+    if name == "model.headers":  # a run that needed none has chosen none
+        return stored.get(name) is None
     alternative = f"{name.partition('.')[0]}.{ALTERNATIVES.get(name)}"
     return name.endswith("revision") or now.get(alternative) not in (None, "auto")
 

@@ -223,6 +223,15 @@ def test_with_no_winner_it_says_so_and_a_fixed_sweep_starts_again(project):
     assert [row["status"] for row in rows(ray_rlhf.sweep(sweep))] == ["finished"] * 2
 
 
+def test_showing_a_finished_sweep_again_changes_none_of_its_settings(project, capsys):
+    given = grid({"lora.rank": [1]}), ["train.steps=1"]
+    best = ray_rlhf.sweep(*given) / "best.yaml"
+    before = best.read_text()
+    ray_rlhf.sweep(*given)
+    assert best.read_text() == before
+    assert "Unset settings" not in "".join(capsys.readouterr())
+
+
 def test_an_impossible_combination_fails_alone(project):
     folder = ray_rlhf.sweep(
         grid({"train.batch_size": [4, 6], "rollout.samples_per_prompt": [2, 4]})
