@@ -102,7 +102,7 @@ def _is_cut_off(response: requests.Response, text: str) -> bool:
 
     A server that dies within its headers also gives such a reply.
     """
-    has_length = "Content-Length" in response.headers or response.raw.chunked
+    has_length = response.raw.length_remaining is not None or response.raw.chunked
     if response.status_code == 200 and not has_length:
         try:
             from_json(text)

@@ -44,9 +44,10 @@ def gated_delta_rule(
         initial_state = k.new_zeros(rows, heads, k.shape[-1], width)
     state, outputs = initial_state.flatten(0, 1).float(), []
     advance = _one_token if tokens == 1 and not torch.is_grad_enabled() else _chunk
-    for chunk in zip(*(x.split(_CHUNK, 1) for x in (q, k, v, g, beta)), strict=True):
-        output, state = advance(state, *chunk)
-        outputs.append(output.unflatten(0, (rows, heads)).transpose(1, 2))
+    with torch.autocast("cpu", enabled=False):  # the state stays in float32
+        for chunk in zip(*(x.split(_CHUNK, 1) for x in (q, k, v, g, beta)), strict=True):
+            output, state = advance(state, *chunk)
+            outputs.append(output.unflatten(0, (rows, heads)).transpose(1, 2))
     scaled = torch.cat(outputs, 1) * k.shape[-1] ** -0.5
     return scaled.to(query.dtype), state.unflatten(0, (rows, heads))
 

@@ -22,7 +22,7 @@ def reply_to():
         yield reply
 
 
-@pytest.mark.parametrize("headers", [{}, {"Content-Length": len(WHOLE)}])
+@pytest.mark.parametrize("headers", [{}, {"Content-Length": ""}, {"Content-Length": len(WHOLE)}])
 def test_a_reply_that_is_cut_off_at_any_byte_is_an_outage(reply_to, headers):
     for size in range(len(WHOLE)):
         with pytest.raises(Outage):

@@ -57,7 +57,7 @@ def test_the_scan_leaves_its_inputs_and_keeps_a_float32_state(tokens):
     inputs = {name: tensor.detach() for name, tensor in scan_inputs(1, tokens).items()}
     inputs |= {name: inputs[name].bfloat16() for name in ("query", "key", "value")}
     before = {name: tensor.clone() for name, tensor in inputs.items()}
-    with torch.no_grad():
+    with torch.no_grad(), torch.autocast("cpu"):
         output, state = scan(cpu_recurrence.gated_delta_rule, **inputs)
     assert (output.dtype, state.dtype) == (torch.bfloat16, torch.float32)
     torch.testing.assert_close(inputs, before, atol=0, rtol=0)
